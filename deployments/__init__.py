@@ -1,0 +1,1 @@
+"""How pixkiln is started: deployments, the local stack and the command line."""

@@ -1,0 +1,55 @@
+"""The entry point: the commands, and how errors become an exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from pixkiln.deployments._cli import inspecting, jobs, models, runs, stack
+from pixkiln.model_zoo._errors import InputError, PixkilnError
+
+app = App(
+    name="pixkiln",
+    help="From labelled images to a registered, regularly retrained classifier.",
+    help_format="plaintext",
+    version=lambda: version("pixkiln"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+_COMMANDS: tuple[Callable[..., object], ...] = (
+    *(stack.up, stack.down, stack.deploy),
+    *(runs.train, runs.evaluate, runs.predict, inspecting.inspect),
+    *(models.promote, models.rollback, jobs.jobs),
+)
+for _position, _command in enumerate(_COMMANDS):
+    app.command(_command, sort_key=_position)
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def show_log() -> None:
+    """pixkiln's own lines on stderr, in place of Prefect's account of each task."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    handler, log = logging.StreamHandler(), logging.getLogger("pixkiln")
+    handler.setFormatter(_Plain())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def main() -> int:
+    show_log()
+    try:
+        return int(app(exit_on_error=False, print_error=False) or 0)
+    except (CycloptsError, PixkilnError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, CycloptsError | InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130

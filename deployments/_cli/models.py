@@ -1,0 +1,35 @@
+"""The commands that change a champion by hand."""
+
+import re
+
+from pixkiln.deployments._cli.output import Json, show
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._parameters import MODEL_NAME
+
+
+def promote(name: str, version: int, /, *, json: Json = False) -> None:
+    """Make a version the champion, whatever its scores."""
+    _crown(name, version, json)
+
+
+def rollback(name: str, /, *, json: Json = False) -> None:
+    """Make the previous champion the champion again. A second rollback undoes the first."""
+    _crown(name, "previous", json)
+
+
+def _crown(name: str, which: str | int, json: bool) -> None:
+    from pixkiln.deployments._stack.connect import check_prefect, use_servers
+
+    if not re.fullmatch(MODEL_NAME, name):
+        raise InputError(f'"{name}" is not the name of a model.')
+    if use_servers():
+        check_prefect()
+
+    from pixkiln.tasks._promotion_lock import promotion_lock
+    from pixkiln.tasks._tracking import registry
+
+    with promotion_lock(name, patience=0):
+        version = registry.require(name, which)
+        registry.make_champion(version)
+    record = {"name": name, "version": version.number}
+    show(json, record, f"Version {version.number} is the champion of {name}.")

@@ -1,0 +1,142 @@
+"""The commands that run a flow in this process."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from pydantic import BaseModel
+
+from pixkiln.deployments._cli.flags import flags_from
+from pixkiln.deployments._cli.output import Json, columns, show
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._documents import read_document, validated
+from pixkiln.tasks._parameters import EvaluateParameters, PredictParameters, TrainParameters
+
+Config = Annotated[
+    Path | None, Parameter(help="A JSON, TOML or YAML file of these parameters. Flags win over it.")
+]
+
+
+@flags_from(TrainParameters)
+def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
+    """Train a classifier, score it, register it, and promote it if it beats the champion."""
+    stored = read_document(config) if config else {}
+    stored = {key.strip().replace("-", "_"): value for key, value in stored.items()}
+    where = f"{config} and the flags: " if config else ""
+    given = validated(TrainParameters, stored | values, where)
+
+    from pixkiln.tasks._request import check_request
+
+    result = _run_flow("train", given, lambda: check_request(given))
+    if result.skipped:
+        show(json, asdict(result), f"Skipped. {result.reason}")
+        return
+    show(
+        json,
+        asdict(result),
+        f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
+        f"trained in {result.train_seconds:.1f} s.",
+        f"{'It is the champion' if result.promoted else 'It is the challenger'}. {result.reason}",
+    )
+
+
+@flags_from(EvaluateParameters)
+def evaluate(*, json: Json = False, **values: Any) -> None:
+    """Score a model on labelled images that it was not trained on."""
+    given = validated(EvaluateParameters, values)
+
+    from pixkiln.tasks._datasets.sources import check_dataset
+    from pixkiln.tasks._models.references import resolve
+
+    def check() -> None:
+        check_dataset(given.dataset)
+        resolve(given.model, given.weights)
+
+    result = _run_flow("evaluate", given, check)
+    rows = [
+        (name, c["count"], *(f"{c[key]:.1%}" for key in ("precision", "recall", "f1")))
+        for name, c in result.per_class.items()
+    ]
+    show(
+        json,
+        asdict(result),
+        *columns([("class", "images", "precision", "recall", "F1"), *rows]),
+        f"Accuracy {result.accuracy:.2%}, top-5 {result.top5_accuracy:.2%}, "
+        f"macro-F1 {result.macro_f1:.2%} on {result.count:,} images.",
+    )
+
+
+@flags_from(PredictParameters)
+def predict(*, json: Json = False, **values: Any) -> int:
+    """Label images. Without --output it prints the labels at once, and starts no server."""
+    given = validated(PredictParameters, values)
+
+    from pixkiln.deployments._stack.connect import use_servers
+    from pixkiln.tasks._models import batch
+    from pixkiln.tasks._models.references import resolve
+    from pixkiln.tasks._settings import load_settings
+
+    if output := given.output:
+        result = _run_flow(
+            "predict",
+            given,
+            lambda: (batch.check_output(output), resolve(given.model, given.weights)),
+        )
+        counts = f"{result.scored:,} scored, {result.failed:,} failed, {result.ignored:,} ignored"
+        show(json, asdict(result), f"{result.output}: {counts}.")
+        return 0
+
+    use_servers()
+    settings = load_settings()
+    with redirect_stdout(sys.stderr):
+        files, ignored = batch.list_images(list(given.images), settings)
+        model = resolve(given.model, given.weights)
+        rows = list(batch.predict_rows(model, files, given.top_k, settings))
+    summary = batch.tally(Counter(row.status for row in rows), ignored, model.version, None)
+    lines = (
+        (row.path, f"error: {row.error}" if row.error else f"{row.label} ({row.confidence:.1%})")
+        for row in rows
+    )
+    show(json, asdict(summary) | {"predictions": list(map(vars, rows))}, *columns(lines))
+    return 0 if summary.scored else 1
+
+
+def _run_flow(name: str, given: BaseModel, check: Callable[[], object]) -> Any:
+    """`check` runs first, so that a typing mistake neither waits for a server nor leaves a run."""
+    from pixkiln.deployments._stack.connect import prefect_server
+
+    def check_and_import() -> None:
+        check()
+        import pixkiln.flows  # noqa: F401
+
+    with redirect_stdout(sys.stderr), prefect_server(check_and_import):
+        from pixkiln import flows
+
+        state = getattr(flows, name)(**absolute_paths(given), return_state=True)
+        if state.is_cancelled():
+            raise PixkilnError("The run was cancelled.")
+        return state.result()
+
+
+def absolute_paths(given: BaseModel) -> dict[str, Any]:
+    """So that the run's parameters mean the same when they are read or retried elsewhere."""
+    from pixkiln.tasks._datasets.sources import absolute_dataset
+    from pixkiln.tasks._models.references import is_weights_file
+    from pixkiln.tasks._storage.files import local_path
+
+    values = given.model_dump(exclude_unset=True)
+    if "dataset" in values:
+        values["dataset"] = absolute_dataset(values["dataset"])
+    if "images" in values:
+        values["images"] = [i if "://" in i else str(local_path(i)) for i in values["images"]]
+    for key in ("output", "weights", "model"):
+        text = values.get(key) or ""
+        is_file = key == "weights" and is_weights_file(text)
+        if text and (key == "output" or is_file or text.startswith((".", "~"))):
+            values[key] = str(local_path(text))
+    return values

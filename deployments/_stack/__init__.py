@@ -1,0 +1,1 @@
+"""The servers and workers that pixkiln runs on one machine."""

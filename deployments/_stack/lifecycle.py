@@ -1,0 +1,130 @@
+"""`up` and `down`."""
+
+import logging
+import os
+import shlex
+import sys
+from functools import partial
+
+from pixkiln.deployments._stack import services
+from pixkiln.deployments._stack.connect import check_prefect
+from pixkiln.deployments._stack.state import (
+    MLFLOW_VARIABLE,
+    NO_TELEMETRY,
+    PREFECT_VARIABLE,
+    Stack,
+    own_prefect_environment,
+    variable_of,
+)
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._home import home, lock
+from pixkiln.tasks._settings import load_settings, settings_path
+from pixkiln.tasks._tracking.address import local_store, local_uri
+
+log = logging.getLogger(__name__)
+SERVERS, WORKERS = ("prefect", "mlflow"), ("gpu-worker", "cpu-worker")
+_FLAGS = {"prefect": "--port", "mlflow": "--mlflow-port"}
+
+
+def up(ports: dict[str, int | None]) -> Stack:
+    """Start whatever is not running. If that fails, what it started is ended again."""
+    load_settings()
+    with lock("stack"):
+        stack = Stack.read()
+        own = _settle_addresses(stack, ports)
+        os.environ.update(NO_TELEMETRY | stack.addresses)
+        if "prefect" in own:
+            os.environ.update(own_prefect_environment())
+        os.environ["PIXKILN_HOME"] = str(home())
+        if os.environ.get("PIXKILN_CONFIG"):
+            os.environ["PIXKILN_CONFIG"] = str(settings_path())
+        missing = [name for name in (*own, *WORKERS) if not stack.process(name)]
+        try:
+            _start(stack, own, missing)
+        except BaseException:
+            services.end(stack, missing, 10)
+            raise
+    return stack
+
+
+def down() -> int:
+    """Running jobs get the time to checkpoint. Returns the number of processes ended."""
+    with lock("stack"):
+        stack = Stack.read()
+        return services.end(stack, WORKERS, 25) + services.end(stack, SERVERS, 10)
+
+
+def _settle_addresses(stack: Stack, ports: dict[str, int | None]) -> list[str]:
+    """Returns the servers that are pixkiln's to run."""
+    before, is_up = dict(stack.addresses), any(map(stack.process, stack.processes))
+    own = []
+    for server in SERVERS:
+        address = stack.outside_address(server)
+        if address is None:
+            stack.ports[server] = ports[server] or stack.port(server)
+            address = stack.own_address(server)
+            own.append(server)
+        stack.addresses[variable_of(server)] = address
+    if is_up and stack.addresses != before:
+        raise InputError(
+            f"The stack is up with {' and '.join(before.values())}. To change that, first run: "
+            "pixkiln down"
+        )
+    if len({stack.ports[server] for server in own}) < len(own):
+        raise InputError("--port and --mlflow-port must differ.")
+    for server in own:
+        if not stack.process(server):
+            services.end(stack, [server], 5)  # What a killed server left may still have the port.
+            services.check_port(stack.ports[server], _FLAGS[server])
+    return own
+
+
+def _start(stack: Stack, own: list[str], missing: list[str]) -> None:
+    if "prefect" not in own:
+        check_prefect()
+    if "mlflow" not in own:
+        from pixkiln.tasks._tracking.connection import check_reachable
+
+        check_reachable()
+    # A new database's tables are made once, even while a command without a stack is starting.
+    with lock("prefect"), lock("mlflow"):
+        for server in (server for server in own if server in missing):
+            log.info(f"Starting {server} on port {stack.ports[server]}.")
+            services.start(stack, server, *_server(server, stack.ports[server]))
+
+        from pixkiln.deployments._register import register_all  # Slow, so while they start.
+
+        for server in own:
+            health = partial(services.answers, f"{stack.own_address(server)}/health")
+            services.wait_until(health, server, partial(stack.process, server))
+    register_all(sys.executable if "prefect" in own else None)
+    for worker in (worker for worker in WORKERS if worker in missing):
+        pool = worker.removesuffix("-worker")
+        command = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
+        quick = {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_WORKER_PREFETCH_SECONDS": "1"}
+        services.log_of(worker).write_bytes(b"")
+        services.start(stack, worker, [*command, "--install-policy", "never"], quick)
+    for worker in WORKERS:
+        services.wait_until(partial(_has_started, worker), worker, partial(stack.process, worker))
+
+
+def _has_started(worker: str) -> bool:
+    with services.log_of(worker).open("rb") as file:
+        return b"started" in file.read(2**16)
+
+
+def _server(server: str, port: int) -> tuple[list[str], dict[str, str]]:
+    listen = ["--host", "127.0.0.1", "--port", str(port)]
+    if server == "prefect":
+        return ["prefect", "server", "start", *listen], {}
+    local_store().mkdir(parents=True, exist_ok=True)
+    # Artifacts are plain files, so that models also load while the server is down.
+    store = ["--backend-store-uri", local_uri(), "--no-serve-artifacts"]
+    store += ["--default-artifact-root", (local_store() / "artifacts").as_uri()]
+    lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", MLFLOW_VARIABLE: local_uri()}
+    return ["mlflow", "server", *listen, *store, "--workers", "1"], lean
+
+
+def export_line(stack: Stack) -> str:
+    names = (PREFECT_VARIABLE, MLFLOW_VARIABLE)
+    return "export " + " ".join(f"{name}={shlex.quote(stack.addresses[name])}" for name in names)

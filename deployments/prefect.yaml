@@ -1,0 +1,61 @@
+# `pixkiln up` and `pixkiln deploy` register these. The code is installed on each worker, so there
+# is nothing to pull.
+name: pixkiln
+pull: []
+
+definitions:
+  job_variables: &job_variables
+    env:
+      PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
+
+deployments:
+  - name: cifar
+    entrypoint: pixkiln.flows.train
+    description: Train on CIFAR-10, and register the model as cifar10.
+    tags: [pixkiln]
+    parameters:
+      dataset: cifar10
+      name: cifar10
+    work_pool:
+      name: gpu
+      job_variables: *job_variables
+
+  - name: retrain
+    entrypoint: pixkiln.flows.train
+    description: >-
+      Retrain on your own images when they have changed. Set dataset, then switch the schedule on.
+    tags: [pixkiln]
+    parameters:
+      dataset: ""
+      skip_unchanged: true
+    schedules:
+      - slug: retrain
+        cron: "0 3 * * 1"
+        active: false
+    work_pool:
+      name: gpu
+      # pixkiln limits this queue to one run. A deployment's own limit rests on a lease, and a
+      # lease that lapses while the server is down would end a healthy run.
+      work_queue_name: retrain
+      job_variables: *job_variables
+
+  - name: model
+    entrypoint: pixkiln.flows.evaluate
+    description: Score a registered model on labelled images.
+    tags: [pixkiln]
+    parameters:
+      dataset: cifar10
+      model: cifar10
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
+  - name: folder
+    entrypoint: pixkiln.flows.predict
+    description: Label the images in a folder with a registered model.
+    tags: [pixkiln]
+    parameters:
+      model: cifar10
+    work_pool:
+      name: cpu
+      job_variables: *job_variables

@@ -1,0 +1,1 @@
+"""The program that torchrun starts on each rank. It calls no server."""

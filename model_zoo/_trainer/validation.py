@@ -1,0 +1,37 @@
+"""Scoring the validation split across ranks, each image once."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from .._metrics import count_outcomes, summarise
+from .batches import Batches, chunks
+from .learner import Learner
+from .ranks import Ranks
+
+
+@torch.no_grad()
+def validate(
+    learner: Learner, batches: Batches, classes: int, ranks: Ranks, keep_going: Callable[[], bool]
+) -> dict[str, float] | None:
+    """Scores without test-time averaging, or None if any rank was told to stop."""
+    network = learner.product
+    ranks.copy_buffers_from_first(network)  # The first rank's batch statistics are the ones saved.
+    network.eval()
+    counts, loss, stopped = np.zeros((3, classes), np.int64), 0.0, False
+    for part in chunks(ranks.share(len(batches.labels)), batches.scoring_size):
+        if stopped := not keep_going():
+            break
+        labels = batches.labels[part.start : part.stop]
+        with learner.autocast():
+            logits = network(batches.plain(part)).float()
+        loss += functional.cross_entropy(logits, labels, reduction="sum").item()
+        counts += count_outcomes(labels.cpu().numpy(), logits.argmax(1).cpu().numpy(), classes)
+    learner.network.train()
+    totals = ranks.sum(torch.tensor([stopped, loss, *counts.flat], dtype=torch.float64)).cpu()
+    if totals[0]:
+        return None
+    scores = summarise(totals[2:].view(3, classes).numpy())
+    return {**scores, "loss": totals[1].item() / len(batches.labels)}

@@ -1,0 +1,50 @@
+"""The steps of pixkiln's flows, for flows of your own. Names load on first use."""
+
+from typing import TYPE_CHECKING
+
+from pixkiln.model_zoo._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from pixkiln.tasks._checking import check_history, check_parameters
+    from pixkiln.tasks._data import fetch_dataset, prepare_dataset, prepare_test_images
+    from pixkiln.tasks._evaluation import resolve_model, score_model
+    from pixkiln.tasks._outcome import report_training
+    from pixkiln.tasks._parameters import EvaluateParameters, PredictParameters, TrainParameters
+    from pixkiln.tasks._prediction import predict_images
+    from pixkiln.tasks._promotion import promote_model
+    from pixkiln.tasks._registration import register_model
+    from pixkiln.tasks._training import claim_job, plan_training, train_model
+
+__all__ = [
+    "EvaluateParameters",
+    "PredictParameters",
+    "TrainParameters",
+    "check_history",
+    "check_parameters",
+    "claim_job",
+    "fetch_dataset",
+    "plan_training",
+    "predict_images",
+    "prepare_dataset",
+    "prepare_test_images",
+    "promote_model",
+    "register_model",
+    "report_training",
+    "resolve_model",
+    "score_model",
+    "train_model",
+]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "_checking": ["check_history", "check_parameters"],
+        "_data": ["fetch_dataset", "prepare_dataset", "prepare_test_images"],
+        "_evaluation": ["resolve_model", "score_model"],
+        "_outcome": ["report_training"],
+        "_parameters": ["EvaluateParameters", "PredictParameters", "TrainParameters"],
+        "_prediction": ["predict_images"],
+        "_promotion": ["promote_model"],
+        "_registration": ["register_model"],
+        "_training": ["claim_job", "plan_training", "train_model"],
+    },
+)

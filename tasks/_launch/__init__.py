@@ -1,0 +1,1 @@
+"""Jobs, and running them under torchrun on a target."""

@@ -1,0 +1,48 @@
+"""Why an attempt ended without a model."""
+
+import re
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+from pixkiln.model_zoo._events import parse
+
+# What the other ranks report when one of them is gone.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset)|Broken pipe|DistNetworkError|DistStoreError|gloo/transport"
+    r"|remote process exited|Failed to recv",
+    re.I,
+)
+_SIGNALLED = re.compile(r"rank\s+: (\d+) \(local_rank: \d+\)\s+exitcode\s+: -(\d+)")
+_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
+
+
+@dataclass(frozen=True)
+class Ending:
+    kind: Literal["preempted", "out_of_memory", "error"]
+    message: str
+
+
+def diagnose(log: str, exit_code: int | None) -> Ending:
+    events = [event for event in map(parse, log.splitlines()) if event]
+    failures = [event for event in events if event["kind"] == "failure"]
+    if first := next((f for f in failures if not _LOST_PEER.search(f["message"])), None):
+        message = f"Rank {first['rank']} failed: {first['message']}\n{first['traceback']}".strip()
+        return Ending("out_of_memory" if first["out_of_memory"] else "error", message)
+    # torchrun ends the survivors with SIGTERM, so any other signal is the cause.
+    signalled = sorted(_SIGNALLED.findall(log), key=lambda found: int(found[1]) == signal.SIGTERM)
+    if signalled:
+        rank, number = signalled[0][0], int(signalled[0][1])
+        message = f"Rank {rank} was ended by {signal.Signals(number).name}."
+        if number == signal.SIGKILL:
+            message += " If nobody sent that, the machine ran out of memory: raise accumulation."
+        return Ending("preempted" if number in _FROM_OUTSIDE else "error", message)
+    if stopped := [event for event in events if event["kind"] == "stopped"]:
+        return Ending("preempted", f"The job was told to stop at step {stopped[-1]['step']}.")
+    if exit_code is not None and exit_code < 0:
+        return Ending("preempted", f"torchrun was ended by {signal.Signals(-exit_code).name}.")
+    if failures:
+        return Ending("preempted", f"Rank {failures[0]['rank']}: {failures[0]['message']}")
+    if exit_code is None or events or "SignalException" in log:
+        return Ending("preempted", "The job was interrupted.")
+    return Ending("error", f"torchrun ended with status {exit_code}:\n{log[-3000:].strip()}")

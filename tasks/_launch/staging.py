@@ -1,0 +1,79 @@
+"""Filling a job's folder with all that its ranks need."""
+
+import shutil
+import zipfile
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
+from pixkiln.model_zoo._card import SEEN_FILE, pack_seen, read_card, read_seen
+from pixkiln.model_zoo._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
+from pixkiln.tasks._code import code_version, model_zoo_files
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._home import fingerprint
+from pixkiln.tasks._launch.command import CODE_FILE
+from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._models.plan import Plan
+from pixkiln.tasks._parameters import TrainParameters
+
+
+def job_settings(name: str, plan: Plan, data: Dataset) -> dict[str, Any]:
+    """What may not change on a resume. How a batch is shared out may."""
+    recipe = asdict(plan.recipe)
+    del recipe["accumulation"], recipe["micro_batch_size"]
+    return {
+        **recipe,
+        "recipe": recipe["name"],
+        "name": name,
+        "dataset_digest": data.digest,
+        "images": sum(data.counts[split] for split in ("train", "val", "test")),
+        "image_size": data.image_size,
+        "start_weights": plan.start and read_card(plan.start).weights_sha256,
+    }
+
+
+def stage(
+    job: Job, plan: Plan, data: Dataset, given: TrainParameters, *, gpu: bool, flow_run_url: str
+) -> JobSpec:
+    """Test images are no part of it: the ranks never learn where they lie."""
+    rows = {TRAIN_ROWS: prepared.rows_of(data, "train"), VAL_ROWS: prepared.rows_of(data, "val")}
+    seen = prepared.digests_of(data, "train", "val")
+    if plan.recipe.keep == "last":
+        rows = {TRAIN_ROWS: prepared.rows_of(data, "train", "val"), VAL_ROWS: rows[VAL_ROWS][:0]}
+    for name, table in rows.items():
+        with atomic_file(job.folder / name) as draft, draft.open("wb") as file:
+            np.save(file, table)
+    if plan.start:
+        seen += read_seen(plan.start)
+        if not (job.folder / START_FOLDER).exists():
+            with atomic_folder(job.folder / START_FOLDER) as draft:
+                shutil.copytree(plan.start, draft, dirs_exist_ok=True)
+    with atomic_file(job.folder / SEEN_FILE) as draft:
+        draft.write_bytes(pack_seen(seen))
+    with atomic_file(job.folder / CODE_FILE) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr("pixkiln/__init__.py", "")
+        for name, content in model_zoo_files().items():
+            archive.writestr(f"pixkiln/model_zoo/{name}", content)
+    provenance = {
+        "dataset": data.title,
+        "dataset_digest": data.digest,
+        "recipe": asdict(plan.recipe),
+        "start_weights_sha256": job.record.settings["start_weights"],
+        "code_version": code_version(),
+        "job_id": job.id,
+        "flow_run_url": flow_run_url,
+    }
+    return JobSpec(
+        recipe=plan.recipe,
+        card=replace(plan.card, provenance=provenance),
+        packs=prepared.packs_of(data),
+        identity=fingerprint(job.record.settings),
+        has_start=plan.start is not None,
+        use_gpu=gpu,
+        log_every=given.log_every,
+        checkpoint_seconds=given.checkpoint_seconds,
+        checkpoint_epochs=given.checkpoint_epochs,
+    )

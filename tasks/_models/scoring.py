@@ -1,0 +1,83 @@
+"""A model's answers on held-out images, and the scores that follow from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pixkiln.model_zoo._card import read_card, read_seen
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._metrics import count_outcomes, per_class, summarise
+from pixkiln.tasks._datasets.prepared import Dataset, images_of
+from pixkiln.tasks._progress import progress
+from pixkiln.tasks._settings import Limits
+
+_CHUNK_BYTES = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """A model's figures, as fractions, on images that it was not trained on."""
+
+    accuracy: float
+    top5_accuracy: float
+    macro_f1: float
+    balanced_accuracy: float
+    count: int
+    left_out: int
+    """Images that were not scored because the model, or an ancestor, was trained on them."""
+    per_class: dict[str, dict[str, float]]
+    """`precision`, `recall`, `f1` and `count`, for each class that has images or was guessed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    label: str
+    guess: str
+    in_top5: bool
+
+
+def answer(
+    model: Path, data: Dataset, splits: tuple[str, ...], limits: Limits
+) -> dict[bytes, Answer]:
+    """By image digest, with the model's own preprocessing, for images that it has not seen."""
+    from pixkiln.model_zoo import Classifier
+
+    size, seen = read_card(model).preprocessing.size, read_seen(model)
+    images, digests = images_of(data, splits, size, limits)
+    unseen = np.flatnonzero([digest not in seen for digest in digests])
+    classifier, chunk = Classifier.load(model), max(1, _CHUNK_BYTES // (3 * size**2))
+    answers = {}
+    with progress("Scoring", len(unseen), "images") as report:
+        for start in range(0, len(unseen), chunk):
+            part = unseen[start : start + chunk]
+            predictions = classifier._predict_pixels(images.take(part), top_k=5)
+            for index, prediction in zip(part, predictions, strict=True):
+                label = data.classes[images.labels[index]]
+                in_top5 = any(name == label for name, _ in prediction.top_k)
+                answers[digests[index]] = Answer(label, prediction.label, in_top5)
+            report(start)
+    return answers
+
+
+def score(answers: Sequence[Answer], classes: Sequence[str], listed: int) -> Scores:
+    if not answers:
+        raise InputError(f"The model was trained on all {listed} images that could test it.")
+    names = list(dict.fromkeys([*classes, *sorted({a.guess for a in answers})]))
+    numbers = {name: number for number, name in enumerate(names)}
+    labels, guesses = np.array([(numbers[a.label], numbers[a.guess]) for a in answers]).T
+    counts = count_outcomes(labels, guesses, len(names))
+    figures = per_class(counts)
+    return Scores(
+        **summarise(counts),
+        top5_accuracy=sum(a.in_top5 for a in answers) / len(answers),
+        count=len(answers),
+        left_out=listed - len(answers),
+        per_class={
+            name: {key: float(values[i]) for key, values in figures.items()}
+            | {"count": int(counts[0, i])}
+            for i, name in enumerate(names)
+            if counts[:, i].any()
+        },
+    )

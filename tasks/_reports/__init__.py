@@ -1,0 +1,1 @@
+"""What a run shows in Prefect while it goes, and when it ends."""

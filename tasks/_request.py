@@ -1,0 +1,70 @@
+"""Everything about a train run that can be checked before any data is read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pixkiln.model_zoo._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._datasets.sources import check_dataset, default_name
+from pixkiln.tasks._home import fingerprint
+from pixkiln.tasks._models import references
+from pixkiln.tasks._models.plan import network_name
+from pixkiln.tasks._parameters import TrainParameters
+from pixkiln.tasks._settings import Settings, load_settings
+from pixkiln.tasks._storage.files import check_writable, describe_file, local_path
+from pixkiln.tasks._tracking.address import tracking_uri
+
+# These decide neither the model nor its promotion. The data's digest covers those that select it.
+_NOT_SETTINGS = {
+    *("dataset", "include", "exclude", "group_by", "max_skipped", "name", "output"),
+    *("skip_unchanged", "min_new_images", "target", "processes", "accumulation"),
+    *("job_id", "fresh", "checkpoint_seconds", "checkpoint_epochs", "log_every"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A train run's parameters, checked."""
+
+    given: TrainParameters
+    name: str
+    settings: Settings
+    start: Path | None
+    """The model folder to start from, if the user named one or asked for a warm start."""
+    settings_digest: str
+
+
+def check_request(given: TrainParameters) -> Request:
+    settings = load_settings()
+    settings.target(given.target)
+    if given.recipe != "auto":
+        settings.recipe(given.recipe)
+    check_dataset(given.dataset)
+    if given.output:
+        _check_output(local_path(given.output))
+    weights_stamp, start = None, None
+    if given.weights and references.is_weights_file(given.weights):
+        weights_stamp = describe_file(str(references.check_weights_file(given.weights)), "").stamp
+    tracking_uri()
+    if given.model and not given.skip_unchanged:  # A skipped run must not pay for importing torch.
+        network_name(given.model)
+
+    from pixkiln.tasks._tracking import connection, registry
+
+    connection.check_reachable()
+    name = given.name or default_name(given.dataset)
+    if given.weights and weights_stamp is None:
+        start = references.resolve_model(given.weights).folder
+    elif given.warm_start and (champion := registry.find(name, "champion")):
+        start = registry.model_folder(champion)
+    chosen = given.model_dump(exclude=_NOT_SETTINGS, exclude_defaults=True)
+    digest = fingerprint(chosen, settings.recipes.get(given.recipe), weights_stamp)
+    return Request(given=given, name=name, settings=settings, start=start, settings_digest=digest)
+
+
+def _check_output(folder: Path) -> None:
+    check_writable(folder)
+    model = folder / "model"
+    ours = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE}
+    if model.exists() and not (model.is_dir() and {p.name for p in model.iterdir()} <= ours):
+        raise InputError(f"{model} exists and is not a model folder. Choose another output.")

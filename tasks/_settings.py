@@ -1,0 +1,95 @@
+"""`pixkiln.toml`: what a site decides, and whoever starts a run cannot."""
+
+import os
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from pixkiln.model_zoo._card import check_version
+from pixkiln.model_zoo._errors import InputError, suggest
+from pixkiln.model_zoo._recipes import RECIPES, Recipe
+from pixkiln.tasks._documents import describe, read_document, validated
+from pixkiln.tasks._home import home
+
+FORMAT_VERSION = 1
+Checksum = Annotated[str, Field(pattern=r"^(md5:[0-9a-fA-F]{32}|sha256:[0-9a-fA-F]{64})$")]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class DatasetSettings(_Table):
+    mirrors: list[str] | None = None
+    checksums: dict[str, Checksum] = {}
+
+
+class Limits(_Table):
+    archive_gb: float = Field(default=500, gt=0)
+    archive_expansion: float = Field(default=200, gt=0)
+    file_mb: float = Field(default=1024, gt=0)
+    classes: int = Field(default=50_000, ge=2)
+
+
+class JobSettings(_Table):
+    stall_seconds: float = Field(default=600, gt=0)
+    preemption_retries: int = Field(default=10, ge=0)
+    outage_seconds: float = Field(default=1800, ge=0)
+    crashed_after_seconds: float = Field(default=300, ge=45)
+
+
+class Target(_Table):
+    kind: Literal["local"]
+    processes: int | None = Field(default=None, ge=1)
+    env: dict[str, str] = {}
+
+
+class Settings(_Table):
+    format_version: int = FORMAT_VERSION
+    artifact_root: str | None = None
+    datasets: dict[Literal["cifar10", "cifar100", "fashion-mnist"], DatasetSettings] = {}
+    limits: Limits = Limits()
+    jobs: JobSettings = JobSettings()
+    targets: dict[str, Target] = {}
+    recipes: dict[str, dict[str, Any]] = {}
+
+    def target(self, name: str) -> Target:
+        known = {"local": Target(kind="local"), **self.targets}
+        if name not in known:
+            raise InputError(f'{settings_path()} has no target "{name}".{suggest(name, known)}')
+        return known[name]
+
+    def recipe(self, name: str) -> Recipe:
+        """A shipped recipe, or a site's changes to one. The result keeps the shipped name."""
+        if name not in self.recipes:
+            if name not in RECIPES:
+                known = ["auto", *RECIPES, *self.recipes]
+                raise InputError(f'There is no recipe "{name}".{suggest(name, known)}')
+            return RECIPES[name]
+        where, changes = f"{settings_path()}: in recipes.{name},", dict(self.recipes[name])
+        base = str(changes.pop("base", ""))
+        if base not in RECIPES:
+            raise InputError(f'{where} "base" must name a shipped recipe.{suggest(base, RECIPES)}')
+        known = [field.name for field in fields(Recipe) if field.name != "name"]
+        for key in changes.keys() - known:
+            raise InputError(f'{where} "{key}" is not a setting.{suggest(key, known)}')
+        try:
+            return TypeAdapter(Recipe).validate_python({**asdict(RECIPES[base]), **changes})
+        except ValidationError as error:
+            raise InputError(f"{where} {describe(error)}") from None
+
+
+def settings_path() -> Path:
+    return Path(os.environ.get("PIXKILN_CONFIG") or home() / "pixkiln.toml").expanduser().absolute()
+
+
+def load_settings() -> Settings:
+    path = settings_path()
+    if not path.exists() and not os.environ.get("PIXKILN_CONFIG"):
+        return Settings()
+    document = read_document(path, ".toml")
+    if isinstance(found := document.get("format_version"), int):
+        check_version(path.name, found, FORMAT_VERSION)
+    return validated(Settings, document, f"{path}: ")

@@ -1,0 +1,151 @@
+"""The steps that choose a recipe and see its job through."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefect.runtime import flow_run
+
+from pixkiln.model_zoo._errors import CancelledError, PixkilnError
+from pixkiln.model_zoo._job import MODEL_FOLDER, RESULT_FILE
+from pixkiln.tasks._code import code_version
+from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._launch import jobs
+from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._launch.launcher import launcher_for
+from pixkiln.tasks._launch.staging import job_settings, stage
+from pixkiln.tasks._launch.supervisor import Supervisor
+from pixkiln.tasks._models.plan import Plan, make_plan
+from pixkiln.tasks._request import Request
+from pixkiln.tasks._steps import log, step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    """A finished job's model."""
+
+    folder: Path
+    mlflow_run_id: str
+    steps: int
+    train_seconds: float
+    resumed_from_step: int
+    weights_sha256: str
+
+
+@step
+def plan_training(request: Request, data: Dataset) -> Plan:
+    """Fit the recipe to the data and the target, and fetch the weights to start from."""
+    gpu = launcher_for(request.settings.target(request.given.target)).gpus > 0
+    plan = make_plan(request.given, data, request.start, request.settings, gpu=gpu)
+    recipe = plan.recipe
+    notes = {
+        "only the head, on features computed once": recipe.head_only,
+        "from given or pretrained weights": plan.start,
+        "never mirrored": recipe.mirror == "never",
+        "classes balanced": recipe.balance,
+        "with mixup and CutMix": recipe.mix,
+        "weights averaged": recipe.average_decay,
+    }
+    log.info(
+        f"Recipe {recipe.name}: {recipe.network} at {data.image_size} px, {recipe.epochs:g} "
+        f"epochs, batch {recipe.batch_size}, {recipe.optimizer} at {recipe.lr:g}"
+        f"{''.join(f', {note}' for note, applies in notes.items() if applies)}."
+    )
+    if not gpu:
+        log.info("There is no GPU, so this trains on the CPU.")
+    return plan
+
+
+@contextmanager
+def claim_job(request: Request, plan: Plan, data: Dataset) -> Iterator[Job]:
+    """Hold this run's job, new or resumed. Training, registering and promoting go inside."""
+    given = request.given
+    with jobs.claim(
+        job_settings(request.name, plan, data),
+        job_id=given.job_id,
+        flow_run_id=flow_run.id or uuid.uuid4().hex,
+        fresh=given.fresh,
+    ) as job:
+        for other in jobs.all_jobs():
+            if other.record.mlflow_open and (held := jobs.try_lock(other.id)):
+                with held:
+                    _close(jobs.read_job(other.id) or other)
+        if job.record.state == "done":
+            log.info(f"Job {job.id} is finished already, so nothing is trained again.")
+            yield job
+            return
+        try:
+            job.record.state = "running"
+            yield job
+            job.record.state = "done"
+        except BaseException as error:
+            failed = isinstance(error, Exception) and not isinstance(error, CancelledError)
+            job.record.state = "failed" if failed else "stopped"
+            raise
+        finally:
+            _close(job)
+
+
+def _close(job: Job) -> None:
+    """If MLflow is down now, or this process is killed, the next run on this worker does it."""
+    from pixkiln.tasks._tracking.runs import close_run
+
+    record = job.record
+    if record.mlflow_open and record.mlflow_run_id:
+        with suppress(PixkilnError):
+            status = {"done": "FINISHED", "failed": "FAILED"}.get(record.state, "KILLED")
+            close_run(record.mlflow_run_id, status)
+            record.mlflow_open = False
+    with suppress(OSError):  # A full disk must not hide the error that it caused.
+        job.save()
+
+
+@step
+def train_model(job: Job, request: Request, plan: Plan, data: Dataset) -> Trained:
+    """Run the job under torchrun, from its newest checkpoint, and stream its progress."""
+    from pixkiln.tasks._reports.live import LiveReport
+    from pixkiln.tasks._tracking.runs import open_run
+
+    given, settings, record = request.given, request.settings, job.record
+    if record.state != "done":
+        launcher = launcher_for(settings.target(given.target))
+        link = flow_run.ui_url or ""
+        spec = stage(job, plan, data, given, gpu=launcher.gpus > 0, flow_run_url=link)
+        record.target, record.mlflow_open = given.target, True
+        record.mlflow_run_id = open_run(
+            model=request.name,
+            job_key=record.key,
+            title=job.id,
+            parameters={**record.settings, "dataset": data.title},
+            tags={"pixkiln.flow_run_url": link, "pixkiln.code_version": code_version()},
+            artifact_root=settings.artifact_root,
+            patience=settings.jobs.outage_seconds,
+        )
+        job.save()
+        with LiveReport(job.id, record.mlflow_run_id, settings.jobs.outage_seconds) as report:
+            Supervisor(
+                job=job,
+                launcher=launcher,
+                spec=spec,
+                processes=given.processes,
+                policy=settings.jobs,
+                on_event=report.take,
+                is_cancelled=report.is_cancelled,
+            ).run()
+    result = json.loads((job.folder / RESULT_FILE).read_bytes())
+    if result["validation"]:
+        log.info(
+            f"Kept epoch {result['kept_epoch']:.3g}, with validation {plan.recipe.metric} "
+            f"{result['validation'][plan.recipe.metric]:.2%}."
+        )
+    return Trained(
+        folder=job.folder / MODEL_FOLDER,
+        mlflow_run_id=str(record.mlflow_run_id),
+        steps=result["steps"],
+        train_seconds=result["train_seconds"],
+        resumed_from_step=result["resumed_from_step"],
+        weights_sha256=result["weights_sha256"],
+    )
