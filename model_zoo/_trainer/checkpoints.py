@@ -1,5 +1,6 @@
 """Checkpoints: written atomically, two kept, each checked before it is trusted."""
 
+import time
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ class Checkpoints:
 
     def save(self, step: int, state: dict[str, Any]) -> bool:
         """Returns False, with a warning, if the disk refused. Older checkpoints then stay."""
+        began = time.monotonic()
         stored = {"format_version": FORMAT_VERSION, "identity": self._identity, **state}
         try:
             with (
@@ -33,7 +35,7 @@ class Checkpoints:
             return False
         for old in self._newest_first()[2:]:
             old.unlink()
-        emit("checkpoint", step=step)
+        emit("checkpoint", step=step, seconds=time.monotonic() - began)
         return True
 
     def load(self) -> dict[str, Any] | None:

@@ -34,6 +34,7 @@ class LiveReport:
         self._known: set[tuple[str, int]] = set()
         self._step, self._steps, self._steps_per_epoch = 0, 1, 1
         self._last_line: dict[bool, float] = {}
+        self._last_update = 0.0
         self._artifact: UUID | None = None
         self._ended, self._cancelled = threading.Event(), threading.Event()
 
@@ -120,11 +121,13 @@ class LiveReport:
                 elif state.is_crashed() and state.message == SILENT_RUN_MESSAGE:
                     # It was the server that was gone.
                     client.set_flow_run_state(UUID(flow_run.id), Running(), force=True)
-            percent, text = (
-                100 * self._step / self._steps,
-                f"Step {self._step:,} of {self._steps:,}",
-            )
-            if self._artifact is None:
-                self._artifact = cast(UUID, create_progress_artifact(percent, description=text))
-            else:
-                update_progress_artifact(self._artifact, percent, text)
+            if self._ended.is_set() or time.monotonic() - self._last_update >= _LINE_SECONDS:
+                self._last_update = time.monotonic()
+                self._show_progress()
+
+    def _show_progress(self) -> None:
+        percent, text = 100 * self._step / self._steps, f"Step {self._step:,} of {self._steps:,}"
+        if self._artifact is None:
+            self._artifact = cast(UUID, create_progress_artifact(percent, description=text))
+        else:
+            update_progress_artifact(self._artifact, percent, text)

@@ -1,0 +1,79 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from tests.support.images import REAL_DATA
+from tests.support.site import Site, isolated
+
+# Before Prefect is imported: no test may find a real server, profile, account or model hub.
+_scratch = tempfile.TemporaryDirectory()
+_environment = isolated(os.environ)
+os.environ.clear()
+os.environ.update(
+    _environment,
+    PIXKILN_HOME=f"{_scratch.name}/home",
+    PREFECT_HOME=f"{_scratch.name}/prefect",
+    PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def need():
+    def check(present, what):
+        if not present:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+        return present
+
+    return check
+
+
+@pytest.fixture
+def real_data(need):
+    need(REAL_DATA.is_dir(), f"the real data in {REAL_DATA} (PIXKILN_TEST_DATA)")
+    return REAL_DATA
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty PIXKILN_HOME for this process."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("PIXKILN_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """Real servers and workers, shared by the tests that leave them running."""
+    with Site(tmp_path_factory.mktemp("stack")) as site:
+        yield site.up()
+
+
+@pytest.fixture
+def site(stack, monkeypatch):
+    """The shared stack, which flows that are called in this process use too."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PIXKILN_HOME", str(stack.home))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", stack.addresses["MLFLOW_TRACKING_URI"])
+    with temporary_settings({PREFECT_API_URL: stack.addresses["PREFECT_API_URL"]}):
+        yield stack
+    stack.configure("")
+
+
+@pytest.fixture
+def run_log():
+    """The lines that pixkiln logs in this process."""
+    import logging
+
+    lines, handler, log = [], logging.Handler(), logging.getLogger("pixkiln")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    yield lines
+    log.removeHandler(handler)

@@ -1,0 +1,78 @@
+import io
+import json
+import pickle
+
+import pytest
+import torch
+from PIL import Image
+
+from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._card import OWN_NETWORKS, read_card
+from pixkiln.model_zoo._networks import build_network, full_name
+from pixkiln.model_zoo._weights import read_model, start_from
+from tests.support.images import picture
+from tests.support.models import make_model
+
+
+@pytest.mark.parametrize(
+    "network", [*OWN_NETWORKS, "resnet18", "squeezenet1_1", "googlenet", "timm/test_vit"]
+)
+def test_paths_bytes_and_pillow_images_agree(tmp_path, network):
+    classifier = Classifier.load(make_model(tmp_path / "m", network=network, size=32))
+    (tmp_path / "a.png").write_bytes(content := picture(0, side=50))
+    results = classifier.predict(
+        [tmp_path / "a.png", content, Image.open(io.BytesIO(content))], top_k=9
+    )
+    (alone,) = classifier.predict(str(tmp_path / "a.png"))
+    assert [r.confidence for r in results] == pytest.approx([alone.confidence] * 3, abs=1e-5)
+    assert sorted(label for label, _ in results[0].top_k) == classifier.classes
+    assert sum(share for _, share in results[0].top_k) == pytest.approx(1)
+    assert classifier.predict([]) == []
+
+
+@pytest.mark.parametrize(("views", "same"), [("plain", False), ("mirror", True)])
+def test_stored_views_are_used(tmp_path, views, same):
+    image = Image.open(io.BytesIO(picture(0)))
+    classifier = Classifier.load(make_model(tmp_path / "m", views=views))
+    one, other = classifier.predict([image, image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)])
+    assert (abs(one.confidence - other.confidence) < 1e-6) == same
+
+
+def test_a_folder_that_cannot_be_trusted_is_refused(tmp_path):
+    folder = make_model(tmp_path / "m")
+    weights = torch.load(folder / "weights.pt")
+    weights["fc2.bias"] += 1
+    torch.save(weights, folder / "weights.pt")
+    with pytest.raises(ValueError, match="is not the file that"):
+        Classifier.load(folder)
+
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (folder / "weights.pt").write_bytes(pickle.dumps(Trap(), 2))
+    with pytest.raises(ValueError, match="holds more than tensors"):
+        Classifier.load(folder)
+    assert not (tmp_path / "ran").exists()
+
+    card = json.loads((folder / "model.json").read_text())
+    (folder / "model.json").write_text(json.dumps(card | {"format_version": 99}))
+    with pytest.raises(ValueError, match="Upgrade pixkiln"):
+        Classifier.load(folder)
+
+
+def test_a_warm_start_matches_classes_by_name(tmp_path):
+    _, old = read_model(make_model(tmp_path / "old", ("ant", "bee", "cat")))
+    card = read_card(make_model(tmp_path / "new", ("cat", "dog", "eel", "ant")))
+    network = build_network(card)
+    fresh = network.fc2.weight[1].clone()
+    start_from(network, card, tmp_path / "old")
+    assert torch.equal(network.conv1.weight, old["conv1.weight"])
+    assert torch.equal(network.fc2.weight[[0, 3]], old["fc2.weight"][[2, 0]])
+    assert torch.equal(network.fc2.weight[1], fresh)
+
+
+def test_names():
+    assert [full_name(n) for n in ("resnet50", "resnet10t")] == ["resnet50", "timm/resnet10t"]
+    with pytest.raises(ValueError, match='Did you mean "resnet18"'):
+        full_name("resnt18")

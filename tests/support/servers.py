@@ -1,0 +1,78 @@
+"""Web and S3 servers on loopback."""
+
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+from botocore.config import Config
+
+from tests.support.site import SCRIPTS, free_port, wait_for
+
+
+@contextmanager
+def web_server(files, script=()):
+    """`script` spoils the first replies: a status code, "cut", or "no range"."""
+    script, requests = list(script), []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append((self.path, self.headers["Range"]))
+            content = files.get(self.path.partition("?")[0])
+            fault = script.pop(0) if script and content else None
+            if content is None or isinstance(fault, int):
+                self.send_error(fault or 404)
+                return
+            start = 0 if fault == "no range" else int((self.headers["Range"] or "bytes=0-")[6:-1])
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(content) - start))
+            self.send_header("ETag", str(hash(content)))
+            self.end_headers()
+            with suppress(ConnectionError):
+                self.wfile.write(content[start : len(content) // 2 if fault == "cut" else None])
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def s3_server(folder, minio=None):
+    """MinIO if its path is given, else moto. Yields the address and a client; "photos" exists."""
+    port, keys = (
+        free_port(),
+        {"MINIO_ROOT_USER": "testing", "MINIO_ROOT_PASSWORD": "testing-secret"},
+    )
+    if minio:
+        command = [minio, "server", str(folder / "minio"), "--address", f"127.0.0.1:{port}"]
+        keys |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
+    else:
+        command = [SCRIPTS / "moto_server", "-H", "127.0.0.1", "-p", str(port)]
+    address = f"http://127.0.0.1:{port}"
+    config = Config(retries={"max_attempts": 0}, max_pool_connections=16)
+    client = boto3.client("s3", endpoint_url=address, config=config)
+
+    def made():
+        with suppress(Exception):
+            return client.create_bucket(Bucket="photos")
+
+    with (folder / "s3.log").open("w") as log:
+        process = subprocess.Popen(command, env=keys, stdout=log, stderr=log)
+    try:
+        wait_for(made, 60, "S3 server")
+        yield address, client
+    finally:
+        process.kill()
+        process.wait()
+
+
+def upload(client, files, prefix=""):
+    for name, content in files.items():
+        client.put_object(Bucket="photos", Key=prefix + name, Body=content)

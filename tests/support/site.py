@@ -1,0 +1,182 @@
+"""A pixkiln home of its own, driven from outside as a user would. Benchmarks use it too."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from pixkiln.deployments._stack.state import NO_TELEMETRY
+
+SCRIPTS = Path(sys.executable).parent
+FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+def isolated(environment):
+    """Without anything that could point at a real server or account."""
+    theirs = ("PREFECT_", "MLFLOW_", "AWS_", "PIXKILN_HOME", "PIXKILN_CONFIG")
+    return {
+        **{k: v for k, v in environment.items() if not k.startswith(theirs)},
+        **NO_TELEMETRY,
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+        "NO_PROXY": "127.0.0.1,localhost",
+    }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(look, seconds=180, what=None):
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"after {seconds} s, still no {what or look}")
+        time.sleep(0.1)
+    return found
+
+
+class Site:
+    def __init__(self, folder, settings="", scripts=SCRIPTS, **environment):
+        self.folder, self.home, self.scripts = Path(folder), Path(folder) / "home", scripts
+        self.home.mkdir(parents=True, exist_ok=True)
+        self.configure(settings)
+        self.env = isolated(os.environ) | environment
+        self.env |= {"PIXKILN_HOME": str(self.home), "PREFECT_HOME": str(self.folder / "profiles")}
+        self.ports = free_port(), free_port()
+
+    def configure(self, settings):
+        (self.home / "pixkiln.toml").write_text(settings)
+
+    def spawn(self, program, *arguments, **environment):
+        return subprocess.Popen(
+            [str(self.scripts / program), *map(str, arguments)],
+            env=self.env | environment,
+            cwd=self.folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def call(self, program, *arguments, status=0, **environment):
+        process = self.spawn(program, *arguments, **environment)
+        out, err = process.communicate()
+        assert process.returncode == status, f"status {process.returncode}\n{out}\n{err}"
+        return subprocess.CompletedProcess(arguments, status, out, err)
+
+    def pixkiln(self, *arguments, **options):
+        return self.call("pixkiln", *arguments, **options)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.pixkiln(*arguments, "--json", **options).stdout)
+
+    def up(self):
+        found = self.json("up", "--detach", "--port", self.ports[0], "--mlflow-port", self.ports[1])
+        self.addresses = {
+            "PREFECT_API_URL": found["prefect_api_url"],
+            "MLFLOW_TRACKING_URI": found["mlflow_tracking_uri"],
+        }
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.pixkiln("down")
+
+    def prefect(self, *arguments, **options):
+        return self.call("prefect", *arguments, **self.addresses, **options)
+
+    def api(self, method, path, body=None):
+        url = self.addresses["PREFECT_API_URL"] + path
+        for _ in range(20):  # SQLite answers 503 while it is busy.
+            reply = httpx.request(method, url, json=body, timeout=60, trust_env=False)
+            if reply.status_code != 503:
+                break
+            time.sleep(0.5)
+        return reply.raise_for_status().json() if reply.content else None
+
+    def mlflow(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(*[self.addresses["MLFLOW_TRACKING_URI"]] * 2)
+
+    def deployment(self, name):
+        return self.api("GET", f"/deployments/name/{name}")
+
+    def submit(self, deployment, **parameters):
+        path = f"/deployments/{self.deployment(deployment)['id']}/create_flow_run"
+        return self.api("POST", path, {"parameters": parameters})["id"]
+
+    def state(self, run):
+        return self.api("GET", f"/flow_runs/{run}")["state"]
+
+    def finish(self, run, seconds=300):
+        wait_for(lambda: self.state(run)["type"] in FINAL, seconds, f"end of run {run}")
+        return self.state(run)
+
+    def cancel(self, run):
+        self.api("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
+
+    def retry(self, run):
+        """What the UI's Retry button sends."""
+        state = {"type": "SCHEDULED", "name": "AwaitingRetry"}
+        self.api("POST", f"/flow_runs/{run}/set_state", {"state": state, "force": True})
+
+    def of_run(self, kind, run):
+        """A run's `logs`, `task_runs` or `artifacts`."""
+        return self.api("POST", f"/{kind}/filter", {kind: {"flow_run_id": {"any_": [run]}}})
+
+    def log(self, run):
+        return "\n".join(line["message"] for line in self.of_run("logs", run))
+
+    def events(self, job, kind):
+        from pixkiln.model_zoo._events import parse
+
+        logs = (self.home / "jobs" / job).glob("attempt-*.log")
+        logs = sorted(logs, key=lambda path: int(path.stem.split("-")[1]))
+        lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+        return [event for event in map(parse, lines) if event and event["kind"] == kind]
+
+    def record(self, job):
+        return json.loads((self.home / "jobs" / job / "record.json").read_text())
+
+    def processes(self, *words):
+        """Live processes of this site, and of no other, whose command has all the words."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ours = process.environ().get("PIXKILN_HOME") == str(self.home)
+                command = " ".join(process.cmdline())
+                if ours and process.pid != os.getpid() and all(w in command for w in words):
+                    found.append(process)
+        return found
+
+    def ranks(self, job=""):
+        return self.processes(" -u ", "_trainer", job)
+
+    def torchruns(self, job=""):
+        return self.processes("torch.distributed.run", job)
+
+    def trainers(self, job=""):
+        return self.processes("model_zoo._trainer", job)
+
+    def flows(self):
+        return self.processes("prefect.engine")
+
+    def service(self, name):
+        """The main process of a server or worker, if it runs."""
+        pid, _ = json.loads((self.home / "stack.json").read_text())["processes"][name]
+        return next((process for process in self.processes() if process.pid == pid), None)

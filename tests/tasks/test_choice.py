@@ -1,0 +1,84 @@
+import pytest
+
+from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.tasks._models import choice
+from pixkiln.tasks._parameters import TrainParameters
+from pixkiln.tasks._settings import Settings, load_settings
+
+
+def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **parameters):
+    given, settings = TrainParameters(**parameters), Settings()
+    base = choice.base_recipe(given, settings, side=side, gpu=gpu, network=given.model)
+    facts = {"classes": classes, "images": images, "gpu": gpu, "has_start": base.name == "finetune"}
+    recipe = choice.fit_recipe(base, given, network=given.model or base.network, **facts)
+    return recipe, choice.image_size(given, settings, side, None)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "size", "head_only"),
+    [
+        ({}, "sprint", 32, False),
+        ({"gpu": True}, "speedrun", 32, False),
+        ({"side": 8}, "sprint", 16, False),
+        ({"side": 500}, "finetune", 224, True),
+        ({"side": 500, "gpu": True}, "finetune", 224, False),
+        ({"side": 500, "head_only": False}, "finetune", 224, False),
+        ({"side": 500, "pretrained": False}, "resnet", 224, False),
+        ({"model": "resnet50"}, "resnet", 32, False),
+        ({"model": "resnet18", "pretrained": True, "gpu": True}, "finetune", 96, False),
+        ({"side": 500, "recipe": "tutorial"}, "tutorial", 32, False),
+    ],
+)
+def test_what_is_chosen(case, name, size, head_only):
+    recipe, found = choose(**case)
+    assert (recipe.name, found, recipe.head_only) == (name, size, head_only)
+
+
+def test_auto_leaves_cifar_to_the_recipe_and_fits_small_data():
+    assert choose()[0] == choose(recipe="sprint")[0] == RECIPES["sprint"]
+    assert choose(gpu=True)[0] == RECIPES["speedrun"]
+    small, _ = choose(images=1200, classes="0123456789")
+    assert (small.batch_size, small.epochs, small.mirror, small.views) == (60, 15, "never", "plain")
+
+
+def test_given_values_win_and_zero_is_a_value():
+    recipe, _ = choose(recipe="resnet", epochs=2, weight_decay=0, optimizer="adamw")
+    assert (recipe.epochs, recipe.weight_decay, recipe.lr, recipe.mix) == (2, 0, 1e-3, False)
+
+
+def test_long_runs_mix_and_average_unless_nothing_may_be_hidden():
+    long, _ = choose(recipe="resnet", epochs=200)
+    assert long.mix and long.average_decay
+    whole, _ = choose(recipe="resnet", epochs=200, augment="no_crop")
+    assert (whole.mix, whole.shift, whole.crop_area, whole.mirror) == (False, 0, 1, "random")
+    unturned, _ = choose(recipe="speedrun", augment="no_flip")
+    assert (unturned.mirror, unturned.views, unturned.shift) == ("never", "plain", 2)
+
+
+def test_a_sites_recipe(home):
+    (home / "pixkiln.toml").write_bytes(
+        '[recipes.long]\r\nbase = "resnet"\r\nepochs = 90\r\nmix = true\r\n'.encode("utf-8-sig")
+    )
+    recipe = load_settings().recipe("long")
+    assert (recipe.epochs, recipe.mix, recipe.optimizer) == (90, True, "sgd")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "[jobs]\nstall_second = 5",
+            '"jobs.stall_second" is not a setting. Did you mean "stall_seconds"',
+        ),
+        ('[targets.a]\nkind = "moon"', "targets.a.kind is 'moon'"),
+        ("[jobs\n", "is not valid.*line 1"),
+        ("format_version = 9\nnew = 1", "Upgrade pixkiln"),
+        ('[recipes.mine]\nbase = "resnet"\nepoch = 3', 'recipes.mine, "epoch" is not a setting'),
+        ('[recipes.mine]\nbase = "resnet"\nepochs = "x"', "epochs is 'x'"),
+        ('[recipes.mine]\nbase = "resnet"\nbatch_size = 0', "batch_size is 0"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named_by_key(home, text, message):
+    (home / "pixkiln.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_settings().recipe("mine")

@@ -1,0 +1,69 @@
+import hashlib
+
+import pytest
+
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._storage import downloads
+from pixkiln.tasks._storage.downloads import Remote, fetch
+from tests.support.cifar import tar
+from tests.support.data import look
+from tests.support.images import colours
+from tests.support.servers import web_server
+from tests.support.site import free_port
+
+CONTENT = tar(colours())
+SHA256 = hashlib.sha256(CONTENT).hexdigest()
+HALF = f"bytes={len(CONTENT) // 2}-"
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(home, monkeypatch):
+    monkeypatch.setattr(downloads, "_PAUSE_SECONDS", 0)
+
+
+def remote(address, path="/a"):
+    return Remote(address + path, f"sha256:{SHA256}")
+
+
+@pytest.mark.parametrize(
+    ("script", "ranges"),
+    [([503, "cut"], [None, None, HALF]), (["cut", "no range"], [None, HALF])],
+)
+def test_it_retries_resumes_and_then_needs_no_server(script, ranges):
+    with web_server({"/a": CONTENT}, script) as (address, requests):
+        assert fetch([remote(address)]).read_bytes() == CONTENT
+    assert [asked for _, asked in requests] == ranges
+    assert fetch([remote(address)]).read_bytes() == CONTENT
+
+
+def test_a_later_run_continues_what_an_earlier_one_left():
+    with web_server({"/a": CONTENT}, ["cut", 503, 503, 503]) as (address, requests):
+        with pytest.raises(PixkilnError, match="answered HTTP 503"):
+            fetch([remote(address)])
+        assert fetch([remote(address)]).read_bytes() == CONTENT
+    assert requests[-1] == ("/a", HALF)
+
+
+def test_mirrors_are_tried_in_order():
+    with web_server({"/wrong": b"other", "/a": CONTENT}) as (address, requests):
+        places = [remote(address, path) for path in ("/missing", "/wrong", "/a")]
+        assert fetch([remote(f"http://127.0.0.1:{free_port()}"), *places]).read_bytes() == CONTENT
+    assert [path for path, _ in requests] == ["/missing", "/wrong", "/a"]
+
+
+def test_a_wrong_checksum_is_bad_input_and_nothing_is_kept(home):
+    with web_server({"/cifar-10-binary.tar.gz": CONTENT}) as (address, _):
+        (home / "pixkiln.toml").write_text(f'[datasets.cifar10]\nmirrors = ["{address}"]')
+        with pytest.raises(ValueError, match=r"wrong checksum.*c32a1d4ab5d03f1284b67883e8d87530"):
+            look("cifar10")
+    assert not list(home.glob("cache/downloads/*"))
+
+
+def test_a_link_is_fetched_again_when_it_changes_and_its_query_is_never_shown():
+    files = {"/a.tgz": CONTENT}
+    with web_server(files) as (address, _):
+        first = look(f"{address}/a.tgz?token=secret#sha256={SHA256}")
+        assert (first.title, len(first.entries)) == (f"{address}/a.tgz", 60)
+        assert len(look(f"{address}/a.tgz").entries) == 60
+        files["/a.tgz"] = tar(colours(each=31))
+        assert len(look(f"{address}/a.tgz").entries) == 62

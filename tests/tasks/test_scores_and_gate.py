@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+
+from pixkiln.tasks._models.scoring import Answer, score
+from pixkiln.tasks._reports.pages import table
+from pixkiln.tasks._tracking.gate import below_floor, compare, judge
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abcd")), min_size=1))
+def test_scores_match_scikit_learn(pairs):
+    scores = score([Answer(*pair, True) for pair in pairs], "abcz", len(pairs) + 2)
+    labels, guesses = zip(*pairs, strict=True)
+    assert scores.accuracy == pytest.approx(metrics.accuracy_score(labels, guesses))
+    assert scores.macro_f1 == pytest.approx(metrics.f1_score(labels, guesses, average="macro"))
+    assert scores.balanced_accuracy == pytest.approx(
+        metrics.balanced_accuracy_score(labels, guesses)
+    )
+    precisions = metrics.precision_score(labels, guesses, average=None)
+    assert [c["precision"] for c in scores.per_class.values()] == pytest.approx(precisions)
+    assert (scores.count, scores.left_out) == (len(pairs), 2)
+
+
+def outcomes(both=80, old=5, new=15):
+    return [("a", "a", "a")] * both + [("a", "a", "b")] * old + [("a", "b", "a")] * new
+
+
+@pytest.mark.parametrize(
+    ("answers", "rules", "promoted", "reason"),
+    [
+        (outcomes(), {}, True, "Better than the champion: accuracy 95.00% against 85.00%"),
+        (outcomes(89, 5, 6), {}, True, "within noise"),
+        (outcomes(), {"min_gain": 0.1}, True, "Better"),
+        (outcomes(), {"min_gain": 0.11}, False, "under min_gain"),
+        (outcomes(90, 5, 5), {}, False, "A tie keeps the champion"),
+        (outcomes(80, 15, 5), {}, False, "Worse"),
+        (outcomes(), {"objection": "No."}, False, "No. It has accuracy"),
+        (outcomes(), {"added": ["eel"]}, True, "wrong on the new classes: eel"),
+    ],
+)
+def test_verdicts(answers, rules, promoted, reason):
+    rules = {"min_gain": 0, "added": [], "objection": None} | rules
+    verdict = judge(compare(answers, "accuracy", 3), **rules)
+    assert verdict.promoted == promoted and reason in verdict.reason
+
+
+def test_the_interval_is_paired():
+    found = compare(outcomes(9000, 400, 600), "accuracy", 1)
+    half = 1.96 * np.sqrt((0.1 - 0.02**2) / 10_000)
+    assert [found.gain_low, found.gain_high] == pytest.approx([0.02 - half, 0.02 + half], abs=1e-3)
+
+
+def test_the_metric_can_change_the_winner():
+    answers = [("a", "a", "a")] * 88 + [("a", "a", "b")] * 7 + [("b", "a", "b")] * 5
+    accuracy, f1 = (compare(answers, metric, 1) for metric in ("accuracy", "macro_f1"))
+    assert accuracy.candidate < accuracy.champion and f1.candidate > f1.champion
+
+
+def test_the_recall_floor():
+    assert below_floor({"a": 0.5, "b": None}, 0) is below_floor({"a": 0.5}, 0.5) is None
+    assert '"a" is 40.0%, "b" has no test image' in below_floor({"a": 0.4, "b": None}, 0.5)
+
+
+def test_a_name_stays_text_in_a_page():
+    cell = table(["Class"], [["a|<b>[x](y)\n#"]]).splitlines()[2][1:-1]
+    assert not set(cell) & set("|<>[]")

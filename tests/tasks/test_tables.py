@@ -1,0 +1,67 @@
+import csv
+
+import pytest
+
+from pixkiln.tasks._datasets import manifest
+from tests.support.data import by_name, labels, look
+from tests.support.images import picture, write
+
+PLAIN = "path,label\nimg/1.png,cat\nimg/é 2.png,crème\n"
+
+
+@pytest.fixture
+def table(tmp_path, home):
+    write(tmp_path, {"img/1.png": picture(1), "img/é 2.png": picture(2)})
+
+    def read(content):
+        content = content.encode() if isinstance(content, str) else content
+        return look(write(tmp_path, {"labels.csv": content}) / "labels.csv")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN,
+        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+        PLAIN.replace(",", "\t").encode("utf-16"),
+        PLAIN.replace("\n", "\r").encode("cp1252"),
+        "sep=;\n" + PLAIN.replace(",", ";"),
+        "Labels, week 3,\n,\n\n" + PLAIN.replace("cat\n", "cat\n,\n\n") + ",\n",
+        PLAIN.replace("path,label", " File Path , LABEL ").replace(",c", ", c"),
+        PLAIN.replace("img/", ".\\img\\"),
+        'note,label,path\n"a, b",cat,"img/1.png"\n,crème,img/é 2.png',
+    ],
+)
+def test_a_table_as_spreadsheets_save_it(table, content):
+    assert labels(table(content)) == {"img/1.png": "cat", "img/é 2.png": "crème"}
+
+
+def test_groups_splits_and_rows_that_cannot_be_used(table):
+    rows = "img/1.png,a,g,Training\nimg/é 2.png,a,h,valid\nimg/3.png,a\nimg/4.png,\n"
+    entries = by_name(table("path,label,group,split\n" + rows))
+    assert (entries["img/é 2.png"].group, entries["img/é 2.png"].split) == ("h", "test")
+    assert entries["img/3.png"].reason == "no such file"
+    assert entries["img/4.png"].reason == "no label on line 5"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("img/1.png,cat\n", 'needs a header row with the columns "path" and "label"'),
+        ("path,label,split\nimg/1.png,a,trian\n", 'line 2: "trian" is not a split. Did you mean'),
+        ("path,label\nimg/1.png,big, red\n", "line 2 has more cells"),
+    ],
+)
+def test_an_unclear_table_is_refused(table, content, message):
+    with pytest.raises(ValueError, match=message):
+        table(content)
+
+
+def test_a_manifest_keeps_formulas_as_text_and_reads_back(tmp_path, home):
+    folder = write(tmp_path / "data", {"=1+1/a.png": picture(1), "-1/b.png": picture(2)})
+    manifest.export_csv(folder / "m.csv", (first := look(folder)).entries)
+    with (folder / "m.csv").open() as file:
+        assert [row["label"] for row in csv.DictReader(file)] == ["-1", "'=1+1"]
+    assert labels(look(folder / "m.csv")) == labels(first)
