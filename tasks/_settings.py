@@ -12,6 +12,7 @@ from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.model_zoo._recipes import RECIPES, Recipe
 from pixkiln.tasks._documents import describe, read_document, validated
 from pixkiln.tasks._home import home
+from pixkiln.tasks._parameters import TrainParameters
 
 FORMAT_VERSION = 1
 Checksum = Annotated[str, Field(pattern=r"^(md5:[0-9a-fA-F]{32}|sha256:[0-9a-fA-F]{64})$")]
@@ -46,6 +47,17 @@ class Target(_Table):
     env: dict[str, str] = {}
 
 
+class _RecipeBounds(_Table):
+    micro_batch_size: int = Field(default=2, ge=2)
+    head_lr_factor: float = Field(default=1, gt=0, allow_inf_nan=False)
+    warmup: float = Field(default=0, ge=0, lt=1)
+    label_smoothing: float = Field(default=0, ge=0, lt=1)
+    shift: int = Field(default=0, ge=0, le=15)
+    crop_area: float = Field(default=1, gt=0, le=1)
+    jitter: float = Field(default=0, ge=0, le=1)
+    average_decay: float = Field(default=0, ge=0, lt=1)
+
+
 class Settings(_Table):
     format_version: int = FORMAT_VERSION
     artifact_root: str | None = None
@@ -76,9 +88,14 @@ class Settings(_Table):
         for key in changes.keys() - known:
             raise InputError(f'{where} "{key}" is not a setting.{suggest(key, known)}')
         try:
-            return TypeAdapter(Recipe).validate_python({**asdict(RECIPES[base]), **changes})
+            recipe = TypeAdapter(Recipe).validate_python({**asdict(RECIPES[base]), **changes})
         except ValidationError as error:
             raise InputError(f"{where} {describe(error)}") from None
+        # A value that a run can also set has the run's bounds.
+        values = {key: getattr(recipe, key) for key in changes}
+        for model in (TrainParameters, _RecipeBounds):
+            validated(model, {k: values[k] for k in values if k in model.model_fields}, f"{where} ")
+        return recipe
 
 
 def settings_path() -> Path:

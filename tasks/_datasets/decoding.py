@@ -1,22 +1,18 @@
 """Reading and decoding many files side by side, in order and with bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from pixkiln.model_zoo._images import ImageError
+from pixkiln.tasks._cores import cores
 from pixkiln.tasks._settings import Limits
 from pixkiln.tasks._storage.files import StoredFile, UnreadableFileError, is_s3, read_file
 
 T = TypeVar("T")
 _S3_READERS = 16
 _TINY_FILE_BYTES = 8192
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def read_each(

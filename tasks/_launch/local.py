@@ -13,7 +13,7 @@ import psutil
 from pixkiln.model_zoo import _events
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS, LIFELINE_VARIABLE
-from pixkiln.tasks._datasets.decoding import cores
+from pixkiln.tasks._cores import cores
 from pixkiln.tasks._launch import gpus
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
 from pixkiln.tasks._launch.launcher import Handle, Status

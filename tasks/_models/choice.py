@@ -25,7 +25,7 @@ _PASSED_ON = (
     *("precision", "accumulation", "metric", "patience", "balance", "head_only"),
 )
 _LONG_EPOCHS, _LONG_STEPS = 50, 5000
-_FEWEST_STEPS, _MOST_FITTED_EPOCHS = 300, 30
+_SMALL_DATA, _FEWEST_STEPS, _MOST_FITTED_EPOCHS = 40_000, 300, 30
 
 
 def base_recipe(
@@ -81,9 +81,10 @@ def fit_recipe(
         recipe = replace(recipe, head_only=True, **_HEAD_ONLY)
     if auto:
         batch_size = given.batch_size or min(recipe.batch_size, max(16, images // 20))
-        enough = math.ceil(_FEWEST_STEPS / math.ceil(images / batch_size))
-        epochs = max(recipe.epochs, min(enough, _MOST_FITTED_EPOCHS))
-        recipe = replace(recipe, batch_size=batch_size, epochs=epochs)
+        if images < _SMALL_DATA:
+            enough = math.ceil(_FEWEST_STEPS / math.ceil(images / batch_size))
+            recipe = replace(recipe, epochs=max(recipe.epochs, min(enough, _MOST_FITTED_EPOCHS)))
+        recipe = replace(recipe, batch_size=batch_size)
         if all(len(name) == 1 and name.isalnum() for name in classes):
             recipe = replace(recipe, mirror="never", views="plain")  # Digits and letters.
     if given.optimizer and given.optimizer != recipe.optimizer:

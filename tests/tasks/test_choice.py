@@ -76,6 +76,7 @@ def test_a_sites_recipe(home):
         ('[recipes.mine]\nbase = "resnet"\nepoch = 3', 'recipes.mine, "epoch" is not a setting'),
         ('[recipes.mine]\nbase = "resnet"\nepochs = "x"', "epochs is 'x'"),
         ('[recipes.mine]\nbase = "resnet"\nbatch_size = 0', "batch_size is 0"),
+        ('[recipes.mine]\nbase = "resnet"\nwarmup = 5', "warmup is 5"),
     ],
 )
 def test_a_mistake_in_the_settings_is_named_by_key(home, text, message):

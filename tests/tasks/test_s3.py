@@ -1,5 +1,7 @@
 import hashlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -10,7 +12,7 @@ from tests.support.cifar import tar
 from tests.support.data import labels, look
 from tests.support.images import colours, picture, write
 from tests.support.servers import s3_server, upload
-from tests.support.site import free_port
+from tests.support.site import Site, free_port
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +86,28 @@ def test_errors_name_their_cause(bucket, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     with pytest.raises(PixkilnError, match="Could not connect"):
         look("s3://photos/x")
+
+
+def test_d13_mlflows_uploads_carry_none_of_the_newer_checksum_headers(tmp_path):
+    received = []
+
+    class OlderStore(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_PUT(self):
+            received.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(501 if "checksum" in str(self.headers).lower() else 200)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    upload = (
+        "from pixkiln.tasks._tracking.connection import client; "
+        "run = client().create_run(client().create_experiment('e', 's3://photos/mlflow')); "
+        "client().log_text(run.info.run_id, 'hello', 'a.txt')"
+    )
+    with ThreadingHTTPServer(("127.0.0.1", 0), OlderStore) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        site = Site(tmp_path, AWS_ENDPOINT_URL=f"http://127.0.0.1:{server.server_port}")
+        site.call("python", "-c", upload)
+        server.shutdown()
+    assert received == [b"hello"]

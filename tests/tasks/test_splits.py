@@ -40,10 +40,14 @@ def test_d11_no_image_changes_side_and_nothing_is_on_two(old, new, dice):
 def test_the_rule_itself_never_changes():
     """Registered models were tested on these sides."""
     by_content = split([entry(n) for n in range(10_000)])
-    by_group = split([entry(n, group=f"g{n}") for n in range(12)])
-    assert "".join(e.split[:2] for e in by_content[:12] + by_group) == "PIN"
-    shares = Counter(e.split for e in by_content)
-    assert [round(shares[s] / 1000) for s in ("train", "val", "test")] == [7, 1, 2]
+    by_group = split([entry(n, group=f"g{n}") for n in range(10_000)])
+    for entries, held_out in (
+        (by_content, {4: "val", 8: "test", 9: "test", 10: "val", 13: "val", 17: "val"}),
+        (by_group, {12: "val", 18: "test"}),
+    ):
+        assert {n: e.split for n, e in enumerate(entries[:20]) if e.split != "train"} == held_out
+        shares = Counter(e.split for e in entries)
+        assert [round(shares[s] / 1000) for s in ("train", "val", "test")] == [7, 1, 2]
 
 
 def test_a_users_val_is_the_test_split_unless_there_is_one():

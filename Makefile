@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-all test-full lint
+
+demo: .venv/.installed
+	@$(BIN)/python -m pixkiln.deployments._demo
+
+# Needs no network, GPU, root or real data.
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not full"
+
+# What test-all adds. docs/contributing.md lists what it needs.
+test-full: .venv/.installed-dev
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist worksteal -m full
+
+test-all: test test-full
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "pixkiln needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing. torch is large, so the first time takes some minutes."
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/.installed

@@ -1,0 +1,76 @@
+import socket
+
+import pytest
+
+from tests.support.images import colours, write
+from tests.support.site import Site, wait_for
+
+
+def test_before_up_then_up_twice_then_down(tmp_path):
+    with Site(tmp_path) as site:
+        write(tmp_path / "paints", colours())
+        done = site.pixkiln("train", "--dataset", "paints", "--epochs", 3)
+        assert "It is the champion" in done.stdout and "Warning: Add" not in done.stderr
+        assert "site-packages" not in done.stderr
+        assert (
+            site.pixkiln("predict", "paints/red/0.png", "--model", "paints").stdout.split()[1]
+            == "red"
+        )
+        assert not site.processes()
+
+        site.up()
+        (run,) = site.api("POST", "/flow_runs/filter", {})
+        assert run["state_type"] == "COMPLETED" and "Registered" in site.log(run["id"])
+        assert [t["state_type"] for t in site.of_run("task_runs", run["id"])] == ["COMPLETED"] * 10
+        assert site.mlflow().get_model_version_by_alias("paints", "champion").version == "1"
+        for pool in ("gpu", "cpu"):
+            wait_for(lambda: site.api("GET", f"/work_pools/{pool}")["status"] == "READY", 60)  # noqa: B023
+
+        said = site.json("deploy", "--retrain-dataset", "paints", "--cron", "5 4 1 1 *")
+        assert "prefect worker start --pool gpu" in said["worker_command"]
+        services = site.service("prefect"), site.service("gpu-worker")
+        site.up()
+        assert services == (site.service("prefect"), site.service("gpu-worker"))
+        assert len(site.api("POST", "/automations/filter", {})) == 1
+        retrain = site.deployment("train/retrain")
+        assert retrain["parameters"] == {
+            "dataset": str(tmp_path / "paints"),
+            "skip_unchanged": True,
+        }
+        (schedule,) = retrain["schedules"]
+        assert schedule["active"] and schedule["schedule"]["cron"] == "5 4 1 1 *"
+
+        ours = [c for p in site.processes() for c in p.net_connections() if c.status == "LISTEN"]
+        assert {connection.laddr.ip for connection in ours} == {"127.0.0.1"}
+    assert not site.processes()
+    assert not (tmp_path / "profiles/profiles.toml").exists()
+
+
+def test_a_busy_port(tmp_path):
+    with Site(tmp_path) as site, socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        flags = "--detach", "--port", site.ports[0], "--mlflow-port", port
+        message = site.pixkiln("up", *flags, status=2).stderr
+        assert f"Port {port} cannot be used" in message and "--mlflow-port" in message
+        assert not site.processes()
+
+
+@pytest.mark.full
+def test_servers_that_are_named_are_used_and_left_running(tmp_path):
+    with Site(tmp_path / "servers") as servers:
+        with Site(tmp_path / "member", **servers.up().addresses) as member:
+            assert member.up().addresses == servers.addresses
+            assert len(member.processes("worker start")) == 2 and not member.processes(
+                "server start"
+            )
+        assert servers.deployment("train/cifar")["entrypoint"] == "pixkiln.flows.train"
+
+
+@pytest.mark.full
+def test_the_demo_falls_back_to_digits_and_says_so(tmp_path):
+    with Site(tmp_path, '[datasets.cifar10]\nmirrors = ["http://127.0.0.1:9"]') as site:
+        site.up()
+        done = site.call("python", "-m", "pixkiln.deployments._demo")
+        assert "uses the bundled digits" in done.stderr and "models:/digits/1: 9" in done.stdout
+        assert site.addresses["MLFLOW_TRACKING_URI"] in done.stdout and "down" in done.stdout
+        assert [model.name for model in site.mlflow().search_registered_models()] == ["digits"]

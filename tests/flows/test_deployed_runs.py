@@ -1,0 +1,83 @@
+"""The deployments, through Prefect's own command and a real worker."""
+
+import csv
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support import cifar
+from tests.support.images import encode, write
+from tests.support.servers import web_server
+from tests.support.site import wait_for
+
+CLASSES = ("airplane", "automobile", "bird", "cat")
+STEPS = [
+    *("check-parameters", "fetch-dataset", "prepare-dataset", "check-history", "plan-training"),
+    *("train-model", "score-model", "register-model", "promote-model", "report-training"),
+]
+
+
+def test_cifar_from_the_download_to_predictions(site, tmp_path):
+    # The first and the last class look alike, so that the accuracy is not a trivial 100%.
+    pixels, labels = cifar.sample(700, CLASSES)
+    archive = cifar.archive("cifar-10-batches-bin", pixels, labels, CLASSES, tests=200)
+    with web_server({"/cifar-10-binary.tar.gz": archive}, ["cut"]) as (address, requests):
+        site.configure(
+            f'[datasets.cifar10]\nmirrors = ["{address}/gone", "{address}"]\n'
+            f'checksums."cifar-10-binary.tar.gz" = "md5:{hashlib.md5(archive).hexdigest()}"'
+        )
+        flags = "-p", "epochs=3", "-p", f"output={tmp_path}", "--watch", "--watch-interval", 1
+        site.prefect("deployment", "run", "train/cifar", *flags)
+    assert requests[-1][1] == f"bytes={len(archive) // 2}-"
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["model_uri"], result["promoted"]) == ("models:/cifar10/1", True)
+    assert 0.6 < result["accuracy"] < 0.95
+
+    run = result["flow_run_id"]
+    parameters = site.api("GET", f"/flow_runs/{run}")["parameters"]
+    assert (parameters["dataset"], parameters["name"]) == ("cifar10", "cifar10")  # R4
+
+    def completed():
+        found = [t["name"] for t in site.of_run("task_runs", run) if t["state_type"] == "COMPLETED"]
+        return sorted(found) == sorted(STEPS)
+
+    wait_for(completed, 30)
+    log = site.log(run)
+    assert log.count("on the CPU") == 1 and "images/s" in log and "Recipe sprint" in log
+    assert len(site.of_run("logs", run)) < 50  # R6
+    assert "locked" not in (site.home / "logs/prefect.log").read_text()
+    artifacts = {a["key"] or a["type"]: a["data"] for a in site.of_run("artifacts", run)}
+    assert artifacts["progress"] == 100 and "is the champion" in artifacts["verdict"]
+
+    champion = site.mlflow().get_model_version_by_alias("cifar10", "champion")
+    assert champion.tags["pixkiln.flow_run_url"].endswith(run)
+    metrics = site.mlflow().get_run(champion.run_id).data.metrics
+    assert metrics["test_accuracy"] == result["accuracy"]
+    assert {"train_loss", "lr", "images_per_second", "device_memory_mb"} < metrics.keys()
+
+    files = {
+        f"{CLASSES[labels[n]]}/{n}.png": encode(Image.fromarray(pixels[n])) for n in range(500, 700)
+    }
+    images, rows_file = write(tmp_path / "images", files), tmp_path / "rows.csv"
+    predicting = site.submit("predict/folder", images=str(images), output=str(rows_file))
+    evaluating = site.submit("evaluate/model", dataset=str(images))
+    assert site.finish(predicting)["type"] == site.finish(evaluating)["type"] == "COMPLETED"
+    rows = list(csv.DictReader(rows_file.read_text().splitlines()))
+    assert sum(Path(r["path"]).parent.name == r["label"] for r in rows) / 200 == result["accuracy"]
+    assert f"Test accuracy {result['accuracy']:.2%}" in site.log(evaluating)
+
+
+def test_a_relative_path_is_refused_with_the_reason_and_no_traceback(site):
+    run = site.submit("train/cifar", dataset="photos/cats")
+    state = site.finish(run)
+    assert state["type"] == "FAILED" and "must be absolute" in state["message"]
+    assert "Traceback" not in site.log(run)
+
+
+@pytest.mark.parametrize("parameters", [{"epochs": 0}, {"optimizer": "lion"}, {"epoch": 3}])
+def test_the_form_refuses_what_is_out_of_bounds_or_unknown(site, parameters):
+    with pytest.raises(Exception, match="409|422"):
+        site.submit("train/cifar", **parameters)

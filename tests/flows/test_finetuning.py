@@ -1,0 +1,63 @@
+"""Real pretrained weights, on a few real photos."""
+
+import tarfile
+
+import pytest
+
+from pixkiln import flows
+from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._card import read_card
+from tests.support import weights
+from tests.support.images import write
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture
+def insects(real_data, tmp_path):
+    kept = {}
+    with tarfile.open(real_data / "ants-bees.tar.gz") as archive:
+        for member in sorted(archive, key=lambda member: member.name):
+            folder = member.name.rpartition("/")[0]
+            if member.name.endswith(".jpg") and sum(folder in name for name in kept) < 20:
+                kept[member.name] = archive.extractfile(member).read()
+    return str(write(tmp_path / "insects", kept))
+
+
+@pytest.mark.parametrize(
+    ("network", "parameters"),
+    [
+        ("resnet18", {}),
+        (
+            "resnet18",
+            {"model": "timm/resnet18.a1_in1k", "head_only": False, "epochs": 12, "image_size": 128},
+        ),
+        ("resnet50", {"model": "resnet50", "processes": 2}),
+        ("vit_b_16", {"model": "vit_b_16"}),
+    ],
+)
+def test_weights_from_the_hub_tell_ants_from_bees(
+    site, need, insects, tmp_path, network, parameters
+):
+    need(weights.cached(network), "weights from: python -m tests.support.weights")
+    result = flows.train(insects, name=tmp_path.name, output=str(tmp_path), **parameters)
+    assert result.accuracy >= 0.75
+    assert network in read_card(tmp_path / "model").network
+
+
+def test_weights_from_a_file_and_upright_photos(site, need, insects, real_data, tmp_path):
+    file = tmp_path / "resnet18.safetensors"
+    file.symlink_to(need(weights.cached("resnet18"), "the weights of resnet18"))
+    result = flows.train(insects, model="resnet18", weights=str(file), output=str(tmp_path))
+    assert result.accuracy >= 0.75
+
+    # D1: the eight files differ only in their EXIF orientation and one printed digit.
+    turned = sorted(str(path) for path in (real_data / "orientation").glob("*.jpg"))
+    shares = [
+        dict(p.top_k)["ants"] for p in Classifier.load(tmp_path / "model").predict(turned, top_k=2)
+    ]
+    assert len(shares) == 8 and max(shares) - min(shares) < 0.15
+
+    # Another model takes another size, and the gate gives each its own.
+    scratch = flows.train(insects, recipe="sprint", epochs=1)
+    assert not scratch.promoted and scratch.comparison.champion == result.accuracy
