@@ -38,7 +38,7 @@ if __name__ == "__main__":
             seconds < 300,
         ),
         (
-            f"predict/folder: {predicted:.2%} of {len(rows):,} files in {predicting:.0f} s (the same)",
+            f"predict/folder: {predicted:.2%} of {len(rows):,} files, {predicting:.0f} s (same)",
             predicted == cifar["accuracy"],
         ),
         (f"ants and bees: {photos['accuracy']:.2%} (93%)", photos["accuracy"] >= 0.93),

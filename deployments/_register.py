@@ -51,22 +51,26 @@ def register_all(python: str | None) -> list[str]:
             path_params={"id": str(queue)},
             json={"concurrency_limit": 1},
         )
-        automation = _crash_silent_runs(load_settings().jobs.crashed_after_seconds)
-        if existing := client.read_automations_by_name(_AUTOMATION):
+        patience = load_settings().jobs.crashed_after_seconds
+        automation = _crash_silent_runs(patience)
+        if not (existing := client.read_automations_by_name(_AUTOMATION)):
+            client.create_automation(automation)
+        elif getattr(existing[0].trigger, "within", None) != timedelta(seconds=patience):
+            # Only then, for an update makes it forget the runs that it is watching.
             automation.enabled = existing[0].enabled
             client.update_automation(existing[0].id, automation)
-        else:
-            client.create_automation(automation)
     return names
 
 
 def _deploy(client: SyncPrefectClient, spec: dict[str, Any], python: str | None) -> str:
     flow, pool = import_object(spec["entrypoint"]), spec["work_pool"]
     name = f"{flow.name}/{spec['name']}"
+    schema = flow.parameters.model_dump_for_openapi()
     ours: dict[str, Any] = {
         "entrypoint": spec["entrypoint"],
         "version": version("pixkiln"),
-        "parameter_openapi_schema": flow.parameters.model_dump_for_openapi(),
+        # Otherwise the server accepts a misspelt parameter, and the run crashes.
+        "parameter_openapi_schema": schema | {"additionalProperties": False},
         "pull_steps": [],
     }
     command = {"command": shlex.join([python, "-m", "prefect.engine"])} if python else {}

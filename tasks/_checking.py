@@ -11,6 +11,7 @@ from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._parameters import TrainParameters
 from pixkiln.tasks._request import Request, check_request
 from pixkiln.tasks._steps import log, step
+from pixkiln.tasks._tracking.version import Version
 
 DATASET_TAG, SETTINGS_TAG = "pixkiln.dataset_digest", "pixkiln.settings_digest"
 VERDICT_TAG = "pixkiln.verdict"
@@ -44,9 +45,9 @@ def check_history(request: Request, data: Dataset) -> str | None:
     if newest.tags.get(DATASET_TAG) == data.digest:
         reason = f"Data and settings are unchanged since version {newest.number}."
     elif least := request.given.min_new_images:
-        with tempfile.TemporaryDirectory() as scratch:
-            before = _labelled(registry.fetch_artifact(newest, MANIFEST_FILE, Path(scratch)))
-        if (new := len(_labelled(data.folder / MANIFEST_FILE) - before)) < least:
+        before = labels_of(newest, request.settings.jobs.outage_seconds)
+        now = _labels(data.folder / MANIFEST_FILE)
+        if (new := len(now.items() - before.items())) < least:
             reason = (
                 f"{new} image(s) are new since version {newest.number}, "
                 f"and min_new_images is {least}."
@@ -56,5 +57,13 @@ def check_history(request: Request, data: Dataset) -> str | None:
     return reason
 
 
-def _labelled(manifest: Path) -> set[tuple[bytes, str]]:
-    return {(entry.digest, entry.label) for entry in used(read_manifest(manifest))}
+def labels_of(version: Version, patience: float) -> dict[bytes, str]:
+    """Each image's label when this version was trained, by digest."""
+    from pixkiln.tasks._tracking.registry import fetch_artifact
+
+    with tempfile.TemporaryDirectory() as scratch:
+        return _labels(fetch_artifact(version, MANIFEST_FILE, Path(scratch), patience))
+
+
+def _labels(manifest: Path) -> dict[bytes, str]:
+    return {entry.digest: entry.label for entry in used(read_manifest(manifest))}

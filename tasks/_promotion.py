@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pixkiln.model_zoo._card import read_card
-from pixkiln.tasks._checking import VERDICT_TAG
+from pixkiln.tasks._checking import VERDICT_TAG, labels_of
 from pixkiln.tasks._datasets.findings import some
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._models.scoring import Scores, answer
@@ -68,12 +68,21 @@ def _judge(
         reason = f"No test image is new to both models, so they cannot be compared. {by_hand}"
         return Verdict(promoted=False, reason=reason)
     old_card, new_card = map(read_card, folders)
+    added = [name for name in new_card.classes if name not in old_card.classes]
+    then = labels_of(champion, settings.jobs.outage_seconds)
+    earlier = [
+        (then[digest], new[digest].label, old[digest].guess, new[digest].guess)
+        for digest in fair & then.keys()
+        if new[digest].label in old_card.classes
+    ]
     if removed := [name for name in old_card.classes if name not in new_card.classes]:
         objection = f"It would lose the champion's class(es) {some(removed)}. {by_hand}."
+    elif doubt := gate.doubt_labels(earlier, champion.number, same_classes=not added):
+        objection = f"{doubt} {by_hand}."
     outcomes = [(new[digest].label, old[digest].guess, new[digest].guess) for digest in fair]
     return gate.judge(
         gate.compare(outcomes, new_card.provenance["recipe"]["metric"], champion.number),
         min_gain=request.given.min_gain,
-        added=[name for name in new_card.classes if name not in old_card.classes],
+        added=added,
         objection=objection,
     )

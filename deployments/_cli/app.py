@@ -46,7 +46,7 @@ def show_log() -> None:
 def main() -> int:
     show_log()
     try:
-        return int(app(exit_on_error=False, print_error=False) or 0)
+        return int(app(sys.argv[1:], exit_on_error=False, print_error=False) or 0)
     except (CycloptsError, PixkilnError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, CycloptsError | InputError) else 1

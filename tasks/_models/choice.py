@@ -37,7 +37,9 @@ def base_recipe(
     photos = side > SMALL_SIDE and given.pretrained is not False
     if network in _RECIPE_OF:
         return RECIPES[_RECIPE_OF[network]]
-    if photos or given.pretrained or given.weights or (network and not given.model):
+    if photos and not given.weights:
+        return replace(RECIPES["finetune"], network="resnet50")
+    if given.pretrained or given.weights or (network and not given.model):
         return RECIPES["finetune"]
     if network or side > SMALL_SIDE:
         return RECIPES["resnet"]

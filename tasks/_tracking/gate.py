@@ -9,6 +9,7 @@ import numpy as np
 from pixkiln.model_zoo._metrics import count_outcomes, summarise
 
 _RESAMPLES = 1000
+_FEWEST_RELABELLED, _MOST_LOSS = 3, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +71,31 @@ def below_floor(recalls: dict[str, float | None], min_recall: float) -> str | No
         if (recall or 0) < min_recall
     ]
     return f"Recall must be {min_recall:.1%}, but {', '.join(short[:5])}." if short else None
+
+
+def doubt_labels(
+    outcomes: Sequence[tuple[str, str, str, str]], champion_version: int, *, same_classes: bool
+) -> str | None:
+    """Spoiled labels spoil the test split too, and a model that learnt them wins on it.
+
+    So look at the champion's own test images. `outcomes` holds each one's label then, its label
+    now, the champion's answer and the candidate's.
+    """
+    had = Counter(then for then, *_ in outcomes)
+    moved = Counter(then for then, now, *_ in outcomes if then != now)
+    for name, count in moved.most_common():
+        if count >= _FEWEST_RELABELLED and count > had[name] / 2:
+            return f'{count} of the {had[name]} earlier test images of "{name}" were relabelled.'
+    # A new class makes the old ones harder, through no fault of the labels.
+    if outcomes and same_classes:
+        c = compare([(then, old, new) for then, _, old, new in outcomes], "accuracy", 0)
+        if c.gain_high < 0 and c.champion - c.candidate > _MOST_LOSS:
+            return (
+                f"On the {c.count:,} images that tested version {champion_version}, as labelled "
+                f"then, accuracy falls from {c.champion:.1%} to {c.candidate:.1%}. Check the "
+                "newer labels."
+            )
+    return None
 
 
 def judge(

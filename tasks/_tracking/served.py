@@ -27,8 +27,9 @@ class ImageClassifier(PythonModel):
         spec.loader.exec_module(model_zoo)
         self._classifier = model_zoo.Classifier.load(context.artifacts["model"])
 
-    # MLflow reads type hints here as a second signature.
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+    def predict(
+        self, context: Any, model_input: pandas.DataFrame, params: dict[str, Any] | None = None
+    ) -> pandas.DataFrame:
         images = (base64.b64decode(i) if isinstance(i, str) else i for i in model_input["image"])
         rows = [(p.label, p.confidence) for p in self._classifier.predict(map(bytes, images))]
         return pandas.DataFrame(rows, columns=["label", "confidence"])

@@ -1,8 +1,10 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from pixkiln.deployments._cli import app, runs
 from pixkiln.model_zoo._simple_cnn import SimpleCNN
@@ -73,13 +75,12 @@ def test_a_config_file_gives_parameters_and_flags_win(command, tmp_path, monkeyp
 
 
 def test_the_tutorials_bare_weights_predict_as_in_the_tutorial(command, tmp_path):
-    from torchvision.io import decode_image
-
     network = SimpleCNN(10, 32).eval()
     torch.save({f"module.{k}": v for k, v in network.state_dict().items()}, "cifar10.pth")
     write(tmp_path, {"dog.png": picture(0, side=32)})
     status, out, _ = command("predict dog.png --weights cifar10.pth --json")
-    expected = network(decode_image("dog.png")[None] / 127.5 - 1).softmax(1).max().item()
+    pixels = torch.tensor(np.array(Image.open("dog.png"))).permute(2, 0, 1)
+    expected = network(pixels[None] / 127.5 - 1).softmax(1).max().item()
     assert status == 0
     assert json.loads(out)["predictions"][0]["confidence"] == pytest.approx(expected, abs=1e-5)
 

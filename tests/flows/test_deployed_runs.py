@@ -79,5 +79,5 @@ def test_a_relative_path_is_refused_with_the_reason_and_no_traceback(site):
 
 @pytest.mark.parametrize("parameters", [{"epochs": 0}, {"optimizer": "lion"}, {"epoch": 3}])
 def test_the_form_refuses_what_is_out_of_bounds_or_unknown(site, parameters):
-    with pytest.raises(Exception, match="409|422"):
+    with pytest.raises(Exception, match=r"409|422"):
         site.submit("train/cifar", **parameters)

@@ -27,12 +27,12 @@ def insects(real_data, tmp_path):
 @pytest.mark.parametrize(
     ("network", "parameters"),
     [
-        ("resnet18", {}),
+        ("resnet18", {"model": "resnet18"}),
         (
             "resnet18",
             {"model": "timm/resnet18.a1_in1k", "head_only": False, "epochs": 12, "image_size": 128},
         ),
-        ("resnet50", {"model": "resnet50", "processes": 2}),
+        ("resnet50", {"processes": 2}),
         ("vit_b_16", {"model": "vit_b_16"}),
     ],
 )

@@ -86,6 +86,14 @@ def test_the_life_of_a_champion(site, tmp_path):
     assert site.json("promote", "paints", 4) == {"name": "paints", "version": 4}
     assert aliases(site, "paints") == {"champion": 4, "previous": 1}
 
+    # Two folders' names are swapped. By the new labels, the candidate is perfect.
+    swapped = write(tmp_path / "swapped", colours(each=60))
+    for old_name, new_name in (("red", "was-red"), ("blue", "red"), ("was-red", "blue")):
+        (swapped / old_name).rename(swapped / new_name)
+    site.pixkiln("rollback", "paints")
+    spoiled = flows.train(str(swapped), name="paints", **QUICK)
+    assert spoiled.accuracy == 1 and not spoiled.promoted and "were relabelled" in spoiled.reason
+
     strangers = write(tmp_path / "other", colours(["cat", "dog"]))
     with pytest.raises(ValueError, match="Register it under another name"):
         flows.train(str(strangers), name="paints")

@@ -78,7 +78,7 @@ def test_four_weeks(tmp_path, need, store):
 
         upload(bucket, photos(range(500, 700), shift=1) | photos(range(700, 800), shift=2))
         assert week() == ("Completed", promoted | {"challenger": 3})
-        assert verdict(3).startswith("Worse than the champion")
+        assert "Check the newer labels" in verdict(3)
 
         shutil.rmtree(site.home / "cache")
         assert site.json("rollback", "numbers")["version"] == 1

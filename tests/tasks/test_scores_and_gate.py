@@ -6,7 +6,7 @@ from sklearn import metrics
 
 from pixkiln.tasks._models.scoring import Answer, score
 from pixkiln.tasks._reports.pages import table
-from pixkiln.tasks._tracking.gate import below_floor, compare, judge
+from pixkiln.tasks._tracking.gate import below_floor, compare, doubt_labels, judge
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -67,3 +67,19 @@ def test_the_recall_floor():
 def test_a_name_stays_text_in_a_page():
     cell = table(["Class"], [["a|<b>[x](y)\n#"]]).splitlines()[2][1:-1]
     assert not set(cell) & set("|<>[]")
+
+
+@pytest.mark.parametrize(
+    ("unusual", "same_classes", "doubt"),
+    [
+        (["abab"] * 2, True, None),  # A few corrected labels.
+        (["cbcb"] * 3, True, '3 of the 3 earlier test images of "c" were relabelled'),
+        (["aaab"] * 20, True, "falls from 100.0% to 83.3%"),
+        (["aaab"] * 20, False, None),
+        (["aaab"] * 4, True, None),
+    ],
+)
+def test_doubts_about_labels(unusual, same_classes, doubt):
+    """Each word is the label then, the label now, the champion's answer and the candidate's."""
+    found = doubt_labels(["aaaa", "bbbb"] * 50 + unusual, 1, same_classes=same_classes)
+    assert doubt in found if doubt else found is None
