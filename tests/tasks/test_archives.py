@@ -2,6 +2,7 @@ import io
 import pickle
 import tarfile
 import zipfile
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -102,13 +103,19 @@ def test_no_code_runs_from_a_pickle(tmp_path):
 
 
 @pytest.mark.full
-def test_fashion_mnist_from_a_mirror_with_the_published_checksums(home, need):
+def test_fashion_mnist_from_a_mirror_with_checksums_of_its_own(home, need):
+    """Debian compresses the files anew, so they do not have the published checksums."""
     from tests.support.servers import web_server
 
-    files = list(Path("/usr/share/datasets/fashion-mnist").glob("*.gz"))
-    need(files, "Debian's dataset-fashion-mnist")
-    with web_server({f"/{file.name}": file.read_bytes() for file in files}) as (address, _):
-        (home / "pixkiln.toml").write_text(f'[datasets.fashion-mnist]\nmirrors = ["{address}"]')
+    found = need(list(Path("/usr/share/datasets/fashion-mnist").glob("*.gz")), "Fashion-MNIST")
+    files = {file.name: file.read_bytes() for file in found}
+    with web_server({f"/{name}": content for name, content in files.items()}) as (address, _):
+        mirror = f'[datasets.fashion-mnist]\nmirrors = ["{address}"]\n'
+        (home / "pixkiln.toml").write_text(mirror)
+        with pytest.raises(InputError, match="wrong checksum"):
+            look("fashion-mnist", size=28)
+        sums = (f'checksums."{n}" = "sha256:{sha256(c).hexdigest()}"\n' for n, c in files.items())
+        (home / "pixkiln.toml").write_text(mirror + "".join(sums))
         data = prepared.freeze(look("fashion-mnist", size=28))
     assert "T-shirt/top" in data.classes and len(data.classes) == 10
     assert (data.counts["test"], sum(data.counts.values())) == (10_000, 70_000)
