@@ -19,6 +19,8 @@ from ._weights import read_model
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
+    """What a classifier says of one image."""
+
     label: str
     confidence: float
     top_k: list[tuple[str, float]]

@@ -19,32 +19,47 @@ Checksum = Annotated[str, Field(pattern=r"^(md5:[0-9a-fA-F]{32}|sha256:[0-9a-fA-
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
 
 
 class DatasetSettings(_Table):
     mirrors: list[str] | None = None
+    """Folders, https:// or s3:// addresses that hold the published files, tried in order."""
     checksums: dict[str, Checksum] = {}
+    """By file name, "md5:..." or "sha256:...", for a mirror whose files differ."""
 
 
 class Limits(_Table):
     archive_gb: float = Field(default=500, gt=0)
+    """The most that one archive may unpack to, for training."""
     archive_expansion: float = Field(default=200, gt=0)
+    """The most that an archive may grow by, once it is past 64 MB."""
     file_mb: float = Field(default=1024, gt=0)
+    """The largest image file."""
     classes: int = Field(default=50_000, ge=2)
+    """The most classes in a data set."""
 
 
 class JobSettings(_Table):
     stall_seconds: float = Field(default=600, gt=0)
+    """A job that makes no progress for so long is stopped."""
     preemption_retries: int = Field(default=10, ge=0)
+    """How often one run resumes a job that was ended from outside."""
     outage_seconds: float = Field(default=1800, ge=0)
+    """How long a step waits for Prefect or MLflow to come back."""
     crashed_after_seconds: float = Field(default=300, ge=45)
+    """A run without a heartbeat for so long is marked Crashed. Read by `up` and `deploy`."""
 
 
 class Target(_Table):
     kind: Literal["local"]
+    """The back end."""
     processes: int | None = Field(default=None, ge=1)
+    """Ranks per node, unless the run says."""
     env: dict[str, str] = {}
+    """Variables for the ranks."""
 
 
 class _RecipeBounds(_Table):
@@ -61,11 +76,13 @@ class _RecipeBounds(_Table):
 class Settings(_Table):
     format_version: int = FORMAT_VERSION
     artifact_root: str | None = None
+    """Where new MLflow experiments keep their artifacts, such as an s3:// prefix."""
     datasets: dict[Literal["cifar10", "cifar100", "fashion-mnist"], DatasetSettings] = {}
     limits: Limits = Limits()
     jobs: JobSettings = JobSettings()
     targets: dict[str, Target] = {}
     recipes: dict[str, dict[str, Any]] = {}
+    """A table for each recipe of your own: `base` names a shipped one, and the rest change it."""
 
     def target(self, name: str) -> Target:
         known = {"local": Target(kind="local"), **self.targets}

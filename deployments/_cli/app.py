@@ -19,12 +19,12 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-_COMMANDS: tuple[Callable[..., object], ...] = (
+COMMANDS: tuple[Callable[..., object], ...] = (
     *(stack.up, stack.down, stack.deploy),
     *(runs.train, runs.evaluate, runs.predict, inspecting.inspect),
     *(models.promote, models.rollback, jobs.jobs),
 )
-for _position, _command in enumerate(_COMMANDS):
+for _position, _command in enumerate(COMMANDS):
     app.command(_command, sort_key=_position)
 
 

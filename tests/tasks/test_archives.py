@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._settings import Limits
 from tests.support import cifar
