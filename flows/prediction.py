@@ -2,13 +2,18 @@
 
 from pixkiln import tasks
 from pixkiln.flows._flat import flat_flow
-from pixkiln.tasks._models.batch import PredictResult
+from pixkiln.tasks._predictions.rows import PredictResult
 
 __all__ = ["PredictResult", "predict"]
 
 
 @flat_flow(tasks.PredictParameters)
 def predict(given: tasks.PredictParameters) -> PredictResult:
-    """Label every image with one version of a model, and write a row for each."""
-    model = tasks.resolve_model(given.model, given.weights)
-    return tasks.predict_images(model, given)
+    """Label the images that the output does not have yet, with one version of a model."""
+    if given.shard:
+        return tasks.score_shard(given)
+    with tasks.claim_output(given) as output:
+        model = tasks.pin_model(output, given)
+        work = tasks.list_images(output, model, given)
+        tasks.score_images(work, given)
+        return tasks.write_predictions(work)

@@ -11,6 +11,8 @@ from ._recipes import Views
 
 FORMAT_VERSION = 1
 CARD_FILE, WEIGHTS_FILE, SEEN_FILE = "model.json", "weights.pt", "seen.bin"
+SCORES_FILE = "scores.json"
+"""The model's figures on its test split. A model folder may lack it."""
 DIGEST_BYTES = 16
 """An image is named by this many leading bytes of its file's SHA-256."""
 

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from ._folding import fold_batch_norm
 from ._images import ImageInput, read_pixels
 from ._inputs import Normalise, averaged_logits, scoring_batch_size
 from ._networks import build_network
@@ -35,7 +36,8 @@ class Classifier:
         self._device = device
         network = build_network(self._card)
         network.load_state_dict(weights)
-        self._network = network.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        fold_batch_norm(network.eval())
+        self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._normalise = Normalise(self._card.preprocessing).to(device)
         self._batch_size = scoring_batch_size(self._card.preprocessing.size, device)
 
@@ -62,14 +64,19 @@ class Classifier:
         return results
 
     def _predict_pixels(self, pixels: NDArray[np.uint8], top_k: int) -> list[Prediction]:
-        probabilities = self._probabilities(pixels)
-        order = np.argsort(-probabilities, axis=1, kind="stable")[:, : max(1, top_k)]
-        best = np.take_along_axis(probabilities, order, axis=1)
         results = []
-        for indices, confidences in zip(order.tolist(), best.tolist(), strict=True):
+        for indices, confidences in zip(*self._ranked(pixels, top_k), strict=True):
             top = [(self._card.classes[i], c) for i, c in zip(indices, confidences, strict=True)]
             results.append(Prediction(label=top[0][0], confidence=top[0][1], top_k=top))
         return results
+
+    def _ranked(
+        self, pixels: NDArray[np.uint8], top_k: int
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        """For each image, its likeliest classes by number, and their confidences."""
+        probabilities = self._probabilities(pixels)
+        order = np.argsort(-probabilities, axis=1, kind="stable")[:, : max(1, top_k)]
+        return order.tolist(), np.take_along_axis(probabilities, order, axis=1).tolist()
 
     @torch.inference_mode()
     def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:

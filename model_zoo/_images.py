@@ -34,6 +34,10 @@ class ImageError(InputError):
     """These bytes are not a whole image that pixkiln reads."""
 
 
+class ImageLimitError(ImageError):
+    """The image is larger than a limit that can be raised."""
+
+
 def read_image(path_or_bytes: str | os.PathLike[str] | bytes) -> Image.Image:
     """Decode an image, by its content, to upright 8-bit RGB. Raises ValueError with the reason.
 
@@ -97,7 +101,7 @@ def _open(source: str | os.PathLike[str] | bytes) -> ImageFile.ImageFile:
     image = _identify(content)
     limit = int(os.environ.get("PIXKILN_MAX_PIXELS", DEFAULT_MAX_PIXELS))
     if image.width * image.height > limit:
-        raise ImageError(
+        raise ImageLimitError(
             f"{image.width}x{image.height} is over the limit of {limit:,} pixels "
             "(PIXKILN_MAX_PIXELS)"
         )

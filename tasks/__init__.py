@@ -10,7 +10,14 @@ if TYPE_CHECKING:
     from pixkiln.tasks._evaluation import resolve_model, score_model
     from pixkiln.tasks._outcome import report_training
     from pixkiln.tasks._parameters import EvaluateParameters, PredictParameters, TrainParameters
-    from pixkiln.tasks._prediction import predict_images
+    from pixkiln.tasks._prediction import (
+        claim_output,
+        list_images,
+        pin_model,
+        score_images,
+        score_shard,
+        write_predictions,
+    )
     from pixkiln.tasks._promotion import promote_model
     from pixkiln.tasks._registration import register_model
     from pixkiln.tasks._training import claim_job, plan_training, train_model
@@ -22,17 +29,22 @@ __all__ = [
     "check_history",
     "check_parameters",
     "claim_job",
+    "claim_output",
     "fetch_dataset",
+    "list_images",
+    "pin_model",
     "plan_training",
-    "predict_images",
     "prepare_dataset",
     "prepare_test_images",
     "promote_model",
     "register_model",
     "report_training",
     "resolve_model",
+    "score_images",
     "score_model",
+    "score_shard",
     "train_model",
+    "write_predictions",
 ]
 __getattr__ = lazy_exports(
     __name__,
@@ -42,7 +54,14 @@ __getattr__ = lazy_exports(
         "_evaluation": ["resolve_model", "score_model"],
         "_outcome": ["report_training"],
         "_parameters": ["EvaluateParameters", "PredictParameters", "TrainParameters"],
-        "_prediction": ["predict_images"],
+        "_prediction": [
+            "claim_output",
+            "list_images",
+            "pin_model",
+            "score_images",
+            "score_shard",
+            "write_predictions",
+        ],
         "_promotion": ["promote_model"],
         "_registration": ["register_model"],
         "_training": ["claim_job", "plan_training", "train_model"],

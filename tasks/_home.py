@@ -49,9 +49,13 @@ def hold(entry: Path) -> bool:
     return entry.exists()
 
 
+def cache_entry(kind: str, key: str) -> Path:
+    return cache() / kind / key[:32]
+
+
 def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
     """The cache entry for `key`. If there is none, `fill` writes it: once, and atomically."""
-    entry = cache() / kind / key[:32]
+    entry = cache_entry(kind, key)
     with lock(kind):
         if not hold(entry):
             with atomic_folder(entry) as draft:

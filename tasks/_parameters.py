@@ -185,12 +185,30 @@ class PredictParameters(_UsesModel):
     """The parameters of the predict flow."""
 
     images: Annotated[list[str] | str, Field(min_length=1)]
-    """Image files, folders, archives or s3:// prefixes."""
+    """Image files, folders, globs, archives or s3:// prefixes."""
     model: Model = None
     output: str | None = None
-    """A .csv or .jsonl file. A flow run without one writes under PIXKILN_HOME."""
+    """A .csv, .jsonl or .parquet file, or a folder; local or s3://. A flow run without one
+    writes under PIXKILN_HOME."""
     top_k: Annotated[int, Field(ge=1)] = 3
     """How many labels to list for each image."""
+    rescore: bool = False
+    """Also score again the images whose rows are from another version of the model."""
+    shards: Annotated[int, Field(ge=1, le=256)] = 1
+    """Spread the work over this many runs on the work pool."""
+    weights: TutorialWeights = None
+    shard: Annotated[str, Field(pattern=r"^[0-9a-f]{8}/\d+$")] | None = None
+    """Leave this empty. A run with shards sets it on the runs that it starts."""
+
+
+class ExportParameters(_UsesModel):
+    """The parameters of `pixkiln export`."""
+
+    model: Model = None
+    output: str
+    """The file or folder to write."""
+    format: Literal["onnx", "pt2", "folder"] | None = None
+    """pt2 is torch.export's file. By default the output's suffix decides."""
     weights: TutorialWeights = None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from pixkiln.model_zoo._atomic import write_json
-from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._card import FORMAT_VERSION, SCORES_FILE, read_card
 from pixkiln.tasks._checking import DATASET_TAG, SETTINGS_TAG
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -26,8 +26,8 @@ def register_model(request: Request, data: Dataset, trained: Trained, scores: Sc
     figures = {f"test_{k}": v for k, v in asdict(scores).items() if k != "per_class"}
     figures["train_seconds"] = trained.train_seconds
     runs.log_results(trained.mlflow_run_id, figures, trained.steps, patience)
-    scores_file = trained.folder.with_name("scores.json")
-    write_json(scores_file, asdict(scores))
+    scores_file = trained.folder / SCORES_FILE
+    write_json(scores_file, {"format_version": FORMAT_VERSION, **asdict(scores)})
     version = registry.register(
         request.name,
         trained.mlflow_run_id,

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pixkiln.model_zoo._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE
-from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.sources import check_dataset, default_name
 from pixkiln.tasks._home import fingerprint
 from pixkiln.tasks._models import references
 from pixkiln.tasks._models.plan import network_name
 from pixkiln.tasks._parameters import TrainParameters
 from pixkiln.tasks._settings import Settings, load_settings
-from pixkiln.tasks._storage.files import check_writable, describe_file, local_path
+from pixkiln.tasks._storage.files import describe_file, local_path
 from pixkiln.tasks._tracking.address import tracking_uri
 
 # These decide neither the model nor its promotion. The data's digest covers those that select it.
@@ -41,7 +39,7 @@ def check_request(given: TrainParameters) -> Request:
         settings.recipe(given.recipe)
     check_dataset(given.dataset)
     if given.output:
-        _check_output(local_path(given.output))
+        references.check_model_target(local_path(given.output) / "model")
     weights_stamp, start = None, None
     if given.weights and references.is_weights_file(given.weights):
         weights_stamp = describe_file(str(references.check_weights_file(given.weights)), "").stamp
@@ -60,11 +58,3 @@ def check_request(given: TrainParameters) -> Request:
     chosen = given.model_dump(exclude=_NOT_SETTINGS, exclude_defaults=True)
     digest = fingerprint(chosen, settings.recipes.get(given.recipe), weights_stamp)
     return Request(given=given, name=name, settings=settings, start=start, settings_digest=digest)
-
-
-def _check_output(folder: Path) -> None:
-    check_writable(folder)
-    model = folder / "model"
-    ours = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE}
-    if model.exists() and not (model.is_dir() and {p.name for p in model.iterdir()} <= ours):
-        raise InputError(f"{model} exists and is not a model folder. Choose another output.")

@@ -33,7 +33,7 @@ class DatasetSettings(_Table):
 
 class Limits(_Table):
     archive_gb: float = Field(default=500, gt=0)
-    """The most that one archive may unpack to, for training."""
+    """The most that one archive may unpack to."""
     archive_expansion: float = Field(default=200, gt=0)
     """The most that an archive may grow by, once it is past 64 MB."""
     file_mb: float = Field(default=1024, gt=0)
@@ -51,6 +51,8 @@ class JobSettings(_Table):
     """How long a step waits for Prefect or MLflow to come back."""
     crashed_after_seconds: float = Field(default=300, ge=45)
     """A run without a heartbeat for so long is marked Crashed. Read by `up` and `deploy`."""
+    shard_wait_seconds: float = Field(default=600, gt=0)
+    """A prediction run takes over a shard that has written no part for so long."""
 
 
 class Target(_Table):

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from pixkiln.deployments._cli import inspecting, jobs, models, runs, stack
+from pixkiln.deployments._cli import exporting, inspecting, jobs, models, runs, stack
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 
 app = App(
@@ -22,7 +22,7 @@ app = App(
 COMMANDS: tuple[Callable[..., object], ...] = (
     *(stack.up, stack.down, stack.deploy),
     *(runs.train, runs.evaluate, runs.predict, inspecting.inspect),
-    *(models.promote, models.rollback, jobs.jobs),
+    *(models.promote, models.rollback, exporting.export, jobs.jobs),
 )
 for _position, _command in enumerate(COMMANDS):
     app.command(_command, sort_key=_position)

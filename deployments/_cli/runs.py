@@ -1,7 +1,6 @@
 """The commands that run a flow in this process."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -13,7 +12,7 @@ from pydantic import BaseModel
 
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, columns, show
-from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._documents import read_document, validated
 from pixkiln.tasks._parameters import EvaluateParameters, PredictParameters, TrainParameters
 
@@ -76,34 +75,49 @@ def predict(*, json: Json = False, **values: Any) -> int:
     """Label images. Without --output it prints the labels at once, and starts no server."""
     given = validated(PredictParameters, values)
 
-    from pixkiln.deployments._stack.connect import use_servers
-    from pixkiln.tasks._models import batch
     from pixkiln.tasks._models.references import resolve
+    from pixkiln.tasks._predictions.listing import open_sources
+    from pixkiln.tasks._predictions.output import Output
+
+    if not (output := given.output):
+        return _predict_at_once(given, json)
+
+    def check() -> None:
+        open_sources(given.images)
+        Output(output).check()
+        resolve(given.model, given.weights)
+
+    r = _run_flow("predict", given, check)
+    counts = f"{r.scored:,} scored, {r.reused:,} reused, {r.ignored:,} ignored, {r.failed:,} failed"
+    show(json, asdict(r), f"{r.output}: {counts}.")
+    return 0
+
+
+def _predict_at_once(given: PredictParameters, json: bool) -> int:
+    from pixkiln.deployments._stack.connect import use_servers
+    from pixkiln.tasks._models.references import resolve
+    from pixkiln.tasks._predictions.listing import stream_files
+    from pixkiln.tasks._predictions.scorer import Scorer
+    from pixkiln.tasks._predictions.summary import Tally
     from pixkiln.tasks._settings import load_settings
 
-    if output := given.output:
-        result = _run_flow(
-            "predict",
-            given,
-            lambda: (batch.check_output(output), resolve(given.model, given.weights)),
-        )
-        counts = f"{result.scored:,} scored, {result.failed:,} failed, {result.ignored:,} ignored"
-        show(json, asdict(result), f"{result.output}: {counts}.")
-        return 0
-
+    if given.shards > 1:
+        raise InputError("--shards needs an --output that every worker can reach.")
     use_servers()
-    settings = load_settings()
+    limits, tally = load_settings().limits, Tally("")
     with redirect_stdout(sys.stderr):
-        files, ignored = batch.list_images(list(given.images), settings)
         model = resolve(given.model, given.weights)
-        rows = list(batch.predict_rows(model, files, given.top_k, settings))
-    summary = batch.tally(Counter(row.status for row in rows), ignored, model.version, None)
+        scored = Scorer(model, given.top_k, limits).score(stream_files(given.images, limits))
+        rows = list(tally.passing([list(scored)]))
+    if not rows:
+        raise InputError(f"There is no image in {', '.join(given.images)}.")
+    result = tally.result(model.version)
     lines = (
         (row.path, f"error: {row.error}" if row.error else f"{row.label} ({row.confidence:.1%})")
         for row in rows
     )
-    show(json, asdict(summary) | {"predictions": list(map(vars, rows))}, *columns(lines))
-    return 0 if summary.scored else 1
+    show(json, asdict(result) | {"predictions": [row.record() for row in rows]}, *columns(lines))
+    return 0 if result.scored else 1
 
 
 def _run_flow(name: str, given: BaseModel, check: Callable[[], object]) -> Any:
@@ -137,6 +151,7 @@ def absolute_paths(given: BaseModel) -> dict[str, Any]:
     for key in ("output", "weights", "model"):
         text = values.get(key) or ""
         is_file = key == "weights" and is_weights_file(text)
-        if text and (key == "output" or is_file or text.startswith((".", "~"))):
-            values[key] = str(local_path(text))
+        is_local = key == "output" and not text.startswith("s3://")
+        if text and (is_local or is_file or text.startswith((".", "~"))):
+            values[key] = str(local_path(text)) + ("/" if text.endswith("/") else "")
     return values

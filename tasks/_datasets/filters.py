@@ -9,25 +9,36 @@ from pixkiln.tasks._storage.files import StoredFile, UnreadableFileError, read_f
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgp]m|avif|hei[cf])$", re.I)
 _NOT_IMAGE = re.compile(
-    r"\.(txt|md|[ct]sv|jsonl?|xml|xmp|ya?ml|toml|html?|pdf|py|ipynb|aae|mov|mp4|zip|gz|dng)$", re.I
+    r"\.(txt|md|[ct]sv|jsonl?|xml|xmp|ya?ml|toml|html?|pdf|py|ipynb|aae|mov|mp4|zip|gz|dng"
+    r"|parquet)$",
+    re.I,
 )
 _SYSTEM = re.compile(
     r"(^|/)(\.(?!\.?/)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/|(thumbs\.db|desktop\.ini)$)", re.I
 )
 
 
-def why_not_an_image(file: StoredFile) -> str | None:
-    """An unknown suffix, or none, is decided by the file's first bytes."""
-    if _SYSTEM.search(file.name):
-        return "hidden or system file"
-    if _IMAGE.search(file.name):
-        return None
+def is_system_file(name: str) -> bool:
+    return bool(_SYSTEM.search(name))
+
+
+def has_image_suffix(name: str) -> bool | None:
+    """None for an unknown suffix, or none: the file's first bytes must then decide."""
+    return True if _IMAGE.search(name) else False if _NOT_IMAGE.search(name) else None
+
+
+def starts_like_an_image(file: StoredFile) -> bool:
     try:
-        if not _NOT_IMAGE.search(file.name) and looks_like_image(read_file(file, 16)):
-            return None
+        return looks_like_image(read_file(file, 16))
     except UnreadableFileError:
-        pass
-    return "not an image"
+        return False
+
+
+def why_not_an_image(file: StoredFile) -> str | None:
+    if is_system_file(file.name):
+        return "hidden or system file"
+    by_name = has_image_suffix(file.name)
+    return None if by_name or (by_name is None and starts_like_an_image(file)) else "not an image"
 
 
 class Globs:

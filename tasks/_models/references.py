@@ -7,11 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pixkiln.model_zoo._card import CARD_FILE, ModelCard, Preprocessing, read_card
+from pixkiln.model_zoo._card import (
+    CARD_FILE,
+    SCORES_FILE,
+    SEEN_FILE,
+    WEIGHTS_FILE,
+    ModelCard,
+    Preprocessing,
+    read_card,
+)
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._home import cached_folder, fingerprint
 from pixkiln.tasks._parameters import MODEL_NAME
-from pixkiln.tasks._storage.files import describe_file, in_deployment, local_path
+from pixkiln.tasks._storage.files import check_writable, describe_file, in_deployment, local_path
+from pixkiln.tasks._tracking.shortcut import find_cached
+from pixkiln.tasks._tracking.version import Version
 
 _REGISTERED = re.compile(
     rf"(?:models:/)?(?P<name>{MODEL_NAME})(?:@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))?"
@@ -31,6 +41,10 @@ class ResolvedModel:
     version: str
     """The registered version's number, or else the start of the weights' digest."""
     folder: Path
+    name: str | None
+    """The registered model, if it is one."""
+    key: str
+    """A short digest of all that a row says of the model."""
 
 
 def resolve(model: str | None, weights: str | None) -> ResolvedModel:
@@ -40,15 +54,16 @@ def resolve(model: str | None, weights: str | None) -> ResolvedModel:
 def resolve_model(reference: str) -> ResolvedModel:
     """A registered name wins over a folder of that name; `./name` is always a folder."""
     if found := _REGISTERED.fullmatch(reference):
-        from pixkiln.tasks._tracking import registry
-
         name, which = found["name"], found["alias"] or found["number"] or "champion"
         which = int(which) if which.isdigit() else which
+        if known := find_cached(name, which):
+            return _registered(*known)
+        from pixkiln.tasks._tracking import registry
+
         is_folder = not in_deployment.get() and Path(reference).is_dir()
         version = registry.find(name, which) if is_folder else registry.require(name, which)
         if version:
-            folder = registry.model_folder(version)
-            return ResolvedModel(title=version.uri, version=str(version.number), folder=folder)
+            return _registered(version, registry.model_folder(version))
     if reference.startswith("models:"):
         raise InputError(f'"{reference}" is neither models:/NAME@alias nor models:/NAME/3.')
     path = local_path(reference)
@@ -56,9 +71,27 @@ def resolve_model(reference: str) -> ResolvedModel:
     return _unregistered(next((p for p in inside if (p / CARD_FILE).is_file()), path), str(path))
 
 
+def _registered(version: Version, folder: Path) -> ResolvedModel:
+    key = fingerprint(version.number, version.cache_key)[:12]
+    number = str(version.number)
+    return ResolvedModel(
+        title=version.uri, version=number, folder=folder, name=version.name, key=key
+    )
+
+
 def _unregistered(folder: Path, title: str) -> ResolvedModel:
-    version = f"sha256:{read_card(folder).weights_sha256[:12]}"
-    return ResolvedModel(title=title, version=version, folder=folder)
+    card = read_card(folder)
+    version = f"sha256:{card.weights_sha256[:12]}"
+    key = fingerprint(card.weights_sha256, card.classes, vars(card.preprocessing))[:12]
+    return ResolvedModel(title=title, version=version, folder=folder, name=None, key=key)
+
+
+def check_model_target(folder: Path) -> None:
+    """A model folder replaces nothing but another."""
+    check_writable(folder.parent)
+    ours = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE, SCORES_FILE}
+    if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= ours):
+        raise InputError(f"{folder} exists and is not a model folder. Choose another output.")
 
 
 def is_weights_file(reference: str) -> bool:

@@ -24,11 +24,12 @@ class Scores:
     top5_accuracy: float
     macro_f1: float
     balanced_accuracy: float
+    mean_confidence: float
     count: int
     left_out: int
     """Images that were not scored because the model, or an ancestor, was trained on them."""
     per_class: dict[str, dict[str, float]]
-    """`precision`, `recall`, `f1` and `count`, for each class that has images or was guessed."""
+    """`precision`, `recall`, `f1`, `count` and `predicted`, for classes with images or guesses."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,7 @@ class Answer:
     label: str
     guess: str
     in_top5: bool
+    confidence: float
 
 
 def answer(
@@ -56,7 +58,9 @@ def answer(
             for index, prediction in zip(part, predictions, strict=True):
                 label = data.classes[images.labels[index]]
                 in_top5 = any(name == label for name, _ in prediction.top_k)
-                answers[digests[index]] = Answer(label, prediction.label, in_top5)
+                answers[digests[index]] = Answer(
+                    label, prediction.label, in_top5, prediction.confidence
+                )
             report(start)
     return answers
 
@@ -72,11 +76,12 @@ def score(answers: Sequence[Answer], classes: Sequence[str], listed: int) -> Sco
     return Scores(
         **summarise(counts),
         top5_accuracy=sum(a.in_top5 for a in answers) / len(answers),
+        mean_confidence=sum(a.confidence for a in answers) / len(answers),
         count=len(answers),
         left_out=listed - len(answers),
         per_class={
             name: {key: float(values[i]) for key, values in figures.items()}
-            | {"count": int(counts[0, i])}
+            | {"count": int(counts[0, i]), "predicted": int(counts[1, i])}
             for i, name in enumerate(names)
             if counts[:, i].any()
         },

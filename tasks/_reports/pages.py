@@ -32,7 +32,7 @@ def publish_scores(scores: Scores) -> None:
         (name, f"{c['count']:,}", *(f"{c[key]:.1%}" for key in ("precision", "recall", "f1")))
         for name, c in worst
     ]
-    _publish(
+    publish_page(
         "scores",
         _headline(scores),
         f"Weakest first: {len(rows)} of {len(scores.per_class)} classes.",
@@ -42,7 +42,7 @@ def publish_scores(scores: Scores) -> None:
 
 def publish_verdict(version: Version, verdict: Verdict, scores: Scores, data: Dataset) -> None:
     outcome = "is the champion" if verdict.promoted else "was not promoted"
-    _publish(
+    publish_page(
         "verdict",
         f"# {as_text(version.name)} version {version.number} {outcome}",
         as_text(verdict.reason),
@@ -60,7 +60,7 @@ def _headline(scores: Scores) -> str:
     return table(("Accuracy", "Top-5", "Macro-F1", "Test images"), [row])
 
 
-def _publish(key: str, *blocks: str) -> None:
+def publish_page(key: str, *blocks: str) -> None:
     try:
         with without_retries():
             create_markdown_artifact("\n\n".join(blocks), key=key)

@@ -1,4 +1,4 @@
-"""Tar and zip archives, unpacked into one blob with an index.
+"""Tar and zip archives: read as a stream, or unpacked into one blob with an index.
 
 A member's name is only ever text in that index, so no archive can write outside the cache.
 """
@@ -10,18 +10,19 @@ import posixpath
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._home import cached_folder
 from pixkiln.tasks._progress import progress
 from pixkiln.tasks._settings import Limits
-from pixkiln.tasks._storage.files import StoredFile
+from pixkiln.tasks._storage.files import StoredFile, UnreadableFileError, describe_file, is_s3
 
 SUFFIXES = (".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tar", ".zip")
 _EXPANSION_FREE_BYTES = 2**26
+_LINKS_REACH = 100_000
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 
 
@@ -63,8 +64,12 @@ def list_unpacked(folder: Path) -> list[StoredFile]:
     return sorted(files.values(), key=lambda file: file.name)
 
 
-def read_archive(path: Path, title: str, limits: Limits) -> Iterator[Member]:
-    allowed = max(path.stat().st_size * limits.archive_expansion, _EXPANSION_FREE_BYTES)
+def read_archive(
+    location: str | Path, title: str, limits: Limits, *, lean: bool = False
+) -> Generator[Member, None, None]:
+    """A `lean` reader keeps memory bounded, so in a very long tar it cannot follow links."""
+    stored = describe_file(str(location), "")
+    allowed = max(stored.size * limits.archive_expansion, _EXPANSION_FREE_BYTES)
     total = 0
 
     def admit(name: str, size: int) -> str:
@@ -83,16 +88,27 @@ def read_archive(path: Path, title: str, limits: Limits) -> Iterator[Member]:
         return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
     try:
-        with path.open("rb") as file:
+        with _open(stored) as file:
             is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
-        yield from (_read_zip if is_zip else _read_tar)(path, admit)
+            file.seek(0)
+            yield from _read_zip(file, admit) if is_zip else _read_tar(file, admit, lean)
+    except UnreadableFileError as error:
+        raise PixkilnError(f"{title} is {error}.") from None
     except (*_DAMAGE, EOFError, RuntimeError, OSError) as error:
         detail = str(error).partition("\n")[0].rstrip(":")
         raise InputError(f"{title} is not a whole tar or zip archive ({detail}).") from None
 
 
-def _read_zip(path: Path, admit: Callable[[str, int], str]) -> Iterator[Member]:
-    with zipfile.ZipFile(path) as archive:
+def _open(file: StoredFile) -> IO[bytes]:
+    if is_s3(file.location):
+        from pixkiln.tasks._storage import s3
+
+        return s3.open_object(file)
+    return Path(file.location).open("rb")
+
+
+def _read_zip(file: IO[bytes], admit: Callable[[str, int], str]) -> Iterator[Member]:
+    with zipfile.ZipFile(file) as archive:
         files = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
         for name, info in [(admit(_zip_name(info), info.file_size), info) for info in files]:
             yield Member(name, archive.read(info))
@@ -106,10 +122,12 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
         return info.filename
 
 
-def _read_tar(path: Path, admit: Callable[[str, int], str]) -> Iterator[Member]:
-    with tarfile.open(path) as archive:
+def _read_tar(file: IO[bytes], admit: Callable[[str, int], str], lean: bool) -> Iterator[Member]:
+    with tarfile.open(fileobj=file) as archive:
         links = []
-        for info in archive:
+        for info in iter(archive.next, None):
+            if lean:
+                del archive.members[_LINKS_REACH:]  # type: ignore[attr-defined]
             name = admit(info.name, info.size)
             if info.isfile() and (stream := archive.extractfile(info)):
                 yield Member(name, stream.read())

@@ -2,12 +2,12 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 
 in_deployment: ContextVar[bool] = ContextVar("in_deployment", default=False)
 RELATIVE_PATH_REASON = (
@@ -32,6 +32,10 @@ class StoredFile:
 
 class UnreadableFileError(Exception):
     """One file cannot be read, for a reason of its own."""
+
+
+class RefusedError(PixkilnError):
+    """A store refused one request, also when asked again. It may be so for one object alone."""
 
 
 def is_s3(location: str) -> bool:
@@ -62,6 +66,10 @@ def describe_file(location: str, name: str) -> StoredFile:
         from pixkiln.tasks._storage import s3
 
         return s3.describe_object(location, name)
+    return _describe_local(location, name)
+
+
+def _describe_local(location: str, name: str) -> StoredFile:
     try:
         found = os.stat(location)  # noqa: PTH116
     except (OSError, ValueError):
@@ -75,29 +83,40 @@ def describe_file(location: str, name: str) -> StoredFile:
 
 def list_files(location: str) -> list[StoredFile]:
     """Every file under a folder or prefix, by name."""
+    return sorted(walk_files(location), key=lambda file: file.name)
+
+
+def walk_files(
+    location: str, enter: Callable[[str], bool] = lambda _: True
+) -> Iterator[StoredFile]:
+    """The same, as a stream. A folder whose name `enter` refuses may be left out."""
     if is_s3(location):
         from pixkiln.tasks._storage import s3
 
-        return s3.list_objects(location)
-    return sorted(_walk(location, "", frozenset()), key=lambda file: file.name)
+        return s3.walk_objects(location)
+    return _walk(location.rstrip("/") + "/", "", frozenset(), enter)
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[StoredFile]:
+def _walk(
+    folder: str, prefix: str, above: frozenset[str], enter: Callable[[str], bool]
+) -> Iterator[StoredFile]:
     real = os.path.realpath(folder)
     if real in above:  # A link that leads back up.
         return
     try:
         with os.scandir(folder) as entries:
-            found = [(entry.name, entry.path, entry.is_dir()) for entry in entries]
+            # With its slash, a folder sorts where its files do, as in a bucket.
+            names = sorted(e.name + "/" if e.is_dir() else e.name for e in entries)
     except OSError as error:
-        if prefix.startswith((".", "lost+found")) or "/." in prefix:
+        vanished = prefix and isinstance(error, FileNotFoundError)
+        if vanished or prefix.startswith((".", "lost+found")) or "/." in prefix:
             return
         raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    for name, path, is_folder in found:
-        if is_folder:
-            yield from _walk(path, f"{prefix}{name}/", above | {real})
-        else:
-            yield describe_file(path, prefix + name)
+    for name in names:
+        if name[-1] != "/":
+            yield _describe_local(folder + name, prefix + name)
+        elif enter(prefix + name[:-1]):
+            yield from _walk(folder + name, prefix + name, above | {real}, enter)
 
 
 def read_file(file: StoredFile, most: int | None = None) -> bytes:

@@ -10,13 +10,12 @@ from mlflow import MlflowClient
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError, suggest
-from pixkiln.tasks._home import cached_folder, fingerprint
+from pixkiln.tasks._home import cached_folder
 from pixkiln.tasks._tracking.connection import BRIEFLY, or_none, patiently, unless_exists
-from pixkiln.tasks._tracking.version import Version
+from pixkiln.tasks._tracking.version import WEIGHTS_TAG, Version
 
 _MLFLOW_MODEL = "model"
 _MODEL_FOLDER = f"{_MLFLOW_MODEL}/artifacts/model"
-WEIGHTS_TAG = "pixkiln.weights_sha256"
 
 
 def _version(found: Any) -> Version:
@@ -91,7 +90,7 @@ def model_folder(version: Version, patience: float = BRIEFLY) -> Path:
             read_card(fetched)
             shutil.copytree(fetched, folder, dirs_exist_ok=True)
 
-    return cached_folder("models", fingerprint(version.run_id, version.tags[WEIGHTS_TAG]), fill)
+    return cached_folder("models", version.cache_key, fill)
 
 
 def fetch_artifact(version: Version, path: str, into: Path, patience: float = BRIEFLY) -> Path:

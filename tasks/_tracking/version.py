@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from pixkiln.tasks._home import fingerprint
+
+WEIGHTS_TAG = "pixkiln.weights_sha256"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Version:
@@ -15,3 +19,7 @@ class Version:
     @property
     def uri(self) -> str:
         return f"models:/{self.name}/{self.number}"
+
+    @property
+    def cache_key(self) -> str:
+        return fingerprint(self.run_id, self.tags.get(WEIGHTS_TAG))

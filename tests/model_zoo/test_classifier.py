@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import OWN_NETWORKS, read_card
+from pixkiln.model_zoo._card import OWN_NETWORKS, ModelCard, Preprocessing, read_card
+from pixkiln.model_zoo._folding import fold_batch_norm
 from pixkiln.model_zoo._networks import build_network, full_name
 from pixkiln.model_zoo._weights import read_model, start_from
 from tests.support.images import picture
@@ -76,3 +77,20 @@ def test_names():
     assert [full_name(n) for n in ("resnet50", "resnet10t")] == ["resnet50", "timm/resnet10t"]
     with pytest.raises(ValueError, match='Did you mean "resnet18"'):
         full_name("resnt18")
+
+
+@pytest.mark.parametrize("name", ["simple_cnn", "resnet50", "mobilenet_v3_small", "densenet121"])
+def test_folding_batch_norm_changes_no_answer(name):
+    card = ModelCard(network=name, classes=("a", "b"), preprocessing=Preprocessing(size=32))
+    torch.manual_seed(0)
+    network, images = build_network(card), torch.randn(8, 3, 32, 32)
+    norms = [module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    with torch.no_grad():
+        for norm in norms:
+            norm.momentum = None
+            norm.weight.uniform_(0.5, 1.5)
+        network(images)
+        expected = network.eval()(images)
+        fold_batch_norm(network)
+        torch.testing.assert_close(network(images), expected, atol=1e-2, rtol=1e-2)
+    assert sum(isinstance(m, torch.nn.BatchNorm2d) for m in network.modules()) < len(norms)

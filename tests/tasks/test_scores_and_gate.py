@@ -12,7 +12,7 @@ from pixkiln.tasks._tracking.gate import below_floor, compare, doubt_labels, jud
 @pytest.mark.filterwarnings("ignore")
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abcd")), min_size=1))
 def test_scores_match_scikit_learn(pairs):
-    scores = score([Answer(*pair, True) for pair in pairs], "abcz", len(pairs) + 2)
+    scores = score([Answer(*pair, True, 0.5) for pair in pairs], "abcz", len(pairs) + 2)
     labels, guesses = zip(*pairs, strict=True)
     assert scores.accuracy == pytest.approx(metrics.accuracy_score(labels, guesses))
     assert scores.macro_f1 == pytest.approx(metrics.f1_score(labels, guesses, average="macro"))

@@ -1,0 +1,79 @@
+"""Stretches that wait to be scored. They lie in the sidecar, where any worker finds them."""
+
+import gzip
+import json
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from itertools import tee
+from typing import NamedTuple
+
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._predictions.output import Output, TakenOverError
+from pixkiln.tasks._predictions.parts import list_parts, write_part
+from pixkiln.tasks._predictions.rows import Row
+from pixkiln.tasks._predictions.scorer import Scorer
+from pixkiln.tasks._storage import places
+from pixkiln.tasks._storage.files import StoredFile
+
+_MOST_REFUSED = 0.1
+
+
+class Todo(NamedTuple):
+    attempt: str
+    number: str
+    shard: str
+    family: str
+    stretch: str
+
+    @property
+    def name(self) -> str:
+        return "-".join(self) + ".gz"
+
+
+def fields_of(file: StoredFile) -> tuple[str, str, int, str, int]:
+    return file.name, file.location, file.size, file.stamp, file.offset
+
+
+def write_todo(output: Output, todo: Todo, items: Iterable[Row | StoredFile]) -> None:
+    """`items` has a row where an old one will do, and otherwise the file."""
+    stored = [item if isinstance(item, Row) else fields_of(item) for item in items]
+    places.write(f"{output.todo}/{todo.name}", gzip.compress(json.dumps(stored).encode(), 1))
+
+
+def _read_todo(output: Output, todo: Todo) -> list[Row | StoredFile]:
+    if (content := places.read(f"{output.todo}/{todo.name}")) is None:
+        raise TakenOverError(f"Another run has finished, or taken over, {output.location}.")
+    stored = json.loads(gzip.decompress(content))
+    return [Row(*item) if len(item) == len(Row._fields) else StoredFile(*item) for item in stored]
+
+
+def left_by_shard(output: Output, attempt: str) -> dict[int, list[Todo]]:
+    done = {part.stretch for part in list_parts(output) if part.attempt == attempt}
+    left: dict[int, list[Todo]] = {}
+    for name in places.names_in(output.todo):
+        if name.startswith(f"{attempt}-"):
+            todo = Todo(*name.removesuffix(".gz").split("-"))
+            if todo.stretch not in done:
+                left.setdefault(int(todo.shard), []).append(todo)
+    return left
+
+
+def work_through(
+    output: Output, todos: list[Todo], scorer: Scorer, on_part: Callable[[list[Row]], None]
+) -> None:
+    """Write each stretch's part. `on_part` then gets the rows that are new in it."""
+    ahead, behind = tee(_read_todo(output, todo) for todo in todos)
+    files = (item for items in ahead for item in items if isinstance(item, StoredFile))
+    with closing(scorer.score(files)) as scored:
+        for todo, items in zip(todos, behind, strict=True):
+            rows, new, refused = [], [], 0
+            for item in items:
+                if isinstance(item, StoredFile):
+                    new.append(item := next(scored))
+                    refused += item.status == "refused"
+                    if refused > _MOST_REFUSED * len(items):  # It is the key, or the store.
+                        raise PixkilnError(item.error)
+                rows.append(item)
+            items.clear()  # tee frees what it has handed out only in blocks.
+            write_part(output, todo.family, todo.stretch, todo.attempt, rows)
+            on_part(new)

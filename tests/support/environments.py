@@ -1,0 +1,20 @@
+"""A Python environment with all that this one has, but pixkiln."""
+
+import sysconfig
+import venv
+from pathlib import Path
+
+
+def without_pixkiln(folder):
+    """Returns its scripts' folder."""
+    venv.create(folder, symlinks=True)
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    for package in ours.iterdir():
+        if "pixkiln" not in package.name:
+            (theirs / package.name).symlink_to(package)
+    for script in ("mlflow", "uvicorn"):
+        text = Path(sysconfig.get_path("scripts"), script).read_text()
+        (folder / "bin" / script).write_text(f"#!{folder}/bin/python\n{text}")
+        (folder / "bin" / script).chmod(0o755)
+    return folder / "bin"
