@@ -3,7 +3,7 @@
 from benchmarks.rig import ANTS_BEES, CIFAR, conclude, scratch_site
 
 JOBS = {
-    "sprint on CIFAR-10": ("--dataset", CIFAR),
+    "sprint on CIFAR-10": ("--dataset", CIFAR, "--epochs", 16),
     "ResNet-18 with AdamW": ("--dataset", ANTS_BEES, "--recipe", "finetune", "--epochs", 8),
 }
 

@@ -18,6 +18,9 @@ def train(given: tasks.TrainParameters) -> TrainResult:
     if reason := tasks.check_history(request, data):
         return TrainResult(name=request.name, skipped=True, reason=reason, flow_run_id=flow_run.id)
     plan = tasks.plan_training(request, data)
+    if given.dry_run:
+        shown = tasks.describe_job(request, plan, data)
+        return TrainResult(name=request.name, skipped=True, reason="A dry run.", dry_run=shown)
     with tasks.claim_job(request, plan, data) as job:
         trained = tasks.train_model(job, request, plan, data)
         scores = tasks.score_model(trained.folder, data)

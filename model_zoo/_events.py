@@ -1,7 +1,7 @@
 """The ranks' one channel to the flow: marked JSON lines on standard output.
 
 Kinds: `rank` (a process is up), `start`, `pulse` (progress, about once a second), `metrics`,
-`checkpoint`, `warning`, `stopped`, `failure` and `done`.
+`checkpoint`, `warning`, `stopped`, `failure` (of a rank or a node), `facts` and `done`.
 """
 
 import json

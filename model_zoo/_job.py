@@ -3,14 +3,16 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 from ._atomic import write_json
-from ._card import ModelCard
+from ._card import TIMM_PREFIX, ModelCard
 from ._recipes import Recipe
 
 JOB_FILE, RESULT_FILE = "job.json", "result.json"
 TRAIN_ROWS, VAL_ROWS = "train.npy", "val.npy"
 MODEL_FOLDER, START_FOLDER, CHECKPOINT_FOLDER = "model", "start", "checkpoints"
+Strategy = Literal["ddp", "fsdp", "deepspeed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,17 @@ class JobSpec:
     """Steps between logged points; by default a hundredth of the run, 50 at most."""
     checkpoint_seconds: float = 60
     checkpoint_epochs: int | None = None
+    strategy: Strategy = "ddp"
+    zero_stage: int = 2
+    checkup: bool = False
+    """Examine the nodes and their network, and train nothing."""
+
+    @property
+    def packages(self) -> list[str]:
+        """What a node must be able to import."""
+        timm = ["timm"] if self.card.network.startswith(TIMM_PREFIX) else []
+        deepspeed = ["deepspeed"] if self.strategy == "deepspeed" else []
+        return ["torch", "torchvision", "numpy", "PIL", *timm, *deepspeed]
 
     def write(self, folder: Path) -> None:
         write_json(folder / JOB_FILE, {**asdict(self), "card": self.card.to_json()})

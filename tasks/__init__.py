@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from pixkiln.tasks._promotion import promote_model
     from pixkiln.tasks._registration import register_model
-    from pixkiln.tasks._training import claim_job, plan_training, train_model
+    from pixkiln.tasks._training import claim_job, describe_job, plan_training, train_model
 
 __all__ = [
     "EvaluateParameters",
@@ -30,6 +30,7 @@ __all__ = [
     "check_parameters",
     "claim_job",
     "claim_output",
+    "describe_job",
     "fetch_dataset",
     "list_images",
     "pin_model",
@@ -64,6 +65,6 @@ __getattr__ = lazy_exports(
         ],
         "_promotion": ["promote_model"],
         "_registration": ["register_model"],
-        "_training": ["claim_job", "plan_training", "train_model"],
+        "_training": ["claim_job", "describe_job", "plan_training", "train_model"],
     },
 )

@@ -41,6 +41,7 @@ class TrainResult:
     job_id: str | None = None
     mlflow_run_id: str | None = None
     flow_run_id: str | None = None
+    dry_run: str | None = None
 
 
 @step

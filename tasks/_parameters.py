@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from pixkiln.model_zoo._job import Strategy
 from pixkiln.model_zoo._recipes import Metric, Optimizer, Precision, Schedule
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
@@ -141,6 +142,14 @@ class TrainParameters(Parameters):
     """Where to train: local, or a target from pixkiln.toml."""
     processes: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Ranks per node. By default one per GPU, or one on a CPU."""
+    nodes: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """By default all of an SSH target's hosts, or a Slurm target's own number."""
+    strategy: Strategy = "ddp"
+    """fsdp and deepspeed share the network's memory out over the ranks."""
+    zero_stage: Annotated[int, Field(ge=1, le=3)] = 2
+    """What deepspeed shares out: 1 the optimizer's state, 2 also gradients, 3 also weights."""
+    dry_run: bool = False
+    """Prepare the data, show what would be sent and started, and end as Skipped."""
     job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,79}$")] | None = None
     """The same id again resumes that job, or returns its result."""
     fresh: bool = False

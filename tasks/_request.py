@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pixkiln.tasks._datasets.sources import check_dataset, default_name
 from pixkiln.tasks._home import fingerprint
+from pixkiln.tasks._launch.launcher import launcher_for
 from pixkiln.tasks._models import references
 from pixkiln.tasks._models.plan import network_name
 from pixkiln.tasks._parameters import TrainParameters
@@ -17,6 +18,7 @@ _NOT_SETTINGS = {
     *("dataset", "include", "exclude", "group_by", "max_skipped", "name", "output"),
     *("skip_unchanged", "min_new_images", "target", "processes", "accumulation"),
     *("job_id", "fresh", "checkpoint_seconds", "checkpoint_epochs", "log_every"),
+    *("nodes", "strategy", "zero_stage", "dry_run"),
 }
 
 
@@ -34,7 +36,7 @@ class Request:
 
 def check_request(given: TrainParameters) -> Request:
     settings = load_settings()
-    settings.target(given.target)
+    launcher_for(settings.target(given.target)).count_nodes(given.nodes)
     if given.recipe != "auto":
         settings.recipe(given.recipe)
     check_dataset(given.dataset)

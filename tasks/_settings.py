@@ -1,37 +1,35 @@
 """`pixkiln.toml`: what a site decides, and whoever starts a run cannot."""
 
+import json
 import os
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from pixkiln.model_zoo._card import check_version
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.model_zoo._recipes import RECIPES, Recipe
 from pixkiln.tasks._documents import describe, read_document, validated
 from pixkiln.tasks._home import home
+from pixkiln.tasks._hostfile import read_hostfile
 from pixkiln.tasks._parameters import TrainParameters
+from pixkiln.tasks._targets import KINDS, Cluster, LocalTarget, SshTarget, Table, Target
 
 FORMAT_VERSION = 1
+CLUSTER_TARGET_FILE, CLUSTER_KEYS_FILE = "target.json", "known_hosts"
 Checksum = Annotated[str, Field(pattern=r"^(md5:[0-9a-fA-F]{32}|sha256:[0-9a-fA-F]{64})$")]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
-    )
-
-
-class DatasetSettings(_Table):
+class DatasetSettings(Table):
     mirrors: list[str] | None = None
     """Folders, https:// or s3:// addresses that hold the published files, tried in order."""
     checksums: dict[str, Checksum] = {}
     """By file name, "md5:..." or "sha256:...", for a mirror whose files differ."""
 
 
-class Limits(_Table):
+class Limits(Table):
     archive_gb: float = Field(default=500, gt=0)
     """The most that one archive may unpack to."""
     archive_expansion: float = Field(default=200, gt=0)
@@ -42,7 +40,7 @@ class Limits(_Table):
     """The most classes in a data set."""
 
 
-class JobSettings(_Table):
+class JobSettings(Table):
     stall_seconds: float = Field(default=600, gt=0)
     """A job that makes no progress for so long is stopped."""
     preemption_retries: int = Field(default=10, ge=0)
@@ -55,16 +53,7 @@ class JobSettings(_Table):
     """A prediction run takes over a shard that has written no part for so long."""
 
 
-class Target(_Table):
-    kind: Literal["local"]
-    """The back end."""
-    processes: int | None = Field(default=None, ge=1)
-    """Ranks per node, unless the run says."""
-    env: dict[str, str] = {}
-    """Variables for the ranks."""
-
-
-class _RecipeBounds(_Table):
+class _RecipeBounds(Table):
     micro_batch_size: int = Field(default=2, ge=2)
     head_lr_factor: float = Field(default=1, gt=0, allow_inf_nan=False)
     warmup: float = Field(default=0, ge=0, lt=1)
@@ -75,22 +64,50 @@ class _RecipeBounds(_Table):
     average_decay: float = Field(default=0, ge=0, lt=1)
 
 
-class Settings(_Table):
+class Settings(Table):
     format_version: int = FORMAT_VERSION
     artifact_root: str | None = None
     """Where new MLflow experiments keep their artifacts, such as an s3:// prefix."""
     datasets: dict[Literal["cifar10", "cifar100", "fashion-mnist"], DatasetSettings] = {}
     limits: Limits = Limits()
     jobs: JobSettings = JobSettings()
-    targets: dict[str, Target] = {}
+    targets: dict[str, dict[str, Any]] = {}
+    clusters: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")], Cluster] = {}
     recipes: dict[str, dict[str, Any]] = {}
     """A table for each recipe of your own: `base` names a shipped one, and the rest change it."""
 
     def target(self, name: str) -> Target:
-        known = {"local": Target(kind="local"), **self.targets}
-        if name not in known:
-            raise InputError(f'{settings_path()} has no target "{name}".{suggest(name, known)}')
-        return known[name]
+        if name not in self.targets:
+            if name in self.clusters:
+                return self._cluster_target(name)
+            if name == "local":
+                return LocalTarget()
+            hint = suggest(name, ["local", *self.targets, *self.clusters])
+            raise InputError(f'{settings_path()} has no target "{name}".{hint}')
+        where, kind = f"{settings_path()}: in targets.{name}, ", self.targets[name].get("kind", "")
+        if str(kind) not in KINDS:
+            raise InputError(f'{where}kind is "{kind}".{suggest(str(kind), KINDS)}')
+        target = validated(KINDS[kind], self.targets[name], where)
+        if isinstance(target, SshTarget) and target.hostfile:
+            hosts, slots = read_hostfile(
+                settings_path().parent / Path(target.hostfile).expanduser()
+            )
+            listed = {"hosts": hosts, "hostfile": None, "processes": target.processes or slots}
+            return target.model_copy(update=listed)
+        return target
+
+    def _cluster_target(self, name: str) -> SshTarget:
+        path, own = cluster_folder(name) / CLUSTER_TARGET_FILE, self.clusters[name].target
+        if not path.exists():
+            raise InputError(f'The cluster "{name}" is not up. Run: pixkiln cluster up {name}')
+        stored = json.loads(path.read_bytes())
+        check_version("cluster", stored.pop("format_version"), FORMAT_VERSION)
+        target = validated(
+            SshTarget, stored | own, f"{settings_path()}: in clusters.{name}.target, "
+        )
+        # A cloud hands its addresses out again, so these keys stay out of the user's own file.
+        keys = ["-o", f'UserKnownHostsFile="{path.with_name(CLUSTER_KEYS_FILE)}"']
+        return target.model_copy(update={"ssh_options": target.ssh_options + keys})
 
     def recipe(self, name: str) -> Recipe:
         """A shipped recipe, or a site's changes to one. The result keeps the shipped name."""
@@ -115,6 +132,10 @@ class Settings(_Table):
         for model in (TrainParameters, _RecipeBounds):
             validated(model, {k: values[k] for k in values if k in model.model_fields}, f"{where} ")
         return recipe
+
+
+def cluster_folder(name: str) -> Path:
+    return home() / "clusters" / name
 
 
 def settings_path() -> Path:

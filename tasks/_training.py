@@ -1,6 +1,8 @@
 """The steps that choose a recipe and see its job through."""
 
 import json
+import tempfile
+import textwrap
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,15 +12,17 @@ from pathlib import Path
 from prefect.runtime import flow_run
 
 from pixkiln.model_zoo._errors import CancelledError, PixkilnError
-from pixkiln.model_zoo._job import MODEL_FOLDER, RESULT_FILE
+from pixkiln.model_zoo._job import MODEL_FOLDER, RESULT_FILE, JobSpec
 from pixkiln.tasks._code import code_version
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch import jobs
+from pixkiln.tasks._launch.cargo import cargo
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import launcher_for
+from pixkiln.tasks._launch.launcher import Shape, launcher_for
 from pixkiln.tasks._launch.staging import job_settings, stage
 from pixkiln.tasks._launch.supervisor import Supervisor
 from pixkiln.tasks._models.plan import Plan, make_plan
+from pixkiln.tasks._reports.pages import publish_page
 from pixkiln.tasks._request import Request
 from pixkiln.tasks._steps import log, step
 
@@ -59,6 +63,28 @@ def plan_training(request: Request, data: Dataset) -> Plan:
     return plan
 
 
+def _shape(request: Request, spec: JobSpec) -> Shape:
+    given = request.given
+    return Shape(nodes=given.nodes, processes=given.processes, packages=tuple(spec.packages))
+
+
+@step
+def describe_job(request: Request, plan: Plan, data: Dataset) -> str:
+    """The dry run: the files that a new job would send, and the commands that it would start."""
+    given, settings = request.given, job_settings(request.name, plan, data)
+    launcher = launcher_for(request.settings.target(given.target))
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(given.job_id or "JOB", jobs.Record(settings=settings, attempts=1), Path(scratch))
+        spec = stage(job, plan, data, given, gpu=launcher.gpus > 0, flow_run_url="")
+        spec.write(job.folder)
+        items, job_text = cargo(job.folder)
+        shown = launcher.plan(job, _shape(request, spec))["shown"]
+    files = "".join(f"{item.digest} {item.size:>13,} {item.name}\n" for item in items)
+    text = f"Files, with their digests and bytes:\n{files}\njob.json:\n{job_text}\n{shown}"
+    publish_page("dry-run", textwrap.indent(text, "    "))
+    return text
+
+
 @contextmanager
 def claim_job(request: Request, plan: Plan, data: Dataset) -> Iterator[Job]:
     """Hold this run's job, new or resumed. Training, registering and promoting go inside."""
@@ -70,7 +96,12 @@ def claim_job(request: Request, plan: Plan, data: Dataset) -> Iterator[Job]:
         fresh=given.fresh,
     ) as job:
         for other in jobs.all_jobs():
-            if other.record.mlflow_open and (held := jobs.try_lock(other.id)):
+            # A remote job outlives its flow, and may yet be reattached.
+            if (
+                other.record.mlflow_open
+                and not jobs.may_live_on(other)
+                and (held := jobs.try_lock(other.id))
+            ):
                 with held:
                     _close(jobs.read_job(other.id) or other)
         if job.record.state == "done":
@@ -111,10 +142,13 @@ def train_model(job: Job, request: Request, plan: Plan, data: Dataset) -> Traine
 
     given, settings, record = request.given, request.settings, job.record
     if record.state != "done":
-        launcher = launcher_for(settings.target(given.target))
+        target = settings.target(given.target)
+        if record.target != target.model_dump():
+            jobs.leave_target(job)
         link = flow_run.ui_url or ""
+        launcher = launcher_for(target)
         spec = stage(job, plan, data, given, gpu=launcher.gpus > 0, flow_run_url=link)
-        record.target, record.mlflow_open = given.target, True
+        record.target, record.mlflow_open = target.model_dump(), True
         record.mlflow_run_id = open_run(
             model=request.name,
             job_key=record.key,
@@ -130,7 +164,7 @@ def train_model(job: Job, request: Request, plan: Plan, data: Dataset) -> Traine
                 job=job,
                 launcher=launcher,
                 spec=spec,
-                processes=given.processes,
+                shape=_shape(request, spec),
                 policy=settings.jobs,
                 on_event=report.take,
                 is_cancelled=report.is_cancelled,

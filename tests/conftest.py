@@ -1,5 +1,7 @@
 import os
+import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -77,3 +79,29 @@ def run_log():
     log.setLevel(logging.INFO)
     yield lines
     log.removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def node_python(tmp_path_factory):
+    """A Python that has torch, but neither pixkiln, Prefect, MLflow nor timm."""
+    from tests.support.environments import without_pixkiln
+
+    return without_pixkiln(tmp_path_factory.mktemp("node"), "prefect", "mlflow", "timm") / "python"
+
+
+@pytest.fixture
+def hosts(need, tmp_path, node_python):
+    from tests.support.hosts import SSHD, two_hosts
+
+    need(os.geteuid() == 0 and shutil.which(SSHD) and shutil.which("nc"), "root, sshd and nc")
+    with two_hosts(tmp_path / "hosts", node_python) as found:
+        yield found
+
+
+@pytest.fixture
+def slurm(need, node_python):
+    from tests.support.slurm import slurm_cluster
+
+    need(os.geteuid() == 0 and shutil.which("/usr/sbin/slurmctld"), "root and Slurm")
+    with tempfile.TemporaryDirectory() as folder, slurm_cluster(Path(folder), node_python) as found:
+        yield found

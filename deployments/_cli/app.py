@@ -8,7 +8,16 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from pixkiln.deployments._cli import exporting, inspecting, jobs, models, runs, stack
+from pixkiln.deployments._cli import (
+    cluster,
+    doctor,
+    exporting,
+    inspecting,
+    jobs,
+    models,
+    runs,
+    stack,
+)
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 
 app = App(
@@ -23,6 +32,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     *(stack.up, stack.down, stack.deploy),
     *(runs.train, runs.evaluate, runs.predict, inspecting.inspect),
     *(models.promote, models.rollback, exporting.export, jobs.jobs),
+    *(doctor.doctor, cluster.cluster),
 )
 for _position, _command in enumerate(COMMANDS):
     app.command(_command, sort_key=_position)

@@ -1,6 +1,7 @@
 """What a command prints on stdout."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -11,7 +12,8 @@ Json = Annotated[bool, Parameter(help="Print one JSON object on stdout.")]
 
 def show(as_json: bool, record: dict[str, Any], *lines: str) -> None:
     text = json.dumps(record) if as_json else "\n".join(lines)
-    print(text.encode(errors="backslashreplace").decode(), flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def columns(rows: Iterable[Sequence[object]]) -> list[str]:

@@ -25,6 +25,8 @@ Config = Annotated[
 def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
     """Train a classifier, score it, register it, and promote it if it beats the champion."""
     stored = read_document(config) if config else {}
+    if config and not stored:
+        raise InputError(f"{config} is empty.")
     stored = {key.strip().replace("-", "_"): value for key, value in stored.items()}
     where = f"{config} and the flags: " if config else ""
     given = validated(TrainParameters, stored | values, where)
@@ -33,7 +35,7 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
 
     result = _run_flow("train", given, lambda: check_request(given))
     if result.skipped:
-        show(json, asdict(result), f"Skipped. {result.reason}")
+        show(json, asdict(result), result.dry_run or f"Skipped. {result.reason}")
         return
     show(
         json,

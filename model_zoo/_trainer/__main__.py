@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._errors import PixkilnError
 from .._events import emit
+from .._job import JobSpec
 from .stopping import STOPPED_STATUS, StopRequest
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory")
@@ -17,6 +18,11 @@ def main(folder: Path) -> int:
     stop = StopRequest.listen()  # Before torch's slow import, so that no signal is missed.
     emit("rank", rank=rank, pid=os.getpid())
     try:
+        if JobSpec.read(folder).checkup:
+            from .checkup import check_up
+
+            check_up(folder)
+            return 0
         from .loop import Trainer
 
         return 0 if not stop.requested and Trainer(folder, stop).run() else STOPPED_STATUS

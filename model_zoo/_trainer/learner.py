@@ -2,38 +2,39 @@
 
 import copy
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import InputError
-from .._recipes import Recipe
+from .._job import JobSpec
 from .augment import mix
 from .batches import Batches
-from .optimizers import build_optimizers, rate_factor, set_rates
+from .optimizers import rate_factor, set_rates
 from .order import Order
 from .ranks import Ranks
+from .replicated import Replicated, Terms
 
 
 class Learner:
     def __init__(
-        self, network: nn.Module, recipe: Recipe, order: Order, ranks: Ranks, batch_splits: int
+        self,
+        network: nn.Module,
+        job: JobSpec,
+        order: Order,
+        ranks: Ranks,
+        stored: dict[str, Any] | None,
     ) -> None:
-        self.network, self._recipe, self._order, self._ranks = network, recipe, order, ranks
-        self._parallel = ranks.parallel(network)
-        self._optimizers = build_optimizers(network, recipe)
-        self.dtype = _compute_type(recipe, ranks.device)
-        self._scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.dtype == torch.float16)
-        self._average = copy.deepcopy(network) if recipe.average_decay else None
-        self.rate = recipe.lr
-
+        """`stored` is an earlier `state_dict`."""
+        recipe = job.recipe
+        self._network, self._recipe, self._order, self._ranks = network, recipe, order, ranks
+        self.dtype, self.rate = _compute_type(job, ranks.device), recipe.lr
         most = math.ceil(order.batch_size / ranks.count)
         passes = max(recipe.accumulation, math.ceil(most / (recipe.micro_batch_size or most)))
-        passes *= batch_splits
+        passes *= job.batch_splits
         if order.batch_size < 2 * ranks.count * passes:
             raise InputError(
                 f"A batch of {order.batch_size} images cannot be shared by {ranks.count} rank(s) "
@@ -45,13 +46,22 @@ class Learner:
         ]
         self.micro_batch_size = math.ceil(most / passes)
 
-    @property
-    def product(self) -> nn.Module:
-        """What is validated and saved."""
-        return self.network if self._average is None else self._average
+        self._average = copy.deepcopy(network) if recipe.average_decay else None
+        if stored:
+            network.load_state_dict(stored["network"])  # Before it is shared out.
+            if self._average is not None:
+                self._average.load_state_dict(stored["average"])
+        self.terms = Terms(job=job, ranks=ranks, dtype=self.dtype, passes=passes)
+        self._strategy = _strategy(job)(network, self.terms)
+        if stored:
+            self._strategy.load_optimizer_states(stored["optimizers"])
+            if stored["scaler"]:
+                self._strategy.scaler.load_state_dict(stored["scaler"])
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self._ranks.device.type, self.dtype, self.dtype != torch.float32)
+    def product(self) -> AbstractContextManager[nn.Module]:
+        """What is validated and saved. All ranks must ask for it together."""
+        average = self._average
+        return self._strategy.whole_network() if average is None else nullcontext(average)
 
     def step(self, step: int, batches: Batches) -> Tensor:
         """Learn from one global batch. Returns this rank's summed loss and right answers."""
@@ -59,34 +69,31 @@ class Learner:
         epoch, start = order.locate(step)
         self._seed_dropout(step)
         factor = rate_factor(recipe, step, order.steps)
-        set_rates(self._optimizers, factor, step / order.steps_per_epoch)
+        set_rates(self._strategy.optimizers, factor, step / order.steps_per_epoch)
         self.rate = recipe.lr * factor
         totals = torch.zeros(2, device=self._ranks.device)
         for part in self._passes:
             here = slice(start + part.start, start + part.stop)
             inputs, labels = batches.drawn(epoch, here), batches.labels[epoch.device_indices[here]]
-            ddp = self._parallel
-            quiet = isinstance(ddp, DistributedDataParallel) and part is not self._passes[-1]
-            with ddp.no_sync() if quiet else nullcontext():  # type: ignore[operator]
-                loss, right = self._summed_loss(inputs, labels, step)
-                # DDP averages over ranks; this makes it the mean over the global batch.
-                self._scaler.scale(loss * (self._ranks.count / order.batch_size)).backward()
+            loss, right = self._summed_loss(inputs, labels, step, last=part is self._passes[-1])
+            # Gradients are averaged over ranks; this makes it the mean over the global batch.
+            self._strategy.backward(loss * (self._ranks.count / order.batch_size))
             totals += torch.stack([loss.detach(), right])
-        for optimizer in self._optimizers:
-            self._scaler.step(optimizer)
-            optimizer.zero_grad()
-        self._scaler.update()
+        self._strategy.step()
         if self._average is not None:
-            _blend(self._average, self.network, min(recipe.average_decay, (1 + step) / (10 + step)))
+            _blend(
+                self._average, self._network, min(recipe.average_decay, (1 + step) / (10 + step))
+            )
         return totals
 
-    def _summed_loss(self, inputs: Tensor, labels: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    def _summed_loss(
+        self, inputs: Tensor, labels: Tensor, step: int, *, last: bool
+    ) -> tuple[Tensor, Tensor]:
         targets = [(labels, 1.0)]
         if self._recipe.mix:
             inputs, own = mix(inputs, self._recipe.seed, step)
             targets = [(labels, own), (labels.roll(1), 1 - own)]
-        with self.autocast():
-            logits = self._parallel(inputs).float()
+        logits = self._strategy.forward(inputs, last=last).float()
         smoothing, guesses = self._recipe.label_smoothing, logits.argmax(1)
         losses = [
             share * functional.cross_entropy(logits, t, reduction="sum", label_smoothing=smoothing)
@@ -104,30 +111,37 @@ class Learner:
         generator.manual_seed(hash((self._recipe.seed, step, self._ranks.rank)) % 2**63)
 
     def state_dict(self) -> dict[str, Any]:
+        """All ranks must ask for it together."""
         return {
-            "network": self.network.state_dict(),
+            "network": self._strategy.weights(),
             "average": None if self._average is None else self._average.state_dict(),
-            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
-            "scaler": self._scaler.state_dict(),
+            "optimizers": self._strategy.optimizer_states(),
+            "scaler": self._strategy.scaler.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.network.load_state_dict(state["network"])
-        if self._average is not None:
-            self._average.load_state_dict(state["average"])
-        for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-        if state["scaler"]:
-            self._scaler.load_state_dict(state["scaler"])
+
+def _strategy(job: JobSpec) -> type[Replicated]:
+    if job.strategy == "fsdp":
+        from .fsdp import FullySharded
+
+        return FullySharded
+    if job.strategy == "deepspeed":
+        from .zero import Zero
+
+        return Zero
+    return Replicated
 
 
-def _compute_type(recipe: Recipe, device: torch.device) -> torch.dtype:
+def _compute_type(job: JobSpec, device: torch.device) -> torch.dtype:
+    recipe = job.recipe
     if recipe.precision != "auto":
         types = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
         return types[recipe.precision]
     if device.type == "cpu":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if torch.cuda.get_device_capability(device)[0] >= 8:
+        return torch.bfloat16
+    return torch.float16 if job.strategy == "ddp" else torch.float32  # Only DDP scales the loss.
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._atomic import write_json
 from .._card import SEEN_FILE
@@ -46,18 +46,20 @@ class Trainer:
     def __init__(self, folder: Path, stop: StopRequest) -> None:
         self._folder, self._stop = folder, stop
         self._job = job = JobSpec.read(folder)
-        self._ranks = ranks = Ranks(job.use_gpu)
+        self._ranks = ranks = Ranks(job.use_gpu, needs_group=job.strategy != "ddp")
         self._progress = Progress()
         self._began = self._pulsed = time.monotonic()
         self._material = load_material(folder, job, ranks, self._keep_going)
         self._order = Order(self._material.train.labels.cpu().numpy(), job.recipe, ranks.device)
-        self._learner = Learner(
-            self._material.learning, job.recipe, self._order, ranks, job.batch_splits
-        )
         self._checkpoints = Checkpoints(folder / CHECKPOINT_FOLDER, job.identity)
+        # Only the first rank reads, so nodes need no shared disk.
+        stored = ranks.from_first(self._checkpoints.load() if ranks.first else None) or {}
+        self._progress = Progress(**stored.get("progress", {}))
+        self._learner = Learner(
+            self._material.learning, job, self._order, ranks, stored.get("learner")
+        )
         self._log_every = job.log_every or max(1, min(50, self._order.steps // 100))
         self._unread = torch.zeros(2, device=ranks.device)
-        self._resume()
         self._saved = self._read = time.monotonic()
         self._resumed_from = self._progress.step
         self._read_step = self._pulsed_step = self._next_pulse = self._progress.step
@@ -87,8 +89,10 @@ class Trainer:
         if stopping:
             self._save()
             self._tell("stopped", step=progress.step)
-        elif ranks.first:
-            self._finish()
+        else:
+            with self._learner.product() as network:
+                if ranks.first:
+                    self._finish(progress.best_weights or network.state_dict())
         ranks.any(False)  # torchrun ends the others when one exits, so wait for the first's files.
         return not stopping
 
@@ -125,34 +129,38 @@ class Trainer:
         self._progress.window = [0.0] * 4
 
     def _validate_if_due(self) -> bool:
-        progress, order, recipe = self._progress, self._order, self._job.recipe
+        progress, order = self._progress, self._order
         epoch_ended = progress.step % order.steps_per_epoch == 0 or progress.step == order.steps
         if not epoch_ended or progress.validated_step == progress.step:
             return True
         if len(self._material.val.labels):
             self._read_totals()
-            classes = len(self._job.card.classes)
-            scores = validate(
-                self._learner, self._material.val, classes, self._ranks, self._keep_going
-            )
-            if scores is None:
-                return False
+            with self._learner.product() as network:
+                scores = validate(
+                    network, self._material.val, self._learner.terms, self._keep_going
+                )
+                if scores is None:
+                    return False
+                self._keep_if_best(network, scores)
             self._read = time.monotonic()
             self._tell(
                 "metrics", step=progress.step, values={f"val_{k}": scores[k] for k in scores}
             )
-            best, metric = progress.best, recipe.metric
-            progress.epochs_without_gain += 1
-            if not best or (scores[metric], -scores["loss"]) > (best[metric], -best["loss"]):
-                weights = self._learner.product.state_dict()
-                progress.best_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
-                progress.best, progress.best_step = scores, progress.step
-                progress.epochs_without_gain = 0
         progress.validated_step = progress.step
         every = self._job.checkpoint_epochs
         if every and progress.step % (every * order.steps_per_epoch) == 0:
             self._save()
         return True
+
+    def _keep_if_best(self, network: nn.Module, scores: dict[str, float]) -> None:
+        progress, metric = self._progress, self._job.recipe.metric
+        best = progress.best
+        progress.epochs_without_gain += 1
+        if not best or (scores[metric], -scores["loss"]) > (best[metric], -best["loss"]):
+            weights = network.state_dict()
+            progress.best_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
+            progress.best, progress.best_step = scores, progress.step
+            progress.epochs_without_gain = 0
 
     def _pulse_if_due(self) -> bool:
         """About once a second, at a step that all ranks agreed on: check, save or stop."""
@@ -182,22 +190,15 @@ class Trainer:
 
     def _save(self) -> None:
         self._read_totals()
+        learner = self._learner.state_dict()
         if self._ranks.first:
             progress = {**vars(self._progress), "seconds": self._seconds()}
-            state = {"progress": progress, "learner": self._learner.state_dict()}
+            state = {"progress": progress, "learner": learner}
             self._checkpoints.save(self._progress.step, state)
         self._saved = time.monotonic()
 
-    def _resume(self) -> None:
-        # Only the first rank reads, so nodes need no shared disk.
-        stored = self._ranks.from_first(self._checkpoints.load() if self._ranks.first else None)
-        if stored:
-            self._learner.load_state_dict(stored["learner"])
-            self._progress = Progress(**stored["progress"])
-
-    def _finish(self) -> None:
+    def _finish(self, weights: dict[str, Tensor]) -> None:
         progress, seconds = self._progress, self._seconds()
-        weights = progress.best_weights or self._learner.product.state_dict()
         self._material.learning.load_state_dict(weights)
         weights = self._material.network.state_dict()
         if not all(tensor.isfinite().all() for tensor in weights.values()):

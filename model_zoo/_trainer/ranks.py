@@ -1,12 +1,11 @@
 """This process among the others: NCCL on GPUs, gloo on CPUs, and nothing when it is alone."""
 
 import os
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import PixkilnError
 
@@ -14,7 +13,7 @@ T = TypeVar("T")
 
 
 class Ranks:
-    def __init__(self, use_gpu: bool) -> None:
+    def __init__(self, use_gpu: bool, *, needs_group: bool = False) -> None:
         self.rank = int(os.environ.get("RANK", 0))
         self.count = int(os.environ.get("WORLD_SIZE", 1))
         self.first = self.rank == 0
@@ -25,7 +24,7 @@ class Ranks:
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.benchmark = True
-        if self.count > 1:
+        if self.count > 1 or needs_group:
             dist.init_process_group("nccl" if use_gpu else "gloo")
 
     def share(self, total: int) -> range:
@@ -44,21 +43,12 @@ class Ranks:
     def from_first(self, value: T) -> T:
         box = [value]
         if self.count > 1:
-            dist.broadcast_object_list(box)
+            # Not through NCCL, which would stage all of it on every GPU.
+            group: Any = dist.new_group(backend="gloo") if self.device.type == "cuda" else None
+            dist.broadcast_object_list(box, group=group)
         return box[0]
 
     def copy_buffers_from_first(self, network: nn.Module) -> None:
         if self.count > 1:
             for buffer in network.buffers():
                 dist.broadcast(buffer, 0)
-
-    def parallel(self, network: nn.Module) -> nn.Module:
-        if self.count == 1:
-            return network
-        return DistributedDataParallel(
-            network,
-            broadcast_buffers=False,
-            # This stops DDP from laying out its buckets anew after a first step. A new layout
-            # changes the order of the sums, and a resumed job would differ in its last bits.
-            find_unused_parameters=self.device.type == "cpu",
-        )

@@ -4,20 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional
 
 from .._metrics import count_outcomes, summarise
 from .batches import Batches, chunks
-from .learner import Learner
-from .ranks import Ranks
+from .replicated import Terms
 
 
 @torch.no_grad()
 def validate(
-    learner: Learner, batches: Batches, classes: int, ranks: Ranks, keep_going: Callable[[], bool]
+    network: nn.Module, batches: Batches, terms: Terms, keep_going: Callable[[], bool]
 ) -> dict[str, float] | None:
     """Scores without test-time averaging, or None if any rank was told to stop."""
-    network = learner.product
+    ranks, classes = terms.ranks, len(terms.job.card.classes)
     ranks.copy_buffers_from_first(network)  # The first rank's batch statistics are the ones saved.
     network.eval()
     counts, loss, stopped = np.zeros((3, classes), np.int64), 0.0, False
@@ -25,11 +25,11 @@ def validate(
         if stopped := not keep_going():
             break
         labels = batches.labels[part.start : part.stop]
-        with learner.autocast():
+        with terms.autocast():
             logits = network(batches.plain(part)).float()
         loss += functional.cross_entropy(logits, labels, reduction="sum").item()
         counts += count_outcomes(labels.cpu().numpy(), logits.argmax(1).cpu().numpy(), classes)
-    learner.network.train()
+    network.train()
     totals = ranks.sum(torch.tensor([stopped, loss, *counts.flat], dtype=torch.float64)).cpu()
     if totals[0]:
         return None

@@ -35,7 +35,7 @@ _ESCAPED = re.compile(r"^'(?=[=+\-@])")
 
 def read_table(location: str) -> list[Entry]:
     try:
-        text = decode(read_file(describe_file(location, "")))
+        text = decode(read_file(describe_file(location, ""))).replace("\0", "")
         rows = list(_rows(text, location))
     except (UnreadableFileError, csv.Error) as error:
         raise InputError(f"Cannot read {location}: {error}.") from None

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from pixkiln.model_zoo._events import parse
+from pixkiln.model_zoo._events import Event, parse
 
 # What the other ranks report when one of them is gone.
 _LOST_PEER = re.compile(
@@ -13,6 +13,8 @@ _LOST_PEER = re.compile(
     r"|remote process exited|Failed to recv",
     re.I,
 )
+# NCCL raises nothing then: its watchdog aborts the rank.
+_NCCL_GAVE_UP = re.compile(r"Watchdog caught collective|ncclRemoteError|remote process exited")
 _SIGNALLED = re.compile(r"rank\s+: (\d+) \(local_rank: \d+\)\s+exitcode\s+: -(\d+)")
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
 
@@ -23,14 +25,22 @@ class Ending:
     message: str
 
 
+def _who(failure: Event) -> str:
+    return f"Node {failure['node']}" if "node" in failure else f"Rank {failure['rank']}"
+
+
 def diagnose(log: str, exit_code: int | None) -> Ending:
     events = [event for event in map(parse, log.splitlines()) if event]
     failures = [event for event in events if event["kind"] == "failure"]
-    if first := next((f for f in failures if not _LOST_PEER.search(f["message"])), None):
-        message = f"Rank {first['rank']} failed: {first['message']}\n{first['traceback']}".strip()
+    if first := next(
+        (f for f in failures if "node" in f or not _LOST_PEER.search(f["message"])), None
+    ):
+        message = f"{_who(first)} failed: {first['message']}\n{first['traceback']}".strip()
         return Ending("out_of_memory" if first["out_of_memory"] else "error", message)
     # torchrun ends the survivors with SIGTERM, so any other signal is the cause.
     signalled = sorted(_SIGNALLED.findall(log), key=lambda found: int(found[1]) == signal.SIGTERM)
+    if _NCCL_GAVE_UP.search(log):
+        signalled = [found for found in signalled if int(found[1]) != signal.SIGABRT]
     if signalled:
         rank, number = signalled[0][0], int(signalled[0][1])
         message = f"Rank {rank} was ended by {signal.Signals(number).name}."
@@ -42,7 +52,7 @@ def diagnose(log: str, exit_code: int | None) -> Ending:
     if exit_code is not None and exit_code < 0:
         return Ending("preempted", f"torchrun was ended by {signal.Signals(-exit_code).name}.")
     if failures:
-        return Ending("preempted", f"Rank {failures[0]['rank']}: {failures[0]['message']}")
+        return Ending("preempted", f"{_who(failures[0])}: {failures[0]['message']}")
     if exit_code is None or events or "SignalException" in log:
         return Ending("preempted", "The job was interrupted.")
     return Ending("error", f"torchrun ended with status {exit_code}:\n{log[-3000:].strip()}")

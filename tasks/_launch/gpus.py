@@ -5,11 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 
-def visible_gpus() -> list[str]:
+def visible_gpus(variables: Mapping[str, str]) -> list[str]:
     """Their UUIDs, which name a GPU in the same way for every process."""
     if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/dxg")):
         return []  # Spares the import of torch.
@@ -18,7 +19,12 @@ def visible_gpus() -> list[str]:
         "from torch import cuda\n"
         "for i in range(cuda.device_count()): print(cuda.get_device_properties(i).uuid)"
     )
-    found = subprocess.run([sys.executable, "-c", question], capture_output=True, text=True)
+    found = subprocess.run(
+        [sys.executable, "-c", question],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **variables},
+    )
     return [f"GPU-{uuid}" for uuid in found.stdout.split()]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, START_FOLDER
 from pixkiln.tasks._home import cache
-from pixkiln.tasks._launch.jobs import Job, all_jobs, try_lock
+from pixkiln.tasks._launch.jobs import Job, all_jobs, may_live_on, try_lock
 
 _DAY = 86400
 
@@ -42,7 +42,8 @@ def _summary(job: Job) -> JobSummary:
     state: str = "running"
     if held := try_lock(job.id):
         held.close()
-        state = "interrupted" if job.record.state == "running" else job.record.state
+        left = "detached" if may_live_on(job) else "interrupted"
+        state = left if job.record.state == "running" else job.record.state
     newest = max((job.folder / CHECKPOINT_FOLDER).glob("step-*.pt"), default=None)
     return JobSummary(
         id=job.id,

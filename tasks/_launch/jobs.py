@@ -14,8 +14,9 @@ from typing import IO, Any, Literal
 
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._card import check_version
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._home import home, lock
+from pixkiln.tasks._targets import KINDS
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -30,7 +31,8 @@ class Record:
     """Unlike the id, this is never used twice."""
     created: float = field(default_factory=time.time)
     state: Literal["running", "stopped", "failed", "done"] = "running"
-    target: str = "local"
+    target: dict[str, Any] = field(default_factory=lambda: {"kind": "local"})
+    """Its settings as they were, which find the job again whatever pixkiln.toml says by then."""
     flow_run_ids: list[str] = field(default_factory=list)
     mlflow_run_id: str | None = None
     mlflow_open: bool = False
@@ -42,15 +44,16 @@ class Record:
 class Job:
     """One training job on this worker."""
 
-    def __init__(self, job_id: str, record: Record) -> None:
-        self.id, self.record, self.folder = job_id, record, jobs_folder() / job_id
+    def __init__(self, job_id: str, record: Record, folder: Path | None = None) -> None:
+        self.id, self.record, self.folder = job_id, record, folder or jobs_folder() / job_id
 
     def save(self) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(self.record)}
         write_json(self.folder / _RECORD_FILE, stored)
 
-    def log(self, attempt: int) -> Path:
-        return self.folder / f"attempt-{attempt}.log"
+    def log(self, attempt: int | None = None) -> Path:
+        """By default the newest attempt's."""
+        return self.folder / f"attempt-{attempt or self.record.attempts}.log"
 
 
 def jobs_folder() -> Path:
@@ -131,7 +134,8 @@ def _open(
         job = read_job(job_id)
         is_retry = job is not None and flow_run_id in job.record.flow_run_ids
         if job and fresh and not is_retry:
-            _discard(job)
+            leave_target(job)  # Its ranks may still be writing their last checkpoint.
+            shutil.rmtree(job.folder)
             job = None
         job = job or Job(job_id, Record(settings=settings))
         old = job.record.settings
@@ -152,10 +156,27 @@ def _open(
     return job
 
 
-def _discard(job: Job) -> None:
+def leave_target(job: Job) -> None:
+    """Stop what may be left of the job on its target, and bring its checkpoint here."""
     from pixkiln.tasks._launch.launcher import launcher_for
-    from pixkiln.tasks._settings import load_settings
 
-    if job.record.handle:  # Its ranks may still be writing their last checkpoint.
-        launcher_for(load_settings().target(job.record.target)).stop(job.record.handle)
-    shutil.rmtree(job.folder)
+    if handle := job.record.handle:
+        table = job.record.target
+        table = table | {"start_seconds": 5} if "start_seconds" in table else table
+        try:
+            launcher = launcher_for(KINDS[table["kind"]].model_validate(table))
+            launcher.stop(handle)
+            launcher.collect(handle)
+        except PixkilnError as error:
+            log.warning(f"Job {job.id} could not be fetched from its earlier target: {error}")
+        job.record.handle = None
+
+
+def may_live_on(job: Job) -> bool:
+    """Whether it may still be running or queued, though no flow has it."""
+    record = job.record
+    if record.state != "running" or not record.handle:
+        return False
+    if not job.log().exists():
+        return bool(record.target["kind"] == "slurm")
+    return bool(time.time() - job.log().stat().st_mtime < record.target.get("reattach_seconds", 0))

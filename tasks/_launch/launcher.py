@@ -1,13 +1,25 @@
 """What each back end does. The supervising loop knows nothing else about them."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from pixkiln.tasks._settings import Target
+from pixkiln.tasks._launch.diagnosis import Ending
+from pixkiln.tasks._targets import SlurmTarget, SshTarget, Target
+
+if TYPE_CHECKING:
+    from pixkiln.tasks._launch.jobs import Job
 
 Handle = dict[str, Any]
-"""Plain JSON that finds one attempt again, from any process."""
+"""Plain JSON that finds one attempt again, from any process. `shown` is its text for a dry run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What the run asked for. The target fills in the rest."""
+
+    nodes: int | None = None
+    processes: int | None = None
+    packages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -17,13 +29,19 @@ class Status:
     """Why it waits."""
     exit_code: int | None = None
     """torchrun's, if it is known. Negative for a signal."""
+    ending: Ending | None = None
+    """Why it ended, where the back end knows better than the log."""
 
 
 class Launcher(Protocol):
-    gpus: int
-    """GPUs per node."""
+    @property
+    def gpus(self) -> int:
+        """GPUs per node."""
 
-    def plan(self, job: Path, log: Path, processes: int | None) -> Handle:
+    def count_nodes(self, asked: int | None) -> int:
+        """Refuses a number that the target cannot give."""
+
+    def plan(self, job: "Job", shape: Shape) -> Handle:
         """Say what would be started, and start nothing. It is saved before `start`."""
 
     def start(self, handle: Handle) -> None:
@@ -33,13 +51,17 @@ class Launcher(Protocol):
         """Bring the log up to date. `ended` means that no process of the attempt is left."""
 
     def collect(self, handle: Handle) -> None:
-        """Bring the model folder and the result into the job's folder."""
+        """Bring the model and the result, or else the newest checkpoint, into the job's folder."""
 
     def stop(self, handle: Handle) -> None:
         """Let the ranks checkpoint, then end them, within 20 s. Safe to repeat."""
 
 
 def launcher_for(target: Target) -> Launcher:
-    from pixkiln.tasks._launch.local import LocalLauncher
+    from pixkiln.tasks._launch import local, slurm, ssh
 
-    return {"local": LocalLauncher}[target.kind](target)
+    if isinstance(target, SshTarget):
+        return ssh.SshLauncher(target)
+    if isinstance(target, SlurmTarget):
+        return slurm.SlurmLauncher(target)
+    return local.LocalLauncher(target)

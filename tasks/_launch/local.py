@@ -2,10 +2,13 @@
 
 import fcntl
 import os
+import shlex
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -16,29 +19,45 @@ from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS, LIFELINE_VARIABLE
 from pixkiln.tasks._cores import cores
 from pixkiln.tasks._launch import gpus
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
-from pixkiln.tasks._launch.launcher import Handle, Status
-from pixkiln.tasks._settings import Target
+from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._launch.launcher import Handle, Shape, Status
+from pixkiln.tasks._targets import LocalTarget
 
 
 class LocalLauncher:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: LocalTarget) -> None:
         self._target = target
-        self._gpus = gpus.visible_gpus()
-        self.gpus = len(self._gpus)
         self._torchrun: subprocess.Popen[bytes] | None = None
         self._waiting = False
         self._reserved: dict[str, int] = {}
 
-    def plan(self, job: Path, log: Path, processes: int | None) -> Handle:
-        processes = processes or self._target.processes or self.gpus or 1
+    @cached_property
+    def _gpus(self) -> list[str]:
+        return gpus.visible_gpus(self._target.env)
+
+    @property
+    def gpus(self) -> int:
+        return len(self._gpus)
+
+    def count_nodes(self, asked: int | None) -> int:
+        if (asked or 1) > 1:
+            raise InputError(f"nodes is {asked}, but a local target is one machine. Set target.")
+        return 1
+
+    def plan(self, job: Job, shape: Shape) -> Handle:
+        if missing := [name for name in shape.packages if not find_spec(name)]:
+            raise InputError(f"This job needs {missing[0]}. Run: pip install {missing[0]}")
+        processes = shape.processes or self._target.processes or self.gpus or 1
+        command = torchrun(sys.executable, str(job.folder), processes)
         if 0 < self.gpus < processes:
             raise InputError(f"processes is {processes}, but this machine has {self.gpus} GPU(s).")
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // processes))
         return {
-            "job": str(job),
-            "log": str(log),
+            "job": str(job.folder),
+            "log": str(job.log()),
             "processes": processes,
-            "command": torchrun(sys.executable, str(job), processes),
+            "command": command,
+            "shown": f"On this machine, with {threads} thread(s) a rank:\n{shlex.join(command)}",
             "threads": threads,  # torchrun would give each of several ranks one thread.
         }
 

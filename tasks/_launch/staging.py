@@ -3,6 +3,7 @@
 import shutil
 import zipfile
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,10 +54,7 @@ def stage(
                 shutil.copytree(plan.start, draft, dirs_exist_ok=True)
     with atomic_file(job.folder / SEEN_FILE) as draft:
         draft.write_bytes(pack_seen(seen))
-    with atomic_file(job.folder / CODE_FILE) as draft, zipfile.ZipFile(draft, "w") as archive:
-        archive.writestr("pixkiln/__init__.py", "")
-        for name, content in model_zoo_files().items():
-            archive.writestr(f"pixkiln/model_zoo/{name}", content)
+    write_code(job.folder)
     provenance = {
         "dataset": data.title,
         "dataset_digest": data.digest,
@@ -76,4 +74,14 @@ def stage(
         log_every=given.log_every,
         checkpoint_seconds=given.checkpoint_seconds,
         checkpoint_epochs=given.checkpoint_epochs,
+        strategy=given.strategy,
+        zero_stage=given.zero_stage,
     )
+
+
+def write_code(folder: Path) -> None:
+    """The same bytes each time, so that a node that has them is not sent them again."""
+    files = {f"pixkiln/model_zoo/{name}": content for name, content in model_zoo_files().items()}
+    with atomic_file(folder / CODE_FILE) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, content in {"pixkiln/__init__.py": b"", **files}.items():
+            archive.writestr(zipfile.ZipInfo(name), content)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from pixkiln.model_zoo._events import Event, parse
 from pixkiln.model_zoo._job import RESULT_FILE, JobSpec
 from pixkiln.tasks._launch.diagnosis import Ending, diagnose
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import Handle, Launcher
+from pixkiln.tasks._launch.launcher import Handle, Launcher, Shape
 from pixkiln.tasks._settings import JobSettings
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Supervisor:
     job: Job
     launcher: Launcher
     spec: JobSpec
-    processes: int | None
+    shape: Shape
     policy: JobSettings
     on_event: Callable[[Event], None]
     """Gets every event of every attempt, in order; those of earlier runs have `replayed` set."""
@@ -50,7 +51,7 @@ class Supervisor:
     def run(self) -> None:
         """Return when the job's folder holds the result. No rank outlives this call."""
         record = self.job.record
-        for attempt in range(1, record.attempts):
+        for attempt in range(1, record.attempts + (not record.handle)):
             self._replay(EventReader(self.job.log(attempt)))
         if record.handle:  # Reattach. It may have ended long ago.
             reader = EventReader(self.job.log(record.attempts))
@@ -60,7 +61,7 @@ class Supervisor:
         while not (self.job.folder / RESULT_FILE).exists():
             record.attempts += 1
             path = self.job.log(record.attempts)
-            record.handle = self.launcher.plan(self.job.folder, path, self.processes)
+            record.handle = self.launcher.plan(self.job, self.shape)
             replace(self.spec, batch_splits=record.batch_splits).write(self.job.folder)
             self.job.save()
             ending = self._watch(record.handle, EventReader(path), start=True)
@@ -92,20 +93,33 @@ class Supervisor:
         """Follow one attempt to its end. None means success."""
         try:
             if start:
-                self.launcher.start(handle)
-                self.job.save()
-            stall, exit_code = self._follow(handle, reader)
+                self._start(handle)
+            known, exit_code = self._follow(handle, reader)
         finally:
-            self.launcher.stop(handle)
+            if self.job.record.handle:
+                self.launcher.stop(handle)
             for event in reader.read():
                 self.on_event(event)
         self.launcher.collect(handle)
+        self.job.record.handle = None
+        self.job.save()
         if (self.job.folder / RESULT_FILE).exists():
             return None
         path = self.job.log(self.job.record.attempts)
-        return stall or diagnose(
+        return known or diagnose(
             path.read_text(errors="replace") if path.exists() else "", exit_code
         )
+
+    def _start(self, handle: Handle) -> None:
+        try:
+            self.launcher.start(handle)
+        except PixkilnError:
+            with suppress(PixkilnError):  # It may have started on some of the nodes.
+                self.launcher.stop(handle)
+            self.job.record.handle = None
+            raise
+        finally:
+            self.job.save()
 
     def _follow(self, handle: Handle, reader: EventReader) -> tuple[Ending | None, int | None]:
         heard, step, reason, failed = time.monotonic(), None, "", None
@@ -117,10 +131,12 @@ class Supervisor:
                 failed = failed or (now if event["kind"] == "failure" else None)
             # After one rank's failure, the others can hang in a collective.
             if status.state == "ended" or (failed and now - failed > _AFTER_FAILURE_SECONDS):
-                return None, status.exit_code
+                return status.ending, status.exit_code
             if self.is_cancelled():
                 raise CancelledError("The run was cancelled.")
-            if status.state == "waiting":
+            if status.state != "waiting":
+                reason = ""
+            else:
                 heard = now
                 if status.detail != reason:
                     log.info(f"Waiting: {(reason := status.detail)}.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pixkiln.model_zoo._card import OWN_NETWORKS, ModelCard
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._recipes import RECIPES, Recipe
 from pixkiln.tasks._parameters import TrainParameters
 from pixkiln.tasks._settings import Settings
@@ -41,7 +42,7 @@ def base_recipe(
         return replace(RECIPES["finetune"], network="resnet50")
     if given.pretrained or given.weights or (network and not given.model):
         return RECIPES["finetune"]
-    if network or side > SMALL_SIDE:
+    if network or side > SMALL_SIDE or given.strategy != "ddp":
         return RECIPES["resnet"]
     return RECIPES["speedrun" if gpu else "sprint"]
 
@@ -78,7 +79,8 @@ def fit_recipe(
     recipe, auto = replace(base, network=network), given.recipe == "auto"
     head_only = given.head_only
     if head_only is None:  # On a CPU, whole networks learn from photos too slowly to be a default.
-        head_only = base.head_only or (auto and base.name == "finetune" and has_start and not gpu)
+        slow = auto and base.name == "finetune" and not gpu and given.strategy == "ddp"
+        head_only = base.head_only or (slow and has_start)
     if head_only and not base.head_only:
         recipe = replace(recipe, head_only=True, **_HEAD_ONLY)
     if auto:
@@ -100,8 +102,23 @@ def fit_recipe(
         recipe.epochs >= _LONG_EPOCHS and recipe.epochs * images >= _LONG_STEPS * recipe.batch_size
     )
     if long and given.recipe in ("auto", "resnet", "finetune") and not recipe.head_only:
-        recipe = replace(recipe, mix=base.name in ("resnet", "finetune"), average_decay=0.998)
+        recipe = replace(recipe, mix=base.name in ("resnet", "finetune"))
+        recipe = replace(recipe, average_decay=0.998) if given.strategy == "ddp" else recipe
+    _check_strategy(recipe, given.strategy)
     return _augmented(recipe, given.augment)
+
+
+def _check_strategy(recipe: Recipe, strategy: str) -> None:
+    for fault, applies in {
+        "the muon optimizer needs whole filters; try recipe resnet": recipe.optimizer == "muon",
+        "head_only leaves too little to share out": recipe.head_only,
+        "weight averaging needs the whole network at each step": recipe.average_decay,
+        "fp16 needs a scaled loss; try precision bf16": recipe.precision == "fp16",
+    }.items():
+        if applies and strategy != "ddp":
+            raise InputError(
+                f"Strategy {strategy} cannot train this {recipe.name} recipe: {fault}."
+            )
 
 
 def _augmented(recipe: Recipe, level: str) -> Recipe:

@@ -17,6 +17,7 @@ from pixkiln.tasks._storage.files import (
 
 Batch = list[tuple[StoredFile, Encoded | Fault]]
 _IGNORED = ("ignored", "")
+_PASSED_OVER = ("error", "damaged in its archive, over limits.file_mb, or a link to nothing")
 _BATCH_BYTES = 2**24
 
 
@@ -32,7 +33,7 @@ def batches(files: Iterable[StoredFile], count: int, limits: Limits) -> Iterator
             item = ("retry", f"over limits.file_mb = {limits.file_mb:g}") if by_name else _IGNORED
         elif file.offset:
             content = read_member(file)
-            item = ("error", "a link that cannot be followed") if content is None else content
+            item = _PASSED_OVER if content is None else content
             item = item if by_name or looks_like_image(content or b"") else _IGNORED
         elif by_name is None and not is_s3(file.location) and not starts_like_an_image(file):
             item = _IGNORED

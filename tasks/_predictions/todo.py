@@ -4,7 +4,6 @@ import gzip
 import json
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from itertools import tee
 from typing import NamedTuple
 
 from pixkiln.model_zoo._errors import PixkilnError
@@ -62,18 +61,18 @@ def work_through(
     output: Output, todos: list[Todo], scorer: Scorer, on_part: Callable[[list[Row]], None]
 ) -> None:
     """Write each stretch's part. `on_part` then gets the rows that are new in it."""
-    ahead, behind = tee(_read_todo(output, todo) for todo in todos)
-    files = (item for items in ahead for item in items if isinstance(item, StoredFile))
-    with closing(scorer.score(files)) as scored:
-        for todo, items in zip(todos, behind, strict=True):
+    # Each is read twice, since the scorer may look ahead past any number of old rows.
+    items = (item for todo in todos for item in _read_todo(output, todo))
+    with closing(scorer.score(item for item in items if isinstance(item, StoredFile))) as scored:
+        for todo in todos:
+            stretch = _read_todo(output, todo)
             rows, new, refused = [], [], 0
-            for item in items:
+            for item in stretch:
                 if isinstance(item, StoredFile):
                     new.append(item := next(scored))
                     refused += item.status == "refused"
-                    if refused > _MOST_REFUSED * len(items):  # It is the key, or the store.
+                    if refused > _MOST_REFUSED * len(stretch):  # It is the key, or the store.
                         raise PixkilnError(item.error)
                 rows.append(item)
-            items.clear()  # tee frees what it has handed out only in blocks.
             write_part(output, todo.family, todo.stretch, todo.attempt, rows)
             on_part(new)

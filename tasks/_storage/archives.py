@@ -11,6 +11,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -22,6 +23,7 @@ from pixkiln.tasks._storage.files import StoredFile, UnreadableFileError, descri
 
 SUFFIXES = (".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tar", ".zip")
 _EXPANSION_FREE_BYTES = 2**26
+Admit = Callable[[str, int], str]
 _LINKS_REACH = 100_000
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 
@@ -29,7 +31,7 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, l
 class Member(NamedTuple):
     name: str
     content: bytes | None
-    """None for a link that leads to no file in the archive."""
+    """None for a link that leads to no file in the archive, or what a lean reader passed over."""
     label: str | None = None
 
 
@@ -67,16 +69,19 @@ def list_unpacked(folder: Path) -> list[StoredFile]:
 def read_archive(
     location: str | Path, title: str, limits: Limits, *, lean: bool = False
 ) -> Generator[Member, None, None]:
-    """A `lean` reader keeps memory bounded, so in a very long tar it cannot follow links."""
+    """A `lean` reader passes over a member that is too large or damaged, where it can.
+
+    It also keeps memory bounded, so in a very long tar it cannot follow links.
+    """
     stored = describe_file(str(location), "")
     allowed = max(stored.size * limits.archive_expansion, _EXPANSION_FREE_BYTES)
-    total = 0
+    total, largest = 0, limits.file_mb * 2**20
 
     def admit(name: str, size: int) -> str:
         nonlocal total
         total += size + 512
         for key, over in (
-            ("file_mb", size > limits.file_mb * 2**20),
+            ("file_mb", size > largest and not lean),
             ("archive_gb", total > limits.archive_gb * 2**30),
             ("archive_expansion", total > allowed),
         ):
@@ -91,7 +96,7 @@ def read_archive(
         with _open(stored) as file:
             is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
             file.seek(0)
-            yield from _read_zip(file, admit) if is_zip else _read_tar(file, admit, lean)
+            yield from (_read_zip if is_zip else _read_tar)(file, admit, largest, lean)
     except UnreadableFileError as error:
         raise PixkilnError(f"{title} is {error}.") from None
     except (*_DAMAGE, EOFError, RuntimeError, OSError) as error:
@@ -107,11 +112,14 @@ def _open(file: StoredFile) -> IO[bytes]:
     return Path(file.location).open("rb")
 
 
-def _read_zip(file: IO[bytes], admit: Callable[[str, int], str]) -> Iterator[Member]:
+def _read_zip(file: IO[bytes], admit: Admit, largest: float, lean: bool) -> Iterator[Member]:
     with zipfile.ZipFile(file) as archive:
         files = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
         for name, info in [(admit(_zip_name(info), info.file_size), info) for info in files]:
-            yield Member(name, archive.read(info))
+            content = None
+            with suppress(*_DAMAGE if lean else ()):
+                content = archive.read(info) if info.file_size <= largest else None
+            yield Member(name, content)
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
@@ -122,7 +130,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
         return info.filename
 
 
-def _read_tar(file: IO[bytes], admit: Callable[[str, int], str], lean: bool) -> Iterator[Member]:
+def _read_tar(file: IO[bytes], admit: Admit, largest: float, lean: bool) -> Iterator[Member]:
     with tarfile.open(fileobj=file) as archive:
         links = []
         for info in iter(archive.next, None):
@@ -130,7 +138,7 @@ def _read_tar(file: IO[bytes], admit: Callable[[str, int], str], lean: bool) -> 
                 del archive.members[_LINKS_REACH:]  # type: ignore[attr-defined]
             name = admit(info.name, info.size)
             if info.isfile() and (stream := archive.extractfile(info)):
-                yield Member(name, stream.read())
+                yield Member(name, stream.read() if info.size <= largest else None)
             elif not info.isdir():
                 links.append((name, info))
         # tarfile takes a cut between two members for the end; a whole archive ends in zeros.
@@ -144,6 +152,6 @@ def _read_tar(file: IO[bytes], admit: Callable[[str, int], str], lean: bool) -> 
                 stream = archive.extractfile(info)  # Follows links inside the archive only.
             except (KeyError, RecursionError):
                 stream = None
-            content = stream.read() if stream else None
+            content = stream.read(int(largest) + 1) if stream else None
             admit(name, len(content or b""))
             yield Member(name, content)

@@ -21,7 +21,7 @@ def save_mlflow_model(model_folder: Path, scratch: Path) -> Path:
     packages += [] if card.network in OWN_NETWORKS else ["torchvision"]
     packages += ["timm"] if card.network.startswith(TIMM_PREFIX) else []
     for name, content in model_zoo_files().items():
-        if not name.startswith("_trainer/"):
+        if "/" not in name:
             (scratch / "model_zoo").mkdir(exist_ok=True)
             (scratch / "model_zoo" / name).write_bytes(content)
     shutil.copytree(model_folder, scratch / "model")

@@ -34,6 +34,9 @@ def command(site, tmp_path, monkeypatch, capsys):
         ("train --dataset digits --model resnet81", 'Did you mean "resnet18"'),
         ("train --dataset digits --recipe sprnt", 'Did you mean "sprint"'),
         ("train --dataset digits --target slurm", 'no target "slurm"'),
+        ("train --dataset digits --nodes 2", "one machine"),
+        ("train --dataset digits --recipe sprint --strategy fsdp", "muon optimizer needs whole"),
+        ("cluster up", "[clusters.NAME]"),
         ("train --epoch 3", "--epochs"),
         ("train --epochs 0", "epochs is 0"),
         ("train --lr nan", "lr is nan"),
@@ -42,6 +45,7 @@ def command(site, tmp_path, monkeypatch, capsys):
         ("train --dataset digits --weights gone.pth", "does not exist"),
         ("train --dataset digits --head-only", "needs something to start from"),
         ("train --config gone.toml", "Cannot read gone.toml"),
+        ("train --config blank.json", "blank.json is empty"),
         ("evaluate --dataset digits --model nobody", 'No model "nobody"'),
         ("predict empty", "either model or weights"),
         ("predict gone --model nobody --output a.csv", "gone does not exist"),
@@ -55,6 +59,7 @@ def command(site, tmp_path, monkeypatch, capsys):
 )
 def test_bad_input_names_its_cause(command, site, tmp_path, line, message):
     (tmp_path / "empty").mkdir()
+    (tmp_path / "blank.json").touch()
     jobs = set(site.home.glob("jobs/*"))
     status, out, err = command(line)
     assert (status, out) == (2, "") and message in err

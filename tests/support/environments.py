@@ -5,13 +5,13 @@ import venv
 from pathlib import Path
 
 
-def without_pixkiln(folder):
+def without_pixkiln(folder, *others):
     """Returns its scripts' folder."""
     venv.create(folder, symlinks=True)
     ours = Path(sysconfig.get_path("purelib"))
     theirs = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     for package in ours.iterdir():
-        if "pixkiln" not in package.name:
+        if not any(name in package.name for name in ("pixkiln", *others)):
             (theirs / package.name).symlink_to(package)
     for script in ("mlflow", "uvicorn"):
         text = Path(sysconfig.get_path("scripts"), script).read_text()

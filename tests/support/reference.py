@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 from pixkiln import flows, model_zoo, tasks
 from pixkiln.deployments._cli.app import COMMANDS
 from pixkiln.model_zoo._recipes import Recipe
-from pixkiln.tasks import _parameters, _settings
+from pixkiln.tasks import _parameters, _settings, _targets
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 OPENING = """# Reference
@@ -35,6 +35,14 @@ epochs = 200
 PIXELS = """The variable `PIXKILN_MAX_PIXELS` limits one image, to 300 million pixels by default. It is no
 setting, because a served model reads no `pixkiln.toml`."""  # noqa: E501
 
+TARGETS = {
+    "Any target": _targets.AnyTarget,
+    "SSH and Slurm targets": _targets.RemoteTarget,
+    "SSH targets": _targets.SshTarget,
+    "Slurm targets": _targets.SlurmTarget,
+    "Clusters": _targets.Cluster,
+}
+
 
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
@@ -54,7 +62,7 @@ def rows_of(model, prefix=""):
             text = " ".join(field.description.split())
             if options := choices(field.annotation):
                 text += f" One of {', '.join(f'`{option}`' for option in options)}."
-            yield f"`{prefix}{name}`", "" if field.default in (None, {}) else default, text
+            yield f"`{prefix}{name}`", "" if field.default in (None, {}, []) else default, text
 
 
 def summary(thing):
@@ -77,12 +85,15 @@ def page():
         "datasets.NAME.": _settings.DatasetSettings,
         "limits.": _settings.Limits,
         "jobs.": _settings.JobSettings,
-        "targets.NAME.": _settings.Target,
     }
     keys = (row for prefix, model in tables.items() for row in rows_of(model, prefix))
     recipe = ", ".join(f"`{field.name}`" for field in fields(Recipe) if field.name != "name")
     blocks += [SETTINGS, table(("Key", "Default", "Meaning"), keys)]
-    blocks += [f"A recipe's keys are {recipe}.", PIXELS, "## Python"]
+    blocks += [f"A recipe's keys are {recipe}.", PIXELS]
+    for title, model in TARGETS.items():
+        own = (row for row in rows_of(model) if row[0][1:-1] in model.__annotations__)
+        blocks += [f"### {title}", table(("Key", "Default", "Meaning"), own)]
+    blocks.append("## Python")
     blocks.append("These names are public, and nothing else is.")
     for module in (flows, model_zoo, tasks):
         names = ((f"`{name}`", summary(getattr(module, name))) for name in module.__all__)

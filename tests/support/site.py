@@ -132,6 +132,8 @@ class Site:
 
     def retry(self, run):
         """What the UI's Retry button sends."""
+        if self.state(run)["type"] == "CRASHED":
+            time.sleep(8)  # The worker reports one crash twice, and would crash the retry.
         state = {"type": "SCHEDULED", "name": "AwaitingRetry"}
         self.api("POST", f"/flow_runs/{run}/set_state", {"state": state, "force": True})
 

@@ -70,7 +70,6 @@ def test_a_sites_recipe(home):
             "[jobs]\nstall_second = 5",
             '"jobs.stall_second" is not a setting. Did you mean "stall_seconds"',
         ),
-        ('[targets.a]\nkind = "moon"', "targets.a.kind is 'moon'"),
         ("[jobs\n", "is not valid.*line 1"),
         ("format_version = 9\nnew = 1", "Upgrade pixkiln"),
         ('[recipes.mine]\nbase = "resnet"\nepoch = 3', 'recipes.mine, "epoch" is not a setting'),

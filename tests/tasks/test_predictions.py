@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -123,6 +124,21 @@ def test_archives_are_streamed_and_followed_by_content(model, tmp_path, home):
     assert not (home / "cache").exists()
     with pytest.raises(PixkilnError, match="changed during the run"):
         predict(model, archive, tmp_path / "b.csv", lambda: archive.write_bytes(tar(files)))
+
+
+def test_one_bad_member_is_one_error_row(model, tmp_path, home):
+    (home / "pixkiln.toml").write_text("[limits]\nfile_mb = 0.01")
+    files = {
+        "a.png": picture(0),
+        "b.png": picture(1),
+        "big.png": bytes(20_000),
+        "c.mp4": bytes(20_000),
+    }
+    with zipfile.ZipFile(path := tmp_path / "in.zip", "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    path.write_bytes(path.read_bytes().replace(picture(0), picture(0)[::-1]))
+    assert counts(predict(model, path, tmp_path / "rows.csv")) == (1, 0, 1, 2)
 
 
 def test_nothing_of_the_users_is_lost(model, images, tmp_path):

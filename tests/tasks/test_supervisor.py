@@ -10,9 +10,12 @@ import pytest
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.tasks._launch import gpus, jobs
+from pixkiln.tasks._launch.diagnosis import diagnose
+from pixkiln.tasks._launch.launcher import Shape
 from pixkiln.tasks._launch.local import LocalLauncher
 from pixkiln.tasks._launch.supervisor import Supervisor
-from pixkiln.tasks._settings import JobSettings, Target
+from pixkiln.tasks._settings import JobSettings
+from pixkiln.tasks._targets import LocalTarget
 from tests.support.jobs import make_job, result, train_here
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -38,9 +41,9 @@ def supervise(fault="pass", processes=2, on_event=None, **policy):
         try:
             Supervisor(
                 job=job,
-                launcher=LocalLauncher(Target(kind="local")),
+                launcher=LocalLauncher(LocalTarget()),
                 spec=JobSpec.read(job.folder),
-                processes=processes,
+                shape=Shape(processes=processes),
                 policy=JobSettings(**policy),
                 on_event=lambda event: (events.append(event), on_event and on_event(event)),
                 is_cancelled=lambda: False,
@@ -92,10 +95,11 @@ def test_r1_ranks_checkpoint_when_torchrun_goes_and_repeat_no_step(tmp_path, num
 
 def test_two_jobs_never_take_one_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(gpus, "visible_gpus", lambda: ["GPU-a", "GPU-b", "GPU-c"])
-    launchers, handles = [LocalLauncher(Target(kind="local")) for _ in range(3)], []
+    monkeypatch.setattr(gpus, "visible_gpus", lambda _: ["GPU-a", "GPU-b", "GPU-c"])
+    launchers, handles = [LocalLauncher(LocalTarget()) for _ in range(3)], []
     for number, (launcher, count) in enumerate(zip(launchers, (2, 2, 1), strict=True)):
-        handles.append(launcher.plan(tmp_path, tmp_path / f"{number}.log", count))
+        job = jobs.Job("job", jobs.Record(settings={}, attempts=number + 1), tmp_path)
+        handles.append(launcher.plan(job, Shape(processes=count)))
         handles[-1]["command"] = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES; cat"]
         launcher.start(handles[-1])
     states = [launcher.poll(h).state for launcher, h in zip(launchers, handles, strict=True)]
@@ -104,5 +108,11 @@ def test_two_jobs_never_take_one_gpu(tmp_path, monkeypatch):
     launchers[1].poll(handles[1])
     for launcher, handle in zip(launchers, handles, strict=True):
         launcher.stop(handle)
-    given = [(tmp_path / f"{number}.log").read_text().strip() for number in range(3)]
+    given = [(tmp_path / f"attempt-{n}.log").read_text().strip() for n in (1, 2, 3)]
     assert given == ["GPU-a,GPU-b", "GPU-a,GPU-b", "GPU-c"]
+
+
+def test_an_abort_is_an_error_unless_nccl_lost_a_peer():
+    log = '@pixkiln {"kind": "pulse"}\n  rank      : 1 (local_rank: 1)\n  exitcode  : -6 (pid: 9)\n'
+    assert diagnose(log, 1).kind == "error"
+    assert diagnose(f"Watchdog caught collective operation timeout\n{log}", 1).kind == "preempted"

@@ -1,0 +1,57 @@
+"""The command that makes, resizes and destroys a Crusoe cluster. No flow does any of that."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from pixkiln.deployments._cli.output import Json, show
+from pixkiln.model_zoo._errors import InputError, PixkilnError
+
+
+def cluster(
+    action: Literal["plan", "up", "down"],
+    name: Annotated[str | None, Parameter(help="Needed if pixkiln.toml has several.")] = None,
+    /,
+    *,
+    nodes: Annotated[int | None, Parameter(help="Grow or shrink to this many nodes.")] = None,
+    yes: Annotated[bool, Parameter(help="Do not ask first.")] = False,
+    json: Json = False,
+) -> None:
+    """Plan, make or resize (up), or destroy (down) a Crusoe cluster, which is then a target."""
+    from pixkiln.deployments._cluster import Terraform
+    from pixkiln.tasks._home import lock
+
+    if nodes is not None and (nodes < 1 or action == "down"):
+        raise InputError("--nodes takes 1 or more, with plan or up. To have none, use down.")
+    terraform = Terraform(name)
+    with lock(f"cluster-{terraform.name}"):
+        change = terraform.plan(nodes, destroy=action == "down")
+        summary = (
+            f"{terraform.name}: {change.nodes_before} node(s) now, {change.nodes} afterwards; "
+            f"{len(change.create)} thing(s) to create, {len(change.update)} to change and "
+            f"{len(change.delete)} to destroy."
+        )
+        if action == "plan":
+            show(json, {"name": terraform.name, **asdict(change)}, summary)
+            return
+        if change and not yes:
+            _confirm(summary)
+        hosts = terraform.apply()
+    up = f"{terraform.name} has {len(hosts)} node(s), which cost money until you take it down."
+    lines = [up, f"Next: pixkiln doctor --target {terraform.name}"] if hosts else ["It is down."]
+    show(json, {"name": terraform.name, **asdict(change), "hosts": hosts}, *lines)
+
+
+def _confirm(summary: str) -> None:
+    if not sys.stdin.isatty():
+        raise InputError(f"{summary} There is no terminal to ask in, so add --yes.")
+    print(
+        f"{summary}\nA destroyed node takes its disk along. Type yes: ",
+        end="",
+        file=sys.stderr,
+        flush=True,
+    )
+    if sys.stdin.readline().strip().lower() != "yes":
+        raise PixkilnError("Nothing was changed.")

@@ -1,0 +1,1 @@
+"""What watches over torchrun on a remote node. It needs only the standard library."""

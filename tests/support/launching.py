@@ -1,0 +1,41 @@
+"""Hand-made jobs on any target."""
+
+from pixkiln.model_zoo._job import JobSpec
+from pixkiln.tasks._launch.jobs import Job, Record
+from pixkiln.tasks._launch.launcher import Shape, launcher_for
+from pixkiln.tasks._launch.staging import write_code
+from pixkiln.tasks._launch.supervisor import Supervisor
+from pixkiln.tasks._settings import JobSettings, Settings
+from tests.support.jobs import events_in, make_job
+
+
+def launcher(table):
+    return launcher_for(Settings(targets={"test": table}).target("test"))
+
+
+def staged(folder, **changes):
+    write_code(make_job(folder, **changes))
+    return Job("job", Record(settings={}), folder)
+
+
+def begin(job, by):
+    job.record.attempts += 1
+    job.record.handle = by.plan(job, Shape())
+    by.start(job.record.handle)
+    return job.record.handle
+
+
+def logged(job, kind):
+    return events_in(job.log().read_text(), kind) if job.log().exists() else []
+
+
+def see_through(job, table, on_event=lambda _: None, **shape):
+    Supervisor(
+        job=job,
+        launcher=launcher(table),
+        spec=JobSpec.read(job.folder),
+        shape=Shape(**shape),
+        policy=JobSettings(preemption_retries=1),
+        on_event=on_event,
+        is_cancelled=lambda: False,
+    ).run()

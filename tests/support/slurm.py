@@ -1,0 +1,107 @@
+"""A real Slurm with two nodes, on loopback and without accounting."""
+
+import os
+import socket
+import stat
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+
+from tests.support.hosts import SSHD, configure_sshd, make_key, ssh_config
+from tests.support.site import free_port, wait_for
+from tests.support.team import kill_with_children
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+AuthType=auth/munge
+AuthInfo=socket={folder}/munge.socket
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/ctld.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdLogFile={folder}/%n.log
+ProctrackType=proctrack/linuxproc
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+MpiDefault=none
+MailProg=/bin/true
+GresTypes=gpu
+NodeName=DEFAULT CPUs=2 RealMemory=4000 Gres=gpu:a100:2 Features=fast
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
+PartitionName=main Nodes=n1,n2 Default=YES State=UP
+"""
+
+
+class Slurm:
+    def __init__(self, folder, python):
+        self.folder, self.variables = folder, {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.target = {
+            "kind": "slurm",
+            "nodes": 2,
+            "gpus": 0,
+            "python": str(python),
+            "folder": str(folder / "shared $(disk)"),
+            "poll_seconds": 1,
+            "env": {"OMP_NUM_THREADS": "1"},
+        }
+
+    def run(self, line):
+        environment = os.environ | self.variables
+        return subprocess.run(line.split(), env=environment, capture_output=True, text=True).stdout
+
+    def queue(self, form="%i"):
+        return self.run(f"squeue -h -o {form}").split()
+
+    def processes(self, word):
+        every = psutil.process_iter(["cwd", "cmdline"])
+        ours = (p for p in every if (p.info["cwd"] or "").startswith(str(self.folder)))
+        return [process for process in ours if word in " ".join(process.info["cmdline"])]
+
+    def over_ssh(self):
+        """The same target, behind an sshd that listens nowhere."""
+        make_key(self.folder / "key")
+        variable = f"SetEnv SLURM_CONF={self.variables['SLURM_CONF']}"
+        configure_sshd(self.folder / "login", self.folder / "key", variable)
+        Path("/run/sshd").mkdir(exist_ok=True)
+        proxy = f"{SSHD} -i -f {self.folder}/login/sshd_config"
+        return self.target | {
+            "login": "door",
+            "ssh_options": ssh_config(self.folder, {"door": proxy}),
+        }
+
+
+@contextmanager
+def slurm_cluster(folder, python):
+    slurm, ports = Slurm(folder, python), [free_port() for _ in range(3)]
+    host = socket.gethostname().partition(".")[0]
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=host, ports=ports))
+    for number in range(2):
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+    (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-1]\n")
+    subprocess.run(["/usr/sbin/mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
+    with ExitStack() as stack, (folder / "daemons.log").open("w") as log:
+
+        def start(program, *arguments):
+            command, variables = [f"/usr/sbin/{program}", *arguments], os.environ | slurm.variables
+            process = psutil.Popen(command, env=variables, stdout=log, stderr=log)
+            stack.callback(kill_with_children, process)
+
+        files = (f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed"))
+        start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        wait_for((folder / "munge.socket").exists, 20)
+        start("slurmctld", "-D")
+        for node in ("n1", "n2"):
+            start("slurmd", "-D", "-N", node)
+        wait_for(lambda: slurm.run("sinfo -hN -o %t").split() == ["idle"] * 2, 60, "idle nodes")
+        try:
+            yield slurm
+        finally:
+            slurm.run("scancel --partition=main")
+            wait_for(lambda: not slurm.queue(), 60, "empty queue")
