@@ -63,7 +63,7 @@ def pin_model(output: Output, given: PredictParameters) -> ResolvedModel:
 def list_images(output: Output, model: ResolvedModel, given: PredictParameters) -> Work:
     """List the sources, and find what the output does not have yet."""
     work = plan(output, output.attempt, model, given, load_settings().limits)
-    log.info(f"Listed {work.listed:,} files; {work.waiting:,} need a look.")
+    log.info(f"Listed {work.listed:,} files; {work.waiting:,} of them have no row to reuse.")
     return work
 
 
