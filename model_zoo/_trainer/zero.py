@@ -38,7 +38,8 @@ class Zero(Sharded):
         super().__init__(network, terms)
         (optimizer,), self._tools = self.optimizers, deepspeed.utils
         self._parameters = parameters_of(optimizer)  # DeepSpeed swaps them for flat shares.
-        bucket = min(_MOST_BUCKET, sum(parameter.numel() for parameter in self._parameters))
+        total = sum(parameter.numel() for parameter in self._parameters)
+        bucket = min(_MOST_BUCKET, total + total % 2)  # It must be even.
         self._engine, *_ = deepspeed.initialize(
             model=_Autocast(self._network, terms),
             optimizer=optimizer,
@@ -111,11 +112,19 @@ class Zero(Sharded):
             parameter = self._parameters[n]
             for key, value in values.items():
                 if key != _STEP:
-                    value = value.to(self._terms.ranks.device).contiguous()
-                    self._tools.safe_set_full_optimizer_state(parameter, value, key)
+                    self._overwrite(parameter, key, value.to(self._terms.ranks.device).contiguous())
         for share in shares:
             if _STEP in share:
                 share[_STEP].fill_(float(values[_STEP]))
+
+    def _overwrite(self, parameter: Tensor, key: str, whole: Tensor) -> None:
+        if self._terms.job.zero_stage < 3:
+            self._tools.safe_set_full_optimizer_state(parameter, whole, key)
+            return
+        ranks = self._terms.ranks  # DeepSpeed's own call forgets that the last share is padded.
+        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks.count))
+        share = padded.view(ranks.count, -1)[ranks.rank]
+        self._tools.safe_set_local_optimizer_state(parameter, share, key)
 
     def _step_on_the_spot(self) -> None:
         """An optimizer has no state to overwrite before its first step. This one moves nothing."""
