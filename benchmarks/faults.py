@@ -115,6 +115,12 @@ def main(count, seed):
         versions = len(registry.search_model_versions("name = 'faults'"))
         runs = len(registry.search_runs([registry.get_experiment_by_name("faults").experiment_id]))
 
+    for job, found in zip(jobs, rough, strict=True):
+        for name, points in found["metrics"].items():
+            if points != (expected := calm["metrics"][name]):
+                odd = sorted(set(points) ^ set(expected))[:4]
+                print(f"{job}: {len(points)} of {len(expected)} points of {name}; unlike: {odd}")
+
     def same(key):
         return all(found[key] == calm[key] for found in rough)
 

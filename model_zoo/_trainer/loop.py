@@ -59,7 +59,8 @@ class Trainer:
             self._material.learning, job, self._order, ranks, stored.get("learner")
         )
         self._log_every = job.log_every or max(1, min(50, self._order.steps // 100))
-        self._unread = torch.zeros(2, device=ranks.device)
+        # In double precision, so that a logged loss does not depend on when this is read.
+        self._unread = torch.zeros(2, dtype=torch.float64, device=ranks.device)
         self._saved = self._read = time.monotonic()
         self._resumed_from = self._progress.step
         self._read_step = self._pulsed_step = self._next_pulse = self._progress.step
