@@ -79,7 +79,7 @@ def night(tmp_path, need, monkeypatch):
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda item: upload(bucket, dict([item])), files.items()))
         model = make_model(tmp_path / "model", network="resnet18", size=224)
-        site = Site(tmp_path, "[jobs]\nshard_wait_seconds = 45", AWS_ENDPOINT_URL=address)
+        site = Site(tmp_path, AWS_ENDPOINT_URL=address)
         output = Output("s3://photos/rows.csv")
 
         def check_rows():
@@ -111,6 +111,7 @@ def test_a_kill_and_a_rerun_and_a_wrong_key(night):
 def test_two_workers_on_postgresql_share_shards_while_one_dies(night, need):
     site, model, output, check_rows = night
     need(shutil.which("initdb"), "PostgreSQL")
+    site.configure("[jobs]\nshard_wait_seconds = 60")
     with team_server(site), worker(site, "one"):
         where = {"images": "s3://photos/in", "model": str(model), "output": output.location}
         run = site.submit("predict/folder", shards=2, **where)
