@@ -99,9 +99,10 @@ def hosts(need, tmp_path, node_python):
 
 
 @pytest.fixture
-def slurm(need, node_python):
+def slurm(need, node_python, tmp_path, monkeypatch):
     from tests.support.slurm import slurm_cluster
 
     need(os.geteuid() == 0 and shutil.which("/usr/sbin/slurmctld"), "root and Slurm")
+    monkeypatch.setenv("HOME", str(tmp_path))  # Its login shells must not run the user's profile.
     with tempfile.TemporaryDirectory() as folder, slurm_cluster(Path(folder), node_python) as found:
         yield found

@@ -26,12 +26,13 @@ def make_key(path):
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
 
 
-def configure_sshd(folder, user_key, more=""):
+def configure_sshd(folder, user_key, variables=""):
+    """Logins get a home of their own, so that they neither run nor disturb the user's profile."""
     (folder / "disk").mkdir(parents=True)
     make_key(folder / "host_key")
     (folder / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1\nHostKey {folder}/host_key\nAuthorizedKeysFile {user_key}.pub\n"
-        f"StrictModes no\nUsePAM no\nPidFile none\n{more}"
+        f"StrictModes no\nUsePAM no\nPidFile none\nSetEnv HOME={folder} {variables}\n"
     )
 
 

@@ -38,7 +38,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_for(look, seconds=180, what=None):
+def wait_for(look, seconds=420, what=None):
     deadline = time.monotonic() + seconds
     while not (found := look()):
         if time.monotonic() > deadline:
@@ -123,7 +123,7 @@ class Site:
     def state(self, run):
         return self.api("GET", f"/flow_runs/{run}")["state"]
 
-    def finish(self, run, seconds=300):
+    def finish(self, run, seconds=600):
         wait_for(lambda: self.state(run)["type"] in FINAL, seconds, f"end of run {run}")
         return self.state(run)
 

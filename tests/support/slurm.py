@@ -67,7 +67,7 @@ class Slurm:
     def over_ssh(self):
         """The same target, behind an sshd that listens nowhere."""
         make_key(self.folder / "key")
-        variable = f"SetEnv SLURM_CONF={self.variables['SLURM_CONF']}"
+        variable = f"SLURM_CONF={self.variables['SLURM_CONF']}"
         configure_sshd(self.folder / "login", self.folder / "key", variable)
         Path("/run/sshd").mkdir(exist_ok=True)
         proxy = f"{SSHD} -i -f {self.folder}/login/sshd_config"
