@@ -1,5 +1,6 @@
 """Pools, deployments and automations on a Prefect server. Doing it again keeps users' edits."""
 
+import os
 import shlex
 from contextlib import suppress
 from datetime import timedelta
@@ -25,8 +26,11 @@ from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._launch.clore.api import KEY_VARIABLE
+from pixkiln.tasks._launch.clore.ledger import rentals
 from pixkiln.tasks._settings import load_settings
 from pixkiln.tasks._steps import SILENT_RUN_MESSAGE
+from pixkiln.tasks._sweep import switch_on_sweep
 
 POOLS = ("gpu", "cpu")
 _AUTOMATION = "pixkiln: mark silent runs as crashed"
@@ -59,6 +63,8 @@ def register_all(python: str | None) -> list[str]:
             # Only then, for an update makes it forget the runs that it is watching.
             automation.enabled = existing[0].enabled
             client.update_automation(existing[0].id, automation)
+    if os.environ.get(KEY_VARIABLE) or any(not rental.ended for rental in rentals()):
+        switch_on_sweep()
     return names
 
 

@@ -59,3 +59,16 @@ deployments:
     work_pool:
       name: cpu
       job_variables: *job_variables
+
+  - name: rentals
+    entrypoint: pixkiln.flows._sweep.sweep
+    description: End Clore rentals whose run has died. The first rental switches the schedule on.
+    tags: [pixkiln]
+    parameters: {}
+    schedules:
+      - slug: sweep
+        cron: "*/5 * * * *"
+        active: false
+    work_pool:
+      name: gpu
+      job_variables: *job_variables

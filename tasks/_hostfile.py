@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._documents import validated
-from pixkiln.tasks._targets import Host
+from pixkiln.tasks._targets.hosts import Host
 from pixkiln.tasks._text import read_text
 
 

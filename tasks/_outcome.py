@@ -9,6 +9,7 @@ from pixkiln.model_zoo._atomic import atomic_folder, write_json
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._launch.usage import usage_of
 from pixkiln.tasks._models.scoring import Scores
 from pixkiln.tasks._reports.pages import publish_verdict
 from pixkiln.tasks._request import Request
@@ -36,6 +37,10 @@ class TrainResult:
     macro_f1: float | None = None
     comparison: Comparison | None = None
     train_seconds: float | None = None
+    gpu_hours: float | None = None
+    gpu_utilisation: float | None = None
+    data_wait_share: float | None = None
+    cost_usd: float | None = None
     resumed_from_step: int = 0
     weights_sha256: str | None = None
     job_id: str | None = None
@@ -55,6 +60,7 @@ def report_training(
     verdict: Verdict,
 ) -> TrainResult:
     """Publish the verdict on the run's page, and fill the output folder if there is one."""
+    usage = usage_of(job)
     result = TrainResult(
         name=version.name,
         version=version.number,
@@ -66,6 +72,10 @@ def report_training(
         macro_f1=scores.macro_f1,
         comparison=verdict.comparison,
         train_seconds=trained.train_seconds,
+        gpu_hours=usage.gpu_hours,
+        gpu_utilisation=usage.gpu_utilisation,
+        data_wait_share=usage.data_wait_share,
+        cost_usd=usage.cost_usd,
         resumed_from_step=trained.resumed_from_step,
         weights_sha256=trained.weights_sha256,
         job_id=job.id,

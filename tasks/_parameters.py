@@ -66,6 +66,16 @@ Model = Annotated[
 TutorialWeights = Annotated[
     str | None, Field(description="In place of a model: the tutorial's bare cifar10.pth.")
 ]
+MaxPrice = Annotated[
+    Annotated[float, Field(gt=0)] | None,
+    Field(description="On Clore: the most US dollars an hour for the server, fees included."),
+]
+GpuType = Annotated[
+    str | None, Field(description="On Clore: words of the GPU's name, such as RTX 4090.")
+]
+Spot = Annotated[
+    bool | None, Field(description="On Clore: bid on the spot market, where others can outbid you.")
+]
 
 
 class InspectParameters(Parameters):
@@ -139,11 +149,16 @@ class TrainParameters(Parameters):
     min_new_images: Annotated[int, Field(ge=0)] = 0
     """With skip_unchanged, also skip until this many images are new or relabelled."""
     target: str = "local"
-    """Where to train: local, or a target from pixkiln.toml."""
+    """Where to train: local, clore, or a target from pixkiln.toml."""
+    budget: Annotated[float, Field(gt=0)] | None = None
+    """On Clore: the most US dollars that the job may spend, over all its retries."""
+    max_price: MaxPrice = None
+    gpu_type: GpuType = None
+    spot: Spot = None
     processes: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Ranks per node. By default one per GPU, or one on a CPU."""
     nodes: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """By default all of an SSH target's hosts, or a Slurm target's own number."""
+    """By default all of an SSH target's hosts, or another target's own number."""
     strategy: Strategy = "ddp"
     """fsdp and deepspeed share the network's memory out over the ranks."""
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 2
@@ -161,7 +176,9 @@ class TrainParameters(Parameters):
     log_every: Annotated[int, Field(ge=1)] | None = None
     """Steps between logged points. By default a hundredth of the run, and at most 50."""
     output: str | None = None
-    """A folder that also gets the model folder, the result and the manifest."""
+    """A folder that also gets the model folder, the report, the result and the manifest."""
+    wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    """Mirror settings and metrics to this Weights & Biases project."""
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
@@ -219,6 +236,18 @@ class ExportParameters(_UsesModel):
     format: Literal["onnx", "pt2", "folder"] | None = None
     """pt2 is torch.export's file. By default the output's suffix decides."""
     weights: TutorialWeights = None
+
+
+class OffersParameters(Parameters):
+    """The parameters of `pixkiln offers`."""
+
+    target: str = "clore"
+    """A Clore target, whose settings narrow the list."""
+    gpu_type: GpuType = None
+    max_price: MaxPrice = None
+    spot: Spot = None
+    gpus: Annotated[int, Field(ge=1)] | None = None
+    """The fewest GPUs."""
 
 
 Selection = InspectParameters | TrainParameters | EvaluateParameters

@@ -15,7 +15,10 @@ from pixkiln.tasks._documents import describe, read_document, validated
 from pixkiln.tasks._home import home
 from pixkiln.tasks._hostfile import read_hostfile
 from pixkiln.tasks._parameters import TrainParameters
-from pixkiln.tasks._targets import KINDS, Cluster, LocalTarget, SshTarget, Table, Target
+from pixkiln.tasks._targets import KINDS, Target
+from pixkiln.tasks._targets.base import LocalTarget, Table
+from pixkiln.tasks._targets.clore import CloreTarget
+from pixkiln.tasks._targets.hosts import Cluster, SshTarget
 
 FORMAT_VERSION = 1
 CLUSTER_TARGET_FILE, CLUSTER_KEYS_FILE = "target.json", "known_hosts"
@@ -82,6 +85,9 @@ class Settings(Table):
                 return self._cluster_target(name)
             if name == "local":
                 return LocalTarget()
+            # Not beside a site's own Clore target, whose caps it would get round.
+            if name == "clore" and all(t.get("kind") != name for t in self.targets.values()):
+                return CloreTarget()
             hint = suggest(name, ["local", *self.targets, *self.clusters])
             raise InputError(f'{settings_path()} has no target "{name}".{hint}')
         where, kind = f"{settings_path()}: in targets.{name}, ", self.targets[name].get("kind", "")

@@ -1,8 +1,8 @@
 """The steps that choose a recipe and see its job through."""
 
-import json
 import tempfile
 import textwrap
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,19 +12,24 @@ from pathlib import Path
 from prefect.runtime import flow_run
 
 from pixkiln.model_zoo._errors import CancelledError, PixkilnError
-from pixkiln.model_zoo._job import MODEL_FOLDER, RESULT_FILE, JobSpec
+from pixkiln.model_zoo._job import MODEL_FOLDER, JobSpec
 from pixkiln.tasks._code import code_version
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch import jobs
 from pixkiln.tasks._launch.cargo import cargo
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Shape, launcher_for
+from pixkiln.tasks._launch.returns import check_returned_model, read_result
 from pixkiln.tasks._launch.staging import job_settings, stage
 from pixkiln.tasks._launch.supervisor import Supervisor
+from pixkiln.tasks._launch.usage import usage_of
 from pixkiln.tasks._models.plan import Plan, make_plan
 from pixkiln.tasks._reports.pages import publish_page
 from pixkiln.tasks._request import Request
 from pixkiln.tasks._steps import log, step
+from pixkiln.tasks._sweep import switch_on_sweep
+from pixkiln.tasks._tracking.address import without_login
+from pixkiln.tasks._tracking.mirror import mirroring
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +47,7 @@ class Trained:
 @step
 def plan_training(request: Request, data: Dataset) -> Plan:
     """Fit the recipe to the data and the target, and fetch the weights to start from."""
-    gpu = launcher_for(request.settings.target(request.given.target)).gpus > 0
+    gpu = launcher_for(request.target).gpus > 0
     plan = make_plan(request.given, data, request.start, request.settings, gpu=gpu)
     recipe = plan.recipe
     notes = {
@@ -72,10 +77,11 @@ def _shape(request: Request, spec: JobSpec) -> Shape:
 def describe_job(request: Request, plan: Plan, data: Dataset) -> str:
     """The dry run: the files that a new job would send, and the commands that it would start."""
     given, settings = request.given, job_settings(request.name, plan, data)
-    launcher = launcher_for(request.settings.target(given.target))
+    launcher = launcher_for(request.target)
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(given.job_id or "JOB", jobs.Record(settings=settings, attempts=1), Path(scratch))
-        spec = stage(job, plan, data, given, gpu=launcher.gpus > 0, flow_run_url="")
+        rented = request.target.kind == "clore"
+        spec = stage(job, plan, data, given, flow_run_url="", rented=rented)
         spec.write(job.folder)
         items, job_text = cargo(job.folder)
         shown = launcher.plan(job, _shape(request, spec))["shown"]
@@ -110,7 +116,8 @@ def claim_job(request: Request, plan: Plan, data: Dataset) -> Iterator[Job]:
             return
         try:
             job.record.state = "running"
-            yield job
+            with mirroring(job, given.wandb_project, flow_run.name or job.id):
+                yield job
             job.record.state = "done"
         except BaseException as error:
             failed = isinstance(error, Exception) and not isinstance(error, CancelledError)
@@ -122,11 +129,15 @@ def claim_job(request: Request, plan: Plan, data: Dataset) -> Iterator[Job]:
 
 def _close(job: Job) -> None:
     """If MLflow is down now, or this process is killed, the next run on this worker does it."""
-    from pixkiln.tasks._tracking.runs import close_run
+    from pixkiln.tasks._tracking.runs import close_run, log_points
 
     record = job.record
     if record.mlflow_open and record.mlflow_run_id:
         with suppress(PixkilnError):
+            used, now = usage_of(job).figures(), time.time()
+            log_points(
+                record.mlflow_run_id, [(k, v, record.attempts, now) for k, v in used.items()]
+            )
             status = {"done": "FINISHED", "failed": "FAILED"}.get(record.state, "KILLED")
             close_run(record.mlflow_run_id, status)
             record.mlflow_open = False
@@ -137,49 +148,62 @@ def _close(job: Job) -> None:
 @step
 def train_model(job: Job, request: Request, plan: Plan, data: Dataset) -> Trained:
     """Run the job under torchrun, from its newest checkpoint, and stream its progress."""
+    if job.record.state != "done":
+        try:
+            _see_through(job, request, plan, data)
+        finally:
+            if job.record.attempts:
+                used = usage_of(job).shown().items()
+                log.info("; ".join(f"{name}: {figure}" for name, figure in used) + ".")
+    result, metric = read_result(job.folder), plan.recipe.metric
+    if result.validation and metric in result.validation:
+        score = result.validation[metric]
+        log.info(f"Kept epoch {result.kept_epoch:.3g}, with validation {metric} {score:.2%}.")
+    return Trained(
+        folder=job.folder / MODEL_FOLDER,
+        mlflow_run_id=str(job.record.mlflow_run_id),
+        steps=result.steps,
+        train_seconds=result.train_seconds,
+        resumed_from_step=result.resumed_from_step,
+        weights_sha256=result.weights_sha256,
+    )
+
+
+def _see_through(job: Job, request: Request, plan: Plan, data: Dataset) -> None:
     from pixkiln.tasks._reports.live import LiveReport
     from pixkiln.tasks._tracking.runs import open_run
 
-    given, settings, record = request.given, request.settings, job.record
-    if record.state != "done":
-        target = settings.target(given.target)
-        if record.target != target.model_dump():
-            jobs.leave_target(job)
-        link = flow_run.ui_url or ""
-        launcher = launcher_for(target)
-        spec = stage(job, plan, data, given, gpu=launcher.gpus > 0, flow_run_url=link)
-        record.target, record.mlflow_open = target.model_dump(), True
-        record.mlflow_run_id = open_run(
-            model=request.name,
-            job_key=record.key,
-            title=job.id,
-            parameters={**record.settings, "dataset": data.title},
-            tags={"pixkiln.flow_run_url": link, "pixkiln.code_version": code_version()},
-            artifact_root=settings.artifact_root,
-            patience=settings.jobs.outage_seconds,
-        )
-        job.save()
-        with LiveReport(job.id, record.mlflow_run_id, settings.jobs.outage_seconds) as report:
-            Supervisor(
-                job=job,
-                launcher=launcher,
-                spec=spec,
-                shape=_shape(request, spec),
-                policy=settings.jobs,
-                on_event=report.take,
-                is_cancelled=report.is_cancelled,
-            ).run()
-    result = json.loads((job.folder / RESULT_FILE).read_bytes())
-    if result["validation"]:
-        log.info(
-            f"Kept epoch {result['kept_epoch']:.3g}, with validation {plan.recipe.metric} "
-            f"{result['validation'][plan.recipe.metric]:.2%}."
-        )
-    return Trained(
-        folder=job.folder / MODEL_FOLDER,
-        mlflow_run_id=str(record.mlflow_run_id),
-        steps=result["steps"],
-        train_seconds=result["train_seconds"],
-        resumed_from_step=result["resumed_from_step"],
-        weights_sha256=result["weights_sha256"],
+    settings, target, record = request.settings, request.target, job.record
+    if record.target != target.model_dump():
+        jobs.leave_target(job)
+    link, rented = without_login(flow_run.ui_url or ""), target.kind == "clore"
+    spec = stage(job, plan, data, request.given, flow_run_url=link, rented=rented)
+    record.target, record.mlflow_open = target.model_dump(), True
+    record.mlflow_run_id = open_run(
+        model=request.name,
+        job_key=record.key,
+        title=flow_run.name or job.id,
+        parameters={**record.settings, "dataset": data.title},
+        tags={
+            "pixkiln.flow_run_url": link,
+            "pixkiln.code_version": code_version(),
+            "pixkiln.job_id": job.id,
+        },
+        artifact_root=settings.artifact_root,
+        patience=settings.jobs.outage_seconds,
     )
+    job.save()
+    if rented:
+        switch_on_sweep()
+    with LiveReport(job.id, record.mlflow_run_id, settings.jobs.outage_seconds) as report:
+        Supervisor(
+            job=job,
+            launcher=launcher_for(target),
+            spec=spec,
+            shape=_shape(request, spec),
+            policy=settings.jobs,
+            on_event=report.take,
+            is_cancelled=report.is_cancelled,
+        ).run()
+        if target.kind != "local":
+            check_returned_model(job.folder, spec)

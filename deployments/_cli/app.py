@@ -15,6 +15,7 @@ from pixkiln.deployments._cli import (
     inspecting,
     jobs,
     models,
+    offers,
     runs,
     stack,
 )
@@ -32,7 +33,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     *(stack.up, stack.down, stack.deploy),
     *(runs.train, runs.evaluate, runs.predict, inspecting.inspect),
     *(models.promote, models.rollback, exporting.export, jobs.jobs),
-    *(doctor.doctor, cluster.cluster),
+    *(doctor.doctor, cluster.cluster, offers.offers),
 )
 for _position, _command in enumerate(COMMANDS):
     app.command(_command, sort_key=_position)

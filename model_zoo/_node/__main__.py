@@ -103,6 +103,7 @@ def main() -> int:
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     leash = Leash(options)
+    emit("began", node=options.node)
     try:
         meeting = meet(options, leash)
     except AbsentError as error:

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from pixkiln.model_zoo._events import Event, parse
+from pixkiln.model_zoo._events import Event, parse, printable
 
 # What the other ranks report when one of them is gone.
 _LOST_PEER = re.compile(
@@ -16,6 +16,8 @@ _LOST_PEER = re.compile(
 # NCCL raises nothing then: its watchdog aborts the rank.
 _NCCL_GAVE_UP = re.compile(r"Watchdog caught collective|ncclRemoteError|remote process exited")
 _SIGNALLED = re.compile(r"rank\s+: (\d+) \(local_rank: \d+\)\s+exitcode\s+: -(\d+)")
+_BEFORE_TORCHRUN = ("began", "fetched")
+_SIGNALS = {int(known): known.name for known in signal.Signals}
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
 
 
@@ -26,11 +28,11 @@ class Ending:
 
 
 def _who(failure: Event) -> str:
-    return f"Node {failure['node']}" if "node" in failure else f"Rank {failure['rank']}"
+    return f"Node {failure['node']}" if "node" in failure else f"Rank {failure.get('rank')}"
 
 
 def diagnose(log: str, exit_code: int | None) -> Ending:
-    events = [event for event in map(parse, log.splitlines()) if event]
+    events = [e for e in map(parse, log.splitlines()) if e and e["kind"] not in _BEFORE_TORCHRUN]
     failures = [event for event in events if event["kind"] == "failure"]
     if first := next(
         (f for f in failures if "node" in f or not _LOST_PEER.search(f["message"])), None
@@ -43,16 +45,18 @@ def diagnose(log: str, exit_code: int | None) -> Ending:
         signalled = [found for found in signalled if int(found[1]) != signal.SIGABRT]
     if signalled:
         rank, number = signalled[0][0], int(signalled[0][1])
-        message = f"Rank {rank} was ended by {signal.Signals(number).name}."
+        message = f"Rank {rank} was ended by {_SIGNALS.get(number, number)}."
         if number == signal.SIGKILL:
             message += " If nobody sent that, the machine ran out of memory: raise accumulation."
         return Ending("preempted" if number in _FROM_OUTSIDE else "error", message)
     if stopped := [event for event in events if event["kind"] == "stopped"]:
         return Ending("preempted", f"The job was told to stop at step {stopped[-1]['step']}.")
     if exit_code is not None and exit_code < 0:
-        return Ending("preempted", f"torchrun was ended by {signal.Signals(-exit_code).name}.")
+        return Ending("preempted", f"torchrun was ended by {_SIGNALS.get(-exit_code, -exit_code)}.")
     if failures:
         return Ending("preempted", f"{_who(failures[0])}: {failures[0]['message']}")
     if exit_code is None or events or "SignalException" in log:
         return Ending("preempted", "The job was interrupted.")
-    return Ending("error", f"torchrun ended with status {exit_code}:\n{log[-3000:].strip()}")
+    return Ending(
+        "error", f"torchrun ended with status {exit_code}:\n{printable(log[-3000:]).strip()}"
+    )

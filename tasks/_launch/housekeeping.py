@@ -12,6 +12,8 @@ from pathlib import Path
 from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, START_FOLDER
 from pixkiln.tasks._home import cache
 from pixkiln.tasks._launch.jobs import Job, all_jobs, may_live_on, try_lock
+from pixkiln.tasks._launch.returns import newest_checkpoint
+from pixkiln.tasks._launch.staging import PIXELS_FILE
 
 _DAY = 86400
 
@@ -20,6 +22,7 @@ _DAY = 86400
 class JobSummary:
     id: str
     name: str
+    target: str
     state: str
     checkpoint_step: int | None
     bytes: int
@@ -35,19 +38,20 @@ def disk_use(path: Path) -> int:
 
 
 def list_jobs() -> list[JobSummary]:
-    return [_summary(job) for job in all_jobs()]
+    return [summary(job) for job in all_jobs()]
 
 
-def _summary(job: Job) -> JobSummary:
-    state: str = "running"
+def summary(job: Job) -> JobSummary:
+    state: str = "waiting" if job.record.waiting else "running"
     if held := try_lock(job.id):
         held.close()
         left = "detached" if may_live_on(job) else "interrupted"
         state = left if job.record.state == "running" else job.record.state
-    newest = max((job.folder / CHECKPOINT_FOLDER).glob("step-*.pt"), default=None)
+    newest = newest_checkpoint(job.folder)
     return JobSummary(
         id=job.id,
         name=job.record.settings["name"],
+        target=job.record.target["kind"],
         state=state,
         checkpoint_step=int(newest.stem.removeprefix("step-")) if newest else None,
         bytes=disk_use(job.folder),
@@ -68,10 +72,9 @@ def prune(unused_days: float) -> int:
                 needed |= {Path(pack).parent for pack in packs}
         elif held := try_lock(job.id):
             with held:
-                freed += _remove(job.folder / CHECKPOINT_FOLDER) + _remove(
-                    job.folder / START_FOLDER
-                )
-    kinds = ("downloads", "archives", "datasets", "models", "pixels/*")
+                bulk = (CHECKPOINT_FOLDER, START_FOLDER, PIXELS_FILE)
+                freed += sum(_remove(job.folder / name) for name in bulk)
+    kinds = ("downloads", "archives", "datasets", "models", "answers", "pixels/*")
     for entry in [entry for kind in kinds for entry in cache().glob(f"{kind}/[!.]*")]:
         if entry.is_dir() and entry not in needed:
             freed += _remove_if_unused(entry, time.time() - unused_days * _DAY)
@@ -94,7 +97,9 @@ def _remove_if_unused(entry: Path, since: float) -> int:
         os.close(descriptor)
 
 
-def _remove(folder: Path) -> int:
-    size = disk_use(folder)
-    shutil.rmtree(folder, ignore_errors=True)
+def _remove(path: Path) -> int:
+    size = disk_use(path)
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
     return size

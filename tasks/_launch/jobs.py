@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._card import check_version
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._home import home, lock
 from pixkiln.tasks._targets import KINDS
+
+if TYPE_CHECKING:
+    from pixkiln.tasks._launch.launcher import Launcher
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -38,6 +41,10 @@ class Record:
     mlflow_open: bool = False
     attempts: int = 0
     handle: dict[str, Any] | None = None
+    waiting: str = ""
+    """Why the newest attempt was last seen waiting."""
+    held: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By attempt: its kind of target, its nodes, and each one's GPUs and price."""
     batch_splits: int = 1
 
 
@@ -156,20 +163,27 @@ def _open(
     return job
 
 
-def leave_target(job: Job) -> None:
-    """Stop what may be left of the job on its target, and bring its checkpoint here."""
+def launcher_of(job: Job) -> "Launcher":
+    """For the target as it was when the job last ran, and with little patience."""
     from pixkiln.tasks._launch.launcher import launcher_for
 
-    if handle := job.record.handle:
-        table = job.record.target
-        table = table | {"start_seconds": 5} if "start_seconds" in table else table
-        try:
-            launcher = launcher_for(KINDS[table["kind"]].model_validate(table))
+    table = job.record.target
+    table = table | {"start_seconds": 5} if "start_seconds" in table else table
+    return launcher_for(KINDS[table["kind"]].model_validate(table))
+
+
+def leave_target(job: Job) -> None:
+    """Stop what may be left of the job on its target, and bring its checkpoint here."""
+    launcher = launcher_of(job)
+    try:
+        if handle := job.record.handle:
             launcher.stop(handle)
             launcher.collect(handle)
-        except PixkilnError as error:
-            log.warning(f"Job {job.id} could not be fetched from its earlier target: {error}")
-        job.record.handle = None
+    except PixkilnError as error:
+        log.warning(f"Job {job.id} could not be fetched from its earlier target: {error}")
+    finally:
+        launcher.release(job)
+    job.record.handle = None
 
 
 def may_live_on(job: Job) -> bool:
@@ -178,5 +192,5 @@ def may_live_on(job: Job) -> bool:
     if record.state != "running" or not record.handle:
         return False
     if not job.log().exists():
-        return bool(record.target["kind"] == "slurm")
+        return bool(record.target["kind"] in ("slurm", "kubernetes"))
     return bool(time.time() - job.log().stat().st_mtime < record.target.get("reattach_seconds", 0))

@@ -1,16 +1,21 @@
 """What each back end does. The supervising loop knows nothing else about them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._launch.diagnosis import Ending
-from pixkiln.tasks._targets import SlurmTarget, SshTarget, Target
+from pixkiln.tasks._targets import Target
 
 if TYPE_CHECKING:
     from pixkiln.tasks._launch.jobs import Job
 
 Handle = dict[str, Any]
-"""Plain JSON that finds one attempt again, from any process. `shown` is its text for a dry run."""
+"""Plain JSON that finds one attempt again, from any process.
+
+`shown` is its text for a dry run. `nodes` and `gpus`, for each node, are what it holds.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +25,12 @@ class Shape:
     nodes: int | None = None
     processes: int | None = None
     packages: tuple[str, ...] = ()
+
+    def ranks_per_node(self, target: Target, gpus: int) -> int:
+        processes = self.processes or target.processes or gpus or 1
+        if 0 < gpus < processes:
+            raise InputError(f"processes is {processes}, but a node has {gpus} GPU(s).")
+        return processes
 
 
 @dataclass(frozen=True)
@@ -56,12 +67,20 @@ class Launcher(Protocol):
     def stop(self, handle: Handle) -> None:
         """Let the ranks checkpoint, then end them, within 20 s. Safe to repeat."""
 
+    def release(self, job: "Job") -> None:
+        """Give back what the job keeps from one attempt to the next. Safe to repeat."""
+
 
 def launcher_for(target: Target) -> Launcher:
     from pixkiln.tasks._launch import local, slurm, ssh
+    from pixkiln.tasks._launch.clore.launcher import CloreLauncher
+    from pixkiln.tasks._launch.kubernetes.launcher import KubernetesLauncher
 
-    if isinstance(target, SshTarget):
-        return ssh.SshLauncher(target)
-    if isinstance(target, SlurmTarget):
-        return slurm.SlurmLauncher(target)
-    return local.LocalLauncher(target)
+    by_kind: dict[str, Callable[[Any], Launcher]] = {
+        "local": local.LocalLauncher,
+        "ssh": ssh.SshLauncher,
+        "slurm": slurm.SlurmLauncher,
+        "kubernetes": KubernetesLauncher,
+        "clore": CloreLauncher,
+    }
+    return by_kind[target.kind](target)

@@ -21,7 +21,7 @@ from pixkiln.tasks._launch import gpus
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Shape, Status
-from pixkiln.tasks._targets import LocalTarget
+from pixkiln.tasks._targets.base import LocalTarget
 
 
 class LocalLauncher:
@@ -47,14 +47,14 @@ class LocalLauncher:
     def plan(self, job: Job, shape: Shape) -> Handle:
         if missing := [name for name in shape.packages if not find_spec(name)]:
             raise InputError(f"This job needs {missing[0]}. Run: pip install {missing[0]}")
-        processes = shape.processes or self._target.processes or self.gpus or 1
+        processes = shape.ranks_per_node(self._target, self.gpus)
         command = torchrun(sys.executable, str(job.folder), processes)
-        if 0 < self.gpus < processes:
-            raise InputError(f"processes is {processes}, but this machine has {self.gpus} GPU(s).")
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // processes))
         return {
             "job": str(job.folder),
             "log": str(job.log()),
+            "nodes": 1,
+            "gpus": min(processes, self.gpus),
             "processes": processes,
             "command": command,
             "shown": f"On this machine, with {threads} thread(s) a rank:\n{shlex.join(command)}",
@@ -62,7 +62,7 @@ class LocalLauncher:
         }
 
     def start(self, handle: Handle) -> None:
-        reserved = gpus.reserve(self._gpus, handle["processes"] if self.gpus else 0)
+        reserved = gpus.reserve(self._gpus, handle["gpus"])
         self._waiting = reserved is None
         if reserved is None:
             return
@@ -80,6 +80,7 @@ class LocalLauncher:
             # torchrun and the ranks inherit this lock with their output. It is free again when
             # the last of them is gone, however it went.
             fcntl.flock(log, fcntl.LOCK_EX)
+            _events.emit("began", log.fileno(), node=0)
             self._torchrun = subprocess.Popen(
                 handle["command"],
                 cwd=handle["job"],
@@ -122,6 +123,9 @@ class LocalLauncher:
                 with suppress(psutil.Error):
                     process.kill()
             time.sleep(0.05)
+
+    def release(self, job: Job) -> None:
+        """An attempt's GPUs are free once it has ended."""
 
     def _cut_lifeline(self) -> None:
         if self._torchrun and self._torchrun.stdin:

@@ -1,6 +1,7 @@
 """A job's folder on another machine: sending it, following its log, and bringing things back."""
 
 import logging
+import re
 import shlex
 import threading
 import time
@@ -10,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
-from pixkiln.model_zoo._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import (
     CHECKPOINT_FOLDER,
@@ -23,19 +22,29 @@ from pixkiln.model_zoo._job import (
 from pixkiln.tasks._launch.cargo import cargo
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Shape
+from pixkiln.tasks._launch.returns import (
+    append_lines,
+    bytes_read,
+    newest_checkpoint,
+    take_checkpoint,
+    take_result,
+)
 from pixkiln.tasks._launch.scripts import path_word
-from pixkiln.tasks._launch.shell import Shell, UnreachableError
-from pixkiln.tasks._targets import RemoteTarget
+from pixkiln.tasks._launch.shell import MOST_OUTPUT_BYTES, Shell, UnreachableError
+from pixkiln.tasks._targets.base import ShellTarget
+from pixkiln.tasks._targets.kubernetes import KubernetesTarget
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_UNUSED_DAYS, _COPY_SECONDS = 14, 60
+_UNUSED_DAYS, _MOST_LOG_BYTES = 14, 2**30
 # A hard link, so that pruning the store takes nothing from a job.
 _LINK = 'link() { rm -f "$2"; ln ../../store/$1 "$2" 2>/dev/null || cp ../../store/$1 "$2"; }'
 _NEWEST = f"ls {CHECKPOINT_FOLDER} 2>/dev/null | grep '^step-[0-9]*.pt$' | tail -n 1"
 
 
-def remote_handle(target: RemoteTarget, job: Job, shape: Shape, script: str) -> Handle:
+def remote_handle(
+    target: ShellTarget | KubernetesTarget, job: Job, shape: Shape, script: str
+) -> Handle:
     return {
         "job": str(job.folder),
         "log": str(job.log()),
@@ -78,7 +87,6 @@ class RemoteJob:
         name = handle["name"] + (f"-{number}" if number else "")  # Hosts may share a home.
         self._folder = f"{self._root}/jobs/{shlex.quote(name)}"
         self._copier: threading.Thread | None = None
-        self._copied = time.monotonic()
 
     def run(self, script: str, send: bytes | Path = b"", into: Path | None = None) -> bytes:
         return self.shell.run(
@@ -108,7 +116,7 @@ class RemoteJob:
             log.info(f"Sending {len(missing)} file(s), {megabytes:,.1f} MB, to {self.shell.name}.")
         for item in missing.values():
             self._put(f"../../store/{item.digest}", item.path)
-        ours = self._newest_here()
+        ours = newest_checkpoint(self._local)
         theirs = next((name.decode() for name in stored if name.startswith(b"step-")), "")
         if self._is_first and ours and ours.name > theirs:
             self._put(f"{CHECKPOINT_FOLDER}/{ours.name}", ours)
@@ -119,20 +127,21 @@ class RemoteJob:
 
     def look(self, question: str) -> Sight:
         """Ask `question`, which prints one line, and then add the host's new lines to the log."""
-        offset = int(self._read.read_text() or 0) if self._read.exists() else 0
+        offset = bytes_read(self._read)
         reply = self.run(
             f'touch -c wanted-{self._attempt}; echo "$({question})"; '
             f'echo "$(cat exit-{self._attempt} 2>/dev/null)"; echo "$({_NEWEST})"; '
-            f"tail -c +{offset + 1} attempt-{self._attempt}.log 2>/dev/null; true"
+            f"tail -c +{offset + 1} attempt-{self._attempt}.log 2>/dev/null "
+            f"| head -c {MOST_OUTPUT_BYTES // 2}"
         )
-        answer, code, checkpoint, text = reply.split(b"\n", 3)
-        if lines := text[: text.rfind(b"\n") + 1]:
-            with self._log.open("ab") as file:
-                file.write(lines)
-            self._read.write_text(str(offset + len(lines)))
+        if not (parts := re.fullmatch(rb"(.*)\n(\d{0,3})\n(.*)\n((?s:.*))", reply)):
+            raise PixkilnError(f"{self.shell.name} gave an answer that makes no sense.")
+        if offset > _MOST_LOG_BYTES:
+            raise PixkilnError(f"The log on {self.shell.name} is over {_MOST_LOG_BYTES:,} bytes.")
+        answer, code, checkpoint, text = parts.groups()
+        append_lines(self._log, self._read, offset, text)
         idle = not (self._copier and self._copier.is_alive())
-        if self._is_first and idle and time.monotonic() - self._copied > _COPY_SECONDS:
-            self._copied = time.monotonic()  # So that the loss of the host costs minutes at most.
+        if self._is_first and idle:  # So that the loss of the host costs one checkpoint at most.
             self._copier = threading.Thread(target=self._copy, args=[checkpoint], daemon=True)
             self._copier.start()
         return Sight(answer.decode(errors="replace"), int(code) if code else None)
@@ -140,17 +149,12 @@ class RemoteJob:
     def unwant(self) -> None:
         self.run(f"rm -f wanted-{self._attempt}")
 
-    def _newest_here(self) -> Path | None:
-        return max((self._local / CHECKPOINT_FOLDER).glob("step-*.pt"), default=None)
-
     def _copy(self, checkpoint: bytes) -> None:
-        name, newest = Path(checkpoint.decode()).name, self._newest_here()
-        if name > (newest.name if newest else ""):
-            with suppress(PixkilnError, OSError):  # The host keeps it.
-                with atomic_file(self._local / CHECKPOINT_FOLDER / name) as draft:
-                    self.run(f"cat {CHECKPOINT_FOLDER}/{shlex.quote(name)}", into=draft)
-                for old in sorted((self._local / CHECKPOINT_FOLDER).glob("step-*.pt"))[:-2]:
-                    old.unlink()
+        name = checkpoint.decode(errors="replace")
+        with suppress(PixkilnError, OSError):  # The host keeps it.
+            take_checkpoint(
+                self._local, name, lambda to: self.run(f"cat {CHECKPOINT_FOLDER}/{name}", into=to)
+            )
 
     def collect(self) -> bool:
         """Returns whether the job's result is here."""
@@ -161,12 +165,10 @@ class RemoteJob:
         if not (result := self.run(f"cat {RESULT_FILE} 2>/dev/null; true")):
             self._copy(self.run(_NEWEST).strip())
             return False
-        if self.run(f"ls {MODEL_FOLDER} 2>/dev/null; true"):  # A checkup makes none.
-            with atomic_folder(self._local / MODEL_FOLDER) as folder:
-                for name in (CARD_FILE, WEIGHTS_FILE, SEEN_FILE):
-                    self.run(f"cat {MODEL_FOLDER}/{name}", into=folder / name)
-        with atomic_file(self._local / RESULT_FILE) as draft:
-            draft.write_bytes(result)
+        has_model = bool(self.run(f"ls {MODEL_FOLDER} 2>/dev/null; true"))
+        take_result(
+            self._local, result, has_model, lambda name, to: self.run(f"cat {name}", into=to)
+        )
         return True
 
     def remove(self) -> None:

@@ -5,7 +5,7 @@ import zlib
 
 from pixkiln.tasks._launch.command import CODE_FILE, torchrun
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._targets import RemoteTarget
+from pixkiln.tasks._targets.base import RemoteTarget, ShellTarget
 
 _INFINIBAND = {"NCCL_IB_DISABLE": "0", "NCCL_IB_HCA": "mlx5", "NCCL_NET_GDR_LEVEL": "5"}
 _PYTHON_CHECK = """
@@ -24,7 +24,7 @@ def path_word(path: str) -> str:
 
 def environment(target: RemoteTarget) -> list[str]:
     variables = (_INFINIBAND if target.infiniband else {}) | target.env
-    lines = ["cd"]
+    lines = ["cd"] if isinstance(target, ShellTarget) else []  # A pod has its working_dir.
     for line in target.setup:
         complaint = shlex.quote(f"This setup line failed: {line}")
         lines += [f"{{ {line}", f"}} || {{ echo {complaint} >&2; exit 1; }}"]
@@ -39,6 +39,11 @@ def in_python(target: RemoteTarget, code: str, *arguments: str) -> str:
 
 def python_check(target: RemoteTarget, packages: list[str]) -> str:
     return in_python(target, _PYTHON_CHECK, *packages)
+
+
+def inline_python_check(packages: list[str]) -> str:
+    """The same, for a script that has begun with `opening`."""
+    return f'"$python" {shlex.join(["-c", _PYTHON_CHECK, *packages])} || exit'
 
 
 def opening(target: RemoteTarget, attempt: int) -> list[str]:

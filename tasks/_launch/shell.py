@@ -1,6 +1,7 @@
 """Shell scripts, run on this machine or through the system's `ssh`."""
 
 import atexit
+import io
 import os
 import re
 import shlex
@@ -10,13 +11,17 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from functools import cache, cached_property
+from contextlib import ExitStack, nullcontext, suppress
+from functools import cache, cached_property, partial
+from itertools import islice
 from pathlib import Path
+from typing import IO, cast
 
 from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._events import printable
 
 _MARK = "pixkiln-output-follows"
+MOST_OUTPUT_BYTES = 2**26
 _SSH_FAILED = 255
 _ANSWER_SECONDS = 180
 _DEFAULTS = (
@@ -102,17 +107,22 @@ class Shell:
             if process.returncode == -signal.SIGKILL:
                 raise UnreachableError(f"{self.name} gave no answer in {_ANSWER_SECONDS} s")
             errors.seek(0)
-            raise self._error(process.returncode, errors.read().decode(errors="replace").strip())
+            said = printable(errors.read(2**20).decode(errors="replace"))
+            raise self._error(process.returncode, said.strip())
 
     def _read(self, process: "subprocess.Popen[bytes]", into: Path | None) -> bytes:
-        # A login script may print a greeting first.
-        if not process.stdout or f"{_MARK}\n".encode() not in process.stdout:
+        """The host may be a stranger's, so it gets to fill neither the memory nor the disk."""
+        stream, output = cast(IO[bytes], process.stdout), io.BytesIO()
+        greeting = islice(iter(partial(stream.readline, 4096), b""), 1000)  # From a login script.
+        if f"{_MARK}\n".encode() not in greeting:
             return b""
-        if not into:
-            return process.stdout.read()
-        with into.open("wb") as file:
-            shutil.copyfileobj(process.stdout, file)
-        return b""
+        most = shutil.disk_usage(into.parent).free // 2 if into else MOST_OUTPUT_BYTES
+        with into.open("wb") if into else nullcontext(output) as file:
+            while piece := stream.read(2**20):
+                file.write(piece)
+                if file.tell() > most:
+                    raise PixkilnError(f"{self.name} sent more than the {most:,} bytes allowed.")
+        return output.getvalue()
 
     def _error(self, status: int, text: str) -> PixkilnError:
         if not self._login or status != _SSH_FAILED:

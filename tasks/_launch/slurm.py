@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, RESULT_FILE
 from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS
 from pixkiln.tasks._launch import scripts
@@ -15,7 +14,7 @@ from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Shape, Status
 from pixkiln.tasks._launch.remote import RemoteJob, patiently, remote_handle
 from pixkiln.tasks._launch.shell import Shell, UnreachableError
-from pixkiln.tasks._targets import SlurmTarget
+from pixkiln.tasks._targets.hosts import SlurmTarget
 
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 1.0
@@ -102,21 +101,15 @@ class SlurmLauncher:
 
     def plan(self, job: Job, shape: Shape) -> Handle:
         target, nodes, attempt = self._target, self.count_nodes(shape.nodes), job.record.attempts
-        processes = shape.processes or target.processes or self.gpus or 1
-        if 0 < self.gpus < processes:
-            raise InputError(f"processes is {processes}, but the target's gpus is {self.gpus}.")
+        processes = shape.ranks_per_node(target, self.gpus)
         handle = remote_handle(target, job, shape, batch_script(target, job, nodes, processes))
         name = f"pixkiln-{handle['name']}-{attempt}"
         command = shlex.join(["sbatch", *sbatch_options(target, name, attempt, nodes)])
         command += f' run-{attempt}.sh "$PWD"'
         where = f"On {self._shell.name}, in {target.folder}/jobs/{handle['name']}"
         shown = f"{where}:\n{command}\n\nrun-{attempt}.sh:\n{handle['script']}"
-        return handle | {
-            "job_name": name,
-            "command": command,
-            "processes": processes,
-            "shown": shown,
-        }
+        held = {"nodes": nodes, "gpus": self.gpus}
+        return handle | held | {"job_name": name, "command": command, "shown": shown}
 
     def _job(self, handle: Handle) -> RemoteJob:
         return self._attempts.setdefault(handle["log"], RemoteJob(self._shell, handle))
@@ -200,3 +193,6 @@ class SlurmLauncher:
             if self._status.state != "ended":
                 job.run(self._slurm(f"scancel --name={handle['job_name']}"))
         self._polled = self._asked = 0.0
+
+    def release(self, job: Job) -> None:
+        """Slurm takes the nodes back when an attempt ends."""

@@ -16,7 +16,7 @@ from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Shape, Status
 from pixkiln.tasks._launch.remote import RemoteJob, Sight, patiently, remote_handle
 from pixkiln.tasks._launch.shell import Shell, UnreachableError
-from pixkiln.tasks._targets import SshTarget
+from pixkiln.tasks._targets.hosts import SshTarget
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -36,11 +36,12 @@ class SshLauncher:
         logins = [host.login for host in self._hosts]
         if twice := [login for login in logins if logins.count(login) > 1]:
             raise InputError(f"The target's hosts name {twice[0]} twice.")
+        self._shells: dict[str, Shell] = {}
         self._attempts: dict[str, list[RemoteJob]] = {}
         self._status, self._polled, self._answered = Status("running"), 0.0, time.monotonic()
 
     def _shell(self, login: str) -> Shell:
-        return Shell(login, self._target.ssh_options)
+        return self._shells.setdefault(login, Shell(login, self._target.ssh_options))
 
     def _ask(self, login: str, script: str) -> bytes:
         return patiently(lambda: self._shell(login).run(script), self._target.start_seconds)
@@ -61,9 +62,7 @@ class SshLauncher:
     def plan(self, job: Job, shape: Shape) -> Handle:
         target, attempt = self._target, job.record.attempts
         hosts = self._hosts[: self.count_nodes(shape.nodes)]
-        processes = shape.processes or target.processes or self.gpus or 1
-        if 0 < self.gpus < processes:
-            raise InputError(f"processes is {processes}, but a host has {self.gpus} GPU(s).")
+        processes = shape.ranks_per_node(target, self.gpus)
         logins = [host.login for host in hosts]
         first = hosts[0].address or self._shell(logins[0]).settings["hostname"]
         more = shlex.join([f"--names={' '.join(logins)}", f"--first={first}"])
@@ -73,7 +72,7 @@ class SshLauncher:
         handle = remote_handle(target, job, shape, script)
         where = f"On {', '.join(logins)}, in {target.folder}/jobs/{handle['name']}"
         shown = f"{where}, run-{attempt}.sh FOLDER NODE:\n{script}"
-        return handle | {"hosts": logins, "processes": processes, "shown": shown}
+        return handle | {"hosts": logins, "nodes": len(hosts), "gpus": self.gpus, "shown": shown}
 
     def _jobs(self, handle: Handle) -> list[RemoteJob]:
         if handle["log"] not in self._attempts:
@@ -139,6 +138,9 @@ class SshLauncher:
         while self._look(handle).state == "running" and time.monotonic() < deadline:
             time.sleep(0.3)
         self._polled = 0.0
+
+    def release(self, job: Job) -> None:
+        """The hosts are the site's own."""
 
 
 def _unwant(job: RemoteJob) -> None:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import SEEN_FILE, pack_seen, read_card, read_seen
 from pixkiln.model_zoo._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
+from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._code import code_version, model_zoo_files
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -19,6 +21,9 @@ from pixkiln.tasks._launch.command import CODE_FILE
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._models.plan import Plan
 from pixkiln.tasks._parameters import TrainParameters
+
+PIXELS_FILE = "pixels"
+Rows = NDArray[np.void]
 
 
 def job_settings(name: str, plan: Plan, data: Dataset) -> dict[str, Any]:
@@ -37,13 +42,16 @@ def job_settings(name: str, plan: Plan, data: Dataset) -> dict[str, Any]:
 
 
 def stage(
-    job: Job, plan: Plan, data: Dataset, given: TrainParameters, *, gpu: bool, flow_run_url: str
+    job: Job, plan: Plan, data: Dataset, given: TrainParameters, *, flow_run_url: str, rented: bool
 ) -> JobSpec:
     """Test images are no part of it: the ranks never learn where they lie."""
     rows = {TRAIN_ROWS: prepared.rows_of(data, "train"), VAL_ROWS: prepared.rows_of(data, "val")}
     seen = prepared.digests_of(data, "train", "val")
     if plan.recipe.keep == "last":
         rows = {TRAIN_ROWS: prepared.rows_of(data, "train", "val"), VAL_ROWS: rows[VAL_ROWS][:0]}
+    packs = prepared.packs_of(data)
+    if rented:  # The cache's packs also hold other images, which are no stranger's business.
+        rows, packs = _repack(job.folder / PIXELS_FILE, packs, rows, data.image_size), [PIXELS_FILE]
     for name, table in rows.items():
         with atomic_file(job.folder / name) as draft, draft.open("wb") as file:
             np.save(file, table)
@@ -67,16 +75,29 @@ def stage(
     return JobSpec(
         recipe=plan.recipe,
         card=replace(plan.card, provenance=provenance),
-        packs=prepared.packs_of(data),
+        packs=packs,
         identity=fingerprint(job.record.settings),
         has_start=plan.start is not None,
-        use_gpu=gpu,
+        use_gpu=plan.gpu,
         log_every=given.log_every,
         checkpoint_seconds=given.checkpoint_seconds,
         checkpoint_epochs=given.checkpoint_epochs,
         strategy=given.strategy,
         zero_stage=given.zero_stage,
     )
+
+
+def _repack(path: Path, packs: list[str], rows: dict[str, Rows], size: int) -> dict[str, Rows]:
+    moved, written = {}, 0
+    with atomic_file(path) as draft, draft.open("wb") as file:
+        for name, table in rows.items():
+            images, step = PackedImages(packs, table, size), max(1, 2**24 // (3 * size**2))
+            for start in range(0, len(table), step):
+                file.write(images.take(np.arange(start, min(start + step, len(table)))).data)
+            moved[name] = table.copy()
+            moved[name]["pack"], moved[name]["row"] = 0, written + np.arange(len(table))
+            written += len(table)
+    return moved
 
 
 def write_code(folder: Path) -> None:

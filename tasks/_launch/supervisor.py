@@ -49,7 +49,13 @@ class Supervisor:
     is_cancelled: Callable[[], bool]
 
     def run(self) -> None:
-        """Return when the job's folder holds the result. No rank outlives this call."""
+        """Return when the job's folder holds the result. No rank or rental outlives this call."""
+        try:
+            self._attempt_until_done()
+        finally:
+            self.launcher.release(self.job)
+
+    def _attempt_until_done(self) -> None:
         record = self.job.record
         for attempt in range(1, record.attempts + (not record.handle)):
             self._replay(EventReader(self.job.log(attempt)))
@@ -62,6 +68,12 @@ class Supervisor:
             record.attempts += 1
             path = self.job.log(record.attempts)
             record.handle = self.launcher.plan(self.job, self.shape)
+            record.held[str(record.attempts)] = {
+                "kind": record.target["kind"],
+                "nodes": record.handle["nodes"],
+                "gpus": record.handle["gpus"],
+                "price_per_hour": record.target.get("price_per_hour"),
+            }
             replace(self.spec, batch_splits=record.batch_splits).write(self.job.folder)
             self.job.save()
             ending = self._watch(record.handle, EventReader(path), start=True)
@@ -91,12 +103,20 @@ class Supervisor:
 
     def _watch(self, handle: Handle, reader: EventReader, *, start: bool) -> Ending | None:
         """Follow one attempt to its end. None means success."""
+        started = not start
         try:
             if start:
-                self._start(handle)
+                self.launcher.start(handle)
+                started = True
+                self.job.save()
             known, exit_code = self._follow(handle, reader)
+        except PixkilnError:
+            if not started:  # A later run would wait for a node that may not exist.
+                self.job.record.handle = None
+            raise
         finally:
-            if self.job.record.handle:
+            # A start that failed may have reached some of the nodes, and its error says more.
+            with suppress(*() if started else (PixkilnError,)):
                 self.launcher.stop(handle)
             for event in reader.read():
                 self.on_event(event)
@@ -110,19 +130,9 @@ class Supervisor:
             path.read_text(errors="replace") if path.exists() else "", exit_code
         )
 
-    def _start(self, handle: Handle) -> None:
-        try:
-            self.launcher.start(handle)
-        except PixkilnError:
-            with suppress(PixkilnError):  # It may have started on some of the nodes.
-                self.launcher.stop(handle)
-            self.job.record.handle = None
-            raise
-        finally:
-            self.job.save()
-
     def _follow(self, handle: Handle, reader: EventReader) -> tuple[Ending | None, int | None]:
-        heard, step, reason, failed = time.monotonic(), None, "", None
+        heard, step, failed = time.monotonic(), None, None
+        self.job.record.waiting = ""
         while True:
             status, now = self.launcher.poll(handle), time.monotonic()
             for event in reader.read():
@@ -134,12 +144,13 @@ class Supervisor:
                 return status.ending, status.exit_code
             if self.is_cancelled():
                 raise CancelledError("The run was cancelled.")
-            if status.state != "waiting":
-                reason = ""
-            else:
-                heard = now
-                if status.detail != reason:
-                    log.info(f"Waiting: {(reason := status.detail)}.")
+            waiting = status.detail if status.state == "waiting" else ""
+            heard = now if waiting else heard
+            if waiting != self.job.record.waiting:
+                self.job.record.waiting = waiting
+                self.job.save()
+                if waiting:
+                    log.info(f"Waiting: {waiting}.")
             allowed = max(self.policy.stall_seconds, _LEAST_START_SECONDS if step is None else 0)
             if now - heard > allowed:
                 where = "before the first step" if step is None else f"after step {step}"

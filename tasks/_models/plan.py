@@ -23,6 +23,7 @@ class Plan:
     card: ModelCard
     start: Path | None
     """The model folder to start from."""
+    gpu: bool
 
 
 def network_name(name: str) -> str:
@@ -80,7 +81,7 @@ def make_plan(
     )
     if start or network not in OWN_NETWORKS:
         _try_out(card, start)
-    return Plan(recipe=recipe, card=card, start=start)
+    return Plan(recipe=recipe, card=card, start=start, gpu=gpu)
 
 
 def _try_out(card: ModelCard, start: Path | None) -> None:

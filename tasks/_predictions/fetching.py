@@ -1,6 +1,7 @@
 """From listed files to batches that a decoder can take."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeGuard
 
 from pixkiln.model_zoo._images import looks_like_image
 from pixkiln.tasks._datasets.filters import has_image_suffix, is_system_file, starts_like_an_image
@@ -46,12 +47,12 @@ def batches(files: Iterable[StoredFile], count: int, limits: Limits) -> Iterator
         yield batch
 
 
-def is_remote(item: Encoded | Fault) -> bool:
+def is_remote(item: Encoded | Fault) -> TypeGuard[StoredFile]:
     return isinstance(item, StoredFile) and is_s3(item.location)
 
 
 def download(item: Encoded | Fault) -> Encoded | Fault:
-    if not isinstance(item, StoredFile) or not is_s3(item.location):
+    if not is_remote(item):
         return item
     try:
         unsure = item.name and not has_image_suffix(item.name)

@@ -24,6 +24,7 @@ from pixkiln.tasks._tracking.runs import Point, log_points
 
 log = logging.getLogger(__name__)
 _SEND_SECONDS, _LINE_SECONDS = 2.0, 10.0
+_SHOWN = {"train_loss", "train_accuracy", "lr", "images_per_second", "device_memory_mb"}
 
 
 class LiveReport:
@@ -78,9 +79,9 @@ class LiveReport:
             return f"Stopped at step {self._step:,}."
         if kind == "warning":
             return str(event["message"])
-        if kind != "metrics":
+        now, is_validation = time.monotonic(), values.keys() >= {"val_loss", "val_accuracy"}
+        if not is_validation and not values.keys() >= _SHOWN:
             return None
-        now, is_validation = time.monotonic(), "val_loss" in values
         if now - self._last_line.get(is_validation, 0) < _LINE_SECONDS and self._step < self._steps:
             return None
         self._last_line[is_validation] = now

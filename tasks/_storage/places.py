@@ -47,13 +47,17 @@ def write(location: str, content: bytes) -> None:
 
 
 def copy(source: str, target: str) -> None:
-    with writing(target) as draft:
-        if is_s3(source):
-            from pixkiln.tasks._storage import s3
-
-            s3.download_object(source, draft)
-        else:
+    if not is_s3(source) and not is_s3(target):
+        with writing(target) as draft:
             shutil.copyfile(source, draft)
+        return
+    from pixkiln.tasks._storage import s3
+
+    if is_s3(source):
+        with writing(target) as draft:
+            s3.download_object(source, draft)
+    else:
+        s3.upload_object(Path(source), target)
 
 
 def names_in(folder: str) -> list[str]:

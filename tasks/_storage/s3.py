@@ -25,24 +25,27 @@ from pixkiln.tasks._storage.files import RefusedError, StoredFile, UnreadableFil
 _GONE = {"NoSuchKey", "404", "PreconditionFailed", "InvalidObjectState"}
 _REFUSED = {"AccessDenied", "SlowDown", "SlowDownRead", "ServiceUnavailable", "InternalError"}
 _CUTS_RETRIED = 3
+_LINK_SECONDS = 7 * 86400  # The most that S3 allows.
 _WINDOW_BYTES = 2**23
 
 
-def _client() -> Any:
-    return _client_for(frozenset(item for item in os.environ.items() if item[0][:4] == "AWS_"))
+def _client(endpoint: str | None = None) -> Any:
+    variables = frozenset(item for item in os.environ.items() if item[0][:4] == "AWS_")
+    return _client_for(variables, endpoint)
 
 
 @cache
-def _client_for(_environment: object) -> Any:
+def _client_for(_environment: object, endpoint: str | None) -> Any:
     config = Config(
         retries={"mode": "standard", "max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", 6))},
         max_pool_connections=64,
         connect_timeout=10,
+        signature_version="s3v4",
         # Many S3-compatible stores refuse the checksum headers that boto3 sends unasked.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    return boto3.Session().client("s3", config=config)
+    return boto3.Session().client("s3", endpoint_url=endpoint, config=config)
 
 
 @contextmanager
@@ -135,6 +138,12 @@ def download_object(uri: str, path: Path) -> None:
 def upload_object(path: Path, uri: str) -> None:
     with _explained(uri, "write") as (bucket, key):
         _client().upload_file(str(path), bucket, key)
+
+
+def presign(uri: str, *, put: bool, endpoint: str | None) -> str:
+    with _explained(uri, "share") as (bucket, key):
+        method, where = "put_object" if put else "get_object", {"Bucket": bucket, "Key": key}
+        return str(_client(endpoint).generate_presigned_url(method, where, _LINK_SECONDS))
 
 
 def delete_object(uri: str) -> None:

@@ -15,7 +15,7 @@ from pixkiln.tasks._launch.launcher import Shape
 from pixkiln.tasks._launch.local import LocalLauncher
 from pixkiln.tasks._launch.supervisor import Supervisor
 from pixkiln.tasks._settings import JobSettings
-from pixkiln.tasks._targets import LocalTarget
+from pixkiln.tasks._targets.base import LocalTarget
 from tests.support.jobs import make_job, result, train_here
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -108,11 +108,12 @@ def test_two_jobs_never_take_one_gpu(tmp_path, monkeypatch):
     launchers[1].poll(handles[1])
     for launcher, handle in zip(launchers, handles, strict=True):
         launcher.stop(handle)
-    given = [(tmp_path / f"attempt-{n}.log").read_text().strip() for n in (1, 2, 3)]
+    given = [(tmp_path / f"attempt-{n}.log").read_text().split()[-1] for n in (1, 2, 3)]
     assert given == ["GPU-a,GPU-b", "GPU-a,GPU-b", "GPU-c"]
 
 
 def test_an_abort_is_an_error_unless_nccl_lost_a_peer():
-    log = '@pixkiln {"kind": "pulse"}\n  rank      : 1 (local_rank: 1)\n  exitcode  : -6 (pid: 9)\n'
+    log = '@pixkiln {"kind": "pulse", "time": 0}\n'
+    log += "  rank      : 1 (local_rank: 1)\n  exitcode  : -6 (pid: 9)\n"
     assert diagnose(log, 1).kind == "error"
     assert diagnose(f"Watchdog caught collective operation timeout\n{log}", 1).kind == "preempted"

@@ -1,51 +1,11 @@
-"""The `[targets.NAME]` and `[clusters.NAME]` tables of `pixkiln.toml`."""
+"""Hosts that are reached by a shell: SSH and Slurm targets, and the clusters that make hosts."""
 
 from ipaddress import IPv4Network
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-Line = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
-Login = Annotated[str, Field(pattern=r"^\w[\w.@:/+-]*$")]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        use_attribute_docstrings=True,
-        coerce_numbers_to_str=True,
-        defer_build=True,
-    )
-
-
-class AnyTarget(Table):
-    processes: int | None = Field(default=None, ge=1)
-    """Ranks per node, unless the run says."""
-    env: dict[Variable, str] = {}
-    """Variables for the ranks. A dry run shows them, so keep secrets out."""
-
-
-class LocalTarget(AnyTarget):
-    kind: Literal["local"] = "local"
-
-
-class RemoteTarget(AnyTarget):
-    setup: list[Line] = []
-    """Shell lines that run first, in the home folder, such as `module load` or `conda activate`."""
-    python: Line = "python3"
-    """The nodes' interpreter."""
-    folder: Line = ".pixkiln"
-    """Where code, data and jobs are put. A relative path starts at the home folder."""
-    infiniband: bool = False
-    """Set NCCL's variables for InfiniBand. `env` wins over them."""
-    start_seconds: float = Field(default=120, gt=0)
-    """How long to wait for a node that is absent."""
-    reattach_seconds: float = Field(default=900, ge=5)
-    """A job that no flow has followed for so long checkpoints and stops."""
-    ssh_options: list[Line] = []
-    """More arguments for `ssh`, such as `["-F", "/etc/pixkiln/ssh_config"]`."""
+from pixkiln.tasks._targets.base import Line, Login, ShellTarget, Table
 
 
 class Host(Table):
@@ -53,7 +13,7 @@ class Host(Table):
     address: Login | None = None
 
 
-class SshTarget(RemoteTarget):
+class SshTarget(ShellTarget):
     kind: Literal["ssh"] = "ssh"
     hosts: list[Host] = []
     """What you would give `ssh`, or `{login = "...", address = "..."}` where the other nodes reach
@@ -79,7 +39,7 @@ class SshTarget(RemoteTarget):
         return self
 
 
-class SlurmTarget(RemoteTarget):
+class SlurmTarget(ShellTarget):
     kind: Literal["slurm"] = "slurm"
     login: Login | None = None
     """The login node, as for `ssh`. Without it, the worker runs `sbatch` itself."""
@@ -109,10 +69,6 @@ class SlurmTarget(RemoteTarget):
     """How long before the time limit the job checkpoints and requeues itself."""
     poll_seconds: float = Field(default=10, gt=0)
     """Seconds between calls of `squeue`."""
-
-
-Target = LocalTarget | SshTarget | SlurmTarget
-KINDS: dict[str, type[Target]] = {"local": LocalTarget, "ssh": SshTarget, "slurm": SlurmTarget}
 
 
 class Cluster(Table):

@@ -1,0 +1,1 @@
+"""Servers that are rented from Clore.ai, one for a job at a time."""
