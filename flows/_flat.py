@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 
 from pixkiln.model_zoo._errors import CancelledError
 from pixkiln.tasks._documents import validated
+from pixkiln.tasks._reports.naming import name_run
 from pixkiln.tasks._settings import load_settings
 from pixkiln.tasks._steps import wait_for_prefect
 from pixkiln.tasks._storage.files import in_deployment
@@ -24,7 +25,10 @@ Given = TypeVar("Given", bound=BaseModel)
 R = TypeVar("R")
 
 
-def flat_flow(parameters: Callable[P, Given]) -> Callable[[Callable[[Given], R]], Flow[P, R]]:
+def flat_flow(
+    parameters: Callable[P, Given], subject: Callable[[Given], str]
+) -> Callable[[Callable[[Given], R]], Flow[P, R]]:
+    """`subject` says what a run is about, for its name."""
     model = cast(type[Given], parameters)
 
     def decorate(body: Callable[[Given], R]) -> Flow[P, R]:
@@ -33,6 +37,7 @@ def flat_flow(parameters: Callable[P, Given]) -> Callable[[Callable[[Given], R]]
             patience = load_settings().jobs.outage_seconds
             token = in_deployment.set(deployment.id is not None)
             try:
+                name_run(f"{body.__name__}-{subject(given)}")
                 result = body(given)
             except CancelledError as error:
                 return Cancelled(message=str(error))
@@ -42,8 +47,9 @@ def flat_flow(parameters: Callable[P, Given]) -> Callable[[Callable[[Given], R]]
             finally:
                 in_deployment.reset(token)
             wait_for_prefect(patience)  # Or the final state would be lost.
-            if getattr(result, "skipped", False):
-                return Completed(name="Skipped", message=vars(result)["reason"], data=result)
+            if reason := getattr(result, "reason", None):
+                name = "Skipped" if vars(result)["skipped"] else "Completed"
+                return Completed(name=name, message=reason, data=result)
             return result
 
         signature = _signature(model)

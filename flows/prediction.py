@@ -7,7 +7,7 @@ from pixkiln.tasks._predictions.rows import PredictResult
 __all__ = ["PredictResult", "predict"]
 
 
-@flat_flow(tasks.PredictParameters)
+@flat_flow(tasks.PredictParameters, lambda given: given.model or "weights")
 def predict(given: tasks.PredictParameters) -> PredictResult:
     """Label the images that the output does not have yet, with one version of a model."""
     if given.shard:

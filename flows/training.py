@@ -1,15 +1,25 @@
 """From labelled images to a registered version, and perhaps a new champion."""
 
+from contextlib import suppress
+
 from prefect.runtime import flow_run
 
 from pixkiln import tasks
 from pixkiln.flows._flat import flat_flow
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._datasets.sources import default_name
 from pixkiln.tasks._outcome import TrainResult
 
 __all__ = ["TrainResult", "train"]
 
 
-@flat_flow(tasks.TrainParameters)
+def _subject(given: tasks.TrainParameters) -> str:
+    with suppress(InputError):  # The first step says what is wrong with it.
+        return given.name or default_name(given.dataset)
+    return ""
+
+
+@flat_flow(tasks.TrainParameters, _subject)
 def train(given: tasks.TrainParameters) -> TrainResult:
     """Train a classifier, score it on held-out images, register it, and promote it if it wins."""
     request = tasks.check_parameters(given)

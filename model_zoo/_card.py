@@ -35,6 +35,8 @@ class ModelCard:
     network: str
     small_stem: bool = False
     """A ResNet that starts with a 3 x 3 convolution and no pooling, for small images."""
+    code: str = ""
+    """The source of a site's own network."""
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     weights_sha256: str = ""
@@ -50,6 +52,7 @@ class ModelCard:
         return cls(
             network=stored["network"],
             small_stem=stored["small_stem"],
+            code=stored.get("code", ""),
             classes=tuple(stored["classes"]),
             preprocessing=Preprocessing(
                 size=steps["size"],

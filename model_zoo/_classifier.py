@@ -11,10 +11,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from ._card import read_card
 from ._folding import fold_batch_norm
 from ._images import ImageInput, read_pixels
 from ._inputs import Normalise, averaged_logits, scoring_batch_size
 from ._networks import build_network
+from ._site_networks import code_digest, trust
 from ._weights import read_model
 
 
@@ -42,8 +44,15 @@ class Classifier:
         self._batch_size = scoring_batch_size(self._card.preprocessing.size, device)
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], *, device: str | None = None) -> "Classifier":
-        """Load a model folder, by default onto a GPU if there is one."""
+    def load(
+        cls, folder: str | os.PathLike[str], *, device: str | None = None, trust_code: bool = False
+    ) -> "Classifier":
+        """Load a model folder, by default onto a GPU if there is one.
+
+        A site's own network is code inside the folder, which runs only with `trust_code`.
+        """
+        if trust_code:
+            trust([code_digest(read_card(Path(folder)).code)])
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         return cls(Path(folder), torch.device(device))
 

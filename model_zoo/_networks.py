@@ -8,6 +8,7 @@ from torch import nn
 from ._card import OWN_NETWORKS, TIMM_PREFIX, ModelCard
 from ._errors import InputError, suggest
 from ._simple_cnn import SimpleCNN
+from ._site_networks import build_site_network
 from ._whitened import WhitenedNet
 
 
@@ -39,6 +40,10 @@ def full_name(name: str) -> str:
 def build_network(card: ModelCard) -> nn.Module:
     """The network that `card` describes, with new weights."""
     classes, size = len(card.classes), card.preprocessing.size
+    if card.code:
+        if not isinstance(network := build_site_network(card), nn.Module):
+            raise InputError(f'build() of the network "{card.network}" must return an nn.Module.')
+        return network
     if card.network == "simple_cnn":
         return SimpleCNN(classes, size)
     if card.network == "sprint_net":
@@ -53,6 +58,8 @@ def build_network(card: ModelCard) -> nn.Module:
 def head_name(network: nn.Module) -> str:
     """The name of the layer that gives one output per class."""
     layers = [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    if not layers:
+        raise InputError("A network must end in an nn.Linear or an nn.Conv2d.")
     return str(layers[-1])
 
 

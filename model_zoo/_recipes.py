@@ -56,6 +56,8 @@ class Recipe:
     views: Views = "plain"
     """Test-time averaging. It is stored with the model."""
     precision: Precision = "auto"
+    compile: Literal["auto", "always", "never"] = "auto"
+    """`auto` uses torch.compile on a GPU, if the rest of the run would take over ten minutes."""
     seed: int = 0
 
 

@@ -7,7 +7,7 @@ from pixkiln.model_zoo._lazy import lazy_exports
 if TYPE_CHECKING:
     from pixkiln.tasks._checking import check_history, check_parameters
     from pixkiln.tasks._data import fetch_dataset, prepare_dataset, prepare_test_images
-    from pixkiln.tasks._evaluation import resolve_model, score_model
+    from pixkiln.tasks._evaluation import report_scores, resolve_model, score_model
     from pixkiln.tasks._outcome import report_training
     from pixkiln.tasks._parameters import EvaluateParameters, PredictParameters, TrainParameters
     from pixkiln.tasks._prediction import (
@@ -39,6 +39,7 @@ __all__ = [
     "prepare_test_images",
     "promote_model",
     "register_model",
+    "report_scores",
     "report_training",
     "resolve_model",
     "score_images",
@@ -52,7 +53,7 @@ __getattr__ = lazy_exports(
     {
         "_checking": ["check_history", "check_parameters"],
         "_data": ["fetch_dataset", "prepare_dataset", "prepare_test_images"],
-        "_evaluation": ["resolve_model", "score_model"],
+        "_evaluation": ["report_scores", "resolve_model", "score_model"],
         "_outcome": ["report_training"],
         "_parameters": ["EvaluateParameters", "PredictParameters", "TrainParameters"],
         "_prediction": [

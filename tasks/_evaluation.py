@@ -7,7 +7,8 @@ from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._models import references, scoring
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._models.scoring import Scores
-from pixkiln.tasks._reports.pages import publish_scores
+from pixkiln.tasks._reports.pages import as_text, publish_page
+from pixkiln.tasks._reports.scores import class_section, headline
 from pixkiln.tasks._settings import load_settings
 from pixkiln.tasks._steps import log, step
 
@@ -36,5 +37,11 @@ def score_model(model: Path, data: Dataset, *, whole: bool = False) -> Scores:
     )
     if scores.left_out:
         log.warning(f"Left out {scores.left_out:,} image(s) that the model was trained on.")
-    publish_scores(scores)
     return scores
+
+
+@step
+def report_scores(model: ResolvedModel, data: Dataset, scores: Scores) -> None:
+    """Publish a model's scores on the run's page."""
+    title = as_text(f"{model.title} on {data.title}")
+    publish_page("scores", f"# {title}", headline(scores), *class_section(scores))

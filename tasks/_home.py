@@ -56,7 +56,7 @@ def cache_entry(kind: str, key: str) -> Path:
 def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
     """The cache entry for `key`. If there is none, `fill` writes it: once, and atomically."""
     entry = cache_entry(kind, key)
-    with lock(kind):
+    with lock(f"{kind}-{key[:2]}"):  # Other entries need not wait for a slow one.
         if not hold(entry):
             with atomic_folder(entry) as draft:
                 fill(draft)

@@ -11,15 +11,17 @@ from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.usage import usage_of
 from pixkiln.tasks._models.scoring import Scores
-from pixkiln.tasks._reports.pages import publish_verdict
+from pixkiln.tasks._reports.pages import as_html, as_text, publish_page
+from pixkiln.tasks._reports.training import title_of, training_page
 from pixkiln.tasks._request import Request
 from pixkiln.tasks._steps import step
+from pixkiln.tasks._storage import places
 from pixkiln.tasks._storage.files import local_path
 from pixkiln.tasks._tracking.gate import Comparison, Verdict
 from pixkiln.tasks._tracking.version import Version
 from pixkiln.tasks._training import Trained
 
-_RESULT_FORMAT_VERSION = 1
+_RESULT_FORMAT_VERSION, _REPORT_FILE = 1, "report.html"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +61,10 @@ def report_training(
     version: Version,
     verdict: Verdict,
 ) -> TrainResult:
-    """Publish the verdict on the run's page, and fill the output folder if there is one."""
-    usage = usage_of(job)
+    """Publish the report in Prefect and MLflow, and fill the output folder if there is one."""
+    from pixkiln.tasks._tracking.runs import log_file
+
+    usage, settings = usage_of(job), request.settings
     result = TrainResult(
         name=version.name,
         version=version.number,
@@ -82,7 +86,10 @@ def report_training(
         mlflow_run_id=trained.mlflow_run_id,
         flow_run_id=flow_run.id,
     )
-    publish_verdict(version, verdict, scores, data)
+    title = title_of(version, verdict)
+    page = training_page(job, trained.folder, data, scores, version, verdict, settings.limits)
+    publish_page("report", *page, description=as_text(title))
+    places.write(report := str(job.folder / _REPORT_FILE), as_html(title, page).encode())
     if request.given.output:
         output = local_path(request.given.output)
         with atomic_folder(output / "model") as draft:
@@ -91,4 +98,6 @@ def report_training(
         manifest.export_csv(output / "manifest.csv", entries)
         stored = {"format_version": _RESULT_FORMAT_VERSION, **asdict(result)}
         write_json(output / "result.json", stored | {"per_class": scores.per_class})
+        places.copy(report, str(output / _REPORT_FILE))
+    log_file(trained.mlflow_run_id, report, settings.jobs.outage_seconds)
     return result

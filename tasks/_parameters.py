@@ -99,9 +99,11 @@ class TrainParameters(Parameters):
     recipe: str = "auto"
     """auto, tutorial, sprint, speedrun, resnet, finetune, or one from pixkiln.toml."""
     model: str | None = None
-    """The network: simple_cnn, sprint_net, speedrun_net, or a torchvision or timm name."""
+    """The network: simple_cnn, sprint_net, speedrun_net, torchvision's, timm's or your own."""
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
     """Passes over the training images; fractions are allowed."""
+    target: str = "local"
+    """Where to train: local, clore, or a target from pixkiln.toml."""
     batch_size: Annotated[int, Field(ge=2)] | None = None
     """Images per step, over all ranks."""
     lr: Annotated[float, Field(gt=0)] | None = None
@@ -148,8 +150,6 @@ class TrainParameters(Parameters):
     """End as Skipped if data and settings are those of the newest version."""
     min_new_images: Annotated[int, Field(ge=0)] = 0
     """With skip_unchanged, also skip until this many images are new or relabelled."""
-    target: str = "local"
-    """Where to train: local, clore, or a target from pixkiln.toml."""
     budget: Annotated[float, Field(gt=0)] | None = None
     """On Clore: the most US dollars that the job may spend, over all its retries."""
     max_price: MaxPrice = None

@@ -20,6 +20,7 @@ from pixkiln.tasks._predictions.scorer import Scorer
 from pixkiln.tasks._predictions.summary import Tally
 from pixkiln.tasks._predictions.todo import left_by_shard, work_through
 from pixkiln.tasks._progress import progress
+from pixkiln.tasks._reports.events import announce
 from pixkiln.tasks._reports.predictions import publish_predictions
 from pixkiln.tasks._settings import load_settings
 from pixkiln.tasks._shards import Shards
@@ -119,5 +120,7 @@ def write_predictions(work: Work) -> PredictResult:
         )
     for line in r.drift:
         log.warning(f"Drift. {line}")
+    if r.drift:
+        announce("drifted", work.model.name or r.model_version, r.model_version, " ".join(r.drift))
     publish_predictions(report, work.model.title)
     return r

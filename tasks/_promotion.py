@@ -11,6 +11,7 @@ from pixkiln.tasks._datasets.findings import some
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._models.scoring import Scores, answer
 from pixkiln.tasks._promotion_lock import promotion_lock
+from pixkiln.tasks._reports.events import announce
 from pixkiln.tasks._request import Request
 from pixkiln.tasks._steps import log, step
 from pixkiln.tasks._tracking import gate
@@ -45,6 +46,9 @@ def promote_model(request: Request, data: Dataset, version: Version, scores: Sco
                 registry.set_alias(version, "challenger", patience)
             registry.set_tag(version, VERDICT_TAG, json.dumps(asdict(verdict)), patience)
         log.info(f"{'Promoted' if verdict.promoted else 'Not promoted'}. {verdict.reason}")
+        announce(
+            "promoted" if verdict.promoted else "rejected", name, version.number, verdict.reason
+        )
         return verdict
 
 

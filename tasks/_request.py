@@ -41,6 +41,7 @@ class Request:
 
 def check_request(given: TrainParameters) -> Request:
     settings = load_settings()
+    settings.trust_networks()
     target = _target(given, settings)
     launcher_for(target).count_nodes(given.nodes)
     if given.recipe != "auto":
@@ -53,7 +54,7 @@ def check_request(given: TrainParameters) -> Request:
         weights_stamp = describe_file(str(references.check_weights_file(given.weights)), "").stamp
     tracking_uri()
     if given.model and not given.skip_unchanged:  # A skipped run must not pay for importing torch.
-        network_name(given.model)
+        network_name(given.model, settings)
 
     from pixkiln.tasks._tracking import connection, registry
 
@@ -64,7 +65,9 @@ def check_request(given: TrainParameters) -> Request:
     elif given.warm_start and (champion := registry.find(name, "champion")):
         start = registry.model_folder(champion)
     chosen = given.model_dump(exclude=_NOT_SETTINGS, exclude_defaults=True)
-    digest = fingerprint(chosen, settings.recipes.get(given.recipe), weights_stamp)
+    recipe = settings.recipes.get(given.recipe)
+    code = settings.network_code(given.model or (recipe or {}).get("network"))
+    digest = fingerprint(chosen, recipe, weights_stamp, code)
     return Request(
         given=given,
         name=name,

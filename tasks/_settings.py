@@ -2,15 +2,18 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from pixkiln.model_zoo._card import check_version
+from pixkiln.model_zoo._atomic import atomic_file
+from pixkiln.model_zoo._card import OWN_NETWORKS, check_version
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.model_zoo._recipes import RECIPES, Recipe
+from pixkiln.model_zoo._site_networks import code_digest, trust
 from pixkiln.tasks._documents import describe, read_document, validated
 from pixkiln.tasks._home import home
 from pixkiln.tasks._hostfile import read_hostfile
@@ -19,6 +22,7 @@ from pixkiln.tasks._targets import KINDS, Target
 from pixkiln.tasks._targets.base import LocalTarget, Table
 from pixkiln.tasks._targets.clore import CloreTarget
 from pixkiln.tasks._targets.hosts import Cluster, SshTarget
+from pixkiln.tasks._text import read_text
 
 FORMAT_VERSION = 1
 CLUSTER_TARGET_FILE, CLUSTER_KEYS_FILE = "target.json", "known_hosts"
@@ -76,6 +80,8 @@ class Settings(Table):
     jobs: JobSettings = JobSettings()
     targets: dict[str, dict[str, Any]] = {}
     clusters: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")], Cluster] = {}
+    networks: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], str] = {}
+    """For each network of your own, the Python file that has its `build(classes, image_size)`."""
     recipes: dict[str, dict[str, Any]] = {}
     """A table for each recipe of your own: `base` names a shipped one, and the rest change it."""
 
@@ -114,6 +120,26 @@ class Settings(Table):
         # A cloud hands its addresses out again, so these keys stay out of the user's own file.
         keys = ["-o", f'UserKnownHostsFile="{path.with_name(CLUSTER_KEYS_FILE)}"']
         return target.model_copy(update={"ssh_options": target.ssh_options + keys})
+
+    def network_code(self, name: str | None) -> str:
+        """Empty for a network that is not the site's own."""
+        if name is None or name not in self.networks:
+            return ""
+        path = settings_path().parent / Path(self.networks[name]).expanduser()
+        if name in OWN_NETWORKS or not (code := read_text(path)).strip():
+            raise InputError(f"networks.{name} needs a name of its own, and code in {path}.")
+        return code
+
+    def trust_networks(self) -> None:
+        """Let this process run the site's networks, as they are and as they have ever been here."""
+        known = home() / "networks"
+        for name in self.networks:
+            with suppress(InputError):  # Whoever asks for it is told.
+                code = self.network_code(name)
+                if not (copy := known / f"{code_digest(code)}.py").exists():
+                    with atomic_file(copy) as draft:
+                        draft.write_text(code, encoding="utf-8")
+        trust(copy.stem for copy in known.glob("*.py"))
 
     def recipe(self, name: str) -> Recipe:
         """A shipped recipe, or a site's changes to one. The result keeps the shipped name."""

@@ -106,3 +106,39 @@ def slurm(need, node_python, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))  # Its login shells must not run the user's profile.
     with tempfile.TemporaryDirectory() as folder, slurm_cluster(Path(folder), node_python) as found:
         yield found
+
+
+@pytest.fixture
+def market(need, node_python, tmp_path):
+    from tests.support.clore import clore_market
+    from tests.support.hosts import SSHD
+
+    need(os.geteuid() == 0 and shutil.which(SSHD), "root and sshd")
+    with clore_market(tmp_path / "market", node_python) as found:
+        yield found
+    assert not any(order["beside"] for order in found.ours()), "two orders were open at once"
+
+
+@pytest.fixture
+def quick_market(market, monkeypatch):
+    """For launchers in this process, which do not wait out the rate limits."""
+    from pixkiln.tasks._launch.clore import api
+    from tests.support.clore import KEY
+
+    monkeypatch.setenv("CLORE_API_KEY", KEY)
+    monkeypatch.setattr(api, "_GAP_SECONDS", {"request": 0, "create": 0})
+    return market
+
+
+@pytest.fixture
+def kubernetes(need, node_python, monkeypatch):
+    from tests.support.kubernetes import kubernetes_cluster
+
+    need(os.geteuid() == 0 and shutil.which("kube-apiserver"), "root and Kubernetes")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        kubernetes_cluster(Path(folder), node_python) as cluster,
+    ):
+        for name, value in cluster.variables.items():
+            monkeypatch.setenv(name, value)
+        yield cluster

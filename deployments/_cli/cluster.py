@@ -19,7 +19,11 @@ def cluster(
     yes: Annotated[bool, Parameter(help="Do not ask first.")] = False,
     json: Json = False,
 ) -> None:
-    """Plan, make or resize (up), or destroy (down) a Crusoe cluster, which is then a target."""
+    """Plan, make or resize (up), or destroy (down) a Crusoe cluster, which is then a target.
+
+    Example:
+      pixkiln cluster up big --nodes 4
+    """
     from pixkiln.deployments._cluster import Terraform
     from pixkiln.tasks._home import lock
 

@@ -17,7 +17,11 @@ def doctor(
     scaling: Annotated[bool, Parameter(help="Also time training on 1, 2, 4 ... ranks.")] = False,
     json: Json = False,
 ) -> int:
-    """Check the servers, the storage and a target's nodes, by running a small job there."""
+    """Check the servers, the storage and a target's nodes, by running a small job there.
+
+    Example:
+      pixkiln doctor --target hpc --scaling
+    """
     from pixkiln.deployments._doctor.nodes import check_nodes, failed_job, measure_scaling
     from pixkiln.deployments._doctor.services import check_services
     from pixkiln.deployments._doctor.trial import workload

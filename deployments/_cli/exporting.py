@@ -13,7 +13,11 @@ from pixkiln.tasks._parameters import ExportParameters
 
 @flags_from(ExportParameters)
 def export(*, json: Json = False, **values: Any) -> None:
-    """Write a model as ONNX, torch.export or a model folder, and check it against the original."""
+    """Write a model as ONNX, torch.export or a model folder, and check it against the original.
+
+    Example:
+      pixkiln export --model tiles --output tiles.onnx
+    """
     given = validated(ExportParameters, values)
 
     from pixkiln.deployments._stack.connect import use_servers

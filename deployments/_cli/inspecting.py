@@ -11,7 +11,11 @@ from pixkiln.tasks._parameters import InspectParameters, TrainParameters
 
 @flags_from(InspectParameters)
 def inspect(*, json: Json = False, **values: Any) -> None:
-    """Show a data set's classes, splits and faults, before a GPU is paid for."""
+    """Show a data set's classes, splits and faults, before a GPU is paid for.
+
+    Example:
+      pixkiln inspect ./tiles --manifest files.csv
+    """
     given = validated(InspectParameters, values)
 
     from pixkiln.tasks._datasets import findings, manifest

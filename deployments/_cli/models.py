@@ -8,7 +8,11 @@ from pixkiln.tasks._parameters import MODEL_NAME
 
 
 def promote(name: str, version: int, /, *, json: Json = False) -> None:
-    """Make a version the champion, whatever its scores."""
+    """Make a version the champion, whatever its scores.
+
+    Example:
+      pixkiln promote tiles 7
+    """
     _crown(name, version, json)
 
 
@@ -22,7 +26,7 @@ def _crown(name: str, which: str | int, json: bool) -> None:
 
     if not re.fullmatch(MODEL_NAME, name):
         raise InputError(f'"{name}" is not the name of a model.')
-    if use_servers():
+    if has_prefect := use_servers():
         check_prefect()
 
     from pixkiln.tasks._promotion_lock import promotion_lock
@@ -31,5 +35,9 @@ def _crown(name: str, which: str | int, json: bool) -> None:
     with promotion_lock(name, patience=0):
         version = registry.require(name, which)
         registry.make_champion(version)
+    if has_prefect:
+        from pixkiln.tasks._reports.events import announce
+
+        announce("promoted", name, version.number, "By hand.")
     record = {"name": name, "version": version.number}
     show(json, record, f"Version {version.number} is the champion of {name}.")

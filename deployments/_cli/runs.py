@@ -23,7 +23,13 @@ Config = Annotated[
 
 @flags_from(TrainParameters)
 def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
-    """Train a classifier, score it, register it, and promote it if it beats the champion."""
+    """Train a classifier, score it, register it, and promote it if it beats the champion.
+
+    Examples:
+      pixkiln train --dataset digits
+      pixkiln train --dataset ./tiles --model resnet50 --pretrained --output run
+      pixkiln train --target clore --gpu-type "RTX 4090" --max-price 0.50 --budget 2
+    """
     stored = read_document(config) if config else {}
     if config and not stored:
         raise InputError(f"{config} is empty.")
@@ -31,6 +37,7 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
     where = f"{config} and the flags: " if config else ""
     given = validated(TrainParameters, stored | values, where)
 
+    from pixkiln.tasks._launch.jobs import jobs_folder
     from pixkiln.tasks._request import check_request
 
     result = _run_flow("train", given, lambda: check_request(given))
@@ -41,14 +48,20 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
         json,
         asdict(result),
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
-        f"trained in {result.train_seconds:.1f} s.",
+        f"trained in {result.train_seconds:.1f} s"
+        + ("." if result.cost_usd is None else f", for ${result.cost_usd:.2f}."),
         f"{'It is the champion' if result.promoted else 'It is the challenger'}. {result.reason}",
+        f"Report: {Path(given.output or jobs_folder() / result.job_id) / 'report.html'}",
     )
 
 
 @flags_from(EvaluateParameters)
 def evaluate(*, json: Json = False, **values: Any) -> None:
-    """Score a model on labelled images that it was not trained on."""
+    """Score a model on labelled images that it was not trained on.
+
+    Example:
+      pixkiln evaluate --dataset ./new-tiles --model tiles@challenger
+    """
     given = validated(EvaluateParameters, values)
 
     from pixkiln.tasks._datasets.sources import check_dataset
@@ -74,7 +87,12 @@ def evaluate(*, json: Json = False, **values: Any) -> None:
 
 @flags_from(PredictParameters)
 def predict(*, json: Json = False, **values: Any) -> int:
-    """Label images. Without --output it prints the labels at once, and starts no server."""
+    """Label images. Without --output it prints the labels at once, and starts no server.
+
+    Examples:
+      pixkiln predict dog.jpg --model cifar10
+      pixkiln predict s3://photos/new --model tiles --output labels.csv
+    """
     given = validated(PredictParameters, values)
 
     from pixkiln.tasks._models.references import resolve

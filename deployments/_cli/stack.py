@@ -11,6 +11,7 @@ from cyclopts import Parameter
 
 from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._tracking.address import without_login
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,12 @@ def up(
     detach: Annotated[bool, Parameter(help="Leave it running, and return.")] = False,
     port: Annotated[int | None, Parameter(help="Prefect's port; at first 4200.")] = None,
     mlflow_port: Annotated[int | None, Parameter(help="MLflow's port; at first 5050.")] = None,
+    host: Annotated[
+        str | None,
+        Parameter(
+            help="Prefect's address. Beyond loopback it needs PREFECT_SERVER_API_AUTH_STRING."
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Start Prefect, MLflow and two workers on this machine, and register the deployments.
@@ -27,14 +34,14 @@ def up(
     A server that PREFECT_API_URL or MLFLOW_TRACKING_URI names is used instead of a new one.
     """
     from pixkiln.deployments._stack import lifecycle
-    from pixkiln.deployments._stack.state import MLFLOW_VARIABLE, PREFECT_VARIABLE, Stack
+    from pixkiln.deployments._stack.state import Stack
 
     before = Stack.read()
     was_up = all(map(before.process, lifecycle.WORKERS))
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    stack = lifecycle.up({"prefect": port, "mlflow": mlflow_port})
-    prefect, mlflow = stack.addresses[PREFECT_VARIABLE], stack.addresses[MLFLOW_VARIABLE]
+    stack = lifecycle.up({"prefect": port, "mlflow": mlflow_port}, host)
+    prefect, mlflow = map(without_login, stack.addresses.values())
     stays = not (detach or was_up)
     if json:
         log.info(lifecycle.export_line(stack))
@@ -61,6 +68,7 @@ def down(*, json: Json = False) -> None:
     from pixkiln.deployments._stack.state import MLFLOW_VARIABLE, PREFECT_VARIABLE, Stack
 
     ended, addresses = lifecycle.down(), Stack.read().addresses
+    addresses = {name: without_login(address) for name, address in addresses.items()}
     record = {
         "prefect_api_url": addresses.get(PREFECT_VARIABLE),
         "mlflow_tracking_uri": addresses.get(MLFLOW_VARIABLE),
@@ -78,11 +86,14 @@ def deploy(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Register the work pools, deployments and automation on the configured Prefect server."""
+    """Register the work pools, deployments and automation on the configured Prefect server.
+
+    Example:
+      pixkiln deploy --retrain-dataset s3://photos/tiles --cron "0 3 * * 1"
+    """
     from pixkiln.deployments._stack import connect
     from pixkiln.deployments._stack.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
     from pixkiln.tasks._datasets.sources import absolute_dataset
-    from pixkiln.tasks._tracking.address import without_login
 
     connect.use_servers()
     from prefect.settings import get_current_settings

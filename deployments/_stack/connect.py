@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from pixkiln.deployments._stack.state import (
+    CLIENT_LOGIN,
     NO_TELEMETRY,
     PREFECT_VARIABLE,
     Stack,
@@ -52,7 +53,8 @@ def check_prefect() -> None:
         except Exception as error:
             raise PixkilnError(
                 f"Prefect at {client.api_url.copy_with(userinfo=b'')} cannot be used "
-                f"({str(error).splitlines()[0]}). Start it, or correct {PREFECT_VARIABLE}."
+                f"({str(error).splitlines()[0]}). Start it, or correct {PREFECT_VARIABLE} "
+                f"or {CLIENT_LOGIN}."
             ) from None
 
 

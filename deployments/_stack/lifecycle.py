@@ -2,16 +2,19 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 from functools import partial
+from ipaddress import IPv4Address
 
 from pixkiln.deployments._stack import services
 from pixkiln.deployments._stack.connect import check_prefect
 from pixkiln.deployments._stack.state import (
+    LOOPBACK,
     MLFLOW_VARIABLE,
     NO_TELEMETRY,
-    PREFECT_VARIABLE,
+    SERVER_LOGIN,
     Stack,
     own_prefect_environment,
     variable_of,
@@ -19,19 +22,19 @@ from pixkiln.deployments._stack.state import (
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._home import home, lock
 from pixkiln.tasks._settings import load_settings, settings_path
-from pixkiln.tasks._tracking.address import local_store, local_uri
+from pixkiln.tasks._tracking.address import local_store, local_uri, without_login
 
 log = logging.getLogger(__name__)
 SERVERS, WORKERS = ("prefect", "mlflow"), ("gpu-worker", "cpu-worker")
 _FLAGS = {"prefect": "--port", "mlflow": "--mlflow-port"}
 
 
-def up(ports: dict[str, int | None]) -> Stack:
+def up(ports: dict[str, int | None], host: str | None = None) -> Stack:
     """Start whatever is not running. If that fails, what it started is ended again."""
     load_settings()
     with lock("stack"):
         stack = Stack.read()
-        own = _settle_addresses(stack, ports)
+        own = _settle_addresses(stack, ports, host)
         os.environ.update(NO_TELEMETRY | stack.addresses)
         if "prefect" in own:
             os.environ.update(own_prefect_environment())
@@ -54,29 +57,48 @@ def down() -> int:
         return services.end(stack, WORKERS, 25) + services.end(stack, SERVERS, 10)
 
 
-def _settle_addresses(stack: Stack, ports: dict[str, int | None]) -> list[str]:
+def _settle_addresses(stack: Stack, ports: dict[str, int | None], host: str | None) -> list[str]:
     """Returns the servers that are pixkiln's to run."""
     before, is_up = dict(stack.addresses), any(map(stack.process, stack.processes))
-    own = []
-    for server in SERVERS:
-        address = stack.outside_address(server)
+    outside = {server: stack.outside_address(server) for server in SERVERS}
+    own, host_before = [], stack.host
+    stack.host = host or (stack.host if is_up else LOOPBACK)
+    if not outside["prefect"] and not stack.process("prefect"):
+        _check_host(stack.host)
+    for server, address in outside.items():
         if address is None:
             stack.ports[server] = ports[server] or stack.port(server)
             address = stack.own_address(server)
             own.append(server)
         stack.addresses[variable_of(server)] = address
-    if is_up and stack.addresses != before:
+    if is_up and (stack.addresses, stack.host) != (before, host_before):
         raise InputError(
-            f"The stack is up with {' and '.join(before.values())}. To change that, first run: "
-            "pixkiln down"
+            f"The stack is up with {' and '.join(map(without_login, before.values()))}. "
+            "To change that, first run: pixkiln down"
         )
     if len({stack.ports[server] for server in own}) < len(own):
         raise InputError("--port and --mlflow-port must differ.")
     for server in own:
         if not stack.process(server):
             services.end(stack, [server], 5)  # What a killed server left may still have the port.
-            services.check_port(stack.ports[server], _FLAGS[server])
+            services.check_port(_host_of(stack, server), stack.ports[server], _FLAGS[server])
     return own
+
+
+def _check_host(host: str) -> None:
+    try:
+        is_loopback = IPv4Address(host).is_loopback
+    except ValueError:
+        raise InputError(f'--host is "{host}". Give an IPv4 address, such as 0.0.0.0.') from None
+    if not is_loopback and not re.fullmatch(".+:.+", os.environ.get(SERVER_LOGIN, "")):
+        raise InputError(
+            f"Whoever reaches {host} could run any code on this machine. To listen there, "
+            f"set {SERVER_LOGIN} to USER:PASSWORD."
+        )
+
+
+def _host_of(stack: Stack, server: str) -> str:
+    return stack.host if server == "prefect" else LOOPBACK
 
 
 def _start(stack: Stack, own: list[str], missing: list[str]) -> None:
@@ -90,7 +112,7 @@ def _start(stack: Stack, own: list[str], missing: list[str]) -> None:
     with lock("prefect"), lock("mlflow"):
         for server in (server for server in own if server in missing):
             log.info(f"Starting {server} on port {stack.ports[server]}.")
-            services.start(stack, server, *_server(server, stack.ports[server]))
+            services.start(stack, server, *_server(stack, server))
 
         from pixkiln.deployments._register import register_all  # Slow, so while they start.
 
@@ -113,10 +135,10 @@ def _has_started(worker: str) -> bool:
         return b"started" in file.read(2**16)
 
 
-def _server(server: str, port: int) -> tuple[list[str], dict[str, str]]:
-    listen = ["--host", "127.0.0.1", "--port", str(port)]
+def _server(stack: Stack, server: str) -> tuple[list[str], dict[str, str]]:
+    listen = ["--host", _host_of(stack, server), "--port", str(stack.ports[server])]
     if server == "prefect":
-        return ["prefect", "server", "start", *listen], {}
+        return ["prefect", "server", "start", *listen], {"PREFECT_SERVER_UI_API_URL": "/api"}
     local_store().mkdir(parents=True, exist_ok=True)
     # Artifacts are plain files, so that models also load while the server is down.
     store = ["--backend-store-uri", local_uri(), "--no-serve-artifacts"]
@@ -126,5 +148,6 @@ def _server(server: str, port: int) -> tuple[list[str], dict[str, str]]:
 
 
 def export_line(stack: Stack) -> str:
-    names = (PREFECT_VARIABLE, MLFLOW_VARIABLE)
-    return "export " + " ".join(f"{name}={shlex.quote(stack.addresses[name])}" for name in names)
+    """An address with a password is the user's own, and is set already."""
+    plain = {name: url for name, url in stack.addresses.items() if url == without_login(url)}
+    return "export " + " ".join(f"{name}={shlex.quote(url)}" for name, url in plain.items())

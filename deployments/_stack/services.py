@@ -26,14 +26,14 @@ def log_of(service: str) -> Path:
     return home() / "logs" / f"{service}.log"
 
 
-def check_port(port: int, flag: str) -> None:
+def check_port(host: str, port: int, flag: str) -> None:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", port))
+            probe.bind((host, port))
         except (OSError, OverflowError) as error:
             raise InputError(
-                f"Port {port} cannot be used ({getattr(error, 'strerror', error)}). "
+                f"Port {port} cannot be used on {host} ({getattr(error, 'strerror', error)}). "
                 f"Stop what has it, or choose another with {flag}."
             ) from None
 

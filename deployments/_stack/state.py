@@ -7,10 +7,12 @@ from dataclasses import asdict, dataclass, field
 
 import psutil
 
-from pixkiln.model_zoo._atomic import write_json
+from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.tasks._home import home
 
 PREFECT_VARIABLE, MLFLOW_VARIABLE = "PREFECT_API_URL", "MLFLOW_TRACKING_URI"
+SERVER_LOGIN, CLIENT_LOGIN = "PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"
+LOOPBACK = "127.0.0.1"
 NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -30,6 +32,8 @@ class Stack:
     """What the workers were started with, by variable."""
     processes: dict[str, tuple[int, float]] = field(default_factory=dict)
     """Each service's process id and start time."""
+    host: str = LOOPBACK
+    """Where Prefect listens. MLflow has no authentication, so it stays on loopback."""
 
     @classmethod
     def read(cls) -> "Stack":
@@ -37,10 +41,14 @@ class Stack:
             stored = json.loads((home() / "stack.json").read_bytes())
         except FileNotFoundError:
             return cls()
-        return cls(stored["ports"], stored["addresses"], stored["processes"])
+        return cls(
+            stored["ports"], stored["addresses"], stored["processes"], stored.get("host", LOOPBACK)
+        )
 
     def write(self) -> None:
-        write_json(home() / "stack.json", {"format_version": 1, **asdict(self)})
+        with atomic_file(home() / "stack.json") as draft:
+            draft.touch(0o600)  # An address may hold a password.
+            draft.write_text(json.dumps({"format_version": 1, **asdict(self)}, indent=1))
 
     def process(self, service: str) -> psutil.Process | None:
         with suppress(KeyError, psutil.Error):
@@ -54,7 +62,9 @@ class Stack:
         return self.ports.get(server) or {"prefect": 4200, "mlflow": 5050}[server]
 
     def own_address(self, server: str) -> str:
-        return f"http://127.0.0.1:{self.port(server)}{'/api' if server == 'prefect' else ''}"
+        if server != "prefect":
+            return f"http://{LOOPBACK}:{self.port(server)}"
+        return f"http://{LOOPBACK if self.host == '0.0.0.0' else self.host}:{self.port(server)}/api"
 
     def outside_address(self, server: str) -> str | None:
         """The user's own server. What is left of our printed `export` line does not count."""
@@ -80,6 +90,7 @@ def own_prefect_environment() -> dict[str, str]:
     folder.mkdir(parents=True, exist_ok=True)
     return {
         **NO_TELEMETRY,
+        **({CLIENT_LOGIN: login} if (login := os.environ.get(SERVER_LOGIN)) else {}),
         "PREFECT_HOME": str(folder),
         "PREFECT_PROFILES_PATH": str(folder / "profiles.toml"),
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{folder / 'prefect.db'}",

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +13,7 @@ from .._recipes import Recipe
 from .augment import augment
 from .order import MIRROR, Epoch
 from .ranks import Ranks
+from .supply import Supply
 
 
 class Batches(Protocol):
@@ -23,8 +23,11 @@ class Batches(Protocol):
     def plain(self, part: range) -> Tensor:
         """These inputs, in stored order and unaugmented."""
 
-    def drawn(self, epoch: Epoch, part: slice) -> Tensor:
-        """This part of an epoch's inputs, augmented."""
+    def drawn(self, epoch: Epoch, part: slice, following: slice) -> Tensor:
+        """This part of an epoch's inputs, augmented. `following` will be asked for next."""
+
+    def waited(self) -> float:
+        """Seconds that the steps have waited for pixels so far."""
 
 
 class PixelBatches:
@@ -33,34 +36,20 @@ class PixelBatches:
     ) -> None:
         self.labels = torch.from_numpy(images.labels).to(device)
         self.scoring_size = scoring_batch_size(images.size, device)
-        self._images, self._recipe, self._device = images, recipe, device
+        self._supply, self._recipe = Supply(images, device), recipe
         self._normalise = Normalise(steps).to(device)
-        self._resident: Tensor | None = None
-        needed = len(images) * images.size**2 * 3
-        if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0] / 4:
-            self._resident = self._fetch(torch.arange(len(images)))
 
     def plain(self, part: range) -> Tensor:
-        if self._resident is None:
-            pixels = self._fetch(torch.arange(part.start, part.stop, part.step))
-        else:
-            pixels = self._resident[part.start : part.stop : part.step]
-        images: Tensor = self._normalise(pixels)
+        images: Tensor = self._normalise(self._supply.plain(part))
         return images
 
-    def drawn(self, epoch: Epoch, part: slice) -> Tensor:
-        if self._resident is None:
-            pixels = self._fetch(epoch.indices[part])
-        else:
-            pixels = self._resident[epoch.device_indices[part]]
+    def drawn(self, epoch: Epoch, part: slice, following: slice) -> Tensor:
+        pixels = self._supply.drawn(epoch, part, following)
         images: Tensor = self._normalise(augment(pixels, epoch.draws[part], self._recipe))
         return images
 
-    def _fetch(self, indices: Tensor) -> Tensor:
-        pixels = torch.from_numpy(self._images.take(indices.numpy().astype(np.int64)))
-        if self._device.type == "cuda":
-            pixels = pixels.pin_memory()
-        return pixels.to(self._device, non_blocking=True)
+    def waited(self) -> float:
+        return self._supply.waited
 
 
 class FeatureBatches:
@@ -102,7 +91,10 @@ class FeatureBatches:
     def plain(self, part: range) -> Tensor:
         return self._features[part.start : part.stop : part.step, 0]
 
-    def drawn(self, epoch: Epoch, part: slice) -> Tensor:
+    def waited(self) -> float:
+        return 0.0
+
+    def drawn(self, epoch: Epoch, part: slice, following: slice) -> Tensor:
         view = (epoch.draws[part, MIRROR] >= 0.5).long() * (self._features.shape[1] - 1)
         return self._features[epoch.device_indices[part], view]
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -58,6 +59,9 @@ class Learner:
             if stored["scaler"]:
                 self._strategy.scaler.load_state_dict(stored["scaler"])
 
+    def compile(self) -> None:
+        self._strategy.compile()
+
     def product(self) -> AbstractContextManager[nn.Module]:
         """What is validated and saved. All ranks must ask for it together."""
         average = self._average
@@ -72,10 +76,12 @@ class Learner:
         set_rates(self._strategy.optimizers, factor, step / order.steps_per_epoch)
         self.rate = recipe.lr * factor
         totals = torch.zeros(2, device=self._ranks.device)
-        for part in self._passes:
-            here = slice(start + part.start, start + part.stop)
-            inputs, labels = batches.drawn(epoch, here), batches.labels[epoch.device_indices[here]]
-            loss, right = self._summed_loss(inputs, labels, step, last=part is self._passes[-1])
+        parts = [slice(start + part.start, start + part.stop) for part in self._passes]
+        parts.append(slice(parts[0].start + order.batch_size, parts[0].stop + order.batch_size))
+        for here, following in pairwise(parts):
+            inputs = batches.drawn(epoch, here, following)
+            labels = batches.labels[epoch.device_indices[here]]
+            loss, right = self._summed_loss(inputs, labels, step, last=following is parts[-1])
             # Gradients are averaged over ranks; this makes it the mean over the global batch.
             self._strategy.backward(loss * (self._ranks.count / order.batch_size))
             totals += torch.stack([loss.detach(), right])
@@ -146,8 +152,9 @@ def _compute_type(job: JobSpec, device: torch.device) -> torch.dtype:
 
 @torch.no_grad()
 def _blend(average: nn.Module, network: nn.Module, decay: float) -> None:
-    for kept, new in zip(average.state_dict().values(), network.state_dict().values(), strict=True):
-        if kept.is_floating_point():
-            kept.lerp_(new, 1 - decay)
-        else:
-            kept.copy_(new)
+    pairs = list(zip(average.state_dict().values(), network.state_dict().values(), strict=True))
+    kept, new = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
+    torch._foreach_lerp_(kept, new, 1 - decay)
+    if counters := [pair for pair in pairs if not pair[0].is_floating_point()]:
+        kept, new = zip(*counters, strict=True)
+        torch._foreach_copy_(kept, new)

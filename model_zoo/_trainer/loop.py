@@ -1,8 +1,6 @@
 """The training loop: step, report, validate, save."""
 
 import math
-import resource
-import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +15,7 @@ from .._events import emit
 from .._job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE, JobSpec
 from .._weights import write_model
 from .checkpoints import Checkpoints
+from .gauges import BusyGauge, peak_memory_mb
 from .learner import Learner
 from .order import Order
 from .ranks import Ranks
@@ -26,6 +25,7 @@ from .validation import validate
 
 _PULSE_SECONDS = 1.0
 _MOST_STEPS_BETWEEN_PULSES = 200
+_WARM_UP_STEPS, _WORTH_COMPILING_SECONDS = 20, 600
 
 
 @dataclass(kw_only=True)
@@ -34,8 +34,8 @@ class Progress:
     """Steps done."""
     validated_step: int = 0
     seconds: float = 0.0
-    window: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0, 0.0])
-    """Loss, right answers, steps and seconds since the last logged point."""
+    window: list[float] = field(default_factory=lambda: [0.0] * 5)
+    """Since the last logged point: loss, right answers, steps, seconds, and those without data."""
     best: dict[str, float] | None = None
     best_step: int = 0
     best_weights: dict[str, Tensor] | None = None
@@ -58,7 +58,14 @@ class Trainer:
         self._learner = Learner(
             self._material.learning, job, self._order, ranks, stored.get("learner")
         )
-        self._log_every = job.log_every or max(1, min(50, self._order.steps // 100))
+        fewest = 10 if job.use_gpu else 1  # Each point waits for the device.
+        self._log_every = job.log_every or max(fewest, min(50, self._order.steps // 100))
+        gpu = job.use_gpu and ranks.first and torch.cuda.get_device_properties(ranks.device).uuid
+        self._gauge, self._waited = BusyGauge(f"GPU-{gpu}") if gpu else None, 0.0
+        choice = job.recipe.compile if job.strategy == "ddp" else "never"
+        self._may_compile = choice == "auto" and job.use_gpu
+        if choice == "always":
+            self._learner.compile()
         # In double precision, so that a logged loss does not depend on when this is read.
         self._unread = torch.zeros(2, dtype=torch.float64, device=ranks.device)
         self._saved = self._read = time.monotonic()
@@ -110,24 +117,33 @@ class Trainer:
             raise PixkilnError(
                 f"The loss is {loss} by step {progress.step}. Lower lr, or set precision to fp32."
             )
-        fresh = (loss, right, progress.step - self._read_step, now() - self._read)
+        waited = self._material.train.waited()
+        fresh = (
+            loss,
+            right,
+            progress.step - self._read_step,
+            now() - self._read,
+            waited - self._waited,
+        )
         progress.window = [old + new for old, new in zip(progress.window, fresh, strict=True)]
         self._unread.zero_()
-        self._read_step, self._read = progress.step, now()
+        self._read_step, self._read, self._waited = progress.step, now(), waited
 
     def _log_point(self) -> None:
         self._read_totals()
-        loss, right, steps, seconds = self._progress.window
+        loss, right, steps, seconds, waited = self._progress.window
         images = steps * self._order.batch_size
         values = {
             "train_loss": loss / images,
             "train_accuracy": right / images,
             "lr": self._learner.rate,
             "images_per_second": images / seconds,
-            "device_memory_mb": _peak_memory_mb(self._ranks.device),
+            "device_memory_mb": peak_memory_mb(self._ranks.device),
+            "data_wait": min(1, waited / seconds),
+            **(self._gauge.read() if self._gauge else {}),
         }
         self._tell("metrics", step=self._progress.step, values=values)
-        self._progress.window = [0.0] * 4
+        self._progress.window = [0.0] * 5
 
     def _validate_if_due(self) -> bool:
         progress, order = self._progress, self._order
@@ -176,11 +192,20 @@ class Trainer:
         steps = progress.step - self._pulsed_step
         affordable = int(steps * _PULSE_SECONDS * self._ranks.count / max(seconds, 1e-6))
         self._next_pulse = progress.step + max(1, min(affordable, _MOST_STEPS_BETWEEN_PULSES))
+        self._compile_if_it_pays(seconds / self._ranks.count / steps)
         self._pulsed, self._pulsed_step = now, progress.step
         self._tell("pulse", step=progress.step)
         if save and not stop:
             self._save()
         return not stop
+
+    def _compile_if_it_pays(self, step_seconds: float) -> None:
+        """Decided once, after the warm-up, from figures that all ranks share."""
+        step = self._progress.step
+        if self._may_compile and self._pulsed_step >= self._resumed_from + _WARM_UP_STEPS:
+            self._may_compile = False
+            if step_seconds * (self._order.steps - step) > _WORTH_COMPILING_SECONDS:
+                self._learner.compile()
 
     def _keep_going(self) -> bool:
         """For long work between steps: shows life, and says whether to go on."""
@@ -208,6 +233,7 @@ class Trainer:
         card = write_model(self._folder / MODEL_FOLDER, self._job.card, weights, seen)
         result = {
             "steps": progress.step,
+            "steps_per_epoch": self._order.steps_per_epoch,
             "kept_epoch": (progress.best_step or progress.step) / self._order.steps_per_epoch,
             "validation": progress.best,
             "train_seconds": seconds,
@@ -223,10 +249,3 @@ class Trainer:
     def _tell(self, kind: str, **fields: object) -> None:
         if self._ranks.first:
             emit(kind, **fields)
-
-
-def _peak_memory_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)

@@ -14,7 +14,9 @@ from .muon import Muon
 _WHITENING_EPOCHS = 3
 
 
-def build_optimizers(network: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
+def build_optimizers(
+    network: nn.Module, recipe: Recipe, *, fused: bool
+) -> list[torch.optim.Optimizer]:
     learning = {name: p for name, p in network.named_parameters() if p.requires_grad}
     prefix = head_name(network)
     head = [learning.pop(name) for name in list(learning) if name.rpartition(".")[0] == prefix]
@@ -22,7 +24,7 @@ def build_optimizers(network: nn.Module, recipe: Recipe) -> list[torch.optim.Opt
     if recipe.optimizer == "muon":
         filters: list[Any] = [learning.pop(n) for n in list(learning) if learning[n].ndim > 1]
         optimizers = [Muon(filters, lr=recipe.lr)] if filters else []
-        optimizers.append(_beside_muon(network, learning, head, recipe))
+        optimizers.append(_beside_muon(network, learning, head, recipe, fused))
     else:
         body, decay = list(learning.values()), recipe.weight_decay
         groups: list[dict[str, Any]] = [
@@ -32,10 +34,12 @@ def build_optimizers(network: nn.Module, recipe: Recipe) -> list[torch.optim.Opt
         ]
         groups = [group for group in groups if group["params"]]
         if recipe.optimizer == "sgd":
-            optimizers = [torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True)]
+            optimizers = [
+                torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=fused or None)
+            ]
         else:
             kind = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-            optimizers = [kind(groups, recipe.lr, fused=head[0].is_cuda or None)]
+            optimizers = [kind(groups, recipe.lr, fused=fused or None)]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["full_lr"] = group["lr"]
@@ -43,13 +47,19 @@ def build_optimizers(network: nn.Module, recipe: Recipe) -> list[torch.optim.Opt
 
 
 def _beside_muon(
-    network: nn.Module, biases: dict[str, nn.Parameter], head: list[nn.Parameter], recipe: Recipe
+    network: nn.Module,
+    biases: dict[str, nn.Parameter],
+    head: list[nn.Parameter],
+    recipe: Recipe,
+    fused: bool,
 ) -> torch.optim.Optimizer:
     """The optimizer of what is not a filter. Its rates keep their ratio to the recipe's."""
     if not isinstance(network, WhitenedNet):
         rate = recipe.lr / 100
         every = [*biases.values(), *head]
-        return torch.optim.AdamW(every, rate, weight_decay=recipe.weight_decay / rate)
+        return torch.optim.AdamW(
+            every, rate, weight_decay=recipe.weight_decay / rate, fused=fused or None
+        )
     # airbench's rates are for the summed loss, and the loop's loss is a mean.
     scale = recipe.batch_size * recipe.lr / 0.24
     whitening = [biases.pop("whiten.bias")] if "whiten.bias" in biases else []
@@ -59,7 +69,7 @@ def _beside_muon(
         {"params": head, "lr": 0.67 * scale * recipe.head_lr_factor},
     ]
     groups = [{**g, "weight_decay": recipe.weight_decay / g["lr"]} for g in groups if g["params"]]
-    return torch.optim.SGD(groups, momentum=0.85, nesterov=True)
+    return torch.optim.SGD(groups, momentum=0.85, nesterov=True, fused=fused or None)
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:

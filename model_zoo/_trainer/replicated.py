@@ -5,9 +5,10 @@ another number of ranks.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -44,7 +45,10 @@ class Replicated:
     def __init__(self, network: nn.Module, terms: Terms) -> None:
         self._network, self._terms = network, terms
         self._module = self._wrap()
-        self.optimizers = build_optimizers(network, terms.job.recipe)
+        self._run: Callable[[Tensor], Tensor] = self._module
+        self.optimizers = build_optimizers(
+            network, terms.job.recipe, fused=terms.job.strategy == "ddp"
+        )
         self.scaler = torch.amp.GradScaler(
             terms.ranks.device.type, enabled=terms.dtype == torch.float16
         )
@@ -60,13 +64,17 @@ class Replicated:
             find_unused_parameters=self._terms.ranks.device.type == "cpu",
         )
 
+    def compile(self) -> None:
+        """The steps only. Where that fails, as without a C compiler, they go on as they were."""
+        import_module("torch._dynamo").config.suppress_errors = True
+        self._run = torch.compile(self._module, dynamic=False)
+
     def forward(self, inputs: Tensor, *, last: bool) -> Tensor:
         """`last` says whether this is the step's last pass."""
         ddp = self._module
         quiet = ddp.no_sync() if isinstance(ddp, DistributedDataParallel) and not last else None
         with quiet or nullcontext(), self._terms.autocast():
-            logits: Tensor = ddp(inputs)
-        return logits
+            return self._run(inputs)
 
     def backward(self, loss: Tensor) -> None:
         """Gradients add up over passes, and are averaged over ranks."""

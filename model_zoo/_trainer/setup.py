@@ -12,6 +12,7 @@ from .._errors import InputError
 from .._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
 from .._networks import build_network, head_name
 from .._packs import PackedImages
+from .._site_networks import code_digest, trust
 from .._weights import start_from
 from .._whitened import WhitenedNet
 from .batches import Batches, FeatureBatches, PixelBatches
@@ -41,6 +42,7 @@ def load_material(
         for rows in (TRAIN_ROWS, VAL_ROWS)
     )
     torch.manual_seed(recipe.seed)
+    trust([code_digest(job.card.code)])  # It came from the worker, as this file did.
     network = build_network(job.card)
     if job.has_start:
         start_from(network, job.card, folder / START_FOLDER)

@@ -18,6 +18,7 @@ class Result(BaseModel):
 
     model_config = ConfigDict(defer_build=True)
     steps: int = Field(ge=0, lt=2**40)
+    steps_per_epoch: int = Field(gt=0)
     kept_epoch: float
     validation: dict[str, float] | None
     train_seconds: float = Field(ge=0, allow_inf_nan=False)

@@ -13,6 +13,7 @@ from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import SEEN_FILE, pack_seen, read_card, read_seen
 from pixkiln.model_zoo._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.model_zoo._site_networks import code_digest
 from pixkiln.tasks._code import code_version, model_zoo_files
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -29,7 +30,7 @@ Rows = NDArray[np.void]
 def job_settings(name: str, plan: Plan, data: Dataset) -> dict[str, Any]:
     """What may not change on a resume. How a batch is shared out may."""
     recipe = asdict(plan.recipe)
-    del recipe["accumulation"], recipe["micro_batch_size"]
+    del recipe["accumulation"], recipe["micro_batch_size"], recipe["compile"]
     return {
         **recipe,
         "recipe": recipe["name"],
@@ -37,6 +38,7 @@ def job_settings(name: str, plan: Plan, data: Dataset) -> dict[str, Any]:
         "dataset_digest": data.digest,
         "images": sum(data.counts[split] for split in ("train", "val", "test")),
         "image_size": data.image_size,
+        "network_code": plan.card.code and code_digest(plan.card.code),
         "start_weights": plan.start and read_card(plan.start).weights_sha256,
     }
 

@@ -38,6 +38,8 @@ def base_recipe(
     photos = side > SMALL_SIDE and given.pretrained is not False
     if network in _RECIPE_OF:
         return RECIPES[_RECIPE_OF[network]]
+    if network in settings.networks and not (given.weights or given.warm_start):
+        return RECIPES["resnet"]
     if photos and not given.weights:
         return replace(RECIPES["finetune"], network="resnet50")
     if given.pretrained or given.weights or (network and not given.model):
@@ -58,6 +60,8 @@ def image_size(
         return 32
     if network in OWN_NETWORKS:
         return min(max(side, 16), SMALL_SIDE)
+    if network in settings.networks and side <= SMALL_SIDE:
+        return max(side, 16)
     if network.startswith("inception_v3"):
         return 299
     if side > SMALL_SIDE or "resnet" not in network:

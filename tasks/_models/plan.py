@@ -26,8 +26,8 @@ class Plan:
     gpu: bool
 
 
-def network_name(name: str) -> str:
-    if name in OWN_NETWORKS:  # Spares the import of torch.
+def network_name(name: str, settings: Settings) -> str:
+    if name in OWN_NETWORKS or settings.network_code(name):  # Spares the import of torch.
         return name
     from pixkiln.model_zoo._networks import full_name
 
@@ -38,7 +38,7 @@ def make_plan(
     given: TrainParameters, data: Dataset, start: Path | None, settings: Settings, *, gpu: bool
 ) -> Plan:
     """`start` is the model folder that the user named, or the champion's for a warm start."""
-    named, bare, size = given.model and network_name(given.model), None, data.image_size
+    named, bare, size = given.model and network_name(given.model, settings), None, data.image_size
     if given.weights and not start:
         path = references.check_weights_file(given.weights)
         bare = path, references.read_state_dict(path)
@@ -50,10 +50,14 @@ def make_plan(
         raise InputError(f"The starting model is a {source.network}, but model is {named}.")
     named = source.network if source else named
     base = choice.base_recipe(given, settings, side=data.side, gpu=gpu, network=named)
-    network = named or network_name(base.network)
+    network = named or network_name(base.network, settings)
+    code = source.code if source and not given.model else settings.network_code(network)
 
     wants_hub = base.name == "finetune" if given.pretrained is None else given.pretrained
     from_hub = wants_hub and not source and not bare
+    if code and from_hub and given.pretrained:
+        raise InputError(f"{network} is your own network, and has no pretrained weights.")
+    from_hub = from_hub and not code
     mean, std = pretrained.normalisation(network, from_hub=from_hub)
     card = source or ModelCard(
         network=network, classes=(), preprocessing=Preprocessing(size=size, mean=mean, std=std)
@@ -75,6 +79,7 @@ def make_plan(
         raise InputError("head_only needs something to start from: pretrained, or weights.")
     card = ModelCard(
         network=network,
+        code=code,
         small_stem=card.small_stem or (not start and "resnet" in network and size <= 64),
         classes=data.classes,
         preprocessing=replace(card.preprocessing, size=size, views=recipe.views),
@@ -88,15 +93,22 @@ def _try_out(card: ModelCard, start: Path | None) -> None:
     """Fail here, and not on a node that is being paid for."""
     import torch
 
-    from pixkiln.model_zoo._networks import build_network
+    from pixkiln.model_zoo._networks import build_network, head_name
     from pixkiln.model_zoo._weights import start_from
 
     size = card.preprocessing.size
     try:
         network = build_network(card).eval()
         with torch.no_grad():
-            network(torch.zeros(1, 3, size, size))
-    except (RuntimeError, AssertionError, ValueError) as error:
+            logits = network(torch.zeros(1, 3, size, size))
+    except InputError:
+        raise
+    except Exception as error:  # A site's own network may raise anything.
         raise InputError(f"{card.network} cannot take image_size {size}: {error}") from None
+    if getattr(logits, "shape", None) != (1, len(card.classes)):
+        raise InputError(
+            f"{card.network} must give one row of {len(card.classes)} logits an image."
+        )
+    head_name(network)
     if start:
         start_from(network, card, start)

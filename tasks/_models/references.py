@@ -19,6 +19,7 @@ from pixkiln.model_zoo._card import (
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._home import cached_folder, fingerprint
 from pixkiln.tasks._parameters import MODEL_NAME
+from pixkiln.tasks._settings import load_settings
 from pixkiln.tasks._storage.files import check_writable, describe_file, in_deployment, local_path
 from pixkiln.tasks._tracking.shortcut import find_cached
 from pixkiln.tasks._tracking.version import Version
@@ -53,6 +54,7 @@ def resolve(model: str | None, weights: str | None) -> ResolvedModel:
 
 def resolve_model(reference: str) -> ResolvedModel:
     """A registered name wins over a folder of that name; `./name` is always a folder."""
+    load_settings().trust_networks()
     if found := _REGISTERED.fullmatch(reference):
         name, which = found["name"], found["alias"] or found["number"] or "champion"
         which = int(which) if which.isdigit() else which

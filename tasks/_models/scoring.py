@@ -1,19 +1,23 @@
 """A model's answers on held-out images, and the scores that follow from them."""
 
+import hashlib
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from pixkiln.model_zoo._card import read_card, read_seen
+from pixkiln.model_zoo._card import pack_seen, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._metrics import count_outcomes, per_class, summarise
+from pixkiln.tasks._code import code_version
 from pixkiln.tasks._datasets.prepared import Dataset, images_of
+from pixkiln.tasks._home import cached_folder, fingerprint
 from pixkiln.tasks._progress import progress
 from pixkiln.tasks._settings import Limits
 
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES, _ANSWERS_FILE = 2**24, "answers.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +47,26 @@ class Answer:
 def answer(
     model: Path, data: Dataset, splits: tuple[str, ...], limits: Limits
 ) -> dict[bytes, Answer]:
-    """By image digest, with the model's own preprocessing, for images that it has not seen."""
+    """By image digest, with the model's own preprocessing, for images that it has not seen.
+
+    They are cached, since the scores, the gate and the report all ask.
+    """
+
+    def fill(folder: Path) -> None:
+        found = _answer(model, data, splits, limits).items()
+        rows = [(digest.hex(), a.label, a.guess, a.in_top5, a.confidence) for digest, a in found]
+        (folder / _ANSWERS_FILE).write_text(json.dumps(rows))
+
+    seen = hashlib.sha256(pack_seen(read_seen(model))).hexdigest()
+    card = replace(read_card(model), provenance={}).to_json()
+    key = fingerprint(card, seen, data.folder.name, splits, code_version())
+    stored = json.loads((cached_folder("answers", key, fill) / _ANSWERS_FILE).read_bytes())
+    return {bytes.fromhex(digest): Answer(*rest) for digest, *rest in stored}
+
+
+def _answer(
+    model: Path, data: Dataset, splits: tuple[str, ...], limits: Limits
+) -> dict[bytes, Answer]:
     from pixkiln.model_zoo import Classifier
 
     size, seen = read_card(model).preprocessing.size, read_seen(model)

@@ -5,10 +5,11 @@ Each server has a thread of its own, so that neither's outage holds up the super
 
 import contextvars
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Self, cast
 from uuid import UUID
 
@@ -19,6 +20,7 @@ from prefect.states import Running
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._events import Event
+from pixkiln.tasks._progress import Pace, progress
 from pixkiln.tasks._steps import SILENT_RUN_MESSAGE, without_retries
 from pixkiln.tasks._tracking.runs import Point, log_points
 
@@ -36,6 +38,8 @@ class LiveReport:
         self._step, self._steps, self._steps_per_epoch = 0, 1, 1
         self._last_line: dict[bool, float] = {}
         self._last_update = 0.0
+        self._pace, self._bars = Pace(None, "steps"), ExitStack()
+        self._advance: Callable[[int], None] = lambda _: None
         self._artifact: UUID | None = None
         self._ended, self._cancelled = threading.Event(), threading.Event()
 
@@ -45,6 +49,7 @@ class LiveReport:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._ended.set()
+        self._bars.close()
         for thread in self._threads:
             thread.join(2)
         if error is None:
@@ -65,7 +70,16 @@ class LiveReport:
             if (name, self._step) not in self._known:  # Steps since a checkpoint are done twice.
                 self._known.add((name, self._step))
                 self._points.append((name, value, self._step, event["time"]))
-        if not event.get("replayed") and (line := self._line(event)):
+        if event.get("replayed"):
+            return
+        if kind == "start":
+            self._bars.close()
+            self._pace = Pace(self._steps, "steps")
+            self._pace(self._step)
+            if sys.stderr.isatty():
+                self._advance = self._bars.enter_context(progress("Training", self._steps, "steps"))
+        self._advance(self._step)
+        if line := self._line(event):
             log.log(logging.WARNING if kind == "warning" else logging.INFO, line)
 
     def _line(self, event: Event) -> str | None:
@@ -86,14 +100,14 @@ class LiveReport:
             return None
         self._last_line[is_validation] = now
         epoch = self._step / self._steps_per_epoch
-        where = f"Epoch {epoch:.3g}, step {self._step:,}/{self._steps:,}"
         if is_validation:
             loss, accuracy = values["val_loss"], values["val_accuracy"]
-            return f"{where}: validation loss {loss:.3f}, accuracy {accuracy:.2%}"
+            return f"Epoch {epoch:.3g}: validation loss {loss:.3f}, accuracy {accuracy:.2%}"
         return (
-            f"{where}: loss {values['train_loss']:.3f}, accuracy {values['train_accuracy']:.1%}, "
+            f"Epoch {epoch:.3g}: loss {values['train_loss']:.3f}, "
+            f"accuracy {values['train_accuracy']:.1%}, "
             f"lr {values['lr']:.2g}, {values['images_per_second']:,.0f} images/s, "
-            f"{values['device_memory_mb']:,.0f} MB"
+            f"{values['device_memory_mb']:,.0f} MB; {self._pace(self._step)}"
         )
 
     def _repeat(self, work: Callable[[], None]) -> threading.Thread:

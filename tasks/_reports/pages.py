@@ -1,24 +1,40 @@
-"""Markdown artifacts. A page that cannot be published never fails a run."""
+"""Pages in Markdown, for Prefect and as one HTML file. Failing to publish never fails a run."""
 
+import base64
+import html
 import logging
 import re
 from collections.abc import Iterable, Sequence
 
 from prefect.artifacts import create_markdown_artifact
 
-from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._models.scoring import Scores
 from pixkiln.tasks._steps import without_retries
-from pixkiln.tasks._tracking.gate import Verdict
-from pixkiln.tasks._tracking.version import Version
 
 log = logging.getLogger(__name__)
-_MOST_CLASSES = 100
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
+th, td { border-bottom: 1px solid #ddd; padding: .3rem .8rem; text-align: left }
+td { overflow-wrap: anywhere } img { max-width: 100%; vertical-align: middle }
+h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2rem }
+"""
+
+
+class Markup(str):
+    """Markdown of ours. Any other string in a table is text."""
 
 
 def as_text(value: object) -> str:
     """Character references, so that a name is never read as Markdown or HTML."""
-    return re.sub(r"[\\`*_\[\]<>&|~#!:@\n\r]", lambda found: f"&#{ord(found[0])};", str(value))
+    if isinstance(value, Markup):
+        return value
+    readable = str(value).encode(errors="backslashreplace").decode()
+    special = r"[\\`*_\[\]<>&|~#!:@$\n\r]|(?<=www)\."
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", readable)
+
+
+def picture(title: str, png: bytes) -> Markup:
+    return Markup(f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -26,43 +42,23 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def publish_scores(scores: Scores) -> None:
-    worst = sorted(scores.per_class.items(), key=lambda item: item[1]["f1"])[:_MOST_CLASSES]
-    rows = [
-        (name, f"{c['count']:,}", *(f"{c[key]:.1%}" for key in ("precision", "recall", "f1")))
-        for name, c in worst
-    ]
-    publish_page(
-        "scores",
-        _headline(scores),
-        f"Weakest first: {len(rows)} of {len(scores.per_class)} classes.",
-        table(("Class", "Images", "Precision", "Recall", "F1"), rows),
-    )
-
-
-def publish_verdict(version: Version, verdict: Verdict, scores: Scores, data: Dataset) -> None:
-    outcome = "is the champion" if verdict.promoted else "was not promoted"
-    publish_page(
-        "verdict",
-        f"# {as_text(version.name)} version {version.number} {outcome}",
-        as_text(verdict.reason),
-        _headline(scores),
-        f"Data: {as_text(data.title)}",
-        table(
-            [key.capitalize() for key in data.counts], [[f"{n:,}" for n in data.counts.values()]]
-        ),
-    )
-
-
-def _headline(scores: Scores) -> str:
-    figures = (scores.accuracy, scores.top5_accuracy, scores.macro_f1)
-    row = [*(f"{figure:.2%}" for figure in figures), f"{scores.count:,}"]
-    return table(("Accuracy", "Top-5", "Macro-F1", "Test images"), [row])
-
-
-def publish_page(key: str, *blocks: str) -> None:
+def publish_page(key: str, *blocks: str, description: str | None = None) -> None:
     try:
         with without_retries():
-            create_markdown_artifact("\n\n".join(blocks), key=key)
+            create_markdown_artifact("\n\n".join(blocks), key=key, description=description)
     except Exception as error:
         log.warning(f"Could not publish the {key} page: {error}")
+
+
+def as_html(title: str, blocks: Iterable[str]) -> str:
+    """It needs no other file, and may run no script."""
+    from markdown_it import MarkdownIt
+
+    body = MarkdownIt("commonmark", {"html": False}).enable("table").render("\n\n".join(blocks))
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    return (
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<meta name="viewport" content="width=device-width">\n'
+        f"<title>{html.escape(title)}</title><style>{_STYLE}</style>\n{body}</html>\n"
+    )

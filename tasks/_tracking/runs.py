@@ -68,5 +68,9 @@ def log_results(run_id: str, values: Mapping[str, float], step: int, patience: f
     patiently(call, patience)
 
 
+def log_file(run_id: str, path: str, patience: float) -> None:
+    patiently(lambda mlflow: mlflow.log_artifact(run_id, path), patience)
+
+
 def close_run(run_id: str, status: str, patience: float = BRIEFLY) -> None:
     patiently(lambda mlflow: or_none(lambda: mlflow.set_terminated(run_id, status)), patience)

@@ -25,7 +25,7 @@ class ImageClassifier(PythonModel):
             raise ImportError(f"cannot import {start}")
         sys.modules[name] = model_zoo = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(model_zoo)
-        self._classifier = model_zoo.Classifier.load(context.artifacts["model"])
+        self._classifier = model_zoo.Classifier.load(context.artifacts["model"], trust_code=True)
 
     def predict(
         self, context: Any, model_input: pandas.DataFrame, params: dict[str, Any] | None = None

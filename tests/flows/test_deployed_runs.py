@@ -50,7 +50,7 @@ def test_cifar_from_the_download_to_predictions(site, tmp_path):
     assert len(site.of_run("logs", run)) < 50  # R6
     assert "locked" not in (site.home / "logs/prefect.log").read_text()
     artifacts = {a["key"] or a["type"]: a["data"] for a in site.of_run("artifacts", run)}
-    assert artifacts["progress"] == 100 and "is the champion" in artifacts["verdict"]
+    assert artifacts["progress"] == 100 and "is the champion" in artifacts["report"]
 
     champion = site.mlflow().get_model_version_by_alias("cifar10", "champion")
     assert champion.tags["pixkiln.flow_run_url"].endswith(run)

@@ -30,6 +30,7 @@ def logged(job, kind):
 
 
 def see_through(job, table, on_event=lambda _: None, **shape):
+    job.record.target = table
     Supervisor(
         job=job,
         launcher=launcher(table),

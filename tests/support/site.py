@@ -20,7 +20,16 @@ FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 def isolated(environment):
     """Without anything that could point at a real server or account."""
-    theirs = ("PREFECT_", "MLFLOW_", "AWS_", "PIXKILN_HOME", "PIXKILN_CONFIG")
+    theirs = (
+        "PREFECT_",
+        "MLFLOW_",
+        "AWS_",
+        "CLORE_",
+        "WANDB_",
+        "KUBE",
+        "PIXKILN_HOME",
+        "PIXKILN_CONFIG",
+    )
     return {
         **{k: v for k, v in environment.items() if not k.startswith(theirs)},
         **NO_TELEMETRY,
@@ -29,6 +38,9 @@ def isolated(environment):
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+        "KUBECONFIG": os.devnull,
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
         "NO_PROXY": "127.0.0.1,localhost",
     }
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("home")
 LONG = {"epochs": 60}
 
 
-@pytest.fixture(params=["local", "ssh", "slurm"])
+@pytest.fixture(params=["local", "ssh", "slurm", "kubernetes", "clore"])
 def two_ranks(request, monkeypatch):
     if request.param == "ssh":
         return request.getfixturevalue("hosts")[1]
@@ -26,6 +26,10 @@ def two_ranks(request, monkeypatch):
         slurm = request.getfixturevalue("slurm")
         monkeypatch.setenv("SLURM_CONF", slurm.variables["SLURM_CONF"])
         return slurm.target
+    if request.param == "kubernetes":
+        return request.getfixturevalue("kubernetes").target
+    if request.param == "clore":
+        return request.getfixturevalue("quick_market").target | {"processes": 2}
     return {"kind": "local", "processes": 2}
 
 
@@ -55,6 +59,8 @@ def test_the_contract(two_ranks, reference, tmp_path):
     step = logged(job, "stopped")[0]["step"]
     assert (job.folder / f"checkpoints/step-{step:09}.pt").exists()
     first.stop(handle)
+    for _ in range(2):
+        first.release(job)
 
     job.record.key, job.record.handle = "elsewhere", None  # Nothing of it is left on the nodes.
     see_through(job, two_ranks)
@@ -75,6 +81,10 @@ def test_the_contract(two_ranks, reference, tmp_path):
         ({"kind": "ssh", "hosts": ["-oProxyCommand=x"]}, "hosts.0.login is"),
         ({"kind": "ssh", "hosts": ["a", "a"]}, "name a twice"),
         ({"kind": "ssh", "hosts": ["a"], "env": {"A;B": "1"}}, "env.A;B"),
+        ({"kind": "clore", "api_url": "http://clore.example"}, "api_url is"),
+        ({"kind": "kubernetes", "image": "a", "folder": "/a"}, "absolute path with claim"),
+        ({"kind": "kubernetes", "image": "a", "folder": "s3://a", "gpus": 0.5}, "gpus is 0.5"),
+        ({"kind": "kubernetes", "image": "a", "folder": "s3://a", "project": "a"}, "go together"),
         ({"kind": "ssh", "hostfile": "gone"}, "Cannot read .*gone"),
     ],
 )
