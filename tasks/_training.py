@@ -39,6 +39,8 @@ class Trained:
     folder: Path
     mlflow_run_id: str
     steps: int
+    validation: dict[str, float] | None
+    """The kept epoch's scores, if the recipe validates."""
     train_seconds: float
     resumed_from_step: int
     weights_sha256: str
@@ -163,6 +165,7 @@ def train_model(job: Job, request: Request, plan: Plan, data: Dataset) -> Traine
         folder=job.folder / MODEL_FOLDER,
         mlflow_run_id=str(job.record.mlflow_run_id),
         steps=result.steps,
+        validation=result.validation,
         train_seconds=result.train_seconds,
         resumed_from_step=result.resumed_from_step,
         weights_sha256=result.weights_sha256,

@@ -1,5 +1,10 @@
 import csv
 import json
+import os
+import pty
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -36,6 +41,8 @@ def command(site, tmp_path, monkeypatch, capsys):
         ("train --dataset digits --target slurm", 'no target "slurm"'),
         ("train --dataset digits --nodes 2", "one machine"),
         ("train --dataset digits --recipe sprint --strategy fsdp", "muon optimizer needs whole"),
+        ("train --dataset digits --budget 2", "not a Clore target"),
+        ("jobs logs nothing", "There is no job nothing"),
         ("cluster up", "[clusters.NAME]"),
         ("train --epoch 3", "--epochs"),
         ("train --epochs 0", "epochs is 0"),
@@ -142,3 +149,34 @@ def test_s6_a_registry_that_cannot_be_used_fails_before_training(site, uri, stat
 def test_neither_torch_nor_mlflow_is_loaded_early(tmp_path, code):
     ask = f"{code}\nimport sys; print({{'torch', 'mlflow'}} & set(sys.modules))"
     assert Site(tmp_path).call("python", "-c", ask).stdout.endswith("set()\n")
+
+
+def test_bash_completes_commands_and_flags(command):
+    script = (
+        command("completion bash")[1]
+        + """
+ask() {
+  COMP_WORDS=(pixkiln "$@") COMP_CWORD=$# COMP_LINE="pixkiln $*"; COMP_POINT=${#COMP_LINE}
+  _pixkiln; echo "${COMPREPLY[*]}"
+}
+ask off; ask train --budg
+"""
+    )
+    assert subprocess.check_output(["bash"], input=script, text=True).split() == [
+        "offers",
+        "--budget",
+    ]
+
+
+def test_a_terminal_gets_a_bar_and_a_pipe_gets_none(tmp_path):
+    code = (
+        "import time; from pixkiln.tasks._progress import progress\n"
+        "with progress('[red]Work', 9, 'files') as report:\n"
+        "    for done in range(4): report(done); time.sleep(0.3)"
+    )
+    ours, theirs = pty.openpty()
+    variables = {"TERM": "xterm", "COLUMNS": "120"}
+    subprocess.run([sys.executable, "-c", code], stderr=theirs, env=variables, check=True)
+    shown = os.read(ours, 2**16).decode()
+    assert "[red]Work" in shown and re.search(r"of 9 files, [\d.]+ a second, 0:00:\d\d left", shown)
+    assert "\x1b" not in Site(tmp_path).call("python", "-c", code).stderr

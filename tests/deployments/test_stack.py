@@ -55,10 +55,22 @@ def test_a_busy_port(tmp_path):
         assert not site.processes()
 
 
+def test_up_does_not_listen_beyond_loopback_without_a_login(tmp_path):
+    with Site(tmp_path) as site:
+        message = site.pixkiln("up", "--detach", "--host", "0.0.0.0", status=2).stderr
+        assert "PREFECT_SERVER_API_AUTH_STRING" in message and not site.processes()
+
+
 @pytest.mark.full
 def test_servers_that_are_named_are_used_and_left_running(tmp_path):
-    with Site(tmp_path / "servers") as servers:
-        with Site(tmp_path / "member", **servers.up().addresses) as member:
+    login = {"PREFECT_API_AUTH_STRING": "team:word"}
+    with Site(tmp_path / "servers", PREFECT_SERVER_API_AUTH_STRING="team:word") as servers:
+        addresses = servers.up("--host", "127.0.0.2").addresses
+        assert "//127.0.0.2:" in addresses["PREFECT_API_URL"]
+        with pytest.raises(Exception, match="401"):
+            servers.deployment("train/cifar")
+        servers.env |= login
+        with Site(tmp_path / "member", **addresses, **login) as member:
             assert member.up().addresses == servers.addresses
             assert len(member.processes("worker start")) == 2 and not member.processes(
                 "server start"

@@ -44,6 +44,7 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     (page,) = (a["data"] for a in site.of_run("artifacts", run) if a["key"] == "predictions")
     assert "**Drift.**" in page and "The test split" in page and "Least confident" in page
     assert len(site.of_run("task_runs", run)) < 10
+    wait_for(lambda: ("drifted", "1") in site.announced("pinned"), 60)
 
     write(images, colours(["blue"], each=50, first=500))
     later = flows.predict(str(images), model="pinned", output=str(output))

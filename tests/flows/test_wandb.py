@@ -2,6 +2,7 @@
 
 import json
 import signal
+from itertools import chain
 
 import pytest
 
@@ -46,7 +47,7 @@ def test_one_run_across_a_resume(site, tmp_path):
     mirrored = [(row["step"], row["train_loss"]) for row in rows if "train_loss" in row]
     assert mirrored == sorted((point.step, point.value) for point in logged)
     updates = [r["summary"].get("update", []) for r in every if "summary" in r]
-    assert as_dict(sum(updates, []))["test_accuracy"] == done["accuracy"]
+    assert as_dict(chain(*updates))["test_accuracy"] == done["accuracy"]
 
 
 def test_its_failure_is_a_warning(home, monkeypatch, run_log):

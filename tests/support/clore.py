@@ -184,7 +184,7 @@ def clore_market(folder, python):
                 container.end()
             for process in psutil.process_iter(["cmdline", "cwd"]):  # Guards that a failure left.
                 with suppress(psutil.Error, OSError):
-                    if "clore.sweeping" in " ".join(process.info["cmdline"]):
+                    if "clore.sweeping" in " ".join(process.info["cmdline"] or ()):
                         record = Path(process.info["cwd"], "rental.json").read_text()
                         if market.target["api_url"] in record:
                             process.kill()

@@ -41,7 +41,7 @@ def isolated(environment):
         "KUBECONFIG": os.devnull,
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
-        "NO_PROXY": "127.0.0.1,localhost",
+        "NO_PROXY": "127.0.0.1,127.0.0.2,localhost",
     }
 
 
@@ -94,8 +94,9 @@ class Site:
     def json(self, *arguments, **options):
         return json.loads(self.pixkiln(*arguments, "--json", **options).stdout)
 
-    def up(self):
-        found = self.json("up", "--detach", "--port", self.ports[0], "--mlflow-port", self.ports[1])
+    def up(self, *flags):
+        ports = "--port", self.ports[0], "--mlflow-port", self.ports[1]
+        found = self.json("up", "--detach", *ports, *flags)
         self.addresses = {
             "PREFECT_API_URL": found["prefect_api_url"],
             "MLFLOW_TRACKING_URI": found["mlflow_tracking_uri"],
@@ -113,8 +114,10 @@ class Site:
 
     def api(self, method, path, body=None):
         url = self.addresses["PREFECT_API_URL"] + path
+        login = self.env.get("PREFECT_API_AUTH_STRING")
+        auth = tuple(login.split(":", 1)) if login else None
         for _ in range(20):  # SQLite answers 503 while it is busy.
-            reply = httpx.request(method, url, json=body, timeout=60, trust_env=False)
+            reply = httpx.request(method, url, json=body, auth=auth, timeout=60, trust_env=False)
             if reply.status_code != 503:
                 break
             time.sleep(0.5)
@@ -155,6 +158,14 @@ class Site:
 
     def log(self, run):
         return "\n".join(line["message"] for line in self.of_run("logs", run))
+
+    def announced(self, model):
+        """The kind and the version of each Prefect event about a model, oldest first."""
+        about = {"resource": {"id": [f"pixkiln.model.{model}"]}, "order": "ASC"}
+        events = self.api("POST", "/events/filter", {"filter": about})["events"]
+        return [
+            (e["event"].removeprefix("pixkiln.model."), e["payload"]["version"]) for e in events
+        ]
 
     def events(self, job, kind):
         from pixkiln.model_zoo._events import parse

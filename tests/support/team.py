@@ -11,6 +11,8 @@ import psutil
 from pixkiln.deployments._stack.services import answers
 from tests.support.site import free_port, wait_for
 
+PASSWORD = "prefect-password-7d1e"
+
 
 @contextmanager
 def postgresql():
@@ -21,8 +23,8 @@ def postgresql():
             shutil.chown(folder, user)
         data, port = f"{folder}/data", free_port()
 
-        def run(*command):
-            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        def run(*words):
+            subprocess.run(words, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
         run("initdb", "-D", data, "-U", "prefect", "-A", "trust", "-E", "UTF8", "--no-sync")
         run("pg_ctl", "-D", data, "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F", "-w", "start")
@@ -42,11 +44,11 @@ def kill_with_children(process):
 
 
 @contextmanager
-def prefect_command(site, *arguments, **environment):
+def command(site, program, *arguments, **environment):
     path = f"{site.scripts}{os.pathsep}{site.env['PATH']}"
-    with (site.folder / "prefect.log").open("a") as log:
+    with (site.folder / f"{program}.log").open("a") as log:
         process = psutil.Popen(
-            [site.scripts / "prefect", *map(str, arguments)],
+            [site.scripts / program, *map(str, arguments)],
             env=site.env | environment | {"PATH": path},
             cwd=site.folder,
             stdout=log,
@@ -63,20 +65,34 @@ def team_server(site):
     port = free_port()
     address = f"http://127.0.0.1:{port}/api"
     start = "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"
+    login = {"PREFECT_SERVER_API_AUTH_STRING": f"team:{PASSWORD}"}
     with (
         postgresql() as database,
-        prefect_command(site, *start, PREFECT_SERVER_DATABASE_CONNECTION_URL=database),
+        command(site, "prefect", *start, PREFECT_SERVER_DATABASE_CONNECTION_URL=database, **login),
     ):
         wait_for(lambda: answers(f"{address}/health"), what="Prefect server")
         site.addresses = {"PREFECT_API_URL": address}
-        site.env |= site.addresses
+        site.env |= site.addresses | {"PREFECT_API_AUTH_STRING": f"team:{PASSWORD}"}
         site.pixkiln("deploy")
         yield
 
 
-def worker(site, name):
+@contextmanager
+def team_mlflow(site):
+    """Its artifacts lie in the bucket "photos"."""
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    start = "server", "--host", "127.0.0.1", "--port", port, "--workers", 1, "--no-serve-artifacts"
+    start += "--backend-store-uri", f"sqlite:///{site.folder}/team.db"
+    start += "--default-artifact-root", "s3://photos/mlflow"
+    with command(site, "mlflow", *start, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
+        wait_for(lambda: answers(f"{address}/health"), what="MLflow server")
+        site.addresses["MLFLOW_TRACKING_URI"] = site.env["MLFLOW_TRACKING_URI"] = address
+        yield
+
+
+def worker(site, name, pool="cpu"):
     """With one slot, and a home of its own, as on another machine."""
-    start = "worker", "start", "--pool", "cpu", "--type", "process", "--limit", 1, "--name", name
+    start = "worker", "start", "--pool", pool, "--type", "process", "--limit", 1, "--name", name
     own = {"PIXKILN_HOME": str(site.folder / name), "PREFECT_WORKER_QUERY_SECONDS": "1"}
     (site.folder / name).mkdir()
-    return prefect_command(site, *start, PIXKILN_CONFIG=str(site.home / "pixkiln.toml"), **own)
+    return command(site, "prefect", *start, PIXKILN_CONFIG=str(site.home / "pixkiln.toml"), **own)

@@ -18,6 +18,7 @@ from tests.support.launching import see_through, staged
 from tests.support.site import wait_for
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("home")]
+IMAGE = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-devel"
 NO_TRAINING = {"setup": ["false"], "order_seconds": 3}
 
 
@@ -39,9 +40,8 @@ def test_one_order_is_made_and_ended_and_no_other_is_touched(
 ):
     monkeypatch.setattr(api, "_ANSWER_SECONDS", 2)
     market, quick_market.faults = quick_market, faults
-    image = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-devel"
-    market.add_order(2, image, expired=True)
-    theirs = market.add_order(7, image)
+    market.add_order(2, IMAGE, expired=True)
+    theirs = market.add_order(7, IMAGE)
     with pytest.raises(PixkilnError, match="This setup line failed"):
         see_through(staged(tmp_path / "job"), market.target | NO_TRAINING)
     assert [order["si"] for order in market.ours()] == servers and not market.open()
@@ -49,11 +49,15 @@ def test_one_order_is_made_and_ended_and_no_other_is_touched(
     assert all(rental.ended for rental in rentals())
 
 
-def test_an_order_that_somebody_else_makes_in_the_same_moment_is_left(quick_market, tmp_path):
+@pytest.mark.parametrize("image", ["theirs", IMAGE])
+def test_an_order_that_somebody_else_makes_in_the_same_moment_is_left(
+    quick_market, tmp_path, image
+):
+    """With our own image, only the refusal tells it from ours."""
     market, made = quick_market, []
     market.faults = {
-        "my_orders": [lambda: made.append(market.add_order(2))],
-        "create_order": ["lost"],
+        "my_orders": [lambda: made.append(market.add_order(2, image))],
+        "create_order": ["lost"] * (image == "theirs"),
     }
     with pytest.raises(PixkilnError, match="This setup line failed"):
         see_through(staged(tmp_path / "job"), market.target | NO_TRAINING)
@@ -72,7 +76,7 @@ def test_a_wrong_key_and_servers_that_never_answer(quick_market, tmp_path, monke
 
 
 def test_an_outbid_job_resumes_on_the_next_offer(quick_market, tmp_path, run_log):
-    market, job = quick_market, staged(tmp_path / "job", epochs=150, job={"checkpoint_seconds": 1})
+    market, job = quick_market, staged(tmp_path / "job", epochs=80, job={"checkpoint_seconds": 1})
 
     def outbid(_):
         if newest_checkpoint(job.folder) and len(market.ours()) == 1:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from itertools import pairwise
 
 import pytest
 
@@ -42,7 +43,7 @@ def planned(tmp_path, **changes):
 def test_the_dry_run_has_the_runai_command(tmp_path):
     shown = planned(tmp_path, **RUNAI)["shown"]
     words = shlex.split(shown.splitlines()[-1])
-    flags = dict(zip(words, words[1:], strict=False))
+    flags = dict(pairwise(words))
     assert words[:4] == ["runai", "training", "pytorch", "submit"] and flags["--command"] == "--"
     assert (flags["--workers"], flags["-p"], flags["--gpu-portion-request"]) == (
         "2",

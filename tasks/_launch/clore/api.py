@@ -116,7 +116,7 @@ def _checked(reply: httpx.Response, what: str) -> dict[str, Any]:
     if code == _RATE_LIMIT or reply.status_code == httpx.codes.TOO_MANY_REQUESTS:
         raise RateLimitError(f"Clore limits the rate of {what}.")
     if code == _BAD_KEY:
-        raise RefusalError(f"Clore does not accept the key in {KEY_VARIABLE}.")
+        raise PixkilnError(f"Clore does not accept the key in {KEY_VARIABLE}.")
     if code in (None, _DATABASE_FAULT) or reply.is_server_error:
         raise NoAnswerError(f"Clore answered {what} with HTTP {reply.status_code}, code {code}.")
     reason = printable(str(answer.get("error") or f"code {code}"))

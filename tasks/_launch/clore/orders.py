@@ -65,10 +65,9 @@ def place(
             api.create(order, record_intent)
         except NoAnswerError as error:
             log.warning(f"{error} Looking for the order; it is not sent again.")
-        except RefusalError:
-            if (rental := find_order(read_rental(rental.id))).order is None:  # To be sure.
-                _close(rental)
-                raise
+        except RefusalError:  # An order that appears on this server now is somebody else's.
+            _close(rental)
+            raise
         return settled(read_rental(rental.id))
 
 

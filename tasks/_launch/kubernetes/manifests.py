@@ -51,7 +51,8 @@ def job(target: KubernetesTarget, name: str, nodes: int) -> Manifest:
         pod["annotations"]["gpu-fraction"] = f"{target.gpu_fraction:g}"
         if target.gpus > 1:
             pod["annotations"]["gpu-fraction-num-devices"] = str(target.gpus)
-    disrupted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    evicted = {"type": "DisruptionTarget", "status": "True"}
+    disrupted = {"action": "FailJob", "onPodConditions": [evicted]}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
