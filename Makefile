@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-full lint
+.PHONY: demo test test-all test-full lint bench
 
 demo: .venv/.installed
 	@$(BIN)/python -m pixkiln.deployments._demo
@@ -21,6 +21,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# About half an hour. Leave the machine alone meanwhile.
+bench: .venv/.installed-dev
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "pixkiln needs Python 3.11 or later. Try: make PYTHON=python3.12")'

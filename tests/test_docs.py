@@ -9,7 +9,6 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_reference_is_current():
-    """This also pins the public parameters and names: a change shows in the page's diff."""
     assert reference.PAGE.read_text() == reference.page()
 
 

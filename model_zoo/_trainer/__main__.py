@@ -5,6 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from .._allocator import keep_freed_memory
 from .._errors import PixkilnError
 from .._events import emit
 from .._job import JobSpec
@@ -25,6 +26,7 @@ def main(folder: Path) -> int:
             return 0
         from .loop import Trainer
 
+        keep_freed_memory(all_of_it=True)
         return 0 if not stop.requested and Trainer(folder, stop).run() else STOPPED_STATUS
     except Exception as error:
         explained = isinstance(error, PixkilnError)

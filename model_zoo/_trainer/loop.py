@@ -147,8 +147,9 @@ class Trainer:
 
     def _validate_if_due(self) -> bool:
         progress, order = self._progress, self._order
-        epoch_ended = progress.step % order.steps_per_epoch == 0 or progress.step == order.steps
-        if not epoch_ended or progress.validated_step == progress.step:
+        left = order.steps - progress.step  # Just before the last validation, one is not worth it.
+        is_due = progress.step % order.steps_per_epoch == 0 and 2 * left >= order.steps_per_epoch
+        if not (is_due or left == 0) or progress.validated_step == progress.step:
             return True
         if len(self._material.val.labels):
             self._read_totals()

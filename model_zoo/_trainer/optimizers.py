@@ -11,20 +11,17 @@ from .._recipes import Recipe
 from .._whitened import WhitenedNet
 from .muon import Muon
 
+Optimizer = torch.optim.Optimizer | Muon
 _WHITENING_EPOCHS = 3
 
 
-def build_optimizers(
-    network: nn.Module, recipe: Recipe, *, fused: bool
-) -> list[torch.optim.Optimizer]:
+def build_optimizers(network: nn.Module, recipe: Recipe, *, fused: bool) -> list[Optimizer]:
     learning = {name: p for name, p in network.named_parameters() if p.requires_grad}
     prefix = head_name(network)
     head = [learning.pop(name) for name in list(learning) if name.rpartition(".")[0] == prefix]
-    optimizers: list[torch.optim.Optimizer]
+    optimizers: list[Optimizer]
     if recipe.optimizer == "muon":
-        filters: list[Any] = [learning.pop(n) for n in list(learning) if learning[n].ndim > 1]
-        optimizers = [Muon(filters, lr=recipe.lr)] if filters else []
-        optimizers.append(_beside_muon(network, learning, head, recipe, fused))
+        optimizers = _muon(network, learning, head, recipe)
     else:
         body, decay = list(learning.values()), recipe.weight_decay
         groups: list[dict[str, Any]] = [
@@ -46,20 +43,17 @@ def build_optimizers(
     return optimizers
 
 
-def _beside_muon(
-    network: nn.Module,
-    biases: dict[str, nn.Parameter],
-    head: list[nn.Parameter],
-    recipe: Recipe,
-    fused: bool,
-) -> torch.optim.Optimizer:
-    """The optimizer of what is not a filter. Its rates keep their ratio to the recipe's."""
+def _muon(
+    network: nn.Module, body: dict[str, nn.Parameter], head: list[nn.Parameter], recipe: Recipe
+) -> list[Optimizer]:
+    """The rates of what is not a filter keep their ratio to the recipe's."""
+    biases = {name: parameter for name, parameter in body.items() if parameter.ndim <= 1}
+    banks = [parameter for parameter in body.values() if parameter.ndim > 1]
+    filters = {"params": banks, "lr": recipe.lr, "momentum": 0.6, "filters": True}
     if not isinstance(network, WhitenedNet):
-        rate = recipe.lr / 100
-        every = [*biases.values(), *head]
-        return torch.optim.AdamW(
-            every, rate, weight_decay=recipe.weight_decay / rate, fused=fused or None
-        )
+        rate, rest = recipe.lr / 100, [*biases.values(), *head]
+        adam = torch.optim.AdamW(rest, rate, weight_decay=recipe.weight_decay / rate, fused=True)
+        return [Muon([filters]), adam] if banks else [adam]
     # airbench's rates are for the summed loss, and the loop's loss is a mean.
     scale = recipe.batch_size * recipe.lr / 0.24
     whitening = [biases.pop("whiten.bias")] if "whiten.bias" in biases else []
@@ -68,8 +62,9 @@ def _beside_muon(
         {"params": list(biases.values()), "lr": 0.053 * scale},
         {"params": head, "lr": 0.67 * scale * recipe.head_lr_factor},
     ]
-    groups = [{**g, "weight_decay": recipe.weight_decay / g["lr"]} for g in groups if g["params"]]
-    return torch.optim.SGD(groups, momentum=0.85, nesterov=True, fused=fused or None)
+    for group in groups:
+        group.update(momentum=0.85, weight_decay=recipe.weight_decay / group["lr"])
+    return [Muon([filters, *groups])]
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
@@ -87,7 +82,7 @@ def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
     return 1.0
 
 
-def set_rates(optimizers: list[torch.optim.Optimizer], factor: float, epoch: float) -> None:
+def set_rates(optimizers: list[Optimizer], factor: float, epoch: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             limit = max(0.0, 1 - epoch / group["epochs"]) if "epochs" in group else 1.0

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._job import JobSpec
-from .optimizers import build_optimizers
+from .optimizers import Optimizer, build_optimizers
 from .ranks import Ranks
 
 Weights = dict[str, Tensor]
@@ -35,7 +35,7 @@ class Terms:
         return torch.autocast(self.ranks.device.type, self.dtype, self.dtype != torch.float32)
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -82,7 +82,7 @@ class Replicated:
 
     def step(self) -> None:
         for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
+            self.scaler.step(cast(torch.optim.Optimizer, optimizer))
             optimizer.zero_grad()
         self.scaler.update()
 

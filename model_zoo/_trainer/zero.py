@@ -1,7 +1,7 @@
 """DeepSpeed's ZeRO, over the recipe's own optimizer."""
 
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +84,7 @@ class Zero(Sharded):
 
     def _shares(self) -> list[dict[str, Any]]:
         """This rank's optimizer state, for each group of parameters."""
-        state, zero = self.optimizers[0].state, self._engine.optimizer
+        state, zero = cast(torch.optim.Optimizer, self.optimizers[0]).state, self._engine.optimizer
         if self._terms.job.zero_stage < 3:  # DeepSpeed 0.19 links only the first group's state.
             for group in zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True):
                 self._tools.lazy_init_hp_params_optimizer_state(*group, state)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from pixkiln.model_zoo._allocator import keep_freed_memory
 from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._cores import cores
 from pixkiln.tasks._models.references import ResolvedModel
@@ -67,6 +68,7 @@ class Scorer:
         from pixkiln.model_zoo import Classifier
 
         if not self._classifiers:
+            keep_freed_memory(all_of_it=False)
             devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] or ["cpu"]
             self._classifiers = [Classifier.load(self._model.folder, device=d) for d in devices]
         return self._classifiers

@@ -58,13 +58,15 @@ def confusion(
 ) -> bytes:
     """`names` are the classes with their numbers, and `totals` their images."""
     count = len(names)
-    side = min(12, max(4.5, 2.5 + 0.3 * count))
+    side = min(12, max(4.5, 2.5 + 0.25 * count))
     with _drawing(side + 0.8, side, png := io.BytesIO()) as figure:
         axes, shares = figure.subplots(), counts / np.maximum(totals, 1)[:, None]
         # By the square root, or the mistakes would be too faint to see.
         shown = axes.imshow(shares, cmap="Blues", norm=matplotlib.colors.PowerNorm(0.5, 0, 1))
-        labels, size = [_label(*name) for name in names], 9 if count <= 40 else 6.5
-        axes.set_xticks(range(count), labels, rotation=90 if count > 12 else 45, fontsize=size)
+        labels, size = [label_of(*name) for name in names], 9 if count <= 40 else 6.5
+        axes.set_xticks(
+            range(count), labels, rotation=90 * (max(map(len, labels)) > 2), fontsize=size
+        )
         axes.set_yticks(range(count), labels, fontsize=size)
         axes.set(xlabel="answer", ylabel="label")
         for row, column in np.argwhere(counts) if count <= _MOST_NUMBERED else ():
@@ -74,11 +76,11 @@ def confusion(
     return png.getvalue()
 
 
-def _label(number: int, name: str) -> str:
-    """The number alone, where the font would show only boxes."""
+def label_of(number: int, name: str) -> str:
+    """With its number, where a name is too long, or the font would show only boxes."""
     font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
     if not all(font.get_char_index(ord(letter)) for letter in name):
-        return f"class {number}"
+        return f"({number})"
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 8]}… ({number})"
 
 

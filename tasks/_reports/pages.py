@@ -25,12 +25,14 @@ class Markup(str):
 
 
 def as_text(value: object) -> str:
-    """Character references, so that a name is never read as Markdown or HTML."""
+    """So that a name is never read as Markdown, HTML or a link.
+
+    By backslashes, since Prefect's UI shows a character reference as it is written.
+    """
     if isinstance(value, Markup):
         return value
-    readable = str(value).encode(errors="backslashreplace").decode()
-    special = r"[\\`*_\[\]<>&|~#!:@$\n\r]|(?<=www)\."
-    return re.sub(special, lambda found: f"&#{ord(found[0])};", readable)
+    readable = re.sub(r"[\n\r]", " ", str(value)).encode(errors="backslashreplace").decode()
+    return re.sub(r"[\\`*_\[\]<>&|~#@$]|:(?=//)|(?<=www)\.|^[-+]", r"\\\g<0>", readable)
 
 
 def picture(title: str, png: bytes) -> Markup:

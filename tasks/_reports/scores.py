@@ -41,13 +41,14 @@ def _weakest(scores: Scores) -> list[tuple[int, str]]:
 
 
 def class_section(scores: Scores) -> list[str]:
+    from pixkiln.tasks._reports.figures import label_of
+
     rows = [
         (
-            *(number, name, f"{(c := scores.per_class[name])['count']:,}"),
-            *(
-                with_interval(c["recall"], c["count"]),
-                with_interval(c["precision"], c["predicted"]),
-            ),
+            name if label_of(number, name) == name else f"{name} ({number})",
+            f"{(c := scores.per_class[name])['count']:,}",
+            with_interval(c["recall"], c["count"]),
+            with_interval(c["precision"], c["predicted"]),
             *(f"{c['f1']:.1%}", f"{c['count'] / scores.count:.1%}"),
         )
         for number, name in _weakest(scores)
@@ -56,7 +57,7 @@ def class_section(scores: Scores) -> list[str]:
         "## Classes",
         f"Weakest first, {len(rows)} of {len(scores.per_class)}, with 95% intervals. Baseline is "
         "the accuracy of always answering that class.",
-        table(("No.", "Class", "Images", "Recall", "Precision", "F1", "Baseline"), rows),
+        table(("Class", "Images", "Recall", "Precision", "F1", "Baseline"), rows),
     ]
 
 

@@ -1,9 +1,14 @@
 """The way in that most people take: Prefect's form, in a real Chromium."""
 
+import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+
+from tests.support.site import wait_for
 
 # Neither the browser nor a page may look for anything but our servers.
 FLAGS = [
@@ -23,3 +28,39 @@ def page(need):
         expect.set_options(timeout=120_000)
         yield page
         browser.close()
+
+
+@pytest.mark.full
+def test_from_the_form_to_the_report_and_the_version_in_mlflow(site, page, tmp_path):
+    """Set PIXKILN_SCREENSHOTS to a folder to keep what it saw."""
+    shots = Path(os.environ.get("PIXKILN_SCREENSHOTS") or tmp_path)
+    ui, name = site.addresses["PREFECT_API_URL"].removesuffix("/api"), "digits_by_form"
+    deployment = site.deployment("train/cifar")
+    fields = deployment["parameter_openapi_schema"]["properties"]
+    assert all(field["description"] for field in fields.values())
+    page.goto(f"{ui}/deployments/deployment/{deployment['id']}/run")
+    expect(page.get_by_text("Passes over the training images")).to_be_visible()
+    page.get_by_role("button", name="Dismiss").click()
+    title, dataset, model = page.get_by_role("textbox").all()[:3]
+    title.fill("by-form")
+    dataset.fill("digits")
+    model.fill(name)
+    page.screenshot(path=shots / "form.png")
+    page.get_by_role("button", name="Submit").click()
+
+    query = {"flow_runs": {"name": {"any_": ["by-form"]}}}
+    (run,) = wait_for(lambda: site.api("POST", "/flow_runs/filter", query), 120)
+    page.goto("about:blank")  # A live page would take a core from the training.
+    assert site.finish(run["id"])["type"] == "COMPLETED"
+    page.goto(f"{ui}/runs/flow-run/{run['id']}?tab=Artifacts")
+    page.get_by_role("link", name=re.compile("markdown report")).click()
+    expect(
+        page.get_by_role("heading", name=f"{name} version 1 is the champion")
+    ).to_be_in_viewport()
+    for picture in ("Learning curves", "Confusion matrix", "Calibration"):
+        expect(page.get_by_alt_text(picture)).not_to_have_js_property("naturalWidth", 0)
+    page.screenshot(path=shots / "report.png")
+    page.goto(page.get_by_role("link", name="Open version 1 in MLflow").get_attribute("href"))
+    expect(page.get_by_role("heading", name="Version 1")).to_be_visible()
+    expect(page.get_by_text("champion").first).to_be_visible()
+    page.screenshot(path=shots / "mlflow.png")

@@ -24,7 +24,7 @@ def test_one_shot_on_clore_through_a_killed_flow(site, market, tmp_path):
     data = write(tmp_path / "rented", colours())
     command = "train", "--target", "clore", "--gpu-type", "RTX 4090", "--dataset", data
     assert "needs a budget" in site.pixkiln(*command, status=2).stderr
-    command += "--max-price", 30, "--budget", 9, "--epochs", 200, "--job-id", "rented"
+    command += "--max-price", 30, "--budget", 9, "--epochs", 60, "--job-id", "rented"
     assert "Set CLORE_API_KEY" in site.pixkiln(*command, status=2).stderr
 
     first = site.spawn("pixkiln", *command, CLORE_API_KEY=KEY)
@@ -97,7 +97,7 @@ def test_two_pods_through_a_bucket_an_eviction_and_a_cancel(site, kubernetes, ne
         site.configure(as_toml("pods", target))
         variables = {"AWS_ENDPOINT_URL": address, **kubernetes.variables}
         command = "train", "--dataset", "digits", "--name", "pods", "--target", "pods", "--json"
-        run = site.spawn("pixkiln", *command, "--epochs", 40, "--job-id", "pods", **variables)
+        run = site.spawn("pixkiln", *command, "--epochs", 15, "--job-id", "pods", **variables)
         wait_for(lambda: site.events("pods", "pulse") or run.poll() is not None)
         assert "X-Amz" not in kubernetes.kubectl("get jobs,pods -o json")
         kubernetes.evict(kubernetes.pod(0))

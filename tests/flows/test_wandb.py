@@ -2,7 +2,7 @@
 
 import json
 import signal
-from itertools import chain
+from collections import ChainMap
 
 import pytest
 
@@ -15,15 +15,9 @@ def records(site, path):
     return [json.loads(line) for line in lines]
 
 
-def as_dict(items):
-    return {
-        item.get("key") or item["nestedKey"][0]: json.loads(item["valueJson"]) for item in items
-    }
-
-
 @pytest.mark.full
 def test_one_run_across_a_resume(site, tmp_path):
-    command = "train", "--dataset", write(tmp_path / "mirrored", colours()), "--epochs", 200
+    command = "train", "--dataset", write(tmp_path / "mirrored", colours()), "--epochs", 80
     command += "--job-id", "mirrored", "--wandb-project", "tiles"
     where = {"WANDB_DIR": str(tmp_path), "HOME": str(tmp_path)}
     first = site.spawn("pixkiln", *command, **where)
@@ -38,16 +32,16 @@ def test_one_run_across_a_resume(site, tmp_path):
         r for path in sorted(tmp_path.glob("wandb/offline-*/*.wandb")) for r in records(site, path)
     ]
     runs = [record["run"] for record in every if "run" in record]
-    assert len(runs) >= 2 and len({(run["runId"], run["project"]) for run in runs}) == 1
+    assert len(runs) >= 2 and len({(run["run_id"], run["project"]) for run in runs}) == 1
     name = site.api("GET", f"/flow_runs/{done['flow_run_id']}")["name"]
-    assert runs[-1]["displayName"] == name and name.startswith("train-mirrored-2")
-    assert as_dict(runs[-1]["config"]["update"])["epochs"] == 200
-    rows = [as_dict(record["history"]["item"]) for record in every if "history" in record]
+    assert runs[-1]["display_name"] == name and name.startswith("train-mirrored-2")
+    assert runs[-1]["config"]["update"]["epochs"] == 80
+    rows = [record["history"]["item"] for record in every if "history" in record]
     logged = site.mlflow().get_metric_history(done["mlflow_run_id"], "train_loss")
     mirrored = [(row["step"], row["train_loss"]) for row in rows if "train_loss" in row]
     assert mirrored == sorted((point.step, point.value) for point in logged)
-    updates = [r["summary"].get("update", []) for r in every if "summary" in r]
-    assert as_dict(chain(*updates))["test_accuracy"] == done["accuracy"]
+    updates = ChainMap(*(r["summary"].get("update", {}) for r in every if "summary" in r))
+    assert updates["test_accuracy"] == done["accuracy"]
 
 
 def test_its_failure_is_a_warning(home, monkeypatch, run_log):

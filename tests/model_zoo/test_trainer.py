@@ -1,10 +1,12 @@
 import itertools
 import resource
+import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional
 
@@ -13,14 +15,16 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._trainer import loop
+from pixkiln.model_zoo._trainer import loop, supply
 from pixkiln.model_zoo._trainer.augment import augment, mix
-from pixkiln.model_zoo._trainer.muon import orthogonalise
+from pixkiln.model_zoo._trainer.gauges import BusyGauge
+from pixkiln.model_zoo._trainer.muon import Muon, orthogonalise
 from pixkiln.model_zoo._trainer.optimizers import rate_factor
-from pixkiln.model_zoo._trainer.order import DOWN, MIRROR, RIGHT, Order
+from pixkiln.model_zoo._trainer.order import ASPECT, DOWN, MIRROR, RIGHT, Order
 from pixkiln.model_zoo._weights import read_model
 from tests.support.jobs import StopAfter, events_in, make_job, train_here
 from tests.support.models import make_model
+from tests.support.site import wait_for
 
 CPU = torch.device("cpu")
 
@@ -228,15 +232,58 @@ def test_the_tutorial_halves_its_rate_every_ten_epochs():
 def test_muon_evens_out_singular_values():
     torch.manual_seed(0)
     values = torch.linalg.svdvals(
-        orthogonalise(torch.randn(32, 200) * torch.linspace(1, 4, 32)[:, None])
+        orthogonalise(torch.randn(2, 32, 200) * torch.linspace(1, 4, 32)[:, None])
     )
     assert values.min() > 0.5 and values.max() < 1.3
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_it_learns_and_resumes_on_a_gpu(tmp_path, recipe, precision):
-    make_job(tmp_path, recipe, size=32, epochs=20, precision=precision, job={"use_gpu": True})
-    assert train_here(tmp_path, StopAfter(5)) is None
-    assert train_here(tmp_path)["validation"]["accuracy"] > 0.9
+def test_beside_the_filters_muon_is_torchs_nesterov_sgd():
+    torch.manual_seed(0)
+    ours, theirs = (nn.Parameter(torch.ones(5)) for _ in range(2))
+    terms = {"lr": 0.1, "momentum": 0.85, "weight_decay": 0.01}
+    both = Muon([{"params": [ours], **terms}]), torch.optim.SGD([theirs], nesterov=True, **terms)
+    for gradient in torch.randn(4, 5):
+        for parameter, optimizer in zip((ours, theirs), both, strict=True):
+            parameter.grad = gradient.clone()
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_crop_is_the_drawn_box_of_each_image():
+    torch.manual_seed(0)
+    pixels, draws = torch.randint(256, (2, 40, 40, 3), dtype=torch.uint8), torch.zeros(2, 7)
+    draws[:, ASPECT], draws[1, DOWN] = 0.5, 0.999
+    cropped = augment(pixels, draws, replace(RECIPES["finetune"], crop_area=0.25))
+    for image, top, ours in zip(pixels, (0, 20), cropped, strict=True):
+        part = Image.fromarray(image[top : top + 20, :20].numpy())
+        expected = np.asarray(part.resize((40, 40), Image.Resampling.BILINEAR), int)
+        assert np.abs(ours.numpy() - expected).max() <= 1
+
+
+def test_fetching_ahead_changes_no_bit(tmp_path, monkeypatch):
+    plain = train_here(make_job(tmp_path / "plain", accumulation=2))
+    monkeypatch.setattr(supply, "_SMALL_BYTES", 0)
+    ahead = train_here(make_job(tmp_path / "ahead", accumulation=2))
+    assert ahead["weights_sha256"] == plain["weights_sha256"]
+
+
+def test_a_slow_disk_shows_as_waiting_for_data(tmp_path, monkeypatch, capfd):
+    def shares():
+        points = events_in(capfd.readouterr().out, "metrics")
+        return [point["values"]["data_wait"] for point in points if "lr" in point["values"]]
+
+    train_here(make_job(tmp_path / "quick", val=0))
+    quick, take = shares(), PackedImages.take
+    monkeypatch.setattr(PackedImages, "take", lambda *given: time.sleep(0.2) or take(*given))
+    train_here(make_job(tmp_path / "slow", val=0))
+    assert 0 < np.median(quick) < np.median(shares()) <= 1
+
+
+def test_the_gauge_averages_what_nvidia_smi_prints(tmp_path, monkeypatch):
+    script = tmp_path / "nvidia-smi"
+    script.write_text('#!/bin/sh\n[ "$1" = --id=GPU-a ] && printf "80\\n[N/A]\\n 100\\n"')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    gauge = BusyGauge("GPU-a")
+    wait_for(lambda: len(gauge._samples) == 2, 20)
+    assert gauge.read() == {"gpu_busy": pytest.approx(0.9)} and gauge.read() == {}

@@ -6,6 +6,7 @@ import re
 import subprocess
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -112,7 +113,10 @@ class Cluster:
         context = {"name": "test", "context": {"cluster": "test", "user": "test"}}
         lists = {"users": [user], "clusters": [place], "contexts": [context]}
         self.config.write_text(json.dumps(lists | {"current-context": "test"}))
-        self.variables = {"KUBECONFIG": str(self.config), "KUBECACHEDIR": str(folder / "cache")}
+        self.variables = {
+            "KUBECONFIG": str(folder / "worker"),
+            "KUBECACHEDIR": str(folder / "cache"),
+        }
         self.kubelet = Kubelet(self)
         self.target = {
             "kind": "kubernetes",
@@ -136,6 +140,12 @@ class Cluster:
         command = ["kubectl", f"--kubeconfig={self.config}", f"--cache-dir={self.folder}/cache"]
         text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         return subprocess.check_output([*command, *line.split()], input=text, text=True)
+
+    def hand_over_to_worker(self):
+        """From now on, pixkiln's kubectl has only the rights that deployments/worker.yaml gives."""
+        self.kubectl(f"apply -f {Path(__file__).parents[2]}/deployments/worker.yaml")
+        token = self.kubectl("create token pixkiln-worker").strip()
+        Path(self.variables["KUBECONFIG"]).write_text(self.config.read_text().replace(TOKEN, token))
 
     def objects(self):
         return self.kubectl("get jobs,pods,services,secrets -l pixkiln/attempt -o name").split()
@@ -199,6 +209,7 @@ def kubernetes_cluster(folder, python):
             controllers=CONTROLLERS,
         )
         wait_for(lambda: answers("serviceaccounts/default"), 120, "controllers")
+        cluster.hand_over_to_worker()
         over = threading.Event()
 
         def serve():

@@ -9,7 +9,8 @@ from typing import Literal, get_args, get_origin
 from pixkiln import flows, model_zoo, tasks
 from pixkiln.deployments._cli.app import COMMANDS
 from pixkiln.model_zoo._recipes import Recipe
-from pixkiln.tasks import _parameters, _settings, _targets
+from pixkiln.tasks import _parameters, _settings
+from pixkiln.tasks._targets import base, clore, hosts, kubernetes
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 OPENING = """# Reference
@@ -36,11 +37,14 @@ PIXELS = """The variable `PIXKILN_MAX_PIXELS` limits one image, to 300 million p
 setting, because a served model reads no `pixkiln.toml`."""  # noqa: E501
 
 TARGETS = {
-    "Any target": _targets.AnyTarget,
-    "SSH and Slurm targets": _targets.RemoteTarget,
-    "SSH targets": _targets.SshTarget,
-    "Slurm targets": _targets.SlurmTarget,
-    "Clusters": _targets.Cluster,
+    "Any target": base.AnyTarget,
+    "Any remote target": base.RemoteTarget,
+    "SSH, Slurm and Clore targets": base.ShellTarget,
+    "SSH targets": hosts.SshTarget,
+    "Slurm targets": hosts.SlurmTarget,
+    "Kubernetes targets": kubernetes.KubernetesTarget,
+    "Clore targets": clore.CloreTarget,
+    "Clusters": hosts.Cluster,
 }
 
 

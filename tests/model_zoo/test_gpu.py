@@ -1,0 +1,55 @@
+"""These need only torch and pytest: `PYTHONPATH=.src pytest --noconftest` and this file."""
+
+import pytest
+import torch
+
+from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo._trainer import loop
+from pixkiln.model_zoo._trainer.stopping import StopRequest
+from tests.support.jobs import StopAfter, events_in, make_job, result, train_here, train_ranks
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ON_GPU = {"size": 32, "epochs": 20, "job": {"use_gpu": True}}
+
+
+@pytest.fixture(params=["resident", "prefetched"])
+def supply(request, monkeypatch):
+    if request.param == "prefetched":
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_learns_and_resumes(tmp_path, monkeypatch, supply, recipe, precision):
+    monkeypatch.setattr(loop, "_PULSE_SECONDS", 0)
+    make_job(tmp_path, recipe, precision=precision, **ON_GPU)
+    assert train_here(tmp_path, StopAfter(5)) is None
+    assert train_here(tmp_path)["validation"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_step_never_waits_for_the_device(tmp_path, supply, recipe):
+    make_job(tmp_path, recipe, precision="bf16", accumulation=2, **ON_GPU)
+    trainer = loop.Trainer(tmp_path, StopRequest())
+    first = trainer._learner.step(0, trainer._material.train)  # It uploads the epoch's order.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = trainer._learner.step(1, trainer._material.train)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert first.isfinite().all() and second.isfinite().all()
+
+
+def test_a_long_run_compiles_and_reports_how_busy_the_gpu_was(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(loop, "_WORTH_COMPILING_SECONDS", 0)
+    trainer = loop.Trainer(make_job(tmp_path, **ON_GPU | {"epochs": 500}), StopRequest())
+    assert trainer.run() and result(tmp_path)["validation"]["accuracy"] > 0.9
+    assert trainer._learner._strategy._run is not trainer._material.network
+    points = events_in(capfd.readouterr().out, "metrics")
+    assert any(point["values"].get("gpu_busy") for point in points)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_ranks_over_nccl(tmp_path):
+    train_ranks(make_job(tmp_path, accumulation=2, **ON_GPU), 2)
+    assert result(tmp_path)["validation"]["accuracy"] > 0.9

@@ -1,0 +1,86 @@
+"""Each reader, on its own sample with pieces cut out and put in. It reads it, or says why not."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._events import parse
+from pixkiln.tasks._datasets.table import read_table
+from pixkiln.tasks._documents import read_document, validated
+from pixkiln.tasks._hostfile import read_hostfile
+from pixkiln.tasks._launch.diagnosis import diagnose
+from pixkiln.tasks._parameters import TrainParameters
+from pixkiln.tasks._settings import load_settings
+
+PIECES = [
+    *(bytes([byte]) for byte in b"\0\n\r\t \"'\\,;:=#[]{}&*!|>-.~/%@\xff\xfe"),
+    *(b"\xef\xbb\xbf", b"null", b"true", b"nan", b"1e999", b"9" * 5000, b"[" * 2000, b"[]", b"{}"),
+    *(b"2026-13-45", b"!!binary", b"!!timestamp ", b"<<: *a", b"~nobody/", b"\\u0000", b"\\ud800"),
+]
+EDITS = st.lists(
+    st.tuples(st.floats(0, 1), st.integers(0, 12), st.sampled_from([b"", *PIECES])), max_size=3
+)
+
+
+def read_settings(_):
+    found = load_settings()
+    found.trust_networks()
+    return [*map(found.recipe, found.recipes), *map(found.target, found.targets)]
+
+
+def read_config(path):
+    return validated(TrainParameters, read_document(path))
+
+
+def read_log(path):
+    text = path.read_text(errors="replace")
+    return diagnose(text, 1), parse(text)
+
+
+SAMPLES = {
+    "labels.csv": (
+        lambda path: read_table(str(path)),
+        b'path,label,group,split\na/1.png,cat,g1,train\n"b/2,.png",dog,,test\n',
+    ),
+    "run.json": (
+        read_config,
+        b'{"dataset": "digits", "lr": 0.1, "include": ["*"], "group_by": "(a)"}',
+    ),
+    "run.yaml": (
+        read_config,
+        b"dataset: &a digits\nepochs: 3\ninclude:\n  - *a\ngroup_by: (a{2})\n",
+    ),
+    "pixkiln.toml": (
+        read_settings,
+        (Path(__file__).parent / "stored/0.1/pixkiln.toml").read_bytes(),
+    ),
+    "hostfile": (read_hostfile, b"one slots=8\nme@two slots=4 # old\n"),
+    "model.json": (
+        lambda path: read_card(path.parent),
+        b'{"format_version": 1, "network": "a", "small_stem": false, "classes": ["a"], '
+        b'"preprocessing": {"size": 4, "mean": [0], "std": [1], "views": "plain"}, '
+        b'"weights_sha256": "", "provenance": {}}',
+    ),
+    "attempt.log": (
+        read_log,
+        b'rank : 1 (local_rank: 1)\n exitcode : -9\n@pixkiln {"kind": "stopped", "time": 1, "step": 2}',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(EDITS)
+def test_no_input_gives_a_traceback(home, name, edits):
+    read, content = SAMPLES[name]
+    for where, cut, piece in edits:
+        at = int(where * len(content))
+        content = content[:at] + piece + content[at + cut :]
+    (home / name).write_bytes(content)
+    with suppress(*[InputError] * bool(edits)):
+        assert read(home / name) is not None
