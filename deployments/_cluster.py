@@ -14,6 +14,7 @@ from pixkiln.tasks._settings import (
     CLUSTER_KEYS_FILE,
     CLUSTER_TARGET_FILE,
     FORMAT_VERSION,
+    beside_settings,
     cluster_folder,
     load_settings,
     settings_path,
@@ -76,10 +77,7 @@ class Terraform:
         return {key: output["value"] for key, output in found.items()}
 
     def _prepare(self) -> None:
-        own = (
-            self._cluster.module
-            and settings_path().parent / Path(self._cluster.module).expanduser()
-        )
+        own = self._cluster.module and beside_settings(self._cluster.module)
         source = own or Path(__file__).with_name("terraform")
         if not any(source.glob("*.tf")):
             raise InputError(f"{source} holds no Terraform module.")

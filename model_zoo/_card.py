@@ -81,7 +81,7 @@ def read_card(folder: Path) -> ModelCard:
         return ModelCard.from_json(json.loads(path.read_bytes()))
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error!r}).") from None
 
 

@@ -29,7 +29,7 @@ def read_document(path: Path, suffix: str | None = None) -> dict[str, Any]:
     text = read_text(path)
     try:
         document = reader(text) if text.strip() else None
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+    except Exception as error:  # On odd tags, PyYAML raises many kinds.
         raise InputError(f"{path} is not valid: {error}") from None
     if not isinstance(document, dict | None):
         raise InputError(f"{path} must hold names with their values.")

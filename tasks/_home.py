@@ -16,6 +16,14 @@ from pixkiln.model_zoo._atomic import atomic_folder
 _held: dict[Path, int] = {}
 
 
+def expand_home(path: str) -> Path:
+    """A name such as ~$draft.jpg, which starts with no user's, stays as it is."""
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):
+        return Path(path)
+
+
 def home() -> Path:
     given = os.environ.get("PIXKILN_HOME")
     return Path(given).expanduser().absolute() if given else user_data_path("pixkiln")

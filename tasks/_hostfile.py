@@ -14,7 +14,7 @@ def read_hostfile(path: Path) -> tuple[list[Host], int | None]:
     hosts, slots = [], []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if text := line.partition("#")[0].strip():
-            if not (found := re.fullmatch(r"(\S+)(?:\s+slots\s*=\s*([1-9]\d*))?", text)):
+            if not (found := re.fullmatch(r"(\S+)(?:\s+slots\s*=\s*([1-9]\d{0,3}))?", text)):
                 raise InputError(f'{path}, line {number} is not "HOST slots=N".')
             hosts.append(validated(Host, {"login": found[1]}, f"{path}, line {number}: "))
             slots += [int(found[2])] if found[2] else []

@@ -27,7 +27,7 @@ class Parameters(BaseModel):
         try:
             if pattern and not re.compile(pattern).groups:
                 raise ValueError("put the part that names the object in parentheses")
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"not a regular expression ({error})") from None
         return pattern or None
 

@@ -15,7 +15,7 @@ from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.model_zoo._recipes import RECIPES, Recipe
 from pixkiln.model_zoo._site_networks import code_digest, trust
 from pixkiln.tasks._documents import describe, read_document, validated
-from pixkiln.tasks._home import home
+from pixkiln.tasks._home import expand_home, home
 from pixkiln.tasks._hostfile import read_hostfile
 from pixkiln.tasks._parameters import TrainParameters
 from pixkiln.tasks._targets import KINDS, Target
@@ -101,9 +101,7 @@ class Settings(Table):
             raise InputError(f'{where}kind is "{kind}".{suggest(str(kind), KINDS)}')
         target = validated(KINDS[kind], self.targets[name], where)
         if isinstance(target, SshTarget) and target.hostfile:
-            hosts, slots = read_hostfile(
-                settings_path().parent / Path(target.hostfile).expanduser()
-            )
+            hosts, slots = read_hostfile(beside_settings(target.hostfile))
             listed = {"hosts": hosts, "hostfile": None, "processes": target.processes or slots}
             return target.model_copy(update=listed)
         return target
@@ -125,7 +123,7 @@ class Settings(Table):
         """Empty for a network that is not the site's own."""
         if name is None or name not in self.networks:
             return ""
-        path = settings_path().parent / Path(self.networks[name]).expanduser()
+        path = beside_settings(self.networks[name])
         if name in OWN_NETWORKS or not (code := read_text(path)).strip():
             raise InputError(f"networks.{name} needs a name of its own, and code in {path}.")
         return code
@@ -172,6 +170,10 @@ def cluster_folder(name: str) -> Path:
 
 def settings_path() -> Path:
     return Path(os.environ.get("PIXKILN_CONFIG") or home() / "pixkiln.toml").expanduser().absolute()
+
+
+def beside_settings(path: str) -> Path:
+    return settings_path().parent / expand_home(path)
 
 
 def load_settings() -> Settings:

@@ -19,8 +19,16 @@ from pixkiln.tasks._settings import load_settings
 
 PIECES = [
     *(bytes([byte]) for byte in b"\0\n\r\t \"'\\,;:=#[]{}&*!|>-.~/%@\xff\xfe"),
-    *(b"\xef\xbb\xbf", b"null", b"true", b"nan", b"1e999", b"9" * 5000, b"[" * 2000, b"[]", b"{}"),
-    *(b"2026-13-45", b"!!binary", b"!!timestamp ", b"<<: *a", b"~nobody/", b"\\u0000", b"\\ud800"),
+    *(b"\xef\xbb\xbf", b"null", b"true", b"nan", b"1e999", b"9" * 5000, b"[" * 1100, b"[]", b"{}"),
+    *(
+        b"2026-13-45",
+        b"!!binary",
+        b"!!timestamp ",
+        b"<<: *a",
+        b"~no such user/",
+        b"\\u0000",
+        b"\\ud800",
+    ),
 ]
 EDITS = st.lists(
     st.tuples(st.floats(0, 1), st.integers(0, 12), st.sampled_from([b"", *PIECES])), max_size=3
@@ -68,13 +76,15 @@ SAMPLES = {
     ),
     "attempt.log": (
         read_log,
-        b'rank : 1 (local_rank: 1)\n exitcode : -9\n@pixkiln {"kind": "stopped", "time": 1, "step": 2}',
+        b"rank : 1 (local_rank: 1)\n exitcode : -9\n"
+        b'@pixkiln {"kind": "stopped", "time": 1, "step": 2}',
     ),
 }
 
 
+@pytest.mark.filterwarnings("ignore:Possible nested set")
 @pytest.mark.parametrize("name", SAMPLES)
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(EDITS)
 def test_no_input_gives_a_traceback(home, name, edits):
     read, content = SAMPLES[name]

@@ -80,7 +80,8 @@ def test_a_registered_model(sample):
 
 def test_a_job_resumes_from_its_checkpoint(sample, home):
     (home / "jobs").symlink_to(sample)
-    assert (job := jobs.read_job("job")).record.state == "stopped"
+    job = jobs.read_job("job")
+    assert job.record.state == "stopped"
     assert train_here(job.folder)["resumed_from_step"] > 0
     again, then = (Classifier.load(f / "model") for f in (job.folder, sample))
     image = sample / "images/red/0.png"

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.tasks._datasets import builtin, official
-from pixkiln.tasks._home import fingerprint
+from pixkiln.tasks._home import expand_home, fingerprint
 from pixkiln.tasks._settings import Settings
 from pixkiln.tasks._storage import archives, downloads
 from pixkiln.tasks._storage.files import (
@@ -42,7 +42,7 @@ def check_dataset(dataset: str) -> None:
     if "://" in location:
         raise InputError(f"{unknown} Remote data must be at https:// or s3://.")
     hint = "" if "/" in location else suggest(location, builtin.BUILT_IN)
-    if in_deployment.get() and not Path(location).expanduser().is_absolute():
+    if in_deployment.get() and not expand_home(location).is_absolute():
         raise InputError(f"{unknown}{hint} If it is a relative path: {RELATIVE_PATH_REASON}")
     if not (path := local_path(location)).exists():
         if "/" in location and path.parent.is_dir():

@@ -15,7 +15,7 @@ _LOST_PEER = re.compile(
 )
 # NCCL raises nothing then: its watchdog aborts the rank.
 _NCCL_GAVE_UP = re.compile(r"Watchdog caught collective|ncclRemoteError|remote process exited")
-_SIGNALLED = re.compile(r"rank\s+: (\d+) \(local_rank: \d+\)\s+exitcode\s+: -(\d+)")
+_SIGNALLED = re.compile(r"rank\s+: (\d{1,6}) \(local_rank: \d+\)\s+exitcode\s+: -(\d{1,3})")
 _BEFORE_TORCHRUN = ("began", "fetched")
 _SIGNALS = {int(known): known.name for known in signal.Signals}
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}

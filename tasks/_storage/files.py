@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks._home import expand_home
 
 in_deployment: ContextVar[bool] = ContextVar("in_deployment", default=False)
 RELATIVE_PATH_REASON = (
@@ -49,7 +50,7 @@ def is_url(location: str) -> bool:
 def local_path(text: str) -> Path:
     if "://" in text:
         raise InputError(f'"{text}" is not a local path, and one is needed here.')
-    path = Path(text).expanduser()
+    path = expand_home(text)
     if not path.is_absolute() and in_deployment.get():
         raise InputError(f'"{text}" is a relative path. {RELATIVE_PATH_REASON}')
     return Path(os.path.normpath(path.absolute()))

@@ -58,7 +58,11 @@ def make(folder, scratch):
 
 
 def anonymous(member):
-    return None if "__pycache__" in member.name else member.replace(uname="", gname="", mtime=0)
+    return (
+        None
+        if "__pycache__" in member.name
+        else member.replace(uname="", gname="", mtime=0, deep=False)
+    )
 
 
 if __name__ == "__main__":
