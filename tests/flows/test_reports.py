@@ -1,21 +1,27 @@
 import base64
 import io
+import json
 import re
+import time
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from prefect import flow
+from prefect.automations import Automation
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.runtime import flow_run
 
 from pixkiln import flows
 from pixkiln.tasks._models.scoring import Answer, score
 from pixkiln.tasks._progress import Pace
 from pixkiln.tasks._reports import scores as sections
+from pixkiln.tasks._reports.events import announce
 from pixkiln.tasks._reports.naming import name_run
 from pixkiln.tasks._reports.pages import as_html
 from tests.support.images import colours, picture, write
+from tests.support.servers import web_server
 from tests.support.site import wait_for
 
 NASTY = "<img src=x onerror=alert(1)> *a|b* $x^$ [c](d) 猫"
@@ -63,6 +69,23 @@ def test_one_report_in_three_places_and_an_event_for_each_verdict(site, tmp_path
     assert run["state"]["message"] == tie.reason
     wait_for(lambda: len(site.announced("reported")) == 2, 60)
     assert site.announced("reported") == [("promoted", "1"), ("rejected", "2")]
+
+
+def test_the_manuals_automation_sends_a_notification(site):
+    manual = (Path(__file__).parents[2] / "docs/reports.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", manual, re.S)
+    with web_server({}) as (address, requests):
+        message = {"subject": "{{subject}}", "body": "{{body}}"}
+        CustomWebhookNotificationBlock(name="team", url=address, json_data=message).save("team")
+        site.call("python", "-c", example.replace("slack-", "custom-"), **site.addresses)
+        try:
+            time.sleep(2)  # The server takes up a new automation a moment after it is stored.
+            announce("drifted", "told", 3, "More cracks.")
+            wait_for(lambda: requests, 120)
+        finally:
+            Automation.read(name="Tell the team").delete()
+    told = {"subject": "pixkiln.model.drifted: told 3", "body": "More cracks."}
+    assert json.loads(requests[0][1]) == told
 
 
 def test_a_name_that_somebody_gave_stays(site):

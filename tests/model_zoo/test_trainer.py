@@ -1,5 +1,6 @@
 import itertools
 import resource
+import shutil
 import time
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from pixkiln.model_zoo._trainer.muon import Muon, orthogonalise
 from pixkiln.model_zoo._trainer.optimizers import rate_factor
 from pixkiln.model_zoo._trainer.order import ASPECT, DOWN, MIRROR, RIGHT, Order
 from pixkiln.model_zoo._weights import read_model
-from tests.support.jobs import StopAfter, events_in, make_job, train_here
+from tests.support.jobs import StopAfter, events_in, make_job, train_here, train_ranks
 from tests.support.models import make_model
 from tests.support.site import wait_for
 
@@ -57,6 +58,20 @@ def test_it_learns_and_the_saved_model_knows_it(tmp_path, changes):
 def test_the_seed_decides_the_weights(tmp_path):
     runs = [train_here(make_job(tmp_path / str(i), seed=s)) for i, s in enumerate((1, 1, 2))]
     assert runs[0]["weights_sha256"] == runs[1]["weights_sha256"] != runs[2]["weights_sha256"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("compiler", ["g++", "absent"])
+def test_compiling_changes_no_loss_and_may_fail(tmp_path, monkeypatch, need, compiler):
+    need(shutil.which("g++"), "g++")
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
+    losses = []
+    for choice in ("never", "always"):
+        job = make_job(tmp_path / choice, "tutorial", val=0, epochs=1, compile=choice)
+        losses.append([e["values"]["train_loss"] for e in train_ranks(job, 1) if "values" in e])
+    assert len(losses[0]) == 4 and losses[1] == pytest.approx(losses[0], rel=0.01)
+    assert any(tmp_path.glob("compiled/**/*.so")) == (compiler == "g++")
 
 
 def test_a_step_is_the_step_of_a_plain_loop(tmp_path):

@@ -32,6 +32,11 @@ def web_server(files, script=()):
             with suppress(ConnectionError):
                 self.wfile.write(content[start : len(content) // 2 if fault == "cut" else None])
 
+        def do_POST(self):
+            requests.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
         def log_message(self, *_):
             pass
 
