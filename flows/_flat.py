@@ -6,6 +6,7 @@ silently reset the others.
 
 import inspect
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Annotated, Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow
@@ -37,7 +38,7 @@ def flat_flow(
             patience = load_settings().jobs.outage_seconds
             token = in_deployment.set(deployment.id is not None)
             try:
-                name_run(f"{body.__name__}-{subject(given)}")
+                name_run("-".join((body.__name__, *PurePath(subject(given)).parts[-2:])))
                 result = body(given)
             except CancelledError as error:
                 return Cancelled(message=str(error))

@@ -1,5 +1,7 @@
 """The entry point: the commands, and how errors become an exit status."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -76,6 +78,7 @@ def show_log() -> None:
 
 def main() -> int:
     show_log()
+    atexit.register(gc.freeze)  # A last collection over torch's objects would take up to a second.
     try:
         return int(app(sys.argv[1:], exit_on_error=False, print_error=False) or 0)
     except (CycloptsError, PixkilnError) as error:

@@ -79,7 +79,7 @@ def prefect_server(meanwhile: Callable[[], object]) -> Iterator[None]:
             services.log_of(_TEMPORARY).open("ab") as log,
         ):
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-            module = [sys.executable, "-P", "-m", "pixkiln.deployments._stack.temporary_server"]
+            module = [sys.executable, "-P", "-m", services.PREFECT_SERVER]
             server = subprocess.Popen(
                 [*module, str(listener.fileno())],
                 cwd=home(),

@@ -136,15 +136,15 @@ def _has_started(worker: str) -> bool:
 
 
 def _server(stack: Stack, server: str) -> tuple[list[str], dict[str, str]]:
-    listen = ["--host", _host_of(stack, server), "--port", str(stack.ports[server])]
+    host, port = _host_of(stack, server), str(stack.ports[server])
     if server == "prefect":
-        return ["prefect", "server", "start", *listen], {"PREFECT_SERVER_UI_API_URL": "/api"}
+        return [services.PREFECT_SERVER, host, port], {}
     local_store().mkdir(parents=True, exist_ok=True)
     # Artifacts are plain files, so that models also load while the server is down.
     store = ["--backend-store-uri", local_uri(), "--no-serve-artifacts"]
     store += ["--default-artifact-root", (local_store() / "artifacts").as_uri()]
     lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", MLFLOW_VARIABLE: local_uri()}
-    return ["mlflow", "server", *listen, *store, "--workers", "1"], lean
+    return ["mlflow", "server", "--host", host, "--port", port, *store, "--workers", "1"], lean
 
 
 def export_line(stack: Stack) -> str:

@@ -1,5 +1,6 @@
 import socket
 
+import httpx
 import pytest
 
 from tests.support.images import colours, write
@@ -44,6 +45,16 @@ def test_before_up_then_up_twice_then_down(tmp_path):
         assert {connection.laddr.ip for connection in ours} == {"127.0.0.1"}
     assert not site.processes()
     assert not (tmp_path / "profiles/profiles.toml").exists()
+
+
+def test_the_first_request_makes_a_run_while_the_workers_poll(site):
+    """The UI's Submit sends only one."""
+    path = f"/deployments/{site.deployment('train/cifar')['id']}/create_flow_run"
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2099-01-01T00:00:00Z"}}
+    for _ in range(15):
+        url = site.addresses["PREFECT_API_URL"] + path
+        made = httpx.post(url, json={"state": later}, timeout=60).raise_for_status().json()
+        site.api("DELETE", f"/flow_runs/{made['id']}")
 
 
 def test_a_busy_port(tmp_path):

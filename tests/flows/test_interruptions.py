@@ -113,7 +113,7 @@ def test_training_outlasts_both_servers_and_can_then_be_cancelled(tmp_path):
     with Site(tmp_path, "[jobs]\ncrashed_after_seconds = 45") as site:
         run = site.up().submit("train/cifar", job_id="alone", **ENDLESS)
         steps_go_by(site, "alone")
-        for process in site.processes("prefect server") + site.processes("mlflow", "server"):
+        for process in site.processes("prefect_server") + site.processes("mlflow", "server"):
             process.kill()
         time.sleep(130)
         steps_go_by(site, "alone")
