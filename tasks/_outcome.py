@@ -11,6 +11,7 @@ from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.usage import usage_of
 from pixkiln.tasks._models.scoring import Scores
+from pixkiln.tasks._reports.naming import tag_run
 from pixkiln.tasks._reports.pages import as_html, as_text, publish_page
 from pixkiln.tasks._reports.training import title_of, training_page
 from pixkiln.tasks._request import Request
@@ -89,6 +90,7 @@ def report_training(
     title = title_of(version, verdict)
     page = training_page(job, trained.folder, data, scores, version, verdict, settings.limits)
     publish_page("report", *page, description=as_text(title))
+    tag_run(promoted=verdict.promoted, accuracy=scores.accuracy)
     places.write(report := str(job.folder / _REPORT_FILE), as_html(title, page).encode())
     if request.given.output:
         output = local_path(request.given.output)

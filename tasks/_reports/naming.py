@@ -1,4 +1,4 @@
-"""Names that say what a run is about."""
+"""The name and the tags that head a run's page, and its line in the list of runs."""
 
 import re
 import time
@@ -9,6 +9,8 @@ from prefect import get_client
 from prefect.context import FlowRunContext
 
 from pixkiln.tasks._steps import without_retries
+
+_OUR_TAG = re.compile(r"promoted|rejected|accuracy [\d.]+%")
 
 
 def _is_made_up(name: str) -> bool:
@@ -28,3 +30,14 @@ def name_run(subject: str) -> None:
             with without_retries(), get_client(sync_client=True) as client:
                 client.set_flow_run_name(run.id, name)
             run.name = name
+
+
+def tag_run(*, promoted: bool, accuracy: float) -> None:
+    """A run that the UI has copied from another comes with that one's tags, which must go."""
+    context = FlowRunContext.get()
+    with suppress(Exception):  # The report says the same.
+        if context and (run := context.flow_run):
+            tags = [tag for tag in run.tags if not _OUR_TAG.fullmatch(tag)]
+            tags += ["promoted" if promoted else "rejected", f"accuracy {accuracy:.1%}"]
+            with without_retries(), get_client(sync_client=True) as client:
+                client.update_flow_run(run.id, tags=tags)

@@ -52,8 +52,12 @@ def test_from_the_form_to_the_report_and_the_version_in_mlflow(site, page, tmp_p
     (run,) = wait_for(lambda: site.api("POST", "/flow_runs/filter", query), 120)
     page.goto("about:blank")  # A live page would take a core from the training.
     assert site.finish(run["id"])["type"] == "COMPLETED"
-    page.goto(f"{ui}/runs/flow-run/{run['id']}?tab=Artifacts")
-    page.get_by_role("link", name=re.compile("markdown report")).click()
+    page.goto(f"{ui}/runs/flow-run/{run['id']}")
+    for tag in ("promoted", re.compile(r"^accuracy \d")):
+        expect(page.get_by_text(tag, exact=True).first).to_be_in_viewport()
+    page.screenshot(path=shots / "run.png")
+    page.get_by_role("tablist").get_by_text("Artifacts").click()
+    page.get_by_role("link", name=re.compile("markdown report", re.I)).click()
     expect(
         page.get_by_role("heading", name=f"{name} version 1 is the champion")
     ).to_be_in_viewport()

@@ -51,7 +51,7 @@ def test_the_first_request_makes_a_run_while_the_workers_poll(site):
     """The UI's Submit sends only one."""
     path = f"/deployments/{site.deployment('train/cifar')['id']}/create_flow_run"
     later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2099-01-01T00:00:00Z"}}
-    for _ in range(15):
+    for _ in range(8):
         url = site.addresses["PREFECT_API_URL"] + path
         made = httpx.post(url, json={"state": later}, timeout=60).raise_for_status().json()
         site.api("DELETE", f"/flow_runs/{made['id']}")

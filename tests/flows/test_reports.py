@@ -19,7 +19,7 @@ from pixkiln.tasks._progress import Pace
 from pixkiln.tasks._reports import scores as sections
 from pixkiln.tasks._reports.events import announce
 from pixkiln.tasks._reports.naming import name_run
-from pixkiln.tasks._reports.pages import as_html
+from pixkiln.tasks._reports.pages import as_html, table
 from tests.support.images import colours, picture, write
 from tests.support.servers import web_server
 from tests.support.site import wait_for
@@ -67,6 +67,7 @@ def test_one_report_in_three_places_and_an_event_for_each_verdict(site, tmp_path
     run = site.api("GET", f"/flow_runs/{tie.flow_run_id}")
     assert re.fullmatch(r"train-reported-\d{8}-\d{6}", run["name"])
     assert run["state"]["message"] == tie.reason
+    assert run["tags"] == ["rejected", f"accuracy {tie.accuracy:.1%}"]
     wait_for(lambda: len(site.announced("reported")) == 2, 60)
     assert site.announced("reported") == [("promoted", "1"), ("rejected", "2")]
 
@@ -95,6 +96,11 @@ def test_a_name_that_somebody_gave_stays(site):
         return flow_run.name
 
     assert named() == "nightly-check"
+
+
+def test_a_name_stays_text_in_a_table():
+    name = "a|<b>[x](y) \\* &amp; `c` ![](d)"
+    assert name + " #" in Page(as_html("", [table(["Class"], [[name + "\n#"]])])).texts
 
 
 def test_intervals_and_calibration_against_figures_worked_out_by_hand():

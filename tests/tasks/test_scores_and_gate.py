@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from pixkiln.tasks._models.scoring import Answer, score
-from pixkiln.tasks._reports.pages import table
 from pixkiln.tasks._tracking.gate import below_floor, compare, doubt_labels, judge
 
 
@@ -62,11 +61,6 @@ def test_the_metric_can_change_the_winner():
 def test_the_recall_floor():
     assert below_floor({"a": 0.5, "b": None}, 0) is below_floor({"a": 0.5}, 0.5) is None
     assert '"a" is 40.0%, "b" has no test image' in below_floor({"a": 0.4, "b": None}, 0.5)
-
-
-def test_a_name_stays_text_in_a_page():
-    cell = table(["Class"], [["a|<b>[x](y)\n#"]]).splitlines()[2][1:-1]
-    assert not set(cell) & set("|<>[]")
 
 
 @pytest.mark.parametrize(
