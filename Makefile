@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-full lint bench
+.PHONY: demo test test-all lint bench
 
 demo: .venv/.installed
 	@$(BIN)/python -m pixkiln.deployments._demo
@@ -10,11 +10,9 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not full"
 
-# What test-all adds. docs/contributing.md lists what it needs.
-test-full: .venv/.installed-dev
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist worksteal -m full
-
-test-all: test test-full
+# docs/contributing.md lists what this needs.
+test-all: .venv/.installed-dev
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -22,7 +20,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About half an hour. Leave the machine alone meanwhile.
+# Half an hour or more. Leave the machine alone meanwhile.
 bench: .venv/.installed-dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.speed

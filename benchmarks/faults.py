@@ -31,7 +31,9 @@ def inject(site, fault, job, dice):
     """Returns False if there is nothing to hit just now."""
     verb, victim = fault.split()
     if verb == "stop":
-        for process in site.processes(f"{victim} server") + site.processes(f"{victim}.server"):
+        if not (server := site.service(victim)):
+            return False
+        for process in (server, *server.children(recursive=True)):
             with suppress(psutil.Error):
                 process.terminate()
         time.sleep(dice.uniform(5, 20))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.environments import STARTUP
 from tests.support.images import REAL_DATA
 from tests.support.site import Site, isolated
 
@@ -21,6 +22,8 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
 )
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP), os.getenv("PYTHONPATH"))))
+Site.seconds_between_polls = 4  # An idle stack leaves its core to the other tests.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -26,6 +26,7 @@ from pixkiln.tasks._tracking.address import local_store, local_uri, without_logi
 
 log = logging.getLogger(__name__)
 SERVERS, WORKERS = ("prefect", "mlflow"), ("gpu-worker", "cpu-worker")
+_POLLING = ("PREFECT_WORKER_QUERY_SECONDS", "PREFECT_WORKER_PREFETCH_SECONDS")
 _FLAGS = {"prefect": "--port", "mlflow": "--mlflow-port"}
 
 
@@ -123,7 +124,7 @@ def _start(stack: Stack, own: list[str], missing: list[str]) -> None:
     for worker in (worker for worker in WORKERS if worker in missing):
         pool = worker.removesuffix("-worker")
         command = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
-        quick = {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_WORKER_PREFETCH_SECONDS": "1"}
+        quick = {name: os.environ.get(name, "1") for name in _POLLING}
         services.log_of(worker).write_bytes(b"")
         services.start(stack, worker, [*command, "--install-policy", "never"], quick)
     for worker in WORKERS:

@@ -4,6 +4,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+STARTUP = Path(__file__).with_name("startup")
+
 
 def without_pixkiln(folder, *others):
     """Returns its scripts' folder."""
@@ -13,6 +15,7 @@ def without_pixkiln(folder, *others):
     for package in ours.iterdir():
         if not any(name in package.name for name in ("pixkiln", *others)):
             (theirs / package.name).symlink_to(package)
+    (theirs / "startup.pth").write_text(str(STARTUP))
     for script in ("mlflow", "uvicorn"):
         text = Path(sysconfig.get_path("scripts"), script).read_text()
         (folder / "bin" / script).write_text(f"#!{folder}/bin/python\n{text}")
