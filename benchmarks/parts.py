@@ -69,7 +69,8 @@ def photo_epoch(folder):
 
 
 def predict(folder, model):
-    """With its listing, its helpers' start and its CSV file."""
+    """With its listing, its helpers' start and its CSV file. As for the peer, imports are apart."""
+    import pandas  # noqa: F401
     import torchvision  # noqa: F401
 
     from pixkiln.tasks._models.references import resolve_model

@@ -4,6 +4,7 @@
 """
 
 import json
+import logging
 import sys
 import time
 
@@ -85,6 +86,7 @@ def plain_steps(path, steps):
 def lightning_steps(path, steps):
     import lightning
 
+    logging.disable(logging.INFO)
     loader, times = cifar_loader(path), []
 
     class Module(lightning.LightningModule):

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,8 @@ os.environ.update(
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP), os.getenv("PYTHONPATH"))))
 Site.seconds_between_polls = 4  # An idle stack leaves its core to the other tests.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # In a background job; some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

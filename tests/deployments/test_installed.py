@@ -40,9 +40,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("source", [wheel_from_sdist, git_url])
-def test_the_deployment_runs_beside_a_decoy(tmp_path, source):
+def install(tmp_path, source):
     venv.create(tmp_path / "venv")
     scripts, (packages,) = tmp_path / "venv/bin", tmp_path.glob("venv/lib/*/site-packages")
     # The dependencies are borrowed. A folder that is added this way does not run its own .pth
@@ -50,7 +48,22 @@ def test_the_deployment_runs_beside_a_decoy(tmp_path, source):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     flags = "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"
     run(scripts / "python", "-m", "pip", "install", *flags, source(tmp_path / "source"))
+    return scripts, packages
 
+
+@pytest.mark.full
+def test_a_git_url_gives_the_files_of_the_wheel(tmp_path):
+    def files(source):
+        _, packages = install(tmp_path / source.__name__, source)
+        found = (p for p in (packages / "pixkiln").rglob("*") if p.is_file() and p.suffix != ".pyc")
+        return {path.relative_to(packages): path.read_bytes() for path in found}
+
+    assert (from_git := files(git_url)) and from_git == files(wheel_from_sdist)
+
+
+@pytest.mark.full
+def test_the_deployment_runs_beside_a_decoy(tmp_path):
+    scripts, packages = install(tmp_path, wheel_from_sdist)
     decoys = dict.fromkeys(("tasks.py", "flows.py", "model_zoo.py"), b"raise SystemExit('decoy')")
     work = write(tmp_path / "work", decoys | colours(prefix="paints/"))
     with Site(work, scripts=scripts) as site:

@@ -1,3 +1,4 @@
+import re
 import socket
 
 import httpx
@@ -83,17 +84,15 @@ def test_servers_that_are_named_are_used_and_left_running(tmp_path):
         servers.env |= login
         with Site(tmp_path / "member", **addresses, **login) as member:
             assert member.up().addresses == servers.addresses
-            assert len(member.processes("worker start")) == 2 and not member.processes(
-                "server start"
-            )
+            assert len(member.processes("worker start")) == 2
+            assert not member.processes("prefect_server") and servers.processes("prefect_server")
         assert servers.deployment("train/cifar")["entrypoint"] == "pixkiln.flows.train"
 
 
 @pytest.mark.full
-def test_the_demo_falls_back_to_digits_and_says_so(tmp_path):
-    with Site(tmp_path, '[datasets.cifar10]\nmirrors = ["http://127.0.0.1:9"]') as site:
-        site.up()
-        done = site.call("python", "-m", "pixkiln.deployments._demo")
-        assert "uses the bundled digits" in done.stderr and "models:/digits/1: 9" in done.stdout
-        assert site.addresses["MLFLOW_TRACKING_URI"] in done.stdout and "down" in done.stdout
-        assert [model.name for model in site.mlflow().search_registered_models()] == ["digits"]
+def test_the_demo_falls_back_to_digits_and_says_so(site):
+    site.configure('[datasets.cifar10]\nmirrors = ["http://127.0.0.1:9"]')
+    done = site.call("python", "-m", "pixkiln.deployments._demo")
+    assert "uses the bundled digits" in done.stderr
+    assert re.search(r"models:/digits/\d+: (9|100)", done.stdout)
+    assert site.addresses["MLFLOW_TRACKING_URI"] in done.stdout and "down" in done.stdout

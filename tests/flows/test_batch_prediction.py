@@ -92,8 +92,9 @@ def night(tmp_path, need, monkeypatch):
 
 
 @pytest.mark.full
-def test_a_kill_and_a_rerun_and_a_wrong_key(night):
-    site, model, output, check_rows = night
+def test_a_kill_and_a_rerun_and_a_wrong_key(night, tmp_path):
+    site, _, output, check_rows = night
+    model = make_model(tmp_path / "quicker", network="resnet18", size=128)
     command = "predict", "s3://photos/in", "--model", model, "--output", output.location
     refused = site.pixkiln(*command, status=1, AWS_SECRET_ACCESS_KEY="wrong")
     assert "AWS_" in refused.stderr and "Traceback" not in refused.stderr

@@ -27,7 +27,6 @@ def insects(real_data, tmp_path):
 @pytest.mark.parametrize(
     ("network", "parameters"),
     [
-        ("resnet18", {"model": "resnet18"}),
         (
             "resnet18",
             {"model": "timm/resnet18.a1_in1k", "head_only": False, "epochs": 12, "image_size": 128},

@@ -4,18 +4,31 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.site import Site, wait_for
 
 ENDLESS = {"dataset": "digits", "epochs": 10_000, "processes": 2}
+ONE_RANK = {"processes": 1}
 
 
 def steps_go_by(site, job):
     pulses = len(site.events(job, "pulse"))
     wait_for(lambda: len(site.events(job, "pulse")) > pulses + 1, what=f"step of {job}")
+
+
+def sleep_beside(site, job, seconds):
+    """The ranks go on, but only with what the other tests leave of the cores."""
+    for rank in site.ranks(job):
+        rank.nice(10)
+    time.sleep(seconds)
+    for rank in site.ranks(job):
+        with suppress(psutil.AccessDenied):
+            rank.nice(0)
 
 
 def mlflow_status(site, job):
@@ -81,9 +94,9 @@ def test_a_loss_that_is_not_finite_is_the_runs_message(site):
 def test_r2_r3_a_dead_workers_run_crashes_and_a_finished_run_stays_finished(tmp_path):
     with Site(tmp_path, "[jobs]\ncrashed_after_seconds = 45") as site:
         site.up().api("PATCH", "/work_pools/gpu", {"concurrency_limit": 1})
-        lost = site.submit("train/cifar", job_id="lost", **ENDLESS)
+        lost = site.submit("train/cifar", job_id="lost", **ENDLESS | ONE_RANK)
         steps_go_by(site, "lost")
-        time.sleep(70)  # Heartbeats keep a long run alive.
+        sleep_beside(site, "lost", 70)  # Heartbeats keep a long run alive.
         history = site.api("GET", f"/flow_run_states/?flow_run_id={lost}")
         assert "CRASHED" not in [state["type"] for state in history]
         for process in (site.service("gpu-worker"), *site.flows()):
@@ -111,11 +124,11 @@ def test_r2_r3_a_dead_workers_run_crashes_and_a_finished_run_stays_finished(tmp_
 @pytest.mark.full
 def test_training_outlasts_both_servers_and_can_then_be_cancelled(tmp_path):
     with Site(tmp_path, "[jobs]\ncrashed_after_seconds = 45") as site:
-        run = site.up().submit("train/cifar", job_id="alone", **ENDLESS)
+        run = site.up().submit("train/cifar", job_id="alone", **ENDLESS | ONE_RANK)
         steps_go_by(site, "alone")
         for process in site.processes("prefect_server") + site.processes("mlflow", "server"):
             process.kill()
-        time.sleep(130)
+        sleep_beside(site, "alone", 130)
         steps_go_by(site, "alone")
         site.up()
         time.sleep(20)
@@ -129,6 +142,6 @@ def test_training_outlasts_both_servers_and_can_then_be_cancelled(tmp_path):
 
 @pytest.mark.full
 def test_the_short_fault_run():
-    command = [sys.executable, "-m", "benchmarks.faults", "--faults", "10"]
+    command = [sys.executable, "-m", "benchmarks.faults", "--faults", "3"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

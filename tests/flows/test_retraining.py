@@ -1,9 +1,8 @@
 """Four weeks of a team that drops images into a bucket."""
 
 import json
+import os
 import shutil
-
-import pytest
 
 from tests.support.images import digits
 from tests.support.servers import s3_server, upload
@@ -41,9 +40,9 @@ def by_the_schedule(site):
     return run["id"]
 
 
-@pytest.mark.parametrize("store", ["moto", pytest.param("minio", marks=pytest.mark.full)])
-def test_four_weeks(tmp_path, need, store):
-    minio = store == "minio" and need(shutil.which("minio"), "minio on the PATH")
+def test_four_weeks(tmp_path, need):
+    """On moto, where `make test` has no MinIO."""
+    minio = need(shutil.which("minio"), "minio") if os.environ.get("CI") else shutil.which("minio")
     with (
         s3_server(tmp_path, minio) as (address, bucket),
         Site(tmp_path, 'artifact_root = "s3://photos/mlflow"', AWS_ENDPOINT_URL=address) as site,

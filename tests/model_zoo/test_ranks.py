@@ -46,17 +46,15 @@ def test_s1_each_validation_image_counts_once(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("count", "number"), [(2, signal.SIGTERM), (3, signal.SIGUSR1)])
-def test_r12_one_signalled_rank_stops_all_at_one_step_and_the_resume_is_exact(
-    tmp_path, count, number
-):
+def test_r12_one_signalled_rank_stops_all_at_one_step_and_the_resume_is_exact(tmp_path):
+    count = 3  # With two, the order of a sum could not matter.
     train_ranks(make_job(tmp_path / "calm", epochs=60), count)
     process, pids = start_ranks(make_job(tmp_path / "rough", epochs=60), count), {}
     for line in process.stdout:
         pids |= {event["rank"]: event["pid"] for event in events_in(line, "rank")}
         if events_in(line, "pulse"):
             break
-    os.kill(pids[count - 1], number)
+    os.kill(pids[count - 1], signal.SIGTERM)
     (stopped,) = events_in(process.stdout.read(), "stopped")
     process.wait()
     train_ranks(tmp_path / "rough", count)

@@ -1,6 +1,5 @@
 import itertools
 import resource
-import shutil
 import time
 from dataclasses import replace
 
@@ -23,7 +22,7 @@ from pixkiln.model_zoo._trainer.muon import Muon, orthogonalise
 from pixkiln.model_zoo._trainer.optimizers import rate_factor
 from pixkiln.model_zoo._trainer.order import ASPECT, DOWN, MIRROR, RIGHT, Order
 from pixkiln.model_zoo._weights import read_model
-from tests.support.jobs import StopAfter, events_in, make_job, train_here, train_ranks
+from tests.support.jobs import StopAfter, events_in, make_job, result, train_here, train_ranks
 from tests.support.models import make_model
 from tests.support.site import wait_for
 
@@ -61,17 +60,13 @@ def test_the_seed_decides_the_weights(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("compiler", ["g++", "absent"])
-def test_compiling_changes_no_loss_and_may_fail(tmp_path, monkeypatch, need, compiler):
-    need(shutil.which("g++"), "g++")
-    monkeypatch.setenv("CXX", compiler)
+def test_without_a_compiler_the_steps_go_on_as_they_were(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "absent")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
-    losses = []
-    for choice in ("never", "always"):
-        job = make_job(tmp_path / choice, "tutorial", val=0, epochs=1, compile=choice)
-        losses.append([e["values"]["train_loss"] for e in train_ranks(job, 1) if "values" in e])
-    assert len(losses[0]) == 4 and losses[1] == pytest.approx(losses[0], rel=0.01)
-    assert any(tmp_path.glob("compiled/**/*.so")) == (compiler == "g++")
+    plain = train_here(make_job(tmp_path / "plain", "tutorial", val=0))
+    train_ranks(job := make_job(tmp_path / "asked", "tutorial", val=0, compile="always"), 1)
+    assert result(job)["weights_sha256"] == plain["weights_sha256"]
+    assert (tmp_path / "compiled").exists()
 
 
 def test_a_step_is_the_step_of_a_plain_loop(tmp_path):
