@@ -1,4 +1,4 @@
-"""Prefect's server on SQLite. Give it HOST PORT for the stack's, or a socket for a temporary one."""
+"""Prefect's server on SQLite. HOST PORT starts the stack's, and a socket a temporary one."""
 
 import asyncio
 import os

@@ -68,7 +68,8 @@ def meet(options: argparse.Namespace, leash: Leash) -> Meeting | None:
 
 
 def watch(options: argparse.Namespace, leash: Leash, meeting: Meeting) -> int:
-    threads = max(1, len(os.sched_getaffinity(0)) // options.processes)
+    cores = len(os.sched_getaffinity(0))  # Not every Slurm binds a task to the cores it was given.
+    threads = max(1, min(cores, int(os.getenv("SLURM_CPUS_PER_TASK", cores))) // options.processes)
     torchrun = subprocess.Popen(
         options.command,
         env={"OMP_NUM_THREADS": str(threads), **meeting.variables, **os.environ}

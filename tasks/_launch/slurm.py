@@ -167,7 +167,8 @@ class SlurmLauncher:
         if state in _RUNNING:
             return Status("running")
         if state not in _ENDED:
-            return Status("waiting", f"the Slurm job is {state or 'UNKNOWN'} ({reason or 'None'})")
+            why = "" if reason in ("", "None") else f" ({reason})"
+            return Status("waiting", f"the Slurm job is {state or 'UNKNOWN'}{why}")
         ending = _ENDED[state]
         if state == "FAILED" and not Path(handle["log"]).exists():
             ending = Ending(
