@@ -17,6 +17,7 @@ def test_the_reference_is_current():
 )
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page)).read_text(), re.M)
+        text = (page.parent / (target or page)).read_text(errors="ignore")  # It may be a picture.
+        headings = re.findall(r"^#+ (.*)", text, re.M)
         anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
         assert anchor in ("", *anchors)
