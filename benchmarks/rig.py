@@ -25,7 +25,7 @@ def scratch_site(settings=""):
     lines = info.read_text().splitlines() if info.exists() else []
     cpu = next((x.partition(": ")[2] for x in lines if "model name" in x), platform.processor())
     print(f"{cores()} cores of {cpu}, torch {version('torch')}", flush=True)
-    with tempfile.TemporaryDirectory() as folder, Site(folder, settings) as site:
+    with tempfile.TemporaryDirectory() as folder, Site(folder, settings, poll_seconds=1) as site:
         yield site
 
 

@@ -24,7 +24,6 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP), os.getenv("PYTHONPATH"))))
-Site.seconds_between_polls = 4  # An idle stack leaves its core to the other tests.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # In a background job; some tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -33,9 +32,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def need():
-    def check(present, what):
-        if not present:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    def check(present, what, *, only_in_ci=False):
+        if not present and os.environ.get("CI"):
+            pytest.fail(f"needs {what}")
+        if not present and not only_in_ci:
+            pytest.skip(f"needs {what}")
         return present
 
     return check

@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from typing import Any
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
@@ -59,20 +60,19 @@ class Patient:
         return not is_busy
 
 
-def _server(*, temporary: bool) -> uvicorn.Server:
+def _server(*, temporary: bool, **address: Any) -> uvicorn.Server:
     from prefect.server.api.server import create_app
 
     app = Patient(create_app(ephemeral=temporary, final=True))
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3))
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3, **address)
+    return uvicorn.Server(config)
 
 
 def serve(host: str, port: str) -> None:
     os.environ.update(
         PREFECT_SERVER_API_HOST=host, PREFECT_SERVER_API_PORT=port, PREFECT_SERVER_UI_API_URL="/api"
     )
-    server = _server(temporary=False)
-    server.config.host, server.config.port = host, int(port)
-    server.run()
+    _server(temporary=False, host=host, port=int(port)).run()
 
 
 def serve_temporarily(descriptor: str) -> None:

@@ -1,9 +1,14 @@
 import re
 import socket
+import sqlite3
 
-import httpx
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from starlette.testclient import TestClient
 
+from pixkiln.deployments._stack.prefect_server import Patient
 from tests.support.images import colours, write
 from tests.support.site import Site, wait_for
 
@@ -48,14 +53,25 @@ def test_before_up_then_up_twice_then_down(tmp_path):
     assert not (tmp_path / "profiles/profiles.toml").exists()
 
 
-def test_the_first_request_makes_a_run_while_the_workers_poll(site):
-    """The UI's Submit sends only one."""
-    path = f"/deployments/{site.deployment('train/cifar')['id']}/create_flow_run"
-    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2099-01-01T00:00:00Z"}}
-    for _ in range(8):
-        url = site.addresses["PREFECT_API_URL"] + path
-        made = httpx.post(url, json={"state": later}, timeout=60).raise_for_status().json()
-        site.api("DELETE", f"/flow_runs/{made['id']}")
+@pytest.mark.parametrize(("refusals", "status", "tries"), [(0, 201, 1), (2, 201, 3), (99, 503, 12)])
+def test_a_request_that_sqlite_refuses_is_repeated(refusals, status, tries):
+    """The UI's Submit sends only one. Prefect answers 503, and then raises the error again."""
+    bodies = []
+
+    async def create(request):
+        bodies.append(await request.json())
+        if len(bodies) <= refusals:
+            raise sqlite3.OperationalError("database is locked")
+        return JSONResponse(bodies[-1], 201)
+
+    app = Starlette(
+        routes=[Route("/runs", create, methods=["POST"])],
+        exception_handlers={Exception: lambda *_: JSONResponse({"name": "busy"}, 503)},
+    )
+    client = TestClient(Patient(app), raise_server_exceptions=False)
+    reply = client.post("/runs", json={"name": "mine"})
+    assert (reply.status_code, bodies) == (status, [{"name": "mine"}] * tries)
+    assert reply.json() == {"name": "mine" if status == 201 else "busy"}
 
 
 def test_a_busy_port(tmp_path):

@@ -80,8 +80,8 @@ def night(tmp_path, need, monkeypatch):
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda item: upload(bucket, dict([item])), files.items()))
         model = make_model(tmp_path / "model", network="resnet18", size=224)
-        site = Site(tmp_path, AWS_ENDPOINT_URL=address)
-        site.env["PREFECT_WORKER_QUERY_SECONDS"] = "1"  # A shard must start while work is left.
+        # A shard must start while work is left.
+        site = Site(tmp_path, poll_seconds=1, AWS_ENDPOINT_URL=address)
         output = Output("s3://photos/rows.csv")
 
         def check_rows():

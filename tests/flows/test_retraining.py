@@ -1,7 +1,6 @@
 """Four weeks of a team that drops images into a bucket."""
 
 import json
-import os
 import shutil
 
 from tests.support.images import digits
@@ -42,7 +41,7 @@ def by_the_schedule(site):
 
 def test_four_weeks(tmp_path, need):
     """On moto, where `make test` has no MinIO."""
-    minio = need(shutil.which("minio"), "minio") if os.environ.get("CI") else shutil.which("minio")
+    minio = need(shutil.which("minio"), "minio", only_in_ci=True)
     with (
         s3_server(tmp_path, minio) as (address, bucket),
         Site(tmp_path, 'artifact_root = "s3://photos/mlflow"', AWS_ENDPOINT_URL=address) as site,

@@ -60,15 +60,14 @@ def wait_for(look, seconds=420, what=None):
 
 
 class Site:
-    seconds_between_polls = 1
-
-    def __init__(self, folder, settings="", scripts=SCRIPTS, **environment):
+    def __init__(self, folder, settings="", scripts=SCRIPTS, poll_seconds=4, **environment):
+        """Its workers poll less often than a user's, to leave their core to the other tests."""
         self.folder, self.home, self.scripts = Path(folder), Path(folder) / "home", scripts
         self.home.mkdir(parents=True, exist_ok=True)
         self.configure(settings)
         self.env = isolated(os.environ) | environment
         self.env |= {"PIXKILN_HOME": str(self.home), "PREFECT_HOME": str(self.folder / "profiles")}
-        self.env["PREFECT_WORKER_QUERY_SECONDS"] = str(self.seconds_between_polls)
+        self.env["PREFECT_WORKER_QUERY_SECONDS"] = str(poll_seconds)
         self.ports = free_port(), free_port()
 
     def configure(self, settings):
