@@ -47,9 +47,9 @@ def build_network(card: ModelCard) -> nn.Module:
     if card.network == "simple_cnn":
         return SimpleCNN(classes, size)
     if card.network == "sprint_net":
-        return WhitenedNet(classes, widths=(32, 96), stride=2)
+        return WhitenedNet(classes, widths=(32, 96), stride=2, floor=1e-2)
     if card.network == "speedrun_net":
-        return WhitenedNet(classes, widths=(64, 256, 256), stride=1)
+        return WhitenedNet(classes, widths=(64, 256, 256), stride=1, floor=5e-4)
     if card.network.startswith(TIMM_PREFIX):
         return _from_timm(card.network.removeprefix(TIMM_PREFIX), classes, size)
     return _from_torchvision(card.network, classes, size, card.small_stem)

@@ -34,8 +34,10 @@ def _group(inputs: int, width: int) -> nn.Sequential:
 class WhitenedNet(nn.Module):
     """A frozen patch-whitening layer, groups of two convolutions, a global maximum and a head."""
 
-    def __init__(self, classes: int, *, widths: tuple[int, ...], stride: int) -> None:
+    def __init__(self, classes: int, *, widths: tuple[int, ...], stride: int, floor: float) -> None:
+        """`floor` is added to each variance, and so bounds how far fine detail is amplified."""
         super().__init__()
+        self._floor = floor
         # Without a bias to learn there, the backward pass can stop at the first group.
         self.whiten = nn.Conv2d(3, 2 * _PATCH_VALUES, 2, stride=stride, bias=stride == 1)
         self.whiten.weight.requires_grad_(False)
@@ -49,7 +51,8 @@ class WhitenedNet(nn.Module):
         """Set the first layer from normalised training images."""
         patches = functional.unfold(images.contiguous(), 2, stride=2).transpose(1, 2).flatten(0, 1)
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
-        filters = (directions / (variances.clamp(min=0) + 5e-4).sqrt()).T.reshape(-1, 3, 2, 2)
+        scaled = directions / (variances.clamp(min=0) + self._floor).sqrt()
+        filters = scaled.T.reshape(-1, 3, 2, 2)
         self.whiten.weight.copy_(torch.cat([filters, -filters]))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -73,7 +73,8 @@ def _reshape_updates(banks: list[Tensor], updates: list[Tensor]) -> None:
     """In place. Each bank is also rescaled, to a norm of the root of its outputs."""
     alike = defaultdict(list)
     for update in updates:
-        alike[update.shape].append(update)
+        # Channels last, as the values lie in memory. The order of columns does not matter.
+        alike[update.shape].append(update.movedim(1, -1))
     for same in alike.values():
         stacked = torch.stack(same)
         torch._foreach_copy_(
