@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
+from inspect import signature
 from typing import Any, cast
 
 import torch
@@ -22,6 +23,8 @@ from .ranks import Ranks
 Weights = dict[str, Tensor]
 OptimizerState = dict[int, dict[str, Any]]
 """By the parameter's position in its optimizer."""
+_RENAMED = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+_SYNC_BUFFERS = "forward_sync_buffers" if _RENAMED else "broadcast_buffers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,14 +57,18 @@ class Replicated:
         )
 
     def _wrap(self) -> nn.Module:
-        if self._terms.ranks.count == 1:
+        ranks = self._terms.ranks
+        if ranks.count == 1:
             return self._network
+        options: dict[str, Any] = {_SYNC_BUFFERS: False}
         return DistributedDataParallel(
             self._network,
-            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
             # This stops DDP from laying out its buckets anew after a first step. A new layout
             # changes the order of the sums, and a resumed job would differ in its last bits.
-            find_unused_parameters=self._terms.ranks.device.type == "cpu",
+            # It costs a second exchange, which two ranks are spared: their sum has no order.
+            find_unused_parameters=ranks.device.type == "cpu" and ranks.count > 2,
+            **options,
         )
 
     def compile(self) -> None:
