@@ -42,5 +42,8 @@ def averaged_logits(network: Callable[[Tensor], Tensor], images: Tensor, views: 
 
 def scoring_batch_size(image_size: int, device: torch.device) -> int:
     """Large enough to fill a GPU, or small enough to stay in a CPU's cache."""
-    pixels = 2**16 if device.type == "cpu" else 2**22
-    return max(4, min(2048, pixels // image_size**2))
+    area = image_size**2
+    if device.type != "cpu":
+        return max(4, min(2048, 2**22 // area))
+    # Networks for photos have large weights, which take about eight images to repay reading.
+    return max(4, min(8, 2**19 // area), min(2048, 2**16 // area))

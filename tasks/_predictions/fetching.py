@@ -19,7 +19,7 @@ from pixkiln.tasks._storage.files import (
 Batch = list[tuple[StoredFile, Encoded | Fault]]
 _IGNORED = ("ignored", "")
 _PASSED_OVER = ("error", "damaged in its archive, over limits.file_mb, or a link to nothing")
-_BATCH_BYTES = 2**24
+_BATCH_BYTES = 2**25
 
 
 def batches(files: Iterable[StoredFile], count: int, limits: Limits) -> Iterator[Batch]:
