@@ -24,7 +24,7 @@ from tests.support.models import make_model
 from tests.support.site import wait_for
 
 ROOT = Path(__file__).parents[1]
-TARGET, SPRINT_EPOCHS, TURNS, PHOTOS = 0.7119, 1.2, 3, 96
+TARGET, SPRINT_EPOCHS, TURNS, PHOTOS = 0.7119, 1.1, 3, 96
 
 
 def in_turn(*calls):
@@ -80,18 +80,19 @@ class Bench:
             self.site.home / "jobs" / self.site.json("train", "--dataset", CIFAR, *flags)["job_id"]
         )
 
-    def like(self, job, recipe, **changes):
+    def like(self, job, recipe, log_every=1, **changes):
         """A copy of a job that the flow has staged, with another recipe."""
         folder = Path(shutil.copytree(job, self.site.folder / uuid.uuid4().hex))
         spec, recipe = JobSpec.read(folder), replace(RECIPES[recipe], **changes)
         card = replace(spec.card, network=recipe.network)
-        replace(spec, recipe=recipe, card=card, log_every=1).write(folder)
+        replace(spec, recipe=recipe, card=card, log_every=log_every).write(folder)
         return folder
 
-    def seconds_per_thousand(self, recipe, steps, ranks=1, **variables):
-        """From the ranks' own events, after the first step."""
+    def seconds_per_thousand(self, recipe, steps, ranks=1, log_every=1, **variables):
+        """From the ranks' own events, after the first of them."""
         epochs = steps * RECIPES[recipe].batch_size / 50_000
-        command = torchrun("", str(self.like(self.cifar_job, recipe, epochs=epochs)), ranks)
+        job = self.like(self.cifar_job, recipe, log_every, epochs=epochs)
+        command = torchrun("", str(job), ranks)
         first, *_, last = events_in(self.python(*command[1:], **variables), "metrics")
         images = (last["step"] - first["step"]) * RECIPES[recipe].batch_size
         return 1000 * (last["time"] - first["time"]) / images
@@ -156,7 +157,8 @@ class Bench:
         yield Row("One image from the command line", *times, 1, 3)
 
     def ranks(self):
-        run = partial(self.seconds_per_thousand, "sprint", 40, OMP_NUM_THREADS="1")
+        """An epoch, with a point logged as often as in a default run."""
+        run = partial(self.seconds_per_thousand, "sprint", 195, log_every=10, OMP_NUM_THREADS="1")
         times = in_turn(partial(run, ranks=1), partial(run, ranks=2))
         yield Row("One rank of one thread, and two, 1,000 images", *times, 1.7, 1.9)
 
