@@ -1,6 +1,9 @@
 """One contract for every back end, and the mistakes that can be made in a target."""
 
 import json
+import os
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -135,3 +138,14 @@ def test_slurm_takes_each_option_shows_why_a_job_waits_and_explains_a_refusal(
         see_through(job, slurm.target | {"constraint": "slow"})
     with pytest.raises(PixkilnError, match="This setup line failed: test -z"):
         see_through(job, slurm.target | {"setup": ['test -z "$SLURM_JOB_ID"']})
+
+
+@pytest.mark.parametrize("granted", [1, 4096])
+def test_ranks_get_the_cores_that_slurm_granted_and_the_node_has(granted, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(granted))
+    (tmp_path / "wanted").touch()
+    options = "--node 0 --names one --processes 1 --wanted wanted --reattach-seconds 60"
+    node = sys.executable, "-m", "pixkiln.model_zoo._node", *options.split()
+    said = subprocess.check_output([*node, "--", "printenv", "OMP_NUM_THREADS"], cwd=tmp_path)
+    assert int(said.splitlines()[-1]) == min(granted, len(os.sched_getaffinity(0)))
