@@ -27,7 +27,7 @@ def test_before_up_then_up_twice_then_down(tmp_path):
 
         site.up()
         (run,) = site.api("POST", "/flow_runs/filter", {})
-        assert run["state_type"] == "COMPLETED" and "Registered" in site.log(run["id"])
+        assert run["state_type"] == "COMPLETED" and site.log_with(run["id"], "Registered")
         assert [t["state_type"] for t in site.of_run("task_runs", run["id"])] == ["COMPLETED"] * 10
         assert site.mlflow().get_model_version_by_alias("paints", "champion").version == "1"
         for pool in ("gpu", "cpu"):

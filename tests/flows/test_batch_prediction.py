@@ -127,7 +127,7 @@ def test_two_workers_on_postgresql_share_shards_while_one_dies(night, need):
             kill_with_children(second)
         assert site.finish(run)["type"] == "COMPLETED"
         assert [child["state_type"] for child in shard_runs(site, run)] == ["CRASHED"]
-        log = wait_for(lambda: "were scored" in (log := site.log(run)) and log)
+        log = site.log_with(run, "were scored")
         assert "Taking over shard 1: it has written no part" in log and "1,100 were scored" in log
     check_rows()
 

@@ -45,7 +45,7 @@ def test_cifar_from_the_download_to_predictions(site, tmp_path):
         return sorted(found) == sorted(STEPS)
 
     wait_for(completed, 30)
-    log = site.log(run)
+    log = site.log_with(run, "Registered")
     assert log.count("on the CPU") == 1 and "images/s" in log and "Recipe sprint" in log
     assert len(site.of_run("logs", run)) < 50  # R6
     assert "locked" not in (site.home / "logs/prefect.log").read_text()
@@ -67,7 +67,7 @@ def test_cifar_from_the_download_to_predictions(site, tmp_path):
     assert site.finish(predicting)["type"] == site.finish(evaluating)["type"] == "COMPLETED"
     rows = list(csv.DictReader(rows_file.read_text().splitlines()))
     assert sum(Path(r["path"]).parent.name == r["label"] for r in rows) / 200 == result["accuracy"]
-    assert f"Test accuracy {result['accuracy']:.2%}" in site.log(evaluating)
+    assert site.log_with(evaluating, f"Test accuracy {result['accuracy']:.2%}")
 
 
 def test_a_relative_path_is_refused_with_the_reason_and_no_traceback(site):

@@ -87,7 +87,7 @@ def test_a_loss_that_is_not_finite_is_the_runs_message(site):
     run = site.submit("train/cifar", dataset="digits", name="nan", optimizer="sgd", lr=1e30)
     state = site.finish(run)
     assert state["type"] == "FAILED" and "The loss is nan" in state["message"]
-    assert "Lower lr" in site.log(run)
+    assert site.log_with(run, "Lower lr")
 
 
 @pytest.mark.full

@@ -161,6 +161,10 @@ class Site:
     def log(self, run):
         return "\n".join(line["message"] for line in self.of_run("logs", run))
 
+    def log_with(self, run, text):
+        """Prefect sends logs in batches, so a run's last lines may come after its final state."""
+        return wait_for(lambda: text in (log := self.log(run)) and log, 60, f"{text!r} in the log")
+
     def announced(self, model):
         """The kind and the version of each Prefect event about a model, oldest first."""
         about = {"resource": {"id": [f"pixkiln.model.{model}"]}, "order": "ASC"}
