@@ -43,7 +43,9 @@ def averaged_logits(network: Callable[[Tensor], Tensor], images: Tensor, views: 
 def scoring_batch_size(image_size: int, device: torch.device) -> int:
     """Large enough to fill a GPU, or small enough to stay in a CPU's cache."""
     area = image_size**2
-    if device.type != "cpu":
-        return max(4, min(2048, 2**22 // area))
-    # Networks for photos have large weights, which take about eight images to repay reading.
-    return max(4, min(8, 2**19 // area), min(2048, 2**16 // area))
+    if device.type == "cpu":
+        # Networks for photos have large weights, which take about eight images to repay reading.
+        images = max(2**16 // area, min(8, 2**19 // area))
+    else:
+        images = 2**22 // area
+    return max(4, min(2048, images))
