@@ -74,7 +74,7 @@ def test_a_relative_path_is_refused_with_the_reason_and_no_traceback(site):
     run = site.submit("train/cifar", dataset="photos/cats")
     state = site.finish(run)
     assert state["type"] == "FAILED" and "must be absolute" in state["message"]
-    assert "Traceback" not in site.log(run)
+    assert "Traceback" not in site.log_with(run, "must be absolute")
 
 
 @pytest.mark.parametrize("parameters", [{"epochs": 0}, {"optimizer": "lion"}, {"epoch": 3}])
