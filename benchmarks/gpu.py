@@ -36,7 +36,9 @@ def decode(archive):
     classes, arrays = sorted({name.split("/")[1] for name in files}), {}
     for split in ("train", "test"):
         names = [name for name in files if name.startswith(split)]
-        arrays[split] = np.stack([read_pixels(files[name], 32) for name in names])
+        arrays[split] = np.stack(
+            [read_pixels(files[name], Preprocessing(size=32)) for name in names]
+        )
         arrays[f"{split}_labels"] = np.array([classes.index(n.split("/")[1]) for n in names])
     return classes, arrays
 

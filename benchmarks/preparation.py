@@ -16,11 +16,12 @@ MEMORY_LIMIT = 2 * 2**30
 
 
 def prepare(folder):
-    from pixkiln.tasks._datasets.prepared import freeze
-    from pixkiln.tasks._datasets.sources import fetch_source
-    from pixkiln.tasks._datasets.survey import survey
-    from pixkiln.tasks._parameters import TrainParameters
-    from pixkiln.tasks._settings import Settings
+    from pixkiln.model_zoo._card import Preprocessing
+    from pixkiln.tasks._config.parameters import TrainParameters
+    from pixkiln.tasks._config.settings import Settings
+    from pixkiln.tasks._datasets.prepared import build_dataset
+    from pixkiln.tasks._datasets.scan import scan_dataset
+    from pixkiln.tasks._datasets.sources.fetch import fetch_source
 
     peak, given, settings = [0], TrainParameters(), Settings()
 
@@ -33,7 +34,11 @@ def prepare(folder):
     threading.Thread(target=sample, daemon=True).start()
     began = time.perf_counter()
     source = fetch_source(folder, settings)
-    freeze(survey(source, given, lambda side: min(side, 224), settings.limits))
+    build_dataset(
+        scan_dataset(
+            source, given, lambda side: Preprocessing(size=min(side, 224)), settings.limits
+        )
+    )
     print(json.dumps([time.perf_counter() - began, peak[0] / 1024]))
 
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._errors import InputError, PixkilnError, suggest
-from pixkiln.tasks._settings import (
+from pixkiln.tasks._config.settings import (
     CLUSTER_KEYS_FILE,
     CLUSTER_TARGET_FILE,
     FORMAT_VERSION,
-    beside_settings,
     cluster_folder,
     load_settings,
+    resolve_settings_path,
     settings_path,
 )
-from pixkiln.tasks._text import read_text
+from pixkiln.tasks._system.text import read_text
 
 _VARIABLES, _PLAN = "../variables.tfvars.json", "../change.tfplan"
 _STATE = "-state=../terraform.tfstate"
@@ -77,7 +77,7 @@ class Terraform:
         return {key: output["value"] for key, output in found.items()}
 
     def _prepare(self) -> None:
-        own = self._cluster.module and beside_settings(self._cluster.module)
+        own = self._cluster.module and resolve_settings_path(self._cluster.module)
         source = own or Path(__file__).with_name("terraform")
         if not any(source.glob("*.tf")):
             raise InputError(f"{source} holds no Terraform module.")

@@ -14,10 +14,10 @@ from pixkiln.deployments._cli.app import show_log
 from pixkiln.deployments._stack import lifecycle
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._images import read_image
-from pixkiln.tasks._datasets import builtin
-from pixkiln.tasks._home import home
-from pixkiln.tasks._settings import load_settings
+from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._datasets.sources import builtin
 from pixkiln.tasks._storage import downloads
+from pixkiln.tasks._system.home import home
 
 log = logging.getLogger("pixkiln")
 _ANSWER_SECONDS, _SAMPLES = 5, 20
@@ -92,9 +92,9 @@ def _run(deployment: str, parameters: dict[str, Any]) -> None:
 
 
 def _write_test_images(dataset: str, folder: Path) -> Path:
-    from pixkiln.tasks._datasets.sources import fetch_source
+    from pixkiln.tasks._datasets.sources.fetch import fetch_source
     from pixkiln.tasks._storage.archives import list_unpacked
-    from pixkiln.tasks._storage.files import read_file
+    from pixkiln.tasks._storage.store import read_file
 
     with (folder / "manifest.csv").open(encoding="utf-8") as manifest:
         tests = [row for row in csv.DictReader(manifest) if row["split"] == "test"]

@@ -26,11 +26,11 @@ from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._launch.clore.api import KEY_VARIABLE
-from pixkiln.tasks._launch.clore.ledger import rentals
-from pixkiln.tasks._settings import load_settings
-from pixkiln.tasks._steps import SILENT_RUN_MESSAGE
-from pixkiln.tasks._sweep import switch_on_sweep
+from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._launch.backends.clore.api import KEY_VARIABLE
+from pixkiln.tasks._launch.backends.clore.ledger import rentals
+from pixkiln.tasks._prefect.events import SILENT_RUN_MESSAGE
+from pixkiln.tasks._prefect.schedules import enable_reaper_schedule
 
 POOLS = ("gpu", "cpu")
 _AUTOMATION = "pixkiln: mark silent runs as crashed"
@@ -55,16 +55,16 @@ def register_all(python: str | None) -> list[str]:
             path_params={"id": str(queue)},
             json={"concurrency_limit": 1},
         )
-        patience = load_settings().jobs.crashed_after_seconds
-        automation = _crash_silent_runs(patience)
+        timeout_seconds = load_settings().jobs.crashed_after_seconds
+        automation = _crash_silent_runs(timeout_seconds)
         if not (existing := client.read_automations_by_name(_AUTOMATION)):
             client.create_automation(automation)
-        elif getattr(existing[0].trigger, "within", None) != timedelta(seconds=patience):
+        elif getattr(existing[0].trigger, "within", None) != timedelta(seconds=timeout_seconds):
             # Only then, for an update makes it forget the runs that it is watching.
             automation.enabled = existing[0].enabled
             client.update_automation(existing[0].id, automation)
     if os.environ.get(KEY_VARIABLE) or any(not rental.ended for rental in rentals()):
-        switch_on_sweep()
+        enable_reaper_schedule()
     return names
 
 

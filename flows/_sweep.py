@@ -1,11 +1,14 @@
-"""The scheduled end of rentals whose flow has died. Only its deployment is public."""
+"""Reaping rentals whose flow has died.
+
+Stored deployments name `pixkiln.flows._sweep.sweep`, so this file and function keep their names.
+"""
 
 from prefect import flow
 
-from pixkiln.tasks._sweep import end_stray_rentals
+from pixkiln.tasks._reaping import reap_rentals
 
 
 @flow(persist_result=False)
 def sweep() -> list[int]:
     """End this worker's Clore rentals that no flow follows any more."""
-    return end_stray_rentals()
+    return reap_rentals()

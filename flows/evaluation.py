@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pixkiln import tasks
-from pixkiln.flows._flat import flat_flow
-from pixkiln.tasks._models.scoring import Scores
+from pixkiln.tasks._inference.evaluation import Scores
+from pixkiln.tasks._prefect.flat_flow import flat_flow
 
 __all__ = ["EvaluateResult", "evaluate"]
 
@@ -16,12 +16,12 @@ class EvaluateResult(Scores):
     model_version: str
 
 
-@flat_flow(tasks.EvaluateParameters, lambda given: given.model or "weights")
-def evaluate(given: tasks.EvaluateParameters) -> EvaluateResult:
-    """Score a model on a data set's test split or, if it has none, on all that it has not seen."""
-    model = tasks.resolve_model(given.model, given.weights)
-    source = tasks.fetch_dataset(given.dataset)
-    data = tasks.prepare_test_images(source, model, given)
+@flat_flow(tasks.EvaluateParameters, lambda params: params.model or "weights")
+def evaluate(params: tasks.EvaluateParameters) -> EvaluateResult:
+    """Score a model on a dataset's test split or, if it has none, on all that it has not seen."""
+    model = tasks.resolve_model(params.model, params.weights)
+    source = tasks.fetch_dataset(params.dataset)
+    data = tasks.prepare_test_images(source, model, params)
     scores = tasks.score_model(model.folder, data, whole=not data.has_test_split)
     tasks.report_scores(model, data, scores)
     return EvaluateResult(**vars(scores), model_version=model.version)

@@ -5,32 +5,33 @@ from contextlib import suppress
 from prefect.runtime import flow_run
 
 from pixkiln import tasks
-from pixkiln.flows._flat import flat_flow
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._datasets.sources import default_name
-from pixkiln.tasks._outcome import TrainResult
+from pixkiln.tasks._datasets.sources.fetch import default_name
+from pixkiln.tasks._prefect.flat_flow import flat_flow
+from pixkiln.tasks._reporting import TrainResult
 
 __all__ = ["TrainResult", "train"]
 
 
-def _subject(given: tasks.TrainParameters) -> str:
-    with suppress(InputError):  # The first step says what is wrong with it.
-        return given.name or default_name(given.dataset)
+def _subject(params: tasks.TrainParameters) -> str:
+    with suppress(InputError):  # check_parameters reports a bad dataset.
+        return params.name or default_name(params.dataset)
     return ""
 
 
 @flat_flow(tasks.TrainParameters, _subject)
-def train(given: tasks.TrainParameters) -> TrainResult:
+def train(params: tasks.TrainParameters) -> TrainResult:
     """Train a classifier, score it on held-out images, register it, and promote it if it wins."""
-    request = tasks.check_parameters(given)
-    source = tasks.fetch_dataset(given.dataset)
+    request = tasks.check_parameters(params)
+    source = tasks.fetch_dataset(request.dataset)
     data = tasks.prepare_dataset(source, request)
-    if reason := tasks.check_history(request, data):
+    reason = tasks.check_history(request, data)
+    if reason:
         return TrainResult(name=request.name, skipped=True, reason=reason, flow_run_id=flow_run.id)
     plan = tasks.plan_training(request, data)
-    if given.dry_run:
-        shown = tasks.describe_job(request, plan, data)
-        return TrainResult(name=request.name, skipped=True, reason="A dry run.", dry_run=shown)
+    if params.dry_run:
+        dry_run = tasks.describe_job(request, plan, data)
+        return TrainResult(name=request.name, skipped=True, reason="A dry run.", dry_run=dry_run)
     with tasks.claim_job(request, plan, data) as job:
         trained = tasks.train_model(job, request, plan, data)
         scores = tasks.score_model(trained.folder, data)

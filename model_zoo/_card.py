@@ -17,7 +17,7 @@ DIGEST_BYTES = 16
 """An image is named by this many leading bytes of its file's SHA-256."""
 
 # A stored model names its network, so a name here keeps its shape for ever.
-OWN_NETWORKS = ("simple_cnn", "sprint_net", "speedrun_net")
+BUILT_IN_NETWORKS = ("simple_cnn", "sprint_net", "speedrun_net")
 TIMM_PREFIX = "timm/"
 
 
@@ -28,6 +28,11 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     views: Views = "plain"
+
+    @property
+    def image_bytes(self) -> int:
+        """The size of one decoded image, at three bytes a pixel."""
+        return 3 * self.size**2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ._card import read_card
-from ._folding import fold_batch_norm
 from ._images import ImageInput, read_pixels
-from ._inputs import Normalise, averaged_logits, scoring_batch_size
-from ._networks import build_network
-from ._site_networks import code_digest, trust
+from ._inputs import Normalize, averaged_logits, scoring_batch_size
+from ._networks.build import build_network
+from ._networks.custom import code_digest, trust
+from ._networks.folding import fold_batch_norm
 from ._weights import read_model
 
 
@@ -40,7 +40,7 @@ class Classifier:
         network.load_state_dict(weights)
         fold_batch_norm(network.eval())
         self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._normalise = Normalise(self._card.preprocessing).to(device)
+        self._normalise = Normalize(self._card.preprocessing).to(device)
         self._batch_size = scoring_batch_size(self._card.preprocessing.size, device)
 
     @classmethod
@@ -66,20 +66,20 @@ class Classifier:
         """One result per path, bytes or Pillow image. A bad image raises ValueError."""
         single = isinstance(images, str | bytes | os.PathLike | Image.Image)
         waiting = iter([images] if single else images)  # type: ignore[arg-type]
-        size, results = self._card.preprocessing.size, []
+        preprocessing, results = self._card.preprocessing, []
         while batch := list(islice(waiting, self._batch_size)):
-            pixels = np.stack([read_pixels(image, size) for image in batch])  # type: ignore[arg-type]
+            pixels = np.stack([read_pixels(image, preprocessing) for image in batch])  # type: ignore[arg-type]
             results += self._predict_pixels(pixels, top_k)
         return results
 
     def _predict_pixels(self, pixels: NDArray[np.uint8], top_k: int) -> list[Prediction]:
         results = []
-        for indices, confidences in zip(*self._ranked(pixels, top_k), strict=True):
+        for indices, confidences in zip(*self._top_k(pixels, top_k), strict=True):
             top = [(self._card.classes[i], c) for i, c in zip(indices, confidences, strict=True)]
             results.append(Prediction(label=top[0][0], confidence=top[0][1], top_k=top))
         return results
 
-    def _ranked(
+    def _top_k(
         self, pixels: NDArray[np.uint8], top_k: int
     ) -> tuple[list[list[int]], list[list[float]]]:
         """For each image, its likeliest classes by number, and their confidences."""

@@ -35,7 +35,7 @@ def emit(kind: str, descriptor: int = 1, /, **fields: Any) -> None:
         os.write(descriptor, line.encode())  # One write, so that ranks' lines do not mix.
 
 
-def printable(text: str) -> str:
+def strip_control_characters(text: str) -> str:
     """Without what would steer a terminal."""
     return _CONTROL.sub("", text)
 
@@ -45,7 +45,10 @@ def parse(line: str) -> Event | None:
     _, mark, text = line.rpartition(_MARK)
     with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         if mark and _is_well_formed(event := json.loads(text)):
-            return {k: printable(v) if isinstance(v, str) else v for k, v in event.items()}
+            return {
+                k: strip_control_characters(v) if isinstance(v, str) else v
+                for k, v in event.items()
+            }
     return None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
+from ._card import Preprocessing
 from ._errors import InputError
 
 ImageInput = str | os.PathLike[str] | bytes | Image.Image
@@ -47,12 +48,15 @@ def read_image(path_or_bytes: str | os.PathLike[str] | bytes) -> Image.Image:
     return _decode(_open(path_or_bytes))
 
 
-def read_pixels(source: ImageInput, size: int) -> NDArray[np.uint8]:
+def read_pixels(source: ImageInput, preprocessing: Preprocessing) -> NDArray[np.uint8]:
     """The whole image, squeezed to `size` x `size` x 3."""
-    return read_pixels_and_side(source, size)[0]
+    return read_pixels_and_side(source, preprocessing)[0]
 
 
-def read_pixels_and_side(source: ImageInput, size: int) -> tuple[NDArray[np.uint8], int]:
+def read_pixels_and_side(
+    source: ImageInput, preprocessing: Preprocessing
+) -> tuple[NDArray[np.uint8], int]:
+    size = preprocessing.size
     image = source if isinstance(source, Image.Image) else _open(source)
     side = max(image.size)
     if image is not source and image.format in ("JPEG", "MPO"):

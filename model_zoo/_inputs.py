@@ -10,7 +10,7 @@ from ._card import Preprocessing
 from ._recipes import Views
 
 
-class Normalise(nn.Module):
+class Normalize(nn.Module):
     """N x H x W x 3 values from 0 to 255, to channels-last floats."""
 
     scale: Tensor

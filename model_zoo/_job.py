@@ -16,6 +16,17 @@ Strategy = Literal["ddp", "fsdp", "deepspeed"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainingPlan:
+    """What a job will train: the recipe, the model to make, and the weights to start from."""
+
+    recipe: Recipe
+    card: ModelCard
+    start: Path | None
+    """The model folder to start from."""
+    gpu: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class JobSpec:
     recipe: Recipe
     card: ModelCard

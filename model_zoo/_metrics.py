@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def count_outcomes(
+def count_per_class(
     labels: NDArray[Any], guesses: NDArray[Any], classes: int, times: NDArray[Any] | None = None
 ) -> NDArray[np.int64]:
     """Three rows: per class, the images that it has, that were given it, and that were both.

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ._card import Preprocessing
+
 ROW = np.dtype([("pack", "<i4"), ("row", "<i4"), ("label", "<i4")])
 """Where one image lies, and its class."""
 
@@ -13,8 +15,10 @@ ROW = np.dtype([("pack", "<i4"), ("row", "<i4"), ("label", "<i4")])
 class PackedImages:
     """Labelled images that lie in packs: files of raw size x size x 3 bytes, image after image."""
 
-    def __init__(self, packs: Sequence[str | Path], rows: NDArray[np.void], size: int) -> None:
-        self.size = size
+    def __init__(
+        self, packs: Sequence[str | Path], rows: NDArray[np.void], preprocessing: Preprocessing
+    ) -> None:
+        self.size = size = preprocessing.size
         self.labels = rows["label"].astype(np.int64)
         self._pack, self._row = rows["pack"], rows["row"]
         self._packs = [

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ._atomic import atomic_folder, write_json
 from ._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE, ModelCard, read_card
 from ._errors import InputError
-from ._networks import head_name
+from ._networks.build import head_name
 
 Weights = Mapping[str, Tensor]
 

@@ -1,61 +1,65 @@
-"""The steps from a data set's name to decoded pixels."""
+"""The steps from a dataset's name to its decoded pixels."""
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._datasets import findings
-from pixkiln.tasks._datasets.prepared import Dataset, freeze
-from pixkiln.tasks._datasets.sources import Source, fetch_source
-from pixkiln.tasks._datasets.survey import Survey, survey
-from pixkiln.tasks._models.choice import image_size
+from pixkiln.tasks._config.parameters import EvaluateParameters
+from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._datasets import checks
+from pixkiln.tasks._datasets.prepared import Dataset, build_dataset
+from pixkiln.tasks._datasets.scan import DatasetScan, scan_dataset
+from pixkiln.tasks._datasets.sources.fetch import Source, fetch_source
 from pixkiln.tasks._models.references import ResolvedModel
-from pixkiln.tasks._parameters import EvaluateParameters
-from pixkiln.tasks._request import Request
-from pixkiln.tasks._settings import load_settings
-from pixkiln.tasks._steps import log, step
+from pixkiln.tasks._prefect.steps import log, step
+from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._system.text import format_list
+
+_MAX_ERRORS_SHOWN = 3
 
 
 @step
 def fetch_dataset(dataset: str) -> Source:
-    """Download and unpack whatever needs it."""
+    """Download and unpack the dataset, if it needs that."""
     return fetch_source(dataset, load_settings())
 
 
 @step
 def prepare_dataset(source: Source, request: Request) -> Dataset:
-    """List the source once, decode what is new into the cache, and split it."""
-    given, settings = request.given, request.settings
-    start = read_card(request.start) if request.start else None
-    found = survey(
-        source, given, lambda side: image_size(given, settings, side, start), settings.limits
-    )
-    faults = findings.too_many_bad(found, given.max_skipped) or findings.cannot_train(found)
-    return _freeze(found, faults)
+    """List the source once, decode the new images into the cache, and split them."""
+    params = request.params
+    scan = scan_dataset(source, params, request.recipes.preprocessing, request.settings.limits)
+    _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
+    _raise_if_any(checks.cannot_train(scan))
+    return _build_and_log(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
 
 
 @step
 def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluateParameters) -> Dataset:
-    """As `prepare_dataset`, at the size that a trained model takes."""
+    """Like `prepare_dataset`, with the preprocessing of a trained model."""
     card = read_card(model.folder)
-    found = survey(source, given, lambda _: card.preprocessing.size, load_settings().limits)
-    faults = findings.too_many_bad(found, given.max_skipped)
-    unknown = [name for name in found.classes if name not in card.classes]
-    if not faults and unknown == found.classes:
-        known = findings.some(card.classes)
-        faults = [f"{model.title} knows {known}, but the data has {findings.some(unknown)}."]
-    elif unknown:
-        log.warning(f"The model does not know {findings.some(unknown)}: those count as wrong.")
-    return _freeze(found, faults, warn=False)
+    scan = scan_dataset(source, given, lambda _: card.preprocessing, load_settings().limits)
+    errors = checks.too_many_bad(scan, given.max_skipped)
+    unknown = [name for name in scan.classes if name not in card.classes]
+    if not errors and unknown == scan.classes:
+        known = format_list(card.classes)
+        raise InputError(f"{model.title} knows {known}, but the data has {format_list(unknown)}.")
+    if unknown:
+        log.warning(f"The model does not know {format_list(unknown)}: those count as wrong.")
+    _raise_if_any(errors)
+    return _build_and_log(scan, checks.file_warnings(scan))
 
 
-def _freeze(found: Survey, faults: list[str], *, warn: bool = True) -> Dataset:
-    if faults:
-        raise InputError(" ".join(faults[:3]))
-    data = freeze(found)
-    counts = ", ".join(f"{count:,} {what}" for what, count in data.counts.items())
+def _raise_if_any(errors: list[str]) -> None:
+    if errors:
+        raise InputError(" ".join(errors[:_MAX_ERRORS_SHOWN]))
+
+
+def _build_and_log(scan: DatasetScan, warnings: list[str]) -> Dataset:
+    data = build_dataset(scan)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in data.counts.items())
     log.info(
         f"{data.title}: {len(data.classes)} classes; {counts}. "
-        f"Decoded {found.decoded:,} at {data.image_size} px; the cache had the rest."
+        f"Decoded {scan.decoded:,} at {data.preprocessing.size} px; the cache had the rest."
     )
-    for warning in findings.file_warnings(found) + (findings.class_warnings(found) if warn else []):
+    for warning in warnings:
         log.warning(warning)
     return data

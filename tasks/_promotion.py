@@ -1,92 +1,135 @@
 """The step that decides whether a new version becomes the champion."""
 
-import json
 import shlex
-from dataclasses import asdict
-from pathlib import Path
 
 from pixkiln.model_zoo._card import read_card
-from pixkiln.tasks._checking import VERDICT_TAG, labels_of
-from pixkiln.tasks._datasets.findings import some
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._models.scoring import Scores, answer
-from pixkiln.tasks._promotion_lock import promotion_lock
-from pixkiln.tasks._reports.events import announce
-from pixkiln.tasks._request import Request
-from pixkiln.tasks._steps import log, step
-from pixkiln.tasks._tracking import gate
-from pixkiln.tasks._tracking.gate import Comparison, Verdict
-from pixkiln.tasks._tracking.version import Version
+from pixkiln.tasks._inference.evaluation import (
+    TEST_SPLIT,
+    Scores,
+    predict_unseen,
+    predictions_behind,
+)
+from pixkiln.tasks._models import gate
+from pixkiln.tasks._models.gate import Outcome, Relabelling, Verdict
+from pixkiln.tasks._prefect.events import EventKind, emit_model_event
+from pixkiln.tasks._prefect.locks import promotion_lock
+from pixkiln.tasks._prefect.steps import log, step
+from pixkiln.tasks._preflight.history import labels_at_training
+from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._system.text import format_list
+from pixkiln.tasks._tracking.version import VERDICT_TAG, ModelVersion
 
 
 @step
-def promote_model(request: Request, data: Dataset, version: Version, scores: Scores) -> Verdict:
+def promote_model(
+    request: Request, data: Dataset, version: ModelVersion, scores: Scores
+) -> Verdict:
     """Make the version `champion` if it earns it, and otherwise `challenger`."""
-    from pixkiln.tasks._tracking import registry
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
-    patience, name = request.settings.jobs.outage_seconds, version.name
-    if stored := version.tags.get(VERDICT_TAG):  # A retry must not undo a later rollback.
-        earlier = json.loads(stored)
-        earlier["comparison"] = earlier["comparison"] and Comparison(**earlier["comparison"])
-        return Verdict(**earlier)
+    if VERDICT_TAG in version.tags:  # This is a retry, which must not undo a later rollback.
+        return Verdict.from_json(version.tags[VERDICT_TAG])
+
+    # Scoring can take minutes, so it happens outside the lock. If another run changes the
+    # champion meanwhile, the comparison is made again.
+    timeout_seconds = request.settings.jobs.outage_seconds
     while True:
-        # Scoring can take minutes, so it happens outside the lock, and again if it was overtaken.
-        champion = registry.find(name, "champion", patience)
-        if champion and champion.number == version.number:
-            verdict = Verdict(promoted=True, reason="It was promoted before the run was retried.")
+        champion = registry.find(version.name, "champion", timeout_seconds)
+        verdict = _judge(request, data, version, champion, scores)
+        if _apply_verdict(verdict, version, champion, timeout_seconds):
+            break
+
+    log.info(f"{'Promoted' if verdict.promoted else 'Not promoted'}. {verdict.reason}")
+    event: EventKind = "promoted" if verdict.promoted else "rejected"
+    emit_model_event(event, version.name, version.number, verdict.reason)
+    return verdict
+
+
+def _apply_verdict(
+    verdict: Verdict, version: ModelVersion, champion: ModelVersion | None, timeout_seconds: float
+) -> bool:
+    """Move the aliases, unless `champion` is no longer the champion. Returns whether it did."""
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    with promotion_lock(version.name, timeout_seconds):
+        current = registry.find(version.name, "champion", timeout_seconds)
+        if _number(current) != _number(champion):
+            return False
+        if verdict.promoted:
+            registry.make_champion(version, timeout_seconds)
         else:
-            verdict = _judge(request, data, version, champion, scores)
-        with promotion_lock(name, patience):
-            now = registry.find(name, "champion", patience)
-            if (now and now.number) != (champion and champion.number):
-                continue
-            if verdict.promoted:
-                registry.make_champion(version, patience)
-            else:
-                registry.set_alias(version, "challenger", patience)
-            registry.set_tag(version, VERDICT_TAG, json.dumps(asdict(verdict)), patience)
-        log.info(f"{'Promoted' if verdict.promoted else 'Not promoted'}. {verdict.reason}")
-        announce(
-            "promoted" if verdict.promoted else "rejected", name, version.number, verdict.reason
-        )
-        return verdict
+            registry.set_alias(version, "challenger", timeout_seconds)
+        registry.set_tag(version, VERDICT_TAG, verdict.to_json(), timeout_seconds)
+    return True
+
+
+def _number(version: ModelVersion | None) -> int | None:
+    return version.number if version else None
 
 
 def _judge(
-    request: Request, data: Dataset, version: Version, champion: Version | None, scores: Scores
+    request: Request,
+    data: Dataset,
+    version: ModelVersion,
+    champion: ModelVersion | None,
+    scores: Scores,
 ) -> Verdict:
-    from pixkiln.tasks._tracking.registry import model_folder
+    if _number(champion) == version.number:
+        return Verdict(promoted=True, reason="It was promoted before the run was retried.")
 
-    tested = {name: c["recall"] for name, c in scores.per_class.items() if c["count"]}
-    objection = gate.below_floor({n: tested.get(n) for n in data.classes}, request.given.min_recall)
-    if champion is None:
-        return Verdict(promoted=not objection, reason=objection or "There was no champion yet.")
-
-    settings = request.settings
-    folders: list[Path] = [
-        model_folder(v, settings.jobs.outage_seconds) for v in (champion, version)
-    ]
-    old, new = (answer(folder, data, ("test",), settings.limits) for folder in folders)
-    by_hand = f"If that is meant: pixkiln promote {shlex.quote(version.name)} {version.number}"
-    if not (fair := old.keys() & new.keys()):
-        reason = f"No test image is new to both models, so they cannot be compared. {by_hand}"
-        return Verdict(promoted=False, reason=reason)
-    old_card, new_card = map(read_card, folders)
-    added = [name for name in new_card.classes if name not in old_card.classes]
-    then = labels_of(champion, settings.jobs.outage_seconds)
-    earlier = [
-        (then[digest], new[digest].label, old[digest].guess, new[digest].guess)
-        for digest in fair & then.keys()
-        if new[digest].label in old_card.classes
-    ]
-    if removed := [name for name in old_card.classes if name not in new_card.classes]:
-        objection = f"It would lose the champion's class(es) {some(removed)}. {by_hand}."
-    elif doubt := gate.doubt_labels(earlier, champion.number, same_classes=not added):
-        objection = f"{doubt} {by_hand}."
-    outcomes = [(new[digest].label, old[digest].guess, new[digest].guess) for digest in fair]
-    return gate.judge(
-        gate.compare(outcomes, new_card.provenance["recipe"]["metric"], champion.number),
-        min_gain=request.given.min_gain,
-        added=added,
-        objection=objection,
+    recalls = {name: row["recall"] for name, row in scores.per_class.items() if row["count"]}
+    low_recall = gate.check_min_recall(
+        {name: recalls.get(name) for name in data.classes}, request.params.min_recall
     )
+    if champion is None:
+        return Verdict(promoted=not low_recall, reason=low_recall or "There was no champion yet.")
+    return _judge_against_champion(request, data, version, champion, scores, low_recall)
+
+
+def _judge_against_champion(
+    request: Request,
+    data: Dataset,
+    version: ModelVersion,
+    champion: ModelVersion,
+    scores: Scores,
+    objection: str | None,
+) -> Verdict:
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    limits = request.settings.limits
+    timeout_seconds = request.settings.jobs.outage_seconds
+    champion_folder = registry.model_folder(champion, timeout_seconds)
+    candidate_folder = registry.model_folder(version, timeout_seconds)
+    old = predict_unseen(champion_folder, data, TEST_SPLIT, limits)
+    new = predictions_behind(scores, candidate_folder, data, limits)
+
+    override = f"If that is meant: pixkiln promote {shlex.quote(version.name)} {version.number}"
+    outcomes = {
+        digest: Outcome(new[digest].label, old[digest].predicted, new[digest].predicted)
+        for digest in old.keys() & new.keys()
+    }
+    if not outcomes:
+        reason = f"No test image is new to both models, so they cannot be compared. {override}"
+        return Verdict(promoted=False, reason=reason)
+
+    old_classes = read_card(champion_folder).classes
+    new_card = read_card(candidate_folder)
+    added = [name for name in new_card.classes if name not in old_classes]
+    removed = [name for name in old_classes if name not in new_card.classes]
+    old_labels = labels_at_training(champion, timeout_seconds)
+    tested_before = [
+        Relabelling(old_labels[digest], *outcome)
+        for digest, outcome in outcomes.items()
+        if digest in old_labels and outcome.label in old_classes
+    ]
+    label_drift = gate.check_label_drift(tested_before, champion.number, same_classes=not added)
+    if removed:
+        objection = f"It would lose the champion's class(es) {format_list(removed)}. {override}."
+    elif label_drift:
+        objection = f"{label_drift} {override}."
+
+    metric = new_card.provenance["recipe"]["metric"]
+    comparison = gate.compare(list(outcomes.values()), metric, champion.number)
+    min_gain = request.params.min_gain
+    return gate.judge(comparison, min_gain=min_gain, added=added, objection=objection)

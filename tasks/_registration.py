@@ -4,30 +4,30 @@ from dataclasses import asdict
 
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._card import FORMAT_VERSION, SCORES_FILE, read_card
-from pixkiln.tasks._checking import DATASET_TAG, SETTINGS_TAG
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._models.scoring import Scores
-from pixkiln.tasks._request import Request
-from pixkiln.tasks._steps import log, step
-from pixkiln.tasks._tracking.version import Version
-from pixkiln.tasks._training import Trained
+from pixkiln.tasks._inference.evaluation import Scores
+from pixkiln.tasks._prefect.steps import log, step
+from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._tracking.version import DATASET_TAG, SETTINGS_TAG, ModelVersion
+from pixkiln.tasks._training import TrainedModel
 
 
 @step
-def register_model(request: Request, data: Dataset, trained: Trained, scores: Scores) -> Version:
+def register_model(
+    request: Request, data: Dataset, trained: TrainedModel, scores: Scores
+) -> ModelVersion:
     """Add the model to the registry with its scores and manifest. A retry adds nothing."""
-    from pixkiln.tasks._tracking import registry, runs
+    from pixkiln.tasks._tracking import registry, runs  # Imports mlflow.
 
-    patience, provenance = (
-        request.settings.jobs.outage_seconds,
-        read_card(trained.folder).provenance,
-    )
-    figures = {f"test_{k}": v for k, v in asdict(scores).items() if k != "per_class"}
-    figures["train_seconds"] = trained.train_seconds
-    runs.log_results(trained.mlflow_run_id, figures, trained.steps, patience)
+    timeout_seconds = request.settings.jobs.outage_seconds
+    metrics = {f"test_{key}": value for key, value in asdict(scores).items() if key != "per_class"}
+    metrics["train_seconds"] = trained.train_seconds
+    runs.log_results(trained.mlflow_run_id, metrics, trained.steps, timeout_seconds)
+
     scores_file = trained.folder / SCORES_FILE
     write_json(scores_file, {"format_version": FORMAT_VERSION, **asdict(scores)})
+    provenance = read_card(trained.folder).provenance
     version = registry.register(
         request.name,
         trained.mlflow_run_id,
@@ -41,7 +41,7 @@ def register_model(request: Request, data: Dataset, trained: Trained, scores: Sc
             "pixkiln.flow_run_url": provenance["flow_run_url"],
             "pixkiln.test_accuracy": str(scores.accuracy),
         },
-        patience=patience,
+        timeout_seconds=timeout_seconds,
     )
     log.info(f"Registered {version.uri}.")
     return version

@@ -129,7 +129,7 @@ def market(need, node_python, tmp_path):
 @pytest.fixture
 def quick_market(market, monkeypatch):
     """For launchers in this process, which do not wait out the rate limits."""
-    from pixkiln.tasks._launch.clore import api
+    from pixkiln.tasks._launch.backends.clore import api
     from tests.support.clore import KEY
 
     monkeypatch.setenv("CLORE_API_KEY", KEY)

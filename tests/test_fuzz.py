@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._events import parse
-from pixkiln.tasks._datasets.table import read_table
-from pixkiln.tasks._documents import read_document, validated
-from pixkiln.tasks._hostfile import read_hostfile
+from pixkiln.tasks._config.documents import read_document, validate_model
+from pixkiln.tasks._config.hostfile import read_hostfile
+from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._datasets.sources.table import read_table
 from pixkiln.tasks._launch.diagnosis import diagnose
-from pixkiln.tasks._parameters import TrainParameters
-from pixkiln.tasks._settings import load_settings
 
 PIECES = [
     *(bytes([byte]) for byte in b"\0\n\r\t \"'\\,;:=#[]{}&*!|>-.~/%@\xff\xfe"),
@@ -42,7 +42,7 @@ def read_settings(_):
 
 
 def read_config(path):
-    return validated(TrainParameters, read_document(path))
+    return validate_model(TrainParameters, read_document(path))
 
 
 def read_log(path):

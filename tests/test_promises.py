@@ -9,10 +9,10 @@ import pandas
 import pytest
 
 from pixkiln.model_zoo import Classifier
+from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._launch import jobs
 from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._settings import load_settings
 from pixkiln.tasks._tracking import connection
 from tests.support import interface
 from tests.support.data import look

@@ -25,7 +25,7 @@ def cluster(
       pixkiln cluster up big --nodes 4
     """
     from pixkiln.deployments._cluster import Terraform
-    from pixkiln.tasks._home import lock
+    from pixkiln.tasks._system.home import lock
 
     if nodes is not None and (nodes < 1 or action == "down"):
         raise InputError("--nodes takes 1 or more, with plan or up. To have none, use down.")

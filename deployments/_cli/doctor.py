@@ -26,8 +26,8 @@ def doctor(
     from pixkiln.deployments._doctor.services import check_services
     from pixkiln.deployments._doctor.trial import workload
     from pixkiln.model_zoo._errors import InputError, PixkilnError
-    from pixkiln.tasks._launch.launcher import launcher_for
-    from pixkiln.tasks._settings import load_settings
+    from pixkiln.tasks._config.settings import load_settings
+    from pixkiln.tasks._launch.backends.registry import launcher_for
 
     if nodes is not None and nodes < 1:
         raise InputError(f"nodes is {nodes}: it must be 1 or more.")

@@ -7,8 +7,8 @@ from typing import Any
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._documents import validated
-from pixkiln.tasks._parameters import ExportParameters
+from pixkiln.tasks._config.documents import validate_model
+from pixkiln.tasks._config.parameters import ExportParameters
 
 
 @flags_from(ExportParameters)
@@ -18,15 +18,15 @@ def export(*, json: Json = False, **values: Any) -> None:
     Example:
       pixkiln export --model tiles --output tiles.onnx
     """
-    given = validated(ExportParameters, values)
+    params = validate_model(ExportParameters, values)
 
     from pixkiln.deployments._stack.connect import use_servers
     from pixkiln.tasks._models.references import check_model_target, resolve
-    from pixkiln.tasks._storage.files import check_writable, local_path
+    from pixkiln.tasks._storage.paths import check_writable, local_path
 
-    target = local_path(given.output)
+    target = local_path(params.output)
     suffix = target.suffix.lower().removeprefix(".")
-    kind = given.format or suffix or "folder"
+    kind = params.format or suffix or "folder"
     if kind not in ("onnx", "pt2", "folder"):
         raise InputError(f"{target} ends in neither .onnx nor .pt2, so give --format.")
     if kind == "folder":
@@ -36,7 +36,7 @@ def export(*, json: Json = False, **values: Any) -> None:
     check_writable(target.parent)
     use_servers()
     with redirect_stdout(sys.stderr):
-        model = resolve(given.model, given.weights)
+        model = resolve(params.model, params.weights)
 
         from pixkiln.tasks._models import exporting
 

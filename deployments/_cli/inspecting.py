@@ -5,8 +5,8 @@ from typing import Any
 
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, columns, show
-from pixkiln.tasks._documents import validated
-from pixkiln.tasks._parameters import InspectParameters, TrainParameters
+from pixkiln.tasks._config.documents import validate_model
+from pixkiln.tasks._config.parameters import InspectParameters, TrainParameters
 
 
 @flags_from(InspectParameters)
@@ -16,25 +16,26 @@ def inspect(*, json: Json = False, **values: Any) -> None:
     Example:
       pixkiln inspect ./tiles --manifest files.csv
     """
-    given = validated(InspectParameters, values)
+    params = validate_model(InspectParameters, values)
 
-    from pixkiln.tasks._datasets import findings, manifest
-    from pixkiln.tasks._datasets.sources import fetch_source
-    from pixkiln.tasks._datasets.survey import survey
-    from pixkiln.tasks._models.choice import image_size
-    from pixkiln.tasks._settings import load_settings
+    from pixkiln.tasks._config.settings import load_settings
+    from pixkiln.tasks._datasets import checks, manifest
+    from pixkiln.tasks._datasets.scan import scan_dataset
+    from pixkiln.tasks._datasets.sources.fetch import fetch_source
+    from pixkiln.tasks._models.choice import RecipeChooser
+    from pixkiln.tasks._system.text import format_list
 
     settings = load_settings()
-    csv = given.manifest and manifest.check_csv_target(given.manifest)
-    found = survey(
-        fetch_source(given.dataset, settings),
-        given,
-        lambda side: image_size(TrainParameters(), settings, side, None),  # Training reuses these.
+    csv = params.manifest and manifest.check_csv_target(params.manifest)
+    found = scan_dataset(
+        fetch_source(params.dataset, settings),
+        params,
+        RecipeChooser(TrainParameters(), settings).preprocessing,  # Training reuses these pixels.
         settings.limits,
     )
     if csv:
         manifest.export_csv(csv, found.entries)
-    counts, copies = findings.counts_by_class(found), findings.duplicates(found)
+    counts, copies = checks.counts_by_class(found), checks.duplicates(found)
     statuses = Counter(entry.status for entry in found.entries)
     skipped = [entry for entry in found.entries if entry.status == "skipped"]
     record: dict[str, Any] = {
@@ -50,18 +51,18 @@ def inspect(*, json: Json = False, **values: Any) -> None:
             for same in copies
             if len({entry.label for entry in same}) > 1
         ],
-        "similar_classes": findings.similar_names(found.classes),
-        "few_held_out": findings.few_held_out(counts),
-        "masks": findings.likely_masks(found),
-        "errors": findings.too_many_bad(found, given.max_skipped) + findings.cannot_train(found),
+        "similar_classes": checks.similar_names(found.classes),
+        "few_held_out": checks.few_held_out(counts),
+        "masks": checks.likely_masks(found),
+        "errors": checks.too_many_bad(found, params.max_skipped) + checks.cannot_train(found),
         "digest": manifest.version_digest(found.entries),
     }
-    notes = findings.file_warnings(found) + findings.class_warnings(found)
+    notes = checks.file_warnings(found) + checks.class_warnings(found)
     if copies:
-        pairs = findings.some(" = ".join(names[:3]) for names in record["duplicates"])
+        pairs = format_list(" = ".join(names[:3]) for names in record["duplicates"])
         notes.append(f"{len(copies)} image(s) occur more than once: {pairs}.")
     if masks := record["masks"]:
-        notes.append(f"These look like masks; --exclude leaves them out: {findings.some(masks)}.")
+        notes.append(f"These look like masks; --exclude leaves them out: {format_list(masks)}.")
     show(
         json,
         record,

@@ -51,12 +51,12 @@ def jobs(
 def _list(unused_days: float | None, json: bool) -> int:
     from rich.filesize import decimal
 
-    from pixkiln.tasks._home import cache
     from pixkiln.tasks._launch import housekeeping
-    from pixkiln.tasks._launch.clore.ledger import rentals
-    from pixkiln.tasks._launch.clore.sweeping import sweep
+    from pixkiln.tasks._launch.backends.clore.ledger import rentals
+    from pixkiln.tasks._launch.backends.clore.reaper import reap
+    from pixkiln.tasks._system.home import cache
 
-    ended, faults = sweep()
+    ended, faults = reap()
     freed = 0 if unused_days is None else housekeeping.prune(unused_days)
     found, cached = housekeeping.list_jobs(), housekeeping.disk_use(cache())
     header = ("job", "model", "target", "state", "checkpoint", "disk")
@@ -87,50 +87,52 @@ def _list(unused_days: float | None, json: bool) -> int:
 
 def _refresh(job: "Job") -> str:
     """Bring a detached job's log up to date. Returns what its target says of it."""
-    from pixkiln.tasks._launch.jobs import launcher_of, try_lock
+    from pixkiln.tasks._launch.backends.registry import launcher_for_job
+    from pixkiln.tasks._launch.jobs import try_lock_job
 
     if job.record.state != "running" or not job.record.handle:
         return ""
-    if not (held := try_lock(job.id)):  # Its run does that.
+    if not (held := try_lock_job(job.id)):  # Its run does that.
         return job.record.waiting
     with held:
-        status = launcher_of(job).poll(job.record.handle)
+        status = launcher_for_job(job).poll(job.record.handle)
     return ": ".join(filter(None, (status.state, status.detail)))
 
 
 def _describe(job: "Job", json: bool) -> None:
     from pixkiln.tasks._launch.housekeeping import summary
-    from pixkiln.tasks._launch.usage import usage_of
+    from pixkiln.tasks._launch.usage import job_usage
 
     facts = {"on_target": _refresh(job), **asdict(summary(job)), "attempts": job.record.attempts}
-    facts |= {"mlflow_run_id": job.record.mlflow_run_id, **asdict(usage_of(job))}
+    facts |= {"mlflow_run_id": job.record.mlflow_run_id, **asdict(job_usage(job))}
     more = {"settings": job.record.settings, "command": (job.record.handle or {}).get("shown")}
     rows = ((key, value) for key, value in (facts | job.record.settings).items() if value)
     show(json, facts | more, *columns(rows))
 
 
 def _logs(job: "Job", json: bool) -> None:
-    from pixkiln.model_zoo._events import printable
+    from pixkiln.model_zoo._events import strip_control_characters
 
     _refresh(job)
     paths = [path for n in range(job.record.attempts) if (path := job.log(n + 1)).exists()]
-    logs = {path.name: printable(path.read_text(errors="replace")) for path in paths}
+    logs = {path.name: strip_control_characters(path.read_text(errors="replace")) for path in paths}
     show(json, {"id": job.id, "logs": logs}, *(f"{name}:\n{text}" for name, text in logs.items()))
 
 
 def _usage(job: "Job", json: bool) -> None:
-    from pixkiln.tasks._launch.usage import usage_of
+    from pixkiln.tasks._launch.usage import job_usage
 
     _refresh(job)
-    usage = usage_of(job)
-    show(json, {"id": job.id, **asdict(usage)}, *columns(usage.shown().items()))
+    usage = job_usage(job)
+    show(json, {"id": job.id, **asdict(usage)}, *columns(usage.formatted().items()))
 
 
 def _stop(job: "Job", json: bool) -> None:
-    from pixkiln.tasks._launch.clore.ledger import rentals
-    from pixkiln.tasks._launch.jobs import leave_target, try_lock
+    from pixkiln.tasks._launch.backends.clore.ledger import rentals
+    from pixkiln.tasks._launch.claiming import leave_target
+    from pixkiln.tasks._launch.jobs import try_lock_job
 
-    if not (held := try_lock(job.id)):
+    if not (held := try_lock_job(job.id)):
         raise PixkilnError(f"A run is following job {job.id}. Cancel that run.")
     with held:
         leave_target(job)

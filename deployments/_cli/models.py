@@ -4,7 +4,7 @@ import re
 
 from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._parameters import MODEL_NAME
+from pixkiln.tasks._config.parameters import MODEL_NAME
 
 
 def promote(name: str, version: int, /, *, json: Json = False) -> None:
@@ -29,15 +29,16 @@ def _crown(name: str, which: str | int, json: bool) -> None:
     if has_prefect := use_servers():
         check_prefect()
 
-    from pixkiln.tasks._promotion_lock import promotion_lock
+    from pixkiln.tasks._prefect.locks import promotion_lock
     from pixkiln.tasks._tracking import registry
 
-    with promotion_lock(name, patience=0):
+    with promotion_lock(name, timeout_seconds=0):
         version = registry.require(name, which)
         registry.make_champion(version)
+    registry.refresh_snapshot()
     if has_prefect:
-        from pixkiln.tasks._reports.events import announce
+        from pixkiln.tasks._prefect.events import emit_model_event
 
-        announce("promoted", name, version.number, "By hand.")
+        emit_model_event("promoted", name, version.number, "By hand.")
     record = {"name": name, "version": version.number}
     show(json, record, f"Version {version.number} is the champion of {name}.")

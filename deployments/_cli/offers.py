@@ -6,8 +6,8 @@ from typing import Any
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, columns, show
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._documents import validated
-from pixkiln.tasks._parameters import OffersParameters
+from pixkiln.tasks._config.documents import validate_model
+from pixkiln.tasks._config.parameters import OffersParameters
 
 _MOST_SHOWN = 20
 
@@ -19,16 +19,16 @@ def offers(*, json: Json = False, **values: Any) -> None:
     Example:
       pixkiln offers --gpu-type "RTX 4090" --max-price 0.50
     """
-    given = validated(OffersParameters, values)
+    params = validate_model(OffersParameters, values)
 
-    from pixkiln.tasks._launch.clore.api import Clore
-    from pixkiln.tasks._launch.clore.offers import matching
-    from pixkiln.tasks._settings import load_settings
-    from pixkiln.tasks._targets.clore import CloreTarget
+    from pixkiln.tasks._config.settings import load_settings
+    from pixkiln.tasks._config.targets.clore import CloreTarget
+    from pixkiln.tasks._launch.backends.clore.api import Clore
+    from pixkiln.tasks._launch.backends.clore.offers import matching
 
-    if not isinstance(target := load_settings().target(given.target), CloreTarget):
-        raise InputError(f'"{given.target}" is not a Clore target.')
-    target = target.for_run(given.model_dump(exclude={"target"}, exclude_none=True))
+    if not isinstance(target := load_settings().target(params.target), CloreTarget):
+        raise InputError(f'"{params.target}" is not a Clore target.')
+    target = target.for_run(params.target, params.model_dump(exclude={"target"}, exclude_none=True))
     found, others = matching(Clore(target.api_url).servers(), target)
     rows = [
         (

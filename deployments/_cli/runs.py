@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, columns, show
 from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._documents import read_document, validated
-from pixkiln.tasks._parameters import EvaluateParameters, PredictParameters, TrainParameters
+from pixkiln.tasks._config.documents import read_document, validate_model
+from pixkiln.tasks._config.parameters import EvaluateParameters, PredictParameters, TrainParameters
 
 Config = Annotated[
     Path | None, Parameter(help="A JSON, TOML or YAML file of these parameters. Flags win over it.")
@@ -35,12 +35,16 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
         raise InputError(f"{config} is empty.")
     stored = {key.strip().replace("-", "_"): value for key, value in stored.items()}
     where = f"{config} and the flags: " if config else ""
-    given = validated(TrainParameters, stored | values, where)
+    params = validate_model(TrainParameters, stored | values, where)
 
     from pixkiln.tasks._launch.jobs import jobs_folder
-    from pixkiln.tasks._request import check_request
+    from pixkiln.tasks._preflight.request import check_request, prechecked
 
-    result = _run_flow("train", given, lambda: check_request(given))
+    def check() -> None:
+        absolute = validate_model(TrainParameters, absolute_paths(params))
+        prechecked.set(check_request(absolute, typed_dataset=params.dataset))
+
+    result = _run_flow("train", params, check)
     if result.skipped:
         show(json, asdict(result), result.dry_run or f"Skipped. {result.reason}")
         return
@@ -51,7 +55,7 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
         f"trained in {result.train_seconds:.1f} s"
         + ("." if result.cost_usd is None else f", for ${result.cost_usd:.2f}."),
         f"{'It is the champion' if result.promoted else 'It is the challenger'}. {result.reason}",
-        f"Report: {Path(given.output or jobs_folder() / result.job_id) / 'report.html'}",
+        f"Report: {Path(params.output or jobs_folder() / result.job_id) / 'report.html'}",
     )
 
 
@@ -62,16 +66,16 @@ def evaluate(*, json: Json = False, **values: Any) -> None:
     Example:
       pixkiln evaluate --dataset ./new-tiles --model tiles@challenger
     """
-    given = validated(EvaluateParameters, values)
+    params = validate_model(EvaluateParameters, values)
 
-    from pixkiln.tasks._datasets.sources import check_dataset
+    from pixkiln.tasks._datasets.sources.fetch import check_dataset
     from pixkiln.tasks._models.references import resolve
 
     def check() -> None:
-        check_dataset(given.dataset)
-        resolve(given.model, given.weights)
+        check_dataset(params.dataset)
+        resolve(params.model, params.weights)
 
-    result = _run_flow("evaluate", given, check)
+    result = _run_flow("evaluate", params, check)
     rows = [
         (name, c["count"], *(f"{c[key]:.1%}" for key in ("precision", "recall", "f1")))
         for name, c in result.per_class.items()
@@ -93,44 +97,46 @@ def predict(*, json: Json = False, **values: Any) -> int:
       pixkiln predict dog.jpg --model cifar10
       pixkiln predict s3://photos/new --model tiles --output labels.csv
     """
-    given = validated(PredictParameters, values)
+    params = validate_model(PredictParameters, values)
 
+    from pixkiln.tasks._inference.listing import open_sources
+    from pixkiln.tasks._inference.output import Output
     from pixkiln.tasks._models.references import resolve
-    from pixkiln.tasks._predictions.listing import open_sources
-    from pixkiln.tasks._predictions.output import Output
 
-    if not (output := given.output):
-        return _predict_at_once(given, json)
+    if not (output := params.output):
+        return _predict_at_once(params, json)
 
     def check() -> None:
-        open_sources(given.images)
+        open_sources(params.images)
         Output(output).check()
-        resolve(given.model, given.weights)
+        resolve(params.model, params.weights)
 
-    r = _run_flow("predict", given, check)
+    r = _run_flow("predict", params, check)
     counts = f"{r.scored:,} scored, {r.reused:,} reused, {r.ignored:,} ignored, {r.failed:,} failed"
     show(json, asdict(r), f"{r.output}: {counts}.")
     return 0
 
 
-def _predict_at_once(given: PredictParameters, json: bool) -> int:
+def _predict_at_once(params: PredictParameters, json: bool) -> int:
     from pixkiln.deployments._stack.connect import use_servers
+    from pixkiln.tasks._config.settings import load_settings
+    from pixkiln.tasks._inference.listing import stream_files
+    from pixkiln.tasks._inference.predictor import FilePredictor
+    from pixkiln.tasks._inference.summary import RowStats
     from pixkiln.tasks._models.references import resolve
-    from pixkiln.tasks._predictions.listing import stream_files
-    from pixkiln.tasks._predictions.scorer import Scorer
-    from pixkiln.tasks._predictions.summary import Tally
-    from pixkiln.tasks._settings import load_settings
 
-    if given.shards > 1:
+    if params.shards > 1:
         raise InputError("--shards needs an --output that every worker can reach.")
     use_servers()
-    limits, tally = load_settings().limits, Tally("")
+    limits, tally = load_settings().limits, RowStats("")
     with redirect_stdout(sys.stderr):
-        model = resolve(given.model, given.weights)
-        scored = Scorer(model, given.top_k, limits).score(stream_files(given.images, limits))
+        model = resolve(params.model, params.weights)
+        scored = FilePredictor(model, params.top_k, limits).predict(
+            stream_files(params.images, limits)
+        )
         rows = list(tally.passing([list(scored)]))
     if not rows:
-        raise InputError(f"There is no image in {', '.join(given.images)}.")
+        raise InputError(f"There is no image in {', '.join(params.images)}.")
     result = tally.result(model.version)
     lines = (
         (row.path, f"error: {row.error}" if row.error else f"{row.label} ({row.confidence:.1%})")
@@ -140,7 +146,7 @@ def _predict_at_once(given: PredictParameters, json: bool) -> int:
     return 0 if result.scored else 1
 
 
-def _run_flow(name: str, given: BaseModel, check: Callable[[], object]) -> Any:
+def _run_flow(name: str, params: BaseModel, check: Callable[[], object]) -> Any:
     """`check` runs first, so that a typing mistake neither waits for a server nor leaves a run."""
     from pixkiln.deployments._stack.connect import prefect_server
 
@@ -151,19 +157,19 @@ def _run_flow(name: str, given: BaseModel, check: Callable[[], object]) -> Any:
     with redirect_stdout(sys.stderr), prefect_server(check_and_import):
         from pixkiln import flows
 
-        state = getattr(flows, name)(**absolute_paths(given), return_state=True)
+        state = getattr(flows, name)(**absolute_paths(params), return_state=True)
         if state.is_cancelled():
             raise PixkilnError("The run was cancelled.")
         return state.result()
 
 
-def absolute_paths(given: BaseModel) -> dict[str, Any]:
+def absolute_paths(params: BaseModel) -> dict[str, Any]:
     """So that the run's parameters mean the same when they are read or retried elsewhere."""
-    from pixkiln.tasks._datasets.sources import absolute_dataset
-    from pixkiln.tasks._models.references import is_weights_file
-    from pixkiln.tasks._storage.files import local_path
+    from pixkiln.tasks._datasets.sources.fetch import absolute_dataset
+    from pixkiln.tasks._models.state_dicts import is_weights_file
+    from pixkiln.tasks._storage.paths import local_path
 
-    values = given.model_dump(exclude_unset=True)
+    values = params.model_dump(exclude_unset=True)
     if "dataset" in values:
         values["dataset"] = absolute_dataset(values["dataset"])
     if "images" in values:

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._tracking.address import without_login
+from pixkiln.tasks._tracking.address import without_credentials
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def up(
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     stack = lifecycle.up({"prefect": port, "mlflow": mlflow_port}, host)
-    prefect, mlflow = map(without_login, stack.addresses.values())
+    prefect, mlflow = map(without_credentials, stack.addresses.values())
     stays = not (detach or was_up)
     if json:
         log.info(lifecycle.export_line(stack))
@@ -68,7 +68,7 @@ def down(*, json: Json = False) -> None:
     from pixkiln.deployments._stack.state import MLFLOW_VARIABLE, PREFECT_VARIABLE, Stack
 
     ended, addresses = lifecycle.down(), Stack.read().addresses
-    addresses = {name: without_login(address) for name, address in addresses.items()}
+    addresses = {name: without_credentials(address) for name, address in addresses.items()}
     record = {
         "prefect_api_url": addresses.get(PREFECT_VARIABLE),
         "mlflow_tracking_uri": addresses.get(MLFLOW_VARIABLE),
@@ -93,7 +93,7 @@ def deploy(
     """
     from pixkiln.deployments._stack import connect
     from pixkiln.deployments._stack.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
-    from pixkiln.tasks._datasets.sources import absolute_dataset
+    from pixkiln.tasks._datasets.sources.fetch import absolute_dataset
 
     connect.use_servers()
     from prefect.settings import get_current_settings
@@ -111,8 +111,8 @@ def deploy(
         lines.append(f'train/retrain runs at "{_register.schedule_retraining(dataset, schedule)}".')
     mlflow = os.environ.get(MLFLOW_VARIABLE)
     join = (
-        f"{PREFECT_VARIABLE}={shlex.quote(without_login(address))} "
-        f"{MLFLOW_VARIABLE}={shlex.quote(without_login(mlflow or 'http://YOUR-MLFLOW'))} "
+        f"{PREFECT_VARIABLE}={shlex.quote(without_credentials(address))} "
+        f"{MLFLOW_VARIABLE}={shlex.quote(without_credentials(mlflow or 'http://YOUR-MLFLOW'))} "
         "prefect worker start --pool gpu --type process"
     )
     lines += ["To join a GPU machine, install pixkiln there and run:", f"  {join}"]

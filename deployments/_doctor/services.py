@@ -6,10 +6,10 @@ import uuid
 from pixkiln.deployments._doctor.check import Check, attempted
 from pixkiln.deployments._stack import connect
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._home import home
-from pixkiln.tasks._settings import load_settings, settings_path
-from pixkiln.tasks._storage import places
-from pixkiln.tasks._tracking.address import tracking_uri, without_login
+from pixkiln.tasks._config.settings import load_settings, settings_path
+from pixkiln.tasks._storage import store
+from pixkiln.tasks._system.home import home
+from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
 
 LEAST_DISK_GB = 2
 
@@ -56,7 +56,7 @@ def _mlflow() -> str:
     from pixkiln.tasks._tracking.connection import check_reachable
 
     check_reachable()
-    return f"{without_login(tracking_uri())} answers"
+    return f"{without_credentials(tracking_uri())} answers"
 
 
 def _storage() -> str:
@@ -64,9 +64,9 @@ def _storage() -> str:
     folders = [str(home()), *([root.rstrip("/")] if root.startswith(("s3://", "/")) else [])]
     for folder in folders:
         name = f"doctor-{uuid.uuid4().hex}"
-        places.write(f"{folder}/{name}", name.encode())
-        found = places.read(f"{folder}/{name}")
-        places.remove(folder, [name])
+        store.write(f"{folder}/{name}", name.encode())
+        found = store.read(f"{folder}/{name}")
+        store.remove(folder, [name])
         if found != name.encode():
             raise PixkilnError(f"{folder} does not give back what was written. Choose another.")
     if (free := shutil.disk_usage(home()).free / 1e9) < LEAST_DISK_GB:

@@ -13,11 +13,11 @@ from pixkiln.model_zoo._events import Event
 from pixkiln.model_zoo._job import RESULT_FILE, TRAIN_ROWS, VAL_ROWS, JobSpec
 from pixkiln.model_zoo._packs import ROW
 from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._launch.jobs import Job, Record
-from pixkiln.tasks._launch.launcher import Launcher, Shape
+from pixkiln.tasks._config.settings import JobSettings
+from pixkiln.tasks._launch.jobs import Job, JobRecord
+from pixkiln.tasks._launch.launcher import Launcher, ResourceRequest
 from pixkiln.tasks._launch.staging import write_code
 from pixkiln.tasks._launch.supervisor import Supervisor
-from pixkiln.tasks._settings import JobSettings
 
 _IMAGES, _STEPS = 64, 20
 _POLICY = JobSettings(preemption_retries=0, stall_seconds=300)
@@ -35,7 +35,7 @@ def run_trial(
     network, size, each = workload(launcher.gpus > 0)
     batch = each * nodes * (processes or 1)
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job("doctor", Record(settings={}), Path(scratch))
+        job = Job("doctor", JobRecord(settings={}), Path(scratch))
         random, rows = np.random.default_rng(0), np.zeros(batch * _STEPS, ROW)
         random.integers(0, 256, (_IMAGES, size, size, 3), np.uint8).tofile(job.folder / "pixels")
         rows["row"] = np.arange(len(rows)) % _IMAGES
@@ -59,7 +59,7 @@ def run_trial(
             job=job,
             launcher=launcher,
             spec=spec,
-            shape=Shape(nodes=nodes, processes=processes, packages=tuple(spec.packages)),
+            shape=ResourceRequest(nodes=nodes, processes=processes, packages=tuple(spec.packages)),
             policy=_POLICY,
             on_event=events.append,
             is_cancelled=lambda: False,

@@ -17,7 +17,7 @@ from pixkiln.deployments._stack.state import (
     variable_of,
 )
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._home import home, lock
+from pixkiln.tasks._system.home import home, lock
 
 _TEMPORARY = "prefect-temporary"
 
@@ -45,7 +45,7 @@ def uses_own_prefect() -> bool:
 def check_prefect() -> None:
     from prefect import get_client
 
-    from pixkiln.tasks._steps import without_retries
+    from pixkiln.tasks._prefect.client import without_retries
 
     with without_retries(), get_client(sync_client=True) as client:
         try:

@@ -20,9 +20,9 @@ from pixkiln.deployments._stack.state import (
     variable_of,
 )
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._home import home, lock
-from pixkiln.tasks._settings import load_settings, settings_path
-from pixkiln.tasks._tracking.address import local_store, local_uri, without_login
+from pixkiln.tasks._config.settings import load_settings, settings_path
+from pixkiln.tasks._system.home import home, lock
+from pixkiln.tasks._tracking.address import local_store, local_uri, without_credentials
 
 log = logging.getLogger(__name__)
 SERVERS, WORKERS = ("prefect", "mlflow"), ("gpu-worker", "cpu-worker")
@@ -74,7 +74,7 @@ def _settle_addresses(stack: Stack, ports: dict[str, int | None], host: str | No
         stack.addresses[variable_of(server)] = address
     if is_up and (stack.addresses, stack.host) != (before, host_before):
         raise InputError(
-            f"The stack is up with {' and '.join(map(without_login, before.values()))}. "
+            f"The stack is up with {' and '.join(map(without_credentials, before.values()))}. "
             "To change that, first run: pixkiln down"
         )
     if len({stack.ports[server] for server in own}) < len(own):
@@ -150,5 +150,5 @@ def _server(stack: Stack, server: str) -> tuple[list[str], dict[str, str]]:
 
 def export_line(stack: Stack) -> str:
     """An address with a password is the user's own, and is set already."""
-    plain = {name: url for name, url in stack.addresses.items() if url == without_login(url)}
+    plain = {name: url for name, url in stack.addresses.items() if url == without_credentials(url)}
     return "export " + " ".join(f"{name}={shlex.quote(url)}" for name, url in plain.items())

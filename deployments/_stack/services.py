@@ -15,7 +15,7 @@ import psutil
 
 from pixkiln.deployments._stack.state import NO_TELEMETRY, Stack
 from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._home import home
+from pixkiln.tasks._system.home import home
 
 PREFECT_SERVER = "pixkiln.deployments._stack.prefect_server"
 _MARK = "PIXKILN_SERVICE"

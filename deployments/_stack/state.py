@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 import psutil
 
 from pixkiln.model_zoo._atomic import atomic_file
-from pixkiln.tasks._home import home
+from pixkiln.tasks._system.home import home
 
 PREFECT_VARIABLE, MLFLOW_VARIABLE = "PREFECT_API_URL", "MLFLOW_TRACKING_URI"
 SERVER_LOGIN, CLIENT_LOGIN = "PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from .._events import emit
-from .._trainer.stopping import GRACE_SECONDS, LIFELINE_VARIABLE, STOPPED_STATUS
+from .._trainer.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE, STOPPED_STATUS
 from .roll_call import AbsentError, Meeting, answer, call
 
 WARNED_FILE = "warned"
@@ -73,7 +73,7 @@ def watch(options: argparse.Namespace, leash: Leash, meeting: Meeting) -> int:
     torchrun = subprocess.Popen(
         options.command,
         env={"OMP_NUM_THREADS": str(threads), **meeting.variables, **os.environ}
-        | {LIFELINE_VARIABLE: "1"},
+        | {PARENT_PIPE_VARIABLE: "1"},
         stdin=subprocess.PIPE,
         # Slurm's warning may reach every process, and torchrun would die of it.
         preexec_fn=lambda: signal.signal(signal.SIGUSR1, signal.SIG_IGN),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._card import Preprocessing
-from .._inputs import Normalise, scoring_batch_size
+from .._inputs import Normalize, scoring_batch_size
 from .._packs import PackedImages
 from .._recipes import Recipe
 from .augment import augment
@@ -37,7 +37,7 @@ class PixelBatches:
         self.labels = torch.from_numpy(images.labels).to(device)
         self.scoring_size = scoring_batch_size(images.size, device)
         self._supply, self._recipe = Supply(images, device), recipe
-        self._normalise = Normalise(steps).to(device)
+        self._normalise = Normalize(steps).to(device)
 
     def plain(self, part: range) -> Tensor:
         images: Tensor = self._normalise(self._supply.plain(part))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._networks import head_name
+from .._networks.build import head_name
+from .._networks.whitened import WhitenedNet
 from .._recipes import Recipe
-from .._whitened import WhitenedNet
 from .muon import Muon
 
 Optimizer = torch.optim.Optimizer | Muon

@@ -10,11 +10,11 @@ from torch import nn
 
 from .._errors import InputError
 from .._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
-from .._networks import build_network, head_name
+from .._networks.build import build_network, head_name
+from .._networks.custom import code_digest, trust
+from .._networks.whitened import WhitenedNet
 from .._packs import PackedImages
-from .._site_networks import code_digest, trust
 from .._weights import start_from
-from .._whitened import WhitenedNet
 from .batches import Batches, FeatureBatches, PixelBatches
 from .ranks import Ranks
 
@@ -37,7 +37,7 @@ def load_material(
     packs = [folder / pack for pack in job.packs]
     train, val = (
         PixelBatches(
-            PackedImages(packs, np.load(folder / rows), steps.size), steps, recipe, ranks.device
+            PackedImages(packs, np.load(folder / rows), steps), steps, recipe, ranks.device
         )
         for rows in (TRAIN_ROWS, VAL_ROWS)
     )

@@ -9,7 +9,7 @@ import time
 STOPPED_STATUS = 75
 GRACE_SECONDS = 15
 """Less than the 30 s after which both Prefect and torchrun kill."""
-LIFELINE_VARIABLE = "PIXKILN_LIFELINE"
+PARENT_PIPE_VARIABLE = "PIXKILN_LIFELINE"
 """When set, standard input is a pipe from the flow, and its closing means stop."""
 
 
@@ -22,7 +22,7 @@ class StopRequest:
         stop = cls()
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, stop._request)
-        if os.environ.get(LIFELINE_VARIABLE):
+        if os.environ.get(PARENT_PIPE_VARIABLE):
             if _lifeline_cut(0):
                 os._exit(STOPPED_STATUS)
             threading.Thread(target=stop._watch, args=(os.getppid(),), daemon=True).start()

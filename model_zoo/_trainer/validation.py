@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .._metrics import count_outcomes, summarise
+from .._metrics import count_per_class, summarise
 from .batches import Batches, chunks
 from .replicated import Terms
 
@@ -28,7 +28,7 @@ def validate(
         with terms.autocast():
             logits = network(batches.plain(part)).float()
         loss += functional.cross_entropy(logits, labels, reduction="sum").item()
-        counts += count_outcomes(labels.cpu().numpy(), logits.argmax(1).cpu().numpy(), classes)
+        counts += count_per_class(labels.cpu().numpy(), logits.argmax(1).cpu().numpy(), classes)
     network.train()
     totals = ranks.sum(torch.tensor([stopped, loss, *counts.flat], dtype=torch.float64)).cpu()
     if totals[0]:

@@ -6,9 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from pixkiln.model_zoo._images import ImageError
-from pixkiln.tasks._cores import cores
-from pixkiln.tasks._settings import Limits
-from pixkiln.tasks._storage.files import StoredFile, UnreadableFileError, is_s3, read_file
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.paths import is_s3
+from pixkiln.tasks._storage.store import read_file
+from pixkiln.tasks._system.cores import cores
 
 T = TypeVar("T")
 _S3_READERS = 16

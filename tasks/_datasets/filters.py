@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from fnmatch import translate
 
 from pixkiln.model_zoo._images import looks_like_image
-from pixkiln.tasks._storage.files import StoredFile, UnreadableFileError, read_file
+from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.store import read_file
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgp]m|avif|hei[cf])$", re.I)
 _NOT_IMAGE = re.compile(

@@ -10,8 +10,9 @@ from typing import Literal
 
 from pixkiln.model_zoo._card import check_version
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._storage.files import StoredFile, check_writable, local_path
-from pixkiln.tasks._text import read_text, write_csv
+from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._storage.paths import check_writable, local_path
+from pixkiln.tasks._system.text import read_text, write_csv
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.jsonl.gz"

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._card import DIGEST_BYTES
+from pixkiln.model_zoo._card import DIGEST_BYTES, Preprocessing
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._datasets.pixels import PixelCache
-from pixkiln.tasks._datasets.survey import Survey
-from pixkiln.tasks._home import cached_folder, fingerprint
-from pixkiln.tasks._settings import Limits
+from pixkiln.tasks._datasets.pixel_cache import PixelCache
+from pixkiln.tasks._datasets.scan import DatasetScan
+from pixkiln.tasks._system.home import cached_folder, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,8 @@ class Dataset:
     classes: tuple[str, ...]
     counts: dict[str, int]
     """Images in train, val and test, and files ignored and skipped."""
-    image_size: int
+    preprocessing: Preprocessing
+    """How the cached pixels were decoded. A model adds its own mean, std and views."""
     side: int
     """The typical longer side of the originals."""
     has_test_split: bool
@@ -38,11 +39,11 @@ class Dataset:
     folder: Path
 
 
-def freeze(survey: Survey) -> Dataset:
-    entries = survey.entries
+def build_dataset(scan: DatasetScan) -> Dataset:
+    entries = scan.entries
     images = sorted(manifest.used(entries), key=lambda entry: entry.digest)  # Names do not matter.
-    packs, rows = survey.pixels.locate([entry.digest for entry in images])
-    numbers = {name: number for number, name in enumerate(survey.classes)}
+    packs, rows = scan.pixels.locate([entry.digest for entry in images])
+    numbers = {name: number for number, name in enumerate(scan.classes)}
     rows["label"] = [numbers[entry.label] for entry in images]
 
     def fill(folder: Path) -> None:
@@ -61,39 +62,39 @@ def freeze(survey: Survey) -> Dataset:
         )
     counts = Counter(entry.split if entry.status == "used" else entry.status for entry in entries)
     return Dataset(
-        title=survey.title,
+        title=scan.title,
         digest=digest,
-        classes=tuple(survey.classes),
+        classes=tuple(scan.classes),
         counts={key: counts[key] for key in (*manifest.SPLITS, "ignored", "skipped")},
-        image_size=survey.image_size,
-        side=survey.side,
-        has_test_split=bool(survey.given.keys() - {"train"}),
+        preprocessing=scan.preprocessing,
+        side=scan.side,
+        has_test_split=bool(scan.given.keys() - {"train"}),
         folder=cached_folder("datasets", fingerprint(digest, packs, listing.hexdigest()), fill),
     )
 
 
-def packs_of(dataset: Dataset) -> list[str]:
+def pack_paths(dataset: Dataset) -> list[str]:
     return list(json.loads((dataset.folder / "packs.json").read_bytes()))
 
 
-def rows_of(dataset: Dataset, *splits: str) -> NDArray[np.void]:
+def split_rows(dataset: Dataset, *splits: str) -> NDArray[np.void]:
     return np.concatenate([np.load(dataset.folder / f"{split}.npy") for split in splits])
 
 
-def digests_of(dataset: Dataset, *splits: str) -> list[bytes]:
+def split_digests(dataset: Dataset, *splits: str) -> list[bytes]:
     packed = b"".join((dataset.folder / f"{split}.digests").read_bytes() for split in splits)
     return [packed[at : at + DIGEST_BYTES] for at in range(0, len(packed), DIGEST_BYTES)]
 
 
-def images_of(
-    dataset: Dataset, splits: tuple[str, ...], size: int, limits: Limits
+def load_images(
+    dataset: Dataset, splits: tuple[str, ...], preprocessing: Preprocessing, limits: Limits
 ) -> tuple[PackedImages, list[bytes]]:
     """These splits at any size, with their digests. A file that has since changed is left out."""
-    rows, digests = rows_of(dataset, *splits), digests_of(dataset, *splits)
-    if size == dataset.image_size:
-        return PackedImages(packs_of(dataset), rows, size), digests
+    rows, digests = split_rows(dataset, *splits), split_digests(dataset, *splits)
+    if preprocessing.size == dataset.preprocessing.size:
+        return PackedImages(pack_paths(dataset), rows, preprocessing), digests
     stored = manifest.read_manifest(dataset.folder / manifest.MANIFEST_FILE)
-    pixels = PixelCache(size)
+    pixels = PixelCache(preprocessing)
     pixels.fill([e for e in stored if e.status == "used" and e.split in splits], limits)
     packs, resized = pixels.locate(digests)
     resized["label"] = rows["label"]
@@ -101,4 +102,4 @@ def images_of(
     if not found.all():
         log.warning(f"{(~found).sum()} file(s) changed or vanished since the run began.")
     kept = [digest for digest, here in zip(digests, found, strict=True) if here]
-    return PackedImages(packs, resized[found], size), kept
+    return PackedImages(packs, resized[found], preprocessing), kept

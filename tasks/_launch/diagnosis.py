@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from pixkiln.model_zoo._events import Event, parse, printable
+from pixkiln.model_zoo._events import Event, parse, strip_control_characters
 
 # What the other ranks report when one of them is gone.
 _LOST_PEER = re.compile(
@@ -22,7 +22,7 @@ _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, 
 
 
 @dataclass(frozen=True)
-class Ending:
+class Failure:
     kind: Literal["preempted", "out_of_memory", "error"]
     message: str
 
@@ -31,14 +31,14 @@ def _who(failure: Event) -> str:
     return f"Node {failure['node']}" if "node" in failure else f"Rank {failure.get('rank')}"
 
 
-def diagnose(log: str, exit_code: int | None) -> Ending:
+def diagnose(log: str, exit_code: int | None) -> Failure:
     events = [e for e in map(parse, log.splitlines()) if e and e["kind"] not in _BEFORE_TORCHRUN]
     failures = [event for event in events if event["kind"] == "failure"]
     if first := next(
         (f for f in failures if "node" in f or not _LOST_PEER.search(f["message"])), None
     ):
         message = f"{_who(first)} failed: {first['message']}\n{first['traceback']}".strip()
-        return Ending("out_of_memory" if first["out_of_memory"] else "error", message)
+        return Failure("out_of_memory" if first["out_of_memory"] else "error", message)
     # torchrun ends the survivors with SIGTERM, so any other signal is the cause.
     signalled = sorted(_SIGNALLED.findall(log), key=lambda found: int(found[1]) == signal.SIGTERM)
     if _NCCL_GAVE_UP.search(log):
@@ -48,15 +48,18 @@ def diagnose(log: str, exit_code: int | None) -> Ending:
         message = f"Rank {rank} was ended by {_SIGNALS.get(number, number)}."
         if number == signal.SIGKILL:
             message += " If nobody sent that, the machine ran out of memory: raise accumulation."
-        return Ending("preempted" if number in _FROM_OUTSIDE else "error", message)
+        return Failure("preempted" if number in _FROM_OUTSIDE else "error", message)
     if stopped := [event for event in events if event["kind"] == "stopped"]:
-        return Ending("preempted", f"The job was told to stop at step {stopped[-1]['step']}.")
+        return Failure("preempted", f"The job was told to stop at step {stopped[-1]['step']}.")
     if exit_code is not None and exit_code < 0:
-        return Ending("preempted", f"torchrun was ended by {_SIGNALS.get(-exit_code, -exit_code)}.")
+        return Failure(
+            "preempted", f"torchrun was ended by {_SIGNALS.get(-exit_code, -exit_code)}."
+        )
     if failures:
-        return Ending("preempted", f"{_who(failures[0])}: {failures[0]['message']}")
+        return Failure("preempted", f"{_who(failures[0])}: {failures[0]['message']}")
     if exit_code is None or events or "SignalException" in log:
-        return Ending("preempted", "The job was interrupted.")
-    return Ending(
-        "error", f"torchrun ended with status {exit_code}:\n{printable(log[-3000:]).strip()}"
+        return Failure("preempted", "The job was interrupted.")
+    return Failure(
+        "error",
+        f"torchrun ended with status {exit_code}:\n{strip_control_characters(log[-3000:]).strip()}",
     )

@@ -9,10 +9,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from pixkiln.tasks._system.drivers import has_gpu_driver
+
 
 def visible_gpus(variables: Mapping[str, str]) -> list[str]:
     """Their UUIDs, which name a GPU in the same way for every process."""
-    if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/dxg")):
+    if not has_gpu_driver():
         return []  # Spares the import of torch.
     # In a process of its own, so that the flow holds no memory on a GPU while the ranks train.
     question = (

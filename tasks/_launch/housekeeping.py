@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, START_FOLDER
-from pixkiln.tasks._home import cache
-from pixkiln.tasks._launch.jobs import Job, all_jobs, may_live_on, try_lock
-from pixkiln.tasks._launch.returns import newest_checkpoint
+from pixkiln.tasks._launch.claiming import may_still_be_running
+from pixkiln.tasks._launch.jobs import Job, all_jobs, try_lock_job
+from pixkiln.tasks._launch.results import newest_checkpoint
 from pixkiln.tasks._launch.staging import PIXELS_FILE
+from pixkiln.tasks._system.home import cache
 
 _DAY = 86400
 
@@ -43,9 +44,9 @@ def list_jobs() -> list[JobSummary]:
 
 def summary(job: Job) -> JobSummary:
     state: str = "waiting" if job.record.waiting else "running"
-    if held := try_lock(job.id):
+    if held := try_lock_job(job.id):
         held.close()
-        left = "detached" if may_live_on(job) else "interrupted"
+        left = "detached" if may_still_be_running(job) else "interrupted"
         state = left if job.record.state == "running" else job.record.state
     newest = newest_checkpoint(job.folder)
     return JobSummary(
@@ -70,10 +71,11 @@ def prune(unused_days: float) -> int:
             with suppress(FileNotFoundError):
                 packs = json.loads((job.folder / JOB_FILE).read_bytes())["packs"]
                 needed |= {Path(pack).parent for pack in packs}
-        elif held := try_lock(job.id):
+        elif held := try_lock_job(job.id):
             with held:
                 bulk = (CHECKPOINT_FOLDER, START_FOLDER, PIXELS_FILE)
                 freed += sum(_remove(job.folder / name) for name in bulk)
+    # Release 0.1 also cached "answers", a model's predictions on test images.
     kinds = ("downloads", "archives", "datasets", "models", "answers", "pixels/*")
     for entry in [entry for kind in kinds for entry in cache().glob(f"{kind}/[!.]*")]:
         if entry.is_dir() and entry not in needed:

@@ -10,24 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
-from pixkiln.model_zoo._card import SEEN_FILE, pack_seen, read_card, read_seen
-from pixkiln.model_zoo._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
+from pixkiln.model_zoo._card import SEEN_FILE, Preprocessing, pack_seen, read_card, read_seen
+from pixkiln.model_zoo._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec, TrainingPlan
+from pixkiln.model_zoo._networks.custom import code_digest
 from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.model_zoo._site_networks import code_digest
-from pixkiln.tasks._code import code_version, model_zoo_files
+from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._home import fingerprint
 from pixkiln.tasks._launch.command import CODE_FILE
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._models.plan import Plan
-from pixkiln.tasks._parameters import TrainParameters
+from pixkiln.tasks._system.code import code_version, model_zoo_files
+from pixkiln.tasks._system.home import fingerprint
 
 PIXELS_FILE = "pixels"
 Rows = NDArray[np.void]
 
 
-def job_settings(name: str, plan: Plan, data: Dataset) -> dict[str, Any]:
+def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]:
     """What may not change on a resume. How a batch is shared out may."""
     recipe = asdict(plan.recipe)
     del recipe["accumulation"], recipe["micro_batch_size"], recipe["compile"]
@@ -37,23 +36,35 @@ def job_settings(name: str, plan: Plan, data: Dataset) -> dict[str, Any]:
         "name": name,
         "dataset_digest": data.digest,
         "images": sum(data.counts[split] for split in ("train", "val", "test")),
-        "image_size": data.image_size,
+        "image_size": data.preprocessing.size,
         "network_code": plan.card.code and code_digest(plan.card.code),
         "start_weights": plan.start and read_card(plan.start).weights_sha256,
     }
 
 
 def stage(
-    job: Job, plan: Plan, data: Dataset, given: TrainParameters, *, flow_run_url: str, rented: bool
+    job: Job,
+    plan: TrainingPlan,
+    data: Dataset,
+    params: TrainParameters,
+    *,
+    flow_run_url: str,
+    rented: bool,
 ) -> JobSpec:
     """Test images are no part of it: the ranks never learn where they lie."""
-    rows = {TRAIN_ROWS: prepared.rows_of(data, "train"), VAL_ROWS: prepared.rows_of(data, "val")}
-    seen = prepared.digests_of(data, "train", "val")
+    rows = {
+        TRAIN_ROWS: prepared.split_rows(data, "train"),
+        VAL_ROWS: prepared.split_rows(data, "val"),
+    }
+    seen = prepared.split_digests(data, "train", "val")
     if plan.recipe.keep == "last":
-        rows = {TRAIN_ROWS: prepared.rows_of(data, "train", "val"), VAL_ROWS: rows[VAL_ROWS][:0]}
-    packs = prepared.packs_of(data)
+        rows = {TRAIN_ROWS: prepared.split_rows(data, "train", "val"), VAL_ROWS: rows[VAL_ROWS][:0]}
+    packs = prepared.pack_paths(data)
     if rented:  # The cache's packs also hold other images, which are no stranger's business.
-        rows, packs = _repack(job.folder / PIXELS_FILE, packs, rows, data.image_size), [PIXELS_FILE]
+        rows, packs = (
+            _repack(job.folder / PIXELS_FILE, packs, rows, data.preprocessing),
+            [PIXELS_FILE],
+        )
     for name, table in rows.items():
         with atomic_file(job.folder / name) as draft, draft.open("wb") as file:
             np.save(file, table)
@@ -81,19 +92,24 @@ def stage(
         identity=fingerprint(job.record.settings),
         has_start=plan.start is not None,
         use_gpu=plan.gpu,
-        log_every=given.log_every,
-        checkpoint_seconds=given.checkpoint_seconds,
-        checkpoint_epochs=given.checkpoint_epochs,
-        strategy=given.strategy,
-        zero_stage=given.zero_stage,
+        log_every=params.log_every,
+        checkpoint_seconds=params.checkpoint_seconds,
+        checkpoint_epochs=params.checkpoint_epochs,
+        strategy=params.strategy,
+        zero_stage=params.zero_stage,
     )
 
 
-def _repack(path: Path, packs: list[str], rows: dict[str, Rows], size: int) -> dict[str, Rows]:
+def _repack(
+    path: Path, packs: list[str], rows: dict[str, Rows], preprocessing: Preprocessing
+) -> dict[str, Rows]:
     moved, written = {}, 0
     with atomic_file(path) as draft, draft.open("wb") as file:
         for name, table in rows.items():
-            images, step = PackedImages(packs, table, size), max(1, 2**24 // (3 * size**2))
+            images, step = (
+                PackedImages(packs, table, preprocessing),
+                max(1, 2**24 // preprocessing.image_bytes),
+            )
             for start in range(0, len(table), step):
                 file.write(images.take(np.arange(start, min(start + step, len(table)))).data)
             moved[name] = table.copy()

@@ -10,10 +10,10 @@ from pathlib import Path
 from pixkiln.model_zoo._errors import CancelledError, PixkilnError
 from pixkiln.model_zoo._events import Event, parse
 from pixkiln.model_zoo._job import RESULT_FILE, JobSpec
-from pixkiln.tasks._launch.diagnosis import Ending, diagnose
+from pixkiln.tasks._config.settings import JobSettings
+from pixkiln.tasks._launch.diagnosis import Failure, diagnose
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import Handle, Launcher, Shape
-from pixkiln.tasks._settings import JobSettings
+from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -42,7 +42,7 @@ class Supervisor:
     job: Job
     launcher: Launcher
     spec: JobSpec
-    shape: Shape
+    shape: ResourceRequest
     policy: JobSettings
     on_event: Callable[[Event], None]
     """Gets every event of every attempt, in order; those of earlier runs have `replayed` set."""
@@ -101,7 +101,7 @@ class Supervisor:
         for event in reader.read():
             self.on_event({**event, "replayed": True})
 
-    def _watch(self, handle: Handle, reader: EventReader, *, start: bool) -> Ending | None:
+    def _watch(self, handle: Handle, reader: EventReader, *, start: bool) -> Failure | None:
         """Follow one attempt to its end. None means success."""
         started = not start
         try:
@@ -130,7 +130,7 @@ class Supervisor:
             path.read_text(errors="replace") if path.exists() else "", exit_code
         )
 
-    def _follow(self, handle: Handle, reader: EventReader) -> tuple[Ending | None, int | None]:
+    def _follow(self, handle: Handle, reader: EventReader) -> tuple[Failure | None, int | None]:
         heard, step, failed = time.monotonic(), None, None
         self.job.record.waiting = ""
         while True:
@@ -155,7 +155,7 @@ class Supervisor:
             if now - heard > allowed:
                 where = "before the first step" if step is None else f"after step {step}"
                 message = f"The job stalled {where}: no progress for {allowed:g} s"
-                return Ending(
+                return Failure(
                     "error", f"{message} (jobs.stall_seconds). All ranks were stopped."
                 ), None
             time.sleep(_POLL_SECONDS)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pixkiln.model_zoo._events import Event
-from pixkiln.tasks._launch.clore.ledger import rentals
+from pixkiln.tasks._launch.backends.clore.ledger import rentals
+from pixkiln.tasks._launch.backends.registry import LAUNCHERS
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.supervisor import EventReader
 
@@ -24,7 +25,7 @@ class Usage:
     def figures(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def shown(self) -> dict[str, str]:
+    def formatted(self) -> dict[str, str]:
         forms = {
             "node_hours": ("Node-hours", "{:.3g}"),
             "gpu_hours": ("GPU-hours", "{:.3g}"),
@@ -39,7 +40,7 @@ def _attempts(job: Job) -> Iterator[tuple[int, list[Event]]]:
     return ((n, EventReader(job.log(n)).read()) for n in range(1, job.record.attempts + 1))
 
 
-def curves_of(job: Job) -> Curves:
+def read_curves(job: Job) -> Curves:
     """Steps since a checkpoint are done twice, and count once."""
     curves: Curves = {}
     for event in (e for _, events in _attempts(job) for e in events if e["kind"] == "metrics"):
@@ -59,16 +60,16 @@ def _hours_held(events: list[Event]) -> float:
     return sum(max(times) - times[0] for times in stints) / 3600
 
 
-def usage_of(job: Job) -> Usage:
+def job_usage(job: Job) -> Usage:
     rented = rentals(job.record.key)
     # Hours of one node, its GPUs, and the cost if it is known.
     parts: list[tuple[float, float, float | None]] = [(r.hours, r.gpus, r.cost) for r in rented]
     for attempt, events in _attempts(job):
         held = job.record.held.get(str(attempt))
-        if held and held["kind"] != "clore":
+        if held and not LAUNCHERS[held["kind"]].is_rented:  # The ledger has counted a rental.
             hours, price = _hours_held(events) * held["nodes"], held["price_per_hour"]
             parts.append((hours, held["gpus"], None if price is None else hours * price))
-    costs, curves = [cost for *_, cost in parts if cost is not None], curves_of(job)
+    costs, curves = [cost for *_, cost in parts if cost is not None], read_curves(job)
 
     def mean(name: str) -> float | None:
         return statistics.fmean(curves[name].values()) if name in curves else None

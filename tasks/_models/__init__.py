@@ -1,1 +1,1 @@
-"""Choosing what to train, what to start from, and scoring what was trained."""
+"""Choosing a recipe, resolving a model, exporting it, and the promotion rule."""

@@ -19,8 +19,8 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import CARD_FILE, ModelCard
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._inputs import Normalise, averaged_logits
-from pixkiln.model_zoo._networks import build_network
+from pixkiln.model_zoo._inputs import Normalize, averaged_logits
+from pixkiln.model_zoo._networks.build import build_network
 from pixkiln.model_zoo._weights import read_model
 
 Runner = Callable[[NDArray[np.uint8]], Any]
@@ -32,7 +32,7 @@ class _Whole(nn.Module):
 
     def __init__(self, card: ModelCard, weights: dict[str, Tensor]) -> None:
         super().__init__()
-        self.network, self.normalise = build_network(card), Normalise(card.preprocessing)
+        self.network, self.normalise = build_network(card), Normalize(card.preprocessing)
         self.network.load_state_dict(weights)
         self.views = card.preprocessing.views
 

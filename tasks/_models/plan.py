@@ -1,75 +1,71 @@
 """The model to make, and the weights that it starts from."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from pixkiln.model_zoo._card import OWN_NETWORKS, ModelCard, Preprocessing, read_card
+from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, ModelCard, read_card
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._recipes import Recipe
+from pixkiln.model_zoo._job import TrainingPlan
+from pixkiln.model_zoo._recipes import RECIPES, Recipe
+from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.tasks._config.settings import Settings
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._models import choice, pretrained, references
-from pixkiln.tasks._parameters import TrainParameters
-from pixkiln.tasks._settings import Settings
+from pixkiln.tasks._models import pretrained, state_dicts
+from pixkiln.tasks._models.choice import SMALL_SIDE, RecipeChooser
+from pixkiln.tasks._models.fitting import fit_recipe
+from pixkiln.tasks._models.state_dicts import WeightsFile
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What a job will learn."""
-
-    recipe: Recipe
-    card: ModelCard
-    start: Path | None
-    """The model folder to start from."""
-    gpu: bool
-
-
 def network_name(name: str, settings: Settings) -> str:
-    if name in OWN_NETWORKS or settings.network_code(name):  # Spares the import of torch.
+    """The name as a model stores it. Raises InputError if there is no such network."""
+    if name in BUILT_IN_NETWORKS or settings.network_code(name):
         return name
-    from pixkiln.model_zoo._networks import full_name
+    from pixkiln.model_zoo._networks.build import full_name  # Imports torch.
 
     return full_name(name)
 
 
 def make_plan(
-    given: TrainParameters, data: Dataset, start: Path | None, settings: Settings, *, gpu: bool
-) -> Plan:
+    chooser: RecipeChooser, data: Dataset, start: Path | None, *, gpu: bool
+) -> TrainingPlan:
     """`start` is the model folder that the user named, or the champion's for a warm start."""
-    named, bare, size = given.model and network_name(given.model, settings), None, data.image_size
-    if given.weights and not start:
-        path = references.check_weights_file(given.weights)
-        bare = path, references.read_state_dict(path)
-        if tutorial := references.tutorial_card(bare[1]):
-            start, bare = references.as_model_folder(path, tutorial, bare[1]), None
-        log.warning(f"{path} does not say what it was trained on. Keep test images out of that.")
-    source = read_card(start) if start else None
-    if source and named and named != source.network:
-        raise InputError(f"The starting model is a {source.network}, but model is {named}.")
-    named = source.network if source else named
-    base = choice.base_recipe(given, settings, side=data.side, gpu=gpu, network=named)
-    network = named or network_name(base.network, settings)
-    code = source.code if source and not given.model else settings.network_code(network)
+    params, settings = chooser.params, chooser.settings
+    named_network = network_name(params.model, settings) if params.model else None
+    base = chooser.base_recipe(data.side, gpu=gpu)
 
-    wants_hub = base.name == "finetune" if given.pretrained is None else given.pretrained
-    from_hub = wants_hub and not source and not bare
-    if code and from_hub and given.pretrained:
-        raise InputError(f"{network} is your own network, and has no pretrained weights.")
-    from_hub = from_hub and not code
-    mean, std = pretrained.normalisation(network, from_hub=from_hub)
-    card = source or ModelCard(
-        network=network, classes=(), preprocessing=Preprocessing(size=size, mean=mean, std=std)
-    )
-    if from_hub:
-        bare = pretrained.fetch_pretrained(network)
-    if bare:
-        start = references.as_model_folder(bare[0], card, bare[1])
-    recipe = choice.fit_recipe(
+    weights = _read_given_weights(params.weights) if params.weights and not start else None
+    tutorial_card = state_dicts.tutorial_card(weights) if weights else None
+    if weights and tutorial_card:  # Its shapes show which model it is, as a card would.
+        start = state_dicts.as_model_folder(weights, tutorial_card)
+        if params.recipe == "auto":
+            base = RECIPES["tutorial"]
+
+    if start:
+        start_card = read_card(start)
+        if named_network and named_network != start_card.network:
+            raise InputError(
+                f"The starting model is a {start_card.network}, but model is {named_network}."
+            )
+        code = settings.network_code(start_card.network) if params.model else start_card.code
+    else:
+        network = named_network or network_name(base.network, settings)
+        code = settings.network_code(network)
+        from_hub = not weights and _wants_pretrained(base, params, network, is_custom=bool(code))
+        mean, std = pretrained.normalization(network, from_hub=from_hub)
+        preprocessing = replace(data.preprocessing, mean=mean, std=std)
+        start_card = ModelCard(network=network, classes=(), preprocessing=preprocessing)
+        if from_hub:
+            weights = pretrained.fetch_pretrained(network)
+        if weights:
+            start = state_dicts.as_model_folder(weights, start_card)
+
+    recipe = fit_recipe(
         base,
-        given,
-        network=network,
+        params,
+        network=start_card.network,
         classes=data.classes,
         images=data.counts["train"],
         gpu=gpu,
@@ -77,23 +73,70 @@ def make_plan(
     )
     if recipe.head_only and not start:
         raise InputError("head_only needs something to start from: pretrained, or weights.")
-    card = ModelCard(
-        network=network,
-        code=code,
-        small_stem=card.small_stem or (not start and "resnet" in network and size <= 64),
-        classes=data.classes,
-        preprocessing=replace(card.preprocessing, size=size, views=recipe.views),
+    card = _new_card(start_card, code, recipe, data, from_scratch=start is None)
+    if start or card.network not in BUILT_IN_NETWORKS:
+        _check_network(card, start)
+    return TrainingPlan(recipe=recipe, card=card, start=start, gpu=gpu)
+
+
+def describe_plan(plan: TrainingPlan) -> str:
+    """One sentence for the run's log."""
+    recipe = plan.recipe
+    parts = [
+        f"{recipe.network} at {plan.card.preprocessing.size} px",
+        f"{recipe.epochs:g} epochs",
+        f"batch {recipe.batch_size}",
+        f"{recipe.optimizer} at {recipe.lr:g}",
+    ]
+    notes = {
+        "only the head, on features computed once": recipe.head_only,
+        "from given or pretrained weights": plan.start,
+        "no horizontal flips": recipe.mirror == "never",
+        "classes balanced": recipe.balance,
+        "with mixup and CutMix": recipe.mix,
+        "weights averaged": recipe.average_decay,
+    }
+    parts += [note for note, applies in notes.items() if applies]
+    return f"Recipe {recipe.name}: {', '.join(parts)}."
+
+
+def _read_given_weights(reference: str) -> WeightsFile:
+    weights = state_dicts.read_state_dict(state_dicts.check_weights_file(reference))
+    log.warning(
+        f"{weights.path} does not say what it was trained on. Keep test images out of that."
     )
-    if start or network not in OWN_NETWORKS:
-        _try_out(card, start)
-    return Plan(recipe=recipe, card=card, start=start, gpu=gpu)
+    return weights
 
 
-def _try_out(card: ModelCard, start: Path | None) -> None:
-    """Fail here, and not on a node that is being paid for."""
+def _wants_pretrained(
+    base: Recipe, params: TrainParameters, network: str, *, is_custom: bool
+) -> bool:
+    if params.pretrained is None:
+        return base.name == "finetune" and not is_custom
+    if params.pretrained and is_custom:
+        raise InputError(f"{network} is your own network, and has no pretrained weights.")
+    return params.pretrained
+
+
+def _new_card(
+    start_card: ModelCard, code: str, recipe: Recipe, data: Dataset, *, from_scratch: bool
+) -> ModelCard:
+    size = data.preprocessing.size
+    is_new_small_resnet = from_scratch and "resnet" in start_card.network and size <= SMALL_SIDE
+    return ModelCard(
+        network=start_card.network,
+        code=code,
+        small_stem=start_card.small_stem or is_new_small_resnet,
+        classes=data.classes,
+        preprocessing=replace(start_card.preprocessing, size=size, views=recipe.views),
+    )
+
+
+def _check_network(card: ModelCard, start: Path | None) -> None:
+    """Build the network and run one image, so that it fails here and not on a paid node."""
     import torch
 
-    from pixkiln.model_zoo._networks import build_network, head_name
+    from pixkiln.model_zoo._networks.build import build_network, head_name
     from pixkiln.model_zoo._weights import start_from
 
     size = card.preprocessing.size
@@ -103,12 +146,11 @@ def _try_out(card: ModelCard, start: Path | None) -> None:
             logits = network(torch.zeros(1, 3, size, size))
     except InputError:
         raise
-    except Exception as error:  # A site's own network may raise anything.
+    except Exception as error:  # A custom network may raise anything.
         raise InputError(f"{card.network} cannot take image_size {size}: {error}") from None
-    if getattr(logits, "shape", None) != (1, len(card.classes)):
-        raise InputError(
-            f"{card.network} must give one row of {len(card.classes)} logits an image."
-        )
+    classes = len(card.classes)
+    if getattr(logits, "shape", None) != (1, classes):
+        raise InputError(f"{card.network} must give one row of {classes} logits an image.")
     head_name(network)
     if start:
         start_from(network, card, start)

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pixkiln.model_zoo._card import OWN_NETWORKS, TIMM_PREFIX
+from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, TIMM_PREFIX
 from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._models.references import read_state_dict
+from pixkiln.tasks._models.state_dicts import WeightsFile, read_state_dict
 
-Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
-IMAGENET: Normalisation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-HALVES: Normalisation = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
+Normalization = tuple[tuple[float, ...], tuple[float, ...]]
+IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+HALVES: Normalization = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 
 _GOOGLE_VIT = "google/vit-base-patch16-224"
 # torchvision's networks whose weights lie on the Hugging Face Hub.
@@ -31,7 +31,7 @@ _VIT_NAMES = (
 )
 
 
-def normalisation(network: str, *, from_hub: bool) -> Normalisation:
+def normalization(network: str, *, from_hub: bool) -> Normalization:
     if network.startswith(TIMM_PREFIX) and (settings := _timm_settings(network)):
         return tuple(settings.mean), tuple(settings.std)
     if network == "simple_cnn" or (from_hub and _HUB.get(network) == _GOOGLE_VIT):
@@ -39,9 +39,9 @@ def normalisation(network: str, *, from_hub: bool) -> Normalisation:
     return IMAGENET
 
 
-def fetch_pretrained(network: str) -> tuple[Path, dict[str, Any]]:
+def fetch_pretrained(network: str) -> WeightsFile:
     """The downloaded file, and its weights under the network's own names."""
-    if network in OWN_NETWORKS:
+    if network in BUILT_IN_NETWORKS:
         raise InputError(f"{network} has no pretrained weights. Try model resnet18.")
     is_timm = network.startswith(TIMM_PREFIX)
     repository = _timm_settings(network).hf_hub_id if is_timm else _HUB.get(network)
@@ -54,12 +54,12 @@ def fetch_pretrained(network: str) -> tuple[Path, dict[str, Any]]:
             f"Cannot fetch the weights of {network} from {repository or 'torchvision'} "
             f"({str(error).splitlines()[0]}). Download them elsewhere and give them as weights."
         ) from None
-    weights = read_state_dict(path)
+    weights = read_state_dict(path).tensors
     if repository == _GOOGLE_VIT:
         weights = _vit_for_torchvision(weights)
     elif network.startswith("densenet"):  # Published with dots that module names may not have.
         weights = {re.sub(r"(norm|conv)\.([12])\.", r"\1\2.", k): v for k, v in weights.items()}
-    return path, weights
+    return WeightsFile(path, weights)
 
 
 def _timm_settings(network: str) -> Any:

@@ -1,1 +1,1 @@
-"""What a run shows in Prefect while it goes, and when it ends."""
+"""Records in; Markdown, HTML and figures out."""

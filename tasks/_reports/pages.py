@@ -1,16 +1,10 @@
-"""Pages in Markdown, for Prefect and as one HTML file. Failing to publish never fails a run."""
+"""Pages in Markdown, for Prefect and as one HTML file."""
 
 import base64
 import html
-import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from prefect.artifacts import create_markdown_artifact
-
-from pixkiln.tasks._steps import without_retries
-
-log = logging.getLogger(__name__)
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
@@ -24,7 +18,7 @@ class Markup(str):
     """Markdown of ours. Any other string in a table is text."""
 
 
-def as_text(value: object) -> str:
+def escape_markdown(value: object) -> str:
     """So that a name is never read as Markdown, HTML or a link.
 
     By backslashes, since Prefect's UI shows a character reference as it is written.
@@ -40,16 +34,12 @@ def picture(title: str, png: bytes) -> Markup:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([as_text(cell) for cell in row] for row in rows)]
+    lines = [
+        header,
+        ["---"] * len(header),
+        *([escape_markdown(cell) for cell in row] for row in rows),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def publish_page(key: str, *blocks: str, description: str | None = None) -> None:
-    try:
-        with without_retries():
-            create_markdown_artifact("\n\n".join(blocks), key=key, description=description)
-    except Exception as error:
-        log.warning(f"Could not publish the {key} page: {error}")
 
 
 def as_html(title: str, blocks: Iterable[str]) -> str:

@@ -1,20 +1,20 @@
 """A prediction run's page."""
 
-from pixkiln.tasks._predictions.publishing import Report
-from pixkiln.tasks._reports.pages import as_text, publish_page, table
+from pixkiln.tasks._inference.publishing import PredictionReport
+from pixkiln.tasks._reports.pages import escape_markdown, table
 
 _MOST_CLASSES, _MOST_IMAGES = 50, 20
 
 
-def publish_predictions(report: Report, model: str) -> None:
+def predictions_page(report: PredictionReport, model: str) -> list[str]:
     r, mixes = report.result, report.mixes
     counts = [f"{count:,}" for count in (r.listed, r.scored, r.reused, r.ignored, r.failed)]
     speed = f"{r.images_per_second:,.1f}" if r.images_per_second else "-"
     blocks = [
-        f"# Predictions of {as_text(model)}",
-        *(f"**Drift.** {as_text(line)}" for line in r.drift),
+        f"# Predictions of {escape_markdown(model)}",
+        *(f"**Drift.** {escape_markdown(line)}" for line in r.drift),
         table(("Listed", "Scored", "Reused", "Ignored", "Failed", "Images/s"), [[*counts, speed]]),
-        f"The rows are in {as_text(r.output)}.",
+        f"The rows are in {escape_markdown(r.output)}.",
     ]
     if mixes:
         names = {name for mix in mixes.values() for name in mix.labels}
@@ -29,7 +29,7 @@ def publish_predictions(report: Report, model: str) -> None:
             "## What the model answered",
             table(("", *(title.capitalize() for title in mixes)), rows),
             "## Least confident",
-            f"Fill in the labels of these {len(unsure)} in {as_text(r.to_label)}.",
+            f"Fill in the labels of these {len(unsure)} in {escape_markdown(r.to_label)}.",
             table(("Image", "Guess", "Confidence"), unsure[:_MOST_IMAGES]),
         ]
-    publish_page("predictions", *blocks)
+    return blocks

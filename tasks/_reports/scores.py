@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pixkiln.tasks._models.scoring import Answer, Scores
-from pixkiln.tasks._reports.pages import picture, table
+from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
+from pixkiln.tasks._reports.pages import escape_markdown, picture, table
 
 MOST_CLASSES, _MOST_PAIRS, _Z = 100, 8, 1.96
 
@@ -33,6 +33,10 @@ def headline(scores: Scores) -> str:
     }
     shown = {title: cell for title, cell in cells.items() if cell}
     return table(list(shown), [list(shown.values())])
+
+
+def evaluation_page(title: str, scores: Scores) -> list[str]:
+    return [f"# {escape_markdown(title)}", headline(scores), *class_section(scores)]
 
 
 def _weakest(scores: Scores) -> list[tuple[int, str]]:
@@ -61,34 +65,36 @@ def class_section(scores: Scores) -> list[str]:
     ]
 
 
-def confusion_section(scores: Scores, answers: Sequence[Answer]) -> list[str]:
+def confusion_section(scores: Scores, answers: Sequence[ScoredImage]) -> list[str]:
     from pixkiln.tasks._reports import figures
 
-    pairs, names = Counter((a.label, a.guess) for a in answers), sorted(_weakest(scores))
-    counts = np.array([[pairs[label, guess] for _, guess in names] for _, label in names])
+    pairs, names = Counter((a.label, a.predicted) for a in answers), sorted(_weakest(scores))
+    counts = np.array([[pairs[label, predicted] for _, predicted in names] for _, label in names])
     totals = np.array([scores.per_class[name]["count"] for _, name in names])
     mixed = [
-        (label, guess, f"{count:,}", f"{count / scores.per_class[label]['count']:.1%}")
-        for (label, guess), count in pairs.most_common()
-        if label != guess
+        (label, predicted, f"{count:,}", f"{count / scores.per_class[label]['count']:.1%}")
+        for (label, predicted), count in pairs.most_common()
+        if label != predicted
     ][:_MOST_PAIRS]
-    some = f" of the {len(names)} weakest classes" if len(names) < len(scores.per_class) else ""
+    format_list = (
+        f" of the {len(names)} weakest classes" if len(names) < len(scores.per_class) else ""
+    )
     return [
-        f"## Confusion{some}",
+        f"## Confusion{format_list}",
         picture("Confusion matrix", figures.confusion(counts, totals, names)),
         *([table(("Label", "Taken for", "Images", "Of that label"), mixed)] if mixed else []),
     ]
 
 
-def calibration_bins(answers: Sequence[Answer]) -> list[tuple[float, float, int]]:
+def calibration_bins(answers: Sequence[ScoredImage]) -> list[tuple[float, float, int]]:
     """By tenths of confidence: the mean confidence, the accuracy and the number of images."""
-    confidence, right = np.array([(a.confidence, a.label == a.guess) for a in answers]).T
+    confidence, right = np.array([(a.confidence, a.label == a.predicted) for a in answers]).T
     tenth = np.minimum(confidence * 10, 9).astype(int)
     inside = (tenth == number for number in np.unique(tenth))
     return [(confidence[here].mean(), right[here].mean(), here.sum()) for here in inside]
 
 
-def calibration_section(scores: Scores, answers: Sequence[Answer]) -> list[str]:
+def calibration_section(scores: Scores, answers: Sequence[ScoredImage]) -> list[str]:
     from pixkiln.tasks._reports import figures
 
     bins = calibration_bins(answers)

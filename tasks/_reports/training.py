@@ -7,23 +7,23 @@ from urllib.parse import quote
 import numpy as np
 
 from pixkiln.model_zoo._card import read_card
+from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._datasets.prepared import Dataset, images_of
+from pixkiln.tasks._datasets.prepared import Dataset, load_images
+from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.returns import read_result
-from pixkiln.tasks._launch.usage import curves_of, usage_of
-from pixkiln.tasks._models.scoring import Answer, Scores, answer
+from pixkiln.tasks._launch.results import read_result
+from pixkiln.tasks._launch.usage import job_usage, read_curves
+from pixkiln.tasks._models.gate import Verdict
 from pixkiln.tasks._reports import scores as sections
-from pixkiln.tasks._reports.pages import as_text, picture, table
-from pixkiln.tasks._settings import Limits
-from pixkiln.tasks._tracking.address import tracking_uri, without_login
-from pixkiln.tasks._tracking.gate import Verdict
-from pixkiln.tasks._tracking.version import Version
+from pixkiln.tasks._reports.pages import escape_markdown, picture, table
+from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
+from pixkiln.tasks._tracking.version import ModelVersion
 
 _MOST_MISTAKES, _MOST_SKIPPED = 12, 20
 
 
-def title_of(version: Version, verdict: Verdict) -> str:
+def report_title(version: ModelVersion, verdict: Verdict) -> str:
     outcome = "is the champion" if verdict.promoted else "was not promoted"
     return f"{version.name} version {version.number} {outcome}"
 
@@ -33,24 +33,25 @@ def training_page(
     model: Path,
     data: Dataset,
     scores: Scores,
-    version: Version,
+    answers: dict[bytes, ScoredImage],
+    version: ModelVersion,
     verdict: Verdict,
     limits: Limits,
 ) -> list[str]:
     from pixkiln.tasks._reports import figures
 
-    answers, result = answer(model, data, ("test",), limits), read_result(job.folder)
+    result = read_result(job.folder)
     entries = list(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
     recipe = read_card(model).provenance["recipe"]
     spent = {
         "Training": f"{result.train_seconds:,.0f} s",
         "Epoch kept": f"{result.kept_epoch:.3g} of {recipe['epochs']:g}",
-        **usage_of(job).shown(),
+        **job_usage(job).formatted(),
     }
-    curves = figures.learning_curves(curves_of(job), 1 / result.steps_per_epoch)
+    curves = figures.learning_curves(read_curves(job), 1 / result.steps_per_epoch)
     return [
-        f"# {as_text(title_of(version, verdict))}",
-        f"{as_text(verdict.reason)} {_link(version)}",
+        f"# {escape_markdown(report_title(version, verdict))}",
+        f"{escape_markdown(verdict.reason)} {_link(version)}",
         sections.headline(scores),
         *_beside_champion(version, verdict),
         picture("Learning curves", curves),
@@ -60,9 +61,9 @@ def training_page(
         *sections.calibration_section(scores, list(answers.values())),
         *_mistakes(answers, entries, data, limits),
         "## Data",
-        as_text(
-            f"{data.title}, at {data.image_size} px, for {recipe['network']} with the recipe "
-            f"{recipe['name']}, in job {job.id}."
+        escape_markdown(
+            f"{data.title}, at {data.preprocessing.size} px, for {recipe['network']} with the "
+            f"recipe {recipe['name']}, in job {job.id}."
         ),
         table(
             [key.capitalize() for key in data.counts], [[f"{n:,}" for n in data.counts.values()]]
@@ -71,15 +72,15 @@ def training_page(
     ]
 
 
-def _link(version: Version) -> str:
-    server = without_login(tracking_uri()).rstrip("/")
+def _link(version: ModelVersion) -> str:
+    server = without_credentials(tracking_uri()).rstrip("/")
     if not server.startswith("http"):
-        return f"In MLflow it is {as_text(version.uri)}."
+        return f"In MLflow it is {escape_markdown(version.uri)}."
     address = f"{quote(server, ':/[]')}/#/models/{quote(version.name)}/versions/{version.number}"
     return f"[Open version {version.number} in MLflow]({address})"
 
 
-def _beside_champion(version: Version, verdict: Verdict) -> list[str]:
+def _beside_champion(version: ModelVersion, verdict: Verdict) -> list[str]:
     if not (c := verdict.comparison):
         return []
     gain = 100 * (c.candidate - c.champion), 100 * c.gain_low, 100 * c.gain_high
@@ -99,18 +100,21 @@ def _beside_champion(version: Version, verdict: Verdict) -> list[str]:
 
 
 def _mistakes(
-    answers: dict[bytes, Answer], entries: Iterable[manifest.Entry], data: Dataset, limits: Limits
+    answers: dict[bytes, ScoredImage],
+    entries: Iterable[manifest.Entry],
+    data: Dataset,
+    limits: Limits,
 ) -> list[str]:
     from pixkiln.tasks._reports.figures import thumbnail
 
-    wrong = [digest for digest, found in answers.items() if found.label != found.guess]
+    wrong = [digest for digest, found in answers.items() if found.label != found.predicted]
     wrong.sort(key=lambda digest: -answers[digest].confidence)
     names = {entry.digest: entry.file.name for entry in manifest.used(entries)}
-    images, digests = images_of(data, ("test",), data.image_size, limits)
+    images, digests = load_images(data, ("test",), data.preprocessing, limits)
     rows = [
         (
             picture("Thumbnail", thumbnail(images.take(np.array([digests.index(digest)]))[0])),
-            *((a := answers[digest]).label, a.guess, f"{a.confidence:.1%}", names[digest]),
+            *((a := answers[digest]).label, a.predicted, f"{a.confidence:.1%}", names[digest]),
         )
         for digest in wrong[:_MOST_MISTAKES]
     ]

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._home import cached_folder
-from pixkiln.tasks._progress import progress
-from pixkiln.tasks._settings import Limits
-from pixkiln.tasks._storage.files import StoredFile, UnreadableFileError, describe_file, is_s3
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.paths import is_s3
+from pixkiln.tasks._storage.store import describe_file
+from pixkiln.tasks._system.home import cached_folder
+from pixkiln.tasks._system.progress import progress
 
 SUFFIXES = (".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tar", ".zip")
 _EXPANSION_FREE_BYTES = 2**26

@@ -13,9 +13,11 @@ from urllib.parse import urlsplit
 import httpx
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._home import cache, cached_folder, fingerprint, hold
-from pixkiln.tasks._progress import progress
-from pixkiln.tasks._storage.files import UnreadableFileError, describe_file, is_s3, is_url
+from pixkiln.tasks._storage.base import UnreadableFileError
+from pixkiln.tasks._storage.paths import is_s3, is_url
+from pixkiln.tasks._storage.store import describe_file
+from pixkiln.tasks._system.home import cache, cached_folder, fingerprint, protect_from_pruning
+from pixkiln.tasks._system.progress import progress
 
 log = logging.getLogger(__name__)
 _TRIES_WITHOUT_PROGRESS = 3
@@ -35,7 +37,7 @@ class Remote:
     """`md5:...` or `sha256:...`"""
 
 
-def shown(location: str) -> str:
+def redact_url(location: str) -> str:
     """Without the password and the query, either of which may be a secret."""
     if not is_url(location):
         return location
@@ -57,14 +59,14 @@ def verify(path: Path, remote: Remote) -> None:
             found = hashlib.file_digest(file, lambda: hashlib.new(kind, usedforsecurity=False))
         if found.hexdigest() != expected.lower():
             raise ChecksumError(
-                f"{shown(remote.location)} has the wrong checksum: {kind} {found.hexdigest()}, "
-                f"where {expected} was expected."
+                f"{redact_url(remote.location)} has the wrong checksum: {kind} "
+                f"{found.hexdigest()}, where {expected} was expected."
             )
 
 
 def already_fetched(remotes: Sequence[Remote]) -> Path | None:
     entries = (cache() / "downloads" / _key(remote) for remote in remotes if remote.checksum)
-    return next((entry / "file" for entry in entries if hold(entry)), None)
+    return next((entry / "file" for entry in entries if protect_from_pruning(entry)), None)
 
 
 def fetch(remotes: Sequence[Remote]) -> Path:
@@ -92,14 +94,14 @@ def answers(remote: Remote, seconds: float) -> bool:
 
 def _reason(remote: Remote, error: Exception) -> str:
     if isinstance(error, httpx.HTTPStatusError):
-        return f"{shown(remote.location)} answered HTTP {error.response.status_code}."
+        return f"{redact_url(remote.location)} answered HTTP {error.response.status_code}."
     if isinstance(error, PixkilnError):
         return str(error)
-    return f"{shown(remote.location)}: {str(error) or type(error).__name__}."
+    return f"{redact_url(remote.location)}: {str(error) or type(error).__name__}."
 
 
 def _key(remote: Remote) -> str:
-    known_by = remote.checksum or (shown(remote.location), _stamp(remote.location, _TIMEOUT))
+    known_by = remote.checksum or (redact_url(remote.location), _stamp(remote.location, _TIMEOUT))
     return fingerprint(known_by)[:32]
 
 
@@ -118,7 +120,7 @@ def _fetch_one(remote: Remote) -> Path:
     partial = cache() / "downloads" / f"{key}.part"  # Outlives this process, for resuming.
 
     def fill(folder: Path) -> None:
-        log.info(f"Downloading {shown(remote.location)}")
+        log.info(f"Downloading {redact_url(remote.location)}")
         while True:
             resumed = partial.exists()
             _transfer(remote.location, partial)
@@ -171,7 +173,7 @@ def _continue_download(url: str, path: Path) -> None:
             have = 0
         length = got.headers.get("Content-Length")
         total = (have + int(length)) >> 10 if length else None
-        title = shown(url).rpartition("/")[2]
+        title = redact_url(url).rpartition("/")[2]
         with path.open("ab" if have else "wb") as file, progress(title, total, "KiB") as report:
             for piece in got.iter_raw():
                 have += file.write(piece)

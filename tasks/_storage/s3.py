@@ -20,7 +20,7 @@ from botocore.exceptions import (
 )
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._storage.files import RefusedError, StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.base import RefusedError, StoredFile, UnreadableFileError
 
 _GONE = {"NoSuchKey", "404", "PreconditionFailed", "InvalidObjectState"}
 _REFUSED = {"AccessDenied", "SlowDown", "SlowDownRead", "ServiceUnavailable", "InternalError"}

@@ -9,12 +9,17 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._home import lock
-from pixkiln.tasks._tracking.address import local_store, local_uri, tracking_uri, without_login
+from pixkiln.tasks._system.home import lock
+from pixkiln.tasks._tracking.address import (
+    local_store,
+    local_uri,
+    tracking_uri,
+    without_credentials,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-BRIEFLY = 3.0
+SHORT_TIMEOUT_SECONDS = 3.0
 _NO_ANSWER = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
 _clients: dict[str, MlflowClient] = {}
 
@@ -33,10 +38,10 @@ def client() -> MlflowClient:
     return _clients[uri]
 
 
-def patiently(call: Callable[[MlflowClient], T], seconds: float = BRIEFLY) -> T:
+def with_retries(call: Callable[[MlflowClient], T], seconds: float = SHORT_TIMEOUT_SECONDS) -> T:
     """Repeat `call`, which must be safe to repeat, for as long as MLflow may be down."""
     deadline, pause = time.monotonic() + seconds, 0.5
-    shown = without_login(tracking_uri())
+    shown = without_credentials(tracking_uri())
     while True:
         try:
             return call(client())
@@ -50,7 +55,7 @@ def patiently(call: Callable[[MlflowClient], T], seconds: float = BRIEFLY) -> T:
                     f"MLflow at {shown} cannot be reached ({cause}). "
                     "Start it, or correct MLFLOW_TRACKING_URI."
                 ) from None
-            if pause == 0.5 and seconds > BRIEFLY:
+            if pause == 0.5 and seconds > SHORT_TIMEOUT_SECONDS:
                 log.warning(f"MLflow does not answer ({cause}). Waiting up to {seconds:g} s.")
         time.sleep(pause)
         pause = min(2 * pause, 4)
@@ -76,7 +81,7 @@ def unless_exists(create: Callable[[], object]) -> None:
 
 
 def check_reachable() -> None:
-    patiently(lambda mlflow: mlflow.search_registered_models(max_results=1))
+    with_retries(lambda mlflow: mlflow.search_registered_models(max_results=1))
 
 
 def _root_cause(error: BaseException) -> str:

@@ -11,19 +11,22 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from PIL import Image
 
-from pixkiln.model_zoo._card import OWN_NETWORKS, TIMM_PREFIX, read_card
-from pixkiln.tasks._code import model_zoo_files
+from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, TIMM_PREFIX, read_card
+from pixkiln.tasks._system.code import model_zoo_files
+
+_TRAINING_ONLY = ("_trainer/", "_node/")
 
 
 def save_mlflow_model(model_folder: Path, scratch: Path) -> Path:
     card = read_card(model_folder)
     packages = ["mlflow", "numpy", "pandas", "pillow", "pillow-heif", "torch"]
-    packages += [] if card.network in OWN_NETWORKS else ["torchvision"]
+    packages += [] if card.network in BUILT_IN_NETWORKS else ["torchvision"]
     packages += ["timm"] if card.network.startswith(TIMM_PREFIX) else []
     for name, content in model_zoo_files().items():
-        if "/" not in name:
-            (scratch / "model_zoo").mkdir(exist_ok=True)
-            (scratch / "model_zoo" / name).write_bytes(content)
+        if not name.startswith(_TRAINING_ONLY):
+            path = scratch / "model_zoo" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
     shutil.copytree(model_folder, scratch / "model")
     example = io.BytesIO()
     Image.linear_gradient("L").resize((32, 32)).save(example, "PNG")

@@ -1,7 +1,9 @@
 """Registered versions: adding, finding and fetching them, and their aliases."""
 
+import os
 import shutil
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,19 +12,31 @@ from mlflow import MlflowClient
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError, suggest
-from pixkiln.tasks._home import cached_folder
-from pixkiln.tasks._tracking.connection import BRIEFLY, or_none, patiently, unless_exists
-from pixkiln.tasks._tracking.version import WEIGHTS_TAG, Version
+from pixkiln.tasks._system.home import cache_entry, cached_folder
+from pixkiln.tasks._tracking import lookup
+from pixkiln.tasks._tracking.address import local_database, local_uri, tracking_uri
+from pixkiln.tasks._tracking.connection import (
+    SHORT_TIMEOUT_SECONDS,
+    or_none,
+    unless_exists,
+    with_retries,
+)
+from pixkiln.tasks._tracking.version import WEIGHTS_TAG, ModelVersion
 
+_CLOCK_TICK_SECONDS = 0.02
 _MLFLOW_MODEL = "model"
 _MODEL_FOLDER = f"{_MLFLOW_MODEL}/artifacts/model"
 
 
-def _version(found: Any) -> Version:
-    return Version(name=found.name, number=int(found.version), run_id=found.run_id, tags=found.tags)
+def _version(found: Any) -> ModelVersion:
+    return ModelVersion(
+        name=found.name, number=int(found.version), run_id=found.run_id, tags=found.tags
+    )
 
 
-def find(name: str, which: str | int, patience: float = BRIEFLY) -> Version | None:
+def find(
+    name: str, which: str | int, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+) -> ModelVersion | None:
     """By alias, by number, or "latest". None if it does not exist; an outage is an error."""
 
     def call(mlflow: MlflowClient) -> Any:
@@ -33,18 +47,18 @@ def find(name: str, which: str | int, patience: float = BRIEFLY) -> Version | No
             return newest[0] if newest else None
         return or_none(lambda: mlflow.get_model_version_by_alias(name, which))
 
-    found = patiently(call, patience)
+    found = with_retries(call, timeout_seconds)
     return _version(found) if found else None
 
 
-def require(name: str, which: str | int) -> Version:
+def require(name: str, which: str | int) -> ModelVersion:
     if version := find(name, which):
         return version
     if not (latest := find(name, "latest")):
-        names = patiently(lambda mlflow: [m.name for m in mlflow.search_registered_models()])
+        names = with_retries(lambda mlflow: [m.name for m in mlflow.search_registered_models()])
         hint = suggest(name, names) if names else " None is yet: train one first."
         raise InputError(f'No model "{name}" is registered.{hint}')
-    aliases = patiently(lambda mlflow: mlflow.get_registered_model(name).aliases)
+    aliases = with_retries(lambda mlflow: mlflow.get_registered_model(name).aliases)
     missing = f"version {which}" if isinstance(which, int) else f'alias "{which}"'
     hint = "" if isinstance(which, int) else suggest(which, aliases)
     raise InputError(f'"{name}" has no {missing}; its newest version is {latest.number}.{hint}')
@@ -57,8 +71,8 @@ def register(
     model_folder: Path,
     files: list[Path],
     tags: Mapping[str, str],
-    patience: float,
-) -> Version:
+    timeout_seconds: float,
+) -> ModelVersion:
     """Add the run's model as a version, unless that was done already."""
     from pixkiln.tasks._tracking.packaging import save_mlflow_model
 
@@ -76,50 +90,85 @@ def register(
         source = f"{mlflow.get_run(run_id).info.artifact_uri}/{_MLFLOW_MODEL}"
         return mlflow.create_model_version(name, source, run_id, dict(tags))
 
-    return _version(patiently(call, patience))
+    return _version(with_retries(call, timeout_seconds))
 
 
-def model_folder(version: Version, patience: float = BRIEFLY) -> Path:
+def model_folder(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> Path:
     """A local copy of the version's model folder. None of the version's code is fetched."""
     if WEIGHTS_TAG not in version.tags:
         raise InputError(f"{version.uri} was not registered by pixkiln.")
 
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            fetched = fetch_artifact(version, _MODEL_FOLDER, Path(scratch), patience)
+            fetched = fetch_artifact(version, _MODEL_FOLDER, Path(scratch), timeout_seconds)
             read_card(fetched)
             shutil.copytree(fetched, folder, dirs_exist_ok=True)
 
     return cached_folder("models", version.cache_key, fill)
 
 
-def fetch_artifact(version: Version, path: str, into: Path, patience: float = BRIEFLY) -> Path:
+def fetch_artifact(
+    version: ModelVersion, path: str, into: Path, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+) -> Path:
     return Path(
-        patiently(lambda m: m.download_artifacts(version.run_id, path, str(into)), patience)
+        with_retries(
+            lambda m: m.download_artifacts(version.run_id, path, str(into)), timeout_seconds
+        )
     )
 
 
-def set_alias(version: Version, alias: str, patience: float = BRIEFLY) -> None:
-    patiently(
+def refresh_snapshot() -> None:
+    """Store what the local registry holds now, so that `lookup` can answer without mlflow."""
+    if tracking_uri() != local_uri() or os.environ.get("MLFLOW_WORKSPACE"):
+        return
+    if local_database().stat().st_mtime_ns % 10**9 == 0:
+        return  # This file system keeps whole seconds only, so a later write could go unnoticed.
+    stamp = lookup.database_stamp()
+    # Once the file system's clock has ticked, each write is either read below or changes the stamp.
+    time.sleep(_CLOCK_TICK_SECONDS)
+    versions: dict[tuple[str, str | int], ModelVersion] = {}
+    for found in with_retries(lambda mlflow: mlflow.search_model_versions()):
+        version = _version(found)
+        versions[version.name, version.number] = version
+    for model in with_retries(lambda mlflow: mlflow.search_registered_models(max_results=1000)):
+        for alias, number in model.aliases.items():
+            if (model.name, int(number)) in versions:
+                versions[model.name, alias] = versions[model.name, int(number)]
+    cached = {
+        key: version
+        for key, version in versions.items()
+        if cache_entry("models", version.cache_key).exists()
+    }
+    lookup.save_snapshot(stamp, cached)
+
+
+def set_alias(
+    version: ModelVersion, alias: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+) -> None:
+    with_retries(
         lambda mlflow: mlflow.set_registered_model_alias(version.name, alias, str(version.number)),
-        patience,
+        timeout_seconds,
     )
 
 
-def set_tag(version: Version, key: str, value: str, patience: float = BRIEFLY) -> None:
-    patiently(
+def set_tag(
+    version: ModelVersion, key: str, value: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+) -> None:
+    with_retries(
         lambda mlflow: mlflow.set_model_version_tag(version.name, str(version.number), key, value),
-        patience,
+        timeout_seconds,
     )
 
 
-def make_champion(version: Version, patience: float = BRIEFLY) -> None:
+def make_champion(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> None:
     """Aliases have no compare-and-set, so call this under the promotion lock."""
     name = version.name
-    champion = find(name, "champion", patience)
+    champion = find(name, "champion", timeout_seconds)
     if champion and champion.number != version.number:
-        set_alias(champion, "previous", patience)
-    set_alias(version, "champion", patience)
-    challenger = find(name, "challenger", patience)
+        set_alias(champion, "previous", timeout_seconds)
+    set_alias(version, "champion", timeout_seconds)
+    challenger = find(name, "challenger", timeout_seconds)
     if challenger and challenger.number == version.number:
-        patiently(lambda mlflow: mlflow.delete_registered_model_alias(name, "challenger"), patience)
+        with_retries(
+            lambda mlflow: mlflow.delete_registered_model_alias(name, "challenger"), timeout_seconds
+        )

@@ -10,7 +10,12 @@ from mlflow.entities import Metric, Param
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._tracking.address import local_store, tracking_uri
-from pixkiln.tasks._tracking.connection import BRIEFLY, or_none, patiently, unless_exists
+from pixkiln.tasks._tracking.connection import (
+    SHORT_TIMEOUT_SECONDS,
+    or_none,
+    unless_exists,
+    with_retries,
+)
 
 Point = tuple[str, float, int, float]
 """A metric's name, value, step and time in seconds."""
@@ -26,7 +31,7 @@ def open_run(
     parameters: Mapping[str, Any],
     tags: Mapping[str, str],
     artifact_root: str | None,
-    patience: float,
+    timeout_seconds: float,
 ) -> str:
     """Find or make the job's run, in an experiment named after the model, and mark it running."""
     if artifact_root is None and tracking_uri().startswith("sqlite:"):
@@ -49,28 +54,32 @@ def open_run(
         mlflow.update_run(run_id, status="RUNNING")
         return run_id
 
-    return patiently(call, patience)
+    return with_retries(call, timeout_seconds)
 
 
-def log_points(run_id: str, points: Iterable[Point], patience: float = 0) -> None:
+def log_points(run_id: str, points: Iterable[Point], timeout_seconds: float = 0) -> None:
     """MLflow keeps one copy of a point that is sent twice."""
     metrics = (Metric(name, value, int(at * 1000), step) for name, value, step, at in points)
     while batch := list(islice(metrics, _BATCH)):
-        patiently(lambda mlflow: mlflow.log_batch(run_id, metrics=batch), patience)
+        with_retries(lambda mlflow: mlflow.log_batch(run_id, metrics=batch), timeout_seconds)
 
 
-def log_results(run_id: str, values: Mapping[str, float], step: int, patience: float) -> None:
+def log_results(
+    run_id: str, values: Mapping[str, float], step: int, timeout_seconds: float
+) -> None:
     def call(mlflow: MlflowClient) -> None:
         logged, now = mlflow.get_run(run_id).data.metrics, int(time.time() * 1000)
         new = [Metric(k, v, now, step) for k, v in values.items() if k not in logged]
         mlflow.log_batch(run_id, metrics=new)
 
-    patiently(call, patience)
+    with_retries(call, timeout_seconds)
 
 
-def log_file(run_id: str, path: str, patience: float) -> None:
-    patiently(lambda mlflow: mlflow.log_artifact(run_id, path), patience)
+def log_file(run_id: str, path: str, timeout_seconds: float) -> None:
+    with_retries(lambda mlflow: mlflow.log_artifact(run_id, path), timeout_seconds)
 
 
-def close_run(run_id: str, status: str, patience: float = BRIEFLY) -> None:
-    patiently(lambda mlflow: or_none(lambda: mlflow.set_terminated(run_id, status)), patience)
+def close_run(run_id: str, status: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> None:
+    with_retries(
+        lambda mlflow: or_none(lambda: mlflow.set_terminated(run_id, status)), timeout_seconds
+    )

@@ -1,14 +1,17 @@
-"""A registered version as a plain record, which costs no import of mlflow."""
+"""A registered version as a plain record, and the names of its tags. This imports no mlflow."""
 
 from dataclasses import dataclass
 
-from pixkiln.tasks._home import fingerprint
+from pixkiln.tasks._system.home import fingerprint
 
 WEIGHTS_TAG = "pixkiln.weights_sha256"
+DATASET_TAG = "pixkiln.dataset_digest"
+SETTINGS_TAG = "pixkiln.settings_digest"
+VERDICT_TAG = "pixkiln.verdict"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Version:
+class ModelVersion:
     """A registered version of a model."""
 
     name: str

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from pixkiln.deployments._cli import app, runs
-from pixkiln.model_zoo._simple_cnn import SimpleCNN
+from pixkiln.model_zoo._networks.simple_cnn import SimpleCNN
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
 from tests.support.site import Site, free_port
@@ -170,7 +170,7 @@ ask off; ask train --budg
 
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_none(tmp_path):
     code = (
-        "import time; from pixkiln.tasks._progress import progress\n"
+        "import time; from pixkiln.tasks._system.progress import progress\n"
         "with progress('[red]Work', 9, 'files') as report:\n"
         "    for done in range(4): report(done); time.sleep(0.3)"
     )

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pixkiln import flows
-from pixkiln.tasks._predictions.output import Output
-from pixkiln.tasks._predictions.todo import left_by_shard
-from pixkiln.tasks._storage import places
-from pixkiln.tasks._tracking import registry, shortcut
+from pixkiln.tasks._inference.output import Output
+from pixkiln.tasks._inference.pending import pending_by_shard
+from pixkiln.tasks._storage import store
+from pixkiln.tasks._tracking import lookup, registry
 from tests.support.images import colours, write
 from tests.support.models import make_model
 from tests.support.predictions import counts, rows_in
@@ -53,8 +53,9 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     # The quick look-up, through the server and through the database, follows the alias too.
     for _ in range(2):
         for which in ("champion", 1):
-            assert shortcut.find_cached("pinned", which)[0] == registry.find("pinned", which)
-        assert shortcut.find_cached("pinned", "nobody") is None
+            registry.refresh_snapshot()
+            assert lookup.find_cached("pinned", which)[0] == registry.find("pinned", which)
+        assert lookup.find_cached("pinned", "nobody") is None
         monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
@@ -85,7 +86,7 @@ def night(tmp_path, need, monkeypatch):
         output = Output("s3://photos/rows.csv")
 
         def check_rows():
-            (tmp_path / "rows.csv").write_bytes(places.read(output.location))
+            (tmp_path / "rows.csv").write_bytes(store.read(output.location))
             rows = [(row["path"], row["status"]) for row in rows_in(tmp_path / "rows.csv")]
             assert rows == [(f"s3://photos/{name}", "ok") for name in sorted(files)]
 
@@ -100,11 +101,11 @@ def test_a_kill_and_a_rerun_and_a_wrong_key(night, tmp_path):
     refused = site.pixkiln(*command, status=1, AWS_SECRET_ACCESS_KEY="wrong")
     assert "AWS_" in refused.stderr and "Traceback" not in refused.stderr
     first = site.spawn("pixkiln", *command)
-    wait_for(lambda: len(places.names_in(output.parts)) > 2)
+    wait_for(lambda: len(store.names_in(output.parts)) > 2)
     first.kill()
     first.communicate()
     wait_for(lambda: not site.processes(), 30, "end of its helpers")
-    assert places.read(output.location) is None
+    assert store.read(output.location) is None
     scored, reused, *_ = counts(site.json(*command))
     assert scored and reused and scored + reused == 1100
     check_rows()
@@ -122,8 +123,8 @@ def test_two_workers_on_postgresql_share_shards_while_one_dies(night, need):
         with worker(site, "two") as second:
             wait_for(lambda: shard_runs(site, run))
             attempt = output.read_index().attempt
-            whole = len(left_by_shard(output, attempt)[1])
-            wait_for(lambda: len(left_by_shard(output, attempt)[1]) < whole)
+            whole = len(pending_by_shard(output, attempt)[1])
+            wait_for(lambda: len(pending_by_shard(output, attempt)[1]) < whole)
             kill_with_children(second)
         assert site.finish(run)["type"] == "COMPLETED"
         assert [child["state_type"] for child in shard_runs(site, run)] == ["CRASHED"]

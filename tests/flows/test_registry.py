@@ -117,7 +117,7 @@ def test_r7_two_runs_at_once_both_finish_and_one_is_the_champion(site, tmp_path)
 
 def test_promotion_is_serialised_between_homes(site, tmp_path):
     holder = (
-        "import time; from pixkiln.tasks._promotion_lock import promotion_lock\n"
+        "import time; from pixkiln.tasks._prefect.locks import promotion_lock\n"
         "with promotion_lock('shared', 0): print(time.time()); time.sleep(4); print(time.time())"
     )
     homes = [{"PIXKILN_HOME": str(tmp_path / name)} for name in "ab"]
@@ -135,4 +135,4 @@ def test_s3_no_champion_is_not_no_server(site, monkeypatch):
     assert registry.find("bare", "champion") is registry.find("unheard-of", "champion") is None
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(connection.RegistryDownError, match="cannot be reached"):
-        registry.find("bare", "champion", patience=0)
+        registry.find("bare", "champion", timeout_seconds=0)

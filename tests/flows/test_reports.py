@@ -14,12 +14,12 @@ from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.runtime import flow_run
 
 from pixkiln import flows
-from pixkiln.tasks._models.scoring import Answer, score
-from pixkiln.tasks._progress import Pace
+from pixkiln.tasks._inference.evaluation import ScoredImage, compute_scores
+from pixkiln.tasks._prefect.events import emit_model_event
+from pixkiln.tasks._prefect.run_names import name_run
 from pixkiln.tasks._reports import scores as sections
-from pixkiln.tasks._reports.events import announce
-from pixkiln.tasks._reports.naming import name_run
 from pixkiln.tasks._reports.pages import as_html, table
+from pixkiln.tasks._system.progress import ProgressRate
 from tests.support.images import colours, picture, write
 from tests.support.servers import web_server
 from tests.support.site import wait_for
@@ -81,7 +81,7 @@ def test_the_manuals_automation_sends_a_notification(site):
         site.call("python", "-c", example.replace("slack-", "custom-"), **site.addresses)
         try:
             time.sleep(2)  # The server takes up a new automation a moment after it is stored.
-            announce("drifted", "told", 3, "More cracks.")
+            emit_model_event("drifted", "told", 3, "More cracks.")
             wait_for(lambda: requests, 120)
         finally:
             Automation.read(name="Tell the team").delete()
@@ -106,9 +106,9 @@ def test_a_name_stays_text_in_a_table():
 def test_intervals_and_calibration_against_figures_worked_out_by_hand():
     assert sections.with_interval(0.8, 10) == "80.0% (49.0 to 94.3)"
     assert sections.with_interval(1, 5) == "100.0% (56.6 to 100.0)"
-    answers = [Answer("a", "a", True, 1.0)] * 2 + [Answer("a", "b", True, 0.9)]
-    answers.append(Answer("b", "b", True, 0.5))
-    scores = score(answers, ("a", "b"), 4)
+    answers = [ScoredImage("a", "a", True, 1.0)] * 2 + [ScoredImage("a", "b", True, 0.9)]
+    answers.append(ScoredImage("b", "b", True, 0.5))
+    scores = compute_scores(answers, ("a", "b"), 4)
     assert "| 75.0% |" in sections.headline(scores)  # Always "a".
     assert "35.0 points apart" in sections.calibration_section(scores, answers)[1]
 
@@ -116,9 +116,9 @@ def test_intervals_and_calibration_against_figures_worked_out_by_hand():
 @pytest.mark.parametrize("classes", [100, 1000])
 def test_many_classes_give_a_bounded_picture_and_their_worst_pair_as_text(classes):
     names = [f"class with a long name {n}" for n in range(classes)]
-    answers = [Answer(name, name, True, 0.9) for name in names]
-    answers += [Answer(names[-1], names[3], True, 0.9)] * 4
-    title, image, pairs = sections.confusion_section(score(answers, names, 0), answers)
+    answers = [ScoredImage(name, name, True, 0.9) for name in names]
+    answers += [ScoredImage(names[-1], names[3], True, 0.9)] * 4
+    title, image, pairs = sections.confusion_section(compute_scores(answers, names, 0), answers)
     size = Image.open(io.BytesIO(base64.b64decode(image.rpartition(",")[2][:-1]))).size
     assert size == (1280, 1200) and ("100 weakest" in title) == (classes > 100)
     assert f"| {names[-1]} | {names[3]} | 4 | 80.0% |" in pairs
@@ -126,7 +126,7 @@ def test_many_classes_give_a_bounded_picture_and_their_worst_pair_as_text(classe
 
 def test_the_pace_of_a_resume_counts_only_what_it_did(monkeypatch):
     clock = iter([100, 110])
-    monkeypatch.setattr("pixkiln.tasks._progress.time.monotonic", lambda: next(clock, 110))
-    pace = Pace(1000, "steps")
+    monkeypatch.setattr("pixkiln.tasks._system.progress.time.monotonic", lambda: next(clock, 110))
+    pace = ProgressRate(1000, "steps")
     assert pace(500) == "500 of 1,000 steps"
     assert pace(550) == "550 of 1,000 steps, 5.0 a second, 0:01:30 left"

@@ -17,6 +17,7 @@ from PIL import Image
 from pixkiln import flows
 from pixkiln.deployments._stack.services import answers
 from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._images import read_pixels
 from pixkiln.tasks._models import exporting
@@ -33,7 +34,9 @@ def onnx_labels(path, images):
 
     session = onnxruntime.InferenceSession(path)
     card = json.loads(session.get_modelmeta().custom_metadata_map["model.json"])
-    pixels = np.stack([read_pixels(image, card["preprocessing"]["size"]) for image in images])
+    pixels = np.stack(
+        [read_pixels(image, Preprocessing(size=card["preprocessing"]["size"])) for image in images]
+    )
     batches = np.array_split(pixels, -(-len(pixels) // 500))
     shares = np.concatenate([session.run(None, {"pixels": batch})[0] for batch in batches])
     return [card["classes"][number] for number in shares.argmax(1)], shares.max(1)
@@ -58,7 +61,9 @@ def test_exports_answer_as_the_original(tmp_path, network, views):
     assert onnx_labels(tmp_path / "copy.onnx", images)[1] == pytest.approx(expected, abs=1e-4)
     extra = {"model.json": ""}
     program = torch.export.load(tmp_path / "copy.pt2", extra_files=extra).module()
-    shares = program(torch.tensor(np.stack([read_pixels(image, 32) for image in images])))
+    shares = program(
+        torch.tensor(np.stack([read_pixels(image, Preprocessing(size=32)) for image in images]))
+    )
     assert shares.max(1).values.tolist() == pytest.approx(expected, abs=1e-4)
     assert json.loads(extra["model.json"])["classes"] == ["a", "b", "c"]
 

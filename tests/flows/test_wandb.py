@@ -45,13 +45,13 @@ def test_one_run_across_a_resume(site, tmp_path):
 
 
 def test_its_failure_is_a_warning(home, monkeypatch, run_log):
-    from pixkiln.tasks._launch import jobs
-    from pixkiln.tasks._tracking.mirror import mirroring
+    from pixkiln.tasks._launch import claiming
+    from pixkiln.tasks._launch.mirror import mirror_to_wandb
 
     monkeypatch.setenv("WANDB_MODE", "no such mode")
     with (
-        jobs.claim({}, job_id="job", flow_run_id="run", fresh=False) as job,
-        mirroring(job, "tiles", "title"),
+        claiming.claim({}, job_id="job", flow_run_id="run", fresh=False) as job,
+        mirror_to_wandb(job, "tiles", "title"),
     ):
         pass
     assert "Weights & Biases is incomplete" in run_log[-1]

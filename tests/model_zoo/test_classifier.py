@@ -7,16 +7,16 @@ import torch
 from PIL import Image
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import OWN_NETWORKS, ModelCard, Preprocessing, read_card
-from pixkiln.model_zoo._folding import fold_batch_norm
-from pixkiln.model_zoo._networks import build_network, full_name
+from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, ModelCard, Preprocessing, read_card
+from pixkiln.model_zoo._networks.build import build_network, full_name
+from pixkiln.model_zoo._networks.folding import fold_batch_norm
 from pixkiln.model_zoo._weights import read_model, start_from
 from tests.support.images import picture
 from tests.support.models import make_model
 
 
 @pytest.mark.parametrize(
-    "network", [*OWN_NETWORKS, "resnet18", "squeezenet1_1", "googlenet", "timm/test_vit"]
+    "network", [*BUILT_IN_NETWORKS, "resnet18", "squeezenet1_1", "googlenet", "timm/test_vit"]
 )
 def test_paths_bytes_and_pillow_images_agree(tmp_path, network):
     classifier = Classifier.load(make_model(tmp_path / "m", network=network, size=32))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pixkiln.model_zoo import read_image
+from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._images import ImageError, read_pixels
 from tests.support.images import encode
 
@@ -45,7 +46,13 @@ def test_d1_a_turned_photo_is_upright_and_stays_so(kind):
     image = read_image(content)
     assert distance(image, upright) < 8
     for source in (content, image, Image.open(io.BytesIO(content))):
-        assert distance(read_pixels(source, 32), read_pixels(upright, 32)) < 8
+        assert (
+            distance(
+                read_pixels(source, Preprocessing(size=32)),
+                read_pixels(upright, Preprocessing(size=32)),
+            )
+            < 8
+        )
 
 
 @pytest.mark.parametrize(
@@ -82,10 +89,10 @@ def test_d5_transparency_is_on_white():
 
 def test_d9_a_200_megapixel_photo_is_read_and_the_limit_is_settable(monkeypatch):
     content = encode(Image.new("L", (16320, 12240), 90), "JPEG")
-    assert distance(read_pixels(content, 64), 90) < 2
+    assert distance(read_pixels(content, Preprocessing(size=64)), 90) < 2
     monkeypatch.setenv("PIXKILN_MAX_PIXELS", "100000000")
     with pytest.raises(ValueError, match="16320x12240 is over the limit"):
-        read_pixels(content[:1000], 64)
+        read_pixels(content[:1000], Preprocessing(size=64))
 
 
 def test_a_header_that_claims_too_much_is_refused_unread():
@@ -105,7 +112,9 @@ def test_a_header_that_claims_too_much_is_refused_unread():
 def test_damage_gives_an_image_or_a_reason(kind, at, patch):
     content = encode(NOISE, kind)
     try:
-        assert read_pixels(content[:at] + patch + content[at + len(patch) :], 16).shape == (
+        assert read_pixels(
+            content[:at] + patch + content[at + len(patch) :], Preprocessing(size=16)
+        ).shape == (
             16,
             16,
             3,
@@ -124,4 +133,9 @@ def test_real_files(real_data):
     assert (np.asarray(pngs["basn0g16"]) == 255).mean() < 0.05
     assert pngs["basn6a08"].getpixel((0, 0)) == pngs["tm3n3p02"].getpixel((0, 0)) == (255,) * 3
     for photo in real_data.glob("phone/*"):
-        assert distance(read_pixels(photo, 224), read_image(photo).resize((224, 224))) < 4
+        assert (
+            distance(
+                read_pixels(photo, Preprocessing(size=224)), read_image(photo).resize((224, 224))
+            )
+            < 4
+        )

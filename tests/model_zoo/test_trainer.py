@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._packs import PackedImages
@@ -49,7 +50,9 @@ def pulse_at_each_step(monkeypatch):
 )
 def test_it_learns_and_the_saved_model_knows_it(tmp_path, changes):
     train_here(make_job(tmp_path, **changes))
-    held_out = PackedImages([tmp_path / "pixels"], np.load(tmp_path / "val.npy"), 16)
+    held_out = PackedImages(
+        [tmp_path / "pixels"], np.load(tmp_path / "val.npy"), Preprocessing(size=16)
+    )
     guesses = Classifier.load(tmp_path / "model")._probabilities(held_out.take(np.arange(24)))
     assert (guesses.argmax(1) == held_out.labels).mean() > 0.9
 
@@ -180,7 +183,7 @@ def test_validation_picks_the_epoch_and_stops_early(tmp_path, capfd):
     np.save(tmp_path / "val.npy", rows)
     done = train_here(tmp_path)
     assert done["steps"] == 4 * (done["kept_epoch"] + 2) < 120
-    held_out = PackedImages([tmp_path / "pixels"], rows, 16)
+    held_out = PackedImages([tmp_path / "pixels"], rows, Preprocessing(size=16))
     shares = Classifier.load(tmp_path / "model")._probabilities(held_out.take(np.arange(24)))
     loss = -np.log(shares[np.arange(24), held_out.labels]).mean()
     assert loss == pytest.approx(done["validation"]["loss"], rel=1e-4)

@@ -1,15 +1,18 @@
 """Preparing a data set without Prefect."""
 
-from pixkiln.tasks._datasets.sources import fetch_source
-from pixkiln.tasks._datasets.survey import survey
-from pixkiln.tasks._parameters import TrainParameters
-from pixkiln.tasks._settings import load_settings
+from pixkiln.model_zoo._card import Preprocessing
+from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._datasets.scan import scan_dataset
+from pixkiln.tasks._datasets.sources.fetch import fetch_source
 
 
 def look(dataset, size=16, **parameters):
     settings = load_settings()
     source = fetch_source(str(dataset), settings)
-    return survey(source, TrainParameters(**parameters), lambda _: size, settings.limits)
+    return scan_dataset(
+        source, TrainParameters(**parameters), lambda _: Preprocessing(size=size), settings.limits
+    )
 
 
 def by_name(found):

@@ -9,15 +9,15 @@ import yaml
 
 from pixkiln import flows, model_zoo, tasks
 from pixkiln.deployments._cli.app import COMMANDS
-from pixkiln.model_zoo._card import OWN_NETWORKS
+from pixkiln.model_zoo._card import BUILT_IN_NETWORKS
 from pixkiln.model_zoo._recipes import RECIPES, Recipe
-from pixkiln.tasks import _parameters, _settings
-from pixkiln.tasks._datasets.builtin import BUILT_IN
-from pixkiln.tasks._predictions.rows import COLUMNS
-from pixkiln.tasks._reports.events import Kind
-from pixkiln.tasks._targets import KINDS
-from pixkiln.tasks._targets.hosts import Cluster
-from pixkiln.tasks._tracking.gate import Comparison
+from pixkiln.tasks._config import settings
+from pixkiln.tasks._config.targets import KINDS
+from pixkiln.tasks._config.targets.hosts import Cluster
+from pixkiln.tasks._datasets.sources.builtin import BUILT_IN
+from pixkiln.tasks._inference.rows import COLUMNS
+from pixkiln.tasks._models.gate import Comparison
+from pixkiln.tasks._prefect.events import EventKind
 from tests.support.reference import choices
 
 ROOT = Path(__file__).parents[2]
@@ -58,21 +58,21 @@ def promises():
                 yield from arguments(f"Classifier.{name}", getattr(model_zoo.Classifier, name))
     yield from (f"TrainResult.comparison has {field.name}" for field in fields(Comparison))
     for name in ("TrainParameters", "EvaluateParameters", "PredictParameters"):
-        yield from keys(name, getattr(_parameters, name))
+        yield from keys(name, getattr(tasks, name))
     for command in COMMANDS:
         yield from arguments(f"command {command.__name__}", command)
     for spec in yaml.safe_load((ROOT / "deployments/prefect.yaml").read_text())["deployments"]:
         yield f"deployment {spec['name']} runs {spec['entrypoint']} on {spec['work_pool']['name']}"
-    tables = _settings.Settings, _settings.DatasetSettings, _settings.Limits, _settings.JobSettings
+    tables = settings.Settings, settings.DatasetSettings, settings.Limits, settings.JobSettings
     for model in (*tables, *KINDS.values(), Cluster):
         yield from keys(f"pixkiln.toml, {model.__name__},", model)
     for title, names in {
         "recipe": RECIPES,
         "recipe key": [field.name for field in fields(Recipe)],
-        "network": OWN_NETWORKS,
+        "network": BUILT_IN_NETWORKS,
         "dataset": BUILT_IN,
         "prediction column": [f"{n} {name}" for n, name in enumerate(COLUMNS)],
-        "event": [f"pixkiln.model.{kind}" for kind in get_args(Kind)],
+        "event": [f"pixkiln.model.{kind}" for kind in get_args(EventKind)],
     }.items():
         yield from (f"{title} {name}" for name in names)
 

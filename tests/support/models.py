@@ -3,7 +3,7 @@
 import torch
 
 from pixkiln.model_zoo._card import ModelCard, Preprocessing, pack_seen
-from pixkiln.model_zoo._networks import build_network
+from pixkiln.model_zoo._networks.build import build_network
 from pixkiln.model_zoo._weights import write_model
 
 

@@ -7,27 +7,26 @@ from pathlib import Path
 
 from pyarrow import parquet
 
-from pixkiln.tasks._parameters import PredictParameters
-from pixkiln.tasks._predictions.output import Index, Output
-from pixkiln.tasks._predictions.planning import plan
-from pixkiln.tasks._predictions.publishing import publish
-from pixkiln.tasks._predictions.scorer import Scorer
-from pixkiln.tasks._predictions.todo import left_by_shard, work_through
-from pixkiln.tasks._settings import load_settings
+from pixkiln.tasks._config.parameters import PredictParameters
+from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._inference.output import Output
+from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
+from pixkiln.tasks._inference.planning import plan
+from pixkiln.tasks._inference.predictor import FilePredictor
+from pixkiln.tasks._inference.publishing import publish
 
 
 def predict(model, images, output, after_listing=lambda: None, on_part=lambda _: None, **more):
     sources = list(map(str, images if isinstance(images, list) else [images]))
-    given, limits = PredictParameters(images=sources, model="-", **more), load_settings().limits
+    params, limits = PredictParameters(images=sources, model="-", **more), load_settings().limits
     output = Output(str(output))
     output.check()
-    index = output.read_index() or Index()
-    index.attempt = index.run = uuid.uuid4().hex[:8]
-    output.write_index(index)
-    work = plan(output, index.attempt, model, given, limits)
+    run = uuid.uuid4().hex
+    output.begin_attempt(run, model.title)
+    work = plan(output, output.attempt, model, params, limits)
     after_listing()
-    for todos in left_by_shard(output, index.attempt).values():
-        work_through(output, todos, Scorer(model, given.top_k, limits, index.run), on_part)
+    for todos in pending_by_shard(output, output.attempt).values():
+        score_chunks(output, todos, FilePredictor(model, params.top_k, limits, run), on_part)
     return publish(work).result
 
 

@@ -9,8 +9,8 @@ from typing import Literal, get_args, get_origin
 from pixkiln import flows, model_zoo, tasks
 from pixkiln.deployments._cli.app import COMMANDS
 from pixkiln.model_zoo._recipes import Recipe
-from pixkiln.tasks import _parameters, _settings
-from pixkiln.tasks._targets import base, clore, hosts, kubernetes
+from pixkiln.tasks._config import parameters, settings
+from pixkiln.tasks._config.targets import base, clore, hosts, kubernetes
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 OPENING = """# Reference
@@ -59,7 +59,7 @@ def choices(annotation):
     return () if get_origin(annotation) is dict else sum(map(choices, get_args(annotation)), ())
 
 
-def rows_of(model, prefix=""):
+def split_rows(model, prefix=""):
     for name, field in model.model_fields.items():
         if field.description:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
@@ -80,22 +80,22 @@ def summary(thing):
 def page():
     commands = ((f"`{command.__name__}`", summary(command)) for command in COMMANDS)
     blocks = [OPENING, "## Commands", table(("Command", "Does"), commands)]
-    for name, model in vars(_parameters).items():
+    for name, model in vars(parameters).items():
         if name.endswith("Parameters") and name != "Parameters":
             blocks.append(f"## {name.removesuffix('Parameters').lower()}")
-            blocks.append(table(("Parameter", "Default", "Meaning"), rows_of(model)))
+            blocks.append(table(("Parameter", "Default", "Meaning"), split_rows(model)))
     tables = {
-        "": _settings.Settings,
-        "datasets.NAME.": _settings.DatasetSettings,
-        "limits.": _settings.Limits,
-        "jobs.": _settings.JobSettings,
+        "": settings.Settings,
+        "datasets.NAME.": settings.DatasetSettings,
+        "limits.": settings.Limits,
+        "jobs.": settings.JobSettings,
     }
-    keys = (row for prefix, model in tables.items() for row in rows_of(model, prefix))
+    keys = (row for prefix, model in tables.items() for row in split_rows(model, prefix))
     recipe = ", ".join(f"`{field.name}`" for field in fields(Recipe) if field.name != "name")
     blocks += [SETTINGS, table(("Key", "Default", "Meaning"), keys)]
     blocks += [f"A recipe's keys are {recipe}.", PIXELS]
     for title, model in TARGETS.items():
-        own = (row for row in rows_of(model) if row[0][1:-1] in model.__annotations__)
+        own = (row for row in split_rows(model) if row[0][1:-1] in model.__annotations__)
         blocks += [f"### {title}", table(("Key", "Default", "Meaning"), own)]
     blocks.append("## Python")
     blocks.append("These names are public, and nothing else is.")

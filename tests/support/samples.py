@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._launch.jobs import Job, Record
+from pixkiln.tasks._launch.jobs import Job, JobRecord
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._tracking import registry, runs
 from tests.support.data import look
@@ -30,7 +30,7 @@ def make(folder, scratch):
         folder / "job", "resnet", network="simple_cnn", size=4, lr=0.01, shift=0, epochs=6
     )
     train_here(job, StopAfter(1))
-    Job("job", Record(settings={"name": "sample"}, state="stopped", attempts=1), job).save()
+    Job("job", JobRecord(settings={"name": "sample"}, state="stopped", attempts=1), job).save()
     train_here(finished := Path(shutil.copytree(job, scratch / "finished")))
     model = shutil.copytree(finished / "model", folder / "model")
     write(folder / "images", files := colours(("red", "green", "blue"), each=2))
@@ -46,7 +46,7 @@ def make(folder, scratch):
             write(folder / "predictions", {item["Key"]: content})
         manifest.write_manifest(folder / manifest.MANIFEST_FILE, look("s3://photos/new").entries)
 
-    same = {"tags": {}, "patience": 0}
+    same = {"tags": {}, "timeout_seconds": 0}
     run = runs.open_run(
         model="a", job_key="a", title="a", parameters={}, artifact_root=None, **same
     )

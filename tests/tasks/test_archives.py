@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._settings import Limits
 from tests.support import cifar
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, picture, write
@@ -33,8 +33,11 @@ def read(tmp_path, content, **options):
 @pytest.mark.parametrize("pack", [zipped, cifar.tar, lambda files: cifar.tar(files, "w:xz")])
 @pytest.mark.parametrize("prefix", ["", "./", "export\\"])
 def test_an_archive_is_the_same_data_as_its_folder(tmp_path, pack, prefix):
-    expected = prepared.freeze(look(write(tmp_path / "data", colours(each=5)))).digest
-    assert prepared.freeze(read(tmp_path, pack(colours(each=5, prefix=prefix)))).digest == expected
+    expected = prepared.build_dataset(look(write(tmp_path / "data", colours(each=5)))).digest
+    assert (
+        prepared.build_dataset(read(tmp_path, pack(colours(each=5, prefix=prefix)))).digest
+        == expected
+    )
 
 
 @pytest.mark.parametrize("pack", [zipped, cifar.tar])
@@ -86,8 +89,8 @@ def test_official_layouts_give_the_exact_pixels_and_labels(tmp_path, layout):
     classes = ["ant", "bee", "cat"]
     pixels, numbers = cifar.sample(40, classes)
     found = read(tmp_path, cifar.archive(layout, pixels, numbers, classes, tests=9), size=32)
-    data = prepared.freeze(found)
-    images, _ = prepared.images_of(data, ("test",), 32, Limits())
+    data = prepared.build_dataset(found)
+    images, _ = prepared.load_images(data, ("test",), 32, Limits())
     assert data.classes == tuple(classes) and len(labels(found)) == 40
     ours = dict(zip(map(bytes, images.take(np.arange(9))), images.labels, strict=True))
     assert ours == dict(zip(map(bytes, pixels[-9:]), numbers[-9:], strict=True))
@@ -117,6 +120,6 @@ def test_fashion_mnist_from_a_mirror_with_checksums_of_its_own(home, need):
             look("fashion-mnist", size=28)
         sums = (f'checksums."{n}" = "sha256:{sha256(c).hexdigest()}"\n' for n, c in files.items())
         (home / "pixkiln.toml").write_text(mirror + "".join(sums))
-        data = prepared.freeze(look("fashion-mnist", size=28))
+        data = prepared.build_dataset(look("fashion-mnist", size=28))
     assert "T-shirt/top" in data.classes and len(data.classes) == 10
     assert (data.counts["test"], sum(data.counts.values())) == (10_000, 70_000)

@@ -1,17 +1,19 @@
 import pytest
 
 from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._models import choice
-from pixkiln.tasks._parameters import TrainParameters
-from pixkiln.tasks._settings import Settings, load_settings
+from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.tasks._config.settings import Settings, load_settings
+from pixkiln.tasks._models.choice import RecipeChooser
+from pixkiln.tasks._models.fitting import fit_recipe
 
 
 def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **parameters):
-    given, settings = TrainParameters(**parameters), Settings()
-    base = choice.base_recipe(given, settings, side=side, gpu=gpu, network=given.model)
+    params, settings = TrainParameters(**parameters), Settings()
+    chooser = RecipeChooser(params, settings)
+    base = chooser.base_recipe(side, gpu=gpu)
     facts = {"classes": classes, "images": images, "gpu": gpu, "has_start": base.name == "finetune"}
-    recipe = choice.fit_recipe(base, given, network=given.model or base.network, **facts)
-    return recipe, choice.image_size(given, settings, side, None)
+    recipe = fit_recipe(base, params, network=params.model or base.network, **facts)
+    return recipe, chooser.preprocessing(side).size
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.clore import api
-from pixkiln.tasks._launch.clore.ledger import rentals
-from pixkiln.tasks._launch.returns import newest_checkpoint
-from pixkiln.tasks._launch.usage import usage_of
+from pixkiln.tasks._launch.backends.clore import api
+from pixkiln.tasks._launch.backends.clore.ledger import rentals
+from pixkiln.tasks._launch.results import newest_checkpoint
+from pixkiln.tasks._launch.usage import job_usage
 from tests.support.clore import server
 from tests.support.jobs import result
 from tests.support.launching import see_through, staged
@@ -97,7 +97,7 @@ def test_the_budget_stops_the_job_with_a_checkpoint_and_holds_over_a_retry(quick
         with pytest.raises(PixkilnError, match=r"budget of \$70 buys no more"):
             see_through(job, target)
     (order,) = market.ours()
-    assert 39 < order["ended"] - order["ct"] <= usage_of(job).cost_usd < 70
+    assert 39 < order["ended"] - order["ct"] <= job_usage(job).cost_usd < 70
     assert newest_checkpoint(job.folder)
 
 

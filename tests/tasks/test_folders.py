@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._images import read_pixels
-from pixkiln.tasks._datasets import findings, manifest, pixels, prepared
-from pixkiln.tasks._settings import Limits
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._datasets import checks, manifest, pixel_cache, prepared
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, encode, picture, write
 
@@ -48,31 +49,31 @@ def test_d7_d2_every_file_is_accounted_for(tmp_path):
     (folder / "blue/loop").symlink_to(folder)
     os.mkfifo(folder / "blue/pipe.png")
     found = look(folder)
-    counts = prepared.freeze(found).counts
+    counts = prepared.build_dataset(found).counts
     assert found.classes == ["blue", "red"]
     assert (counts["ignored"], counts["skipped"], sum(counts.values())) == (6, 5, 71)
     assert all(entry.reason for entry in found.entries if entry.status != "used")
-    assert not findings.too_many_bad(found, 0.1)
-    assert "red/cut.png (damaged" in findings.too_many_bad(found, 0.05)[0]
+    assert not checks.too_many_bad(found, 0.1)
+    assert "red/cut.png (damaged" in checks.too_many_bad(found, 0.05)[0]
 
 
 def test_one_spoiled_class_fails_though_the_whole_is_fine(tmp_path):
     files = colours(each=50) | colours(["green"], 3) | {"green/x.png": b"", "green/y.png": b""}
-    (fault,) = findings.too_many_bad(look(write(tmp_path / "data", files)), 0.1)
+    (fault,) = checks.too_many_bad(look(write(tmp_path / "data", files)), 0.1)
     assert fault.startswith('2 of 5 files in class "green"')
 
 
 def test_d10_one_class_list_matched_by_name(tmp_path):
     names = "train/1/a.png", "train/2/a.png", "train/10/a.png", "val/2/a.png", "val/10/a.png"
-    data = prepared.freeze(look(named(tmp_path, *names)))
+    data = prepared.build_dataset(look(named(tmp_path, *names)))
     assert data.classes == ("1", "2", "10")
-    assert sorted(prepared.rows_of(data, "test")["label"]) == [1, 2]
+    assert sorted(prepared.split_rows(data, "test")["label"]) == [1, 2]
 
 
 def test_a_class_that_is_spelt_differently_is_named(tmp_path):
     accent = unicodedata.normalize("NFD", "é")
     names = "train/crack/a.png", "train/é/a.png", "val/Crack/a.png", f"val/{accent}/a.png"
-    faults = findings.cannot_train(look(named(tmp_path, *names)))
+    faults = checks.cannot_train(look(named(tmp_path, *names)))
     assert faults[0] == 'val has class "Crack", but train does not. Did you mean "crack"?'
     assert not any("é" in fault for fault in faults)
 
@@ -96,11 +97,13 @@ def test_r5_reuse_follows_content_and_a_missing_cache_is_rebuilt(tmp_path, home)
 
     def prepare():
         found = look(folder)
-        data = prepared.freeze(found)
-        images, digests = prepared.images_of(data, manifest.SPLITS, 16, Limits())
+        data = prepared.build_dataset(found)
+        images, digests = prepared.load_images(data, manifest.SPLITS, 16, Limits())
         stored = dict(zip(digests, images.take(np.arange(len(images))), strict=True))
         for entry in found.entries:
-            assert np.array_equal(stored[entry.digest], read_pixels(entry.file.location, 16))
+            assert np.array_equal(
+                stored[entry.digest], read_pixels(entry.file.location, Preprocessing(size=16))
+            )
         return found.decoded, data.digest
 
     (decoded, first), again = prepare(), prepare()
@@ -124,7 +127,7 @@ def test_r5_reuse_follows_content_and_a_missing_cache_is_rebuilt(tmp_path, home)
 
 
 def test_preparations_side_by_side_decode_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(pixels, "_PACK_BYTES", 7 * 768)
+    monkeypatch.setattr(pixel_cache, "_PACK_BYTES", 7 * 768)
     folder = write(tmp_path / "data", colours())
     with ThreadPoolExecutor(3) as pool:
         assert sorted(found.decoded for found in pool.map(look, [folder] * 3)) == [0, 0, 60]
@@ -133,10 +136,13 @@ def test_preparations_side_by_side_decode_once(tmp_path, monkeypatch):
 def test_the_manifest_is_frozen_and_a_changed_file_is_not_swapped_in(tmp_path):
     folder = write(tmp_path / "data", colours())
     found = look(folder)
-    data, victim = prepared.freeze(found), next(e for e in found.entries if e.split == "test")
+    data, victim = (
+        prepared.build_dataset(found),
+        next(e for e in found.entries if e.split == "test"),
+    )
     write(folder, colours(first=100) | {victim.file.name: picture(77, "green")})
-    _, digests = prepared.images_of(data, ("test",), 24, Limits())
-    assert set(prepared.digests_of(data, "test")) - set(digests) == {victim.digest}
+    _, digests = prepared.load_images(data, ("test",), 24, Limits())
+    assert set(prepared.split_digests(data, "test")) - set(digests) == {victim.digest}
 
 
 def test_findings(tmp_path):
@@ -145,11 +151,11 @@ def test_findings(tmp_path):
     files = colours(("red", "Reds", "blue"), 4) | {"red/shape.png": encode(mask)}
     files |= {"red/copy.png": files["red/0.png"], "blue/wrong.png": files["red/1.png"]}
     found = look(write(tmp_path / "data", files | {"blue/2_mask.png": picture(50)}))
-    assert findings.similar_names(found.classes) == [["Reds", "red"]]
-    assert findings.likely_masks(found) == ["blue/2_mask.png", "red/shape.png"]
-    assert len(findings.duplicates(found)) == 2
-    assert [e.file.name for e in findings.bad_files(found)] == ["blue/wrong.png", "red/1.png"]
-    assert findings.few_held_out(findings.counts_by_class(found)) == found.classes
+    assert checks.similar_names(found.classes) == [["Reds", "red"]]
+    assert checks.likely_masks(found) == ["blue/2_mask.png", "red/shape.png"]
+    assert len(checks.duplicates(found)) == 2
+    assert [e.file.name for e in checks.bad_files(found)] == ["blue/wrong.png", "red/1.png"]
+    assert checks.few_held_out(checks.counts_by_class(found)) == found.classes
 
 
 def test_refusals(tmp_path, home):

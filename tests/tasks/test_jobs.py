@@ -7,16 +7,16 @@ import time
 
 import pytest
 
-from pixkiln.tasks._cores import cores
-from pixkiln.tasks._home import hold
-from pixkiln.tasks._launch import housekeeping, jobs
+from pixkiln.tasks._launch import claiming, housekeeping
+from pixkiln.tasks._system.cores import cores
+from pixkiln.tasks._system.home import protect_from_pruning
 from tests.support.images import write
 
 pytestmark = pytest.mark.usefixtures("home")
 
 
 def claim(run, job_id=None, fresh=False, **settings):
-    return jobs.claim(
+    return claiming.claim(
         {"name": "m", "lr": 1} | settings, job_id=job_id, flow_run_id=run, fresh=fresh
     )
 
@@ -65,7 +65,7 @@ def test_pruning_spares_all_that_is_needed(home):
     checkpoints = [f"jobs/{job}/checkpoints/step-000000007.pt" for job in ("done", "paused")]
     write(home, dict.fromkeys(packs + others + checkpoints, b"12345"))
     (home / "jobs/paused/job.json").write_text(json.dumps({"packs": [str(home / packs[1])]}))
-    hold((home / packs[2]).parent)
+    protect_from_pruning((home / packs[2]).parent)
     for pack in packs[:3]:
         os.utime((home / pack).parent, (0, time.time() - 15 * 86400))
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.launcher import Shape
+from pixkiln.tasks._launch.launcher import ResourceRequest
 from tests.support.launching import begin, launcher, see_through, staged
 from tests.support.site import wait_for
 from tests.support.team import kill_with_children
@@ -37,7 +37,7 @@ RUNAI = {"scheduler": "runai", "project": "vision", "gpu_fraction": 0.5}
 def planned(tmp_path, **changes):
     job = staged(tmp_path)
     job.id = "A_long.name" * 7
-    return launcher(EVERYTHING | changes).plan(job, Shape())
+    return launcher(EVERYTHING | changes).plan(job, ResourceRequest())
 
 
 def test_the_dry_run_has_the_runai_command(tmp_path):

@@ -10,9 +10,9 @@ import pytest
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._weights import read_model
-from pixkiln.tasks._hostfile import read_hostfile
-from pixkiln.tasks._launch import shell
-from pixkiln.tasks._launch.launcher import Shape
+from pixkiln.tasks._config.hostfile import read_hostfile
+from pixkiln.tasks._launch.backends.common import shell
+from pixkiln.tasks._launch.launcher import ResourceRequest
 from tests.support.jobs import make_job, result, train_ranks
 from tests.support.launching import begin, launcher, logged, see_through, staged
 from tests.support.site import wait_for
@@ -45,7 +45,7 @@ def reference(tmp_path_factory):
 @pytest.mark.full
 def test_the_contract(two_ranks, reference, tmp_path):
     job, first = staged(tmp_path / "job", **LONG), launcher(two_ranks)
-    unstarted = first.plan(job, Shape())
+    unstarted = first.plan(job, ResourceRequest())
     assert "torch.distributed.run" in unstarted["shown"] and not job.log().exists()
     assert launcher(two_ranks).poll(unstarted).state == "ended"
 

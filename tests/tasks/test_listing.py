@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._predictions.listing import path_of, stream_files
-from pixkiln.tasks._predictions.planning import stretches
-from pixkiln.tasks._settings import Limits
-from pixkiln.tasks._storage.files import StoredFile
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._inference.listing import path_of, stream_files
+from pixkiln.tasks._inference.planning import stretches
+from pixkiln.tasks._storage.base import StoredFile
 from tests.support.cifar import tar
 from tests.support.images import write
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._launch.clore.ledger import Rental
-from pixkiln.tasks._launch.clore.offers import matching
-from pixkiln.tasks._settings import Settings
-from pixkiln.tasks._targets.clore import CloreTarget
+from pixkiln.tasks._config.settings import Settings
+from pixkiln.tasks._config.targets.clore import CloreTarget
+from pixkiln.tasks._launch.backends.clore.ledger import Rental
+from pixkiln.tasks._launch.backends.clore.offers import matching
 from tests.support.clore import server
 
 
@@ -59,10 +59,10 @@ def test_an_odd_field_never_makes_a_server_cheaper(key, value):
 
 def test_a_run_keeps_within_the_sites_caps():
     site = Settings(targets={"ours": {"kind": "clore", "max_price": 1, "max_budget": 5}})
-    assert site.target("ours").for_run({"budget": 5, "max_price": 0.4}).max_price == 0.4
+    assert site.target("ours").for_run("ours", {"budget": 5, "max_price": 0.4}).max_price == 0.4
     for asked in ({"budget": 6}, {"max_price": 2}):
         with pytest.raises(InputError, match=r"pixkiln\.toml allows"):
-            site.target("ours").for_run(asked)
+            site.target("ours").for_run("ours", asked)
     with pytest.raises(InputError, match='no target "clore"'):
         site.target("clore")
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks._inference import tables
+from pixkiln.tasks._inference.decoder import Decoder
+from pixkiln.tasks._inference.summary import ClassDistribution, drift
 from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._predictions import tables
-from pixkiln.tasks._predictions.decoder import Decoder
-from pixkiln.tasks._predictions.summary import Mix, drift
 from tests.support.cifar import tar
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
@@ -178,7 +179,7 @@ def test_of_two_runs_on_one_output_only_the_later_publishes(model, images, tmp_p
 
 
 def test_a_decoder_that_is_killed_costs_no_image():
-    decoder = Decoder(16)
+    decoder = Decoder(Preprocessing(size=16))
     first = decoder.decode([picture(0), picture(1)])
     decoder._process.send_signal(signal.SIGKILL)
     assert decoder.decode([picture(0), picture(1)]) == first
@@ -193,14 +194,16 @@ def test_chance_is_seldom_called_drift(size, classes):
     def sample():
         drawn = random.multinomial(size, np.ones(classes) / classes)
         labels = {str(n): int(count) for n, count in enumerate(drawn)}
-        return Mix(model="m", labels=labels, confidence=random.beta(4, 1, size).mean())
+        return ClassDistribution(
+            model="m", labels=labels, confidence=random.beta(4, 1, size).mean()
+        )
 
     assert sum(bool(drift(sample(), sample(), "then")) for _ in range(200)) <= 3
 
 
 def test_drift():
-    then = Mix(model="m", labels={"a": 500, "b": 500}, confidence=0.9)
-    now = Mix(model="m", labels={"a": 160, "b": 40}, confidence=0.7)
+    then = ClassDistribution(model="m", labels={"a": 500, "b": 500}, confidence=0.9)
+    now = ClassDistribution(model="m", labels={"a": 160, "b": 40}, confidence=0.7)
     mix, confidence = drift(now, then, "the test split")
     assert "moved by 30%" in mix and "is 70%, and was 90% in the test split" in confidence
     assert len(drift(now, replace(then, model="another"), "the last run")) == 1

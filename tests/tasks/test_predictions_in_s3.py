@@ -14,7 +14,7 @@ import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._storage import places, s3
+from pixkiln.tasks._storage import s3, store
 from tests.support.cifar import tar
 from tests.support.images import colours, picture
 from tests.support.models import make_model
@@ -23,7 +23,7 @@ from tests.support.servers import s3_server, upload
 
 
 @pytest.fixture(params=["moto", pytest.param("minio", marks=pytest.mark.full)])
-def store(request, need, tmp_path, home, monkeypatch):
+def bucket(request, need, tmp_path, home, monkeypatch):
     minio = request.param == "minio" and need(shutil.which("minio"), "minio")
     with s3_server(tmp_path, minio) as (address, client):
         monkeypatch.setenv("AWS_ENDPOINT_URL", address)
@@ -44,11 +44,11 @@ def spoiling(address, fault_of):
         def do_GET(self):
             asked[self.path] += 1
             fault = self.path.endswith(".png") and fault_of(self.path, asked[self.path])
-            store = http.client.HTTPConnection(address.removeprefix("http://"))
-            store.request(self.command, self.path, headers=dict(self.headers))
-            reply = store.getresponse()
+            upstream = http.client.HTTPConnection(address.removeprefix("http://"))
+            upstream.request(self.command, self.path, headers=dict(self.headers))
+            reply = upstream.getresponse()
             status, body = reply.status, reply.read()
-            store.close()
+            upstream.close()
             if fault and fault != "cut":
                 status = 503 if fault == "SlowDown" else 403
                 body = f"<Error><Code>{fault}</Code><Message>no</Message></Error>".encode()
@@ -73,7 +73,7 @@ def spoiling(address, fault_of):
             server.shutdown()
 
 
-def test_over_a_thousand_keys_and_one_that_vanishes(store, model, tmp_path):
+def test_over_a_thousand_keys_and_one_that_vanishes(bucket, model, tmp_path):
     _, bucket, kind = store
     each = 550 if kind == "minio" else 40
     with ThreadPoolExecutor(4) as pool:
@@ -85,33 +85,33 @@ def test_over_a_thousand_keys_and_one_that_vanishes(store, model, tmp_path):
         bucket.delete_object(Bucket="photos", Key="in/red/1.png")
 
     assert counts(predict(model, source, output, vanish)) == (2 * each - 1, 0, 1, 1)
-    (tmp_path / "rows.parquet").write_bytes(places.read(output))
+    (tmp_path / "rows.parquet").write_bytes(store.read(output))
     errors = {r["path"]: r["error"] for r in rows_in(tmp_path / "rows.parquet") if r["error"]}
     assert errors == {f"{source}/red/1.png": "gone or changed since it was listed (NoSuchKey)"}
     upload(bucket, colours(["red"], each=1, first=1), "in/")  # The same bytes, so the same stamp.
     assert counts(predict(model, source, output)) == (1, 2 * each - 1, 1, 0)
     assert counts(predict(model, source, output)) == (0, 2 * each, 1, 0)
     assert counts(predict(model, f"{source}/*/1.png", "s3://photos/out/")) == (2, 0, 0, 0)
-    assert places.names_in("s3://photos/out") == ["_SUCCESS", "part-00000.parquet"]
+    assert store.names_in("s3://photos/out") == ["_SUCCESS", "part-00000.parquet"]
 
 
-def test_archives_are_read_in_ranges(store, model, tmp_path, monkeypatch):
+def test_archives_are_read_in_ranges(bucket, model, tmp_path, monkeypatch):
     files, zipped = colours(each=20), io.BytesIO()
     with zipfile.ZipFile(zipped, "w") as archive:
         for name, content in files.items():
             archive.writestr(name, content)
-    upload(store[1], {"a.tar.gz": tar(files), "b.zip": zipped.getvalue()})
+    upload(bucket[1], {"a.tar.gz": tar(files), "b.zip": zipped.getvalue()})
     monkeypatch.setattr(s3, "_WINDOW_BYTES", 4096)
     predict(model, ["s3://photos/a.tar.gz", "s3://photos/b.zip"], tmp_path / "rows.csv")
     labels = [row["label"] for row in rows_in(tmp_path / "rows.csv")]
     assert len(labels) == 80 and all(labels) and labels[:40] == labels[40:]
 
 
-def test_throttling_is_retried_and_a_bad_key_stops_the_run(store, model, tmp_path, monkeypatch):
-    upload(store[1], colours(each=8), "in/")
+def test_throttling_is_retried_and_a_bad_key_stops_the_run(bucket, model, tmp_path, monkeypatch):
+    upload(bucket[1], colours(each=8), "in/")
 
     def run(name, fault_of):
-        with spoiling(store[0], fault_of) as address:
+        with spoiling(bucket[0], fault_of) as address:
             monkeypatch.setenv("AWS_ENDPOINT_URL", address)
             return counts(predict(model, "s3://photos/in", tmp_path / name))
 

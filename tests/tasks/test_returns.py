@@ -11,8 +11,8 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._events import parse
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._weights import read_model, weights_digest
-from pixkiln.tasks._launch import shell
-from pixkiln.tasks._launch.returns import check_returned_model, take_checkpoint
+from pixkiln.tasks._launch.backends.common import shell
+from pixkiln.tasks._launch.results import check_returned_model, take_checkpoint
 from tests.support.jobs import make_job, result, train_here
 
 

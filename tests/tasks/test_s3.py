@@ -7,7 +7,8 @@ import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._storage import files, s3
+from pixkiln.tasks._storage import s3, store
+from pixkiln.tasks._storage.base import UnreadableFileError
 from tests.support.cifar import tar
 from tests.support.data import labels, look
 from tests.support.images import colours, picture, write
@@ -32,7 +33,7 @@ def test_d12_d8_every_page_and_nothing_else(bucket):
     with ThreadPoolExecutor(2) as pool:
         others = ["cats/", "cats/empty/", "cats2/1.jpg"]
         list(pool.map(lambda name: upload(bucket, {name: b""}), names + others))
-    assert [f"cats/{file.name}" for file in files.list_files("s3://photos/cats")] == sorted(names)
+    assert [f"cats/{file.name}" for file in store.list_files("s3://photos/cats")] == sorted(names)
 
 
 def test_only_new_and_changed_objects_are_read_and_deletions_count(bucket, tmp_path):
@@ -42,8 +43,8 @@ def test_only_new_and_changed_objects_are_read_and_deletions_count(bucket, tmp_p
     s3._client().meta.events.register(
         "before-call.s3.*", lambda model, **_: calls.append(model.name)
     )
-    first = prepared.freeze(look("s3://photos/week"))
-    assert first.digest == prepared.freeze(look(write(tmp_path / "data", images))).digest
+    first = prepared.build_dataset(look("s3://photos/week"))
+    assert first.digest == prepared.build_dataset(look(write(tmp_path / "data", images))).digest
 
     upload(bucket, {"red/0.png": picture(60), "red/new.png": picture(61)}, "week/")
     bucket.delete_object(Bucket="photos", Key="week/blue/0.png")
@@ -57,13 +58,13 @@ def test_only_new_and_changed_objects_are_read_and_deletions_count(bucket, tmp_p
 
 def test_an_object_that_changes_after_the_listing_is_not_swapped_in(bucket):
     upload(bucket, {"moving/1.png": b"one", "moving/2.png": b"two"})
-    listed = files.list_files("s3://photos/moving")
+    listed = store.list_files("s3://photos/moving")
     upload(bucket, {"moving/1.png": b"other"})
     bucket.delete_object(Bucket="photos", Key="moving/2.png")
     assert len(listed) == 2
     for file in listed:
-        with pytest.raises(files.UnreadableFileError, match="gone or changed"):
-            files.read_file(file)
+        with pytest.raises(UnreadableFileError, match="gone or changed"):
+            store.read_file(file)
 
 
 def test_an_archive_a_table_and_a_mirror_in_a_bucket(bucket, home):

@@ -4,14 +4,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from pixkiln.tasks._models.scoring import Answer, score
-from pixkiln.tasks._tracking.gate import below_floor, compare, doubt_labels, judge
+from pixkiln.tasks._inference.evaluation import ScoredImage, compute_scores
+from pixkiln.tasks._models.gate import (
+    Relabelling,
+    check_label_drift,
+    check_min_recall,
+    compare,
+    judge,
+)
 
 
 @pytest.mark.filterwarnings("ignore")
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abcd")), min_size=1))
 def test_scores_match_scikit_learn(pairs):
-    scores = score([Answer(*pair, True, 0.5) for pair in pairs], "abcz", len(pairs) + 2)
+    scores = compute_scores(
+        [ScoredImage(*pair, True, 0.5) for pair in pairs], "abcz", len(pairs) + 2
+    )
     labels, guesses = zip(*pairs, strict=True)
     assert scores.accuracy == pytest.approx(metrics.accuracy_score(labels, guesses))
     assert scores.macro_f1 == pytest.approx(metrics.f1_score(labels, guesses, average="macro"))
@@ -59,8 +67,8 @@ def test_the_metric_can_change_the_winner():
 
 
 def test_the_recall_floor():
-    assert below_floor({"a": 0.5, "b": None}, 0) is below_floor({"a": 0.5}, 0.5) is None
-    assert '"a" is 40.0%, "b" has no test image' in below_floor({"a": 0.4, "b": None}, 0.5)
+    assert check_min_recall({"a": 0.5, "b": None}, 0) is check_min_recall({"a": 0.5}, 0.5) is None
+    assert '"a" is 40.0%, "b" has no test image' in check_min_recall({"a": 0.4, "b": None}, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -75,5 +83,6 @@ def test_the_recall_floor():
 )
 def test_doubts_about_labels(unusual, same_classes, doubt):
     """Each word is the label then, the label now, the champion's answer and the candidate's."""
-    found = doubt_labels(["aaaa", "bbbb"] * 50 + unusual, 1, same_classes=same_classes)
+    images = [Relabelling(*word) for word in ["aaaa", "bbbb"] * 50 + unusual]
+    found = check_label_drift(images, 1, same_classes=same_classes)
     assert doubt in found if doubt else found is None

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pixkiln.tasks._datasets.manifest import Entry, used
 from pixkiln.tasks._datasets.splits import assign_splits, settle_copies
-from pixkiln.tasks._storage.files import StoredFile
+from pixkiln.tasks._storage.base import StoredFile
 from tests.support.data import look
 from tests.support.images import picture, write
 

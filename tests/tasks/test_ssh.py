@@ -3,7 +3,7 @@
 import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.shell import Shell
+from pixkiln.tasks._launch.backends.common.shell import Shell
 from tests.support.hosts import make_key
 from tests.support.launching import begin, launcher, logged, see_through, staged
 from tests.support.site import wait_for

@@ -9,13 +9,13 @@ import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import JobSpec
-from pixkiln.tasks._launch import gpus, jobs
+from pixkiln.tasks._config.settings import JobSettings
+from pixkiln.tasks._config.targets.base import LocalTarget
+from pixkiln.tasks._launch import claiming, gpus, jobs
+from pixkiln.tasks._launch.backends.local import LocalLauncher
 from pixkiln.tasks._launch.diagnosis import diagnose
-from pixkiln.tasks._launch.launcher import Shape
-from pixkiln.tasks._launch.local import LocalLauncher
+from pixkiln.tasks._launch.launcher import ResourceRequest
 from pixkiln.tasks._launch.supervisor import Supervisor
-from pixkiln.tasks._settings import JobSettings
-from pixkiln.tasks._targets.base import LocalTarget
 from tests.support.jobs import make_job, result, train_here
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -33,7 +33,7 @@ if "RANK" in os.environ:
 
 def supervise(fault="pass", processes=2, on_event=None, **policy):
     """`fault` is a line that each rank runs before each step."""
-    with jobs.claim({"name": "test"}, job_id="job", flow_run_id="run", fresh=False) as job:
+    with claiming.claim({"name": "test"}, job_id="job", flow_run_id="run", fresh=False) as job:
         make_job(job.folder)
         with zipfile.ZipFile(job.folder / "code.zip", "w") as code:
             code.writestr("sitecustomize.py", SABOTAGE.format(fault))
@@ -43,7 +43,7 @@ def supervise(fault="pass", processes=2, on_event=None, **policy):
                 job=job,
                 launcher=LocalLauncher(LocalTarget()),
                 spec=JobSpec.read(job.folder),
-                shape=Shape(processes=processes),
+                shape=ResourceRequest(processes=processes),
                 policy=JobSettings(**policy),
                 on_event=lambda event: (events.append(event), on_event and on_event(event)),
                 is_cancelled=lambda: False,
@@ -98,8 +98,8 @@ def test_two_jobs_never_take_one_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(gpus, "visible_gpus", lambda _: ["GPU-a", "GPU-b", "GPU-c"])
     launchers, handles = [LocalLauncher(LocalTarget()) for _ in range(3)], []
     for number, (launcher, count) in enumerate(zip(launchers, (2, 2, 1), strict=True)):
-        job = jobs.Job("job", jobs.Record(settings={}, attempts=number + 1), tmp_path)
-        handles.append(launcher.plan(job, Shape(processes=count)))
+        job = jobs.Job("job", jobs.JobRecord(settings={}, attempts=number + 1), tmp_path)
+        handles.append(launcher.plan(job, ResourceRequest(processes=count)))
         handles[-1]["command"] = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES; cat"]
         launcher.start(handles[-1])
     states = [launcher.poll(h).state for launcher, h in zip(launchers, handles, strict=True)]

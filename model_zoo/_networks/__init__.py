@@ -1,0 +1,1 @@
+"""The networks, with one file for each family."""

@@ -1,0 +1,1 @@
+"""Run parameters, and the site's settings in `pixkiln.toml`."""

@@ -1,0 +1,119 @@
+"""From a stream of listed files to a stream of prediction rows."""
+
+import json
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain, islice
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._inference.decoder import Encoded, Fault, decode, decoder_pool
+from pixkiln.tasks._inference.fetching import Batch, batches, download, is_remote
+from pixkiln.tasks._inference.rows import Row, Status, identity, readable
+from pixkiln.tasks._inference.scorer import Scorer, TopK
+from pixkiln.tasks._models.references import ResolvedModel
+from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._system.cores import cores
+
+DecodeBatch = Callable[[list[Encoded]], list[bytes | Fault]]
+LoadedFiles = list[tuple[StoredFile, Fault | None]]
+"""Each file of a batch, with the reason why it has no pixels, if it has none."""
+
+_PARALLEL_DOWNLOADS = 32
+
+
+class FilePredictor:
+    def __init__(self, model: ResolvedModel, top_k: int, limits: Limits, run: str = "") -> None:
+        self._model = model
+        self._top_k = top_k
+        self._limits = limits
+        self._run = run
+        self._scorer = Scorer(model.folder)
+        self._preprocessing = self._scorer.card.preprocessing
+        self._classes = self._scorer.card.classes
+        self._json_classes = [json.dumps(name, ensure_ascii=False) for name in self._classes]
+
+    def predict(self, files: Iterable[StoredFile]) -> Generator[Row, None, None]:
+        """One row for each file, in order. It reads a few batches ahead."""
+        later_batches = batches(files, self._scorer.batch_size, self._limits)
+        first_batches = list(islice(later_batches, 2))
+        if not first_batches:
+            return
+        threads = _count_threads(first_batches)
+        is_one_file = sum(map(len, first_batches)) == 1
+        with (
+            ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as downloads,
+            self._decoder(processes=0 if is_one_file else threads) as decode_batch,
+        ):
+            load = partial(self._load, downloads=downloads, decode_batch=decode_batch)
+            all_batches = chain(first_batches, later_batches)
+            scored = self._scorer.score(all_batches, load, top_k=self._top_k, threads=threads)
+            with closing(scored):
+                for loaded, predictions in scored:
+                    yield from self._rows(loaded, iter(predictions))
+
+    @contextmanager
+    def _decoder(self, *, processes: int) -> Iterator[DecodeBatch]:
+        """Helper processes start while torch loads. With none, this process decodes."""
+        if processes:
+            with decoder_pool(self._preprocessing, processes) as decode_batch:
+                yield decode_batch
+        else:
+            yield lambda images: [decode(image, self._preprocessing) for image in images]
+
+    def _load(
+        self, batch: Batch, *, downloads: ThreadPoolExecutor, decode_batch: DecodeBatch
+    ) -> tuple[LoadedFiles, NDArray[np.uint8]]:
+        items = [item for _, item in batch]
+        if any(map(is_remote, items)):
+            items = list(downloads.map(download, items))
+        decoded = iter(decode_batch([item for item in items if not isinstance(item, tuple)]))
+
+        loaded: LoadedFiles = []
+        pixels = bytearray()
+        for (file, _), item in zip(batch, items, strict=True):
+            result = item if isinstance(item, tuple) else next(decoded)
+            if isinstance(result, tuple):
+                loaded.append((file, result))
+            else:
+                loaded.append((file, None))
+                pixels += result
+        size = self._preprocessing.size
+        return loaded, np.frombuffer(pixels, np.uint8).reshape(-1, size, size, 3)
+
+    def _rows(self, loaded: LoadedFiles, predictions: Iterator[TopK]) -> Iterator[Row]:
+        version = self._model.version
+        for file, fault in loaded:
+            path, stamp = identity(file)
+            origin = (stamp, self._model.key, self._run)
+            if fault:
+                status, error = fault
+                yield Row(
+                    path, None, None, None, version, cast(Status, status), readable(error), *origin
+                )
+                continue
+            top_k = next(predictions)
+            label = self._classes[top_k.class_indices[0]]
+            confidence = round(top_k.confidences[0], 6)
+            yield Row(path, label, confidence, self._as_json(top_k), version, "ok", None, *origin)
+
+    def _as_json(self, top_k: TopK) -> str:
+        """Written by hand, because json.dumps would take longer than scoring a small image."""
+        entries = ", ".join(
+            f'{{"label": {self._json_classes[index]}, "confidence": {confidence:.6f}}}'
+            for index, confidence in zip(*top_k, strict=True)
+        )
+        return f"[{entries}]"
+
+
+def _count_threads(first_batches: list[Batch]) -> int:
+    if len(first_batches) == 1:
+        return 1
+    # A thread that waits for a download leaves its core to another.
+    has_downloads = any(is_remote(item) for _, item in first_batches[0])
+    return 2 * cores() if has_downloads else cores()

@@ -1,0 +1,114 @@
+"""The one scorer, which evaluation, the promotion gate and batch prediction share.
+
+It chooses the devices and the batch size, and runs the network in several threads. Each thread
+loads its own batch and then runs the network on it. The threads drift apart, so loading overlaps
+with compute, and no thread spins while it waits for another.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import cycle, islice
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.model_zoo._allocator import keep_freed_memory
+from pixkiln.model_zoo._card import read_card
+from pixkiln.tasks._system.drivers import has_gpu_driver
+
+if TYPE_CHECKING:
+    from pixkiln.model_zoo import Classifier
+
+Batch = TypeVar("Batch")
+Context = TypeVar("Context")
+
+_CPU_BATCH_PIXELS = 2**19
+_GPU_BATCH_PIXELS = 2**22
+_MIN_BATCH_SIZE = 8
+_MAX_BATCH_SIZE = 256
+
+
+class TopK(NamedTuple):
+    """One image's most likely classes, best first."""
+
+    class_indices: list[int]
+    confidences: list[float]
+
+
+class Scorer:
+    """Runs one model folder. torch is imported only once there is a batch to score."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.card = read_card(folder)
+        pixels = _GPU_BATCH_PIXELS if has_gpu_driver() else _CPU_BATCH_PIXELS
+        images = pixels // self.card.preprocessing.size**2
+        self.batch_size = max(_MIN_BATCH_SIZE, min(_MAX_BATCH_SIZE, images))
+
+    def score(
+        self,
+        batches: Iterable[Batch],
+        load: Callable[[Batch], tuple[Context, NDArray[np.uint8]]],
+        *,
+        top_k: int,
+        threads: int,
+    ) -> Generator[tuple[Context, list[TopK]], None, None]:
+        """Score each batch, in order, working a few batches ahead.
+
+        `load` runs in one of the threads. It returns a batch's pixels, and a context that comes
+        back with the predictions.
+        """
+        idle_classifiers: SimpleQueue[Classifier] = SimpleQueue()
+        for classifier in islice(cycle(self._classifiers), threads):
+            idle_classifiers.put(classifier)
+
+        def score_batch(batch: Batch) -> tuple[Context, list[TopK]]:
+            context, pixels = load(batch)
+            if not len(pixels):
+                return context, []
+            classifier = idle_classifiers.get()
+            try:
+                return context, list(map(TopK, *classifier._top_k(pixels, top_k)))
+            finally:
+                idle_classifiers.put(classifier)
+
+        with _thread_pool(threads) as pool:
+            running: deque[Future[tuple[Context, list[TopK]]]] = deque()
+            for batch in batches:
+                running.append(pool.submit(score_batch, batch))
+                if len(running) > 2 * threads:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+
+    @cached_property
+    def _classifiers(self) -> "list[Classifier]":
+        """One copy of the model on each GPU, or one on the CPU."""
+        import torch
+
+        from pixkiln.model_zoo import Classifier
+
+        keep_freed_memory(all_of_it=False)
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+        return [Classifier.load(self._folder, device=device) for device in devices]
+
+
+@contextmanager
+def _thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool whose threads divide torch's compute threads among them."""
+    import torch
+
+    torch_threads = torch.get_num_threads()
+    share = max(1, torch_threads // threads)
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(share,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch_threads)

@@ -1,0 +1,31 @@
+"""The launcher for each kind of target."""
+
+from pixkiln.tasks._config.targets import KINDS, Target
+from pixkiln.tasks._launch.backends.clore.launcher import CloreLauncher
+from pixkiln.tasks._launch.backends.kubernetes.launcher import KubernetesLauncher
+from pixkiln.tasks._launch.backends.local import LocalLauncher
+from pixkiln.tasks._launch.backends.slurm import SlurmLauncher
+from pixkiln.tasks._launch.backends.ssh import SshLauncher
+from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._launch.launcher import Launcher
+
+LAUNCHERS: dict[str, type[Launcher]] = {
+    "local": LocalLauncher,
+    "ssh": SshLauncher,
+    "slurm": SlurmLauncher,
+    "kubernetes": KubernetesLauncher,
+    "clore": CloreLauncher,
+}
+_SHORT_START_SECONDS = 5
+
+
+def launcher_for(target: Target) -> Launcher:
+    return LAUNCHERS[target.kind](target)
+
+
+def launcher_for_job(job: Job) -> Launcher:
+    """The launcher for the target that the job last ran on, with a short connection timeout."""
+    table = dict(job.record.target)
+    if "start_seconds" in table:
+        table["start_seconds"] = _SHORT_START_SECONDS
+    return launcher_for(KINDS[table["kind"]].model_validate(table))

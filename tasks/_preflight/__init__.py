@@ -1,0 +1,1 @@
+"""The checks that can end a run before it costs anything."""

@@ -1,0 +1,118 @@
+"""Everything about a train run that can be checked before any data is read."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from pixkiln.model_zoo._card import read_card
+from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.tasks._config.settings import Settings, load_settings
+from pixkiln.tasks._config.targets import Target
+from pixkiln.tasks._config.targets.clore import RUN_KEYS
+from pixkiln.tasks._datasets.sources.fetch import CheckedDataset, check_dataset, default_name
+from pixkiln.tasks._launch.backends.registry import launcher_for
+from pixkiln.tasks._launch.launcher import Launcher
+from pixkiln.tasks._models import references, state_dicts
+from pixkiln.tasks._models.choice import RecipeChooser
+from pixkiln.tasks._models.plan import network_name
+from pixkiln.tasks._storage.paths import local_path
+from pixkiln.tasks._storage.store import describe_file
+from pixkiln.tasks._system.home import fingerprint
+from pixkiln.tasks._tracking.address import tracking_uri
+
+# These parameters decide neither the model nor its promotion, so the settings digest omits them.
+_NOT_IN_SETTINGS_DIGEST = {
+    # The dataset digest covers these.
+    *("dataset", "include", "exclude", "group_by", "max_skipped"),
+    # Where the results go, and whether the run starts at all.
+    *("name", "output", "wandb_project", "skip_unchanged", "min_new_images", "dry_run"),
+    # Where and how the job runs.
+    *("target", "nodes", "processes", "accumulation", "strategy", "zero_stage", *RUN_KEYS),
+    *("job_id", "fresh", "checkpoint_seconds", "checkpoint_epochs", "log_every"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A train run's checked parameters, and all that follows from them."""
+
+    params: TrainParameters
+    name: str
+    dataset: CheckedDataset
+    settings: Settings
+    target: Target
+    launcher: Launcher
+    recipes: RecipeChooser
+    start: Path | None
+    """The model folder to start from, if the user named one or asked for a warm start."""
+    settings_digest: str
+
+
+prechecked: ContextVar[Request | None] = ContextVar("prechecked", default=None)
+"""The command line checks a request before it starts the flow, and hands it on here."""
+
+
+def check_request(params: TrainParameters, typed_dataset: str | None = None) -> Request:
+    """`typed_dataset` is the dataset before its path was made absolute, for error messages."""
+    settings = load_settings()
+    settings.trust_networks()
+
+    rental_overrides = params.model_dump(include=RUN_KEYS, exclude_none=True)
+    target = settings.target(params.target).for_run(params.target, rental_overrides)
+    launcher = launcher_for(target)
+    if not params.dry_run:
+        launcher.check_ready()
+    launcher.count_nodes(params.nodes)
+
+    if params.recipe != "auto":
+        settings.recipe(params.recipe)
+    dataset = check_dataset(typed_dataset or params.dataset)
+    if params.output:
+        references.check_model_target(local_path(params.output) / "model")
+    weights_stamp = _weights_file_stamp(params)
+    tracking_uri()
+    # This imports torch, which a run that ends as Skipped should not wait for.
+    if params.model and not params.skip_unchanged:
+        network_name(params.model, settings)
+
+    from pixkiln.tasks._tracking import connection  # Imports mlflow.
+
+    connection.check_reachable()
+    name = params.name or default_name(params.dataset)
+    start = None if weights_stamp else _start_model(params, name)
+    return Request(
+        params=params,
+        name=name,
+        dataset=dataset,
+        settings=settings,
+        target=target,
+        launcher=launcher,
+        recipes=RecipeChooser(params, settings, read_card(start) if start else None),
+        start=start,
+        settings_digest=_settings_digest(params, settings, weights_stamp),
+    )
+
+
+def _weights_file_stamp(params: TrainParameters) -> str | None:
+    """None unless `weights` names a state dict. It can also name a model."""
+    if not params.weights or not state_dicts.is_weights_file(params.weights):
+        return None
+    path = state_dicts.check_weights_file(params.weights)
+    return describe_file(str(path), "").stamp
+
+
+def _start_model(params: TrainParameters, name: str) -> Path | None:
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    if params.weights:
+        return references.resolve_model(params.weights).folder
+    champion = registry.find(name, "champion") if params.warm_start else None
+    return registry.model_folder(champion) if champion else None
+
+
+def _settings_digest(params: TrainParameters, settings: Settings, weights_stamp: str | None) -> str:
+    """Registered versions store this, so the same settings must always give the same digest."""
+    chosen = params.model_dump(exclude=_NOT_IN_SETTINGS_DIGEST, exclude_defaults=True)
+    site_recipe = settings.recipes.get(params.recipe)
+    network = params.model or (site_recipe or {}).get("network")
+    return fingerprint(chosen, site_recipe, weights_stamp, settings.network_code(network))

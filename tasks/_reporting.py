@@ -1,0 +1,128 @@
+"""The last step of a train run: its result, its report and its output folder."""
+
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from prefect.runtime import flow_run
+
+from pixkiln.model_zoo._atomic import atomic_folder, write_json
+from pixkiln.tasks._datasets import manifest
+from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._inference.evaluation import Scores, predictions_behind
+from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._launch.usage import job_usage
+from pixkiln.tasks._models.gate import Comparison, Verdict
+from pixkiln.tasks._prefect.artifacts import publish_page
+from pixkiln.tasks._prefect.run_names import tag_run
+from pixkiln.tasks._prefect.steps import step
+from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._reports.pages import as_html, escape_markdown
+from pixkiln.tasks._reports.training import report_title, training_page
+from pixkiln.tasks._storage import store
+from pixkiln.tasks._storage.paths import local_path
+from pixkiln.tasks._tracking.version import ModelVersion
+from pixkiln.tasks._training import TrainedModel
+
+_RESULT_FORMAT_VERSION = 1
+_REPORT_FILE = "report.html"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    """What a train run did. A skipped run has only its name, reason and flow run."""
+
+    name: str
+    version: int | None = None
+    model_uri: str | None = None
+    promoted: bool = False
+    reason: str
+    skipped: bool = False
+    accuracy: float | None = None
+    top5_accuracy: float | None = None
+    macro_f1: float | None = None
+    comparison: Comparison | None = None
+    train_seconds: float | None = None
+    gpu_hours: float | None = None
+    gpu_utilisation: float | None = None
+    data_wait_share: float | None = None
+    cost_usd: float | None = None
+    resumed_from_step: int = 0
+    weights_sha256: str | None = None
+    job_id: str | None = None
+    mlflow_run_id: str | None = None
+    flow_run_id: str | None = None
+    dry_run: str | None = None
+
+
+@step
+def report_training(
+    request: Request,
+    job: Job,
+    data: Dataset,
+    trained: TrainedModel,
+    scores: Scores,
+    version: ModelVersion,
+    verdict: Verdict,
+) -> TrainResult:
+    """Publish the report in Prefect and MLflow, and fill the output folder if there is one."""
+    from pixkiln.tasks._tracking import runs  # Imports mlflow.
+
+    settings = request.settings
+    result = _train_result(job, trained, scores, version, verdict)
+    predictions = predictions_behind(scores, trained.folder, data, settings.limits)
+    title = report_title(version, verdict)
+    page = training_page(
+        job, trained.folder, data, scores, predictions, version, verdict, settings.limits
+    )
+    publish_page("report", *page, description=escape_markdown(title))
+    tag_run(promoted=verdict.promoted, accuracy=scores.accuracy)
+
+    report = str(job.folder / _REPORT_FILE)
+    store.write(report, as_html(title, page).encode())
+    if request.params.output:
+        output = local_path(request.params.output)
+        _write_output(output, trained, data, result, scores)
+        store.copy(report, str(output / _REPORT_FILE))
+    runs.log_file(trained.mlflow_run_id, report, settings.jobs.outage_seconds)
+    return result
+
+
+def _train_result(
+    job: Job, trained: TrainedModel, scores: Scores, version: ModelVersion, verdict: Verdict
+) -> TrainResult:
+    usage = job_usage(job)
+    return TrainResult(
+        name=version.name,
+        version=version.number,
+        model_uri=version.uri,
+        promoted=verdict.promoted,
+        reason=verdict.reason,
+        accuracy=scores.accuracy,
+        top5_accuracy=scores.top5_accuracy,
+        macro_f1=scores.macro_f1,
+        comparison=verdict.comparison,
+        train_seconds=trained.train_seconds,
+        gpu_hours=usage.gpu_hours,
+        gpu_utilisation=usage.gpu_utilisation,
+        data_wait_share=usage.data_wait_share,
+        cost_usd=usage.cost_usd,
+        resumed_from_step=trained.resumed_from_step,
+        weights_sha256=trained.weights_sha256,
+        job_id=job.id,
+        mlflow_run_id=trained.mlflow_run_id,
+        flow_run_id=flow_run.id,
+    )
+
+
+def _write_output(
+    output: Path, trained: TrainedModel, data: Dataset, result: TrainResult, scores: Scores
+) -> None:
+    with atomic_folder(output / "model") as draft:
+        shutil.copytree(trained.folder, draft, dirs_exist_ok=True)
+    entries = manifest.read_manifest(data.folder / manifest.MANIFEST_FILE)
+    manifest.export_csv(output / "manifest.csv", entries)
+    write_json(
+        output / "result.json",
+        {"format_version": _RESULT_FORMAT_VERSION, **asdict(result), "per_class": scores.per_class},
+    )

@@ -1,0 +1,1 @@
+"""This machine: the home folder, CPU cores, text files and progress bars."""
