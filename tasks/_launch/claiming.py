@@ -1,4 +1,4 @@
-"""Which job a run takes, and taking a job off the target that it ran on."""
+"""Choosing and locking a run's job, and detaching a job from the target that it ran on."""
 
 import json
 import logging
@@ -6,91 +6,116 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._launch.backends.registry import launcher_for_job
-from pixkiln.tasks._launch.jobs import Job, JobRecord, all_jobs, read_job, try_lock_job
+from pixkiln.tasks._launch.jobs import Job, JobLock, JobRecord, all_jobs, read_job, try_lock_job
 from pixkiln.tasks._system.home import lock
 
 log = logging.getLogger(__name__)
+
+_LOCK_POLL_SECONDS = 0.3
 
 
 @contextmanager
 def claim(
     settings: dict[str, Any], *, job_id: str | None, flow_run_id: str, fresh: bool
 ) -> Iterator[Job]:
-    """Lock this run's job: the named one, its own from before, an unfinished twin, or a new one."""
-    settings = json.loads(json.dumps(settings))
-    with lock("jobs"):
-        chosen, held = _choose(settings, job_id, flow_run_id, fresh)
-        if held:
-            job = _open(chosen, held, settings, flow_run_id, fresh)
-    if not held:
-        held = _wait_for(chosen)
-        job = _open(chosen, held, settings, flow_run_id, fresh=False)
-    with held:
+    """Lock this run's job. That is the first of these that applies:
+
+    1. the job that `job_id` names;
+    2. the job that this flow run had before it was retried;
+    3. an unfinished job with the same settings that no process holds, unless `fresh` is set;
+    4. a new job.
+    """
+    settings = json.loads(json.dumps(settings))  # To compare them as they are stored.
+    with ExitStack() as stack:
+        with lock("jobs"):
+            chosen_id, job_lock = _choose_job(settings, job_id, flow_run_id, fresh=fresh)
+            if job_lock:
+                stack.enter_context(job_lock)
+                job = _open_job(chosen_id, settings, flow_run_id, fresh=fresh)
+        if not job_lock:  # This waits outside the lock on all jobs, so other runs can start.
+            stack.enter_context(_wait_for_lock(chosen_id))
+            job = _open_job(chosen_id, settings, flow_run_id, fresh=False)
         yield job
 
 
-def _choose(
-    settings: dict[str, Any], job_id: str | None, flow_run_id: str, fresh: bool
-) -> tuple[str, IO[bytes] | None]:
-    jobs = [] if job_id else all_jobs()
-    job_id = job_id or next((j.id for j in jobs if flow_run_id in j.record.flow_run_ids), None)
+def _choose_job(
+    settings: dict[str, Any], job_id: str | None, flow_run_id: str, *, fresh: bool
+) -> tuple[str, JobLock | None]:
+    """Returns the job's id and its lock. The lock is None if another process holds it."""
     if job_id:
         return job_id, try_lock_job(job_id)
-    for job in [] if fresh else jobs:
-        twin = job.record.state != "done" and job.record.settings == settings
-        if twin and (held := try_lock_job(job.id)):
+
+    jobs = all_jobs()
+    for job in jobs:
+        if flow_run_id in job.record.flow_run_ids:
+            return job.id, try_lock_job(job.id)
+
+    for job in jobs:
+        if fresh or job.record.state == "done" or job.record.settings != settings:
+            continue
+        job_lock = try_lock_job(job.id)
+        if job_lock:
             log.info(f"Job {job.id} is unfinished, with the same data and settings: resuming it.")
-            return job.id, held
-    job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    return job_id, try_lock_job(job_id)
+            return job.id, job_lock
+
+    new_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    return new_id, try_lock_job(new_id)
 
 
-def _wait_for(job_id: str) -> IO[bytes]:
+def _wait_for_lock(job_id: str) -> JobLock:
     log.info(f"Job {job_id} is live in another process. Attached: waiting for its result.")
-    while not (held := try_lock_job(job_id)):
-        time.sleep(0.3)
-    return held
+    while not (job_lock := try_lock_job(job_id)):
+        time.sleep(_LOCK_POLL_SECONDS)
+    return job_lock
 
 
-def _open(
-    job_id: str, held: IO[bytes], settings: dict[str, Any], flow_run_id: str, fresh: bool
-) -> Job:
-    try:
-        job = read_job(job_id)
-        is_retry = job is not None and flow_run_id in job.record.flow_run_ids
-        if job and fresh and not is_retry:
-            leave_target(job)  # Its ranks may still be writing their last checkpoint.
-            shutil.rmtree(job.folder)
-            job = None
-        job = job or Job(job_id, JobRecord(settings=settings))
-        old = job.record.settings
-        if old != settings and not (is_retry and job.record.state == "done"):
-            changes = [
-                f"{k} was {old.get(k)}, is {v}" for k, v in settings.items() if old.get(k) != v
-            ]
-            raise InputError(
-                f"Job {job_id} has other data or settings: {'; '.join(changes)}. "
-                "Start a new run with another job_id, or set fresh."
-            )
-        if not is_retry:
-            job.record.flow_run_ids.append(flow_run_id)
-        job.save()
-    except BaseException:
-        held.close()
-        raise
+def _open_job(job_id: str, settings: dict[str, Any], flow_run_id: str, *, fresh: bool) -> Job:
+    """Read or create the job, and add this flow run to it. The caller holds the job's lock."""
+    job = read_job(job_id)
+    is_retry = job is not None and flow_run_id in job.record.flow_run_ids
+    if job and fresh and not is_retry:
+        leave_target(job)  # Its ranks may still be writing their last checkpoint.
+        shutil.rmtree(job.folder)
+        job = None
+    if job is None:
+        job = Job(job_id, JobRecord(settings=settings))
+
+    # The retry of a finished job trains nothing, so it does not matter if the data has changed.
+    is_finished_retry = is_retry and job.record.state == "done"
+    if not is_finished_retry:
+        _check_same_settings(job, settings)
+    if not is_retry:
+        job.record.flow_run_ids.append(flow_run_id)
+    job.save()
     return job
 
 
+def _check_same_settings(job: Job, settings: dict[str, Any]) -> None:
+    stored = job.record.settings
+    if stored == settings:
+        return
+    changes = [
+        f"{key} was {stored.get(key)}, is {value}"
+        for key, value in settings.items()
+        if stored.get(key) != value
+    ]
+    raise InputError(
+        f"Job {job.id} has other data or settings: {'; '.join(changes)}. "
+        "Start a new run with another job_id, or set fresh."
+    )
+
+
 def leave_target(job: Job) -> None:
-    """Stop what may be left of the job on its target, and bring its checkpoint here."""
+    """Stop whatever still runs of the job on its target, and copy its checkpoint here."""
     launcher = launcher_for_job(job)
+    handle = job.record.handle
     try:
-        if handle := job.record.handle:
+        if handle:
             launcher.stop(handle)
             launcher.collect(handle)
     except PixkilnError as error:
@@ -101,10 +126,12 @@ def leave_target(job: Job) -> None:
 
 
 def may_still_be_running(job: Job) -> bool:
-    """Whether it may still be running or queued, though no flow has it."""
+    """Whether a job that no flow follows may still be running or queued on its target."""
     record = job.record
     if record.state != "running" or not record.handle:
         return False
     if not job.log().exists():
         return launcher_for_job(job).has_queue
-    return bool(time.time() - job.log().stat().st_mtime < record.target.get("reattach_seconds", 0))
+    # Remote ranks stop by themselves after this time without a flow. Local ranks stop at once.
+    reattach_seconds: float = record.target.get("reattach_seconds", 0)
+    return time.time() - job.log().stat().st_mtime < reattach_seconds

@@ -5,12 +5,13 @@ CODE_FILE = "code.zip"
 
 
 def torchrun(python: str, job_folder: str, processes: int, nodes: int = 1) -> list[str]:
-    """The rendezvous takes a free port, so jobs on one host never collide.
+    options = [*_rendezvous_options(nodes), f"--nproc-per-node={processes}"]
+    return [python, "-m", "torch.distributed.run", *options, "--module", TRAINER, job_folder]
 
-    On several nodes, the roll call gives it the address, the port and the node's number.
-    """
-    meeting = [f"--nnodes={nodes}"] if nodes > 1 else ["--standalone", "--local-addr=127.0.0.1"]
-    return [
-        *(python, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={processes}"),
-        *("--module", TRAINER, job_folder),
-    ]
+
+def _rendezvous_options(nodes: int) -> list[str]:
+    if nodes > 1:
+        # `model_zoo._node` passes the address, the port and the node's rank in the environment.
+        return [f"--nnodes={nodes}"]
+    # This picks a free port, so that jobs on one host never collide.
+    return ["--standalone", "--local-addr=127.0.0.1"]

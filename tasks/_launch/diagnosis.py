@@ -1,65 +1,90 @@
-"""Why an attempt ended without a model."""
+"""Finding out from its log why an attempt ended without a model."""
 
 import re
 import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from pixkiln.model_zoo._events import Event, parse, strip_control_characters
+from pixkiln.model_zoo._events import Event, strip_control_characters
+from pixkiln.tasks._launch.event_reader import parse_events
 
-# What the other ranks report when one of them is gone.
+# These are the errors that the other ranks raise when one rank is gone.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|DistNetworkError|DistStoreError|gloo/transport"
     r"|remote process exited|Failed to recv",
     re.I,
 )
-# NCCL raises nothing then: its watchdog aborts the rank.
-_NCCL_GAVE_UP = re.compile(r"Watchdog caught collective|ncclRemoteError|remote process exited")
-_SIGNALLED = re.compile(r"rank\s+: (\d{1,6}) \(local_rank: \d+\)\s+exitcode\s+: -(\d{1,3})")
-_BEFORE_TORCHRUN = ("began", "fetched")
-_SIGNALS = {int(known): known.name for known in signal.Signals}
-_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
+# NCCL raises no error when a rank is gone. Its watchdog logs this and aborts the other ranks.
+_NCCL_LOST_PEER = re.compile(r"Watchdog caught collective|ncclRemoteError|remote process exited")
+# torchrun reports a rank that a signal ended like this. The groups are the rank and the signal.
+_RANK_SIGNALLED = re.compile(r"rank\s+: (\d{1,6}) \(local_rank: \d+\)\s+exitcode\s+: -(\d{1,3})")
+_EVENTS_BEFORE_TORCHRUN = ("began", "fetched")
+_SIGNAL_NAMES = {int(member): member.name for member in signal.Signals}
+_EXTERNAL_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
+_LOG_TAIL_CHARACTERS = 3000
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why an attempt ended without a model."""
+
     kind: Literal["preempted", "out_of_memory", "error"]
+    """The supervisor may retry the first two kinds. It never retries an error."""
     message: str
 
 
-def _who(failure: Event) -> str:
-    return f"Node {failure['node']}" if "node" in failure else f"Rank {failure.get('rank')}"
-
-
 def diagnose(log: str, exit_code: int | None) -> Failure:
-    events = [e for e in map(parse, log.splitlines()) if e and e["kind"] not in _BEFORE_TORCHRUN]
-    failures = [event for event in events if event["kind"] == "failure"]
-    if first := next(
-        (f for f in failures if "node" in f or not _LOST_PEER.search(f["message"])), None
-    ):
-        message = f"{_who(first)} failed: {first['message']}\n{first['traceback']}".strip()
-        return Failure("out_of_memory" if first["out_of_memory"] else "error", message)
-    # torchrun ends the survivors with SIGTERM, so any other signal is the cause.
-    signalled = sorted(_SIGNALLED.findall(log), key=lambda found: int(found[1]) == signal.SIGTERM)
-    if _NCCL_GAVE_UP.search(log):
-        signalled = [found for found in signalled if int(found[1]) != signal.SIGABRT]
-    if signalled:
-        rank, number = signalled[0][0], int(signalled[0][1])
-        message = f"Rank {rank} was ended by {_SIGNALS.get(number, number)}."
-        if number == signal.SIGKILL:
-            message += " If nobody sent that, the machine ran out of memory: raise accumulation."
-        return Failure("preempted" if number in _FROM_OUTSIDE else "error", message)
-    if stopped := [event for event in events if event["kind"] == "stopped"]:
-        return Failure("preempted", f"The job was told to stop at step {stopped[-1]['step']}.")
+    """Try the possible causes in order, from the most specific to the least."""
+    events = [event for event in parse_events(log) if event["kind"] not in _EVENTS_BEFORE_TORCHRUN]
+    failure_events = [event for event in events if event["kind"] == "failure"]
+    stop_events = [event for event in events if event["kind"] == "stopped"]
+
+    root_cause = _reported_failure(failure_events) or _signalled_rank(log)
+    if root_cause:
+        return root_cause
+    if stop_events:
+        return Failure("preempted", f"The job was told to stop at step {stop_events[-1]['step']}.")
     if exit_code is not None and exit_code < 0:
-        return Failure(
-            "preempted", f"torchrun was ended by {_SIGNALS.get(-exit_code, -exit_code)}."
-        )
-    if failures:
-        return Failure("preempted", f"{_who(failures[0])}: {failures[0]['message']}")
+        return Failure("preempted", f"torchrun was ended by {_signal_name(-exit_code)}.")
+    if failure_events:  # Each of these says that a peer was lost.
+        first = failure_events[0]
+        return Failure("preempted", f"{_reporter(first)}: {first['message']}")
     if exit_code is None or events or "SignalException" in log:
         return Failure("preempted", "The job was interrupted.")
-    return Failure(
-        "error",
-        f"torchrun ended with status {exit_code}:\n{strip_control_characters(log[-3000:]).strip()}",
-    )
+    log_tail = strip_control_characters(log[-_LOG_TAIL_CHARACTERS:]).strip()
+    return Failure("error", f"torchrun ended with status {exit_code}:\n{log_tail}")
+
+
+def _reported_failure(failure_events: list[Event]) -> Failure | None:
+    """The first failure that is not just a rank's reaction to the loss of another rank."""
+    for event in failure_events:
+        is_from_rank = "node" not in event
+        if is_from_rank and _LOST_PEER.search(event["message"]):
+            continue
+        message = f"{_reporter(event)} failed: {event['message']}\n{event['traceback']}".strip()
+        return Failure("out_of_memory" if event["out_of_memory"] else "error", message)
+    return None
+
+
+def _signalled_rank(log: str) -> Failure | None:
+    signalled = [(rank, int(number)) for rank, number in _RANK_SIGNALLED.findall(log)]
+    if _NCCL_LOST_PEER.search(log):
+        signalled = [(rank, number) for rank, number in signalled if number != signal.SIGABRT]
+    if not signalled:
+        return None
+
+    # torchrun ends the surviving ranks with SIGTERM, so any other signal is the cause.
+    causes = [(rank, number) for rank, number in signalled if number != signal.SIGTERM]
+    rank, number = causes[0] if causes else signalled[0]
+    message = f"Rank {rank} was ended by {_signal_name(number)}."
+    if number == signal.SIGKILL:
+        message += " If nobody sent that, the machine ran out of memory: raise accumulation."
+    return Failure("preempted" if number in _EXTERNAL_SIGNALS else "error", message)
+
+
+def _reporter(event: Event) -> str:
+    return f"Node {event['node']}" if "node" in event else f"Rank {event.get('rank')}"
+
+
+def _signal_name(number: int) -> str:
+    return _SIGNAL_NAMES.get(number, str(number))

@@ -1,4 +1,4 @@
-"""What jobs and the cache hold, and removing what nobody needs."""
+"""The disk space that jobs and the cache use, and pruning what is no longer needed."""
 
 import fcntl
 import json
@@ -16,11 +16,16 @@ from pixkiln.tasks._launch.results import newest_checkpoint
 from pixkiln.tasks._launch.staging import PIXELS_FILE
 from pixkiln.tasks._system.home import cache
 
-_DAY = 86400
+_SECONDS_PER_DAY = 86400
+_NEEDED_ONLY_FOR_TRAINING = (CHECKPOINT_FOLDER, START_FOLDER, PIXELS_FILE)
+# Only release 0.1 wrote "answers", which held a model's predictions on test images.
+_CACHE_FOLDERS = ("downloads", "archives", "datasets", "models", "answers", "pixels/*")
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobSummary:
+    """One row of `pixkiln jobs`."""
+
     id: str
     name: str
     target: str
@@ -30,69 +35,94 @@ class JobSummary:
     log: str | None
 
 
-def disk_use(path: Path) -> int:
+def disk_usage(path: Path) -> int:
+    """The bytes in a file or a folder. Files may be removed while they are being counted."""
     total = 0
     for item in (path, *path.rglob("*")):
         with suppress(OSError):
-            total += item.stat().st_size if item.is_file() else 0
+            if item.is_file():
+                total += item.stat().st_size
     return total
 
 
 def list_jobs() -> list[JobSummary]:
-    return [summary(job) for job in all_jobs()]
+    return [summarise_job(job) for job in all_jobs()]
 
 
-def summary(job: Job) -> JobSummary:
-    state: str = "waiting" if job.record.waiting else "running"
-    if held := try_lock_job(job.id):
-        held.close()
-        left = "detached" if may_still_be_running(job) else "interrupted"
-        state = left if job.record.state == "running" else job.record.state
-    newest = newest_checkpoint(job.folder)
+def summarise_job(job: Job) -> JobSummary:
+    checkpoint = newest_checkpoint(job.folder)
     return JobSummary(
         id=job.id,
         name=job.record.settings["name"],
         target=job.record.target["kind"],
-        state=state,
-        checkpoint_step=int(newest.stem.removeprefix("step-")) if newest else None,
-        bytes=disk_use(job.folder),
-        log=str(job.log(job.record.attempts)) if job.record.attempts else None,
+        state=_current_state(job),
+        checkpoint_step=int(checkpoint.stem.removeprefix("step-")) if checkpoint else None,
+        bytes=disk_usage(job.folder),
+        log=str(job.log()) if job.record.attempts else None,
     )
 
 
-def prune(unused_days: float) -> int:
-    """Remove finished jobs' checkpoints, and cache entries unused for so long. Returns the bytes.
+def _current_state(job: Job) -> str:
+    """The record of a job whose flow was killed still says "running", but its lock is free."""
+    job_lock = try_lock_job(job.id)
+    if not job_lock:
+        return "waiting" if job.record.waiting else "running"
+    job_lock.close()
+    if job.record.state != "running":
+        return job.record.state
+    return "detached" if may_still_be_running(job) else "interrupted"
 
-    The registry, unfinished jobs, their pixels, and all that a live process holds stay.
+
+def prune(unused_days: float) -> int:
+    """Remove finished jobs' checkpoints and old cache entries. Returns the bytes that were freed.
+
+    It keeps the registry, unfinished jobs and their pixels, and all that a live process uses.
     """
-    freed, needed = 0, set()
+    freed = 0
+    needed: set[Path] = set()
     for job in all_jobs():
-        if job.record.state != "done":
-            with suppress(FileNotFoundError):
-                packs = json.loads((job.folder / JOB_FILE).read_bytes())["packs"]
-                needed |= {Path(pack).parent for pack in packs}
-        elif held := try_lock_job(job.id):
-            with held:
-                bulk = (CHECKPOINT_FOLDER, START_FOLDER, PIXELS_FILE)
-                freed += sum(_remove(job.folder / name) for name in bulk)
-    # Release 0.1 also cached "answers", a model's predictions on test images.
-    kinds = ("downloads", "archives", "datasets", "models", "answers", "pixels/*")
-    for entry in [entry for kind in kinds for entry in cache().glob(f"{kind}/[!.]*")]:
-        if entry.is_dir() and entry not in needed:
-            freed += _remove_if_unused(entry, time.time() - unused_days * _DAY)
+        if job.record.state == "done":
+            freed += _prune_finished_job(job)
+        else:
+            needed |= _cache_entries_of(job)
+
+    cutoff = time.time() - unused_days * _SECONDS_PER_DAY
+    for folder in _CACHE_FOLDERS:
+        for entry in list(cache().glob(f"{folder}/[!.]*")):
+            if entry.is_dir() and entry not in needed:
+                freed += _remove_if_unused(entry, cutoff)
     return freed
 
 
-def _remove_if_unused(entry: Path, since: float) -> int:
+def _prune_finished_job(job: Job) -> int:
+    job_lock = try_lock_job(job.id)
+    if not job_lock:
+        return 0
+    with job_lock:
+        return sum(_remove(job.folder / name) for name in _NEEDED_ONLY_FOR_TRAINING)
+
+
+def _cache_entries_of(job: Job) -> set[Path]:
+    try:
+        spec = json.loads((job.folder / JOB_FILE).read_bytes())
+    except FileNotFoundError:
+        return set()
+    return {Path(pack).parent for pack in spec["packs"]}
+
+
+def _remove_if_unused(entry: Path, cutoff: float) -> int:
+    """A process that uses an entry holds a shared lock on it, and updates its modification time."""
     try:
         descriptor = os.open(entry, os.O_RDONLY)
     except FileNotFoundError:
         return 0
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.fstat(descriptor).st_mtime > since:
+        if os.fstat(descriptor).st_mtime > cutoff:
             return 0
-        return _remove(entry.rename(entry.with_name(f".{entry.name}.partial")))
+        # Rename it first, so that no reader finds an entry that is partly removed.
+        hidden = entry.rename(entry.with_name(f".{entry.name}.partial"))
+        return _remove(hidden)
     except BlockingIOError:
         return 0
     finally:
@@ -100,7 +130,8 @@ def _remove_if_unused(entry: Path, since: float) -> int:
 
 
 def _remove(path: Path) -> int:
-    size = disk_use(path)
+    """Remove a file or a folder, if it exists. Returns its size."""
+    size = disk_usage(path)
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()

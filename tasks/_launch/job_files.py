@@ -1,4 +1,4 @@
-"""The files that a job needs on a node, each named by its content."""
+"""The files that a job needs on a node, each with a digest of its content."""
 
 import hashlib
 import json
@@ -21,20 +21,25 @@ class JobFile:
     digest: str
 
 
+def job_files(folder: Path) -> tuple[list[JobFile], str]:
+    """Returns the files, and the text of a `job.json` that has the packs' names on the node."""
+    spec = json.loads((folder / JOB_FILE).read_bytes())
+    paths = {name: folder / name for name in (CODE_FILE, TRAIN_ROWS, VAL_ROWS, SEEN_FILE)}
+    for path in sorted(folder.glob(f"{START_FOLDER}/*")):
+        paths[f"{START_FOLDER}/{path.name}"] = path
+    packs = {f"pack-{number}": folder / pack for number, pack in enumerate(spec["packs"])}
+    paths.update(packs)
+
+    files = []
+    for name, path in paths.items():
+        metadata = describe_file(str(path), name)
+        files.append(JobFile(name, path, metadata.size, _digest(path, metadata.stamp)))
+    spec["packs"] = list(packs)
+    return files, json.dumps(spec, indent=1) + "\n"
+
+
 @lru_cache(4096)
 def _digest(path: Path, _stamp: str) -> str:
+    """`_stamp` is part of the cache key, so that a file that has changed is read again."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-def job_files(folder: Path) -> tuple[list[JobFile], str]:
-    """The files, and the text of the node's `job.json`."""
-    spec = json.loads((folder / JOB_FILE).read_bytes())
-    packs = {f"pack-{number}": folder / pack for number, pack in enumerate(spec["packs"])}
-    start = (f"{START_FOLDER}/{path.name}" for path in sorted(folder.glob(f"{START_FOLDER}/*")))
-    own = {name: folder / name for name in (CODE_FILE, TRAIN_ROWS, VAL_ROWS, SEEN_FILE, *start)}
-    items = []
-    for name, path in (own | packs).items():
-        file = describe_file(str(path), name)
-        items.append(JobFile(name, path, file.size, _digest(path, file.stamp)))
-    return items, json.dumps(spec | {"packs": list(packs)}, indent=1) + "\n"

@@ -1,4 +1,7 @@
-"""A job's folder and record, and its lock."""
+"""A job's folder, its record and its lock.
+
+A job is the training of one model. Each start of its ranks is an attempt, with a log of its own.
+"""
 
 import fcntl
 import json
@@ -15,41 +18,51 @@ from pixkiln.tasks._system.home import home
 FORMAT_VERSION = 1
 _RECORD_FILE = "record.json"
 
+JobLock = IO[bytes]
+"""An open lock file. Closing it unlocks the job."""
+
 
 @dataclass(kw_only=True)
 class JobRecord:
+    """The content of `record.json`. The field names are its keys."""
+
     settings: dict[str, Any]
-    """All that decides the weights. A job is resumed only with the same."""
+    """Everything that decides the weights. A job is resumed only with equal settings."""
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Unlike the id, this is never used twice."""
+    """Unlike the job's id, this is never used twice."""
     created: float = field(default_factory=time.time)
     state: Literal["running", "stopped", "failed", "done"] = "running"
     target: dict[str, Any] = field(default_factory=lambda: {"kind": "local"})
-    """Its settings as they were, which find the job again whatever pixkiln.toml says by then."""
+    """A copy of the target's settings, so that the job is found even if pixkiln.toml changes."""
     flow_run_ids: list[str] = field(default_factory=list)
     mlflow_run_id: str | None = None
     mlflow_open: bool = False
+    """Whether the MLflow run still has to be closed."""
     attempts: int = 0
     handle: dict[str, Any] | None = None
+    """The launcher's handle of the newest attempt, until that attempt has been collected."""
     waiting: str = ""
-    """Why the newest attempt was last seen waiting."""
+    """Why the newest attempt was waiting when it was last polled. Empty if it was not."""
     held: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By attempt: its kind of target, its nodes, and each one's GPUs and price."""
+    """Each attempt's resources: the kind of target, the nodes, and a node's GPUs and price."""
     batch_splits: int = 1
+    """The factor on gradient accumulation. It doubles whenever the ranks run out of memory."""
 
 
 class Job:
     """One training job on this worker."""
 
     def __init__(self, job_id: str, record: JobRecord, folder: Path | None = None) -> None:
-        self.id, self.record, self.folder = job_id, record, folder or jobs_folder() / job_id
+        self.id = job_id
+        self.record = record
+        self.folder = folder or jobs_folder() / job_id
 
     def save(self) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(self.record)}
         write_json(self.folder / _RECORD_FILE, stored)
 
     def log(self, attempt: int | None = None) -> Path:
-        """By default the newest attempt's."""
+        """The path of an attempt's log, by default the newest. Attempts are numbered from 1."""
         return self.folder / f"attempt-{attempt or self.record.attempts}.log"
 
 
@@ -67,15 +80,17 @@ def read_job(job_id: str) -> Job | None:
 
 
 def all_jobs() -> list[Job]:
-    """Newest first."""
-    jobs = filter(None, (read_job(folder.name) for folder in jobs_folder().glob("[!.]*")))
-    return sorted(jobs, key=lambda job: -job.record.created)
+    """This worker's jobs, newest first."""
+    candidates = [read_job(folder.name) for folder in jobs_folder().glob("[!.]*")]
+    jobs = [job for job in candidates if job]
+    return sorted(jobs, key=lambda job: job.record.created, reverse=True)
 
 
-def try_lock_job(job_id: str) -> IO[bytes] | None:
-    """An open file whose closing frees the job, or None if another process has the job."""
-    (home() / "locks").mkdir(parents=True, exist_ok=True)
-    file = (home() / "locks" / f"job-{job_id}.lock").open("ab")
+def try_lock_job(job_id: str) -> JobLock | None:
+    """Returns None if another process holds the lock."""
+    locks_folder = home() / "locks"
+    locks_folder.mkdir(parents=True, exist_ok=True)
+    file = (locks_folder / f"job-{job_id}.lock").open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

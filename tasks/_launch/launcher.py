@@ -1,4 +1,4 @@
-"""What each back end does. The supervising loop knows nothing else about them."""
+"""The interface that each back end implements. The supervisor knows nothing else about them."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,19 +10,20 @@ from pixkiln.tasks._launch.diagnosis import Failure
 from pixkiln.tasks._launch.jobs import Job
 
 Handle = dict[str, Any]
-"""Plain JSON that finds one attempt again, from any process.
+"""Plain JSON with which any process can find one attempt again. It is stored in the job's record.
 
-`shown` is its text for a dry run. `nodes` and `gpus`, for each node, are what it holds.
+Every handle has `nodes`, `gpus` (per node) and `shown` (the text that a dry run prints).
 """
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceRequest:
-    """What the run asked for. The target fills in the rest."""
+    """What the run asked for. Where a value is None, the target's settings decide."""
 
     nodes: int | None = None
     processes: int | None = None
     packages: tuple[str, ...] = ()
+    """The Python packages that the nodes must have."""
 
     def ranks_per_node(self, target: Target, gpus: int) -> int:
         processes = self.processes or target.processes or gpus or 1
@@ -33,22 +34,32 @@ class ResourceRequest:
 
 @dataclass(frozen=True)
 class Status:
+    """The state of one attempt, as its back end sees it."""
+
     state: Literal["waiting", "running", "ended"]
     detail: str = ""
-    """Why it waits."""
+    """Why the attempt is waiting."""
     exit_code: int | None = None
-    """torchrun's, if it is known. Negative for a signal."""
+    """torchrun's exit code, if it is known. It is negative if a signal ended torchrun."""
     ending: Failure | None = None
-    """Why it ended, where the back end knows better than the log."""
+    """Why the attempt failed, if the back end knows a cause that the log does not show."""
 
 
 class Launcher(ABC):
+    """Runs a job's attempts on one target.
+
+    For each attempt, the supervisor calls `plan`, `start`, `poll` (repeatedly), `stop` and
+    `collect`. It calls `release` after the last attempt.
+    """
+
     is_remote = True
     """Whether the job runs elsewhere, so that the model that comes back must be checked."""
     is_rented = False
-    """Whether a stranger owns the nodes, and bills for them until they are released."""
+    """Whether the nodes belong to an untrusted party, who bills until they are released."""
     has_queue = False
     """Whether an attempt can wait in a scheduler's queue before it writes any log."""
+    uses_infiniband = False
+    """Whether the nodes should communicate over InfiniBand. `launcher_for` sets this."""
 
     @abstractmethod
     def __init__(self, target: Any) -> None:
@@ -60,19 +71,19 @@ class Launcher(ABC):
         """GPUs per node."""
 
     def check_ready(self) -> None:  # noqa: B027
-        """Raise InputError if a job could not start, for a reason that is known already."""
+        """Raise InputError if it is already known that a job could not start."""
 
     @abstractmethod
-    def count_nodes(self, asked: int | None) -> int:
-        """Refuses a number that the target cannot give."""
+    def count_nodes(self, requested: int | None, /) -> int:
+        """The number of nodes to use. Raises InputError if the target does not have so many."""
 
     @abstractmethod
-    def plan(self, job: Job, shape: ResourceRequest) -> Handle:
-        """Say what would be started, and start nothing. It is saved before `start`."""
+    def plan(self, job: Job, resources: ResourceRequest, /) -> Handle:
+        """Describe the newest attempt, but start nothing. The handle is saved before `start`."""
 
     @abstractmethod
     def start(self, handle: Handle) -> None:
-        """Send the job's folder and start the attempt. The ranks' output must reach its log."""
+        """Send the job's files and start the attempt. The ranks' output must reach its log."""
 
     @abstractmethod
     def poll(self, handle: Handle) -> Status:
@@ -80,12 +91,12 @@ class Launcher(ABC):
 
     @abstractmethod
     def collect(self, handle: Handle) -> None:
-        """Bring the model and the result, or else the newest checkpoint, into the job's folder."""
+        """Copy the model and the result, or else the newest checkpoint, into the job's folder."""
 
     @abstractmethod
     def stop(self, handle: Handle) -> None:
-        """Let the ranks checkpoint, then end them, within 20 s. Safe to repeat."""
+        """Let the ranks checkpoint, then end them, within 20 s. It is safe to call this twice."""
 
     @abstractmethod
     def release(self, job: Job) -> None:
-        """Give back what the job keeps from one attempt to the next. Safe to repeat."""
+        """Free what the job keeps between attempts, such as a rental. It is safe to call twice."""

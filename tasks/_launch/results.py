@@ -1,4 +1,7 @@
-"""What comes back from a node. It is stored under names of ours, and read as data only."""
+"""Storing and checking what a node sends back: log lines, checkpoints and the model.
+
+A node may be untrusted. So it cannot choose where a file is stored, and nothing from it is run.
+"""
 
 import re
 import shutil
@@ -11,6 +14,9 @@ from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE, JobSpec
+
+_CHECKPOINT_NAME = re.compile(r"step-[0-9]{9}\.pt")
+_CHECKPOINTS_KEPT = 2
 
 
 class Result(BaseModel):
@@ -30,51 +36,67 @@ def read_result(folder: Path) -> Result:
     return Result.model_validate_json((folder / RESULT_FILE).read_bytes())
 
 
-def bytes_read(mark: Path) -> int:
-    """How much of one node's log has been copied."""
-    return int(mark.read_text() or 0) if mark.exists() else 0
+def bytes_read(offset_file: Path) -> int:
+    """How many bytes of one node's log have been copied, as `append_lines` recorded it."""
+    if not offset_file.exists():
+        return 0
+    return int(offset_file.read_text() or 0)
 
 
-def append_lines(log: Path, mark: Path, offset: int, text: bytes) -> None:
-    if lines := text[: text.rfind(b"\n") + 1]:
-        with log.open("ab") as file:
-            file.write(lines)
-        mark.write_text(str(offset + len(lines)))
+def append_lines(log: Path, offset_file: Path, offset: int, text: bytes) -> None:
+    """Append the complete lines of `text`, which starts at `offset` in one node's log."""
+    complete_lines = text[: text.rfind(b"\n") + 1]
+    if not complete_lines:
+        return
+    with log.open("ab") as file:
+        file.write(complete_lines)
+    offset_file.write_text(str(offset + len(complete_lines)))
 
 
 def newest_checkpoint(folder: Path) -> Path | None:
-    return max((folder / CHECKPOINT_FOLDER).glob("step-*.pt"), default=None)
+    return max(_checkpoints(folder), default=None)
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    """Oldest first. Steps are padded with zeros, so the names sort in the order of the steps."""
+    return sorted((folder / CHECKPOINT_FOLDER).glob("step-*.pt"))
 
 
 def take_checkpoint(folder: Path, name: str, fetch: Callable[[Path], object]) -> None:
-    """Only if it is newer than ours."""
-    ours = newest_checkpoint(folder)
-    if re.fullmatch(r"step-[0-9]{9}\.pt", name) and name > (ours.name if ours else ""):
-        with atomic_file(folder / CHECKPOINT_FOLDER / name) as draft:
-            fetch(draft)
-        for old in sorted((folder / CHECKPOINT_FOLDER).glob("step-*.pt"))[:-2]:
-            old.unlink()
+    """Fetch a node's checkpoint, if its name is valid and it is newer than all local ones."""
+    if not _CHECKPOINT_NAME.fullmatch(name):
+        return
+    newest = newest_checkpoint(folder)
+    if newest and name <= newest.name:
+        return
+    with atomic_file(folder / CHECKPOINT_FOLDER / name) as draft:
+        fetch(draft)
+    for old in _checkpoints(folder)[:-_CHECKPOINTS_KEPT]:
+        old.unlink()
 
 
 def take_result(
     folder: Path, result: bytes, has_model: bool, fetch: Callable[[str, Path], object]
 ) -> None:
-    """The result comes last, since it says that the job is done. A checkup makes no model."""
+    """Fetch the model, and store the result. The job of `pixkiln doctor` may have no model."""
     if has_model:
         with atomic_folder(folder / MODEL_FOLDER) as draft:
             for name in (CARD_FILE, WEIGHTS_FILE, SEEN_FILE):
                 fetch(f"{MODEL_FOLDER}/{name}", draft / name)
+    # The result is written last, because its presence means that the job is done.
     with atomic_file(folder / RESULT_FILE) as draft:
         draft.write_bytes(result)
 
 
 def check_returned_model(folder: Path, spec: JobSpec) -> None:
-    """Keep only the tensors. The card and the list of seen images are written anew from ours."""
+    """Check the weights, and replace the card and the list of seen images with the local ones."""
+    # These import torch.
     from pixkiln.model_zoo._networks.build import build_network
     from pixkiln.model_zoo._weights import read_weights_file, weights_digest, write_model
 
+    model_folder = folder / MODEL_FOLDER
     try:
-        weights = read_weights_file(folder / MODEL_FOLDER / WEIGHTS_FILE)
+        weights = read_weights_file(model_folder / WEIGHTS_FILE)
         if weights_digest(weights) != read_result(folder).weights_sha256:
             raise PixkilnError("its weights do not have the digest that it reports")
         build_network(spec.card).load_state_dict(weights)
@@ -82,8 +104,9 @@ def check_returned_model(folder: Path, spec: JobSpec) -> None:
             raise PixkilnError("its weights are not finite")
     except (PixkilnError, ValidationError, RuntimeError, TypeError, AttributeError) as error:
         (folder / RESULT_FILE).unlink()
-        shutil.rmtree(folder / MODEL_FOLDER, ignore_errors=True)
+        shutil.rmtree(model_folder, ignore_errors=True)
         raise PixkilnError(
             f"What came back is not the model that was asked for, so it was dropped: {error!s:.300}"
         ) from None
-    write_model(folder / MODEL_FOLDER, spec.card, weights, (folder / SEEN_FILE).read_bytes())
+    seen_images = (folder / SEEN_FILE).read_bytes()
+    write_model(model_folder, spec.card, weights, seen_images)

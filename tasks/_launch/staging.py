@@ -23,13 +23,19 @@ from pixkiln.tasks._system.code import code_version, model_zoo_files
 from pixkiln.tasks._system.home import fingerprint
 
 PIXELS_FILE = "pixels"
+_COPY_CHUNK_BYTES = 2**24
+
 Rows = NDArray[np.void]
+"""One row per image, with its label and its position in a pack of pixels."""
 
 
 def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]:
-    """What may not change on a resume. How a batch is shared out may."""
+    """The settings that must be the same when a job is resumed."""
     recipe = asdict(plan.recipe)
-    del recipe["accumulation"], recipe["micro_batch_size"], recipe["compile"]
+    # These change how a batch is computed, and may differ from one attempt to the next.
+    for key in ("accumulation", "micro_batch_size", "compile"):
+        del recipe[key]
+    code = plan.card.code
     return {
         **recipe,
         "recipe": recipe["name"],
@@ -37,8 +43,8 @@ def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]
         "dataset_digest": data.digest,
         "images": sum(data.counts[split] for split in ("train", "val", "test")),
         "image_size": data.preprocessing.size,
-        "network_code": plan.card.code and code_digest(plan.card.code),
-        "start_weights": plan.start and read_card(plan.start).weights_sha256,
+        "network_code": code_digest(code) if code else code,
+        "start_weights": read_card(plan.start).weights_sha256 if plan.start else None,
     }
 
 
@@ -51,30 +57,11 @@ def stage(
     flow_run_url: str,
     rented: bool,
 ) -> JobSpec:
-    """Test images are no part of it: the ranks never learn where they lie."""
-    rows = {
-        TRAIN_ROWS: prepared.split_rows(data, "train"),
-        VAL_ROWS: prepared.split_rows(data, "val"),
-    }
-    seen = prepared.split_digests(data, "train", "val")
-    if plan.recipe.keep == "last":
-        rows = {TRAIN_ROWS: prepared.split_rows(data, "train", "val"), VAL_ROWS: rows[VAL_ROWS][:0]}
-    packs = prepared.pack_paths(data)
-    if rented:  # The cache's packs also hold other images, which are no stranger's business.
-        rows, packs = (
-            _repack(job.folder / PIXELS_FILE, packs, rows, data.preprocessing),
-            [PIXELS_FILE],
-        )
-    for name, table in rows.items():
-        with atomic_file(job.folder / name) as draft, draft.open("wb") as file:
-            np.save(file, table)
+    """Write the job's files, and return its spec. The ranks are not told where test images are."""
+    packs = _stage_images(job.folder, plan, data, rented=rented)
     if plan.start:
-        seen += read_seen(plan.start)
-        if not (job.folder / START_FOLDER).exists():
-            with atomic_folder(job.folder / START_FOLDER) as draft:
-                shutil.copytree(plan.start, draft, dirs_exist_ok=True)
-    with atomic_file(job.folder / SEEN_FILE) as draft:
-        draft.write_bytes(pack_seen(seen))
+        _copy_start_weights(plan.start, job.folder / START_FOLDER)
+    _write_seen_images(job.folder, plan, data)
     write_code(job.folder)
     provenance = {
         "dataset": data.title,
@@ -100,27 +87,64 @@ def stage(
     )
 
 
-def _repack(
-    path: Path, packs: list[str], rows: dict[str, Rows], preprocessing: Preprocessing
-) -> dict[str, Rows]:
-    moved, written = {}, 0
-    with atomic_file(path) as draft, draft.open("wb") as file:
-        for name, table in rows.items():
-            images, step = (
-                PackedImages(packs, table, preprocessing),
-                max(1, 2**24 // preprocessing.image_bytes),
-            )
-            for start in range(0, len(table), step):
-                file.write(images.take(np.arange(start, min(start + step, len(table)))).data)
-            moved[name] = table.copy()
-            moved[name]["pack"], moved[name]["row"] = 0, written + np.arange(len(table))
-            written += len(table)
-    return moved
-
-
 def write_code(folder: Path) -> None:
-    """The same bytes each time, so that a node that has them is not sent them again."""
-    files = {f"pixkiln/model_zoo/{name}": content for name, content in model_zoo_files().items()}
+    """Zip `model_zoo`. The bytes are reproducible, so that a node is sent them only once."""
     with atomic_file(folder / CODE_FILE) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, content in {"pixkiln/__init__.py": b"", **files}.items():
-            archive.writestr(zipfile.ZipInfo(name), content)
+        # A bare ZipInfo has a fixed date.
+        archive.writestr(zipfile.ZipInfo("pixkiln/__init__.py"), b"")
+        for name, content in model_zoo_files().items():
+            archive.writestr(zipfile.ZipInfo(f"pixkiln/model_zoo/{name}"), content)
+
+
+def _stage_images(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bool) -> list[str]:
+    """Write the rows of the training and validation images. Returns the packs that they are in."""
+    val_rows = prepared.split_rows(data, "val")
+    if plan.recipe.keep == "last":  # No epoch is chosen, so the validation images are trained on.
+        tables = {TRAIN_ROWS: prepared.split_rows(data, "train", "val"), VAL_ROWS: val_rows[:0]}
+    else:
+        tables = {TRAIN_ROWS: prepared.split_rows(data, "train"), VAL_ROWS: val_rows}
+
+    packs = prepared.pack_paths(data)
+    if rented:  # The cache's packs also hold other images, which must not reach a rented server.
+        tables = _repack(folder / PIXELS_FILE, packs, tables, data.preprocessing)
+        packs = [PIXELS_FILE]
+    for name, rows in tables.items():
+        with atomic_file(folder / name) as draft, draft.open("wb") as file:
+            np.save(file, rows)
+    return packs
+
+
+def _repack(
+    path: Path, packs: list[str], tables: dict[str, Rows], preprocessing: Preprocessing
+) -> dict[str, Rows]:
+    """Copy the tables' images into one new pack. Returns tables that point into that pack."""
+    images_per_chunk = max(1, _COPY_CHUNK_BYTES // preprocessing.image_bytes)
+    new_tables = {}
+    images_written = 0
+    with atomic_file(path) as draft, draft.open("wb") as file:
+        for name, rows in tables.items():
+            images = PackedImages(packs, rows, preprocessing)
+            for start in range(0, len(rows), images_per_chunk):
+                end = min(start + images_per_chunk, len(rows))
+                file.write(images.take(np.arange(start, end)).data)
+            new_rows = rows.copy()
+            new_rows["pack"] = 0
+            new_rows["row"] = images_written + np.arange(len(rows))
+            new_tables[name] = new_rows
+            images_written += len(rows)
+    return new_tables
+
+
+def _copy_start_weights(source: Path, destination: Path) -> None:
+    if not destination.exists():
+        with atomic_folder(destination) as draft:
+            shutil.copytree(source, draft, dirs_exist_ok=True)
+
+
+def _write_seen_images(folder: Path, plan: TrainingPlan, data: Dataset) -> None:
+    """List the digests of the images that this model, or the one that it starts from, has seen."""
+    digests = prepared.split_digests(data, "train", "val")
+    if plan.start:
+        digests += read_seen(plan.start)
+    with atomic_file(folder / SEEN_FILE) as draft:
+        draft.write_bytes(pack_seen(digests))

@@ -1,40 +1,25 @@
-"""The one loop that sees a job through, on any back end."""
+"""The loop that runs a job to its end on any back end, and retries attempts that can be resumed."""
 
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pixkiln.model_zoo._errors import CancelledError, PixkilnError
-from pixkiln.model_zoo._events import Event, parse
+from pixkiln.model_zoo._events import Event
 from pixkiln.model_zoo._job import RESULT_FILE, JobSpec
 from pixkiln.tasks._config.settings import JobSettings
 from pixkiln.tasks._launch.diagnosis import Failure, diagnose
+from pixkiln.tasks._launch.event_reader import EventReader
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest
+from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
 
 log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.1
-_AFTER_FAILURE_SECONDS = 3
-_LEAST_START_SECONDS = 120
-
-
-class EventReader:
-    """The events that were added to a log since the last look."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
-
-    def read(self) -> list[Event]:
-        if not self._path.exists():
-            return []
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
-        self._offset += len(whole_lines)
-        return [e for e in map(parse, whole_lines.decode(errors="replace").splitlines()) if e]
+_WAIT_AFTER_FAILURE_SECONDS = 3
+_MIN_START_TIMEOUT_SECONDS = 120
+_MIN_MICRO_BATCH_TO_HALVE = 4
 
 
 @dataclass(kw_only=True)
@@ -45,117 +30,174 @@ class Supervisor:
     shape: ResourceRequest
     policy: JobSettings
     on_event: Callable[[Event], None]
-    """Gets every event of every attempt, in order; those of earlier runs have `replayed` set."""
+    """Gets every event of every attempt, in order. Those of earlier runs have `replayed` set."""
     is_cancelled: Callable[[], bool]
 
     def run(self) -> None:
         """Return when the job's folder holds the result. No rank or rental outlives this call."""
         try:
+            self._catch_up()
             self._attempt_until_done()
         finally:
             self.launcher.release(self.job)
 
-    def _attempt_until_done(self) -> None:
+    def _catch_up(self) -> None:
+        """Replay the events of earlier runs, and reattach to an attempt that they left behind."""
         record = self.job.record
-        for attempt in range(1, record.attempts + (not record.handle)):
+        collected_attempts = record.attempts - 1 if record.handle else record.attempts
+        for attempt in range(1, collected_attempts + 1):
             self._replay(EventReader(self.job.log(attempt)))
-        if record.handle:  # Reattach. It may have ended long ago.
-            reader = EventReader(self.job.log(record.attempts))
+        if record.handle:
+            reader = EventReader(self.job.log())
             self._replay(reader)
-            self._watch(record.handle, reader, start=False)
-        preemptions, micro_batch = 0, 0
-        while not (self.job.folder / RESULT_FILE).exists():
-            record.attempts += 1
-            path = self.job.log(record.attempts)
-            record.handle = self.launcher.plan(self.job, self.shape)
-            record.held[str(record.attempts)] = {
-                "kind": record.target["kind"],
-                "nodes": record.handle["nodes"],
-                "gpus": record.handle["gpus"],
-                "price_per_hour": record.target.get("price_per_hour"),
-            }
-            replace(self.spec, batch_splits=record.batch_splits).write(self.job.folder)
-            self.job.save()
-            ending = self._watch(record.handle, EventReader(path), start=True)
-            if ending is None:
-                return
-            starts = [e for e in EventReader(path).read() if e["kind"] == "start"]
-            micro_batch = starts[-1]["micro_batch_size"] if starts else 0
-            if ending.kind == "out_of_memory" and micro_batch >= 4:
-                record.batch_splits *= 2
-                log.warning(
-                    f"Out of memory with {micro_batch} images in a pass. Halving that and doubling "
-                    "the accumulation; the batch size stays the same."
-                )
-            elif ending.kind == "preempted" and preemptions < self.policy.preemption_retries:
-                preemptions += 1
-                budget = f"{preemptions} of {self.policy.preemption_retries}"
-                log.warning(f"{ending.message} Resuming (retry {budget}).")
-            else:
-                spent = (
-                    f" That was after {preemptions} retries." if ending.kind == "preempted" else ""
-                )
-                raise PixkilnError(f"{ending.message}{spent}\nThe full log is {path}")
+            # The attempt may have failed long ago. That failure is not reported to this run.
+            self._run_attempt(record.handle, reader, already_started=True)
 
     def _replay(self, reader: EventReader) -> None:
         for event in reader.read():
             self.on_event({**event, "replayed": True})
 
-    def _watch(self, handle: Handle, reader: EventReader, *, start: bool) -> Failure | None:
-        """Follow one attempt to its end. None means success."""
-        started = not start
+    def _has_result(self) -> bool:
+        return (self.job.folder / RESULT_FILE).exists()
+
+    def _attempt_until_done(self) -> None:
+        retries = 0
+        max_retries = self.policy.preemption_retries
+        while not self._has_result():
+            handle = self._plan_attempt()
+            failure = self._run_attempt(handle, EventReader(self.job.log()), already_started=False)
+            if failure is None:
+                return
+            if failure.kind == "out_of_memory" and self._halve_micro_batch():
+                continue
+            message = failure.message
+            if failure.kind == "preempted":
+                if retries < max_retries:
+                    retries += 1
+                    log.warning(f"{message} Resuming (retry {retries} of {max_retries}).")
+                    continue
+                message += f" That was after {retries} retries."
+            raise PixkilnError(f"{message}\nThe full log is {self.job.log()}")
+
+    def _plan_attempt(self) -> Handle:
+        """Save the handle before anything starts, so that a later run can find the attempt."""
+        record = self.job.record
+        record.attempts += 1
+        handle = self.launcher.plan(self.job, self.shape)
+        record.handle = handle
+        record.held[str(record.attempts)] = {
+            "kind": record.target["kind"],
+            "nodes": handle["nodes"],
+            "gpus": handle["gpus"],
+            "price_per_hour": record.target.get("price_per_hour"),
+        }
+        replace(self.spec, batch_splits=record.batch_splits).write(self.job.folder)
+        self.job.save()
+        return handle
+
+    def _halve_micro_batch(self) -> bool:
+        """Make the next attempt use less memory. Returns False if that is not possible."""
+        events = EventReader(self.job.log()).read()
+        starts = [event for event in events if event["kind"] == "start"]
+        micro_batch_size = starts[-1]["micro_batch_size"] if starts else 0
+        if micro_batch_size < _MIN_MICRO_BATCH_TO_HALVE:
+            return False
+        self.job.record.batch_splits *= 2
+        log.warning(
+            f"Out of memory with {micro_batch_size} images in a pass. Halving that and doubling "
+            "the accumulation; the batch size stays the same."
+        )
+        return True
+
+    def _run_attempt(
+        self, handle: Handle, reader: EventReader, *, already_started: bool
+    ) -> Failure | None:
+        """Follow one attempt to its end, and collect its files. Returns None on success."""
+        started = already_started
         try:
-            if start:
+            if not started:
                 self.launcher.start(handle)
                 started = True
-                self.job.save()
-            known, exit_code = self._follow(handle, reader)
+                self.job.save()  # `start` may have added to the handle.
+            status = self._poll_until_ended(handle, reader)
         except PixkilnError:
-            if not started:  # A later run would wait for a node that may not exist.
+            if not started:  # With a handle, a later run would wait for a node that may not exist.
                 self.job.record.handle = None
             raise
         finally:
-            # A start that failed may have reached some of the nodes, and its error says more.
-            with suppress(*() if started else (PixkilnError,)):
-                self.launcher.stop(handle)
+            self._stop(handle, started=started)
             for event in reader.read():
                 self.on_event(event)
+
         self.launcher.collect(handle)
         self.job.record.handle = None
         self.job.save()
-        if (self.job.folder / RESULT_FILE).exists():
+        if self._has_result():
             return None
-        path = self.job.log(self.job.record.attempts)
-        return known or diagnose(
-            path.read_text(errors="replace") if path.exists() else "", exit_code
-        )
+        if status.ending:
+            return status.ending
+        log_path = self.job.log()
+        log_text = log_path.read_text(errors="replace") if log_path.exists() else ""
+        return diagnose(log_text, status.exit_code)
 
-    def _follow(self, handle: Handle, reader: EventReader) -> tuple[Failure | None, int | None]:
-        heard, step, failed = time.monotonic(), None, None
+    def _stop(self, handle: Handle, *, started: bool) -> None:
+        """Even an attempt that failed to start is stopped, because it may run on some nodes."""
+        try:
+            self.launcher.stop(handle)
+        except PixkilnError:
+            if started:  # Otherwise the error from `start` is the more useful one.
+                raise
+
+    def _poll_until_ended(self, handle: Handle, reader: EventReader) -> Status:
+        """Pass on the events until the attempt ends, fails or stalls. Ranks may still be alive."""
+        last_progress_at = time.monotonic()
+        failed_at = None
+        step = None
         self.job.record.waiting = ""
         while True:
-            status, now = self.launcher.poll(handle), time.monotonic()
+            status = self.launcher.poll(handle)
+            now = time.monotonic()
             for event in reader.read():
                 self.on_event(event)
-                heard, step = now, event.get("step", step)
-                failed = failed or (now if event["kind"] == "failure" else None)
-            # After one rank's failure, the others can hang in a collective.
-            if status.state == "ended" or (failed and now - failed > _AFTER_FAILURE_SECONDS):
-                return status.ending, status.exit_code
+                last_progress_at = now
+                step = event.get("step", step)
+                if event["kind"] == "failure" and failed_at is None:
+                    failed_at = now
+
+            if status.state == "ended":
+                return status
+            # After one rank has failed, the others can hang in a collective operation.
+            if failed_at is not None and now - failed_at > _WAIT_AFTER_FAILURE_SECONDS:
+                return status
             if self.is_cancelled():
                 raise CancelledError("The run was cancelled.")
-            waiting = status.detail if status.state == "waiting" else ""
-            heard = now if waiting else heard
-            if waiting != self.job.record.waiting:
-                self.job.record.waiting = waiting
-                self.job.save()
-                if waiting:
-                    log.info(f"Waiting: {waiting}.")
-            allowed = max(self.policy.stall_seconds, _LEAST_START_SECONDS if step is None else 0)
-            if now - heard > allowed:
-                where = "before the first step" if step is None else f"after step {step}"
-                message = f"The job stalled {where}: no progress for {allowed:g} s"
-                return Failure(
-                    "error", f"{message} (jobs.stall_seconds). All ranks were stopped."
-                ), None
+
+            waiting_reason = status.detail if status.state == "waiting" else ""
+            self._record_waiting(waiting_reason)
+            if waiting_reason:  # Time in a queue is not a stall.
+                last_progress_at = now
+            stall = self._check_stall(now - last_progress_at, step)
+            if stall:
+                return Status("ended", ending=stall)
             time.sleep(_POLL_SECONDS)
+
+    def _record_waiting(self, reason: str) -> None:
+        if reason == self.job.record.waiting:
+            return
+        self.job.record.waiting = reason
+        self.job.save()
+        if reason:
+            log.info(f"Waiting: {reason}.")
+
+    def _check_stall(self, idle_seconds: float, step: int | None) -> Failure | None:
+        timeout = self.policy.stall_seconds
+        if step is None:
+            timeout = max(timeout, _MIN_START_TIMEOUT_SECONDS)
+        if idle_seconds <= timeout:
+            return None
+        when = "before the first step" if step is None else f"after step {step}"
+        return Failure(
+            "error",
+            f"The job stalled {when}: no progress for {timeout:g} s (jobs.stall_seconds). "
+            "All ranks were stopped.",
+        )

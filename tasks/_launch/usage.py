@@ -1,17 +1,24 @@
 """What a job has used and cost, over all of its attempts."""
 
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pixkiln.model_zoo._events import Event
 from pixkiln.tasks._launch.backends.clore.ledger import rentals
 from pixkiln.tasks._launch.backends.registry import LAUNCHERS
+from pixkiln.tasks._launch.event_reader import EventReader
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.supervisor import EventReader
 
 Curves = dict[str, dict[int, float]]
 """Each metric's values, by step."""
+
+_TITLES_AND_FORMATS = {
+    "node_hours": ("Node-hours", "{:.3g}"),
+    "gpu_hours": ("GPU-hours", "{:.3g}"),
+    "gpu_utilisation": ("GPU utilisation", "{:.0%}"),
+    "data_wait_share": ("Waiting for data", "{:.1%}"),
+    "cost_usd": ("Cost", "${:.2f}"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,61 +30,85 @@ class Usage:
     cost_usd: float | None
 
     def figures(self) -> dict[str, float]:
+        """The figures that are known, by field name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def formatted(self) -> dict[str, str]:
-        forms = {
-            "node_hours": ("Node-hours", "{:.3g}"),
-            "gpu_hours": ("GPU-hours", "{:.3g}"),
-            "gpu_utilisation": ("GPU utilisation", "{:.0%}"),
-            "data_wait_share": ("Waiting for data", "{:.1%}"),
-            "cost_usd": ("Cost", "${:.2f}"),
-        }
-        return {forms[k][0]: forms[k][1].format(value) for k, value in self.figures().items()}
+        """The figures that are known, as text, by title."""
+        formatted = {}
+        for name, value in self.figures().items():
+            title, template = _TITLES_AND_FORMATS[name]
+            formatted[title] = template.format(value)
+        return formatted
 
 
-def _attempts(job: Job) -> Iterator[tuple[int, list[Event]]]:
-    return ((n, EventReader(job.log(n)).read()) for n in range(1, job.record.attempts + 1))
+@dataclass(frozen=True, kw_only=True)
+class _Allocation:
+    """The nodes of one rental, or of one attempt on a target that is not rented."""
 
-
-def read_curves(job: Job) -> Curves:
-    """Steps since a checkpoint are done twice, and count once."""
-    curves: Curves = {}
-    for event in (e for _, events in _attempts(job) for e in events if e["kind"] == "metrics"):
-        for name, value in event["values"].items():
-            curves.setdefault(name, {}).setdefault(event["step"], value)
-    return curves
-
-
-def _hours_held(events: list[Event]) -> float:
-    """From each start of the first node to its last event. Time in a queue lies between those."""
-    stints: list[list[float]] = []
-    for event in events:
-        if event["kind"] == "began" and event["node"] == 0:
-            stints.append([])
-        if stints:
-            stints[-1].append(event["time"])
-    return sum(max(times) - times[0] for times in stints) / 3600
+    node_hours: float
+    gpus_per_node: float
+    cost_usd: float | None
 
 
 def job_usage(job: Job) -> Usage:
-    rented = rentals(job.record.key)
-    # Hours of one node, its GPUs, and the cost if it is known.
-    parts: list[tuple[float, float, float | None]] = [(r.hours, r.gpus, r.cost) for r in rented]
-    for attempt, events in _attempts(job):
-        held = job.record.held.get(str(attempt))
-        if held and not LAUNCHERS[held["kind"]].is_rented:  # The ledger has counted a rental.
-            hours, price = _hours_held(events) * held["nodes"], held["price_per_hour"]
-            parts.append((hours, held["gpus"], None if price is None else hours * price))
-    costs, curves = [cost for *_, cost in parts if cost is not None], read_curves(job)
-
-    def mean(name: str) -> float | None:
-        return statistics.fmean(curves[name].values()) if name in curves else None
-
+    allocations = _allocations(job)
+    costs = [each.cost_usd for each in allocations if each.cost_usd is not None]
+    curves = read_curves(job)
     return Usage(
-        node_hours=sum(hours for hours, *_ in parts),
-        gpu_hours=sum(hours * gpus for hours, gpus, _ in parts),
-        gpu_utilisation=mean("gpu_busy"),
-        data_wait_share=mean("data_wait"),
+        node_hours=sum(each.node_hours for each in allocations),
+        gpu_hours=sum(each.node_hours * each.gpus_per_node for each in allocations),
+        gpu_utilisation=_mean(curves, "gpu_busy"),
+        data_wait_share=_mean(curves, "data_wait"),
         cost_usd=sum(costs) if costs else None,
     )
+
+
+def read_curves(job: Job) -> Curves:
+    """A resumed job repeats the steps since its checkpoint. Each step keeps its first value."""
+    curves: Curves = {}
+    for attempt in range(1, job.record.attempts + 1):
+        for event in EventReader(job.log(attempt)).read():
+            if event["kind"] != "metrics":
+                continue
+            for name, value in event["values"].items():
+                curve = curves.setdefault(name, {})
+                curve.setdefault(event["step"], value)
+    return curves
+
+
+def _mean(curves: Curves, name: str) -> float | None:
+    return statistics.fmean(curves[name].values()) if name in curves else None
+
+
+def _allocations(job: Job) -> list[_Allocation]:
+    allocations = [
+        _Allocation(node_hours=rental.hours, gpus_per_node=rental.gpus, cost_usd=rental.cost)
+        for rental in rentals(job.record.key)
+    ]
+    for attempt in range(1, job.record.attempts + 1):
+        resources = job.record.held.get(str(attempt))
+        if not resources or LAUNCHERS[resources["kind"]].is_rented:  # Rentals are counted above.
+            continue
+        events = EventReader(job.log(attempt)).read()
+        node_hours = _hours_running(events) * resources["nodes"]
+        price = resources["price_per_hour"]
+        cost = None if price is None else node_hours * price
+        allocations.append(
+            _Allocation(node_hours=node_hours, gpus_per_node=resources["gpus"], cost_usd=cost)
+        )
+    return allocations
+
+
+def _hours_running(events: list[Event]) -> float:
+    """An attempt that is requeued starts several times, and its time in the queue does not count.
+
+    Each period lasts from a start of the first node to the last event before the next start.
+    """
+    periods: list[list[float]] = []
+    for event in events:
+        if event["kind"] == "began" and event["node"] == 0:
+            periods.append([])
+        if periods:
+            periods[-1].append(event["time"])
+    return sum(max(times) - times[0] for times in periods) / 3600

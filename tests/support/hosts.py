@@ -1,6 +1,7 @@
-"""Two real sshd hosts. Each has a network, a name and a /mnt of its own, and a cable to the other.
+"""Two real sshd hosts, each with its own network namespace, host name and /mnt.
 
-Nothing leads from their networks to this machine's: ssh enters through a ProxyCommand.
+A virtual interface named `cable` joins them. There is no route to this machine's network, so ssh
+connects through a ProxyCommand.
 """
 
 import json
@@ -14,13 +15,19 @@ from tests.support.site import wait_for
 
 SSHD = "/usr/sbin/sshd"
 ADDRESSES = "10.203.0.1", "10.203.0.2"
-BOOT = """
-hostname $2; ip link set lo up; mount -t tmpfs none /run; mkdir /run/sshd; mount --bind $1/disk /mnt
+PROXY_COMMAND = "nc 127.0.0.1 22"
+BOOT_SCRIPT = """
+hostname $2
+ip link set lo up
+mount -t tmpfs none /run
+mkdir /run/sshd
+mount --bind $1/disk /mnt
 exec /usr/sbin/sshd -D -e -f $1/sshd_config
 """
 
 
 def make_key(path):
+    """Create a key pair, or replace it."""
     for old in (path, path.with_suffix(".pub")):
         old.unlink(missing_ok=True)
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)
@@ -37,7 +44,7 @@ def configure_sshd(folder, user_key, variables=""):
 
 
 def ssh_config(folder, proxies):
-    """Returns the arguments that make ssh use it."""
+    """Write a configuration with a ProxyCommand for each host. Returns the arguments for ssh."""
     hosts = "".join(f"Host {name}\n ProxyCommand {command}\n" for name, command in proxies.items())
     (folder / "config").write_text(
         f"{hosts}Host *\n ProxyCommand false\n IdentityFile {folder}/key\n IdentitiesOnly yes\n"
@@ -47,56 +54,64 @@ def ssh_config(folder, proxies):
 
 
 def as_toml(name, target):
-    def value(item):
-        if isinstance(item, dict):
-            return "{" + ", ".join(f"{key} = {value(v)}" for key, v in item.items()) + "}"
-        return f"[{', '.join(map(value, item))}]" if isinstance(item, list) else json.dumps(item)
+    lines = [f"{key} = {_toml_value(value)}\n" for key, value in target.items()]
+    return f"[targets.{name}]\n" + "".join(lines)
 
-    return f"[targets.{name}]\n" + "".join(f"{key} = {value(v)}\n" for key, v in target.items())
+
+def _toml_value(value):
+    if isinstance(value, dict):
+        pairs = [f"{key} = {_toml_value(item)}" for key, item in value.items()]
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml_value, value)) + "]"
+    return json.dumps(value)
 
 
 class Host:
     def __init__(self, folder, name, user_key):
-        self.folder, self.name, self.disk = folder / name, name, folder / name / "disk"
+        self.name = name
+        self.folder = folder / name
+        self.disk = self.folder / "disk"  # The host sees this as /mnt.
         configure_sshd(self.folder, user_key)
-        command = [
-            "unshare",
-            "--net",
-            "--mount",
-            "--uts",
-            "sh",
-            "-ec",
-            BOOT,
-            "-",
-            self.folder,
-            name,
-        ]
-        with (self.folder / "log").open("w") as log:
-            self.sshd = subprocess.Popen(command, stderr=log)
-        wait_for(lambda: "listening" in (self.folder / "log").read_text(), 20, f"sshd on {name}")
-        self._network = Path(f"/proc/{self.sshd.pid}/ns/net").readlink()
+        unshare = ["unshare", "--net", "--mount", "--uts"]
+        boot = ["sh", "-ec", BOOT_SCRIPT, "-", self.folder, name]
+        log_path = self.folder / "log"
+        with log_path.open("w") as log:
+            self.sshd = subprocess.Popen([*unshare, *boot], stderr=log)
+        wait_for(lambda: "listening" in log_path.read_text(), 20, f"sshd on {name}")
+        self._network = _network_namespace(self.sshd.pid)
         self.enter = f"nsenter --target {self.sshd.pid} --net --mount"
 
     def run(self, command):
         subprocess.run(f"{self.enter} {command}".split(), check=True)
 
     def processes(self, *words):
-        found = []
+        """The processes on this host whose command lines contain all of the words."""
+        matches = []
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                inside = Path(f"/proc/{process.pid}/ns/net").readlink() == self._network
-                if inside and all(word in " ".join(process.cmdline()) for word in words):
-                    found.append(process)
-        return found
+                if _network_namespace(process.pid) != self._network:
+                    continue
+                command_line = " ".join(process.cmdline())
+                if all(word in command_line for word in words):
+                    matches.append(process)
+        return matches
 
     def kill(self, *words):
         for process in self.processes(*words):
             with suppress(psutil.Error):
                 process.kill()
 
-    def end(self):
+    def drop_connections(self):
+        self.kill(PROXY_COMMAND)
+
+    def shut_down(self):
         self.kill()
         self.sshd.wait()
+
+
+def _network_namespace(pid):
+    return Path(f"/proc/{pid}/ns/net").readlink()
 
 
 @contextmanager
@@ -105,27 +120,27 @@ def two_hosts(folder, python):
     folder.mkdir(exist_ok=True)
     make_key(folder / "key")
     with ExitStack() as stack:
-        hosts = []
-        for name in ("ant", "bee"):
-            hosts.append(Host(folder, name, folder / "key"))
-            stack.callback(hosts[-1].end)
-        hosts[0].run(f"ip link add cable type veth peer name cable netns {hosts[1].sshd.pid}")
+        ant = Host(folder, "ant", folder / "key")
+        stack.callback(ant.shut_down)
+        bee = Host(folder, "bee", folder / "key")
+        stack.callback(bee.shut_down)
+        hosts = [ant, bee]
+
+        ant.run(f"ip link add cable type veth peer name cable netns {bee.sshd.pid}")
+        host_tables = []
         for host, address in zip(hosts, ADDRESSES, strict=True):
             host.run(f"ip address add {address}/24 dev cable")
             host.run("ip link set cable up")
-        yield (
-            hosts,
-            {
-                "kind": "ssh",
-                "hosts": [
-                    {"login": h.name, "address": a} for h, a in zip(hosts, ADDRESSES, strict=True)
-                ],
-                "ssh_options": ssh_config(
-                    folder, {h.name: f"{h.enter} nc 127.0.0.1 22" for h in hosts}
-                ),
-                "python": str(python),
-                "folder": "/mnt/pix kiln",
-                "gpus": 0,
-                "env": {"OMP_NUM_THREADS": "1"},
-            },
-        )
+            host_tables.append({"login": host.name, "address": address})
+
+        proxies = {host.name: f"{host.enter} {PROXY_COMMAND}" for host in hosts}
+        target = {
+            "kind": "ssh",
+            "hosts": host_tables,
+            "ssh_options": ssh_config(folder, proxies),
+            "python": str(python),
+            "folder": "/mnt/pix kiln",  # The space checks that paths are quoted.
+            "gpus": 0,
+            "env": {"OMP_NUM_THREADS": "1"},
+        }
+        yield hosts, target

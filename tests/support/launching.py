@@ -1,42 +1,84 @@
-"""Hand-made jobs on any target."""
+"""Running jobs on any target, without a flow."""
+
+import zipfile
+
+import psutil
 
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.tasks._config.settings import JobSettings, Settings
 from pixkiln.tasks._launch.backends.registry import launcher_for
+from pixkiln.tasks._launch.command import CODE_FILE
 from pixkiln.tasks._launch.jobs import Job, JobRecord
 from pixkiln.tasks._launch.launcher import ResourceRequest
 from pixkiln.tasks._launch.staging import write_code
 from pixkiln.tasks._launch.supervisor import Supervisor
+from tests.support.environments import STARTUP
 from tests.support.jobs import events_in, make_job
+
+# A job's code comes first on the path, so this hides the tests' usual sitecustomize.
+_SITECUSTOMIZE = """
+import os, time
+{usual_sitecustomize}
+if "RANK" in os.environ:
+    from pixkiln.model_zoo._trainer.learner import Learner
+    rank = int(os.environ["RANK"])
+    real_step = Learner.step
+
+    def patched_step(self, step, *arguments):
+        {line}
+        return real_step(self, step, *arguments)
+
+    Learner.step = patched_step
+"""
 
 
 def launcher(table):
+    """The launcher for a `[targets.test]` table."""
     return launcher_for(Settings(targets={"test": table}).target("test"))
 
 
 def staged(folder, **changes):
+    """A small job that is ready to start. `changes` are the arguments of `make_job`."""
     write_code(make_job(folder, **changes))
     return Job("job", JobRecord(settings={}), folder)
 
 
-def begin(job, by):
+def run_before_each_step(job, line):
+    """Make each rank run a line of Python, which may use `rank`, `step` and the learner `self`."""
+    usual_sitecustomize = (STARTUP / "sitecustomize.py").read_text()
+    code = _SITECUSTOMIZE.format(usual_sitecustomize=usual_sitecustomize, line=line)
+    with zipfile.ZipFile(job.folder / CODE_FILE, "a") as archive:
+        archive.writestr("sitecustomize.py", code)
+
+
+def begin(job, job_launcher):
+    """Start the job's next attempt, and return its handle."""
     job.record.attempts += 1
-    job.record.handle = by.plan(job, ResourceRequest())
-    by.start(job.record.handle)
+    job.record.handle = job_launcher.plan(job, ResourceRequest())
+    job_launcher.start(job.record.handle)
     return job.record.handle
 
 
 def logged(job, kind):
+    """The newest attempt's events of one kind."""
     return events_in(job.log().read_text(), kind) if job.log().exists() else []
 
 
-def see_through(job, table, on_event=lambda _: None, **shape):
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def see_through(job, table, on_event=lambda _: None, **resources):
+    """Run the job to its end under the supervisor."""
     job.record.target = table
     Supervisor(
         job=job,
         launcher=launcher(table),
         spec=JobSpec.read(job.folder),
-        shape=ResourceRequest(**shape),
+        shape=ResourceRequest(**resources),
         policy=JobSettings(preemption_retries=1),
         on_event=on_event,
         is_cancelled=lambda: False,

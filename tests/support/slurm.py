@@ -41,31 +41,37 @@ PartitionName=main Nodes=n1,n2 Default=YES State=UP
 
 class Slurm:
     def __init__(self, folder, python):
-        self.folder, self.variables = folder, {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.folder = folder
+        self.variables = {"SLURM_CONF": str(folder / "slurm.conf")}
         self.target = {
             "kind": "slurm",
             "nodes": 2,
             "gpus": 0,
             "python": str(python),
-            "folder": str(folder / "shared $(disk)"),
+            "folder": str(folder / "shared $(disk)"),  # This name checks that paths are quoted.
             "poll_seconds": 1,
             "env": {"OMP_NUM_THREADS": "1"},
         }
 
     def run(self, line):
+        """Run a Slurm command, and return its output."""
         environment = os.environ | self.variables
         return subprocess.run(line.split(), env=environment, capture_output=True, text=True).stdout
 
-    def queue(self, form="%i"):
-        return self.run(f"squeue -h -o {form}").split()
+    def queue(self, output_format="%i"):
+        return self.run(f"squeue -h -o {output_format}").split()
 
     def processes(self, word):
-        every = psutil.process_iter(["cwd", "cmdline"])
-        ours = (p for p in every if (p.info["cwd"] or "").startswith(str(self.folder)))
-        return [process for process in ours if word in " ".join(process.info["cmdline"])]
+        """The processes of this cluster's jobs whose command lines contain the word."""
+        matches = []
+        for process in psutil.process_iter(["cwd", "cmdline"]):
+            is_in_cluster = (process.info["cwd"] or "").startswith(str(self.folder))
+            if is_in_cluster and word in " ".join(process.info["cmdline"]):
+                matches.append(process)
+        return matches
 
     def over_ssh(self):
-        """The same target, behind an sshd that listens nowhere."""
+        """The same target, through an sshd that ssh starts itself, and that opens no port."""
         make_key(self.folder / "key")
         variable = f"SLURM_CONF={self.variables['SLURM_CONF']}"
         configure_sshd(self.folder / "login", self.folder / "key", variable)
@@ -77,20 +83,28 @@ class Slurm:
         }
 
 
-@contextmanager
-def slurm_cluster(folder, python):
-    slurm, ports = Slurm(folder, python), [free_port() for _ in range(3)]
-    host = socket.gethostname().partition(".")[0]
+def _write_configuration(folder):
+    host, _, _ = socket.gethostname().partition(".")
+    ports = [free_port() for _ in range(3)]
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=host, ports=ports))
+    null_device = os.makedev(1, 3)  # Slurm wants a device file for each GPU.
     for number in range(2):
-        os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o600, null_device)
     (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-1]\n")
     subprocess.run(["/usr/sbin/mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
+
+
+@contextmanager
+def slurm_cluster(folder, python):
+    _write_configuration(folder)
+    slurm = Slurm(folder, python)
     with ExitStack() as stack, (folder / "daemons.log").open("w") as log:
 
         def start(program, *arguments):
-            command, variables = [f"/usr/sbin/{program}", *arguments], os.environ | slurm.variables
-            process = psutil.Popen(command, env=variables, stdout=log, stderr=log)
+            command = [f"/usr/sbin/{program}", *arguments]
+            process = psutil.Popen(
+                command, env=os.environ | slurm.variables, stdout=log, stderr=log
+            )
             stack.callback(kill_with_children, process)
 
         files = (f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed"))

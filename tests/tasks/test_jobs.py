@@ -1,3 +1,5 @@
+"""Which job a run gets, and what pruning keeps."""
+
 import json
 import os
 import subprocess
@@ -7,6 +9,7 @@ import time
 
 import pytest
 
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._launch import claiming, housekeeping
 from pixkiln.tasks._system.cores import cores
 from pixkiln.tasks._system.home import protect_from_pruning
@@ -15,69 +18,90 @@ from tests.support.images import write
 pytestmark = pytest.mark.usefixtures("home")
 
 
-def claim(run, job_id=None, fresh=False, **settings):
+def claim(run_id, job_id=None, fresh=False, **settings):
     return claiming.claim(
-        {"name": "m", "lr": 1} | settings, job_id=job_id, flow_run_id=run, fresh=fresh
+        {"name": "m", "lr": 1} | settings, job_id=job_id, flow_run_id=run_id, fresh=fresh
     )
 
 
-def taken(run, state=None, **options):
-    with claim(run, **options) as job:
-        job.record.state = state or job.record.state
-        job.save()
+def job_key(run_id, *, finish=False, **options):
+    """The key of the job that this flow run gets."""
+    with claim(run_id, **options) as job:
+        if finish:
+            job.record.state = "done"
+            job.save()
         return job.record.key
 
 
-def test_which_job_a_run_takes():
-    first = taken("a")
-    assert taken("b") == first  # The same command after Ctrl-C.
-    assert taken("c", lr=2) != first
-    assert taken("a", "done") == first == taken("a")  # Retry.
-    assert taken("d") != first  # A finished job is no twin.
-    assert taken("e", fresh=True) != taken("d")
-    assert taken("f", fresh=True) == taken("f", fresh=True)  # Nor does a retry start over.
+def test_an_unfinished_job_is_resumed_by_a_run_with_the_same_settings():
+    first = job_key("a")
+    assert job_key("b") == first
+    assert job_key("c", lr=2) != first
 
 
-def test_a_live_job_is_no_twin_and_its_id_waits_for_it():
+def test_a_finished_job_is_taken_only_by_a_retry_of_its_own_run():
+    first = job_key("a", finish=True)
+    assert job_key("a") == first
+    assert job_key("b") != first
+
+
+def test_fresh_starts_a_new_job_but_its_retry_does_not():
+    first = job_key("a")
+    fresh = job_key("b", fresh=True)
+    assert fresh != first
+    assert job_key("b", fresh=True) == fresh
+    assert job_key("a") == first
+
+
+def test_a_live_job_is_not_shared_and_a_run_that_names_it_waits():
     keys = []
+    waiting_run = threading.Thread(target=lambda: keys.append(job_key("c", job_id="named")))
     with claim("a", "named") as job:
-        assert taken("b") != job.record.key
-        second = threading.Thread(target=lambda: keys.append(taken("c", job_id="named")))
-        second.start()
-        second.join(1)
+        assert job_key("b") != job.record.key
+        waiting_run.start()
+        waiting_run.join(1)
         assert not keys
-    second.join()
+    waiting_run.join()
     assert keys == [job.record.key]
 
 
 def test_changed_settings_are_refused_by_name_unless_fresh():
-    first = taken("a", job_id="named")
-    with pytest.raises(ValueError, match="lr was 1, is 2"):
-        taken("b", job_id="named", lr=2)
-    assert taken("b", job_id="named", lr=2, fresh=True) != first
+    first = job_key("a", job_id="named")
+    with pytest.raises(InputError, match="lr was 1, is 2"):
+        job_key("b", job_id="named", lr=2)
+    assert job_key("b", job_id="named", lr=2, fresh=True) != first
 
 
-def test_pruning_spares_all_that_is_needed(home):
-    taken("a", "done", job_id="done")
-    taken("b", job_id="paused")
-    packs = [f"cache/pixels/16px-v1/{name}/pixels" for name in ("old", "paused", "held", "new")]
-    others = ["mlflow/artifacts/weights.pt", "jobs/done/model/weights.pt"]
-    checkpoints = [f"jobs/{job}/checkpoints/step-000000007.pt" for job in ("done", "paused")]
-    write(home, dict.fromkeys(packs + others + checkpoints, b"12345"))
-    (home / "jobs/paused/job.json").write_text(json.dumps({"packs": [str(home / packs[1])]}))
-    protect_from_pruning((home / packs[2]).parent)
-    for pack in packs[:3]:
-        os.utime((home / pack).parent, (0, time.time() - 15 * 86400))
+def test_pruning_keeps_all_that_is_needed(home):
+    job_key("a", job_id="done", finish=True)
+    job_key("b", job_id="paused")
+    packs = {
+        name: f"cache/pixels/16px-v1/{name}/pixels" for name in ("old", "paused", "in_use", "new")
+    }
+    checkpoints = {job: f"jobs/{job}/checkpoints/step-000000007.pt" for job in ("done", "paused")}
+    models = ["mlflow/artifacts/weights.pt", "jobs/done/model/weights.pt"]
+    files = [*packs.values(), *checkpoints.values(), *models]
+    write(home, dict.fromkeys(files, b"12345"))
+    paused_spec = {"packs": [str(home / packs["paused"])]}
+    (home / "jobs/paused/job.json").write_text(json.dumps(paused_spec))
+    protect_from_pruning((home / packs["in_use"]).parent)
+    fifteen_days_ago = time.time() - 15 * 86400
+    for name in ("old", "paused", "in_use"):
+        os.utime((home / packs[name]).parent, (0, fifteen_days_ago))
 
-    pruning = [sys.executable, "-c", f"import {housekeeping.__name__} as h; print(h.prune(14))"]
-    assert subprocess.check_output(pruning) == b"10\n"
-    gone = [name for name in packs + others + checkpoints if not (home / name).exists()]
-    assert gone == [packs[0], checkpoints[0]]
+    # In another process, as `pixkiln jobs --prune` would be.
+    code = f"from {housekeeping.__name__} import prune; print(prune(14))"
+    freed_bytes = int(subprocess.check_output([sys.executable, "-c", code]))
+    assert freed_bytes == 10
+    removed = [name for name in files if not (home / name).exists()]
+    assert removed == [packs["old"], checkpoints["done"]]
     listed = {job.id: (job.state, job.checkpoint_step) for job in housekeeping.list_jobs()}
     assert listed == {"done": ("done", None), "paused": ("interrupted", 7)}
 
 
 def test_a_containers_quota_limits_the_cores(tmp_path):
-    write(tmp_path, {"half": b"50000 100000\n", "free": b"max 100000\n"})
+    write(tmp_path, {"half": b"50000 100000\n", "unlimited": b"max 100000\n"})
+    visible_cores = len(os.sched_getaffinity(0))
     assert cores(tmp_path / "half") == 1
-    assert cores(tmp_path / "free") == cores(tmp_path / "absent") == len(os.sched_getaffinity(0))
+    assert cores(tmp_path / "unlimited") == visible_cores
+    assert cores(tmp_path / "absent") == visible_cores

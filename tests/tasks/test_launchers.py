@@ -4,27 +4,38 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
-import psutil
 import pytest
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._weights import read_model
 from pixkiln.tasks._config.hostfile import read_hostfile
-from pixkiln.tasks._launch.backends.common import shell
+from pixkiln.tasks._launch.backends.common import remote, shell
 from pixkiln.tasks._launch.launcher import ResourceRequest
+from pixkiln.tasks._launch.staging import write_code
 from tests.support.jobs import make_job, result, train_ranks
-from tests.support.launching import begin, launcher, logged, see_through, staged
+from tests.support.launching import (
+    begin,
+    is_alive,
+    launcher,
+    logged,
+    run_before_each_step,
+    see_through,
+    staged,
+)
 from tests.support.site import wait_for
 
 pytestmark = pytest.mark.usefixtures("home")
-LONG = {"epochs": 60}
+EPOCHS = 10  # Of four steps each.
 
 
 @pytest.fixture(params=["local", "ssh", "slurm", "kubernetes", "clore"])
-def two_ranks(request, monkeypatch):
+def target(request, monkeypatch):
+    """The table of a target of each kind, with two ranks in all."""
     if request.param == "ssh":
-        return request.getfixturevalue("hosts")[1]
+        _, table = request.getfixturevalue("hosts")
+        return table
     if request.param == "slurm":
         slurm = request.getfixturevalue("slurm")
         monkeypatch.setenv("SLURM_CONF", slurm.variables["SLURM_CONF"])
@@ -37,38 +48,51 @@ def two_ranks(request, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    train_ranks(folder := make_job(tmp_path_factory.mktemp("calm"), **LONG), 2)
+def uninterrupted_digest(tmp_path_factory):
+    folder = make_job(tmp_path_factory.mktemp("uninterrupted"), epochs=EPOCHS)
+    train_ranks(folder, 2)
     return result(folder)["weights_sha256"]
 
 
 @pytest.mark.full
-def test_the_contract(two_ranks, reference, tmp_path):
-    job, first = staged(tmp_path / "job", **LONG), launcher(two_ranks)
-    unstarted = first.plan(job, ResourceRequest())
-    assert "torch.distributed.run" in unstarted["shown"] and not job.log().exists()
-    assert launcher(two_ranks).poll(unstarted).state == "ended"
+def test_each_back_end_reattaches_stops_and_resumes_exactly(target, uninterrupted_digest, tmp_path):
+    job = staged(tmp_path / "job", epochs=EPOCHS)
+    first_launcher = launcher(target)
 
-    handle = json.loads(json.dumps(begin(job, first)))
-    other = launcher(two_ranks)  # As in a flow that was started again.
-    wait_for(lambda: other.poll(handle).state == "running" and logged(job, "pulse"))
-    for _ in range(2):
-        other.stop(handle)
-    assert other.poll(handle).state == "ended"
-    ranks = [event["pid"] for event in logged(job, "rank")]
-    assert len(ranks) == 2
-    assert all(not psutil.pid_exists(p) or psutil.Process(p).status() == "zombie" for p in ranks)
-    other.collect(handle)
-    step = logged(job, "stopped")[0]["step"]
-    assert (job.folder / f"checkpoints/step-{step:09}.pt").exists()
-    first.stop(handle)
-    for _ in range(2):
-        first.release(job)
+    # Planning starts nothing.
+    unstarted = first_launcher.plan(job, ResourceRequest())
+    assert "torch.distributed.run" in unstarted["shown"]
+    assert not job.log().exists()
+    assert launcher(target).poll(unstarted).state == "ended"
 
-    job.record.key, job.record.handle = "elsewhere", None  # Nothing of it is left on the nodes.
-    see_through(job, two_ranks)
-    assert result(job.folder)["resumed_from_step"] == step
-    assert read_model(job.folder / "model")[0].weights_sha256 == reference
+    # A restarted flow finds the attempt from its stored handle. The pause keeps a short job
+    # running until it is stopped, and costs no CPU time.
+    run_before_each_step(job, "time.sleep(1)")
+    handle = json.loads(json.dumps(begin(job, first_launcher)))
+    second_launcher = launcher(target)
+    wait_for(lambda: second_launcher.poll(handle).state == "running" and logged(job, "pulse"))
+
+    # Stopping ends all ranks and leaves a checkpoint. Stopping and releasing can be repeated.
+    second_launcher.stop(handle)
+    second_launcher.stop(handle)
+    assert second_launcher.poll(handle).state == "ended"
+    assert [is_alive(event["pid"]) for event in logged(job, "rank")] == [False, False]
+    second_launcher.collect(handle)
+    stopped_step = logged(job, "stopped")[0]["step"]
+    assert stopped_step > 0
+    assert (job.folder / f"checkpoints/step-{stopped_step:09}.pt").exists()
+    first_launcher.stop(handle)
+    first_launcher.release(job)
+    first_launcher.release(job)
+
+    # With a new key, the job finds none of its files on the nodes, so the checkpoint must be sent.
+    job.record.key = "elsewhere"
+    job.record.handle = None
+    write_code(job.folder)  # This removes the pause.
+    see_through(job, target)
+    assert result(job.folder)["resumed_from_step"] == stopped_step
+    card, _ = read_model(job.folder / "model")
+    assert card.weights_sha256 == uninterrupted_digest
 
 
 @pytest.mark.parametrize(
@@ -96,19 +120,46 @@ def test_a_mistake_is_named_by_its_key(table, message):
         launcher(table)
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"kind": "ssh", "hosts": ["a"]},
+        {"kind": "slurm"},
+        {"kind": "kubernetes", "image": "a", "folder": "s3://a"},
+        {"kind": "clore"},
+    ],
+    ids=lambda table: table["kind"],
+)
+def test_each_remote_launcher_knows_whether_it_uses_infiniband(table):
+    assert not launcher(table).uses_infiniband
+    assert launcher(table | {"infiniband": True}).uses_infiniband
+
+
 def test_a_command_that_hangs_counts_as_no_answer(monkeypatch):
-    monkeypatch.setattr(shell, "_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(shell, "_TIMEOUT_SECONDS", 0.2)
     with pytest.raises(shell.UnreachableError, match="no answer"):
         shell.Shell(None).run("sleep 1000 | cat")
 
 
-def test_a_deepspeed_hostfile(tmp_path):
+def test_an_unreachable_host_is_retried_with_one_warning_until_the_timeout(monkeypatch, run_log):
+    monkeypatch.setattr(remote, "_RETRY_SECONDS", 0.01)
+    down = shell.UnreachableError("ant is down")
+    assert remote.with_retries(Mock(side_effect=[down, down, "reply"]), 60) == "reply"
+    assert run_log == ["ant is down. Trying for up to 60 s."]
+    with pytest.raises(shell.UnreachableError, match=r"^ant is down\. Gave up after 0.05 s\.$"):
+        remote.with_retries(Mock(side_effect=down), 0.05)
+    with pytest.raises(PixkilnError, match=r"^refused$"):
+        remote.with_retries(Mock(side_effect=[PixkilnError("refused"), "reply"]), 60)
+
+
+def test_a_deepspeed_hostfile_is_read_and_a_bad_line_is_named(tmp_path):
     path = tmp_path / "hostfile"
     path.write_bytes(
         b"\xef\xbb\xbf# ours\r\nworker-1 slots=8\r\n\r\n me@worker-2\tslots=4 # old\r\n"
     )
     hosts, slots = read_hostfile(path)
-    assert ([host.login for host in hosts], slots) == (["worker-1", "me@worker-2"], 4)
+    assert [host.login for host in hosts] == ["worker-1", "me@worker-2"]
+    assert slots == 4
     assert launcher({"kind": "ssh", "hostfile": str(path)}).count_nodes(None) == 2
     path.write_text("worker-1\nworker-2 slot=8")
     with pytest.raises(InputError, match="line 2"):
@@ -120,19 +171,41 @@ def test_slurm_takes_each_option_shows_why_a_job_waits_and_explains_a_refusal(
     slurm, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("SLURM_CONF", slurm.variables["SLURM_CONF"])
-    asked = {"gpus": 2, "gpu_type": "a100", "cpus": 2, "memory": "1G", "time": "1:30:00"}
-    asked |= {"partition": "main", "account": "lab", "qos": "low", "constraint": "fast"}
-    held = launcher(slurm.target | asked | {"options": ["--hold", "--comment=a b; $(c)"]})
-    handle = begin(job := staged(tmp_path / "job"), held)
-    held.start(handle)  # As after a reply that was lost.
-    (number,) = slurm.queue()
-    shown = slurm.run(f"scontrol show job {number}")
-    for part in ("gpu:a100:2", "CPUs/Task=2", "MinMemoryNode=1G", "TimeLimit=01:30:00"):
-        assert part in shown
-    assert "Account=lab" in shown and "Features=fast" in shown and "Comment=a b; $(c)" in shown
-    assert held.poll(handle).detail == "the Slurm job is PENDING (JobHeldUser)"
-    slurm.run(f"scancel {number}")
-    assert "Somebody cancelled" in wait_for(lambda: held.poll(handle).ending, 20).message
+    settings = {
+        "gpus": 2,
+        "gpu_type": "a100",
+        "cpus": 2,
+        "memory": "1G",
+        "time": "1:30:00",
+        "partition": "main",
+        "account": "lab",
+        "qos": "low",
+        "constraint": "fast",
+        "options": ["--hold", "--comment=a b; $(c)"],
+    }
+    slurm_launcher = launcher(slurm.target | settings)
+    job = staged(tmp_path / "job")
+    handle = begin(job, slurm_launcher)
+    slurm_launcher.start(handle)  # A retry after a lost reply must not submit a second job.
+    (slurm_id,) = slurm.queue()
+
+    description = slurm.run(f"scontrol show job {slurm_id}")
+    for expected in (
+        "gpu:a100:2",
+        "CPUs/Task=2",
+        "MinMemoryNode=1G",
+        "TimeLimit=01:30:00",
+        "Account=lab",
+        "Features=fast",
+        "Comment=a b; $(c)",
+    ):
+        assert expected in description
+    assert slurm_launcher.poll(handle).detail == "the Slurm job is PENDING (JobHeldUser)"
+
+    slurm.run(f"scancel {slurm_id}")
+    failure = wait_for(lambda: slurm_launcher.poll(handle).ending, 20)
+    assert "Somebody cancelled" in failure.message
+
     job.record.handle = None
     with pytest.raises(PixkilnError, match="Invalid feature"):
         see_through(job, slurm.target | {"constraint": "slow"})
@@ -146,6 +219,7 @@ def test_ranks_get_the_cores_that_slurm_granted_and_the_node_has(granted, tmp_pa
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(granted))
     (tmp_path / "wanted").touch()
     options = "--node 0 --names one --processes 1 --wanted wanted --reattach-seconds 60"
-    node = sys.executable, "-m", "pixkiln.model_zoo._node", *options.split()
-    said = subprocess.check_output([*node, "--", "printenv", "OMP_NUM_THREADS"], cwd=tmp_path)
-    assert int(said.splitlines()[-1]) == min(granted, len(os.sched_getaffinity(0)))
+    node = [sys.executable, "-m", "pixkiln.model_zoo._node", *options.split()]
+    output = subprocess.check_output([*node, "--", "printenv", "OMP_NUM_THREADS"], cwd=tmp_path)
+    threads = int(output.splitlines()[-1])
+    assert threads == min(granted, len(os.sched_getaffinity(0)))

@@ -14,39 +14,53 @@ ENDLESS = {"epochs": 10_000}
 
 def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log):
     (ant, bee), target = hosts
-    words = 'it\'s $(touch /mnt/ran) `touch /mnt/ran` "so"'
-    target["env"]["WORDS"] = words
+    needs_quoting = 'it\'s $(touch /mnt/ran) `touch /mnt/ran` "so"'
+    target["env"]["WORDS"] = needs_quoting
     target |= {
         "reattach_seconds": 10,
         "infiniband": True,
         "setup": ["echo hi", "export SET=up # x"],
     }
-    ssh, job = launcher(target), staged(tmp_path / "job", **ENDLESS)
-    handle = begin(job, ssh)
+    ssh_launcher = launcher(target)
+    job = staged(tmp_path / "job", **ENDLESS)
+    handle = begin(job, ssh_launcher)
 
-    def steps_go_by():
-        pulses = len(logged(job, "pulse"))
-        wait_for(lambda: ssh.poll(handle).state != "ended" and logged(job, "pulse")[pulses + 1 :])
+    def wait_for_progress():
+        expected_heartbeats = len(logged(job, "pulse")) + 2
 
-    steps_go_by()
-    given = bee.processes("-u", "_trainer")[-1].environ()
-    assert (given["WORDS"], given["SET"], given["NCCL_IB_HCA"]) == (words, "up", "mlx5")
-    assert given["GLOO_SOCKET_IFNAME"] == "cable" and not (bee.disk / "ran").exists()
-    for host in (ant, bee):
-        host.kill("nc 127.0.0.1")
-    steps_go_by()
+        def has_progressed():
+            assert ssh_launcher.poll(handle).state != "ended"
+            return len(logged(job, "pulse")) >= expected_heartbeats
 
-    wait_for(lambda: not ant.processes("_trainer") + bee.processes("_trainer"), 40)
-    wait_for(lambda: ssh.poll(handle).state == "ended", 10)
-    assert logged(job, "stopped") and "No flow has followed" in logged(job, "warning")[0]["message"]
+        wait_for(has_progressed)
 
+    wait_for_progress()
+    environment = bee.processes("-u", "_trainer")[-1].environ()
+    assert environment["WORDS"] == needs_quoting
+    assert not (bee.disk / "ran").exists()
+    assert environment["SET"] == "up"
+    assert environment["NCCL_IB_HCA"] == "mlx5"
+    assert environment["GLOO_SOCKET_IFNAME"] == "cable"
+
+    ant.drop_connections()
+    bee.drop_connections()
+    wait_for_progress()
+
+    # Nothing polls now, as if the flow had been killed.
+    wait_for(lambda: not ant.processes("_trainer") and not bee.processes("_trainer"), 40)
+    wait_for(lambda: ssh_launcher.poll(handle).state == "ended", 10)
+    assert logged(job, "stopped")
+    assert "No flow has followed" in logged(job, "warning")[0]["message"]
+
+    # Each host was sent the files once, and the next attempt does not send them again.
     assert sum("Sending" in line for line in run_log) == 2
     with pytest.raises(PixkilnError, match="reached max_hours"):
         see_through(job, target | {"max_hours": 1e-4})
     assert sum("Sending" in line for line in run_log) == 2
 
 
-def test_r8_a_node_that_is_out_of_the_others_reach_or_vanishes_is_named(hosts, tmp_path):
+def test_a_node_that_the_others_cannot_reach_or_that_vanishes_is_named(hosts, tmp_path):
+    """pytorch/pytorch issue 150532"""
     (ant, bee), target = hosts
     target["start_seconds"] = 5
     bee.run("ip link set cable down")
@@ -54,33 +68,39 @@ def test_r8_a_node_that_is_out_of_the_others_reach_or_vanishes_is_named(hosts, t
         see_through(staged(tmp_path / "cut"), target)
     bee.run("ip link set cable up")
 
-    def pull_the_plug(event):
+    def shut_down_bee_once(event):
         if event["kind"] == "pulse" and bee.sshd.poll() is None:
-            ant.run("ip link set cable down")  # First, so that no connection is seen to close.
-            bee.end()
+            ant.run("ip link set cable down")  # First, so that ant sees no connection close.
+            bee.shut_down()
 
     with pytest.raises(PixkilnError, match=r"bee cannot be reached.*Gave up after 5 s"):
-        see_through(staged(tmp_path / "gone", **ENDLESS), target, pull_the_plug)
+        see_through(staged(tmp_path / "gone", **ENDLESS), target, shut_down_bee_once)
     assert not ant.processes("_trainer")
 
 
-def test_refusals_come_before_anything_is_sent(hosts, tmp_path):
-    (ant, bee), target = hosts
-    job = staged(tmp_path / "job")
-    assert launcher({key: value for key, value in target.items() if key != "gpus"}).gpus == 0
+def test_the_hosts_gpus_and_packages_are_checked_before_anything_is_sent(hosts, tmp_path):
+    (ant, _), target = hosts
+    without_gpu_count = {key: value for key, value in target.items() if key != "gpus"}
+    assert launcher(without_gpu_count).gpus == 0
+    packages = ("torch", "timm", "prefect", "mlflow")
     with pytest.raises(PixkilnError, match=r"On ant: .*cannot import timm, prefect, mlflow"):
-        see_through(job, target, packages=("torch", "timm", "prefect", "mlflow"))
+        see_through(staged(tmp_path / "job"), target, packages=packages)
     assert not list(ant.disk.glob("*/store/*"))
 
-    for key, message in (
-        (ant.folder / "host_key", "has changed"),
-        (bee.folder / "../key", "none of"),
-    ):
-        host = ant if key.name == "host_key" else bee
-        public = key.with_suffix(".pub").read_text()
-        make_key(key)
-        if host is bee:
-            key.with_suffix(".pub").write_text(public)
-        host.kill("nc 127.0.0.1")
-        with pytest.raises(PixkilnError, match=f"Cannot log in to {host.name}: .*{message}"):
-            Shell(host.name, [*target["ssh_options"], "-S", "none"]).run("true")
+
+def test_a_changed_host_key_and_a_rejected_user_key_are_explained(hosts):
+    (ant, bee), target = hosts
+
+    def log_in(host):
+        without_shared_connection = ["-S", "none"]
+        Shell(host.name, [*target["ssh_options"], *without_shared_connection]).run("true")
+
+    log_in(ant)  # This records the host's key.
+    make_key(ant.folder / "host_key")
+    with pytest.raises(PixkilnError, match="Cannot log in to ant: its host key has changed"):
+        log_in(ant)
+
+    authorized_keys = bee.folder.parent / "key.pub"
+    authorized_keys.write_text((ant.folder / "host_key.pub").read_text())
+    with pytest.raises(PixkilnError, match="Cannot log in to bee: it accepts none of your keys"):
+        log_in(bee)

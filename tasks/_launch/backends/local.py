@@ -1,8 +1,13 @@
-"""torchrun on this machine. The ranks checkpoint and end when their flow does."""
+"""torchrun on this machine.
+
+The ranks' standard input is a pipe from the flow. When that closes, they checkpoint and stop, so
+they never outlive the flow for long.
+"""
 
 import fcntl
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -19,9 +24,14 @@ from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS, PARENT_PIPE_VARIA
 from pixkiln.tasks._config.targets.base import LocalTarget
 from pixkiln.tasks._launch import gpus
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
+from pixkiln.tasks._launch.event_reader import parse_events
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
 from pixkiln.tasks._system.cores import cores
+
+_KILL_AFTER_SECONDS = GRACE_SECONDS + 1
+_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
+_STOP_POLL_SECONDS = 0.05
 
 
 class LocalLauncher(Launcher):
@@ -30,27 +40,31 @@ class LocalLauncher(Launcher):
     def __init__(self, target: LocalTarget) -> None:
         self._target = target
         self._torchrun: subprocess.Popen[bytes] | None = None
-        self._waiting = False
-        self._reserved: dict[str, int] = {}
+        self._is_waiting_for_gpus = False
+        self._gpu_locks: dict[str, int] = {}
 
     @cached_property
-    def _gpus(self) -> list[str]:
+    def _gpu_uuids(self) -> list[str]:
         return gpus.visible_gpus(self._target.env)
 
-    @cached_property
+    @property
     def gpus(self) -> int:
-        return len(self._gpus)
+        return len(self._gpu_uuids)
 
-    def count_nodes(self, asked: int | None) -> int:
-        if (asked or 1) > 1:
-            raise InputError(f"nodes is {asked}, but a local target is one machine. Set target.")
+    def count_nodes(self, requested: int | None) -> int:
+        if requested and requested > 1:
+            raise InputError(
+                f"nodes is {requested}, but a local target is one machine. Set target."
+            )
         return 1
 
-    def plan(self, job: Job, shape: ResourceRequest) -> Handle:
-        if missing := [name for name in shape.packages if not find_spec(name)]:
-            raise InputError(f"This job needs {missing[0]}. Run: pip install {missing[0]}")
-        processes = shape.ranks_per_node(self._target, self.gpus)
+    def plan(self, job: Job, resources: ResourceRequest) -> Handle:
+        for package in resources.packages:
+            if not find_spec(package):
+                raise InputError(f"This job needs {package}. Run: pip install {package}")
+        processes = resources.ranks_per_node(self._target, self.gpus)
         command = torchrun(sys.executable, str(job.folder), processes)
+        # Without this setting, torchrun would give each of several ranks only one thread.
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // processes))
         return {
             "job": str(job.folder),
@@ -60,81 +74,92 @@ class LocalLauncher(Launcher):
             "processes": processes,
             "command": command,
             "shown": f"On this machine, with {threads} thread(s) a rank:\n{shlex.join(command)}",
-            "threads": threads,  # torchrun would give each of several ranks one thread.
+            "threads": threads,
         }
 
     def start(self, handle: Handle) -> None:
-        reserved = gpus.reserve(self._gpus, handle["gpus"])
-        self._waiting = reserved is None
-        if reserved is None:
+        """If other jobs have the GPUs, this starts nothing, and `poll` tries again."""
+        gpu_locks = gpus.reserve(self._gpu_uuids, handle["gpus"])
+        self._is_waiting_for_gpus = gpu_locks is None
+        if gpu_locks is None:
             return
-        self._reserved = reserved
-        code = [str(Path(handle["job"]) / CODE_FILE), os.environ.get("PYTHONPATH", "")]
-        environment = {
-            **os.environ,
-            "OMP_NUM_THREADS": handle["threads"],
-            **self._target.env,
-            "PYTHONPATH": os.pathsep.join(filter(None, code)),
-            PARENT_PIPE_VARIABLE: "1",
-            **({"CUDA_VISIBLE_DEVICES": ",".join(reserved)} if reserved else {}),
-        }
+        self._gpu_locks = gpu_locks
         with Path(handle["log"]).open("ab") as log:
-            # torchrun and the ranks inherit this lock with their output. It is free again when
-            # the last of them is gone, however it went.
+            # torchrun and the ranks inherit this lock with their standard output. It is released
+            # when the last of them has ended, even if that one was killed.
             fcntl.flock(log, fcntl.LOCK_EX)
             _events.emit("began", log.fileno(), node=0)
             self._torchrun = subprocess.Popen(
                 handle["command"],
                 cwd=handle["job"],
-                env=environment,
+                env=self._environment(handle),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                pass_fds=list(reserved.values()),
+                pass_fds=list(gpu_locks.values()),
                 start_new_session=True,
             )
         handle["pid"] = self._torchrun.pid
 
+    def _environment(self, handle: Handle) -> dict[str, str]:
+        python_path = str(Path(handle["job"]) / CODE_FILE)
+        if os.environ.get("PYTHONPATH"):
+            python_path += os.pathsep + os.environ["PYTHONPATH"]
+        environment = {
+            **os.environ,
+            "OMP_NUM_THREADS": handle["threads"],
+            **self._target.env,
+            "PYTHONPATH": python_path,
+            PARENT_PIPE_VARIABLE: "1",
+        }
+        if self._gpu_locks:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_locks)
+        return environment
+
     def poll(self, handle: Handle) -> Status:
-        if self._waiting:
+        if self._is_waiting_for_gpus:
             self.start(handle)
             return Status("waiting", "another job on this machine has the GPUs")
-        exit_code = self._torchrun.poll() if self._torchrun else None
-        if _in_use(Path(handle["log"])) or (self._torchrun and exit_code is None):
-            if exit_code is not None:
-                self._cut_lifeline()
+
+        exit_code = None
+        if self._torchrun:
+            exit_code = self._torchrun.poll()
+            if exit_code is None:
+                return Status("running")
+            self._close_pipe()  # This stops any rank that has outlived torchrun.
+        if _is_locked(Path(handle["log"])):
             return Status("running")
-        self._cut_lifeline()
-        while self._reserved:
-            os.close(self._reserved.popitem()[1])
+        while self._gpu_locks:
+            _, descriptor = self._gpu_locks.popitem()
+            os.close(descriptor)
         return Status("ended", exit_code=exit_code)
 
     def collect(self, handle: Handle) -> None:
-        """The ranks wrote straight into the job's folder."""
+        """There is nothing to copy, because the ranks write directly into the job's folder."""
 
     def stop(self, handle: Handle) -> None:
-        self._waiting = False
-        self._cut_lifeline()
-        if not self._torchrun:  # Started by another process, which may still hold the lifeline.
-            for process in _processes(handle):
-                with suppress(psutil.Error):
-                    process.terminate()
-        deadline = time.monotonic() + GRACE_SECONDS + 1
-        while self.poll(handle).state != "ended" and time.monotonic() < deadline + 3:
-            for process in _processes(handle) if time.monotonic() > deadline else ():
-                with suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.05)
+        self._is_waiting_for_gpus = False
+        self._close_pipe()
+        if not self._torchrun:  # Another process started the attempt, and may still hold the pipe.
+            _signal_attempt(handle, signal.SIGTERM)
+        requested_at = time.monotonic()
+        while self.poll(handle).state != "ended":
+            waited = time.monotonic() - requested_at
+            if waited >= _STOP_TIMEOUT_SECONDS:
+                break
+            if waited > _KILL_AFTER_SECONDS:
+                _signal_attempt(handle, signal.SIGKILL)
+            time.sleep(_STOP_POLL_SECONDS)
 
     def release(self, job: Job) -> None:
-        """An attempt's GPUs are free once it has ended."""
+        """There is nothing to free, because an attempt's GPUs are unlocked when it ends."""
 
-    def _cut_lifeline(self) -> None:
+    def _close_pipe(self) -> None:
         if self._torchrun and self._torchrun.stdin:
             self._torchrun.stdin.close()
 
 
-def _in_use(log: Path) -> bool:
+def _is_locked(log: Path) -> bool:
     try:
         with log.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -145,15 +170,25 @@ def _in_use(log: Path) -> bool:
     return False
 
 
-def _processes(handle: Handle) -> list[psutil.Process]:
-    """The attempt's torchrun and ranks. An id that now belongs to another program is left alone."""
+def _signal_attempt(handle: Handle, signal_number: int) -> None:
+    for process in _attempt_processes(handle):
+        with suppress(psutil.Error):
+            process.send_signal(signal_number)
+
+
+def _attempt_processes(handle: Handle) -> list[psutil.Process]:
+    """The attempt's torchrun and ranks, with their children, each listed once."""
+    pids = [handle.get("pid")]
     log = Path(handle["log"])
-    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
-    pids = {e["pid"] for e in map(_events.parse, lines) if e and e["kind"] == "rank"}
-    found = []
-    for pid in filter(None, (handle.get("pid"), *pids)):
+    if log.exists():
+        events = parse_events(log.read_text(errors="replace"))
+        pids += [event["pid"] for event in events if event["kind"] == "rank"]
+
+    processes = []
+    for pid in filter(None, pids):
         with suppress(psutil.Error):
             process = psutil.Process(pid)
+            # The process id may belong to another program by now.
             if process.cmdline()[-2:] == [TRAINER, handle["job"]]:
-                found += [process, *process.children()]
-    return list(dict.fromkeys(found))
+                processes += [process, *process.children()]
+    return list(dict.fromkeys(processes))

@@ -1,10 +1,11 @@
 """The launcher for each kind of target."""
 
 from pixkiln.tasks._config.targets import KINDS, Target
+from pixkiln.tasks._config.targets.base import RemoteTarget
 from pixkiln.tasks._launch.backends.clore.launcher import CloreLauncher
 from pixkiln.tasks._launch.backends.kubernetes.launcher import KubernetesLauncher
 from pixkiln.tasks._launch.backends.local import LocalLauncher
-from pixkiln.tasks._launch.backends.slurm import SlurmLauncher
+from pixkiln.tasks._launch.backends.slurm.launcher import SlurmLauncher
 from pixkiln.tasks._launch.backends.ssh import SshLauncher
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Launcher
@@ -20,7 +21,10 @@ _SHORT_START_SECONDS = 5
 
 
 def launcher_for(target: Target) -> Launcher:
-    return LAUNCHERS[target.kind](target)
+    launcher = LAUNCHERS[target.kind](target)
+    if isinstance(target, RemoteTarget):
+        launcher.uses_infiniband = target.infiniband
+    return launcher
 
 
 def launcher_for_job(job: Job) -> Launcher:
@@ -28,4 +32,5 @@ def launcher_for_job(job: Job) -> Launcher:
     table = dict(job.record.target)
     if "start_seconds" in table:
         table["start_seconds"] = _SHORT_START_SECONDS
-    return launcher_for(KINDS[table["kind"]].model_validate(table))
+    target = KINDS[table["kind"]].model_validate(table)
+    return launcher_for(target)

@@ -1,4 +1,4 @@
-"""torchrun on hosts that are reached by SSH. The job does not depend on the connection."""
+"""torchrun on hosts that are reached by SSH. The job keeps running if the connection breaks."""
 
 import shlex
 import time
@@ -11,11 +11,11 @@ from typing import TypeVar
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS
-from pixkiln.tasks._config.targets.hosts import SshTarget
+from pixkiln.tasks._config.targets.hosts import Host, SshTarget
 from pixkiln.tasks._launch.backends.common import scripts
 from pixkiln.tasks._launch.backends.common.remote import (
+    PollReply,
     RemoteJob,
-    Sight,
     remote_handle,
     with_retries,
 )
@@ -23,131 +23,179 @@ from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
 
-A = TypeVar("A")
-B = TypeVar("B")
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
 _POLL_SECONDS = 1.0
-_COUNT_GPUS = "import torch; print(); print(torch.cuda.device_count())"
-
-
-def _on_each(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
-    with ThreadPoolExecutor(32) as pool:
-        futures = [pool.submit(copy_context().run, work, item) for item in items]
-    return [future.result() for future in futures]
+_STOP_POLL_SECONDS = 0.3
+_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
+_MAX_PARALLEL_HOSTS = 32
+# The empty line separates the number from anything that was printed before it.
+_PRINT_GPU_COUNT = "import torch; print(); print(torch.cuda.device_count())"
 
 
 class SshLauncher(Launcher):
     def __init__(self, target: SshTarget) -> None:
-        self._target, self._hosts = target, target.hosts
-        logins = [host.login for host in self._hosts]
-        if twice := [login for login in logins if logins.count(login) > 1]:
-            raise InputError(f"The target's hosts name {twice[0]} twice.")
+        logins = [host.login for host in target.hosts]
+        for login in logins:
+            if logins.count(login) > 1:
+                raise InputError(f"The target's hosts name {login} twice.")
+        self._target = target
         self._shells: dict[str, Shell] = {}
-        self._attempts: dict[str, list[RemoteJob]] = {}
-        self._status, self._polled, self._answered = Status("running"), 0.0, time.monotonic()
-
-    def _shell(self, login: str) -> Shell:
-        return self._shells.setdefault(login, Shell(login, self._target.ssh_options))
-
-    def _ask(self, login: str, script: str) -> bytes:
-        return with_retries(lambda: self._shell(login).run(script), self._target.start_seconds)
+        self._remote_jobs_by_log: dict[str, list[RemoteJob]] = {}
+        self._status = Status("running")
+        self._polled_at = 0.0
+        self._all_replied_at = time.monotonic()
 
     @cached_property
     def gpus(self) -> int:
         if self._target.gpus is not None:
             return self._target.gpus
-        script = f"{scripts.python_check(self._target, ['torch'])} && "
-        script += scripts.in_python(self._target, _COUNT_GPUS)
-        return int(self._ask(self._hosts[0].login, script).split()[-1])
+        check = scripts.python_check(self._target, ["torch"])
+        print_count = scripts.python_command(self._target, _PRINT_GPU_COUNT)
+        output = self._run_on(self._target.hosts[0].login, f"{check} && {print_count}")
+        return int(output.split()[-1])
 
-    def count_nodes(self, asked: int | None) -> int:
-        if asked and asked > len(self._hosts):
-            raise InputError(f"nodes is {asked}, but the target has {len(self._hosts)} host(s).")
-        return asked or len(self._hosts)
+    def count_nodes(self, requested: int | None) -> int:
+        available = len(self._target.hosts)
+        if requested and requested > available:
+            raise InputError(f"nodes is {requested}, but the target has {available} host(s).")
+        return requested or available
 
-    def plan(self, job: Job, shape: ResourceRequest) -> Handle:
-        target, attempt = self._target, job.record.attempts
-        hosts = self._hosts[: self.count_nodes(shape.nodes)]
-        processes = shape.ranks_per_node(target, self.gpus)
+    def plan(self, job: Job, resources: ResourceRequest) -> Handle:
+        target = self._target
+        hosts = target.hosts[: self.count_nodes(resources.nodes)]
         logins = [host.login for host in hosts]
-        first = hosts[0].address or self._shell(logins[0]).settings["hostname"]
-        more = shlex.join([f"--names={' '.join(logins)}", f"--first={first}"])
-        more += f' --node="$node" --max-hours={target.max_hours:g}'
-        command = scripts.node_command(target, job, len(hosts), processes, more)
-        script = "\n".join([*scripts.opening(target, attempt), command, ""])
-        handle = remote_handle(target, job, shape, script)
-        where = f"On {', '.join(logins)}, in {target.folder}/jobs/{handle['name']}"
-        shown = f"{where}, run-{attempt}.sh FOLDER NODE:\n{script}"
+        script = self._node_script(job, hosts, resources.ranks_per_node(target, self.gpus))
+        handle = remote_handle(target, job, resources, script)
+        location = f"On {', '.join(logins)}, in {target.folder}/jobs/{handle['name']}"
+        shown = f"{location}, run-{job.record.attempts}.sh FOLDER NODE:\n{script}"
         return handle | {"hosts": logins, "nodes": len(hosts), "gpus": self.gpus, "shown": shown}
 
-    def _jobs(self, handle: Handle) -> list[RemoteJob]:
-        if handle["log"] not in self._attempts:
-            shells = map(self._shell, handle["hosts"])
-            self._attempts[handle["log"]] = [RemoteJob(s, handle, n) for n, s in enumerate(shells)]
-        return self._attempts[handle["log"]]
+    def _node_script(self, job: Job, hosts: list[Host], processes: int) -> str:
+        target = self._target
+        names = " ".join(host.login for host in hosts)
+        first_address = hosts[0].address or self._shell(hosts[0].login).ssh_config["hostname"]
+        flags = shlex.join([f"--names={names}", f"--first={first_address}"])
+        flags += f' --node="$node" --max-hours={target.max_hours:g}'
+        lines = [
+            *scripts.opening(target, job.record.attempts),
+            scripts.node_command(target, job, len(hosts), processes, flags),
+        ]
+        return "\n".join(lines) + "\n"
 
     def start(self, handle: Handle) -> None:
-        jobs, seconds, attempt = self._jobs(handle), self._target.start_seconds, handle["attempt"]
+        remote_jobs = self._remote_jobs(handle)
+        timeout = self._target.start_seconds
+
+        def start_node(node: int) -> None:
+            script = _start_script(handle["attempt"], node)
+            with_retries(lambda: remote_jobs[node].run(script), timeout)
+
         check = scripts.python_check(self._target, handle["packages"])
-        _on_each(lambda login: self._ask(login, check), handle["hosts"])
-        _on_each(lambda job: with_retries(job.send, seconds), jobs)
-
-        def begin(number: int) -> None:
-            # The job inherits the log's lock, which is free again when its last process is gone.
-            # Earlier attempts that were out of reach are waited for, and a repeat starts nothing.
-            script = (
-                f"[ -e began-{attempt} ] && exit; "
-                'for log in attempt-*.log; do [ ! -e "$log" ] || flock -w 25 "$log" true; done; '
-                f"exec 9>>attempt-{attempt}.log && flock 9 && touch began-{attempt} && "
-                f'setsid -f bash -l "$PWD/run-{attempt}.sh" "$PWD" {number} </dev/null >&9 2>&9'
-            )
-            with_retries(lambda: jobs[number].run(script), seconds)
-
-        _on_each(begin, range(len(jobs)))
-        self._polled, self._answered = 0.0, time.monotonic()
+        _in_parallel(lambda login: self._run_on(login, check), handle["hosts"])
+        _in_parallel(lambda remote_job: with_retries(remote_job.send, timeout), remote_jobs)
+        _in_parallel(start_node, range(len(remote_jobs)))
+        self._polled_at = 0.0
+        self._all_replied_at = time.monotonic()
 
     def poll(self, handle: Handle) -> Status:
-        if time.monotonic() - self._polled >= _POLL_SECONDS:
-            self._status, self._polled = self._look(handle), time.monotonic()
+        if time.monotonic() - self._polled_at >= _POLL_SECONDS:
+            self._status = self._poll_hosts(handle)
+            self._polled_at = time.monotonic()
         return self._status
 
-    def _look(self, handle: Handle) -> Status:
-        def look(job: RemoteJob) -> Sight | str:
-            try:
-                return job.look(f"flock -ns attempt-{handle['attempt']}.log true || echo running")
-            except UnreachableError as error:
-                return str(error)
+    def _poll_hosts(self, handle: Handle) -> Status:
+        # This prints nothing once the log is unlocked, which means that the node has ended.
+        state_command = f"flock -ns attempt-{handle['attempt']}.log true || echo running"
 
-        found = _on_each(look, jobs := self._jobs(handle))
-        sights = [sight for sight in found if isinstance(sight, Sight)]
-        ended = [sight for sight in sights if not sight.answer]
-        if len(sights) == len(found):
-            self._answered = time.monotonic()
-        if ended and len(ended) == len(sights):
-            codes = [sight.exit_code for sight in ended]
-            return Status("ended", exit_code=next(filter(None, codes), codes[0]))
-        if ended:  # The others may still be waiting for it.
-            _on_each(_unwant, jobs)
-        if isinstance(found[0], Sight):
+        def poll_host(remote_job: RemoteJob) -> PollReply | UnreachableError:
+            try:
+                return remote_job.poll(state_command)
+            except UnreachableError as error:
+                return error
+
+        remote_jobs = self._remote_jobs(handle)
+        outcomes = _in_parallel(poll_host, remote_jobs)
+        replies = [outcome for outcome in outcomes if isinstance(outcome, PollReply)]
+        if len(replies) == len(outcomes):
+            self._all_replied_at = time.monotonic()
+
+        ended = [reply for reply in replies if not reply.state]
+        if ended and len(ended) == len(replies):
+            return Status("ended", exit_code=_combined_exit_code(ended))
+        if ended:  # The other nodes may still be waiting for one that has ended.
+            _in_parallel(_request_stop, remote_jobs)
+
+        first_node = outcomes[0]
+        if isinstance(first_node, PollReply):
             return Status("running")
-        is_over = time.monotonic() - self._answered > self._target.reattach_seconds + GRACE_SECONDS
-        return Status("ended") if is_over else Status("waiting", found[0])
+        # A node that no flow has reached for this long has stopped by itself.
+        silent_seconds = time.monotonic() - self._all_replied_at
+        if silent_seconds > self._target.reattach_seconds + GRACE_SECONDS:
+            return Status("ended")
+        return Status("waiting", str(first_node))
 
     def collect(self, handle: Handle) -> None:
-        jobs = self._jobs(handle)
-        if with_retries(jobs[0].collect, self._target.start_seconds):
-            _on_each(RemoteJob.remove, jobs)
+        remote_jobs = self._remote_jobs(handle)
+        has_result = with_retries(remote_jobs[0].collect, self._target.start_seconds)
+        if has_result:
+            _in_parallel(RemoteJob.remove, remote_jobs)
 
     def stop(self, handle: Handle) -> None:
-        _on_each(_unwant, self._jobs(handle))
-        deadline = time.monotonic() + GRACE_SECONDS + 4
-        while self._look(handle).state == "running" and time.monotonic() < deadline:
-            time.sleep(0.3)
-        self._polled = 0.0
+        _in_parallel(_request_stop, self._remote_jobs(handle))
+        deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
+        while self._poll_hosts(handle).state == "running" and time.monotonic() < deadline:
+            time.sleep(_STOP_POLL_SECONDS)
+        self._polled_at = 0.0
 
     def release(self, job: Job) -> None:
-        """The hosts are the site's own."""
+        """There is nothing to free, because the hosts belong to the user."""
+
+    def _shell(self, login: str) -> Shell:
+        return self._shells.setdefault(login, Shell(login, self._target.ssh_options))
+
+    def _run_on(self, login: str, script: str) -> bytes:
+        return with_retries(lambda: self._shell(login).run(script), self._target.start_seconds)
+
+    def _remote_jobs(self, handle: Handle) -> list[RemoteJob]:
+        """One for each node. They are kept, because one may be downloading a checkpoint."""
+        log = handle["log"]
+        if log not in self._remote_jobs_by_log:
+            self._remote_jobs_by_log[log] = [
+                RemoteJob(self._shell(login), handle, node)
+                for node, login in enumerate(handle["hosts"])
+            ]
+        return self._remote_jobs_by_log[log]
 
 
-def _unwant(job: RemoteJob) -> None:
-    with suppress(UnreachableError):  # It then stops by itself, after reattach_seconds.
-        job.unwant()
+def _start_script(attempt: int, node: int) -> str:
+    return (
+        # If this is a retry after a lost reply, start nothing.
+        f"[ -e began-{attempt} ] && exit; "
+        # Wait for earlier attempts, which may have been unreachable when they were stopped.
+        'for log in attempt-*.log; do [ ! -e "$log" ] || flock -w 25 "$log" true; done; '
+        # The job inherits the lock on its log, which is released when its last process has ended.
+        f"exec 9>>attempt-{attempt}.log && flock 9 && touch began-{attempt} && "
+        f'setsid -f bash -l "$PWD/run-{attempt}.sh" "$PWD" {node} </dev/null >&9 2>&9'
+    )
+
+
+def _combined_exit_code(replies: list[PollReply]) -> int | None:
+    """The first exit code that shows a failure, or else that of the first node."""
+    for reply in replies:
+        if reply.exit_code:
+            return reply.exit_code
+    return replies[0].exit_code
+
+
+def _request_stop(remote_job: RemoteJob) -> None:
+    with suppress(UnreachableError):  # The node then stops by itself, after reattach_seconds.
+        remote_job.request_stop()
+
+
+def _in_parallel(function: Callable[[Item], Output], items: Iterable[Item]) -> list[Output]:
+    """Each thread gets a copy of the context, so that its log lines reach the flow run."""
+    with ThreadPoolExecutor(_MAX_PARALLEL_HOSTS) as pool:
+        futures = [pool.submit(copy_context().run, function, item) for item in items]
+    return [future.result() for future in futures]

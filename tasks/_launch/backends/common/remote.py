@@ -1,15 +1,26 @@
-"""A job's folder on another machine: sending it, following its log, and bringing things back."""
+"""A job's folder on another machine: sending its files, following its log, and fetching results.
+
+The target's folder holds `store/`, with files that are named by their digests, and `jobs/NAME/`.
+Besides links to the store, a job's folder has these files for attempt N:
+
+- `run-N.sh` starts the attempt on one node.
+- `wanted-N` is the flow's heartbeat. Each poll touches it, and removing it stops the ranks.
+- `attempt-N.log` is the ranks' output.
+- `exit-N` holds the exit code, once the script has ended.
+"""
 
 import logging
 import re
 import shlex
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
+
+import tenacity
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import (
@@ -21,79 +32,131 @@ from pixkiln.model_zoo._job import (
 )
 from pixkiln.tasks._config.targets.base import ShellTarget
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
-from pixkiln.tasks._launch.backends.common.scripts import path_word
-from pixkiln.tasks._launch.backends.common.shell import MOST_OUTPUT_BYTES, Shell, UnreachableError
-from pixkiln.tasks._launch.job_files import job_files
+from pixkiln.tasks._launch import results
+from pixkiln.tasks._launch.backends.common.scripts import quote_path
+from pixkiln.tasks._launch.backends.common.shell import MAX_OUTPUT_BYTES, Shell, UnreachableError
+from pixkiln.tasks._launch.job_files import JobFile, job_files
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, ResourceRequest
-from pixkiln.tasks._launch.results import (
-    append_lines,
-    bytes_read,
-    newest_checkpoint,
-    take_checkpoint,
-    take_result,
-)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_UNUSED_DAYS, _MOST_LOG_BYTES = 14, 2**30
-# A hard link, so that pruning the store takes nothing from a job.
-_LINK = 'link() { rm -f "$2"; ln ../../store/$1 "$2" 2>/dev/null || cp ../../store/$1 "$2"; }'
-_NEWEST = f"ls {CHECKPOINT_FOLDER} 2>/dev/null | grep '^step-[0-9]*.pt$' | tail -n 1"
+
+_RETRY_SECONDS = 2
+_STORE_RETENTION_DAYS = 14
+_MAX_LOG_BYTES = 2**30
+# This makes a hard link, so that pruning the store does not remove a file from a job.
+_DEFINE_LINK = (
+    'link() { rm -f "$2"; ln ../../store/$1 "$2" 2>/dev/null || cp ../../store/$1 "$2"; }'
+)
+_NEWEST_CHECKPOINT = f"ls {CHECKPOINT_FOLDER} 2>/dev/null | grep '^step-[0-9]*.pt$' | tail -n 1"
+# One line each for the state, the exit code and the newest checkpoint, and then the log's new text.
+_POLL_REPLY = re.compile(rb"(.*)\n(\d{0,3})\n(.*)\n((?s:.*))")
 
 
 def remote_handle(
-    target: ShellTarget | KubernetesTarget, job: Job, shape: ResourceRequest, script: str
+    target: ShellTarget | KubernetesTarget, job: Job, resources: ResourceRequest, script: str
 ) -> Handle:
+    """The keys that the handles of all remote back ends have."""
     return {
         "job": str(job.folder),
         "log": str(job.log()),
         "attempt": job.record.attempts,
         "folder": target.folder,
         "name": f"{job.id}-{job.record.key[:8]}",
-        "packages": list(shape.packages),
+        "packages": list(resources.packages),
         "script": script,
     }
 
 
 def with_retries(call: Callable[[], T], seconds: float) -> T:
-    deadline, warned = time.monotonic() + seconds, False
-    while True:
-        try:
-            return call()
-        except UnreachableError as error:
-            if time.monotonic() > deadline:
-                raise UnreachableError(f"{error}. Gave up after {seconds:g} s.") from None
-            if not warned:
-                log.warning(f"{error}. Trying for up to {seconds:g} s.")
-            warned = True
-            time.sleep(2)
+    """Repeat the call for up to `seconds`, as long as it raises UnreachableError."""
+
+    def warn_once(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            log.warning(f"{state.outcome.exception()}. Trying for up to {seconds:g} s.")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(UnreachableError),
+        stop=tenacity.stop_after_delay(seconds),
+        wait=tenacity.wait_fixed(_RETRY_SECONDS),
+        before_sleep=warn_once,
+        reraise=True,
+    )
+    try:
+        return retrying(call)
+    except UnreachableError as error:
+        raise UnreachableError(f"{error}. Gave up after {seconds:g} s.") from None
 
 
 @dataclass(frozen=True)
-class Sight:
-    answer: str
+class PollReply:
+    state: str
+    """The line that the back end's state command printed."""
     exit_code: int | None
 
 
 class RemoteJob:
-    """One attempt on one host. The first host has the checkpoints and the result."""
+    """One attempt on one host. Only node 0 has the checkpoints and the result."""
 
-    def __init__(self, shell: Shell, handle: Handle, number: int = 0) -> None:
-        self.shell, self._handle, self._is_first = shell, handle, number == 0
-        self._local, self._log = Path(handle["job"]), Path(handle["log"])
-        self._read = self._log.with_suffix(f".read-{number}")
-        self._root, self._attempt = path_word(handle["folder"]), handle["attempt"]
-        name = handle["name"] + (f"-{number}" if number else "")  # Hosts may share a home.
-        self._folder = f"{self._root}/jobs/{shlex.quote(name)}"
-        self._copier: threading.Thread | None = None
+    def __init__(self, shell: Shell, handle: Handle, node: int = 0) -> None:
+        self._shell = shell
+        self._handle = handle
+        self._attempt = handle["attempt"]
+        self._is_first_node = node == 0
+        self._local_folder = Path(handle["job"])
+        self._log = Path(handle["log"])
+        self._offset_file = self._log.with_suffix(f".read-{node}")
+        # Hosts may share a disk, so each node gets a folder of its own.
+        name = handle["name"] if node == 0 else f"{handle['name']}-{node}"
+        self._remote_folder = f"{quote_path(handle['folder'])}/jobs/{shlex.quote(name)}"
+        self._checkpoint_download: threading.Thread | None = None
 
-    def run(self, script: str, send: bytes | Path = b"", into: Path | None = None) -> bytes:
-        return self.shell.run(
-            f"mkdir -p {self._folder} && cd {self._folder} && {{ {script}\n}}", send, into
-        )
+    def run(self, script: str, stdin: bytes | Path = b"", output_file: Path | None = None) -> bytes:
+        """Run a script in the job's folder on the host."""
+        folder = self._remote_folder
+        in_folder = f"mkdir -p {folder} && cd {folder} && {{ {script}\n}}"
+        return self._shell.run(in_folder, stdin, output_file)
 
-    def _put(self, name: str, content: bytes | Path) -> None:
+    def send(self) -> None:
+        """Send the job's files, except those that the host's store already has."""
+        files, job_json = job_files(self._local_folder)
+        remote_names = self._prepare_folders(files)
+        missing = {file.digest: file for file in files if file.digest.encode() not in remote_names}
+        if missing:
+            megabytes = sum(file.size for file in missing.values()) / 1e6
+            log.info(f"Sending {len(missing)} file(s), {megabytes:,.1f} MB, to {self._shell.name}.")
+        for file in missing.values():
+            self._upload(f"../../store/{file.digest}", file.path)
+        if self._is_first_node:
+            self._send_checkpoint_if_newer(remote_names)
+        self._upload(JOB_FILE, job_json.encode())
+        self._upload(f"run-{self._attempt}.sh", self._handle["script"].encode())
+        links = [f"link {file.digest} {shlex.quote(file.name)}" for file in files]
+        self.run(" && ".join([_DEFINE_LINK, *links, f"touch wanted-{self._attempt}"]))
+
+    def _prepare_folders(self, files: list[JobFile]) -> list[bytes]:
+        """Stop earlier attempts, and prune the store of old files that this job does not need.
+
+        Returns the names of the files in the store, and of the host's newest checkpoint.
+        """
+        digests = " ".join(file.digest for file in files)
+        return self.run(
+            f"rm -f wanted-* {RESULT_FILE}; "
+            f"mkdir -p ../../store {START_FOLDER} {CHECKPOINT_FOLDER} "
+            f"&& (cd ../../store && touch -c {digests} "
+            f"&& find . -type f -mtime +{_STORE_RETENTION_DAYS} -delete; ls) "
+            f"&& {_NEWEST_CHECKPOINT}"
+        ).split()
+
+    def _send_checkpoint_if_newer(self, remote_names: list[bytes]) -> None:
+        local = results.newest_checkpoint(self._local_folder)
+        remote = next((name.decode() for name in remote_names if name.startswith(b"step-")), "")
+        if local and local.name > remote:
+            self._upload(f"{CHECKPOINT_FOLDER}/{local.name}", local)
+
+    def _upload(self, name: str, content: bytes | Path) -> None:
+        """The file gets its name only if all of its bytes have arrived."""
         size = len(content) if isinstance(content, bytes) else content.stat().st_size
         self.run(
             f'draft=$(mktemp {name}.XXXXXX) && cat >"$draft" && [ $(wc -c <"$draft") = {size} ] '
@@ -101,76 +164,62 @@ class RemoteJob:
             content,
         )
 
-    def send(self) -> None:
-        """What the host's store already has is not sent again."""
-        items, job_text = job_files(self._local)
-        stored = self.run(
-            f"rm -f wanted-* {RESULT_FILE}; mkdir -p ../../store "
-            f"{START_FOLDER} {CHECKPOINT_FOLDER} "
-            f"&& (cd ../../store && touch -c {' '.join(item.digest for item in items)} "
-            f"&& find . -type f -mtime +{_UNUSED_DAYS} -delete; ls) && {_NEWEST}"
-        ).split()
-        missing = {item.digest: item for item in items if item.digest.encode() not in stored}
-        if missing:
-            megabytes = sum(item.size for item in missing.values()) / 1e6
-            log.info(f"Sending {len(missing)} file(s), {megabytes:,.1f} MB, to {self.shell.name}.")
-        for item in missing.values():
-            self._put(f"../../store/{item.digest}", item.path)
-        ours = newest_checkpoint(self._local)
-        theirs = next((name.decode() for name in stored if name.startswith(b"step-")), "")
-        if self._is_first and ours and ours.name > theirs:
-            self._put(f"{CHECKPOINT_FOLDER}/{ours.name}", ours)
-        self._put(JOB_FILE, job_text.encode())
-        self._put(f"run-{self._attempt}.sh", self._handle["script"].encode())
-        links = [f"link {item.digest} {shlex.quote(item.name)}" for item in items]
-        self.run(" && ".join([_LINK, *links, f"touch wanted-{self._attempt}"]))
+    def _download(self, name: str, destination: Path) -> None:
+        self.run(f"cat {name}", output_file=destination)
 
-    def look(self, question: str) -> Sight:
-        """Ask `question`, which prints one line, and then add the host's new lines to the log."""
-        offset = bytes_read(self._read)
+    def poll(self, state_command: str) -> PollReply:
+        """Run `state_command`, which prints one line. Then add the host's new lines to the log."""
+        offset = results.bytes_read(self._offset_file)
         reply = self.run(
-            f'touch -c wanted-{self._attempt}; echo "$({question})"; '
-            f'echo "$(cat exit-{self._attempt} 2>/dev/null)"; echo "$({_NEWEST})"; '
+            f'touch -c wanted-{self._attempt}; echo "$({state_command})"; '
+            f'echo "$(cat exit-{self._attempt} 2>/dev/null)"; echo "$({_NEWEST_CHECKPOINT})"; '
             f"tail -c +{offset + 1} attempt-{self._attempt}.log 2>/dev/null "
-            f"| head -c {MOST_OUTPUT_BYTES // 2}"
+            f"| head -c {MAX_OUTPUT_BYTES // 2}"
         )
-        if not (parts := re.fullmatch(rb"(.*)\n(\d{0,3})\n(.*)\n((?s:.*))", reply)):
-            raise PixkilnError(f"{self.shell.name} gave an answer that makes no sense.")
-        if offset > _MOST_LOG_BYTES:
-            raise PixkilnError(f"The log on {self.shell.name} is over {_MOST_LOG_BYTES:,} bytes.")
-        answer, code, checkpoint, text = parts.groups()
-        append_lines(self._log, self._read, offset, text)
-        idle = not (self._copier and self._copier.is_alive())
-        if self._is_first and idle:  # So that the loss of the host costs one checkpoint at most.
-            self._copier = threading.Thread(target=self._copy, args=[checkpoint], daemon=True)
-            self._copier.start()
-        return Sight(answer.decode(errors="replace"), int(code) if code else None)
+        match = _POLL_REPLY.fullmatch(reply)
+        if not match:
+            raise PixkilnError(f"{self._shell.name} gave an answer that makes no sense.")
+        if offset > _MAX_LOG_BYTES:
+            raise PixkilnError(f"The log on {self._shell.name} is over {_MAX_LOG_BYTES:,} bytes.")
+        state, exit_code, checkpoint_name, new_text = match.groups()
+        results.append_lines(self._log, self._offset_file, offset, new_text)
+        if self._is_first_node:
+            self._fetch_checkpoint_in_background(checkpoint_name)
+        return PollReply(state.decode(errors="replace"), int(exit_code) if exit_code else None)
 
-    def unwant(self) -> None:
+    def _fetch_checkpoint_in_background(self, name: bytes) -> None:
+        """Copy checkpoints while the job runs, so that losing the host loses at most one."""
+        if self._checkpoint_download and self._checkpoint_download.is_alive():
+            return
+        self._checkpoint_download = threading.Thread(
+            target=self._fetch_checkpoint, args=[name], daemon=True
+        )
+        self._checkpoint_download.start()
+
+    def _fetch_checkpoint(self, encoded_name: bytes) -> None:
+        name = encoded_name.decode(errors="replace")
+        download = partial(self._download, f"{CHECKPOINT_FOLDER}/{name}")
+        with suppress(PixkilnError, OSError):  # If this fails, the host still has the checkpoint.
+            results.take_checkpoint(self._local_folder, name, download)
+
+    def request_stop(self) -> None:
         self.run(f"rm -f wanted-{self._attempt}")
 
-    def _copy(self, checkpoint: bytes) -> None:
-        name = checkpoint.decode(errors="replace")
-        with suppress(PixkilnError, OSError):  # The host keeps it.
-            take_checkpoint(
-                self._local, name, lambda to: self.run(f"cat {CHECKPOINT_FOLDER}/{name}", into=to)
-            )
-
     def collect(self) -> bool:
-        """Returns whether the job's result is here."""
-        if self._copier:
-            self._copier.join()
-        if (self._local / RESULT_FILE).exists():
+        """Fetch the result, or else the newest checkpoint. Returns whether there is a result."""
+        if self._checkpoint_download:
+            self._checkpoint_download.join()
+        if (self._local_folder / RESULT_FILE).exists():
             return True
-        if not (result := self.run(f"cat {RESULT_FILE} 2>/dev/null; true")):
-            self._copy(self.run(_NEWEST).strip())
+        result = self.run(f"cat {RESULT_FILE} 2>/dev/null; true")
+        if not result:
+            self._fetch_checkpoint(self.run(_NEWEST_CHECKPOINT).strip())
             return False
         has_model = bool(self.run(f"ls {MODEL_FOLDER} 2>/dev/null; true"))
-        take_result(
-            self._local, result, has_model, lambda name, to: self.run(f"cat {name}", into=to)
-        )
+        results.take_result(self._local_folder, result, has_model, self._download)
         return True
 
     def remove(self) -> None:
+        """Remove the job's folder from the host. The store stays."""
         with suppress(PixkilnError):
-            self.shell.run(f"rm -rf {self._folder}")
+            self._shell.run(f"rm -rf {self._remote_folder}")

@@ -1,4 +1,4 @@
-"""The shell text that remote nodes run. Only `setup` lines are ever left unquoted."""
+"""The shell scripts that remote nodes run. All settings are quoted, except the `setup` lines."""
 
 import shlex
 import zlib
@@ -7,7 +7,9 @@ from pixkiln.tasks._config.targets.base import RemoteTarget, ShellTarget
 from pixkiln.tasks._launch.command import CODE_FILE, torchrun
 from pixkiln.tasks._launch.jobs import Job
 
-_INFINIBAND = {"NCCL_IB_DISABLE": "0", "NCCL_IB_HCA": "mlx5", "NCCL_NET_GDR_LEVEL": "5"}
+_INFINIBAND_VARIABLES = {"NCCL_IB_DISABLE": "0", "NCCL_IB_HCA": "mlx5", "NCCL_NET_GDR_LEVEL": "5"}
+# These are below the ephemeral ports, which Linux assigns to outgoing connections.
+_RENDEZVOUS_PORTS = range(20_000, 30_000)
 _PYTHON_CHECK = """
 import importlib.util, sys
 missing = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]
@@ -18,60 +20,86 @@ if missing:
 """
 
 
-def path_word(path: str) -> str:
-    return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
+def quote_path(path: str) -> str:
+    """Quote a path for the shell, but let the shell expand a leading `~/`."""
+    if path.startswith("~/"):
+        return "~/" + shlex.quote(path.removeprefix("~/"))
+    return shlex.quote(path)
 
 
-def environment(target: RemoteTarget) -> list[str]:
-    variables = (_INFINIBAND if target.infiniband else {}) | target.env
-    lines = ["cd"] if isinstance(target, ShellTarget) else []  # A pod has its working_dir.
-    for line in target.setup:
-        complaint = shlex.quote(f"This setup line failed: {line}")
-        lines += [f"{{ {line}", f"}} || {{ echo {complaint} >&2; exit 1; }}"]
-    return lines + [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+def _environment_lines(target: RemoteTarget) -> list[str]:
+    """Shell lines that run the target's `setup` and export its variables."""
+    lines = []
+    if isinstance(target, ShellTarget):  # Start in the home folder. A pod has its working_dir.
+        lines.append("cd")
+    for setup_line in target.setup:
+        message = shlex.quote(f"This setup line failed: {setup_line}")
+        # The brace is closed on a line of its own, because the setup line may end in a comment.
+        lines.append(f"{{ {setup_line}")
+        lines.append(f"}} || {{ echo {message} >&2; exit 1; }}")
+    variables = _INFINIBAND_VARIABLES | target.env if target.infiniband else target.env
+    for name, value in variables.items():
+        lines.append(f"export {name}={shlex.quote(value)}")
+    return lines
 
 
-def in_python(target: RemoteTarget, code: str, *arguments: str) -> str:
-    """A command that runs `code` as the ranks would be run."""
-    call = f"{path_word(target.python)} {shlex.join(['-c', code, *arguments])}"
-    return shlex.join(["bash", "-lc", "\n".join([*environment(target), call])])
+def python_command(target: RemoteTarget, code: str, *arguments: str) -> str:
+    """A command that runs `code` with the interpreter and the environment of the ranks."""
+    call = f"{quote_path(target.python)} {shlex.join(['-c', code, *arguments])}"
+    script = "\n".join([*_environment_lines(target), call])
+    return shlex.join(["bash", "-lc", script])
 
 
 def python_check(target: RemoteTarget, packages: list[str]) -> str:
-    return in_python(target, _PYTHON_CHECK, *packages)
+    """A command that fails if the node's Python is too old or lacks one of the packages."""
+    return python_command(target, _PYTHON_CHECK, *packages)
 
 
 def inline_python_check(packages: list[str]) -> str:
-    """The same, for a script that has begun with `opening`."""
+    """The check of `python_check`, as a line for a script that starts with `opening`."""
     return f'"$python" {shlex.join(["-c", _PYTHON_CHECK, *packages])} || exit'
 
 
 def opening(target: RemoteTarget, attempt: int) -> list[str]:
-    """The first argument is the job's folder. The exit status is left in a file there."""
+    """The first lines of an attempt's script, whose arguments are the job's folder and the node.
+
+    They set `$job`, `$node` and `$python`, and make the script write its exit code to a file.
+    """
     return [
         "#!/bin/bash -l",
         "job=$1 node=$2; set --",
         f'rm -f "$job/exit-{attempt}"',
         f"""trap 'echo $? >"$job/exit-{attempt}"' EXIT""",
-        *environment(target),
-        f"python=$(type -P {path_word(target.python)}) || {{ echo 'No such python.'; exit 1; }}",
+        *_environment_lines(target),
+        f"python=$(type -P {quote_path(target.python)}) || {{ echo 'No such python.'; exit 1; }}",
         '[[ $python = /* ]] || python="$PWD/$python"',
         'cd "$job" || exit',
         f'export PYTHONPATH="$job/{CODE_FILE}${{PYTHONPATH:+:$PYTHONPATH}}"',
     ]
 
 
-def node_command(target: RemoteTarget, job: Job, nodes: int, processes: int, more: str) -> str:
-    """`more` is shell text that gives at least --names and --first."""
+def node_command(
+    target: RemoteTarget, job: Job, nodes: int, processes: int, backend_flags: str
+) -> str:
+    """The command that runs torchrun on one node, under the watchdog of `model_zoo._node`.
+
+    `backend_flags` is shell text, and must give at least --names and --first.
+    """
     token = f"{job.record.key}-{job.record.attempts}"
+    port = _RENDEZVOUS_PORTS[zlib.crc32(token.encode()) % len(_RENDEZVOUS_PORTS)]
     options = {
         "token": token,
-        "port": 20_000 + zlib.crc32(token.encode()) % 10_000,  # Below those that Linux hands out.
+        "port": port,
         "wanted": f"wanted-{job.record.attempts}",
         "processes": processes,
         "start-seconds": target.start_seconds,
         "reattach-seconds": target.reattach_seconds,
     }
     flags = shlex.join(f"--{name}={value}" for name, value in options.items())
-    command = shlex.join(torchrun("", ".", processes, nodes)[1:])
-    return f'"$python" -m pixkiln.model_zoo._node {more} \\\n  {flags} \\\n  -- "$python" {command}'
+    # The interpreter is left out here, because "$python" must stay a shell variable.
+    _, *torchrun_arguments = torchrun("python", ".", processes, nodes)
+    return (
+        f'"$python" -m pixkiln.model_zoo._node {backend_flags} \\\n'
+        f"  {flags} \\\n"
+        f'  -- "$python" {shlex.join(torchrun_arguments)}'
+    )

@@ -1,134 +1,194 @@
-"""Shell scripts, run on this machine or through the system's `ssh`."""
+"""Running shell scripts, on this machine or through the system's `ssh`."""
 
 import atexit
 import io
 import os
-import re
 import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
-from functools import cache, cached_property, partial
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, cached_property
 from pathlib import Path
 from typing import IO, cast
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._events import strip_control_characters
 
-_MARK = "pixkiln-output-follows"
-MOST_OUTPUT_BYTES = 2**26
-_SSH_FAILED = 255
-_ANSWER_SECONDS = 180
-_DEFAULTS = (
-    *("BatchMode=yes", "PasswordAuthentication=no", "KbdInteractiveAuthentication=no"),
-    *("ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3", "RequestTTY=no"),
+MAX_OUTPUT_BYTES = 2**26
+_CHUNK_BYTES = 2**20
+_TIMEOUT_SECONDS = 180
+
+# A login script may print a banner. This line separates that from the script's own output.
+_OUTPUT_MARKER = "pixkiln-output-follows"
+_MAX_BANNER_LINES = 1000
+_MAX_BANNER_LINE_BYTES = 4096
+
+_SSH_ERROR_STATUS = 255
+_SSH_DEFAULTS = (
+    "BatchMode=yes",
+    "PasswordAuthentication=no",
+    "KbdInteractiveAuthentication=no",
+    "ConnectTimeout=10",
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=3",
+    "RequestTTY=no",
 )
-_REFUSALS = {
-    r"IDENTIFICATION HAS CHANGED": "its host key has changed. If you expect that, remove the old "
-    "one with ssh-keygen -R",
-    r"Host key verification failed": "its host key is not known. Connect once by hand",
-    r"Permission denied \(": "it accepts none of your keys. pixkiln never uses a password",
+# What ssh prints for a failure that a retry cannot cure, and the reason that the user is given.
+_LOGIN_FAILURES = {
+    "IDENTIFICATION HAS CHANGED": (
+        "its host key has changed. If you expect that, remove the old one with ssh-keygen -R"
+    ),
+    "Host key verification failed": "its host key is not known. Connect once by hand",
+    "Permission denied (": "it accepts none of your keys. pixkiln never uses a password",
 }
 
 
 class UnreachableError(PixkilnError):
-    """A host gave no answer. It may yet."""
+    """A host did not answer. A later try may succeed."""
+
+
+class Shell:
+    """Runs each script in the home folder of `login`, or of this machine if that is None."""
+
+    def __init__(self, login: str | None, ssh_options: Sequence[str] = ()) -> None:
+        self.name = login or "this machine"
+        self._login = login
+        self._ssh_options = list(ssh_options)
+
+    @cached_property
+    def ssh_config(self) -> dict[str, str]:
+        """The user's SSH configuration for this host. Reading it makes no connection."""
+        if not shutil.which("ssh"):
+            raise PixkilnError("This target needs ssh on the worker. Install an OpenSSH client.")
+        command = ["ssh", *self._ssh_options, "-G", "--", self.name]
+        process = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        if process.returncode:
+            reason = process.stderr.strip()
+            raise PixkilnError(f"ssh refuses the settings for {self.name}: {reason}")
+        config = {}
+        for line in process.stdout.splitlines():
+            key, _, value = line.partition(" ")
+            config[key] = value
+        return config
+
+    def run(self, script: str, stdin: bytes | Path = b"", output_file: Path | None = None) -> bytes:
+        """Returns the script's output, unless that is written to `output_file`."""
+        with ExitStack() as stack:
+            stderr = stack.enter_context(tempfile.TemporaryFile())
+            process = subprocess.Popen(
+                self._command(script),
+                cwd=Path.home(),
+                stdin=stack.enter_context(_open_input(stdin)),
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                # Ctrl-C must not close the connection, which is then needed to stop the job.
+                start_new_session=True,
+            )
+            stack.enter_context(process)
+            stack.callback(_kill_group, process)
+
+            is_file_transfer = isinstance(stdin, Path) or output_file is not None
+            if not is_file_transfer:  # A transfer has no timeout, because a file can be any size.
+                timer = threading.Timer(_TIMEOUT_SECONDS, _kill_group, [process])
+                stack.callback(timer.cancel)
+                timer.start()
+
+            output = self._read_output(cast(IO[bytes], process.stdout), output_file)
+            status = process.wait()
+            if status:
+                raise self._error_for(status, stderr)
+            return output
+
+    def _command(self, script: str) -> list[str]:
+        command = ["bash", "-c", f"echo; echo {_OUTPUT_MARKER}; umask 077; {script}"]
+        if not self._login:
+            return command
+        flags = [*self._default_flags(), *self._ssh_options]
+        return ["ssh", *flags, "--", self._login, shlex.join(command)]
+
+    def _default_flags(self) -> list[str]:
+        is_strict = self.ssh_config.get("stricthostkeychecking") == "true"
+        options = [*_SSH_DEFAULTS, f"StrictHostKeyChecking={'yes' if is_strict else 'accept-new'}"]
+        if "controlpath" not in self.ssh_config:  # Let all polls share one connection.
+            control_path = f"{_socket_folder()}/%C"
+            options += ["ControlMaster=auto", f"ControlPath={control_path}", "ControlPersist=10"]
+        flags = []
+        for option in options:
+            flags += ["-o", option]
+        return flags
+
+    def _read_output(self, stream: IO[bytes], output_file: Path | None) -> bytes:
+        """The host may be untrusted, so its output must fill neither the memory nor the disk."""
+        if not _skip_banner(stream):
+            return b""
+        if output_file:
+            max_bytes = shutil.disk_usage(output_file.parent).free // 2
+            with output_file.open("wb") as file:
+                self._copy_at_most(stream, file, max_bytes)
+            return b""
+        buffer = io.BytesIO()
+        self._copy_at_most(stream, buffer, MAX_OUTPUT_BYTES)
+        return buffer.getvalue()
+
+    def _copy_at_most(self, source: IO[bytes], destination: IO[bytes], max_bytes: int) -> None:
+        while chunk := source.read(_CHUNK_BYTES):
+            destination.write(chunk)
+            if destination.tell() > max_bytes:
+                raise PixkilnError(f"{self.name} sent more than the {max_bytes:,} bytes allowed.")
+
+    def _error_for(self, status: int, stderr: IO[bytes]) -> PixkilnError:
+        if status == -signal.SIGKILL:
+            return UnreachableError(f"{self.name} gave no answer in {_TIMEOUT_SECONDS} s")
+        stderr.seek(0)
+        text = stderr.read(_CHUNK_BYTES).decode(errors="replace")
+        text = strip_control_characters(text).strip()
+
+        is_ssh_error = self._login and status == _SSH_ERROR_STATUS
+        if not is_ssh_error:
+            reason = text[-2000:] if text else f"status {status}"
+            return PixkilnError(f"On {self.name}: {reason}")
+        for ssh_message, reason in _LOGIN_FAILURES.items():
+            if ssh_message in text:
+                return PixkilnError(f"Cannot log in to {self.name}: {reason}.")
+        cause = text.splitlines()[-1] if text else "the connection broke"
+        return UnreachableError(f"{self.name} cannot be reached ({cause})")
 
 
 @cache
-def _sockets() -> str:
+def _socket_folder() -> str:
     folder = tempfile.mkdtemp(dir="/tmp")  # A socket's path must be short.
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+@contextmanager
+def _open_input(content: bytes | Path) -> Iterator[IO[bytes]]:
+    """The content as a file. Writing to a pipe could block while the output is not being read."""
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            yield file
+    else:
+        with tempfile.TemporaryFile() as temporary:
+            os.pwrite(temporary.fileno(), content, 0)  # This leaves the position at the start.
+            yield temporary
+
+
+def _skip_banner(stream: IO[bytes]) -> bool:
+    """Read up to the marker. Returns False if it does not come."""
+    for _ in range(_MAX_BANNER_LINES):
+        line = stream.readline(_MAX_BANNER_LINE_BYTES)
+        if not line:
+            break
+        if line == f"{_OUTPUT_MARKER}\n".encode():
+            return True
+    return False
+
+
+def _kill_group(process: "subprocess.Popen[bytes]") -> None:
     if process.poll() is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-
-
-class Shell:
-    """Each script starts in the home folder. `login` None is this machine."""
-
-    def __init__(self, login: str | None, options: Sequence[str] = ()) -> None:
-        self.name, self._login, self._options = login or "this machine", login, list(options)
-
-    @cached_property
-    def settings(self) -> dict[str, str]:
-        """What the user's SSH configuration says of the host. Nothing is contacted."""
-        if not shutil.which("ssh"):
-            raise PixkilnError("This target needs ssh on the worker. Install an OpenSSH client.")
-        command = ["ssh", *self._options, "-G", "--", self.name]
-        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-        if done.returncode:
-            raise PixkilnError(f"ssh refuses the settings for {self.name}: {done.stderr.strip()}")
-        return dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
-
-    def _command(self, script: str) -> list[str]:
-        command = ["bash", "-c", f"echo; echo {_MARK}; umask 077; {script}"]
-        if not self._login:
-            return command
-        strict = "yes" if self.settings.get("stricthostkeychecking") == "true" else "accept-new"
-        ours = [*_DEFAULTS, f"StrictHostKeyChecking={strict}"]
-        if "controlpath" not in self.settings:  # One connection serves all the polls.
-            ours += ["ControlMaster=auto", f"ControlPath={_sockets()}/%C", "ControlPersist=10"]
-        flags = [word for option in ours for word in ("-o", option)]
-        return ["ssh", *flags, *self._options, "--", self._login, shlex.join(command)]
-
-    def run(self, script: str, send: bytes | Path = b"", into: Path | None = None) -> bytes:
-        """Returns the output, unless that goes `into` a file."""
-        with ExitStack() as stack:
-            errors, given = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
-            if isinstance(send, bytes):
-                os.pwrite(given.fileno(), send, 0)
-            process = subprocess.Popen(
-                self._command(script),
-                cwd=Path.home(),
-                stdin=given if isinstance(send, bytes) else stack.enter_context(send.open("rb")),
-                stdout=subprocess.PIPE,
-                stderr=errors,
-                start_new_session=True,  # Ctrl-C must leave the connection for stopping the job.
-            )
-            stack.enter_context(process)
-            stack.callback(_end, process)
-            overdue = threading.Timer(_ANSWER_SECONDS, _end, [process])
-            stack.callback(overdue.cancel)
-            if isinstance(send, bytes) and not into:  # A transfer takes as long as it takes.
-                overdue.start()
-            output = self._read(process, into)
-            if not process.wait():
-                return output
-            if process.returncode == -signal.SIGKILL:
-                raise UnreachableError(f"{self.name} gave no answer in {_ANSWER_SECONDS} s")
-            errors.seek(0)
-            said = strip_control_characters(errors.read(2**20).decode(errors="replace"))
-            raise self._error(process.returncode, said.strip())
-
-    def _read(self, process: "subprocess.Popen[bytes]", into: Path | None) -> bytes:
-        """The host may be a stranger's, so it gets to fill neither the memory nor the disk."""
-        stream, output = cast(IO[bytes], process.stdout), io.BytesIO()
-        greeting = islice(iter(partial(stream.readline, 4096), b""), 1000)  # From a login script.
-        if f"{_MARK}\n".encode() not in greeting:
-            return b""
-        most = shutil.disk_usage(into.parent).free // 2 if into else MOST_OUTPUT_BYTES
-        with into.open("wb") if into else nullcontext(output) as file:
-            while piece := stream.read(2**20):
-                file.write(piece)
-                if file.tell() > most:
-                    raise PixkilnError(f"{self.name} sent more than the {most:,} bytes allowed.")
-        return output.getvalue()
-
-    def _error(self, status: int, text: str) -> PixkilnError:
-        if not self._login or status != _SSH_FAILED:
-            return PixkilnError(f"On {self.name}: {text[-2000:] or f'status {status}'}")
-        for sign, reason in _REFUSALS.items():
-            if re.search(sign, text):
-                return PixkilnError(f"Cannot log in to {self.name}: {reason}.")
-        cause = text.splitlines()[-1] if text else "the connection broke"
-        return UnreachableError(f"{self.name} cannot be reached ({cause})")

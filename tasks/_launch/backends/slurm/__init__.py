@@ -1,0 +1,1 @@
+"""Slurm: the launcher, and the batch script and options that it submits."""

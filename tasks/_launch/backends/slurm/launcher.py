@@ -1,0 +1,195 @@
+"""torchrun under `sbatch`. An attempt is looked up by name, so it is never submitted twice."""
+
+import logging
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS
+from pixkiln.tasks._config.targets.hosts import SlurmTarget
+from pixkiln.tasks._launch.backends.common import scripts
+from pixkiln.tasks._launch.backends.common.remote import (
+    PollReply,
+    RemoteJob,
+    remote_handle,
+    with_retries,
+)
+from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
+from pixkiln.tasks._launch.backends.slurm.sbatch import batch_script, sbatch_options
+from pixkiln.tasks._launch.diagnosis import Failure
+from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
+
+log = logging.getLogger(__name__)
+
+_LOG_POLL_SECONDS = 1.0
+_STOP_POLL_SECONDS = 1.0
+_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
+_NO_OP_COMMAND = ":"
+
+_NOT_FOUND_STATE = "FORGOTTEN"
+"""This stands for the state of a job that neither squeue nor sacct knows."""
+# A state that is in neither of these tables counts as waiting, and so does no answer.
+_RUNNING_STATES = {"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"}
+_ENDED_STATES = {
+    # For these three, the cause of a failure is read from the log.
+    "COMPLETED": None,
+    "FAILED": None,
+    _NOT_FOUND_STATE: None,
+    "CANCELLED": Failure("error", "Somebody cancelled the job in Slurm."),
+    "OUT_OF_MEMORY": Failure(
+        "error", "Slurm ended the job for its memory. Raise the target's memory."
+    ),
+    "DEADLINE": Failure("error", "The job missed its deadline in Slurm."),
+    "TIMEOUT": Failure("preempted", "The job reached Slurm's time limit."),
+    "PREEMPTED": Failure("preempted", "Slurm preempted the job."),
+    "NODE_FAIL": Failure("preempted", "Slurm lost a node."),
+    "BOOT_FAIL": Failure("preempted", "Slurm could not boot a node."),
+}
+
+
+class SlurmLauncher(Launcher):
+    has_queue = True
+
+    def __init__(self, target: SlurmTarget) -> None:
+        self._target = target
+        self._shell = Shell(target.login, target.ssh_options)
+        self._remote_jobs_by_log: dict[str, RemoteJob] = {}
+        self._status = Status("running")
+        self._log_read_at = 0.0
+        self._slurm_queried_at = 0.0
+
+    @property
+    def gpus(self) -> int:
+        return self._target.gpus
+
+    def count_nodes(self, requested: int | None) -> int:
+        return requested or self._target.nodes
+
+    def plan(self, job: Job, resources: ResourceRequest) -> Handle:
+        target = self._target
+        attempt = job.record.attempts
+        nodes = self.count_nodes(resources.nodes)
+        script = batch_script(target, job, nodes, resources.ranks_per_node(target, self.gpus))
+        handle = remote_handle(target, job, resources, script)
+        job_name = f"pixkiln-{handle['name']}-{attempt}"
+        options = shlex.join(sbatch_options(target, job_name, attempt, nodes))
+        command = f'sbatch {options} run-{attempt}.sh "$PWD"'
+        location = f"On {self._shell.name}, in {target.folder}/jobs/{handle['name']}"
+        return handle | {
+            "nodes": nodes,
+            "gpus": self.gpus,
+            "job_name": job_name,
+            "command": command,
+            "shown": f"{location}:\n{command}\n\nrun-{attempt}.sh:\n{script}",
+        }
+
+    def start(self, handle: Handle) -> None:
+        remote_job = self._remote_job(handle)
+        timeout = self._target.start_seconds
+        check = scripts.python_check(self._target, handle["packages"])
+        with_retries(lambda: self._shell.run(check), timeout)
+        with_retries(remote_job.send, timeout)
+
+        print_id = f"squeue -h -t all --name={handle['job_name']} -o %i"
+        submit_once = self._in_login_shell(
+            f'id=$({print_id}) && if [ -n "$id" ]; then echo "$id"; else {handle["command"]}; fi'
+        )
+        output = with_retries(lambda: remote_job.run(submit_once), timeout)
+        slurm_id, _, _ = output.decode().strip().partition(";")  # sbatch may print "ID;CLUSTER".
+        log.info(f"Submitted Slurm job {slurm_id}.")
+        self._expire_status()
+
+    def poll(self, handle: Handle) -> Status:
+        """Slurm's controller is shared by all users, so it is asked less often than the log."""
+        now = time.monotonic()
+        if now - self._log_read_at >= _LOG_POLL_SECONDS:
+            is_query_due = now - self._slurm_queried_at >= self._target.poll_seconds
+            self._refresh(handle, query_slurm=is_query_due)
+        return self._status
+
+    def _refresh(self, handle: Handle, *, query_slurm: bool) -> None:
+        """Read the log's new lines and, with `query_slurm`, the job's state."""
+        state_command = self._state_command(handle["job_name"]) if query_slurm else _NO_OP_COMMAND
+        try:
+            reply = self._remote_job(handle).poll(state_command)
+        except UnreachableError as error:
+            self._status = Status("waiting", str(error))
+            self._slurm_queried_at = 0.0
+        else:
+            if query_slurm:
+                self._status = _parse_status(reply, handle)
+                self._slurm_queried_at = time.monotonic()
+            elif reply.exit_code is not None and self._status.state == "running":
+                self._slurm_queried_at = 0.0  # The script has just ended, so ask at the next poll.
+        self._log_read_at = time.monotonic()
+
+    def _state_command(self, job_name: str) -> str:
+        """A command that prints "STATE|REASON", or only the state if the job has left squeue."""
+        return self._in_login_shell(
+            f"found=$(squeue -h -t all --name={job_name} -o '%T|%r') || found='UNKNOWN|no answer'; "
+            '[ -n "$found" ] || '
+            f"found=$(sacct -nXP -S now-30days --name={job_name} -o State 2>/dev/null); "
+            f'echo "${{found:-{_NOT_FOUND_STATE}}}" | tail -n 1'
+        )
+
+    def collect(self, handle: Handle) -> None:
+        remote_job = self._remote_job(handle)
+        has_result = with_retries(remote_job.collect, self._target.start_seconds)
+        if has_result:
+            remote_job.remove()
+
+    def stop(self, handle: Handle) -> None:
+        remote_job = self._remote_job(handle)
+        deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
+        with suppress(UnreachableError):  # The job then stops by itself, after reattach_seconds.
+            # Try without scancel first: some sites give a cancelled job no time to checkpoint.
+            remote_job.request_stop()
+            self._refresh(handle, query_slurm=True)
+            while self._status.state == "running" and time.monotonic() < deadline:
+                time.sleep(_STOP_POLL_SECONDS)
+                self._refresh(handle, query_slurm=True)
+            if self._status.state != "ended":
+                remote_job.run(self._in_login_shell(f"scancel --name={handle['job_name']}"))
+        self._expire_status()
+
+    def release(self, job: Job) -> None:
+        """There is nothing to free, because Slurm takes the nodes back when an attempt ends."""
+
+    def _remote_job(self, handle: Handle) -> RemoteJob:
+        return self._remote_jobs_by_log.setdefault(handle["log"], RemoteJob(self._shell, handle))
+
+    def _expire_status(self) -> None:
+        """Make the next poll read the log and query Slurm."""
+        self._log_read_at = 0.0
+        self._slurm_queried_at = 0.0
+
+    def _in_login_shell(self, script: str) -> str:
+        """Over SSH, Slurm's commands may be on the PATH of a login shell only."""
+        if not self._target.login:
+            return script
+        # Descriptor 3 carries the script's output. What the login profile prints is discarded.
+        inner = shlex.quote(f'exec >&3; cd "$0" || exit; {script}')
+        return f'bash -lc {inner} "$PWD" 3>&1 >/dev/null'
+
+
+def _parse_status(reply: PollReply, handle: Handle) -> Status:
+    state, _, reason = reply.state.partition("|")
+    state, _, _ = state.partition(" ")  # sacct prints, for example, "CANCELLED by 1000".
+    if state in _RUNNING_STATES:
+        return Status("running")
+    if state not in _ENDED_STATES:
+        detail = f"the Slurm job is {state or 'UNKNOWN'}"
+        if reason not in ("", "None"):
+            detail += f" ({reason})"
+        return Status("waiting", detail)
+
+    failure = _ENDED_STATES[state]
+    if state == "FAILED" and not Path(handle["log"]).exists():
+        failure = Failure(
+            "error",
+            f"The Slurm job failed ({reason}) and wrote no log. Can the compute nodes write to "
+            f"the target's folder, {handle['folder']}?",
+        )
+    return Status("ended", exit_code=reply.exit_code, ending=failure)
