@@ -1,9 +1,11 @@
-"""One finding."""
+"""The outcome of one check."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pixkiln.model_zoo._errors import PixkilnError
+
+MIN_DISK_GB = 2
 
 
 @dataclass(frozen=True)
@@ -14,12 +16,20 @@ class Check:
     """What was found and, on a failure, what to do."""
 
 
-def judged(name: str, found: str, fault: object, remedy: str) -> Check:
-    return Check(name, not fault, f"{found}. {remedy}" if fault else found)
+def make_check(name: str, finding: str, *, ok: bool, advice: str) -> Check:
+    """The advice is shown only if the check has failed."""
+    return Check(name, ok, finding if ok else f"{finding}. {advice}")
 
 
-def attempted(name: str, look: Callable[[], str]) -> Check:
+def run_check(name: str, probe: Callable[[], str]) -> Check:
+    """`probe` returns what it found, or raises PixkilnError if the check fails."""
     try:
-        return Check(name, True, look())
+        return Check(name, True, probe())
     except PixkilnError as error:
         return Check(name, False, str(error))
+
+
+def failed_job_check(name: str, error: PixkilnError) -> Check:
+    """The error names the job's log. That part is left out, because the log has been removed."""
+    message, _, _ = str(error).partition("\nThe full log")
+    return Check(name, False, message)

@@ -1,8 +1,8 @@
-"""A throw-away job on noise, which takes the way that a real one takes."""
+"""A temporary job on random images, which is launched in the same way as a real job."""
 
 import json
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,37 +19,48 @@ from pixkiln.tasks._launch.launcher import Launcher, ResourceRequest
 from pixkiln.tasks._launch.staging import write_code
 from pixkiln.tasks._launch.supervisor import Supervisor
 
-_IMAGES, _STEPS = 64, 20
+_DISTINCT_IMAGES = 64
+_STEPS = 20
+_PACK_FILE = "pixels"
 _POLICY = JobSettings(preemption_retries=0, stall_seconds=300)
 
 
-def workload(gpu: bool) -> tuple[str, int, int]:
-    """The network, the image size and each rank's batch."""
-    return ("resnet50", 224, 64) if gpu else ("simple_cnn", 32, 128)
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    network: str
+    image_size: int
+    batch_size_per_rank: int
+
+
+def workload_for(launcher: Launcher) -> Workload:
+    if launcher.gpus > 0:
+        return Workload(network="resnet50", image_size=224, batch_size_per_rank=64)
+    return Workload(network="simple_cnn", image_size=32, batch_size_per_rank=128)
 
 
 def run_trial(
     launcher: Launcher, nodes: int, processes: int | None, events: list[Event], *, checkup: bool
 ) -> dict[str, Any]:
-    """Returns the result. `events` is filled even if the job fails."""
-    network, size, each = workload(launcher.gpus > 0)
-    batch = each * nodes * (processes or 1)
+    """Returns the job's result. Its events are appended to `events`, even if it fails.
+
+    With `checkup`, the ranks report on their nodes and time an all-reduce, instead of training.
+    """
+    workload = workload_for(launcher)
+    batch_size = workload.batch_size_per_rank * nodes * (processes or 1)
+    recipe = replace(
+        RECIPES["resnet"], network=workload.network, epochs=1, batch_size=batch_size, lr=1e-3
+    )
+    preprocessing = Preprocessing(size=workload.image_size)
+    card = ModelCard(network=workload.network, classes=("a", "b"), preprocessing=preprocessing)
+
     with tempfile.TemporaryDirectory() as scratch:
         job = Job("doctor", JobRecord(settings={}), Path(scratch))
-        random, rows = np.random.default_rng(0), np.zeros(batch * _STEPS, ROW)
-        random.integers(0, 256, (_IMAGES, size, size, 3), np.uint8).tofile(job.folder / "pixels")
-        rows["row"] = np.arange(len(rows)) % _IMAGES
-        rows["label"] = rows["row"] % 2
-        np.save(job.folder / TRAIN_ROWS, rows)
-        np.save(job.folder / VAL_ROWS, rows[:0])
-        (job.folder / SEEN_FILE).touch()
+        _write_random_dataset(job.folder, batch_size * _STEPS, workload.image_size)
         write_code(job.folder)
         spec = JobSpec(
-            recipe=replace(RECIPES["resnet"], network=network, epochs=1, batch_size=batch, lr=1e-3),
-            card=ModelCard(
-                network=network, classes=("a", "b"), preprocessing=Preprocessing(size=size)
-            ),
-            packs=["pixels"],
+            recipe=recipe,
+            card=card,
+            packs=[_PACK_FILE],
             identity=job.record.key,
             use_gpu=launcher.gpus > 0,
             log_every=_STEPS // 4,
@@ -65,3 +76,16 @@ def run_trial(
             is_cancelled=lambda: False,
         ).run()
         return dict(json.loads((job.folder / RESULT_FILE).read_bytes()))
+
+
+def _write_random_dataset(folder: Path, row_count: int, image_size: int) -> None:
+    """The rows repeat a few images, so that little has to be sent to the nodes."""
+    shape = (_DISTINCT_IMAGES, image_size, image_size, 3)
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    pixels.tofile(folder / _PACK_FILE)
+    rows = np.zeros(row_count, ROW)
+    rows["row"] = np.arange(row_count) % _DISTINCT_IMAGES
+    rows["label"] = rows["row"] % 2
+    np.save(folder / TRAIN_ROWS, rows)
+    np.save(folder / VAL_ROWS, rows[:0])
+    (folder / SEEN_FILE).touch()

@@ -1,41 +1,80 @@
-from pixkiln.deployments._doctor.nodes import judge_all_reduce, judge_node
+"""`pixkiln doctor`, and its verdicts on hardware that this machine does not have."""
+
+import pytest
+
+from pixkiln.deployments._doctor.nodes import check_all_reduce, check_node
 from pixkiln.model_zoo._trainer.checkup import infiniband_ports, nccl_transport
 from tests.support.images import write
 from tests.support.site import Site, free_port
 
+HEALTHY_NODE = {
+    "host": "a",
+    "python": "3.10.1",
+    "packages": {"torch": "2.5.1+cu121"},
+    "cuda": "12.1",
+    "nccl": "2.20.5",
+    "gpus": ["A100"] * 8,
+    "has_driver": True,
+    "disk_gb": 100,
+    "shared_memory_gb": 16,
+    "infiniband": [{"state": "ACTIVE", "rate": "200 Gb/sec"}],
+}
 
+
+@pytest.mark.full
 def test_it_checks_this_machine_and_names_a_dead_server(tmp_path):
     site = Site(tmp_path, MLFLOW_TRACKING_URI=f"http://127.0.0.1:{free_port()}")
     lines = site.pixkiln("doctor", status=1).stdout.splitlines()
     (failed,) = (line for line in lines if line.startswith("FAILED"))
-    assert "correct MLFLOW_TRACKING_URI" in failed and "all-reduce" in lines[-1]
+    assert "correct MLFLOW_TRACKING_URI" in failed
+    assert "all-reduce" in lines[-1]
 
 
-def test_a_gpu_nodes_facts(tmp_path):
-    files = {
+@pytest.mark.parametrize(
+    ("changes", "expected_gpus", "failures"),
+    [
+        ({}, 8, []),
+        ({"packages": {"torch": "2.4.1+cu121"}}, 8, ["node versions"]),
+        ({"shared_memory_gb": 0.06}, 8, ["node shared memory"]),
+        ({"disk_gb": 1}, 8, ["node disk"]),
+        ({"infiniband": []}, 8, ["node InfiniBand"]),
+        ({"gpus": [], "has_driver": False}, 8, ["node GPUs"]),
+        ({"gpus": [], "has_driver": True}, 0, ["node GPUs"]),
+        ({"gpus": [], "has_driver": False}, 0, []),
+    ],
+    ids=str,
+)
+def test_each_defect_of_a_node_fails_its_own_check(changes, expected_gpus, failures):
+    checks = check_node("node", HEALTHY_NODE | changes, expected_gpus, infiniband=True)
+    assert [check.name for check in checks if not check.ok] == failures
+
+
+def test_active_infiniband_ports_are_counted_and_ethernet_ports_are_not(tmp_path):
+    port = {
         "state": b"4: ACTIVE\n",
         "rate": b"200 Gb/sec (4X HDR)\n",
         "link_layer": b"InfiniBand\n",
     }
-    write(tmp_path / "mlx5_0/ports/1", files)
-    write(tmp_path / "mlx5_1/ports/1", files | {"state": b"1: DOWN\n"})
-    write(tmp_path / "mlx5_2/ports/1", files | {"link_layer": b"Ethernet\n"})
-    facts = {
-        **{"host": "a", "python": "3.10.1", "packages": {"torch": "2.4.1+cu121"}},
-        **{"cuda": "12.1", "nccl": "2.20.5", "gpus": ["A100"] * 8},
-        **{"disk_gb": 100, "shared_memory_gb": 0.06, "infiniband": infiniband_ports(tmp_path)},
+    write(tmp_path / "mlx5_0/ports/1", port)
+    write(tmp_path / "mlx5_1/ports/1", port | {"state": b"1: DOWN\n"})
+    write(tmp_path / "mlx5_2/ports/1", port | {"link_layer": b"Ethernet\n"})
+    facts = HEALTHY_NODE | {"infiniband": infiniband_ports(tmp_path)}
+    checks = {check.name: check for check in check_node("node", facts, 8, infiniband=True)}
+    assert checks["node InfiniBand"].ok
+    assert checks["node InfiniBand"].detail == "1 of 2 ports active, at 200 Gb/sec (4X HDR)"
+
+
+@pytest.mark.parametrize(
+    ("transport", "ok"),
+    [("NET/IB/0/GDRDMA", True), ("NET/IBext/0", True), ("NET/Socket/0", False)],
+)
+def test_a_fall_back_from_infiniband_to_sockets_is_found(transport, ok):
+    log = f"NCCL INFO 0[0] -> 1[1] via P2P/CUMEM\nNCCL INFO 7[7] -> 8[0] [send] via {transport}"
+    result = {
+        "ranks": 16,
+        "is_right": True,
+        "megabytes": 268,
+        "seconds": 0.01,
+        "transport": nccl_transport(log),
     }
-    checks = {check.name: check for check in judge_node("n", facts, 8, infiniband=True)}
-    assert [name for name in checks if not checks[name].ok] == ["n versions", "n shared memory"]
-    assert checks["n InfiniBand"].detail == "1 of 2 ports active, at 200 Gb/sec (4X HDR)"
-    blind = judge_node("n", facts | {"gpus": [], "has_driver": True}, 0, infiniband=False)
-    assert "n GPUs" in [check.name for check in blind if not check.ok]
-
-
-def test_a_fall_back_to_sockets_is_found():
-    def verdict(way):
-        log = f"NCCL INFO 0[0] -> 1[1] via P2P/CUMEM\nNCCL INFO 7[7] -> 8[0] [send] via {way}"
-        result = {"ranks": 16, "is_right": True, "megabytes": 268, "seconds": 0.01}
-        return judge_all_reduce(result | {"transport": nccl_transport(log)}, True).ok
-
-    assert verdict("NET/IB/0/GDRDMA") and verdict("NET/IBext/0") and not verdict("NET/Socket/0")
+    assert check_all_reduce(result, infiniband=True).ok == ok
