@@ -1,6 +1,7 @@
-"""A million small images against 100,000, as whole commands with the stack up, and a rerun.
+"""How `pixkiln predict` scales from 100,000 small images to a million, and what a rerun costs.
 
-Memory is the peak resident size of the command and its helpers together.
+Each figure is for the whole command, with the stack already up. Memory is the peak resident size
+of the command and its helper processes together.
 """
 
 import json
@@ -15,41 +16,62 @@ from tests.support.images import write
 from tests.support.models import make_model
 from tests.support.predictions import counts
 
+IMAGES_PER_FOLDER = 1000
 
-def add(folder, originals, thousands):
-    for thousand in thousands:
-        first = thousand * 1000 % len(originals)
-        files = {f"{n:03}.jpg": content for n, content in enumerate(originals[first:][:1000])}
-        write(folder / f"{thousand:03}", files)
+
+def add_images(root, originals, folder_numbers):
+    """Fill each numbered folder with copies of the originals, which repeat when they run out."""
+    for folder_number in folder_numbers:
+        start = folder_number * IMAGES_PER_FOLDER % len(originals)
+        contents = originals[start : start + IMAGES_PER_FOLDER]
+        files = {f"{number:03}.jpg": content for number, content in enumerate(contents)}
+        write(root / f"{folder_number:03}", files)
     os.sync()
 
 
-def measure(site, output, expected):
-    began, peak = time.perf_counter(), 0
-    flags = "--model", "./model", "--output", output, "--json"
+def resident_bytes(pid):
+    process = psutil.Process(pid)
+    return sum(member.memory_info().rss for member in [process, *process.children()])
+
+
+def measure(site, output, *, scored, reused):
+    """Run the command and check its counts. Returns its seconds, and its peak memory in MB."""
+    started_at = time.perf_counter()
+    flags = ("--model", "./model", "--output", output, "--json")
     command = site.spawn("pixkiln", "predict", "images", *flags)
+    peak_bytes = 0
     while command.poll() is None:
         with suppress(psutil.Error):
-            family = [process := psutil.Process(command.pid), *process.children()]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
+            peak_bytes = max(peak_bytes, resident_bytes(command.pid))
         time.sleep(0.1)
-    seconds, (out, err) = time.perf_counter() - began, command.communicate()
-    assert command.returncode == 0 and counts(json.loads(out)) == expected, out + err
-    return seconds, peak / 2**20
+    seconds = time.perf_counter() - started_at
+
+    stdout, stderr = command.communicate()
+    assert command.returncode == 0, stdout + stderr
+    assert counts(json.loads(stdout)) == (scored, reused, 0, 0), stdout + stderr
+    return seconds, peak_bytes / 2**20
 
 
-if __name__ == "__main__":
+def main():
     with scratch_site() as site:
         originals = list(files_of(CIFAR).values())
         make_model(site.folder / "model", tuple("0123456789"), "sprint_net", 32, views="mirror")
         site.up()
-        add(site.folder / "images", originals, range(100))
-        few_seconds, few_mb = measure(site, "few.csv", (100_000, 0, 0, 0))
-        add(site.folder / "images", originals, range(100, 1000))
-        seconds, mb = measure(site, "all.csv", (1_000_000, 0, 0, 0))
-        again, _ = measure(site, "all.csv", (0, 1_000_000, 0, 0))
+        add_images(site.folder / "images", originals, range(100))
+        small_seconds, small_mb = measure(site, "few.csv", scored=100_000, reused=0)
+        add_images(site.folder / "images", originals, range(100, 1000))
+        large_seconds, large_mb = measure(site, "all.csv", scored=1_000_000, reused=0)
+        rerun_seconds, _ = measure(site, "all.csv", scored=0, reused=1_000_000)
+
+    time_growth = f"{small_seconds:.0f} s to {large_seconds:.0f} s (11x)"
+    memory_growth = f"{small_mb:.0f} MB to {large_mb:.0f} MB (1.5x)"
+    rerun_cost = f"nothing new: {rerun_seconds:.1f} s, {rerun_seconds / large_seconds:.1%} (5%)"
     conclude(
-        (f"{few_seconds:.0f} s to {seconds:.0f} s (11x)", seconds <= 11 * few_seconds),
-        (f"{few_mb:.0f} MB to {mb:.0f} MB (1.5x)", mb <= 1.5 * few_mb),
-        (f"nothing new: {again:.1f} s, {again / seconds:.1%} (5%)", again <= seconds / 20),
+        (time_growth, large_seconds <= 11 * small_seconds),
+        (memory_growth, large_mb <= 1.5 * small_mb),
+        (rerun_cost, rerun_seconds <= large_seconds / 20),
     )
+
+
+if __name__ == "__main__":
+    main()

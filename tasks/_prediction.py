@@ -12,7 +12,7 @@ from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._inference.listing import open_sources
 from pixkiln.tasks._inference.output import Output, TakenOverError
 from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
-from pixkiln.tasks._inference.planning import PredictionPlan, plan
+from pixkiln.tasks._inference.planning import PredictionPlan, plan_prediction
 from pixkiln.tasks._inference.predictor import FilePredictor
 from pixkiln.tasks._inference.publishing import publish
 from pixkiln.tasks._inference.rows import PredictResult, Row
@@ -21,7 +21,7 @@ from pixkiln.tasks._models import references
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.events import emit_model_event
-from pixkiln.tasks._prefect.shards import Shards
+from pixkiln.tasks._prefect.shards import ShardCoordinator
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._reports.predictions import predictions_page
 from pixkiln.tasks._system.home import fingerprint, home, lock
@@ -50,7 +50,8 @@ def claim_output(given: PredictParameters) -> Iterator[Output]:
 def pin_model(output: Output, given: PredictParameters) -> ResolvedModel:
     """Resolve the model once for this flow run. A retry keeps it, even if the alias has moved."""
     run = flow_run.id or uuid.uuid4().hex
-    model = references.resolve(output.pinned_model(run) or given.model, given.weights)
+    reference = output.pinned_model(run) or given.model
+    model = references.resolve(reference, given.weights)
     output.begin_attempt(run, model.title)
     log.info(f"Using {model.title}.")
     return model
@@ -59,22 +60,22 @@ def pin_model(output: Output, given: PredictParameters) -> ResolvedModel:
 @step
 def list_images(output: Output, model: ResolvedModel, given: PredictParameters) -> PredictionPlan:
     """List the sources, and find the images that the output does not have yet."""
-    work = plan(output, output.attempt, model, given, load_settings().limits)
+    work = plan_prediction(output, model, given, load_settings().limits)
     log.info(f"Listed {work.listed:,} files; {work.waiting:,} of them have no row to reuse.")
     return work
 
 
 @step
 def score_images(work: PredictionPlan, given: PredictParameters) -> None:
-    """Score the first shard here and the others on the work pool, taking over any that lags."""
+    """Score the first shard here and the others on the work pool. Take over any that stalls."""
     if not work.waiting:
         return
     settings = load_settings()
-    run = work.output.index_of(work.attempt).run
+    run = work.output.require_attempt(work.attempt).run
     predictor = FilePredictor(work.model, given.top_k, settings.limits, run)
     scored = 0
     with (
-        Shards(work, given, settings.jobs) as shards,
+        ShardCoordinator(work, given, settings.jobs) as shards,
         progress("Scored here", work.waiting, "files") as report,
     ):
 
@@ -84,7 +85,7 @@ def score_images(work: PredictionPlan, given: PredictParameters) -> None:
             report(scored)
             shards.retry_failed()
 
-        for chunks in shards.own_work():
+        for chunks in shards.chunks_to_score_here():
             score_chunks(work.output, chunks, predictor, on_part)
 
 
@@ -96,8 +97,8 @@ def score_shard(given: PredictParameters) -> PredictResult:
     model = references.resolve(given.model, given.weights)
     open_sources(given.images)  # A worker that cannot see the images would write only errors.
     stats = RowStats("")
-    with suppress(TakenOverError):
-        run = output.index_of(attempt).run
+    with suppress(TakenOverError):  # The parent run has finished, or a later run owns the output.
+        run = output.require_attempt(attempt).run
         predictor = FilePredictor(model, given.top_k, load_settings().limits, run)
         chunks = pending_by_shard(output, attempt).get(int(shard), [])
         score_chunks(output, chunks, predictor, stats.add)
@@ -125,5 +126,6 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
     if result.drift:
         name = work.model.name or result.model_version
         emit_model_event("drifted", name, result.model_version, " ".join(result.drift))
-    publish_page("predictions", *predictions_page(report, work.model.title))
+    page = predictions_page(report, work.model.title)
+    publish_page("predictions", *page)
     return result

@@ -1,4 +1,8 @@
-"""Decoding in a helper process: small images hold the GIL, and a hostile one can crash a codec."""
+"""Decoding images in helper processes.
+
+Threads would not be enough: decoding small images holds the GIL, and a malicious file can crash a
+codec. Each helper runs this module as a script, and exchanges pickles over its stdin and stdout.
+"""
 
 import os
 import pickle
@@ -12,31 +16,56 @@ from typing import IO, cast
 from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._images import ImageError, ImageLimitError, read_pixels
+from pixkiln.tasks._inference.status import SkipReason
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.store import read_file
 
-Encoded = StoredFile | bytes
-Fault = tuple[str, str]
-"""A row's status and error."""
+EncodedImage = StoredFile | bytes
+"""An image file that is still to be read, or its content."""
+
+DecodeBatch = Callable[[list[EncodedImage]], list[bytes | SkipReason]]
 
 
-def decode(image: Encoded, preprocessing: Preprocessing) -> bytes | Fault:
+def decode(image: EncodedImage, preprocessing: Preprocessing) -> bytes | SkipReason:
+    """Return the image's RGB pixels at the model's input size, or the reason why it has none."""
     try:
-        return read_pixels(
-            image if isinstance(image, bytes) else read_file(image), preprocessing
-        ).tobytes()
+        content = image if isinstance(image, bytes) else read_file(image)
+        return read_pixels(content, preprocessing).tobytes()
     except (UnreadableFileError, ImageLimitError) as error:
-        return "retry", str(error)
+        return SkipReason("retry", str(error))
     except ImageError as error:
-        return "error", str(error)
+        return SkipReason("error", str(error))
 
 
-class Decoder:
-    """One helper. It ends when its input closes, and so also when this process is killed."""
+class DecoderProcess:
+    """One helper process. It exits when its stdin closes, so it never outlives this process."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
         self._start()
+
+    def decode(self, images: list[EncodedImage]) -> list[bytes | SkipReason]:
+        """Decode a batch. A helper that is killed by a signal is restarted."""
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return self._request(images)
+
+        exit_code = self.close()
+        if exit_code >= 0:
+            raise PixkilnError(f"A decoder ended with status {exit_code}. Its error is on stderr.")
+        self._start()
+        if len(images) == 1:
+            return [SkipReason("retry", f"the decoder died of signal {-exit_code}")]
+        # Decode the images one by one, so that only the one that crashes the helper is lost.
+        results = []
+        for image in images:
+            results += self.decode([image])
+        return results
+
+    def close(self) -> int:
+        """Stop the helper, and return its exit code. A negative code is a signal's number."""
+        with suppress(OSError), self._process:
+            pass  # Leaving the block closes the pipes.
+        return self._process.wait()
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
@@ -47,51 +76,45 @@ class Decoder:
             start_new_session=True,
         )
 
-    def decode(self, images: list[Encoded]) -> list[bytes | Fault]:
-        to, back = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
-            pickle.dump((images, self._preprocessing), to)
-            to.flush()
-            return list(pickle.load(back))
-        if (status := self.close()) >= 0:
-            raise PixkilnError(f"A decoder ended with status {status}. Its error is on stderr.")
-        self._start()
-        if len(images) == 1:
-            return [("retry", f"the decoder died of signal {-status}")]
-        return [result for image in images for result in self.decode([image])]
-
-    def close(self) -> int:
-        with suppress(OSError), self._process:
-            pass  # Leaving closes the pipes.
-        return self._process.wait()
+    def _request(self, images: list[EncodedImage]) -> list[bytes | SkipReason]:
+        requests = cast(IO[bytes], self._process.stdin)
+        replies = cast(IO[bytes], self._process.stdout)
+        pickle.dump((images, self._preprocessing), requests)
+        requests.flush()
+        return list(pickle.load(replies))
 
 
 @contextmanager
-def decoder_pool(
-    preprocessing: Preprocessing, processes: int
-) -> Iterator[Callable[[list[Encoded]], list[bytes | Fault]]]:
+def decoder_pool(preprocessing: Preprocessing, processes: int) -> Iterator[DecodeBatch]:
     """Yield a function that decodes a batch in an idle helper. Any thread may call it."""
-    idle: SimpleQueue[Decoder] = SimpleQueue()
+    idle_decoders: SimpleQueue[DecoderProcess] = SimpleQueue()
 
-    def decode_batch(images: list[Encoded]) -> list[bytes | Fault]:
-        decoder = idle.get()
+    def decode_batch(images: list[EncodedImage]) -> list[bytes | SkipReason]:
+        decoder = idle_decoders.get()
         try:
             return decoder.decode(images)
         finally:
-            idle.put(decoder)
+            idle_decoders.put(decoder)
 
     with ExitStack() as stack:
         for _ in range(processes):
-            decoder = Decoder(preprocessing)
+            decoder = DecoderProcess(preprocessing)
             stack.callback(decoder.close)
-            idle.put(decoder)
+            idle_decoders.put(decoder)
         yield decode_batch
 
 
-if __name__ == "__main__":
+def _serve_requests() -> None:
+    """The helper's main loop. It ends when the main process closes a pipe."""
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            batch, preprocessing = pickle.load(sys.stdin.buffer)
-            pickle.dump([decode(image, preprocessing) for image in batch], sys.stdout.buffer)
+            images, preprocessing = pickle.load(sys.stdin.buffer)
+            results = [decode(image, preprocessing) for image in images]
+            pickle.dump(results, sys.stdout.buffer)
             sys.stdout.buffer.flush()
-    os._exit(0)  # Nothing is left to flush, or nobody to flush it to.
+
+
+if __name__ == "__main__":
+    _serve_requests()
+    # A normal exit would flush stdout, which is either empty by now or has no reader.
+    os._exit(0)

@@ -1,9 +1,17 @@
-"""The files that sources name, as one stream in a stable order."""
+"""Listing the files of a run's sources, as one stream in a stable order.
+
+A source is a file, a folder, an archive or a glob, either local or in S3. In this package, two
+kinds of `StoredFile` are special:
+
+- A file that the user named directly has an empty `name`, so that it is never ignored.
+- An archive's member has the archive as its `location`, and its position, counted from 1, as its
+  `offset`.
+"""
 
 import heapq
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice, takewhile
 from pathlib import Path
@@ -15,84 +23,125 @@ from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._storage.paths import is_s3, local_path
 from pixkiln.tasks._storage.store import describe_file, walk_files
 
-# In this package, a file that the user named has no `name`, so that it is never ignored. An
-# archive's member has the archive as its `location`, and its number from 1 as its `offset`.
 _WILDCARD = re.compile(r"[*?\[]")
 
 
 def path_of(file: StoredFile) -> str:
+    """The path that the user sees. That of an archive's member starts with the archive's."""
     return f"{file.location}/{file.name}" if file.offset else file.location
 
 
 def open_sources(sources: Iterable[str]) -> list[Iterator[StoredFile]]:
-    """A source that does not exist fails here, before any file is listed."""
-    return [_open(source if is_s3(source) else str(local_path(source))) for source in sources]
+    """Return an iterator for each source. A missing source fails here, before any is listed."""
+    locations = (source if is_s3(source) else str(local_path(source)) for source in sources)
+    return [_open_source(location) for location in locations]
 
 
 def stream_files(sources: Iterable[str], limits: Limits) -> Iterator[StoredFile]:
-    """By path, each file once. An archive's members come in the archive's own order."""
-    last = None
-    for file in heapq.merge(*open_sources(sources), key=lambda file: (file.location, file.name)):
-        if file.location != last:
-            last = file.location
-            if file.name or not is_archive(last):
-                yield file
-                continue
-            for number, member in enumerate(read_archive(last, last, limits, lean=True), 1):
-                size = len(member.content or b"")
-                yield StoredFile(member.name, last, size, _stamp(member), number)
+    """Yield each file once, sorted by path. An archive's members keep the archive's own order."""
+    files = heapq.merge(*open_sources(sources), key=lambda file: (file.location, file.name))
+    previous_location = None
+    for file in files:
+        if file.location == previous_location:
+            continue
+        previous_location = file.location
+        # An archive is opened only if the user named it, and not if it lies in a listed folder.
+        if not file.name and is_archive(file.location):
+            yield from _list_archive(file.location, limits)
+        else:
+            yield file
 
 
-def _stamp(member: Member) -> str:
+class ArchiveMemberReader:
+    """Reads listed members. If they are asked for in order, each archive is read only once."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._archive: str | None = None
+        self._members: Iterator[Member] = iter(())
+        self._position = 0
+
+    def read(self, file: StoredFile) -> bytes | None:
+        """Return the member's content, or None if the archive cannot give it."""
+        if file.location != self._archive or file.offset <= self._position:
+            self._archive = file.location
+            self._members = read_archive(file.location, file.location, self._limits, lean=True)
+            self._position = 0
+
+        members_to_skip = file.offset - self._position - 1
+        member = next(islice(self._members, members_to_skip, None), None)
+        self._position = file.offset
+        if member is None or member.name != file.name or _member_stamp(member) != file.stamp:
+            raise PixkilnError(f"{self._archive} changed during the run. Run it again.")
+        return member.content
+
+
+def _list_archive(location: str, limits: Limits) -> Iterator[StoredFile]:
+    members = read_archive(location, location, limits, lean=True)
+    for position, member in enumerate(members, 1):
+        size = len(member.content or b"")
+        yield StoredFile(member.name, location, size, _member_stamp(member), position)
+
+
+def _member_stamp(member: Member) -> str:
     return "" if member.content is None else f"{zlib.crc32(member.content):08x}"
 
 
-def _open(source: str) -> Iterator[StoredFile]:
-    if (file := describe_file(source, "")).stamp:
+def _open_source(source: str) -> Iterator[StoredFile]:
+    """A source is taken as a glob only if no file or folder has that exact name."""
+    file = describe_file(source, "")
+    if file.stamp:  # A missing file has no stamp.
         return iter([file])
-    if next(walk_files(source), None) if is_s3(source) else Path(source).is_dir():
+    if _is_folder(source):
         return walk_files(source)
-    names = source.rstrip("/").split("/")
-    fixed = list(takewhile(lambda name: not _WILDCARD.search(name), names))
-    base, patterns = "/".join(fixed) or "/", names[len(fixed) :]
-    if patterns and (is_s3(base) or Path(base).is_dir()) and next(_glob(base, patterns), None):
+
+    base, patterns = _split_glob(source)
+    if not patterns:
+        problem = "is empty" if is_s3(source) else "does not exist"
+        raise InputError(f"{source} {problem}.")
+    can_list_base = is_s3(base) or Path(base).is_dir()
+    if can_list_base and _has_any(_glob(base, patterns)):
         return _glob(base, patterns)
-    fault = "matches nothing" if patterns else "is empty" if is_s3(source) else "does not exist"
-    raise InputError(f"{source} {fault}.")
+    raise InputError(f"{source} matches nothing.")
+
+
+def _is_folder(source: str) -> bool:
+    if is_s3(source):
+        return _has_any(walk_files(source))
+    return Path(source).is_dir()
+
+
+def _has_any(files: Iterator[StoredFile]) -> bool:
+    return next(files, None) is not None
+
+
+def _split_glob(source: str) -> tuple[str, list[str]]:
+    """Return the folder before the first wildcard, and a pattern for each level below it."""
+    names = source.rstrip("/").split("/")
+    literal_names = list(takewhile(lambda name: not _WILDCARD.search(name), names))
+    base = "/".join(literal_names) or "/"
+    return base, names[len(literal_names) :]
 
 
 def _glob(base: str, patterns: list[str]) -> Iterator[StoredFile]:
-    leading = list(takewhile(lambda pattern: pattern != "**", patterns))
-    for file in walk_files(base, lambda name: all(map(fnmatchcase, name.split("/"), leading))):
+    leading_patterns = list(takewhile(lambda pattern: pattern != "**", patterns))
+
+    def may_contain_matches(folder: str) -> bool:
+        return all(map(fnmatchcase, folder.split("/"), leading_patterns))
+
+    for file in walk_files(base, may_contain_matches):
         if _matches(file.name.split("/"), patterns):
             if is_archive(patterns[-1]):
-                file.name = ""
+                file.name = ""  # A glob such as *.zip counts as naming each archive.
             yield file
 
 
 def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
-    """A pattern that matches a folder takes in all that lies under it."""
-    if not patterns or not names:
-        return not patterns
+    """A pattern that matches a folder also matches everything under it."""
+    if not patterns:
+        return True
+    if not names:
+        return False
     if patterns[0] == "**":
         return any(_matches(names[skip:], patterns[1:]) for skip in range(len(names)))
     return fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])
-
-
-def member_reader(limits: Limits) -> Callable[[StoredFile], bytes | None]:
-    """Reads members that are asked for in their order, with one pass over each archive."""
-    members: Generator[Member, None, None] | None = None
-    archive, passed = "", 0
-
-    def read(file: StoredFile) -> bytes | None:
-        nonlocal members, archive, passed
-        if members is None or file.location != archive or file.offset <= passed:
-            archive, passed = file.location, 0
-            members = read_archive(archive, archive, limits, lean=True)
-        member = next(islice(members, file.offset - passed - 1, None), None)
-        passed = file.offset
-        if not member or (member.name, _stamp(member)) != (file.name, file.stamp):
-            raise PixkilnError(f"{archive} changed during the run. Run it again.")
-        return member.content
-
-    return read

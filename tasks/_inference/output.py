@@ -1,4 +1,9 @@
-"""Where predictions go, and the sidecar's index of what is there."""
+"""A prediction run's output, and its sidecar.
+
+The sidecar is a folder beside or inside the output. It holds what lets a run reuse earlier rows
+and share its work: `parts/` has the scored chunks, `todo/` has the pending chunks, and
+`index.json` says which run owns the output and what was last published.
+"""
 
 import json
 import re
@@ -11,96 +16,113 @@ from pixkiln.model_zoo._card import check_version
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._storage.paths import check_writable, is_s3, local_path
-from pixkiln.tasks._storage.store import describe_file
 
 FORMAT_VERSION = 1
-SUFFIXES = (".csv", ".jsonl", ".parquet")
-MARKER = "_SUCCESS"
-_PINS_KEPT = 50
-_PUBLISHED = re.compile(rf"part-\d{{5,}}\.parquet|{MARKER}")
+SUCCESS_FILE = "_SUCCESS"
+"""Written last into an output folder, to show that the folder is complete."""
+
+_TABLE_SUFFIXES = (".csv", ".jsonl", ".parquet")
+_MAX_PINS = 50
+_PUBLISHED_NAME = re.compile(rf"part-\d{{5,}}\.parquet|{SUCCESS_FILE}")
 
 
 class TakenOverError(PixkilnError):
-    """A later run has begun on the same output."""
+    """A later run has started on the same output."""
 
 
 @dataclass(kw_only=True)
 class Index:
+    """The sidecar's `index.json`. The names of the fields are its stored keys."""
+
     attempt: str = ""
-    """The newest start of a run. Only that one may publish."""
+    """The ID of the latest start or retry of a run. Only that attempt may publish."""
     run: str = ""
+    """The flow run that the attempt belongs to."""
     pins: dict[str, str] = field(default_factory=dict)
-    """For recent flow runs, the model that each began with."""
+    """For each recent flow run, the model that it started with."""
     parts: str = ""
     """A digest of the parts that were published."""
     stamps: dict[str, str] = field(default_factory=dict)
+    """The stamp of each published file, which shows whether somebody has changed it since."""
     counts: dict[str, int] = field(default_factory=dict)
+    """How many files are `ok`, `ignored` and `failed`."""
     versions: dict[str, int] = field(default_factory=dict)
+    """How many images each version of the model has scored."""
     last_mix: dict[str, Any] | None = None
+    """The `ClassDistribution` of the last run that scored any image."""
 
 
 class Output:
-    """A file or a folder of predictions, with its sidecar."""
+    """A file or a folder of predictions, with its sidecar. A folder has an empty `suffix`."""
 
-    def __init__(self, text: str) -> None:
-        self.location = text.rstrip("/") if is_s3(text) else str(local_path(text))
-        is_bucket = is_s3(text) and self.location.count("/") == 2
-        is_folder = text.endswith("/") or is_bucket or Path(self.location).is_dir()
+    def __init__(self, path: str) -> None:
+        self.location = path.rstrip("/") if is_s3(path) else str(local_path(path))
+        is_bucket = is_s3(path) and self.location.count("/") == 2
+        is_folder = path.endswith("/") or is_bucket or Path(self.location).is_dir()
         self.suffix = "" if is_folder else Path(self.location).suffix.lower()
-        if self.suffix not in ("", *SUFFIXES):
+        if self.suffix and self.suffix not in _TABLE_SUFFIXES:
             raise InputError(
                 f"The output {self.location} must end in .csv, .jsonl or .parquet, or in a slash "
                 "for a folder."
             )
-        self.sidecar = self.location + (".pixkiln" if self.suffix else "/_pixkiln")
-        self.parts, self.todo = f"{self.sidecar}/parts", f"{self.sidecar}/todo"
-        self._index = f"{self.sidecar}/index.json"
+        self.sidecar = f"{self.location}.pixkiln" if self.suffix else f"{self.location}/_pixkiln"
+        self.parts = f"{self.sidecar}/parts"
+        self.pending = f"{self.sidecar}/todo"
+        self._index_file = f"{self.sidecar}/index.json"
         self.attempt = ""
-        """This process's, once it has written the index."""
+        """The attempt that this process has started with `begin_attempt`."""
 
     def check(self) -> None:
+        """Fail if the output cannot be written, or if it holds data that pixkiln did not write."""
         if not is_s3(self.location):
             check_writable(Path(self.sidecar))
-        if self.read_index() is None and self.stamps():
+        if self.read_index() is None and self.published_stamps():
             raise InputError(
                 f"{self.location} holds data, and there is no {self.sidecar} to show that pixkiln "
                 "wrote it. Choose another output."
             )
 
-    def holds(self, location: str) -> bool:
+    def owns(self, location: str) -> bool:
+        """Whether a file belongs to this output, which may lie inside a source folder."""
         if not location.startswith(self.location):
             return False
         if location == self.location or location.startswith(f"{self.sidecar}/"):
             return True
-        return not self.suffix and bool(_PUBLISHED.fullmatch(location, len(self.location) + 1))
+        if self.suffix:
+            return False
+        name = location[len(self.location) + 1 :]
+        return _PUBLISHED_NAME.fullmatch(name) is not None
 
     def published_names(self) -> list[str]:
-        return list(filter(_PUBLISHED.fullmatch, store.names_in(self.location)))
+        """The files that a run has published in an output folder."""
+        return [name for name in store.names_in(self.location) if _PUBLISHED_NAME.fullmatch(name)]
 
-    def stamps(self) -> dict[str, str]:
-        """Of the files that readers see. An empty file in the place of a table does not count."""
+    def published_stamps(self) -> dict[str, str]:
+        """The stamp of each file that users read, by location. An empty table does not count."""
         if self.suffix:
-            file = describe_file(self.location, "")
+            file = store.describe_file(self.location, "")
             return {self.location: file.stamp} if file.size else {}
-        locations = (f"{self.location}/{name}" for name in self.published_names())
-        return {location: describe_file(location, "").stamp for location in locations}
+        locations = [f"{self.location}/{name}" for name in self.published_names()]
+        return {location: store.describe_file(location, "").stamp for location in locations}
 
     def read_index(self) -> Index | None:
-        if (content := store.read(self._index)) is None:
+        content = store.read(self._index_file)
+        if content is None:
             return None
         try:
             stored = json.loads(content)
             check_version("prediction output", stored.pop("format_version"), FORMAT_VERSION)
             return Index(**stored)
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
-            return Index()  # The parts, which cost the time, do not depend on it.
+            # A damaged index costs little: the parts, which are slow to make, do not depend on it.
+            return Index()
 
     def write_index(self, index: Index) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(index)}
-        store.write(self._index, json.dumps(stored, indent=1).encode())
+        store.write(self._index_file, json.dumps(stored, indent=1).encode())
 
     def pinned_model(self, run: str) -> str | None:
-        """The model that this flow run began with, if it is being retried."""
+        """The model that this flow run started with, if it is being retried."""
         index = self.read_index() or Index()
         return index.pins.get(run)
 
@@ -110,12 +132,14 @@ class Output:
         index.attempt = uuid.uuid4().hex[:8]
         index.run = run
         pins = [*index.pins.items(), (run, model)]
-        index.pins = dict(pins[-_PINS_KEPT:])
+        index.pins = dict(pins[-_MAX_PINS:])
         self.write_index(index)
         self.attempt = index.attempt
 
-    def index_of(self, attempt: str) -> Index:
-        if (index := self.read_index()) is None:
+    def require_attempt(self, attempt: str) -> Index:
+        """Fail unless this attempt still owns the output. Returns the index."""
+        index = self.read_index()
+        if index is None:
             raise PixkilnError(f"{self.sidecar} is not here. Every worker must see the output.")
         if index.attempt != attempt:
             raise TakenOverError(f"A later run has taken over {self.location}.")

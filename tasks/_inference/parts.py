@@ -1,6 +1,6 @@
-"""Parts: Parquet files in the sidecar, each with the rows of one stretch of the listing.
+"""Parts: Parquet files in the sidecar, each with the rows of one chunk.
 
-A part's name says all that planning needs, so an unchanged one is never opened.
+A part's file name holds everything that planning needs, so planning never opens an unchanged part.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,16 +10,18 @@ from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.rows import Row
 from pixkiln.tasks._storage import store
 
-RETRY, MIXED = "retry", "mixed"
+RETRY = "retry"
+MIXED = "mixed"
 
 
 class Part(NamedTuple):
     family: str
     """A digest of the model's name and `top_k`. Rows of another family are never reused."""
-    stretch: str
-    """A digest of the files' paths and stamps."""
+    chunk_digest: str
+    """A digest of the paths and stamps of the chunk's files."""
     model: str
-    """The key of the one model in it, or MIXED, or RETRY if a row should be tried again."""
+    """The key of the model that made all its rows, MIXED if several models did, or RETRY if any
+    of its files should be tried again."""
     attempt: str
 
     @property
@@ -28,41 +30,57 @@ class Part(NamedTuple):
 
 
 def list_parts(output: Output) -> list[Part]:
-    """Of two for the same stretch, one with no row to try again comes last."""
-    names = (name.removesuffix(".parquet").split("-") for name in store.names_in(output.parts))
-    found = (Part(*pieces) for pieces in names if len(pieces) == len(Part._fields))
-    return sorted(found, key=lambda part: part.model != RETRY)
+    """RETRY parts come first, so that a dict by chunk keeps a complete part where there is one."""
+    parts = []
+    for name in store.names_in(output.parts):
+        fields = name.removesuffix(".parquet").split("-")
+        if len(fields) == len(Part._fields):
+            parts.append(Part(*fields))
+    return sorted(parts, key=lambda part: part.model != RETRY)
 
 
-def as_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Any:
-    import pyarrow
+def write_part(
+    output: Output, family: str, chunk_digest: str, attempt: str, rows: list[Row]
+) -> None:
+    from pyarrow import parquet  # pyarrow is slow to import.
 
-    kinds = [pyarrow.float64() if name == "confidence" else pyarrow.string() for name in columns]
-    cells = list(zip(*rows, strict=True)) or [()] * len(columns)
-    return pyarrow.table(list(map(pyarrow.array, cells, kinds)), names=columns)
-
-
-def write_part(output: Output, family: str, stretch: str, attempt: str, rows: list[Row]) -> None:
-    from pyarrow import parquet
-
-    models = {row.model for row in rows}
-    model = models.pop() if len(models) == 1 else MIXED
-    model = RETRY if any(row.status in ("retry", "refused") for row in rows) else model
-    with store.writing(f"{output.parts}/{Part(family, stretch, model, attempt).name}") as draft:
-        table = as_table(Row._fields, rows)
+    part = Part(family, chunk_digest, _model_field(rows), attempt)
+    with store.writing(f"{output.parts}/{part.name}") as draft:
+        table = as_arrow_table(Row._fields, rows)
         parquet.write_table(table, draft, compression="zstd", write_page_checksum=True)
 
 
 def read_part(output: Output, part: Part) -> list[Row] | None:
-    """None if it is gone or damaged."""
-    import pyarrow
+    """Return the part's rows, or None if it is missing or damaged."""
+    import pyarrow  # pyarrow is slow to import.
     from pyarrow import parquet
 
-    content = pyarrow.BufferReader(store.read(f"{output.parts}/{part.name}") or b"")
+    content = store.read(f"{output.parts}/{part.name}") or b""
     try:
-        table = parquet.ParquetFile(content, page_checksum_verification=True).read(
-            use_threads=False
-        )
+        file = parquet.ParquetFile(pyarrow.BufferReader(content), page_checksum_verification=True)
+        table = file.read(use_threads=False)
     except (pyarrow.ArrowException, OSError):
         return None
-    return list(map(Row, *(table[name].to_pylist() for name in Row._fields)))
+    columns = [table[name].to_pylist() for name in Row._fields]
+    return list(map(Row, *columns))
+
+
+def as_arrow_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> Any:
+    """`names` are the columns. All but `confidence` hold strings."""
+    import pyarrow  # pyarrow is slow to import.
+
+    columns = list(zip(*rows, strict=True))
+    if not columns:
+        columns = [() for _ in names]
+    arrays = []
+    for name, values in zip(names, columns, strict=True):
+        column_type = pyarrow.float64() if name == "confidence" else pyarrow.string()
+        arrays.append(pyarrow.array(values, column_type))
+    return pyarrow.table(arrays, names=names)
+
+
+def _model_field(rows: list[Row]) -> str:
+    if any(row.status in ("retry", "refused") for row in rows):
+        return RETRY
+    models = {row.model for row in rows}
+    return models.pop() if len(models) == 1 else MIXED

@@ -1,12 +1,13 @@
-"""Stretches that wait to be scored. They lie in the sidecar, where any worker finds them."""
+"""Chunks that are still to be scored. They are stored in the sidecar, so any worker sees them."""
 
 import gzip
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._inference.chunks import file_fields
 from pixkiln.tasks._inference.output import Output, TakenOverError
 from pixkiln.tasks._inference.parts import list_parts, write_part
 from pixkiln.tasks._inference.predictor import FilePredictor
@@ -14,70 +15,99 @@ from pixkiln.tasks._inference.rows import Row
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._storage.base import StoredFile
 
-_MOST_REFUSED = 0.1
+ChunkItem = Row | StoredFile
+"""An old row that can be reused, or a file that must be scored."""
+
+_MAX_REFUSED_SHARE = 0.1
 
 
 class PendingChunk(NamedTuple):
+    """The fields of a pending chunk's file name. `Part` explains `family` and `digest`."""
+
     attempt: str
     number: str
+    """Padded with zeros, so that the names sort in the order of the listing."""
     shard: str
     family: str
-    stretch: str
+    digest: str
 
     @property
     def name(self) -> str:
         return "-".join(self) + ".gz"
 
 
-def fields_of(file: StoredFile) -> tuple[str, str, int, str, int]:
-    return file.name, file.location, file.size, file.stamp, file.offset
+def write_pending_chunk(output: Output, chunk: PendingChunk, items: Iterable[ChunkItem]) -> None:
+    stored = [item if isinstance(item, Row) else file_fields(item) for item in items]
+    content = gzip.compress(json.dumps(stored).encode(), compresslevel=1)
+    store.write(f"{output.pending}/{chunk.name}", content)
 
 
-def write_todo(output: Output, todo: PendingChunk, items: Iterable[Row | StoredFile]) -> None:
-    """`items` has a row where an old one will do, and otherwise the file."""
-    stored = [item if isinstance(item, Row) else fields_of(item) for item in items]
-    store.write(f"{output.todo}/{todo.name}", gzip.compress(json.dumps(stored).encode(), 1))
-
-
-def _read_todo(output: Output, todo: PendingChunk) -> list[Row | StoredFile]:
-    if (content := store.read(f"{output.todo}/{todo.name}")) is None:
-        raise TakenOverError(f"Another run has finished, or taken over, {output.location}.")
-    stored = json.loads(gzip.decompress(content))
-    return [Row(*item) if len(item) == len(Row._fields) else StoredFile(*item) for item in stored]
+def remove_pending_chunks(output: Output) -> None:
+    store.remove(output.pending, store.names_in(output.pending))
 
 
 def pending_by_shard(output: Output, attempt: str) -> dict[int, list[PendingChunk]]:
-    done = {part.stretch for part in list_parts(output) if part.attempt == attempt}
-    left: dict[int, list[PendingChunk]] = {}
-    for name in store.names_in(output.todo):
-        if name.startswith(f"{attempt}-"):
-            todo = PendingChunk(*name.removesuffix(".gz").split("-"))
-            if todo.stretch not in done:
-                left.setdefault(int(todo.shard), []).append(todo)
-    return left
+    """The attempt's chunks that have no part yet. A shard that is finished has no entry."""
+    scored_digests = {part.chunk_digest for part in list_parts(output) if part.attempt == attempt}
+    pending: dict[int, list[PendingChunk]] = {}
+    for name in store.names_in(output.pending):
+        if not name.startswith(f"{attempt}-"):
+            continue
+        chunk = PendingChunk(*name.removesuffix(".gz").split("-"))
+        if chunk.digest not in scored_digests:
+            pending.setdefault(int(chunk.shard), []).append(chunk)
+    return pending
 
 
 def score_chunks(
     output: Output,
-    todos: list[PendingChunk],
+    chunks: list[PendingChunk],
     predictor: FilePredictor,
     on_part: Callable[[list[Row]], None],
 ) -> None:
-    """Write each stretch's part. `on_part` then gets the rows that are new in it."""
-    # Each is read twice, since the predictor may look ahead past any number of old rows.
-    items = (item for todo in todos for item in _read_todo(output, todo))
-    with closing(
-        predictor.predict(item for item in items if isinstance(item, StoredFile))
-    ) as scored:
-        for todo in todos:
-            stretch = _read_todo(output, todo)
-            rows, new, refused = [], [], 0
-            for item in stretch:
-                if isinstance(item, StoredFile):
-                    new.append(item := next(scored))
-                    refused += item.status == "refused"
-                    if refused > _MOST_REFUSED * len(stretch):  # It is the key, or the store.
-                        raise PixkilnError(item.error)
-                rows.append(item)
-            write_part(output, todo.family, todo.stretch, todo.attempt, rows)
-            on_part(new)
+    """Score each chunk and write its part. `on_part` is then called with the part's new rows."""
+    # Each chunk is read twice: for the predictor, and again to write its part. Keeping it in
+    # memory instead has no bound, because the predictor may read ahead past any number of old rows.
+    with closing(predictor.predict(_files_to_score(output, chunks))) as predicted_rows:
+        for chunk in chunks:
+            rows, new_rows = _fill_in_rows(_read_items(output, chunk), predicted_rows)
+            write_part(output, chunk.family, chunk.digest, chunk.attempt, rows)
+            on_part(new_rows)
+
+
+def _read_items(output: Output, chunk: PendingChunk) -> list[ChunkItem]:
+    content = store.read(f"{output.pending}/{chunk.name}")
+    if content is None:
+        raise TakenOverError(f"Another run has finished, or taken over, {output.location}.")
+    stored = json.loads(gzip.decompress(content))
+    # A stored row has more fields than a stored file.
+    return [Row(*item) if len(item) == len(Row._fields) else StoredFile(*item) for item in stored]
+
+
+def _files_to_score(output: Output, chunks: list[PendingChunk]) -> Iterator[StoredFile]:
+    for chunk in chunks:
+        for item in _read_items(output, chunk):
+            if isinstance(item, StoredFile):
+                yield item
+
+
+def _fill_in_rows(
+    items: list[ChunkItem], predicted_rows: Iterator[Row]
+) -> tuple[list[Row], list[Row]]:
+    """Replace each file with the next predicted row. Returns all the rows, and the new ones."""
+    rows = []
+    new_rows = []
+    refused = 0
+    for item in items:
+        if not isinstance(item, StoredFile):
+            rows.append(item)
+            continue
+        row = next(predicted_rows)
+        rows.append(row)
+        new_rows.append(row)
+        if row.status == "refused":
+            refused += 1
+            # With this many, the cause is the credentials or the store, and not single objects.
+            if refused > _MAX_REFUSED_SHARE * len(items):
+                raise PixkilnError(row.error)
+    return rows, new_rows

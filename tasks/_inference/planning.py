@@ -1,139 +1,159 @@
-"""Comparing the listing with the parts that exist, in bounded memory."""
+"""Finding out what is left to score, by comparing the listing with the parts that exist.
 
-import hashlib
+It takes two passes. The first lists the sources, and writes each chunk that has no part to a
+temporary file, so that memory stays bounded. The second looks for old rows for those chunks' files,
+and stores what remains as pending chunks.
+"""
+
 import marshal
-import sqlite3
 import tempfile
 import time
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import IO, NamedTuple
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import PredictParameters
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._inference.chunks import (
+    digest_chunk,
+    pack_chunk,
+    split_into_chunks,
+    unpack_chunk,
+)
 from pixkiln.tasks._inference.listing import stream_files
+from pixkiln.tasks._inference.old_rows import OldRows
 from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.parts import RETRY, Part, list_parts, read_part, write_part
-from pixkiln.tasks._inference.pending import PendingChunk, fields_of, write_todo
-from pixkiln.tasks._inference.rows import Row, identity
+from pixkiln.tasks._inference.parts import RETRY, Part, list_parts, write_part
+from pixkiln.tasks._inference.pending import (
+    PendingChunk,
+    remove_pending_chunks,
+    write_pending_chunk,
+)
+from pixkiln.tasks._inference.rows import Row
 from pixkiln.tasks._models.references import ResolvedModel
-from pixkiln.tasks._storage import store
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.home import fingerprint
 from pixkiln.tasks._system.progress import progress
 
-_FEWEST, _USUAL_AT_FIRST, _USUAL_AT_MOST, _MOST_BYTES = 16, 64, 4096, 2**30
+
+class ListedChunk(NamedTuple):
+    digest: str
+    reused_part: Part | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionPlan:
-    """One start of a prediction run: what it listed, and what is left to score."""
+    """One attempt of a prediction run: what it listed, and what is left to score."""
 
     output: Output
     model: ResolvedModel
     attempt: str
-    stretches: list[tuple[str, Part | None]]
-    """In the order of the rows, each with the part that is reused for it."""
+    chunks: list[ListedChunk]
+    """In the order of the output's rows."""
     listed: int
+    """The number of files in the sources."""
     waiting: int
-    began: float
+    """The number of files that have no row to reuse."""
+    started_at: float
 
 
-def stretches(files: Iterable[StoredFile]) -> Iterator[list[StoredFile]]:
-    """Cut where a name's hash says so, so that one new file changes one stretch.
-
-    Stretches grow along the listing: a small job has many to share out, and a large one few.
-    """
-    stretch, size, passed, usual = [], 0, 0, _USUAL_AT_FIRST
-    for file in files:
-        stretch.append(file)
-        size += file.size
-        at_a_cut = not zlib.crc32(ascii(file.name or file.location).encode()) % usual
-        if (
-            (at_a_cut and len(stretch) >= _FEWEST)
-            or len(stretch) >= 4 * usual
-            or size > _MOST_BYTES
-        ):
-            yield stretch
-            passed += len(stretch)
-            stretch, size = [], 0
-            if passed > 32 * usual and usual < _USUAL_AT_MOST:
-                usual *= 2
-    if stretch:
-        yield stretch
-
-
-def plan(
-    output: Output, attempt: str, model: ResolvedModel, params: PredictParameters, limits: Limits
+def plan_prediction(
+    output: Output, model: ResolvedModel, params: PredictParameters, limits: Limits
 ) -> PredictionPlan:
-    began, family = time.time(), fingerprint(model.name or model.key, params.top_k)[:8]
-    store.remove(output.todo, store.names_in(output.todo))
-    old = [part for part in list_parts(output) if part.family == family]
-    fit = (p for p in old if p.model == model.key or not (params.rescore or p.model == RETRY))
-    reusable = {part.stretch: part for part in sorted(fit, key=lambda p: p.model == model.key)}
-    files = (f for f in stream_files(params.images, limits) if not output.holds(f.location))
-    found: list[tuple[str, Part | None]] = []
-    listed, changed = 0, 0
+    """Plan the attempt that `output.begin_attempt` has started, and store its pending chunks."""
+    started_at = time.time()
+    remove_pending_chunks(output)
+    family = fingerprint(model.name or model.key, params.top_k)[:8]
+    old_parts = [part for part in list_parts(output) if part.family == family]
+    reusable_parts = _reusable_parts(old_parts, model.key, rescore=params.rescore)
+    files = (file for file in stream_files(params.images, limits) if not output.owns(file.location))
+
     with tempfile.TemporaryFile() as spool, progress("Listing", None, "files") as report:
-        for stretch in stretches(files):
-            # Format 2 has no references, so equal listings give equal bytes.
-            packed = marshal.dumps(list(map(fields_of, stretch)), 2)
-            digest = hashlib.sha256(packed).hexdigest()[:24]
-            found.append((digest, reusable.get(digest)))
-            if digest not in reusable:
-                marshal.dump(packed, spool)
-                changed += len(stretch)
-            report(listed := listed + len(stretch))
-        if not listed:
+        listing = _Listing(spool)
+        listing.add_files(files, reusable_parts, report)
+        if not listing.file_count:
             raise InputError(f"There is no image in {', '.join(params.images)}.")
-        spool.seek(0)
-        stale = set(old) - {part for _, part in found} if changed else set()
-        waiting, passed = 0, 0
-        with closing(_OldRows(output, stale, model.key, only=params.rescore)) as known:
-            for number, digest in enumerate(digest for digest, part in found if not part):
-                stretch = [StoredFile(*fields) for fields in marshal.loads(marshal.load(spool))]
-                items = [known.find(file) or file for file in stretch]
-                rows = [item for item in items if isinstance(item, Row)]
-                if len(rows) == len(items):
-                    write_part(output, family, digest, attempt, rows)
-                else:
-                    shard = str(passed * params.shards // changed)
-                    write_todo(
-                        output, PendingChunk(attempt, f"{number:07}", shard, family, digest), items
-                    )
-                waiting, passed = waiting + len(items) - len(rows), passed + len(items)
+
+        stale_parts: set[Part] = set()
+        if listing.changed_file_count:
+            stale_parts = set(old_parts) - {chunk.reused_part for chunk in listing.chunks}
+        with closing(OldRows(output, stale_parts, model.key, rescore=params.rescore)) as old_rows:
+            waiting = _store_changed_chunks(output, listing, old_rows, family, params.shards)
+
     return PredictionPlan(
         output=output,
         model=model,
-        attempt=attempt,
-        stretches=found,
-        listed=listed,
+        attempt=output.attempt,
+        chunks=listing.chunks,
+        listed=listing.file_count,
         waiting=waiting,
-        began=began,
+        started_at=started_at,
     )
 
 
-class _OldRows:
-    """The rows of parts whose stretch has changed, in a database on disk."""
+def _reusable_parts(parts: list[Part], model_key: str, *, rescore: bool) -> dict[str, Part]:
+    """The parts that can be reused whole, by chunk digest. The current model's are preferred."""
+    from_this_model = {part.chunk_digest: part for part in parts if part.model == model_key}
+    if rescore:
+        return from_this_model
+    from_any_model = {part.chunk_digest: part for part in parts if part.model != RETRY}
+    return from_any_model | from_this_model
 
-    def __init__(self, output: Output, parts: set[Part], model: str, *, only: bool) -> None:
-        self._database, self._empty = sqlite3.connect(""), not parts
-        columns = ", ".join(Row._fields)
-        self._database.execute(f"CREATE TABLE old ({columns}, PRIMARY KEY (path, stamp))")
-        marks = ", ".join("?" * len(Row._fields))
-        for part in sorted(parts):
-            rows = [row for row in read_part(output, part) or () if row.status in ("ok", "error")]
-            ours = (row for row in rows if row.model == model)
-            self._database.executemany(f"INSERT OR REPLACE INTO old VALUES ({marks})", ours)
-            if not only:
-                self._database.executemany(f"INSERT OR IGNORE INTO old VALUES ({marks})", rows)
 
-    def find(self, file: StoredFile) -> Row | None:
-        query = "SELECT * FROM old WHERE path = ? AND stamp = ?"
-        cells = None if self._empty else self._database.execute(query, identity(file)).fetchone()
-        return Row(*cells) if cells else None
+class _Listing:
+    """The result of the first pass. A chunk counts as changed if it has no part to reuse."""
 
-    def close(self) -> None:
-        self._database.close()
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool = spool
+        self.chunks: list[ListedChunk] = []
+        self.file_count = 0
+        self.changed_file_count = 0
+
+    def add_files(
+        self,
+        files: Iterable[StoredFile],
+        reusable_parts: dict[str, Part],
+        report_progress: Callable[[int], None],
+    ) -> None:
+        for chunk in split_into_chunks(files):
+            packed = pack_chunk(chunk)
+            digest = digest_chunk(packed)
+            self.chunks.append(ListedChunk(digest, reusable_parts.get(digest)))
+            if digest not in reusable_parts:
+                marshal.dump(packed, self._spool)
+                self.changed_file_count += len(chunk)
+            self.file_count += len(chunk)
+            report_progress(self.file_count)
+
+    def changed_chunks(self) -> Iterator[tuple[str, list[StoredFile]]]:
+        """Yield the digest and the files of each changed chunk."""
+        self._spool.seek(0)
+        for chunk in self.chunks:
+            if chunk.reused_part is None:
+                yield chunk.digest, unpack_chunk(marshal.load(self._spool))
+
+
+def _store_changed_chunks(
+    output: Output, listing: _Listing, old_rows: OldRows, family: str, shards: int
+) -> int:
+    """Store each as a part if all its files have old rows, and otherwise as a pending chunk.
+
+    Returns the number of files that are left to score.
+    """
+    waiting = 0
+    files_done = 0
+    for number, (digest, files) in enumerate(listing.changed_chunks()):
+        items = [old_rows.find(file) or file for file in files]
+        rows = [item for item in items if isinstance(item, Row)]
+        if len(rows) == len(files):
+            write_part(output, family, digest, output.attempt, rows)
+        else:
+            # Each shard gets consecutive chunks, with about the same number of files.
+            shard = files_done * shards // listing.changed_file_count
+            chunk = PendingChunk(output.attempt, f"{number:07}", str(shard), family, digest)
+            write_pending_chunk(output, chunk, items)
+        waiting += len(files) - len(rows)
+        files_done += len(files)
+    return waiting

@@ -1,33 +1,34 @@
 """From a stream of listed files to a stream of prediction rows."""
 
 import json
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._inference.decoder import Encoded, Fault, decode, decoder_pool
-from pixkiln.tasks._inference.fetching import Batch, batches, download, is_remote
-from pixkiln.tasks._inference.rows import Row, Status, identity, readable
+from pixkiln.tasks._inference.decoder import DecodeBatch, decode, decoder_pool
+from pixkiln.tasks._inference.fetching import FileBatch, batch_files, download, is_remote
+from pixkiln.tasks._inference.rows import Row, as_valid_utf8, row_key
 from pixkiln.tasks._inference.scorer import Scorer, TopK
+from pixkiln.tasks._inference.status import SkipReason
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.cores import cores
 
-DecodeBatch = Callable[[list[Encoded]], list[bytes | Fault]]
-LoadedFiles = list[tuple[StoredFile, Fault | None]]
+LoadedFiles = list[tuple[StoredFile, SkipReason | None]]
 """Each file of a batch, with the reason why it has no pixels, if it has none."""
 
 _PARALLEL_DOWNLOADS = 32
 
 
 class FilePredictor:
+    """Fetches, decodes and scores files. `run` is the flow run that is recorded in each row."""
+
     def __init__(self, model: ResolvedModel, top_k: int, limits: Limits, run: str = "") -> None:
         self._model = model
         self._top_k = top_k
@@ -39,13 +40,13 @@ class FilePredictor:
         self._json_classes = [json.dumps(name, ensure_ascii=False) for name in self._classes]
 
     def predict(self, files: Iterable[StoredFile]) -> Generator[Row, None, None]:
-        """One row for each file, in order. It reads a few batches ahead."""
-        later_batches = batches(files, self._scorer.batch_size, self._limits)
+        """Yield one row for each file, in order. It reads a few batches ahead."""
+        later_batches = batch_files(files, self._scorer.batch_size, self._limits)
         first_batches = list(islice(later_batches, 2))
         if not first_batches:
             return
         threads = _count_threads(first_batches)
-        is_one_file = sum(map(len, first_batches)) == 1
+        is_one_file = sum(map(len, first_batches)) == 1  # It is not worth starting a helper.
         with (
             ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as downloads,
             self._decoder(processes=0 if is_one_file else threads) as decode_batch,
@@ -67,18 +68,20 @@ class FilePredictor:
             yield lambda images: [decode(image, self._preprocessing) for image in images]
 
     def _load(
-        self, batch: Batch, *, downloads: ThreadPoolExecutor, decode_batch: DecodeBatch
+        self, batch: FileBatch, *, downloads: ThreadPoolExecutor, decode_batch: DecodeBatch
     ) -> tuple[LoadedFiles, NDArray[np.uint8]]:
+        """Download and decode a batch. The array holds only the images that were decoded."""
         items = [item for _, item in batch]
         if any(map(is_remote, items)):
             items = list(downloads.map(download, items))
-        decoded = iter(decode_batch([item for item in items if not isinstance(item, tuple)]))
+        images = [item for item in items if not isinstance(item, SkipReason)]
+        decoded = iter(decode_batch(images))
 
         loaded: LoadedFiles = []
         pixels = bytearray()
         for (file, _), item in zip(batch, items, strict=True):
-            result = item if isinstance(item, tuple) else next(decoded)
-            if isinstance(result, tuple):
+            result = item if isinstance(item, SkipReason) else next(decoded)
+            if isinstance(result, SkipReason):
                 loaded.append((file, result))
             else:
                 loaded.append((file, None))
@@ -88,14 +91,12 @@ class FilePredictor:
 
     def _rows(self, loaded: LoadedFiles, predictions: Iterator[TopK]) -> Iterator[Row]:
         version = self._model.version
-        for file, fault in loaded:
-            path, stamp = identity(file)
+        for file, skipped in loaded:
+            path, stamp = row_key(file)
             origin = (stamp, self._model.key, self._run)
-            if fault:
-                status, error = fault
-                yield Row(
-                    path, None, None, None, version, cast(Status, status), readable(error), *origin
-                )
+            if skipped:
+                error = as_valid_utf8(skipped.error)
+                yield Row(path, None, None, None, version, skipped.status, error, *origin)
                 continue
             top_k = next(predictions)
             label = self._classes[top_k.class_indices[0]]
@@ -106,12 +107,12 @@ class FilePredictor:
         """Written by hand, because json.dumps would take longer than scoring a small image."""
         entries = ", ".join(
             f'{{"label": {self._json_classes[index]}, "confidence": {confidence:.6f}}}'
-            for index, confidence in zip(*top_k, strict=True)
+            for index, confidence in zip(top_k.class_indices, top_k.confidences, strict=True)
         )
         return f"[{entries}]"
 
 
-def _count_threads(first_batches: list[Batch]) -> int:
+def _count_threads(first_batches: list[FileBatch]) -> int:
     if len(first_batches) == 1:
         return 1
     # A thread that waits for a download leaves its core to another.

@@ -1,4 +1,4 @@
-"""Merging the parts into the output, and clearing away what no run needs any more."""
+"""Merging the parts into the output, and removing what no later run needs."""
 
 import logging
 import time
@@ -9,12 +9,15 @@ from pathlib import Path
 
 from pixkiln.model_zoo._atomic import remove_drafts
 from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._inference.output import MARKER, Index, Output
+from pixkiln.tasks._inference.drift import ClassDistribution, detect_drift, read_test_distribution
+from pixkiln.tasks._inference.output import SUCCESS_FILE, Index, Output
 from pixkiln.tasks._inference.parts import Part, list_parts, read_part
+from pixkiln.tasks._inference.pending import remove_pending_chunks
 from pixkiln.tasks._inference.planning import PredictionPlan
 from pixkiln.tasks._inference.rows import PredictResult, Row
-from pixkiln.tasks._inference.summary import ClassDistribution, RowStats, drift, mix_on_test_split
+from pixkiln.tasks._inference.summary import RowStats
 from pixkiln.tasks._inference.tables import write_rows
+from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._storage.paths import is_s3
 from pixkiln.tasks._system.home import fingerprint
@@ -26,94 +29,141 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class PredictionReport:
     result: PredictResult
-    mixes: dict[str, ClassDistribution]
-    """This run's first, then those to compare it with, by title. Empty if nothing was new."""
-    least_sure: list[Row]
+    distributions: dict[str, ClassDistribution]
+    """By title: this run's first, and then its baselines. Empty if the run scored no image."""
+    least_confident: list[Row]
     older_rows: int
-    """Rows that are kept from other versions of the model."""
+    """The number of rows that are kept from other versions of the model."""
 
 
-def publish(work: PredictionPlan) -> PredictionReport:
-    output, model = work.output, work.model
-    new = {part.stretch: part for part in list_parts(output) if part.attempt == work.attempt}
-    index = output.index_of(work.attempt)
-    parts = [part or new[stretch] for stretch, part in work.stretches]
-    tally, stamps = RowStats(index.run), output.stamps()
-    if (index.parts, index.stamps) != (fingerprint(parts), stamps):
-        rows = tally.passing(_read(work, parts))
-        if (first := next(rows, None)) is None:
-            raise InputError(f"There is no image among the {work.listed:,} file(s) listed.")
-        _keep_edits(output, index, stamps)
-        write_rows(output, chain([first], rows))
-        output.index_of(work.attempt)
-        index.parts, index.stamps = fingerprint(parts), output.stamps()
-        index.counts, index.versions = dict(tally.counts), dict(tally.versions)
+def publish(plan: PredictionPlan) -> PredictionReport:
+    """Write the output once every chunk has a part. An output that is up to date is not touched."""
+    output = plan.output
+    new_parts = {
+        part.chunk_digest: part for part in list_parts(output) if part.attempt == plan.attempt
+    }
+    index = output.require_attempt(plan.attempt)
+    parts = [chunk.reused_part or new_parts[chunk.digest] for chunk in plan.chunks]
+    stats = _update_output(plan, parts, index)
 
-    mixes, to_label = {}, None
-    if mix := tally.mix(model.key):
-        others = {
-            "the test split": mix_on_test_split(model.folder, model.key),
-            "the last run": ClassDistribution(**index.last_mix) if index.last_mix else None,
-        }
-        mixes = {"this run": mix} | {title: other for title, other in others.items() if other}
-        index.last_mix, to_label = asdict(mix), _write_to_label(work, tally.least_sure)
+    distributions = {}
+    drift = []
+    to_label = None
+    distribution = stats.class_distribution(plan.model.key)
+    if distribution:
+        baselines = _drift_baselines(plan.model, index)
+        distributions = {"this run": distribution, **baselines}
+        for title, baseline in baselines.items():
+            drift += detect_drift(distribution, baseline, title)
+        index.last_mix = asdict(distribution)
+        to_label = _write_to_label(plan, stats.least_confident)
     output.write_index(index)
-    _clear_away(output, parts)
-    scored = mix.count if mix else 0
+    _clean_sidecar(output, parts)
+
+    scored = distribution.count if distribution else 0
     result = PredictResult(
-        listed=work.listed,
+        listed=plan.listed,
         scored=scored,
         reused=index.counts["ok"] - scored,
         ignored=index.counts["ignored"],
         failed=index.counts["failed"],
-        model_version=model.version,
+        model_version=plan.model.version,
         output=output.location,
-        # Not `scored`, which includes what an earlier start of this run did in its own time.
-        images_per_second=min(scored, work.waiting) / (time.time() - work.began) or None,
-        drift=tuple(
-            line
-            for t, other in mixes.items()
-            if mix and other is not mix
-            for line in drift(mix, other, t)
-        ),
+        images_per_second=_images_per_second(plan, scored),
+        drift=tuple(drift),
         to_label=to_label,
     )
-    older = index.counts["ok"] - index.versions.get(model.version, 0)
     return PredictionReport(
-        result=result, mixes=mixes, least_sure=tally.least_sure, older_rows=older
+        result=result,
+        distributions=distributions,
+        least_confident=stats.least_confident,
+        older_rows=index.counts["ok"] - index.versions.get(plan.model.version, 0),
     )
 
 
-def _read(work: PredictionPlan, parts: list[Part]) -> Iterator[list[Row]]:
+def _update_output(plan: PredictionPlan, parts: list[Part], index: Index) -> RowStats:
+    """Merge the parts into the output, and record that in `index`.
+
+    Returns the statistics of the rows that were written, which are empty if nothing had changed.
+    """
+    output = plan.output
+    stats = RowStats(index.run)
+    parts_digest = fingerprint(parts)
+    stamps = output.published_stamps()
+    if index.parts == parts_digest and index.stamps == stamps:
+        return stats
+
+    rows = stats.passing(_read_parts(plan, parts))
+    first_row = next(rows, None)
+    if first_row is None:
+        raise InputError(f"There is no image among the {plan.listed:,} file(s) listed.")
+    _back_up_edited_files(output, index, stamps)
+    write_rows(output, chain([first_row], rows))
+    output.require_attempt(plan.attempt)
+
+    index.parts = parts_digest
+    index.stamps = output.published_stamps()
+    index.counts = dict(stats.counts)
+    index.versions = dict(stats.versions)
+    return stats
+
+
+def _read_parts(plan: PredictionPlan, parts: list[Part]) -> Iterator[list[Row]]:
+    output = plan.output
     for part in parts:
-        if (rows := read_part(work.output, part)) is None:
-            work.output.index_of(work.attempt)
-            store.remove(work.output.parts, [part.name])
-            raise PixkilnError(f"{work.output.parts}/{part.name} was damaged. Run it again.")
+        rows = read_part(output, part)
+        if rows is None:
+            output.require_attempt(plan.attempt)  # A later run may have removed the part.
+            store.remove(output.parts, [part.name])
+            raise PixkilnError(f"{output.parts}/{part.name} was damaged. Run it again.")
         yield rows
 
 
-def _keep_edits(output: Output, index: Index, stamps: dict[str, str]) -> None:
+def _back_up_edited_files(output: Output, index: Index, stamps: dict[str, str]) -> None:
     for location, stamp in stamps.items():
         name = location.rpartition("/")[2]
-        if stamp != index.stamps.get(location) and name != MARKER:
-            kept = f"{output.sidecar}/changed-{time.strftime('%Y%m%d-%H%M%S')}-{name}"
-            store.copy(location, kept)
-            log.warning(f"{location} is not as the last run left it. That copy is now {kept}.")
+        if stamp == index.stamps.get(location) or name == SUCCESS_FILE:
+            continue
+        backup = f"{output.sidecar}/changed-{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+        store.copy(location, backup)
+        log.warning(f"{location} is not as the last run left it. That copy is now {backup}.")
 
 
-def _write_to_label(work: PredictionPlan, rows: list[Row]) -> str:
-    """Under a new name each time, since somebody may be filling in the last one."""
-    location = f"{work.output.sidecar}/to-label-{time.strftime('%Y%m%d')}-{work.attempt}.csv"
+def _drift_baselines(model: ResolvedModel, index: Index) -> dict[str, ClassDistribution]:
+    """The class distributions that this run's is compared with, by title."""
+    baselines = {}
+    test_distribution = read_test_distribution(model.folder, model.key)
+    if test_distribution:
+        baselines["the test split"] = test_distribution
+    if index.last_mix:
+        baselines["the last run"] = ClassDistribution(**index.last_mix)
+    return baselines
+
+
+def _write_to_label(plan: PredictionPlan, rows: list[Row]) -> str:
+    """Write a CSV file for the user to fill in labels, and return its location.
+
+    Each attempt uses a new name, because somebody may still be filling in the previous file.
+    """
+    location = f"{plan.output.sidecar}/to-label-{time.strftime('%Y%m%d')}-{plan.attempt}.csv"
     cells = ((row.path, "", row.label, row.confidence) for row in rows)
     with store.writing(location) as draft:
         write_csv(draft, ("path", "label", "guess", "confidence"), cells)
     return location
 
 
-def _clear_away(output: Output, parts: list[Part]) -> None:
-    store.remove(output.todo, store.names_in(output.todo))
-    store.remove(output.parts, (part.name for part in set(list_parts(output)) - set(parts)))
+def _clean_sidecar(output: Output, published_parts: list[Part]) -> None:
+    remove_pending_chunks(output)
+    unused_parts = set(list_parts(output)) - set(published_parts)
+    store.remove(output.parts, [part.name for part in unused_parts])
     if not is_s3(output.location):
-        for folder in (output.sidecar, output.parts, output.todo):
+        for folder in (output.sidecar, output.parts, output.pending):
             remove_drafts(Path(folder))
+
+
+def _images_per_second(plan: PredictionPlan, scored: int) -> float | None:
+    # `scored` includes the images of this run's earlier attempts, whose time is not counted here.
+    scored_by_this_attempt = min(scored, plan.waiting)
+    if not scored_by_this_attempt:
+        return None
+    return scored_by_this_attempt / (time.time() - plan.started_at)

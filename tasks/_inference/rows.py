@@ -1,54 +1,64 @@
-"""One listed file's row, and the counts of a run."""
+"""The row that each listed file gets, and the result of a prediction run."""
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pixkiln.tasks._inference.listing import path_of
+from pixkiln.tasks._inference.status import Status
 from pixkiln.tasks._storage.base import StoredFile
 
-Status = Literal["ok", "error", "retry", "refused", "ignored"]
-"""`retry` and `refused` are errors that may pass, so the next run tries again."""
 COLUMNS = ("path", "label", "confidence", "top_k", "model_version", "status", "error")
+"""The columns that users see."""
 
 
 class Row(NamedTuple):
+    """One file's prediction. The names of the fields are the stored columns of a part."""
+
     path: str
     label: str | None
     confidence: float | None
     top_k: str | None
-    """JSON."""
+    """A JSON list of the most likely labels, with their confidences."""
     model_version: str
     status: Status
     error: str | None
     stamp: str
+    """Changes whenever the file's content may have changed."""
     model: str
-    """Tells apart two models that have the same version number."""
+    """The model's key, which tells apart two models that have the same version number."""
     run: str
     """The flow run that made the row."""
 
     def cells(self) -> tuple[Any, ...]:
-        """What the user sees."""
-        return *self[:5], "ok" if self.status == "ok" else "error", self.error
+        """The values of `COLUMNS`. Users see every status other than `ok` as `error`."""
+        path, label, confidence, top_k, model_version, status, error, _, _, _ = self
+        public_status = "ok" if status == "ok" else "error"
+        return path, label, confidence, top_k, model_version, public_status, error
 
     def record(self) -> dict[str, Any]:
+        """The row as users see it in JSON."""
         record = dict(zip(COLUMNS, self.cells(), strict=True))
-        return record | {"top_k": self.top_k and json.loads(self.top_k)}
+        if self.top_k:
+            record["top_k"] = json.loads(self.top_k)
+        return record
 
 
-def identity(file: StoredFile) -> tuple[str, str]:
-    """The `path` and `stamp` of its row. A row is reused while both stay the same."""
-    return readable(path_of(file)), f"{file.size}:{file.stamp}"
+def row_key(file: StoredFile) -> tuple[str, str]:
+    """The `path` and `stamp` of a file's row. A row is reused while both stay the same."""
+    return as_valid_utf8(path_of(file)), f"{file.size}:{file.stamp}"
 
 
-def readable(text: str) -> str:
-    """A file's name need not be UTF-8."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+def as_valid_utf8(text: str) -> str:
+    """Escape what UTF-8 cannot encode. A file's name may hold any bytes."""
+    if text.isascii():
+        return text
+    return text.encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictResult:
-    """What became of each listed file: listed = scored + reused + ignored + failed."""
+    """What a prediction run did with its files: listed = scored + reused + ignored + failed."""
 
     listed: int
     scored: int
@@ -59,4 +69,6 @@ class PredictResult:
     output: str | None = None
     images_per_second: float | None = None
     drift: tuple[str, ...] = ()
+    """A sentence for each sign that the new images differ from earlier ones."""
     to_label: str | None = None
+    """The location of a CSV file that lists the least confident predictions."""

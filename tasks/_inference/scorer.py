@@ -42,7 +42,7 @@ class TopK(NamedTuple):
 
 
 class Scorer:
-    """Runs one model folder. torch is imported only once there is a batch to score."""
+    """Runs one model folder. torch is not imported until scoring starts."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -74,9 +74,10 @@ class Scorer:
                 return context, []
             classifier = idle_classifiers.get()
             try:
-                return context, list(map(TopK, *classifier._top_k(pixels, top_k)))
+                class_indices, confidences = classifier._top_k(pixels, top_k)
             finally:
                 idle_classifiers.put(classifier)
+            return context, list(map(TopK, class_indices, confidences))
 
         with _thread_pool(threads) as pool:
             running: deque[Future[tuple[Context, list[TopK]]]] = deque()
@@ -90,19 +91,20 @@ class Scorer:
     @cached_property
     def _classifiers(self) -> "list[Classifier]":
         """One copy of the model on each GPU, or one on the CPU."""
-        import torch
+        import torch  # torch is slow to import.
 
-        from pixkiln.model_zoo import Classifier
+        from pixkiln.model_zoo import Classifier  # Imports torch.
 
         keep_freed_memory(all_of_it=False)
-        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        devices = gpus if gpus else ["cpu"]
         return [Classifier.load(self._folder, device=device) for device in devices]
 
 
 @contextmanager
 def _thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     """A pool whose threads divide torch's compute threads among them."""
-    import torch
+    import torch  # torch is slow to import.
 
     torch_threads = torch.get_num_threads()
     share = max(1, torch_threads // threads)

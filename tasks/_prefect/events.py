@@ -11,8 +11,6 @@ SILENT_RUN_MESSAGE = "No heartbeat came from this run: its worker or its machine
 
 
 def emit_model_event(kind: EventKind, model: str, version: object, reason: str) -> None:
-    emit_event(
-        f"pixkiln.model.{kind}",
-        {"prefect.resource.id": f"pixkiln.model.{model}", "prefect.resource.name": model},
-        payload={"name": model, "version": str(version), "reason": reason},
-    )
+    resource = {"prefect.resource.id": f"pixkiln.model.{model}", "prefect.resource.name": model}
+    payload = {"name": model, "version": str(version), "reason": reason}
+    emit_event(f"pixkiln.model.{kind}", resource, payload=payload)

@@ -1,10 +1,10 @@
-"""A running job's events, passed on to the log, a progress artifact and MLflow.
+"""Passing a running job's events on to the log, to a Prefect progress artifact and to MLflow.
 
-Each server has a thread of its own, so that neither's outage holds up the supervising loop.
+Prefect and MLflow each have their own thread, so that an outage of either server does not block
+the loop that supervises the job.
 """
 
 import contextvars
-import logging
 import sys
 import threading
 import time
@@ -15,6 +15,7 @@ from uuid import UUID
 
 from prefect import get_client
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import flow_run
 from prefect.states import Running
 
@@ -22,128 +23,132 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._events import Event
 from pixkiln.tasks._prefect.client import without_retries
 from pixkiln.tasks._prefect.events import SILENT_RUN_MESSAGE
-from pixkiln.tasks._system.progress import ProgressRate, progress
+from pixkiln.tasks._reports.training_log import TrainingLog
+from pixkiln.tasks._system.progress import progress
 from pixkiln.tasks._tracking.runs import Point, log_points
 
-log = logging.getLogger(__name__)
-_SEND_SECONDS, _LINE_SECONDS = 2.0, 10.0
-_SHOWN = {"train_loss", "train_accuracy", "lr", "images_per_second", "device_memory_mb"}
+_SYNC_SECONDS = 2.0
+_ARTIFACT_UPDATE_SECONDS = 10.0
+_JOIN_SECONDS = 2.0
 
 
 class LiveReport:
+    """A context manager for the time that a job runs. Pass it each event with `on_event`.
+
+    On exit, it waits up to `timeout_seconds` for MLflow to take the remaining metrics.
+    """
+
     def __init__(self, job_id: str, mlflow_run_id: str, timeout_seconds: float) -> None:
-        self._job_id, self._run_id, self._patience = job_id, mlflow_run_id, timeout_seconds
+        self._mlflow_run_id = mlflow_run_id
+        self._timeout_seconds = timeout_seconds
+        self._log = TrainingLog(job_id)
+
         self._points: list[Point] = []
-        self._sent = 0
-        self._known: set[tuple[str, int]] = set()
-        self._step, self._steps, self._steps_per_epoch = 0, 1, 1
-        self._last_line: dict[bool, float] = {}
-        self._last_update = 0.0
-        self._pace, self._bars = ProgressRate(None, "steps"), ExitStack()
-        self._advance: Callable[[int], None] = lambda _: None
-        self._artifact: UUID | None = None
-        self._ended, self._cancelled = threading.Event(), threading.Event()
+        self._points_sent = 0
+        self._recorded: set[tuple[str, int]] = set()
+        """The name and the step of each metric in `_points`."""
+
+        self._progress_bar = ExitStack()
+        self._update_progress_bar: Callable[[int], None] = lambda step: None
+        self._artifact_id: UUID | None = None
+        self._last_artifact_update = 0.0
+
+        self._ended = threading.Event()
+        self._cancelled = threading.Event()
 
     def __enter__(self) -> Self:
-        self._threads = [self._repeat(self._send_points), self._repeat(self._visit_prefect)]
+        self._threads = [
+            self._repeat_in_thread(self._send_metrics),
+            self._repeat_in_thread(self._sync_with_prefect),
+        ]
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._ended.set()
-        self._bars.close()
+        self._progress_bar.close()
         for thread in self._threads:
-            thread.join(2)
-        if error is None:
-            self._send_points(self._patience)
-        else:  # The logs keep what is unsent, and a resume sends it.
+            thread.join(_JOIN_SECONDS)
+        if error_type is None:
+            self._send_metrics(self._timeout_seconds)
+        else:
+            # Metrics that cannot be sent now stay in the job's logs, and a resume sends them.
             with suppress(PixkilnError):
-                self._send_points()
+                self._send_metrics()
 
     def is_cancelled(self) -> bool:
         return self._cancelled.is_set()
 
     def on_event(self, event: Event) -> None:
-        kind = event["kind"]
-        if kind == "start":
-            self._steps, self._steps_per_epoch = event["steps"], event["steps_per_epoch"]
-        self._step = event.get("step", self._step)
-        for name, value in event.get("values", {}).items():
-            if (name, self._step) not in self._known:  # Steps since a checkpoint are done twice.
-                self._known.add((name, self._step))
-                self._points.append((name, value, self._step, event["time"]))
-        if event.get("replayed"):
+        self._log.track_step(event)
+        self._record_metrics(event)
+        if event.get("replayed"):  # An earlier run has already shown this event.
             return
-        if kind == "start":
-            self._bars.close()
-            self._pace = ProgressRate(self._steps, "steps")
-            self._pace(self._step)
-            if sys.stderr.isatty():
-                self._advance = self._bars.enter_context(progress("Training", self._steps, "steps"))
-        self._advance(self._step)
-        if line := self._line(event):
-            log.log(logging.WARNING if kind == "warning" else logging.INFO, line)
+        if event["kind"] == "start":
+            self._restart_progress_bar()
+        self._update_progress_bar(self._log.step)
+        self._log.write(event)
 
-    def _line(self, event: Event) -> str | None:
-        kind, values = event["kind"], event.get("values", {})
-        if kind == "start":
-            verb = f"resumes at step {self._step:,} of" if self._step else "starts its"
-            device = "" if event["device"] == "CPU" else f", on {event['device']}"
-            ranks = f"{event['ranks']} rank(s) in {event['precision']}{device}"
-            return f"Job {self._job_id} {verb} {self._steps:,} steps: {ranks}."
-        if kind == "stopped":
-            return f"Stopped at step {self._step:,}."
-        if kind == "warning":
-            return str(event["message"])
-        now, is_validation = time.monotonic(), values.keys() >= {"val_loss", "val_accuracy"}
-        if not is_validation and not values.keys() >= _SHOWN:
-            return None
-        if now - self._last_line.get(is_validation, 0) < _LINE_SECONDS and self._step < self._steps:
-            return None
-        self._last_line[is_validation] = now
-        epoch = self._step / self._steps_per_epoch
-        if is_validation:
-            loss, accuracy = values["val_loss"], values["val_accuracy"]
-            return f"Epoch {epoch:.3g}: validation loss {loss:.3f}, accuracy {accuracy:.2%}"
-        return (
-            f"Epoch {epoch:.3g}: loss {values['train_loss']:.3f}, "
-            f"accuracy {values['train_accuracy']:.1%}, "
-            f"lr {values['lr']:.2g}, {values['images_per_second']:,.0f} images/s, "
-            f"{values['device_memory_mb']:,.0f} MB; {self._pace(self._step)}"
-        )
+    def _record_metrics(self, event: Event) -> None:
+        step = self._log.step
+        for name, value in event.get("values", {}).items():
+            # A job that resumes repeats the steps since its last checkpoint.
+            if (name, step) not in self._recorded:
+                self._recorded.add((name, step))
+                self._points.append((name, value, step, event["time"]))
 
-    def _repeat(self, work: Callable[[], None]) -> threading.Thread:
+    def _restart_progress_bar(self) -> None:
+        self._progress_bar.close()
+        if sys.stderr.isatty():
+            bar = progress("Training", self._log.total_steps, "steps")
+            self._update_progress_bar = self._progress_bar.enter_context(bar)
+
+    def _repeat_in_thread(self, action: Callable[[], None]) -> threading.Thread:
+        """Call `action` every few seconds, and once more when the job has ended."""
+
         def loop() -> None:
-            last = False
-            while not last:
-                last = self._ended.wait(_SEND_SECONDS)
+            has_ended = False
+            while not has_ended:
+                has_ended = self._ended.wait(_SYNC_SECONDS)
                 with suppress(Exception):  # The server is down. The next round tries again.
-                    work()
+                    action()
 
-        thread = threading.Thread(target=contextvars.copy_context().run, args=(loop,), daemon=True)
+        # Prefect finds the current run through context variables, which threads do not inherit.
+        context = contextvars.copy_context()
+        thread = threading.Thread(target=context.run, args=(loop,), daemon=True)
         thread.start()
         return thread
 
-    def _send_points(self, timeout_seconds: float = 0) -> None:
-        upto = len(self._points)
-        log_points(self._run_id, self._points[self._sent : upto], timeout_seconds)
-        self._sent = upto
+    def _send_metrics(self, timeout_seconds: float = 0) -> None:
+        end = len(self._points)  # Another thread may add points while these are being sent.
+        log_points(self._mlflow_run_id, self._points[self._points_sent : end], timeout_seconds)
+        self._points_sent = end
 
-    def _visit_prefect(self) -> None:
+    def _sync_with_prefect(self) -> None:
         with without_retries(), get_client(sync_client=True) as client:
-            if flow_run.id and (state := client.read_flow_run(UUID(flow_run.id)).state):
-                # A worker misses a cancel that follows an outage of the server.
-                if state.is_cancelling() or state.is_cancelled():
-                    self._cancelled.set()
-                elif state.is_crashed() and state.message == SILENT_RUN_MESSAGE:
-                    # It was the server that was gone.
-                    client.set_flow_run_state(UUID(flow_run.id), Running(), force=True)
-            if self._ended.is_set() or time.monotonic() - self._last_update >= _LINE_SECONDS:
-                self._last_update = time.monotonic()
-                self._show_progress()
+            if flow_run.id:
+                self._check_flow_run_state(client, UUID(flow_run.id))
+            seconds_since_update = time.monotonic() - self._last_artifact_update
+            if self._ended.is_set() or seconds_since_update >= _ARTIFACT_UPDATE_SECONDS:
+                self._last_artifact_update = time.monotonic()
+                self._update_artifact()
 
-    def _show_progress(self) -> None:
-        percent, text = 100 * self._step / self._steps, f"Step {self._step:,} of {self._steps:,}"
-        if self._artifact is None:
-            self._artifact = cast(UUID, create_progress_artifact(percent, description=text))
+    def _check_flow_run_state(self, client: SyncPrefectClient, run_id: UUID) -> None:
+        state = client.read_flow_run(run_id).state
+        if state is None:
+            return
+        if state.is_cancelling() or state.is_cancelled():
+            # This is checked here because a worker misses a cancel that follows a server outage.
+            self._cancelled.set()
+        elif state.is_crashed() and state.message == SILENT_RUN_MESSAGE:
+            # This run is alive, so its heartbeats were missed because the server was down.
+            client.set_flow_run_state(run_id, Running(), force=True)
+
+    def _update_artifact(self) -> None:
+        step = self._log.step
+        total_steps = self._log.total_steps
+        percent = 100 * step / total_steps
+        text = f"Step {step:,} of {total_steps:,}"
+        if self._artifact_id is None:
+            self._artifact_id = cast(UUID, create_progress_artifact(percent, description=text))
         else:
-            update_progress_artifact(self._artifact, percent, text)
+            update_progress_artifact(self._artifact_id, percent, text)

@@ -1,7 +1,8 @@
-"""Sharing a prediction run's shards out as runs of the same deployment.
+"""Distributing a prediction run's shards over the work pool, as runs of the same deployment.
 
-The run that shares them out works too, and never waits for a run that has not started. So it
-ends even when it holds the pool's only slot. Parts are atomic, so work done twice does no harm.
+The parent run scores chunks too, and never waits for a run that has not started. It therefore
+finishes even if it holds the pool's only slot. Parts are written atomically, so scoring a chunk
+twice does no harm.
 """
 
 import time
@@ -26,85 +27,121 @@ from pixkiln.tasks._inference.planning import PredictionPlan
 from pixkiln.tasks._prefect.client import without_retries
 from pixkiln.tasks._prefect.steps import log
 
-_RETRIES, _LOOK_SECONDS = 2, 2.0
-_NO_ANSWER = (httpx.HTTPError, ObjectNotFound)
+_MAX_RETRIES = 2
+_POLL_SECONDS = 2.0
+_API_ERRORS = (httpx.HTTPError, ObjectNotFound)
 
 
-@dataclass
-class _Run:
+@dataclass(kw_only=True)
+class _ShardRun:
+    """The flow run that scores one shard, as it was last seen."""
+
     id: UUID
     retries: int
-    left: int
-    heard: float
+    chunks_left: int
+    last_active: float
     """When it last wrote a part, or was last seen waiting for a worker."""
-    state: State[Any] | None = None
+    state: State[Any] | None
+
+    def is_scheduled(self) -> bool:
+        return self.state is not None and self.state.is_scheduled()
+
+    def has_ended(self) -> bool:
+        return self.state is not None and self.state.is_final()
+
+    def has_failed(self) -> bool:
+        return self.state is not None and (self.state.is_failed() or self.state.is_crashed())
+
+    def refresh_state(self) -> None:
+        with suppress(*_API_ERRORS), without_retries(), get_client(sync_client=True) as client:
+            self.state = client.read_flow_run(self.id).state
+
+    def request_state(self, state: State[Any]) -> None:
+        with suppress(*_API_ERRORS), without_retries(), get_client(sync_client=True) as client:
+            client.set_flow_run_state(self.id, state)
 
 
-class Shards:
+class ShardCoordinator:
+    """Starts a run for each shard but the first on entry, and cancels those that remain on exit."""
+
     def __init__(
-        self, work: PredictionPlan, params: PredictParameters, policy: JobSettings
+        self, plan: PredictionPlan, params: PredictParameters, policy: JobSettings
     ) -> None:
-        self._work, self._given, self._patience = work, params, policy.shard_wait_seconds
-        self._runs: dict[int, _Run] = {}
-        self._left = pending_by_shard(work.output, work.attempt)
-        self._looked = time.monotonic()
+        self._plan = plan
+        self._params = params
+        self._timeout_seconds = policy.shard_wait_seconds
+        self._runs: dict[int, _ShardRun] = {}
+        self._pending = pending_by_shard(plan.output, plan.attempt)
+        self._last_poll = time.monotonic()
 
     def __enter__(self) -> Self:
-        for shard in list(self._left)[1:]:
+        for shard in list(self._pending)[1:]:
             self._submit(shard, retries=0)
         if self._runs:
-            log.info(f"Sent {len(self._runs)} of {len(self._left)} shards to the work pool.")
+            log.info(f"Sent {len(self._runs)} of {len(self._pending)} shards to the work pool.")
         return self
 
     def __exit__(self, *_: object) -> None:
         for run in self._runs.values():
-            if not (run.state and run.state.is_final()):
-                started = run.state and not run.state.is_scheduled()
-                _set_state(run, (Cancelling if started else Cancelled)(message="Its run ended."))
+            if run.has_ended():
+                continue
+            if run.state is None or run.is_scheduled():
+                run.request_state(Cancelled(message="Its run ended."))
+            else:  # Its worker must stop it.
+                run.request_state(Cancelling(message="Its run ended."))
 
-    def own_work(self) -> Iterator[list[PendingChunk]]:
-        """What this process should score next, until every shard is done."""
-        while self._left:
-            shard = next((s for s in self._left if s not in self._runs or self._take_over(s)), None)
+    def chunks_to_score_here(self) -> Iterator[list[PendingChunk]]:
+        """Yield the chunks that this process should score next, until every shard is done."""
+        while self._pending:
+            shard = self._next_shard()
             if shard is None:
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
             else:
-                yield self._left[shard]
-            self._look()
+                yield self._pending[shard]
+            self._poll()
 
     def retry_failed(self) -> None:
-        """While this process is busy: start again the shards whose runs have ended too soon."""
-        if not self._runs or time.monotonic() - self._looked < _LOOK_SECONDS:
+        """Resubmit the shards whose runs have failed. Call this while this process is busy."""
+        if not self._runs or time.monotonic() - self._last_poll < _POLL_SECONDS:
             return
-        self._look()
+        self._poll()
         for shard, run in list(self._runs.items()):
-            broke = run.state and (run.state.is_failed() or run.state.is_crashed())
-            if broke and run.retries < _RETRIES:
-                log.warning(f"Shard {shard} broke off. Retry {run.retries + 1} of {_RETRIES}.")
-                self._submit(shard, run.retries + 1)
+            if run.has_failed() and run.retries < _MAX_RETRIES:
+                retries = run.retries + 1
+                log.warning(f"Shard {shard} broke off. Retry {retries} of {_MAX_RETRIES}.")
+                self._submit(shard, retries)
 
-    def _look(self) -> None:
-        self._left = pending_by_shard(self._work.output, self._work.attempt)
-        self._looked = time.monotonic()
+    def _poll(self) -> None:
+        """Find out which chunks are still pending, and what state each shard's run is in."""
+        self._pending = pending_by_shard(self._plan.output, self._plan.attempt)
+        self._last_poll = time.monotonic()
         for shard, run in list(self._runs.items()):
-            with suppress(*_NO_ANSWER), without_retries(), get_client(sync_client=True) as client:
-                run.state = client.read_flow_run(run.id).state
-            left, waits = len(self._left.get(shard, ())), run.state and run.state.is_scheduled()
-            if left != run.left or waits:
-                run.left, run.heard = left, self._looked
-            if not left and not waits:
+            run.refresh_state()
+            chunks_left = len(self._pending.get(shard, []))
+            if chunks_left != run.chunks_left or run.is_scheduled():
+                run.chunks_left = chunks_left
+                run.last_active = self._last_poll
+            if not chunks_left and not run.is_scheduled():
                 del self._runs[shard]
 
-    def _take_over(self, shard: int) -> bool:
+    def _next_shard(self) -> int | None:
+        """The first pending shard that no other run is working on, if there is one."""
+        for shard in self._pending:
+            if shard not in self._runs or self._try_to_take_over(shard):
+                return shard
+        return None
+
+    def _try_to_take_over(self, shard: int) -> bool:
+        """Take a shard from its run if that has ended, has not started, or has stalled."""
         run = self._runs[shard]
-        if run.state and run.state.is_final():
+        if run.state and run.has_ended():
             reason = f"its run ended as {run.state.name}"
-        elif run.state and run.state.is_scheduled():
+        elif run.is_scheduled():
             reason = "no worker was free for it"
-            _set_state(run, Cancelled(message="Its parent run did the work."))
-        elif time.monotonic() - run.heard > self._patience:
-            reason = f"it has written no part for {self._patience:g} s"
-            _set_state(run, Crashed(message=f"Its parent run took over, because {reason}."))
+            run.request_state(Cancelled(message="Its parent run did the work."))
+        elif time.monotonic() - run.last_active > self._timeout_seconds:
+            reason = f"it has written no part for {self._timeout_seconds:g} s"
+            run.request_state(Crashed(message=f"Its parent run took over, because {reason}."))
         else:
             return False
         log.info(f"Taking over shard {shard}: {reason}.")
@@ -112,28 +149,32 @@ class Shards:
         return True
 
     def _submit(self, shard: int, retries: int) -> None:
-        work = self._work
-        parameters = self._given.model_dump() | {
-            "model": None if self._given.weights else work.model.title,
-            "output": work.output.location + ("" if work.output.suffix else "/"),
-            "shard": f"{work.attempt}/{shard}",
-        }
+        parameters = self._shard_parameters(shard)
         self._runs.pop(shard, None)
         try:
-            started = run_deployment(
+            submitted = run_deployment(
                 deployment.id or "predict/folder",
                 parameters=parameters,
                 flow_run_name=f"{flow_run.name}-shard-{shard}",
                 timeout=0,
             )
-        except _NO_ANSWER as error:
+        except _API_ERRORS as error:
             log.warning(f"Shard {shard} stays here: no run could be made for it ({error!r}).")
             return
-        run = cast(FlowRun, started)
-        left = len(self._left[shard])
-        self._runs[shard] = _Run(run.id, retries, left, time.monotonic(), run.state)
+        run = cast(FlowRun, submitted)
+        self._runs[shard] = _ShardRun(
+            id=run.id,
+            retries=retries,
+            chunks_left=len(self._pending[shard]),
+            last_active=time.monotonic(),
+            state=run.state,
+        )
 
-
-def _set_state(run: _Run, state: State[Any]) -> None:
-    with suppress(*_NO_ANSWER), without_retries(), get_client(sync_client=True) as client:
-        client.set_flow_run_state(run.id, state)
+    def _shard_parameters(self, shard: int) -> dict[str, Any]:
+        """The parent run's parameters, with its pinned model and its resolved output."""
+        output = self._plan.output
+        return self._params.model_dump() | {
+            "model": None if self._params.weights else self._plan.model.title,
+            "output": output.location if output.suffix else f"{output.location}/",
+            "shard": f"{self._plan.attempt}/{shard}",
+        }

@@ -1,4 +1,4 @@
-"""Pages in Markdown, for Prefect and as one HTML file."""
+"""The building blocks of a Markdown page, and its conversion to one HTML file."""
 
 import base64
 import html
@@ -12,45 +12,63 @@ th, td { border-bottom: 1px solid #ddd; padding: .3rem .8rem; text-align: left }
 td { overflow-wrap: anywhere } img { max-width: 100%; vertical-align: middle }
 h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2rem }
 """
+_CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+_LINE_BREAK = re.compile(r"[\n\r]")
+_SPECIAL_CHARACTER = re.compile(
+    r"[\\`*_\[\]<>&|~#@$]"  # Markdown's and HTML's own characters.
+    r"|:(?=//)|(?<=www)\."  # What would turn an address into a link.
+    r"|^[-+]"  # What would start a list.
+)
 
 
 class Markup(str):
-    """Markdown of ours. Any other string in a table is text."""
+    """Markdown that pixkiln wrote, which is not escaped. Any other string in a table is."""
 
 
 def escape_markdown(value: object) -> str:
-    """So that a name is never read as Markdown, HTML or a link.
+    """Escape text, such as a file name, so that it is never read as Markdown, HTML or a link.
 
-    By backslashes, since Prefect's UI shows a character reference as it is written.
+    It uses backslashes, because Prefect's UI does not decode character references like `&lt;`.
     """
     if isinstance(value, Markup):
         return value
-    readable = re.sub(r"[\n\r]", " ", str(value)).encode(errors="backslashreplace").decode()
-    return re.sub(r"[\\`*_\[\]<>&|~#@$]|:(?=//)|(?<=www)\.|^[-+]", r"\\\g<0>", readable)
+    one_line = _LINE_BREAK.sub(" ", str(value))
+    valid_utf8 = one_line.encode(errors="backslashreplace").decode()
+    return _SPECIAL_CHARACTER.sub(r"\\\g<0>", valid_utf8)
 
 
-def picture(title: str, png: bytes) -> Markup:
-    return Markup(f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})")
+def inline_image(title: str, png: bytes) -> Markup:
+    encoded = base64.b64encode(png).decode()
+    return Markup(f"![{title}](data:image/png;base64,{encoded})")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [
-        header,
-        ["---"] * len(header),
-        *([escape_markdown(cell) for cell in row] for row in rows),
-    ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    """The cells of the rows are escaped, but those of the header are not."""
+    lines = [_table_line(header), _table_line("---" for _ in header)]
+    for row in rows:
+        lines.append(_table_line(map(escape_markdown, row)))
+    return "\n".join(lines)
+
+
+def one_row_table(cells: dict[str, str]) -> str:
+    """`cells` maps each column's heading to its value."""
+    return table(list(cells), [list(cells.values())])
+
+
+def _table_line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def as_html(title: str, blocks: Iterable[str]) -> str:
-    """It needs no other file, and may run no script."""
-    from markdown_it import MarkdownIt
+    """Render a page as HTML that needs no other file, and is not allowed to run scripts."""
+    from markdown_it import MarkdownIt  # Slow to import, and needed only at the end of a run.
 
-    body = MarkdownIt("commonmark", {"html": False}).enable("table").render("\n\n".join(blocks))
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    renderer = MarkdownIt("commonmark", {"html": False}).enable("table")
+    body = renderer.render("\n\n".join(blocks))
     return (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">\n'
         '<meta name="viewport" content="width=device-width">\n'
         f"<title>{html.escape(title)}</title><style>{_STYLE}</style>\n{body}</html>\n"
     )

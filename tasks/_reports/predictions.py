@@ -1,35 +1,66 @@
 """A prediction run's page."""
 
+from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._inference.publishing import PredictionReport
-from pixkiln.tasks._reports.pages import escape_markdown, table
+from pixkiln.tasks._inference.rows import PredictResult
+from pixkiln.tasks._reports.pages import escape_markdown, one_row_table, table
 
-_MOST_CLASSES, _MOST_IMAGES = 50, 20
+_MAX_CLASSES_SHOWN = 50
+_MAX_IMAGES_SHOWN = 20
 
 
-def predictions_page(report: PredictionReport, model: str) -> list[str]:
-    r, mixes = report.result, report.mixes
-    counts = [f"{count:,}" for count in (r.listed, r.scored, r.reused, r.ignored, r.failed)]
-    speed = f"{r.images_per_second:,.1f}" if r.images_per_second else "-"
-    blocks = [
-        f"# Predictions of {escape_markdown(model)}",
-        *(f"**Drift.** {escape_markdown(line)}" for line in r.drift),
-        table(("Listed", "Scored", "Reused", "Ignored", "Failed", "Images/s"), [[*counts, speed]]),
-        f"The rows are in {escape_markdown(r.output)}.",
-    ]
-    if mixes:
-        names = {name for mix in mixes.values() for name in mix.labels}
-        largest = sorted(names, key=lambda n: (-max(m.share(n) for m in mixes.values()), n))
-        rows = [
-            ("Images", *(f"{mix.count:,}" for mix in mixes.values())),
-            ("Mean confidence", *(f"{mix.confidence:.1%}" for mix in mixes.values())),
-            *((n, *(f"{m.share(n):.1%}" for m in mixes.values())) for n in largest[:_MOST_CLASSES]),
-        ]
-        unsure = [(row.path, row.label, f"{row.confidence:.1%}") for row in report.least_sure]
-        blocks += [
-            "## What the model answered",
-            table(("", *(title.capitalize() for title in mixes)), rows),
-            "## Least confident",
-            f"Fill in the labels of these {len(unsure)} in {escape_markdown(r.to_label)}.",
-            table(("Image", "Guess", "Confidence"), unsure[:_MOST_IMAGES]),
-        ]
+def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
+    result = report.result
+    blocks = [f"# Predictions of {escape_markdown(model_title)}"]
+    for finding in result.drift:
+        blocks.append(f"**Drift.** {escape_markdown(finding)}")
+    blocks.append(_counts_table(result))
+    blocks.append(f"The rows are in {escape_markdown(result.output)}.")
+    if report.distributions:
+        blocks += _distribution_section(report.distributions)
+        blocks += _least_confident_section(report)
     return blocks
+
+
+def _counts_table(result: PredictResult) -> str:
+    speed = f"{result.images_per_second:,.1f}" if result.images_per_second else "-"
+    return one_row_table(
+        {
+            "Listed": f"{result.listed:,}",
+            "Scored": f"{result.scored:,}",
+            "Reused": f"{result.reused:,}",
+            "Ignored": f"{result.ignored:,}",
+            "Failed": f"{result.failed:,}",
+            "Images/s": speed,
+        }
+    )
+
+
+def _distribution_section(distributions: dict[str, ClassDistribution]) -> list[str]:
+    """A table with a column for each distribution, and a row for each of the largest classes."""
+    columns = list(distributions.values())
+
+    def largest_share(name: str) -> float:
+        return max(column.share(name) for column in columns)
+
+    names = {name for column in columns for name in column.labels}
+    largest_first = sorted(names, key=lambda name: (-largest_share(name), name))
+
+    header = ["", *(title.capitalize() for title in distributions)]
+    rows = [
+        ["Images", *(f"{column.count:,}" for column in columns)],
+        ["Mean confidence", *(f"{column.confidence:.1%}" for column in columns)],
+    ]
+    for name in largest_first[:_MAX_CLASSES_SHOWN]:
+        shares = [f"{column.share(name):.1%}" for column in columns]
+        rows.append([name, *shares])
+    return ["## What the model answered", table(header, rows)]
+
+
+def _least_confident_section(report: PredictionReport) -> list[str]:
+    rows = [(row.path, row.label, f"{row.confidence:.1%}") for row in report.least_confident]
+    return [
+        "## Least confident",
+        f"Fill in the labels of these {len(rows)} in {escape_markdown(report.result.to_label)}.",
+        table(("Image", "Guess", "Confidence"), rows[:_MAX_IMAGES_SHOWN]),
+    ]

@@ -1,62 +1,75 @@
-"""The parts of a page that say how good a model is."""
+"""The sections of a page that show a model's test scores."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
-from pixkiln.tasks._reports.pages import escape_markdown, picture, table
+from pixkiln.tasks._reports.pages import escape_markdown, inline_image, one_row_table, table
 
-MOST_CLASSES, _MOST_PAIRS, _Z = 100, 8, 1.96
-
-
-def with_interval(share: float, count: float) -> str:
-    """Wilson's 95% interval, which also holds for few images and at 0 or 100%."""
-    if not count:
-        return "-"
-    shrink = 1 + _Z**2 / count
-    centre = (share + _Z**2 / (2 * count)) / shrink
-    reach = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / shrink
-    return f"{share:.1%} ({100 * max(0, centre - reach):.1f} to {100 * (centre + reach):.1f})"
+_MAX_CLASSES_SHOWN = 100
+_MAX_CONFUSIONS_SHOWN = 8
+_CALIBRATION_BINS = 10
+_Z_95 = 1.96
 
 
-def headline(scores: Scores) -> str:
-    largest = max(figures["count"] for figures in scores.per_class.values())
-    cells = {
-        "Accuracy (95% interval)": with_interval(scores.accuracy, scores.count),
-        "Always the largest class": f"{largest / scores.count:.1%}",
-        "Macro-F1": f"{scores.macro_f1:.1%}",
-        "Top-5": f"{scores.top5_accuracy:.1%}" if len(scores.per_class) > 5 else None,
-        "Test images": f"{scores.count:,}",
-    }
-    shown = {title: cell for title, cell in cells.items() if cell}
-    return table(list(shown), [list(shown.values())])
+class _CalibrationBin(NamedTuple):
+    mean_confidence: float
+    accuracy: float
+    images: int
 
 
 def evaluation_page(title: str, scores: Scores) -> list[str]:
     return [f"# {escape_markdown(title)}", headline(scores), *class_section(scores)]
 
 
-def _weakest(scores: Scores) -> list[tuple[int, str]]:
-    numbered = enumerate(scores.per_class, 1)
-    return sorted(numbered, key=lambda item: scores.per_class[item[1]]["f1"])[:MOST_CLASSES]
+def with_interval(share: float, count: float) -> str:
+    """Format a share with its 95% Wilson interval, which holds for few images and at 0 or 100%."""
+    if not count:
+        return "-"
+    denominator = 1 + _Z_95**2 / count
+    centre = (share + _Z_95**2 / (2 * count)) / denominator
+    variance = share * (1 - share) / count + (_Z_95 / (2 * count)) ** 2
+    half_width = _Z_95 * math.sqrt(variance) / denominator
+    low = max(0, centre - half_width)
+    high = centre + half_width
+    return f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def headline(scores: Scores) -> str:
+    """A table of the main metrics."""
+    largest_class_size = max(metrics["count"] for metrics in scores.per_class.values())
+    cells = {
+        "Accuracy (95% interval)": with_interval(scores.accuracy, scores.count),
+        "Always the largest class": f"{largest_class_size / scores.count:.1%}",
+        "Macro-F1": f"{scores.macro_f1:.1%}",
+    }
+    if len(scores.per_class) > 5:
+        cells["Top-5"] = f"{scores.top5_accuracy:.1%}"
+    cells["Test images"] = f"{scores.count:,}"
+    return one_row_table(cells)
 
 
 def class_section(scores: Scores) -> list[str]:
-    from pixkiln.tasks._reports.figures import label_of
+    from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
-    rows = [
-        (
-            name if label_of(number, name) == name else f"{name} ({number})",
-            f"{(c := scores.per_class[name])['count']:,}",
-            with_interval(c["recall"], c["count"]),
-            with_interval(c["precision"], c["predicted"]),
-            *(f"{c['f1']:.1%}", f"{c['count'] / scores.count:.1%}"),
+    rows = []
+    for number, name in _weakest_classes(scores):
+        metrics = scores.per_class[name]
+        # Where the confusion matrix shows a class by its number, this table gives the number too.
+        is_shown_by_name = figures.tick_label(number, name) == name
+        row = (
+            name if is_shown_by_name else f"{name} ({number})",
+            f"{metrics['count']:,}",
+            with_interval(metrics["recall"], metrics["count"]),
+            with_interval(metrics["precision"], metrics["predicted"]),
+            f"{metrics['f1']:.1%}",
+            f"{metrics['count'] / scores.count:.1%}",
         )
-        for number, name in _weakest(scores)
-    ]
+        rows.append(row)
     return [
         "## Classes",
         f"Weakest first, {len(rows)} of {len(scores.per_class)}, with 95% intervals. Baseline is "
@@ -65,43 +78,73 @@ def class_section(scores: Scores) -> list[str]:
     ]
 
 
-def confusion_section(scores: Scores, answers: Sequence[ScoredImage]) -> list[str]:
-    from pixkiln.tasks._reports import figures
+def confusion_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str]:
+    from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
-    pairs, names = Counter((a.label, a.predicted) for a in answers), sorted(_weakest(scores))
-    counts = np.array([[pairs[label, predicted] for _, predicted in names] for _, label in names])
-    totals = np.array([scores.per_class[name]["count"] for _, name in names])
-    mixed = [
-        (label, predicted, f"{count:,}", f"{count / scores.per_class[label]['count']:.1%}")
-        for (label, predicted), count in pairs.most_common()
-        if label != predicted
-    ][:_MOST_PAIRS]
-    format_list = (
-        f" of the {len(names)} weakest classes" if len(names) < len(scores.per_class) else ""
-    )
-    return [
-        f"## Confusion{format_list}",
-        picture("Confusion matrix", figures.confusion(counts, totals, names)),
-        *([table(("Label", "Taken for", "Images", "Of that label"), mixed)] if mixed else []),
-    ]
+    pair_counts = Counter((image.label, image.predicted) for image in images)
+    classes = sorted(_weakest_classes(scores))
+    names = [name for _, name in classes]
+    matrix = []
+    for label in names:
+        matrix.append([pair_counts[label, predicted] for predicted in names])
+    class_sizes = [scores.per_class[name]["count"] for name in names]
+    png = figures.confusion_matrix(np.array(matrix), np.array(class_sizes), classes)
 
-
-def calibration_bins(answers: Sequence[ScoredImage]) -> list[tuple[float, float, int]]:
-    """By tenths of confidence: the mean confidence, the accuracy and the number of images."""
-    confidence, right = np.array([(a.confidence, a.label == a.predicted) for a in answers]).T
-    tenth = np.minimum(confidence * 10, 9).astype(int)
-    inside = (tenth == number for number in np.unique(tenth))
-    return [(confidence[here].mean(), right[here].mean(), here.sum()) for here in inside]
+    heading = "## Confusion"
+    if len(classes) < len(scores.per_class):
+        heading += f" of the {len(classes)} weakest classes"
+    blocks = [heading, inline_image("Confusion matrix", png)]
+    confusions = _most_common_confusions(scores, pair_counts)
+    if confusions:
+        blocks.append(table(("Label", "Taken for", "Images", "Of that label"), confusions))
+    return blocks
 
 
-def calibration_section(scores: Scores, answers: Sequence[ScoredImage]) -> list[str]:
-    from pixkiln.tasks._reports import figures
+def calibration_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str]:
+    from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
-    bins = calibration_bins(answers)
-    error = sum(abs(confidence - right) * images for confidence, right, images in bins)
+    bins = _calibration_bins(images)
+    # Divided by the number of images, this is the expected calibration error.
+    total_gap = sum(abs(confidence - accuracy) * count for confidence, accuracy, count in bins)
     return [
         "## Calibration",
         f"Mean confidence is {scores.mean_confidence:.1%} and accuracy {scores.accuracy:.1%}. Over "
-        f"ten bins, the two lie {100 * error / scores.count:.1f} points apart on average.",
-        picture("Calibration", figures.calibration(bins)),
+        f"ten bins, the two lie {100 * total_gap / scores.count:.1f} points apart on average.",
+        inline_image("Calibration", figures.calibration(bins)),
     ]
+
+
+def _weakest_classes(scores: Scores) -> list[tuple[int, str]]:
+    """The number, counted from 1, and the name of the classes with the lowest F1, lowest first."""
+    classes = list(enumerate(scores.per_class, 1))
+    classes.sort(key=lambda numbered: scores.per_class[numbered[1]]["f1"])
+    return classes[:_MAX_CLASSES_SHOWN]
+
+
+def _most_common_confusions(
+    scores: Scores, pair_counts: Counter[tuple[str, str]]
+) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for (label, predicted), count in pair_counts.most_common():
+        if label != predicted:
+            share_of_label = count / scores.per_class[label]["count"]
+            rows.append((label, predicted, f"{count:,}", f"{share_of_label:.1%}"))
+    return rows[:_MAX_CONFUSIONS_SHOWN]
+
+
+def _calibration_bins(images: Sequence[ScoredImage]) -> list[_CalibrationBin]:
+    """Group the images by confidence into bins of equal width. Empty bins are left out."""
+    confidences = np.array([image.confidence for image in images])
+    is_correct = np.array([image.label == image.predicted for image in images])
+    bin_indices = np.minimum(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    bins = []
+    for index in np.unique(bin_indices):
+        in_bin = bin_indices == index
+        bins.append(
+            _CalibrationBin(
+                mean_confidence=confidences[in_bin].mean(),
+                accuracy=is_correct[in_bin].mean(),
+                images=in_bin.sum(),
+            )
+        )
+    return bins

@@ -1,7 +1,7 @@
-"""A train run's report. Its first screen says whether the model is good, and was promoted."""
+"""A train run's report. Its first screen says how good the model is, and if it was promoted."""
 
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -10,17 +10,23 @@ from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset, load_images
-from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, Predictions, Scores
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.results import read_result
 from pixkiln.tasks._launch.usage import job_usage, read_curves
-from pixkiln.tasks._models.gate import Verdict
-from pixkiln.tasks._reports import scores as sections
-from pixkiln.tasks._reports.pages import escape_markdown, picture, table
+from pixkiln.tasks._models.gate import Comparison, Verdict
+from pixkiln.tasks._reports.pages import escape_markdown, inline_image, one_row_table, table
+from pixkiln.tasks._reports.scores import (
+    calibration_section,
+    class_section,
+    confusion_section,
+    headline,
+)
 from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
 from pixkiln.tasks._tracking.version import ModelVersion
 
-_MOST_MISTAKES, _MOST_SKIPPED = 12, 20
+_MAX_MISTAKES_SHOWN = 12
+_MAX_SKIPPED_SHOWN = 20
 
 
 def report_title(version: ModelVersion, verdict: Verdict) -> str:
@@ -33,99 +39,111 @@ def training_page(
     model: Path,
     data: Dataset,
     scores: Scores,
-    answers: dict[bytes, ScoredImage],
+    predictions: Predictions,
     version: ModelVersion,
     verdict: Verdict,
     limits: Limits,
 ) -> list[str]:
-    from pixkiln.tasks._reports import figures
-
-    result = read_result(job.folder)
     entries = list(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
     recipe = read_card(model).provenance["recipe"]
-    spent = {
+    scored_images = list(predictions.values())
+
+    blocks = [
+        f"# {escape_markdown(report_title(version, verdict))}",
+        f"{escape_markdown(verdict.reason)} {_mlflow_link(version)}",
+        headline(scores),
+    ]
+    if verdict.comparison:
+        blocks.append(_comparison_table(version, verdict.comparison))
+    blocks += _job_section(job, recipe)
+    blocks += confusion_section(scores, scored_images)
+    blocks += class_section(scores)
+    blocks += calibration_section(scores, scored_images)
+    blocks += _mistakes_section(predictions, entries, data, limits)
+    blocks += _data_section(job, data, recipe)
+    blocks += _skipped_files_section(entries)
+    return blocks
+
+
+def _mlflow_link(version: ModelVersion) -> str:
+    server = without_credentials(tracking_uri()).rstrip("/")
+    if not server.startswith("http"):
+        return f"In MLflow it is {escape_markdown(version.uri)}."
+    server_url = quote(server, safe=":/[]")
+    url = f"{server_url}/#/models/{quote(version.name)}/versions/{version.number}"
+    return f"[Open version {version.number} in MLflow]({url})"
+
+
+def _comparison_table(version: ModelVersion, comparison: Comparison) -> str:
+    gain = 100 * (comparison.candidate - comparison.champion)
+    gain_low = 100 * comparison.gain_low
+    gain_high = 100 * comparison.gain_high
+    return one_row_table(
+        {
+            f"On {comparison.count:,} images new to both": comparison.metric,
+            f"Champion, version {comparison.champion_version}": f"{comparison.champion:.2%}",
+            f"Candidate, version {version.number}": f"{comparison.candidate:.2%}",
+            "Gain in points (95% interval)": f"{gain:+.2f} ({gain_low:+.2f} to {gain_high:+.2f})",
+        }
+    )
+
+
+def _job_section(job: Job, recipe: dict[str, Any]) -> list[str]:
+    """The learning curves, and the time and resources that the job used."""
+    from pixkiln.tasks._reports import figures  # Imports matplotlib.
+
+    result = read_result(job.folder)
+    usage = {
         "Training": f"{result.train_seconds:,.0f} s",
         "Epoch kept": f"{result.kept_epoch:.3g} of {recipe['epochs']:g}",
         **job_usage(job).formatted(),
     }
-    curves = figures.learning_curves(read_curves(job), 1 / result.steps_per_epoch)
-    return [
-        f"# {escape_markdown(report_title(version, verdict))}",
-        f"{escape_markdown(verdict.reason)} {_link(version)}",
-        sections.headline(scores),
-        *_beside_champion(version, verdict),
-        picture("Learning curves", curves),
-        table(list(spent), [list(spent.values())]),
-        *sections.confusion_section(scores, list(answers.values())),
-        *sections.class_section(scores),
-        *sections.calibration_section(scores, list(answers.values())),
-        *_mistakes(answers, entries, data, limits),
-        "## Data",
-        escape_markdown(
-            f"{data.title}, at {data.preprocessing.size} px, for {recipe['network']} with the "
-            f"recipe {recipe['name']}, in job {job.id}."
-        ),
-        table(
-            [key.capitalize() for key in data.counts], [[f"{n:,}" for n in data.counts.values()]]
-        ),
-        *_skipped(entries),
-    ]
+    png = figures.learning_curves(read_curves(job), 1 / result.steps_per_epoch)
+    return [inline_image("Learning curves", png), one_row_table(usage)]
 
 
-def _link(version: ModelVersion) -> str:
-    server = without_credentials(tracking_uri()).rstrip("/")
-    if not server.startswith("http"):
-        return f"In MLflow it is {escape_markdown(version.uri)}."
-    address = f"{quote(server, ':/[]')}/#/models/{quote(version.name)}/versions/{version.number}"
-    return f"[Open version {version.number} in MLflow]({address})"
-
-
-def _beside_champion(version: ModelVersion, verdict: Verdict) -> list[str]:
-    if not (c := verdict.comparison):
-        return []
-    gain = 100 * (c.candidate - c.champion), 100 * c.gain_low, 100 * c.gain_high
-    header = (
-        f"On {c.count:,} images new to both",
-        f"Champion, version {c.champion_version}",
-        f"Candidate, version {version.number}",
-        "Gain in points (95% interval)",
-    )
-    row = (
-        c.metric,
-        f"{c.champion:.2%}",
-        f"{c.candidate:.2%}",
-        "{:+.2f} ({:+.2f} to {:+.2f})".format(*gain),
-    )
-    return [table(header, [row])]
-
-
-def _mistakes(
-    answers: dict[bytes, ScoredImage],
-    entries: Iterable[manifest.Entry],
-    data: Dataset,
-    limits: Limits,
+def _mistakes_section(
+    predictions: Predictions, entries: list[manifest.Entry], data: Dataset, limits: Limits
 ) -> list[str]:
-    from pixkiln.tasks._reports.figures import thumbnail
+    from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
-    wrong = [digest for digest, found in answers.items() if found.label != found.predicted]
-    wrong.sort(key=lambda digest: -answers[digest].confidence)
-    names = {entry.digest: entry.file.name for entry in manifest.used(entries)}
-    images, digests = load_images(data, ("test",), data.preprocessing, limits)
-    rows = [
-        (
-            picture("Thumbnail", thumbnail(images.take(np.array([digests.index(digest)]))[0])),
-            *((a := answers[digest]).label, a.predicted, f"{a.confidence:.1%}", names[digest]),
-        )
-        for digest in wrong[:_MOST_MISTAKES]
+    heading = "## Most confident mistakes"
+    mistakes = [digest for digest, image in predictions.items() if image.label != image.predicted]
+    if not mistakes:
+        return [heading, "There is none."]
+    mistakes.sort(key=lambda digest: -predictions[digest].confidence)
+
+    file_names = {entry.digest: entry.file.name for entry in manifest.used(entries)}
+    test_images, test_digests = load_images(data, TEST_SPLIT, data.preprocessing, limits)
+    rows = []
+    for digest in mistakes[:_MAX_MISTAKES_SHOWN]:
+        image = predictions[digest]
+        position = test_digests.index(digest)
+        pixels = test_images.take(np.array([position]))[0]
+        thumbnail = inline_image("Thumbnail", figures.thumbnail(pixels))
+        confidence = f"{image.confidence:.1%}"
+        rows.append((thumbnail, image.label, image.predicted, confidence, file_names[digest]))
+    return [
+        heading,
+        "The images are as the model saw them. Some of their labels may be wrong.",
+        table(("Image", "Label", "Answer", "Confidence", "File"), rows),
     ]
-    listed = table(("Image", "Label", "Answer", "Confidence", "File"), rows)
-    advice = "The images are as the model saw them. Some of their labels may be wrong."
-    return ["## Most confident mistakes", *([advice, listed] if rows else ["There is none."])]
 
 
-def _skipped(entries: Iterable[manifest.Entry]) -> list[str]:
-    rows = [(entry.file.name, entry.reason) for entry in entries if entry.status == "skipped"]
-    more = [f"The manifest has the other {len(rows) - _MOST_SKIPPED:,}."] * (
-        len(rows) > _MOST_SKIPPED
+def _data_section(job: Job, data: Dataset, recipe: dict[str, Any]) -> list[str]:
+    description = (
+        f"{data.title}, at {data.preprocessing.size} px, for {recipe['network']} with the "
+        f"recipe {recipe['name']}, in job {job.id}."
     )
-    return [table(("Skipped file", "Reason"), rows[:_MOST_SKIPPED]), *more] if rows else []
+    counts = {name.capitalize(): f"{count:,}" for name, count in data.counts.items()}
+    return ["## Data", escape_markdown(description), one_row_table(counts)]
+
+
+def _skipped_files_section(entries: list[manifest.Entry]) -> list[str]:
+    rows = [(entry.file.name, entry.reason) for entry in entries if entry.status == "skipped"]
+    if not rows:
+        return []
+    blocks = [table(("Skipped file", "Reason"), rows[:_MAX_SKIPPED_SHOWN])]
+    if len(rows) > _MAX_SKIPPED_SHOWN:
+        blocks.append(f"The manifest has the other {len(rows) - _MAX_SKIPPED_SHOWN:,}.")
+    return blocks

@@ -1,4 +1,4 @@
-"""Prediction's steps without Prefect, and its outputs as a user would read them."""
+"""Running batch prediction without Prefect, and reading its output as a user would."""
 
 import csv
 import json
@@ -11,30 +11,35 @@ from pixkiln.tasks._config.parameters import PredictParameters
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
-from pixkiln.tasks._inference.planning import plan
+from pixkiln.tasks._inference.planning import plan_prediction
 from pixkiln.tasks._inference.predictor import FilePredictor
 from pixkiln.tasks._inference.publishing import publish
 
 
-def predict(model, images, output, after_listing=lambda: None, on_part=lambda _: None, **more):
-    sources = list(map(str, images if isinstance(images, list) else [images]))
-    params, limits = PredictParameters(images=sources, model="-", **more), load_settings().limits
+def predict(model, images, output, after_listing=lambda: None, on_part=lambda _: None, **options):
+    """Run the steps of the predict flow. `images` is one source, or a list of them."""
+    sources = images if isinstance(images, list) else [images]
+    params = PredictParameters(images=[str(source) for source in sources], model="-", **options)
+    limits = load_settings().limits
+    run = uuid.uuid4().hex
+
     output = Output(str(output))
     output.check()
-    run = uuid.uuid4().hex
     output.begin_attempt(run, model.title)
-    work = plan(output, output.attempt, model, params, limits)
+    plan = plan_prediction(output, model, params, limits)
     after_listing()
-    for todos in pending_by_shard(output, output.attempt).values():
-        score_chunks(output, todos, FilePredictor(model, params.top_k, limits, run), on_part)
-    return publish(work).result
+    predictor = FilePredictor(model, params.top_k, limits, run)
+    for chunks in pending_by_shard(output, output.attempt).values():
+        score_chunks(output, chunks, predictor, on_part)
+    return publish(plan).result
 
 
 def counts(result):
-    found = result if isinstance(result, dict) else vars(result)
-    parts = tuple(found[key] for key in ("scored", "reused", "ignored", "failed"))
-    assert sum(parts) == found["listed"]
-    return parts
+    """The files scored, reused, ignored and failed, from a result or from its JSON form."""
+    fields = result if isinstance(result, dict) else vars(result)
+    file_counts = tuple(fields[key] for key in ("scored", "reused", "ignored", "failed"))
+    assert sum(file_counts) == fields["listed"]
+    return file_counts
 
 
 def rows_in(path):
@@ -43,5 +48,5 @@ def rows_in(path):
         with path.open(newline="", encoding="utf-8") as file:
             return list(csv.DictReader(file))
     if path.suffix == ".jsonl":
-        return list(map(json.loads, path.read_text().splitlines()))
+        return [json.loads(line) for line in path.read_text().splitlines()]
     return parquet.read_table(path).to_pylist()

@@ -1,3 +1,5 @@
+"""Listing a prediction run's sources, and splitting the listing into chunks."""
+
 import zipfile
 
 import pytest
@@ -6,27 +8,27 @@ from hypothesis import strategies as st
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._inference.chunks import split_into_chunks
 from pixkiln.tasks._inference.listing import path_of, stream_files
-from pixkiln.tasks._inference.planning import stretches
 from pixkiln.tasks._storage.base import StoredFile
 from tests.support.cifar import tar
 from tests.support.images import write
 
 
 @pytest.fixture
-def listed(tmp_path):
+def list_paths(tmp_path):
+    """A function that lists sources in a small tree of files and archives."""
     names = ["a.jpg", "a/b.jpg", "a/c/d.png", "a-1.jpg", "x [1]/e.jpg"]
-    write(
-        tmp_path, dict.fromkeys(names, b"x") | {"t/1.tar.gz": tar({"z.jpg": b"z", "y.jpg": b"y"})}
-    )
+    write(tmp_path, dict.fromkeys(names, b"x"))
+    write(tmp_path, {"t/1.tar.gz": tar({"z.jpg": b"z", "y.jpg": b"y"})})
     with zipfile.ZipFile(tmp_path / "t/2.zip", "w") as archive:
         archive.writestr("in/w.jpg", "w")
 
-    def paths(*sources):
+    def relative_paths(*sources):
         files = stream_files([f"{tmp_path}/{source}" for source in sources], Limits())
         return [path_of(file).removeprefix(f"{tmp_path}/") for file in files]
 
-    return paths
+    return relative_paths
 
 
 @pytest.mark.parametrize(
@@ -41,22 +43,28 @@ def listed(tmp_path):
         (["t/2.zip", "t/*.tar.gz"], ["t/1.tar.gz/z.jpg", "t/1.tar.gz/y.jpg", "t/2.zip/in/w.jpg"]),
     ],
 )
-def test_each_file_comes_once_in_a_stable_order(listed, sources, expected):
-    assert listed(*sources) == listed(*reversed(sources)) == expected
+def test_each_file_comes_once_in_a_stable_order(list_paths, sources, expected):
+    assert list_paths(*sources) == expected
+    assert list_paths(*reversed(sources)) == expected
 
 
-@pytest.mark.parametrize(("source", "fault"), [("b", "does not exist"), ("*.gif", "matches noth")])
-def test_a_source_that_is_not_there(listed, source, fault):
-    with pytest.raises(InputError, match=fault):
-        listed("a", source)
+@pytest.mark.parametrize(
+    ("source", "message"), [("b", "does not exist"), ("*.gif", "matches nothing")]
+)
+def test_a_missing_source_is_an_error(list_paths, source, message):
+    with pytest.raises(InputError, match=message):
+        list_paths("a", source)
+
+
+def chunks_of(numbers):
+    files = (StoredFile(f"{number:05}.jpg", "", 1, "") for number in numbers)
+    return [tuple(file.name for file in chunk) for chunk in split_into_chunks(files)]
 
 
 @given(st.integers(0, 4999))
-def test_one_more_file_changes_few_stretches(new):
-    def cut(numbers):
-        files = (StoredFile(f"{n:05}.jpg", "", 1, "") for n in numbers)
-        return [tuple(file.name for file in stretch) for stretch in stretches(files)]
-
-    before, after = cut(n for n in range(5000) if n != new), cut(range(5000))
-    assert sum(map(len, after)) == 5000 and len(after) > 30
-    assert len(set(after) - set(before)) <= 4
+def test_one_more_file_changes_few_chunks(added):
+    before = chunks_of(number for number in range(5000) if number != added)
+    after = chunks_of(range(5000))
+    assert sum(map(len, after)) == 5000
+    assert len(after) > 30
+    assert 1 <= len(set(after) - set(before)) <= 4

@@ -1,4 +1,7 @@
-"""Against a real store. A proxy in front of it plays the faults that it will not."""
+"""Batch prediction against real S3 servers. A proxy in front of them injects errors.
+
+`counts` gives the files scored, reused, ignored and failed.
+"""
 
 import http.client
 import io
@@ -7,11 +10,14 @@ import threading
 import zipfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
+from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._storage import s3, store
@@ -21,13 +27,31 @@ from tests.support.models import make_model
 from tests.support.predictions import counts, predict, rows_in
 from tests.support.servers import s3_server, upload
 
+pytestmark = pytest.mark.full
 
-@pytest.fixture(params=["moto", pytest.param("minio", marks=pytest.mark.full)])
-def bucket(request, need, tmp_path, home, monkeypatch):
-    minio = request.param == "minio" and need(shutil.which("minio"), "minio")
-    with s3_server(tmp_path, minio) as (address, client):
-        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
-        yield address, client, request.param
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory):
+    """A function that starts MinIO, given its path, or else moto. Each is started only once."""
+    with ExitStack() as stack:
+
+        @cache
+        def start(minio):
+            return stack.enter_context(s3_server(tmp_path_factory.mktemp("s3"), minio))
+
+        yield start
+
+
+@pytest.fixture(params=["moto", "minio"])
+def server(request, need, shared_server, home, monkeypatch):
+    """An S3 server whose bucket "photos" is empty."""
+    minio = need(shutil.which("minio"), "minio") if request.param == "minio" else None
+    address, client = shared_server(minio)
+    for page in client.get_paginator("list_objects_v2").paginate(Bucket="photos"):
+        for item in page.get("Contents", []):
+            client.delete_object(Bucket="photos", Key=item["Key"])
+    monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+    return SimpleNamespace(address=address, client=client, kind=request.param)
 
 
 @pytest.fixture
@@ -36,89 +60,122 @@ def model(tmp_path):
 
 
 @contextmanager
-def spoiling(address, fault_of):
-    """`fault_of(path, time)` gives an error code, "cut" or None for each GET of an object."""
-    asked = Counter()
+def failing_proxy(address, choose_error):
+    """Yield the address of a proxy for the server at `address`.
+
+    For each request for an image, `choose_error(path, attempt)` returns an S3 error code, "cut"
+    for a truncated reply, or None.
+    """
+    attempts = Counter()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            asked[self.path] += 1
-            fault = self.path.endswith(".png") and fault_of(self.path, asked[self.path])
+            attempts[self.path] += 1
+            error = None
+            if self.path.endswith(".png"):
+                error = choose_error(self.path, attempts[self.path])
+
             upstream = http.client.HTTPConnection(address.removeprefix("http://"))
             upstream.request(self.command, self.path, headers=dict(self.headers))
             reply = upstream.getresponse()
-            status, body = reply.status, reply.read()
+            status = reply.status
+            body = reply.read()
             upstream.close()
-            if fault and fault != "cut":
-                status = 503 if fault == "SlowDown" else 403
-                body = f"<Error><Code>{fault}</Code><Message>no</Message></Error>".encode()
+
+            if error and error != "cut":
+                status = 503 if error == "SlowDown" else 403
+                body = f"<Error><Code>{error}</Code><Message>no</Message></Error>".encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body[: 20 if fault == "cut" else None])
+            self.wfile.write(body[:20] if error == "cut" else body)
 
         do_HEAD = do_GET
 
         def log_message(self, *_):
             pass
 
-    class Server(ThreadingHTTPServer):
+    class Proxy(ThreadingHTTPServer):
         request_queue_size = 128
 
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with Proxy(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"http://127.0.0.1:{proxy.server_port}"
         finally:
-            server.shutdown()
+            proxy.shutdown()
 
 
-def test_over_a_thousand_keys_and_one_that_vanishes(bucket, model, tmp_path):
-    _, bucket, kind = store
-    each = 550 if kind == "minio" else 40
+def upload_in_parallel(client, files, prefix):
+    def upload_one(name):
+        upload(client, {name: files[name]}, prefix)
+
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda item: upload(bucket, dict([item]), "in/"), colours(each=each).items()))
-    upload(bucket, {"in/notes": b"only some words", "in2/a.png": picture(0)})
-    source, output = "s3://photos/in", "s3://photos/in/rows.parquet"
+        list(pool.map(upload_one, files))
 
-    def vanish():
-        bucket.delete_object(Bucket="photos", Key="in/red/1.png")
 
-    assert counts(predict(model, source, output, vanish)) == (2 * each - 1, 0, 1, 1)
-    (tmp_path / "rows.parquet").write_bytes(store.read(output))
-    errors = {r["path"]: r["error"] for r in rows_in(tmp_path / "rows.parquet") if r["error"]}
+def test_every_key_is_scored_and_one_that_vanishes_is_retried(server, model, tmp_path):
+    """With MinIO there are over 1,000 keys, so the listing has two pages. moto is too slow."""
+    files = colours(each=550 if server.kind == "minio" else 40)
+    total = len(files)
+    upload_in_parallel(server.client, files, "in/")
+    upload(server.client, {"in/notes": b"only some words", "in2/a.png": picture(0)})
+    source = "s3://photos/in"
+    output = "s3://photos/in/rows.parquet"
+
+    def delete_one():
+        server.client.delete_object(Bucket="photos", Key="in/red/1.png")
+
+    assert counts(predict(model, source, output, after_listing=delete_one)) == (total - 1, 0, 1, 1)
+    local_copy = tmp_path / "rows.parquet"
+    local_copy.write_bytes(store.read(output))
+    errors = {row["path"]: row["error"] for row in rows_in(local_copy) if row["error"]}
     assert errors == {f"{source}/red/1.png": "gone or changed since it was listed (NoSuchKey)"}
-    upload(bucket, colours(["red"], each=1, first=1), "in/")  # The same bytes, so the same stamp.
-    assert counts(predict(model, source, output)) == (1, 2 * each - 1, 1, 0)
-    assert counts(predict(model, source, output)) == (0, 2 * each, 1, 0)
+
+    # It comes back with the same bytes, and so with the same stamp.
+    upload(server.client, {"in/red/1.png": files["red/1.png"]})
+    assert counts(predict(model, source, output)) == (1, total - 1, 1, 0)
+    assert counts(predict(model, source, output)) == (0, total, 1, 0)
+
     assert counts(predict(model, f"{source}/*/1.png", "s3://photos/out/")) == (2, 0, 0, 0)
     assert store.names_in("s3://photos/out") == ["_SUCCESS", "part-00000.parquet"]
 
 
-def test_archives_are_read_in_ranges(bucket, model, tmp_path, monkeypatch):
-    files, zipped = colours(each=20), io.BytesIO()
+def test_archives_that_are_read_in_ranges_give_the_right_rows(server, model, tmp_path, monkeypatch):
+    files = colours(each=20)
+    zipped = io.BytesIO()
     with zipfile.ZipFile(zipped, "w") as archive:
         for name, content in files.items():
             archive.writestr(name, content)
-    upload(bucket[1], {"a.tar.gz": tar(files), "b.zip": zipped.getvalue()})
+    upload(server.client, {"a.tar.gz": tar(files), "b.zip": zipped.getvalue()})
     monkeypatch.setattr(s3, "_WINDOW_BYTES", 4096)
+
     predict(model, ["s3://photos/a.tar.gz", "s3://photos/b.zip"], tmp_path / "rows.csv")
-    labels = [row["label"] for row in rows_in(tmp_path / "rows.csv")]
-    assert len(labels) == 80 and all(labels) and labels[:40] == labels[40:]
+    rows = rows_in(tmp_path / "rows.csv")
+    predictions = Classifier.load(model.folder).predict(files.values())
+    for row, prediction in zip(rows, predictions + predictions, strict=True):
+        assert row["label"] == prediction.label
+        assert float(row["confidence"]) == pytest.approx(prediction.confidence, abs=1e-5)
 
 
-def test_throttling_is_retried_and_a_bad_key_stops_the_run(bucket, model, tmp_path, monkeypatch):
-    upload(bucket[1], colours(each=8), "in/")
+def test_throttling_is_retried_and_a_bad_key_stops_the_run(server, model, tmp_path, monkeypatch):
+    upload(server.client, colours(each=8), "in/")
 
-    def run(name, fault_of):
-        with spoiling(bucket[0], fault_of) as address:
+    def predict_through_proxy(output_name, choose_error):
+        with failing_proxy(server.address, choose_error) as address:
             monkeypatch.setenv("AWS_ENDPOINT_URL", address)
-            return counts(predict(model, "s3://photos/in", tmp_path / name))
+            return counts(predict(model, "s3://photos/in", tmp_path / output_name))
 
-    assert run("a.csv", lambda _, time: {1: "SlowDown", 2: "cut"}.get(time)) == (16, 0, 0, 0)
-    assert run("b.csv", lambda path, _: "red/1." in path and "AccessDenied") == (15, 0, 0, 1)
-    assert run("b.csv", lambda *_: None) == (1, 15, 0, 0)
+    def throttle_and_then_cut(path, attempt):
+        return {1: "SlowDown", 2: "cut"}.get(attempt)
+
+    def deny_one_image(path, attempt):
+        return "AccessDenied" if "red/1." in path else None
+
+    assert predict_through_proxy("a.csv", throttle_and_then_cut) == (16, 0, 0, 0)
+    assert predict_through_proxy("b.csv", deny_one_image) == (15, 0, 0, 1)
+    assert predict_through_proxy("b.csv", lambda *_: None) == (1, 15, 0, 0)
     for code in ("AccessDenied", "ExpiredToken"):
         with pytest.raises(PixkilnError, match=f"{code}.*AWS_"):
-            run("c.csv", lambda *_, code=code: code)
+            predict_through_proxy("c.csv", lambda *_, code=code: code)
     assert not (tmp_path / "c.csv").exists()

@@ -1,0 +1,102 @@
+"""Detecting drift: whether a run's predictions differ from earlier ones by more than chance."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from pixkiln.model_zoo._card import SCORES_FILE
+
+_MAX_CLASS_SHIFT = 0.1
+_MAX_CONFIDENCE_DROP = 0.05
+_CONFIDENCE_NOISE = 0.6  # Three times the usual standard deviation of one confidence.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassDistribution:
+    """A summary of a model's predictions. The names of the fields are keys in `index.json`."""
+
+    model: str
+    """The model's key."""
+    labels: dict[str, int]
+    """How often each class was predicted."""
+    confidence: float
+    """The mean confidence."""
+
+    @property
+    def count(self) -> int:
+        return sum(self.labels.values())
+
+    def share(self, label: str) -> float:
+        return self.labels.get(label, 0) / self.count
+
+
+def read_test_distribution(model_folder: Path, model_key: str) -> ClassDistribution | None:
+    """The distribution of a model's predictions on its test split, if its folder has scores."""
+    scores_file = model_folder / SCORES_FILE
+    if not scores_file.exists():
+        return None
+    scores = json.loads(scores_file.read_bytes())
+    labels = {name: metrics["predicted"] for name, metrics in scores["per_class"].items()}
+    return ClassDistribution(model=model_key, labels=labels, confidence=scores["mean_confidence"])
+
+
+def detect_drift(current: ClassDistribution, baseline: ClassDistribution, title: str) -> list[str]:
+    """Return a sentence for each change that is too large to be chance at these sample sizes.
+
+    `title` names the baseline in those sentences.
+    """
+    findings = (
+        _check_class_shift(current, baseline, title),
+        _check_confidence_drop(current, baseline, title),
+    )
+    return [finding for finding in findings if finding]
+
+
+def _check_class_shift(
+    current: ClassDistribution, baseline: ClassDistribution, title: str
+) -> str | None:
+    names = sorted(current.labels.keys() | baseline.labels.keys())
+    changes = {name: abs(current.share(name) - baseline.share(name)) for name in names}
+    distance = sum(changes.values()) / 2  # The total variation distance.
+    if distance <= _MAX_CLASS_SHIFT + _distance_by_chance(current, baseline, names):
+        return None
+    most_changed = max(names, key=lambda name: changes[name])
+    return (
+        f"The class mix has moved by {distance:.0%} from that of {title}: "
+        f'"{most_changed}" is {current.share(most_changed):.0%}, '
+        f"and was {baseline.share(most_changed):.0%}."
+    )
+
+
+def _distance_by_chance(
+    current: ClassDistribution, baseline: ClassDistribution, names: list[str]
+) -> float:
+    """A distance that two samples of these sizes seldom exceed if they have one distribution."""
+    total = current.count + baseline.count
+    pooled_counts = [current.labels.get(name, 0) + baseline.labels.get(name, 0) for name in names]
+    pooled_shares = [count / total for count in pooled_counts]
+    deviation_sum = sum(math.sqrt(share * (1 - share)) for share in pooled_shares)
+    # In units of the sampling error, the distance averages 0.4 times this sum, and its standard
+    # deviation is under 0.5. Adding 1 therefore allows for two standard deviations.
+    return _sampling_error(current, baseline) * (0.4 * deviation_sum + 1)
+
+
+def _check_confidence_drop(
+    current: ClassDistribution, baseline: ClassDistribution, title: str
+) -> str | None:
+    if current.model != baseline.model:  # The confidences of two models cannot be compared.
+        return None
+    drop = baseline.confidence - current.confidence
+    drop_by_chance = _CONFIDENCE_NOISE * _sampling_error(current, baseline)
+    if drop > _MAX_CONFIDENCE_DROP + drop_by_chance:
+        return (
+            f"Mean confidence is {current.confidence:.0%}, "
+            f"and was {baseline.confidence:.0%} in {title}."
+        )
+    return None
+
+
+def _sampling_error(current: ClassDistribution, baseline: ClassDistribution) -> float:
+    """The standard error of the difference of two means, for values with a variance of 1."""
+    return math.sqrt(1 / current.count + 1 / baseline.count)
