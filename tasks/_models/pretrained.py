@@ -10,14 +10,17 @@ from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._models.state_dicts import WeightsFile, read_state_dict
 
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]
-IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-HALVES: Normalization = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
+"""The mean and the standard deviation of each colour channel."""
+
+_IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MINUS_ONE_TO_ONE: Normalization = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 
 _GOOGLE_VIT = "google/vit-base-patch16-224"
-# torchvision's networks whose weights lie on the Hugging Face Hub.
-_HUB = {f"resnet{n}": f"timm/resnet{n}.a1_in1k" for n in (18, 34, 50, 101, 152)}
-_HUB["vit_b_16"] = _GOOGLE_VIT
-_VIT_NAMES = (
+# torchvision's networks whose weights are on the Hugging Face Hub.
+_HUB_REPOSITORIES = {f"resnet{n}": f"timm/resnet{n}.a1_in1k" for n in (18, 34, 50, 101, 152)}
+_HUB_REPOSITORIES["vit_b_16"] = _GOOGLE_VIT
+# From the parameter names of Hugging Face's ViT to those of torchvision's.
+_VIT_RENAMES = (
     (r"vit\.embeddings\.cls_token", "class_token"),
     (r"vit\.embeddings\.position_embeddings", "encoder.pos_embedding"),
     (r"vit\.embeddings\.patch_embeddings\.projection", "conv_proj"),
@@ -32,53 +35,62 @@ _VIT_NAMES = (
 
 
 def normalization(network: str, *, from_hub: bool) -> Normalization:
-    if network.startswith(TIMM_PREFIX) and (settings := _timm_settings(network)):
-        return tuple(settings.mean), tuple(settings.std)
-    if network == "simple_cnn" or (from_hub and _HUB.get(network) == _GOOGLE_VIT):
-        return HALVES
-    return IMAGENET
+    timm_config = _timm_config(network) if network.startswith(TIMM_PREFIX) else None
+    if timm_config:
+        return tuple(timm_config.mean), tuple(timm_config.std)
+    is_google_vit = from_hub and _HUB_REPOSITORIES.get(network) == _GOOGLE_VIT
+    if network == "simple_cnn" or is_google_vit:
+        return _MINUS_ONE_TO_ONE
+    return _IMAGENET
 
 
 def fetch_pretrained(network: str) -> WeightsFile:
-    """The downloaded file, and its weights under the network's own names."""
-    if network in BUILT_IN_NETWORKS:
-        raise InputError(f"{network} has no pretrained weights. Try model resnet18.")
-    is_timm = network.startswith(TIMM_PREFIX)
-    repository = _timm_settings(network).hf_hub_id if is_timm else _HUB.get(network)
-    if is_timm and not repository:
-        raise InputError(f"timm has no pretrained weights for {network}.")
+    """Download the weights, and give them the network's own parameter names."""
+    repository = _hub_repository(network)
     try:
-        path = _from_hub(repository) if repository else _from_torchvision(network)
-    except Exception as error:  # Each client raises its own kinds.
+        path = _download_from_hub(repository) if repository else _download_from_torchvision(network)
+    except Exception as error:  # Each download client raises its own types.
         raise PixkilnError(
             f"Cannot fetch the weights of {network} from {repository or 'torchvision'} "
             f"({str(error).splitlines()[0]}). Download them elsewhere and give them as weights."
         ) from None
-    weights = read_state_dict(path).tensors
+    tensors = read_state_dict(path).tensors
     if repository == _GOOGLE_VIT:
-        weights = _vit_for_torchvision(weights)
-    elif network.startswith("densenet"):  # Published with dots that module names may not have.
-        weights = {re.sub(r"(norm|conv)\.([12])\.", r"\1\2.", k): v for k, v in weights.items()}
-    return WeightsFile(path, weights)
+        tensors = _convert_vit(tensors)
+    elif network.startswith("densenet"):
+        tensors = _convert_densenet(tensors)
+    return WeightsFile(path, tensors)
 
 
-def _timm_settings(network: str) -> Any:
-    import timm
+def _hub_repository(network: str) -> str | None:
+    """None for a network whose weights come from torchvision's own server."""
+    if network in BUILT_IN_NETWORKS:
+        raise InputError(f"{network} has no pretrained weights. Try model resnet18.")
+    if not network.startswith(TIMM_PREFIX):
+        return _HUB_REPOSITORIES.get(network)
+    repository: str | None = _timm_config(network).hf_hub_id
+    if not repository:
+        raise InputError(f"timm has no pretrained weights for {network}.")
+    return repository
+
+
+def _timm_config(network: str) -> Any:
+    import timm  # Optional, and imports torch.
 
     return timm.models.get_pretrained_cfg(network.removeprefix(TIMM_PREFIX))
 
 
-def _from_hub(repository: str) -> Path:
+def _download_from_hub(repository: str) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # Reads the variable above.
 
-    known = try_to_load_from_cache(repository, "model.safetensors")
-    return Path(
-        known if isinstance(known, str) else hf_hub_download(repository, "model.safetensors")
-    )
+    cached = try_to_load_from_cache(repository, "model.safetensors")
+    if isinstance(cached, str):
+        return Path(cached)
+    return Path(hf_hub_download(repository, "model.safetensors"))
 
 
-def _from_torchvision(network: str) -> Path:
+def _download_from_torchvision(network: str) -> Path:
     from torch import hub
     from torchvision.models import get_model_weights
 
@@ -87,16 +99,24 @@ def _from_torchvision(network: str) -> Path:
     return Path(hub.get_dir()) / "checkpoints" / url.rpartition("/")[2]
 
 
-def _vit_for_torchvision(weights: dict[str, Any]) -> dict[str, Any]:
+def _convert_densenet(tensors: dict[str, Any]) -> dict[str, Any]:
+    """DenseNet's weights were published with dots in module names, which torch now forbids."""
+    dotted = re.compile(r"(norm|conv)\.([12])\.")
+    return {dotted.sub(r"\1\2.", name): tensor for name, tensor in tensors.items()}
+
+
+def _convert_vit(tensors: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     renamed = {}
-    for name, tensor in weights.items():
-        for pattern, replacement in _VIT_NAMES:
+    for name, tensor in tensors.items():
+        for pattern, replacement in _VIT_RENAMES:
             name = re.sub(pattern, replacement, name)
         renamed[name] = tensor
-    for name in [name for name in renamed if ".query." in name]:
+    # torchvision has one fused projection for query, key and value.
+    query_names = [name for name in renamed if ".query." in name]
+    for name in query_names:
         parts = [renamed.pop(name.replace("query", role)) for role in ("query", "key", "value")]
-        joined = name.replace("attention.attention.query.", "self_attention.in_proj_")
-        renamed[joined] = torch.cat(parts)
+        fused_name = name.replace("attention.attention.query.", "self_attention.in_proj_")
+        renamed[fused_name] = torch.cat(parts)
     return renamed

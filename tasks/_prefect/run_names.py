@@ -38,7 +38,7 @@ def is_generated_name(name: str) -> bool:
     """Whether the name is one of Prefect's own: an adjective and an animal, from coolname.
 
     Prefect does not record who chose a name, and coolname does not publish its word list. So
-    this draws names until one ends in the same word. There are about 400 animals, which makes
+    this draws names until one ends in the same word. There are about 450 animals, which makes
     the chance of missing one negligible.
     """
     match = _GENERATED_SHAPE.fullmatch(name)

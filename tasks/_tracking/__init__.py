@@ -1,18 +1,19 @@
-"""MLflow runs and the registry."""
+"""MLflow and Weights & Biases. The defaults below must be set before mlflow is imported."""
 
 import os
 
-for _name, _value in {
+_DEFAULT_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_LOGGING_LEVEL": "WARNING",
-    # Retries are ours. MLflow's take minutes to give up, and could register a version twice.
+    # MLflow's own retries take minutes to give up, and could register a version twice.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     # Many S3-compatible stores refuse the checksum headers that boto3 sends unasked.
     "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
     "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
-}.items():
+}
+for _name, _value in _DEFAULT_ENVIRONMENT.items():
     os.environ.setdefault(_name, _value)

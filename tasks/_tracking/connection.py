@@ -1,10 +1,10 @@
-"""The MLflow client, and the difference between "no" and "no answer"."""
+"""The MLflow client, and retries that tell an outage from a refused request."""
 
 import logging
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import tenacity
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
@@ -19,13 +19,14 @@ from pixkiln.tasks._tracking.address import (
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
 SHORT_TIMEOUT_SECONDS = 3.0
-_NO_ANSWER = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
+_OUTAGE_CODES = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
 _clients: dict[str, MlflowClient] = {}
 
 
 class RegistryDownError(PixkilnError):
-    """MLflow gave no answer."""
+    """MLflow did not answer."""
 
 
 def client() -> MlflowClient:
@@ -33,35 +34,42 @@ def client() -> MlflowClient:
     if uri not in _clients:
         if uri == local_uri():
             local_store().mkdir(parents=True, exist_ok=True)
-        with lock("mlflow"):  # The first client makes a new database's tables.
+        with lock("mlflow"):  # The first client creates a new database's tables.
             _clients[uri] = MlflowClient(uri, uri)
     return _clients[uri]
 
 
-def with_retries(call: Callable[[MlflowClient], T], seconds: float = SHORT_TIMEOUT_SECONDS) -> T:
-    """Repeat `call`, which must be safe to repeat, for as long as MLflow may be down."""
-    deadline, pause = time.monotonic() + seconds, 0.5
-    shown = without_credentials(tracking_uri())
-    while True:
-        try:
-            return call(client())
-        except (MlflowException, OSError) as error:
+def with_retries(
+    call: Callable[[MlflowClient], T], timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+) -> T:
+    """Repeat `call`, which must be idempotent, while MLflow is down and the timeout lasts."""
+    address = without_credentials(tracking_uri())
+
+    def warn_once(state: tenacity.RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        if error and state.attempt_number == 1 and timeout_seconds > SHORT_TIMEOUT_SECONDS:
             cause = _root_cause(error)
-            refused = isinstance(error, MlflowException) and error.error_code not in _NO_ANSWER
-            if refused or (isinstance(error, OSError) and type(error).__module__ == "builtins"):
-                raise PixkilnError(f"MLflow at {shown} failed: {error}") from None
-            if time.monotonic() + pause > deadline:
-                raise RegistryDownError(
-                    f"MLflow at {shown} cannot be reached ({cause}). "
-                    "Start it, or correct MLFLOW_TRACKING_URI."
-                ) from None
-            if pause == 0.5 and seconds > SHORT_TIMEOUT_SECONDS:
-                log.warning(f"MLflow does not answer ({cause}). Waiting up to {seconds:g} s.")
-        time.sleep(pause)
-        pause = min(2 * pause, 4)
+            log.warning(f"MLflow does not answer ({cause}). Waiting up to {timeout_seconds:g} s.")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_outage),
+        stop=tenacity.stop_before_delay(timeout_seconds),
+        wait=tenacity.wait_exponential(multiplier=0.5, max=4),
+        before_sleep=warn_once,
+        reraise=True,
+    )
+    try:
+        return retrying(lambda: call(client()))
+    except (MlflowException, OSError) as error:
+        if not _is_outage(error):
+            raise PixkilnError(f"MLflow at {address} failed: {error}") from None
+        raise RegistryDownError(
+            f"MLflow at {address} cannot be reached ({_root_cause(error)}). "
+            "Start it, or correct MLFLOW_TRACKING_URI."
+        ) from None
 
 
-def or_none(call: Callable[[], T]) -> T | None:
+def none_if_missing(call: Callable[[], T]) -> T | None:
     """None for a model, version, alias or run that does not exist."""
     try:
         return call()
@@ -72,7 +80,7 @@ def or_none(call: Callable[[], T]) -> T | None:
         raise
 
 
-def unless_exists(create: Callable[[], object]) -> None:
+def create_if_missing(create: Callable[[], object]) -> None:
     try:
         create()
     except MlflowException as error:
@@ -82,6 +90,13 @@ def unless_exists(create: Callable[[], object]) -> None:
 
 def check_reachable() -> None:
     with_retries(lambda mlflow: mlflow.search_registered_models(max_results=1))
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, MlflowException):
+        return error.error_code in _OUTAGE_CODES
+    # The errors of `requests` are OSErrors too. A built-in one, such as a full disk, is local.
+    return isinstance(error, OSError) and type(error).__module__ != "builtins"
 
 
 def _root_cause(error: BaseException) -> str:

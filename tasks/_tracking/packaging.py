@@ -11,39 +11,53 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from PIL import Image
 
-from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, TIMM_PREFIX, read_card
+from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard, read_card
 from pixkiln.tasks._system.code import model_zoo_files
 
-_TRAINING_ONLY = ("_trainer/", "_node/")
+_TRAINING_ONLY_PACKAGES = ("_trainer/", "_node/")
 
 
 def save_mlflow_model(model_folder: Path, scratch: Path) -> Path:
+    """Write the MLflow model inside `scratch`, and return its folder."""
     card = read_card(model_folder)
-    packages = ["mlflow", "numpy", "pandas", "pillow", "pillow-heif", "torch"]
-    packages += [] if card.network in BUILT_IN_NETWORKS else ["torchvision"]
-    packages += ["timm"] if card.network.startswith(TIMM_PREFIX) else []
-    for name, content in model_zoo_files().items():
-        if not name.startswith(_TRAINING_ONLY):
-            path = scratch / "model_zoo" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
     shutil.copytree(model_folder, scratch / "model")
-    example = io.BytesIO()
-    Image.linear_gradient("L").resize((32, 32)).save(example, "PNG")
+    _copy_inference_code(scratch / "model_zoo")
     with warnings.catch_warnings(action="ignore"):  # MLflow warns about its own classes.
         from mlflow.pyfunc import save_model
 
+        inputs = Schema([ColSpec("binary", "image")])
+        outputs = Schema([ColSpec("string", "label"), ColSpec("double", "confidence")])
         save_model(
             str(scratch / "mlflow"),
             python_model=str(Path(__file__).with_name("served.py")),
             artifacts={name: str(scratch / name) for name in ("model", "model_zoo")},
-            signature=ModelSignature(
-                Schema([ColSpec("binary", "image")]),
-                Schema([ColSpec("string", "label"), ColSpec("double", "confidence")]),
-            ),
-            input_example=pandas.DataFrame({"image": [example.getvalue()] * 2}),
-            # A suffix such as +cu130 names a build that the package index does not have.
-            pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in packages],
+            signature=ModelSignature(inputs, outputs),
+            input_example=_input_example(),
+            pip_requirements=_requirements(card),
             metadata={"pixkiln": card.to_json()},
         )
     return scratch / "mlflow"
+
+
+def _copy_inference_code(folder: Path) -> None:
+    for name, content in model_zoo_files().items():
+        if not name.startswith(_TRAINING_ONLY_PACKAGES):
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def _input_example() -> pandas.DataFrame:
+    png = io.BytesIO()
+    Image.linear_gradient("L").resize((32, 32)).save(png, "PNG")
+    return pandas.DataFrame({"image": [png.getvalue()] * 2})
+
+
+def _requirements(card: ModelCard) -> list[str]:
+    packages = ["mlflow", "numpy", "pandas", "pillow", "pillow-heif", "torch"]
+    if card.network not in BUILT_IN_NETWORKS:
+        packages.append("torchvision")
+    if card.network.startswith(TIMM_PREFIX):
+        packages.append("timm")
+    # A suffix such as +cu130 names a build that the package index does not have.
+    return [f"{name}=={version(name).partition('+')[0]}" for name in packages]

@@ -1,4 +1,4 @@
-"""Registered versions: adding, finding and fetching them, and their aliases."""
+"""Registered versions: adding, finding and downloading them, and moving their aliases."""
 
 import os
 import shutil
@@ -17,21 +17,15 @@ from pixkiln.tasks._tracking import lookup
 from pixkiln.tasks._tracking.address import local_database, local_uri, tracking_uri
 from pixkiln.tasks._tracking.connection import (
     SHORT_TIMEOUT_SECONDS,
-    or_none,
-    unless_exists,
+    create_if_missing,
+    none_if_missing,
     with_retries,
 )
 from pixkiln.tasks._tracking.version import WEIGHTS_TAG, ModelVersion
 
-_CLOCK_TICK_SECONDS = 0.02
 _MLFLOW_MODEL = "model"
 _MODEL_FOLDER = f"{_MLFLOW_MODEL}/artifacts/model"
-
-
-def _version(found: Any) -> ModelVersion:
-    return ModelVersion(
-        name=found.name, number=int(found.version), run_id=found.run_id, tags=found.tags
-    )
+_CLOCK_TICK_SECONDS = 0.02
 
 
 def find(
@@ -41,27 +35,34 @@ def find(
 
     def call(mlflow: MlflowClient) -> Any:
         if isinstance(which, int):
-            return or_none(lambda: mlflow.get_model_version(name, str(which)))
+            return none_if_missing(lambda: mlflow.get_model_version(name, str(which)))
         if which == "latest":
-            newest = mlflow.search_model_versions(f"name = '{name}'", 1, ["version_number DESC"])
+            newest = mlflow.search_model_versions(
+                f"name = '{name}'", max_results=1, order_by=["version_number DESC"]
+            )
             return newest[0] if newest else None
-        return or_none(lambda: mlflow.get_model_version_by_alias(name, which))
+        return none_if_missing(lambda: mlflow.get_model_version_by_alias(name, which))
 
-    found = with_retries(call, timeout_seconds)
-    return _version(found) if found else None
+    entity = with_retries(call, timeout_seconds)
+    return _as_record(entity) if entity else None
 
 
 def require(name: str, which: str | int) -> ModelVersion:
-    if version := find(name, which):
+    """Like `find`, but a missing version is an error that says what exists."""
+    version = find(name, which)
+    if version:
         return version
-    if not (latest := find(name, "latest")):
-        names = with_retries(lambda mlflow: [m.name for m in mlflow.search_registered_models()])
+    latest = find(name, "latest")
+    if latest is None:
+        models = with_retries(lambda mlflow: mlflow.search_registered_models())
+        names = [model.name for model in models]
         hint = suggest(name, names) if names else " None is yet: train one first."
         raise InputError(f'No model "{name}" is registered.{hint}')
+    newest = f"its newest version is {latest.number}"
+    if isinstance(which, int):
+        raise InputError(f'"{name}" has no version {which}; {newest}.')
     aliases = with_retries(lambda mlflow: mlflow.get_registered_model(name).aliases)
-    missing = f"version {which}" if isinstance(which, int) else f'alias "{which}"'
-    hint = "" if isinstance(which, int) else suggest(which, aliases)
-    raise InputError(f'"{name}" has no {missing}; its newest version is {latest.number}.{hint}')
+    raise InputError(f'"{name}" has no alias "{which}"; {newest}.{suggest(which, aliases)}')
 
 
 def register(
@@ -74,34 +75,35 @@ def register(
     timeout_seconds: float,
 ) -> ModelVersion:
     """Add the run's model as a version, unless that was done already."""
-    from pixkiln.tasks._tracking.packaging import save_mlflow_model
+    from pixkiln.tasks._tracking.packaging import save_mlflow_model  # Imports pandas.
 
-    tags = {**tags, WEIGHTS_TAG: read_card(model_folder).weights_sha256}
+    all_tags = {**tags, WEIGHTS_TAG: read_card(model_folder).weights_sha256}
 
     def call(mlflow: MlflowClient) -> Any:
-        if done := mlflow.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'"):
-            return done[0]
+        existing = mlflow.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")
+        if existing:
+            return existing[0]
         with tempfile.TemporaryDirectory() as scratch:
             packaged = save_mlflow_model(model_folder, Path(scratch))
             mlflow.log_artifacts(run_id, str(packaged), _MLFLOW_MODEL)
         for file in files:
             mlflow.log_artifact(run_id, str(file))
-        unless_exists(lambda: mlflow.create_registered_model(name))
+        create_if_missing(lambda: mlflow.create_registered_model(name))
         source = f"{mlflow.get_run(run_id).info.artifact_uri}/{_MLFLOW_MODEL}"
-        return mlflow.create_model_version(name, source, run_id, dict(tags))
+        return mlflow.create_model_version(name, source, run_id, all_tags)
 
-    return _version(with_retries(call, timeout_seconds))
+    return _as_record(with_retries(call, timeout_seconds))
 
 
 def model_folder(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> Path:
-    """A local copy of the version's model folder. None of the version's code is fetched."""
+    """A cached copy of the version's model folder. None of the version's code is downloaded."""
     if WEIGHTS_TAG not in version.tags:
         raise InputError(f"{version.uri} was not registered by pixkiln.")
 
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             fetched = fetch_artifact(version, _MODEL_FOLDER, Path(scratch), timeout_seconds)
-            read_card(fetched)
+            read_card(fetched)  # A damaged folder must not enter the cache.
             shutil.copytree(fetched, folder, dirs_exist_ok=True)
 
     return cached_folder("models", version.cache_key, fill)
@@ -110,54 +112,28 @@ def model_folder(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_S
 def fetch_artifact(
     version: ModelVersion, path: str, into: Path, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
 ) -> Path:
-    return Path(
-        with_retries(
-            lambda m: m.download_artifacts(version.run_id, path, str(into)), timeout_seconds
-        )
-    )
+    def call(mlflow: MlflowClient) -> Path:
+        return Path(mlflow.download_artifacts(version.run_id, path, str(into)))
 
-
-def refresh_snapshot() -> None:
-    """Store what the local registry holds now, so that `lookup` can answer without mlflow."""
-    if tracking_uri() != local_uri() or os.environ.get("MLFLOW_WORKSPACE"):
-        return
-    if local_database().stat().st_mtime_ns % 10**9 == 0:
-        return  # This file system keeps whole seconds only, so a later write could go unnoticed.
-    stamp = lookup.database_stamp()
-    # Once the file system's clock has ticked, each write is either read below or changes the stamp.
-    time.sleep(_CLOCK_TICK_SECONDS)
-    versions: dict[tuple[str, str | int], ModelVersion] = {}
-    for found in with_retries(lambda mlflow: mlflow.search_model_versions()):
-        version = _version(found)
-        versions[version.name, version.number] = version
-    for model in with_retries(lambda mlflow: mlflow.search_registered_models(max_results=1000)):
-        for alias, number in model.aliases.items():
-            if (model.name, int(number)) in versions:
-                versions[model.name, alias] = versions[model.name, int(number)]
-    cached = {
-        key: version
-        for key, version in versions.items()
-        if cache_entry("models", version.cache_key).exists()
-    }
-    lookup.save_snapshot(stamp, cached)
+    return with_retries(call, timeout_seconds)
 
 
 def set_alias(
     version: ModelVersion, alias: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
 ) -> None:
-    with_retries(
-        lambda mlflow: mlflow.set_registered_model_alias(version.name, alias, str(version.number)),
-        timeout_seconds,
-    )
+    def call(mlflow: MlflowClient) -> None:
+        mlflow.set_registered_model_alias(version.name, alias, str(version.number))
+
+    with_retries(call, timeout_seconds)
 
 
 def set_tag(
     version: ModelVersion, key: str, value: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
 ) -> None:
-    with_retries(
-        lambda mlflow: mlflow.set_model_version_tag(version.name, str(version.number), key, value),
-        timeout_seconds,
-    )
+    def call(mlflow: MlflowClient) -> None:
+        mlflow.set_model_version_tag(version.name, str(version.number), key, value)
+
+    with_retries(call, timeout_seconds)
 
 
 def make_champion(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> None:
@@ -172,3 +148,35 @@ def make_champion(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_
         with_retries(
             lambda mlflow: mlflow.delete_registered_model_alias(name, "challenger"), timeout_seconds
         )
+
+
+def refresh_snapshot() -> None:
+    """Save what the local registry holds now, so that `lookup` can answer without mlflow."""
+    if tracking_uri() != local_uri() or os.environ.get("MLFLOW_WORKSPACE"):
+        return
+    if local_database().stat().st_mtime_ns % 10**9 == 0:
+        return  # This file system keeps whole seconds only, so a later write could go unnoticed.
+    stamp = lookup.database_stamp()
+    # Once the file system's clock has ticked, each write is either read below or changes the stamp.
+    time.sleep(_CLOCK_TICK_SECONDS)
+    lookup.save_snapshot(stamp, with_retries(_cached_versions))
+
+
+def _cached_versions(mlflow: MlflowClient) -> dict[tuple[str, str | int], ModelVersion]:
+    """The versions whose model folder is in the cache, by number and by each of their aliases."""
+    versions: dict[tuple[str, str | int], ModelVersion] = {}
+    for version in map(_as_record, mlflow.search_model_versions()):
+        if cache_entry("models", version.cache_key).exists():
+            versions[version.name, version.number] = version
+    for model in mlflow.search_registered_models(max_results=1000):
+        for alias, number in model.aliases.items():
+            aliased = versions.get((model.name, int(number)))
+            if aliased:
+                versions[model.name, alias] = aliased
+    return versions
+
+
+def _as_record(entity: Any) -> ModelVersion:
+    return ModelVersion(
+        name=entity.name, number=int(entity.version), run_id=entity.run_id, tags=entity.tags
+    )

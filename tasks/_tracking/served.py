@@ -16,23 +16,29 @@ class ImageClassifier(PythonModel):
     """A column `image` of file contents in; columns `label` and `confidence` out."""
 
     def load_context(self, context: Any) -> None:
-        # The model's own copy of model_zoo, under a name of its own and off sys.path, so that it
-        # hides neither an installed pixkiln nor the copy of another version.
+        # Import the model's own copy of model_zoo under a unique name, without changing sys.path.
+        # It then shadows neither an installed pixkiln nor the copy of another version.
         name = f"_pixkiln_model_{uuid.uuid4().hex}"
-        start = Path(context.artifacts["model_zoo"]) / "__init__.py"
-        spec = importlib.util.spec_from_file_location(name, start)
+        init_file = Path(context.artifacts["model_zoo"]) / "__init__.py"
+        spec = importlib.util.spec_from_file_location(name, init_file)
         if spec is None or spec.loader is None:
-            raise ImportError(f"cannot import {start}")
-        sys.modules[name] = model_zoo = importlib.util.module_from_spec(spec)
+            raise ImportError(f"cannot import {init_file}")
+        model_zoo = importlib.util.module_from_spec(spec)
+        sys.modules[name] = model_zoo
         spec.loader.exec_module(model_zoo)
         self._classifier = model_zoo.Classifier.load(context.artifacts["model"], trust_code=True)
 
     def predict(
         self, context: Any, model_input: pandas.DataFrame, params: dict[str, Any] | None = None
     ) -> pandas.DataFrame:
-        images = (base64.b64decode(i) if isinstance(i, str) else i for i in model_input["image"])
-        rows = [(p.label, p.confidence) for p in self._classifier.predict(map(bytes, images))]
+        predictions = self._classifier.predict(map(_as_bytes, model_input["image"]))
+        rows = [(prediction.label, prediction.confidence) for prediction in predictions]
         return pandas.DataFrame(rows, columns=["label", "confidence"])
+
+
+def _as_bytes(image: Any) -> bytes:
+    """JSON requests carry an image as base64 text."""
+    return base64.b64decode(image) if isinstance(image, str) else bytes(image)
 
 
 set_model(ImageClassifier())

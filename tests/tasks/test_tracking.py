@@ -1,0 +1,89 @@
+"""The local registry, without a server."""
+
+import subprocess
+import sys
+
+import pytest
+from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import PERMISSION_DENIED, TEMPORARILY_UNAVAILABLE
+
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._models.references import resolve_model
+from pixkiln.tasks._system.home import cache
+from pixkiln.tasks._tracking import connection, lookup
+from pixkiln.tasks._tracking.version import WEIGHTS_TAG
+from tests.support.models import make_model
+
+RESOLVE = """
+import sys
+from pixkiln.tasks._models.references import resolve_model
+print(resolve_model("tiles").version, resolve_model("tiles/1").version, "mlflow" in sys.modules)
+"""
+
+
+@pytest.fixture(scope="module")
+def mlflow(tmp_path_factory):
+    """A local store with two versions of "tiles"."""
+    home = tmp_path_factory.mktemp("registry")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIXKILN_HOME", str(home))
+        client = connection.client()
+        experiment = client.create_experiment("tiles", (home / "artifacts").as_uri())
+        client.create_registered_model("tiles")
+        model = make_model(home / "model")
+        for digest in ("first", "second"):
+            run = client.create_run(experiment).info
+            client.log_artifacts(run.run_id, str(model), "model/artifacts/model")
+            source = f"{run.artifact_uri}/model"
+            client.create_model_version("tiles", source, run.run_id, {WEIGHTS_TAG: digest})
+        yield client
+
+
+def test_an_unchanged_registry_is_read_without_importing_mlflow(mlflow):
+    mlflow.set_registered_model_alias("tiles", "champion", "1")
+    resolve_model("tiles")
+    done = subprocess.run([sys.executable, "-c", RESOLVE], capture_output=True, text=True)
+    assert done.stdout.split() == ["1", "1", "False"], done.stderr
+
+
+def test_an_alias_that_was_moved_outside_pixkiln_is_noticed_at_once(mlflow):
+    mlflow.set_registered_model_alias("tiles", "champion", "1")
+    resolve_model("tiles")
+    for number in "2121":
+        mlflow.set_registered_model_alias("tiles", "champion", number)
+        assert lookup.find_cached("tiles", "champion") is None
+        assert resolve_model("tiles").version == number
+        assert lookup.find_cached("tiles", "champion")[0].number == int(number)
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"stamp": 1'])
+def test_a_damaged_snapshot_is_rebuilt(mlflow, damage):
+    resolve_model("tiles/2")
+    (cache() / "registry.json").write_text(damage)
+    assert resolve_model("tiles/2").version == "2"
+    assert lookup.find_cached("tiles", 2)[0].number == 2
+
+
+def failing(*errors):
+    remaining = list(errors)
+
+    def call(_):
+        if remaining:
+            raise remaining.pop(0)
+        return "answer"
+
+    return call
+
+
+def test_an_outage_is_waited_out_with_one_warning(mlflow, run_log):
+    outage = MlflowException("down", TEMPORARILY_UNAVAILABLE)
+    assert connection.with_retries(failing(outage, outage), 60) == "answer"
+    assert run_log == ["MLflow does not answer (down). Waiting up to 60 s."]
+    with pytest.raises(connection.RegistryDownError, match=r"cannot be reached \(down\)"):
+        connection.with_retries(failing(outage), 0)
+
+
+@pytest.mark.parametrize("error", [MlflowException("no", PERMISSION_DENIED), OSError("no")])
+def test_a_refusal_or_a_local_error_is_not_retried(mlflow, error):
+    with pytest.raises(PixkilnError, match="failed: no"):
+        connection.with_retries(failing(error), 60)
