@@ -1,7 +1,7 @@
 """The command that lists Clore's servers."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, columns, show
@@ -9,7 +9,11 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.parameters import OffersParameters
 
-_MOST_SHOWN = 20
+if TYPE_CHECKING:
+    from pixkiln.tasks._launch.backends.clore.offers import Offer
+
+_MAX_OFFERS_SHOWN = 20
+_HEADER = ("server", "GPUs", "memory", "reliability", "an hour, with fees")
 
 
 @flags_from(OffersParameters)
@@ -21,22 +25,29 @@ def offers(*, json: Json = False, **values: Any) -> None:
     """
     params = validate_model(OffersParameters, values)
 
+    # These import httpx and every settings model, which `--help` does not need.
     from pixkiln.tasks._config.settings import load_settings
     from pixkiln.tasks._config.targets.clore import CloreTarget
-    from pixkiln.tasks._launch.backends.clore.api import Clore
-    from pixkiln.tasks._launch.backends.clore.offers import matching
+    from pixkiln.tasks._launch.backends.clore.api import CloreClient
+    from pixkiln.tasks._launch.backends.clore.offers import matching_offers
 
-    if not isinstance(target := load_settings().target(params.target), CloreTarget):
+    target = load_settings().target(params.target)
+    if not isinstance(target, CloreTarget):
         raise InputError(f'"{params.target}" is not a Clore target.')
-    target = target.for_run(params.target, params.model_dump(exclude={"target"}, exclude_none=True))
-    found, others = matching(Clore(target.api_url).servers(), target)
-    rows = [
-        (
-            *(offer.server, f"{offer.gpus} x {offer.gpu_type}", f"{offer.gpu_memory_gb:g} GB"),
-            *(f"{offer.reliability:.1%}", f"${offer.price_per_hour:.3f}"),
-        )
-        for offer in found[:_MOST_SHOWN]
-    ]
-    header = ("server", "GPUs", "memory", "reliability", "an hour, with fees")
-    table = columns([header, *rows]) if rows else []
-    show(json, {"offers": list(map(asdict, found))}, *table, others)
+    overrides = params.model_dump(exclude={"target"}, exclude_none=True)
+    target = target.for_run(params.target, overrides)
+
+    matches, summary = matching_offers(CloreClient(target.api_url).servers(), target)
+    rows = [_table_row(offer) for offer in matches[:_MAX_OFFERS_SHOWN]]
+    table = columns([_HEADER, *rows]) if rows else []
+    show(json, {"offers": [asdict(offer) for offer in matches]}, *table, summary)
+
+
+def _table_row(offer: "Offer") -> tuple[str, ...]:
+    return (
+        str(offer.server),
+        f"{offer.gpus} x {offer.gpu_type}",
+        f"{offer.gpu_memory_gb:g} GB",
+        f"{offer.reliability:.1%}",
+        f"${offer.price_per_hour:.3f}",
+    )

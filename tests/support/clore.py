@@ -1,4 +1,4 @@
-"""A server on loopback that speaks Clore's protocol, and hands out real sshd hosts."""
+"""A fake Clore: a server on loopback that speaks its protocol, and rents out real sshd hosts."""
 
 import json
 import subprocess
@@ -14,15 +14,25 @@ from tests.support.hosts import SSHD, configure_sshd
 from tests.support.site import free_port, wait_for
 
 KEY = "clore-key-51f0c3"
-BOOT = f"""
+GUARD_MODULE = "clore.reaper"
+"""Part of the command line of a rental's guard process."""
+DOLLARS_PER_CLORE = 0.02
+BOOT_SCRIPT = f"""
 mount -t tmpfs none /run; mkdir /run/sshd; mount --bind $1/disk /mnt
 exec {SSHD} -D -e -p $2 -f $1/sshd_config
 """
-DOLLARS_PER_CLORE = 0.02
+ALREADY_RENTED = {"code": 6, "error": "server-already-rented"}
+FAULT_REPLIES = {
+    "429": (429, {}),
+    "busy": (200, {"code": 5}),
+    "502": (502, "<html>"),
+    "ignored": (200, {"code": 0}),
+    "taken": (200, ALREADY_RENTED),
+}
 
 
 def server(number, daily, gpu="1x NVIDIA GeForce RTX 4090", **changes):
-    """`daily` is in dollars, on demand. Spot is half of that."""
+    """A marketplace entry. `daily` is the on-demand price in dollars. Spot is half of that."""
     coins = {"USD-Blockchain": daily, "CLORE-Blockchain": daily / DOLLARS_PER_CLORE}
     return {
         "id": number,
@@ -41,26 +51,29 @@ def server(number, daily, gpu="1x NVIDIA GeForce RTX 4090", **changes):
 
 
 class Container:
+    """A rented server: an sshd in a mount namespace of its own."""
+
     def __init__(self, folder, public_key):
-        self.folder, self.port = folder, free_port()
+        self.folder = folder
+        self.port = free_port()
         configure_sshd(folder, folder / "renter")
         (folder / "renter.pub").write_text(public_key)
-        command = ["unshare", "--mount", "sh", "-ec", BOOT, "-", folder, str(self.port)]
+        command = ["unshare", "--mount", "sh", "-ec", BOOT_SCRIPT, "-", folder, str(self.port)]
         with (folder / "log").open("w") as log:
             self.sshd = subprocess.Popen(command, stderr=log, env={"PATH": "/usr/bin:/bin"})
         wait_for(lambda: "listening" in (folder / "log").read_text(), 20, "sshd")
-        self._mounts = Path(f"/proc/{self.sshd.pid}/ns/mnt").readlink()
+        self._namespace = Path(f"/proc/{self.sshd.pid}/ns/mnt").readlink()
 
     def processes(self):
-        found = []
+        inside = []
         for process in psutil.process_iter():
             with suppress(OSError):
-                if Path(f"/proc/{process.pid}/ns/mnt").readlink() == self._mounts:
-                    found.append(process)
-        return found
+                if Path(f"/proc/{process.pid}/ns/mnt").readlink() == self._namespace:
+                    inside.append(process)
+        return inside
 
     def end(self):
-        if self.sshd.poll() is None:  # Afterwards, its namespace's number may be another's.
+        if self.sshd.poll() is None:  # Once sshd has ended, its namespace's number can be reused.
             for process in self.processes():
                 with suppress(psutil.Error):
                     process.kill()
@@ -68,97 +81,126 @@ class Container:
 
 
 class Market:
-    """`faults` spoils the next requests to an endpoint, each with a name or a function."""
+    """The state behind the API. Server 2 is the cheapest, then 1, then 3.
+
+    `faults` maps an endpoint to a list with one fault for each of its next requests:
+
+    - a key of `FAULT_REPLIES`: that reply is sent, and the request is not carried out;
+    - "lost": the connection breaks, and the request is not carried out;
+    - "late": the connection breaks, and the order appears 1.5 s later;
+    - a function: the request is carried out, and the function is called before the reply is sent.
+    """
 
     def __init__(self, folder):
-        self.folder, self.servers = folder, [server(1, 12), server(2, 9), server(3, 24)]
-        self.orders, self.containers, self.requests, self.faults = [], {}, [], {}
-        self.unbootable, self.lock = set(), threading.RLock()
+        self.folder = folder
+        self.servers = [server(1, 12), server(2, 9), server(3, 24)]
+        self.unbootable = set()  # The ids of the servers that never get an address.
+        self.faults = {}
+        self.orders = []
+        self.containers = {}  # By the order's id.
+        self.requests = []  # The time and the endpoint of each.
+        self.lock = threading.RLock()
 
-    def add_order(self, number, image="theirs", **more):
-        order = {"id": 100 + len(self.orders), "si": number, "image": image, "ct": time.time()}
-        self.orders.append(order := order | {"expired": False, "spend": 0} | more)
+    def add_order(self, server_id, image="theirs", **fields):
+        order = {
+            "id": 100 + len(self.orders),
+            "si": server_id,
+            "image": image,
+            "ct": time.time(),
+            "expired": False,
+            "spend": 0,
+            **fields,
+        }
+        self.orders.append(order)
         return order
 
     def ours(self):
+        """The orders that came through the API. "asked" holds the body of each one's request."""
         return [order for order in self.orders if "asked" in order]
 
     def open(self):
+        """The ids of the servers on which one of `ours` is open."""
         return [order["si"] for order in self.ours() if not order["expired"]]
 
     def end(self, order):
         with self.lock:
-            order.update(expired=True, ended=order.get("ended") or time.time())
-            if container := self.containers.get(order["id"]):
-                container.end()
+            order["expired"] = True
+            order.setdefault("ended", time.time())
+            if order["id"] in self.containers:
+                self.containers[order["id"]].end()
 
-    def sent(self, endpoint):
-        return [at for at, name in self.requests if name == endpoint]
-
-    def marketplace(self, _):
-        return {"servers": [s | {"rented": s["id"] in self.open()} for s in self.servers]}
-
-    def my_orders(self, query):
-        listed = [o for o in self.orders if "completed=true" in query or not o["expired"]]
-        return {"orders": [{k: v for k, v in o.items() if k != "asked"} for o in listed]}
-
-    def create_order(self, body):
-        number, others = body["renting_server"], len(self.open())
-        if any(order["si"] == number and not order["expired"] for order in self.orders):
-            return {"code": 6, "error": "server-already-rented"}
-        order = self.add_order(number, body["image"], asked=body, beside=others, creation_fee=0.1)
-        if number not in self.unbootable:
-            made = Container(self.folder / str(order["id"]), body["ssh_key"])
-            self.containers[order["id"]] = made
-            order.update(pub_cluster=["127.0.0.1"], tcp_ports=[f"22:{made.port}"])
-        return {}
-
-    def cancel_order(self, body):
-        self.end(next(order for order in self.orders if order["id"] == body["id"]))
-        return {}
+    def count_requests(self, endpoint):
+        return sum(name == endpoint for _, name in self.requests)
 
     def answer(self, endpoint, key, argument):
-        """Returns the status and the reply, or None for a connection that breaks."""
+        """Returns the HTTP status and the reply, or None to break the connection."""
         with self.lock:
             self.requests.append((time.time(), endpoint))
-            fault = (self.faults.get(endpoint) or [None]).pop(0)
+            faults = self.faults.get(endpoint)
+            fault = faults.pop(0) if faults else None
             if endpoint != "marketplace" and key != KEY:
                 return 200, {"code": 3}
             if fault == "late":
                 threading.Timer(1.5, self.create_order, [argument]).start()
             if fault in ("lost", "late"):
                 return None
-            instead = {
-                "429": (429, {}),
-                "busy": (200, {"code": 5}),
-                "502": (502, "<html>"),
-                "ignored": (200, {"code": 0}),
-                "taken": (200, {"code": 6, "error": "server-already-rented"}),
-            }
-            if fault in instead:
-                return instead[fault]
-            reply = 200, {"code": 0} | getattr(self, endpoint)(argument)
+            if fault in FAULT_REPLIES:
+                return FAULT_REPLIES[fault]
+            reply = {"code": 0} | getattr(self, endpoint)(argument)
         if callable(fault):
             fault()
-        return reply
+        return 200, reply
+
+    # The endpoints.
+
+    def marketplace(self, _):
+        rented = self.open()
+        return {"servers": [entry | {"rented": entry["id"] in rented} for entry in self.servers]}
+
+    def my_orders(self, query):
+        listed = []
+        for order in self.orders:
+            if "completed=true" in query or not order["expired"]:
+                listed.append({key: value for key, value in order.items() if key != "asked"})
+        return {"orders": listed}
+
+    def create_order(self, body):
+        server_id = body["renting_server"]
+        if any(order["si"] == server_id and not order["expired"] for order in self.orders):
+            return ALREADY_RENTED
+        # "beside" counts our other open orders. The `market` fixture checks that it is always 0.
+        order = self.add_order(
+            server_id, body["image"], asked=body, beside=len(self.open()), creation_fee=0.1
+        )
+        if server_id not in self.unbootable:
+            container = Container(self.folder / str(order["id"]), body["ssh_key"])
+            self.containers[order["id"]] = container
+            order.update(pub_cluster=["127.0.0.1"], tcp_ports=[f"22:{container.port}"])
+        return {}
+
+    def cancel_order(self, body):
+        self.end(next(order for order in self.orders if order["id"] == body["id"]))
+        return {}
 
 
 @contextmanager
 def clore_market(folder, python):
+    """Yields a `Market`, whose `target` is the settings table that rents from it."""
     market = Market(folder)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             endpoint, _, query = self.path.removeprefix("/v1/").partition("?")
             body = self.rfile.read(int(self.headers["Content-Length"] or 0))
-            found = market.answer(
-                endpoint, self.headers["auth"], json.loads(body) if body else query
-            )
-            if found:
-                with suppress(ConnectionError):
-                    self.send_response(found[0])
-                    self.end_headers()
-                    self.wfile.write(json.dumps(found[1]).encode())
+            argument = json.loads(body) if body else query
+            response = market.answer(endpoint, self.headers["auth"], argument)
+            if response is None:
+                return
+            status, reply = response
+            with suppress(ConnectionError):
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
 
         do_POST = do_GET
 
@@ -182,9 +224,14 @@ def clore_market(folder, python):
             web.shutdown()
             for container in market.containers.values():
                 container.end()
-            for process in psutil.process_iter(["cmdline", "cwd"]):  # Guards that a failure left.
-                with suppress(psutil.Error, OSError):
-                    if "clore.sweeping" in " ".join(process.info["cmdline"] or ()):
-                        record = Path(process.info["cwd"], "rental.json").read_text()
-                        if market.target["api_url"] in record:
-                            process.kill()
+            _kill_guards(market.target["api_url"])
+
+
+def _kill_guards(api_url):
+    """End the guards that a failed test has left, but only those of this market's rentals."""
+    for process in psutil.process_iter(["cmdline", "cwd"]):
+        with suppress(psutil.Error, OSError):
+            if GUARD_MODULE in " ".join(process.info["cmdline"] or ()) and process.info["cwd"]:
+                record = Path(process.info["cwd"], "rental.json").read_text()
+                if api_url in record:
+                    process.kill()

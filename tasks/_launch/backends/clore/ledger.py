@@ -1,4 +1,8 @@
-"""The record of each rental. It is written before the order is sent, and outlives its job."""
+"""The ledger: one record for each rental, in `PIXKILN_HOME/rentals`.
+
+A record is written before its order is sent, so that a crash cannot leave an order that pixkiln
+knows nothing about. It is kept after the job has ended.
+"""
 
 import json
 import time
@@ -12,39 +16,48 @@ from pixkiln.tasks._config.targets.clore import CloreTarget
 from pixkiln.tasks._system.home import home, lock
 
 FORMAT_VERSION = 1
-_FILE = "rental.json"
+_RECORD_FILE = "rental.json"
 _FEE_WAIVED_SECONDS = 600
+"""The creation fee does not count for an order that pixkiln cancels within this time."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rental:
-    """Money is in US dollars."""
+    """One server, rented for one job. Money is in US dollars, and times are Unix times.
+
+    The field names are the keys of the stored record.
+    """
 
     id: str
     job_id: str
     job_key: str
     settings: dict[str, Any]
+    """The target's settings when the server was rented."""
     server: int
     gpus: int
     price_per_hour: float
     dollars_per_coin: float
     budget: float
-    """What was left of the job's."""
+    """What was left of the job's budget when the server was rented."""
     earlier_orders: list[int]
-    """Those on this server before ours."""
+    """The ids of the orders that the account had on this server before this one."""
     began: float = field(default_factory=time.time)
     """When the order was sent."""
     order: int | None = None
+    """The order's id, once the order has been found in Clore's list."""
     creation_fee: float = 0
     billed: float = 0
+    """The cost that Clore reported after the cancellation."""
     login: str | None = None
     port: int | None = None
     handle: dict[str, Any] | None = None
-    """The newest attempt on it."""
+    """The handle of the newest attempt on this server."""
     wanted: bool = True
+    """False once some process has begun to end the rental."""
     failed: bool = False
-    """The server let the job down, and is not taken again."""
+    """Whether the server failed to start or was lost. The job does not rent it again."""
     ended: float | None = None
+    """When the cancellation was confirmed, or when it became clear that there is no order."""
 
     @property
     def folder(self) -> Path:
@@ -55,31 +68,42 @@ class Rental:
         return CloreTarget.model_validate(self.settings)
 
     @property
+    def is_usable(self) -> bool:
+        """Whether the job may still train on this server."""
+        return self.wanted and not self.ended and not self.failed
+
+    @property
     def hours(self) -> float:
-        """From the request to the confirmed cancellation, which is never less than is billed."""
-        is_void = self.ended and self.order is None
-        return 0 if is_void else ((self.ended or time.time()) - self.began) / 3600
+        """The time from the request to the confirmed cancellation. Clore never bills more."""
+        if self.ended and self.order is None:
+            return 0
+        end = self.ended or time.time()
+        return (end - self.began) / 3600
 
     @property
     def cost(self) -> float:
-        waived = self.hours * 3600 < _FEE_WAIVED_SECONDS and not self.failed
-        own = self.hours * self.price_per_hour + (0 if waived else self.creation_fee)
-        return max(own, self.billed)
+        """pixkiln's own estimate, or Clore's bill if that is higher."""
+        is_fee_waived = self.hours * 3600 < _FEE_WAIVED_SECONDS and not self.failed
+        fee = 0 if is_fee_waived else self.creation_fee
+        estimate = self.hours * self.price_per_hour + fee
+        return max(estimate, self.billed)
 
     @property
     def seconds_left(self) -> float:
-        """Until the budget is spent."""
-        return 3600 * ((self.budget - self.creation_fee) / self.price_per_hour - self.hours)
+        """The time until the budget is spent."""
+        affordable_hours = (self.budget - self.creation_fee) / self.price_per_hour
+        return 3600 * (affordable_hours - self.hours)
 
     @property
-    def seconds_unfollowed(self) -> float:
+    def seconds_since_heartbeat(self) -> float:
+        """A flow that follows the rental touches its folder every second."""
         return time.time() - self.folder.stat().st_mtime
 
     def save(self) -> None:
-        write_json(self.folder / _FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+        write_json(self.folder / _RECORD_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
 
-    def changed(self, **changes: Any) -> "Rental":
-        """Saved, on top of what other processes have changed."""
+    def update(self, **changes: Any) -> "Rental":
+        """Save `changes`, keeping what other processes have changed, and return the new record."""
         with lock("rentals"):
             rental = replace(read_rental(self.id), **changes)
             rental.save()
@@ -87,12 +111,14 @@ class Rental:
 
 
 def read_rental(rental_id: str) -> Rental:
-    stored = json.loads((home() / "rentals" / rental_id / _FILE).read_bytes())
+    stored = json.loads((home() / "rentals" / rental_id / _RECORD_FILE).read_bytes())
     check_version("rental", stored.pop("format_version"), FORMAT_VERSION)
     return Rental(**stored)
 
 
 def rentals(job_key: str | None = None) -> list[Rental]:
-    """Oldest first. A rental's id starts with its job's key."""
-    paths = (home() / "rentals").glob(f"{job_key or ''}*/{_FILE}")
-    return sorted((read_rental(path.parent.name) for path in paths), key=lambda r: r.began)
+    """The rentals of one job, or of all jobs, oldest first."""
+    id_prefix = job_key or ""  # A rental's id starts with its job's key.
+    paths = (home() / "rentals").glob(f"{id_prefix}*/{_RECORD_FILE}")
+    records = [read_rental(path.parent.name) for path in paths]
+    return sorted(records, key=lambda rental: rental.began)

@@ -1,20 +1,25 @@
-"""The marketplace's servers, as prices by the hour. Clore quotes them by the day, without fees."""
+"""Choosing among the marketplace's servers.
+
+Clore quotes prices by the day and without fees. An `Offer` has the hourly price, with the fee.
+"""
 
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pixkiln.model_zoo._events import strip_control_characters
 from pixkiln.tasks._config.targets.clore import CloreTarget
+from pixkiln.tasks._launch.backends.clore.api import read_field, read_number
 
-_FEES = {"on_demand": 0.05, "spot": 0.0125}
-_IN_DOLLARS = {
+_RENTER_FEES = {"on_demand": 0.05, "spot": 0.0125}
+_DOLLAR_PRICE_KEYS = {
     "USD-Blockchain": "on_demand_usd",
     "CLORE-Blockchain": "on_demand_clore",
     "bitcoin": "on_demand_btc",
 }
+"""For each currency, the key under `price.usd` that gives its on-demand price in dollars."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,87 +37,137 @@ class Offer:
     dollars_per_coin: float
 
 
-def matching(servers: list[Any], target: CloreTarget) -> tuple[list[Offer], str]:
-    """Cheapest first, and a sentence that says why the other servers do not match."""
-    found = [_offer(server, target) for server in servers]
-    offers = [offer for offer in found if isinstance(offer, Offer)]
-    reasons = Counter(reason for reason in found if isinstance(reason, str))
-    cheap = [o for o in offers if o.price_per_hour <= (target.max_price or math.inf)]
-    if dear := [offer.price_per_hour for offer in offers if offer not in cheap]:
-        reasons[f"over max_price, from ${min(dear):.3f} an hour"] = len(dear)
-    others = "; ".join(f"{count} {reason}" for reason, count in reasons.items())
-    cheap.sort(key=lambda offer: (offer.price_per_hour, -offer.reliability))
-    return cheap, f"Of {len(servers)} server(s), {len(cheap)} match{others and ': '}{others}."
+class _Gpus(NamedTuple):
+    name: str
+    number: int
+    is_mixed: bool
+    """Whether the server has more than one type of GPU."""
 
 
-def field(record: Any, *keys: str) -> Any:
-    for key in keys:
-        record = record.get(key) if isinstance(record, dict) else None
-    return record
+class _DailyPrice(NamedTuple):
+    """Without the renter's fee. A price that is unknown is 0."""
+
+    coins: float
+    dollars: float
 
 
-def number(record: Any, *keys: str) -> float:
-    """0 if it is absent or makes no sense. Every field of a reply is optional."""
-    try:
-        value = float(field(record, *keys))
-    except (TypeError, ValueError, OverflowError):
-        return 0
-    return value if 0 < value < math.inf else 0
+def matching_offers(servers: list[Any], target: CloreTarget) -> tuple[list[Offer], str]:
+    """The offers that match, cheapest first, and a sentence that says why the others do not."""
+    offers = []
+    prices_over_limit = []
+    rejections: Counter[str] = Counter()
+    for server in servers:
+        offer = _offer_or_rejection(server, target)
+        if isinstance(offer, str):
+            rejections[offer] += 1
+        elif offer.price_per_hour <= (target.max_price or math.inf):
+            offers.append(offer)
+        else:
+            prices_over_limit.append(offer.price_per_hour)
+    offers.sort(key=lambda offer: (offer.price_per_hour, -offer.reliability))
+
+    if prices_over_limit:
+        lowest = min(prices_over_limit)
+        rejections[f"over max_price, from ${lowest:.3f} an hour"] = len(prices_over_limit)
+    summary = f"Of {len(servers)} server(s), {len(offers)} match"
+    if rejections:
+        summary += ": " + "; ".join(f"{count} {reason}" for reason, count in rejections.items())
+    return offers, f"{summary}."
 
 
-def _offer(server: Any, target: CloreTarget) -> Offer | str:
-    if not isinstance(field(server, "id"), int):
+def _offer_or_rejection(server: Any, target: CloreTarget) -> Offer | str:
+    """The server's offer, or the reason why it does not suit the target at any price."""
+    if not isinstance(read_field(server, "id"), int):
         return "unreadable"
-    cards = _flat(server.get("gpu_array"))
-    text = re.fullmatch(r"(?:(\d{1,3})x )?(.*)", str(field(server, "specs", "gpu") or ""), re.S)
-    name = strip_control_characters((text and text[2]) or " ".join(dict.fromkeys(cards)))
-    count = int(text[1]) if text and text[1] else len(cards)
-    market, coins = "spot" if target.spot else "on_demand", server.get("allowed_coins")
-    listed, dollars = _price(server.get("price"), market, target.currency)
-    is_mixed = len(set(cards)) > 1
-    for reason, applies in {
-        "rented": server.get("rented"),
-        "of another gpu_type": target.gpu_type
-        and (is_mixed or f" {_words(target.gpu_type)} " not in f" {_words(name)} "),
-        "with too few GPUs": count < target.gpus,
-        "with too little GPU memory": number(server, "specs", "gpuram") < target.gpu_memory_gb,
-        "under min_reliability": number(server, "reliability") < target.min_reliability,
-        "under min_cuda": 0 < number(server, "cuda_version") < target.min_cuda,
-        f"with no price in {target.currency}": not (listed and dollars)
-        or (isinstance(coins, list) and target.currency not in coins),
-    }.items():
-        if applies:
-            return reason
+    market = "spot" if target.spot else "on_demand"
+    gpus = _read_gpus(server)
+    price = _read_price(server.get("price"), market, target.currency)
+    rejection = _rejection(server, gpus, price, target)
+    if rejection:
+        return rejection
     return Offer(
         server=server["id"],
-        gpu_type=name,
-        gpus=count,
-        gpu_memory_gb=number(server, "specs", "gpuram"),
-        reliability=number(server, "reliability"),
-        max_hours=number(server, "mrl") or None,
-        price_per_hour=dollars * (1 + _FEES[market]) / 24,
-        listed_price=listed,
-        dollars_per_coin=dollars / listed,
+        gpu_type=gpus.name,
+        gpus=gpus.number,
+        gpu_memory_gb=read_number(server, "specs", "gpuram"),
+        reliability=read_number(server, "reliability"),
+        max_hours=read_number(server, "mrl") or None,  # The maximum rental length.
+        price_per_hour=price.dollars * (1 + _RENTER_FEES[market]) / 24,
+        listed_price=price.coins,
+        dollars_per_coin=price.dollars / price.coins,
     )
 
 
-def _price(price: Any, market: str, currency: str) -> tuple[float, float]:
-    """For a day: in the currency, and in dollars. Where figures disagree, the highest counts."""
-    listed, on_demand = (number(price, kind, currency) for kind in (market, "on_demand"))
-    rate = number(price, "usd", _IN_DOLLARS[currency]) / on_demand if on_demand else 0
-    dollars = max(
-        number(price, "original_usd", currency, market),
-        listed * rate,
-        listed if currency == "USD-Blockchain" else 0,
-    )
-    return listed, dollars or (number(price, "usd", "spot") if market == "spot" else 0)
+def _rejection(
+    server: dict[str, Any], gpus: _Gpus, price: _DailyPrice, target: CloreTarget
+) -> str | None:
+    """The first requirement that the server fails, worded to follow a number of servers."""
+    if server.get("rented"):
+        return "rented"
+    if target.gpu_type and (gpus.is_mixed or not _contains_words(gpus.name, target.gpu_type)):
+        return "of another gpu_type"
+    if gpus.number < target.gpus:
+        return "with too few GPUs"
+    if read_number(server, "specs", "gpuram") < target.gpu_memory_gb:
+        return "with too little GPU memory"
+    if read_number(server, "reliability") < target.min_reliability:
+        return "under min_reliability"
+    if 0 < read_number(server, "cuda_version") < target.min_cuda:  # An unknown version passes.
+        return "under min_cuda"
+    currencies = server.get("allowed_coins")
+    refuses_currency = isinstance(currencies, list) and target.currency not in currencies
+    if refuses_currency or not price.coins or not price.dollars:
+        return f"with no price in {target.currency}"
+    return None
 
 
-def _words(text: str) -> str:
+def _read_gpus(server: dict[str, Any]) -> _Gpus:
+    """Read a description such as "2x RTX 4090". What it lacks comes from the list of cards."""
+    cards = _flatten(server.get("gpu_array"))
+    name = str(read_field(server, "specs", "gpu") or "")
+    number = len(cards)
+    prefix = re.match(r"(\d{1,3})x ", name)
+    if prefix:
+        number = int(prefix[1])
+        name = name[prefix.end() :]
+    card_types = list(dict.fromkeys(cards))
+    if not name:
+        name = " ".join(card_types)
+    return _Gpus(strip_control_characters(name), number, is_mixed=len(card_types) > 1)
+
+
+def _read_price(prices: Any, market: str, currency: str) -> _DailyPrice:
+    """Clore states the price in dollars in several ways. If they disagree, the highest counts."""
+    coins = read_number(prices, market, currency)
+    dollar_prices = [read_number(prices, "original_usd", currency, market)]
+
+    on_demand_coins = read_number(prices, "on_demand", currency)
+    if on_demand_coins:
+        on_demand_dollars = read_number(prices, "usd", _DOLLAR_PRICE_KEYS[currency])
+        exchange_rate = on_demand_dollars / on_demand_coins
+        dollar_prices.append(coins * exchange_rate)
+    if currency == "USD-Blockchain":
+        dollar_prices.append(coins)
+
+    dollars = max(dollar_prices)
+    if not dollars and market == "spot":
+        dollars = read_number(prices, "usd", "spot")
+    return _DailyPrice(coins, dollars)
+
+
+def _contains_words(name: str, query: str) -> bool:
+    """Match whole words and numbers, so "rtx4090" finds "RTX 4090" but "A10" is not in "A100"."""
+    return f" {_normalise(query)} " in f" {_normalise(name)} "
+
+
+def _normalise(text: str) -> str:
     return " ".join(re.findall(r"[a-z]+|\d+", text.lower()))
 
 
-def _flat(cards: Any) -> list[str]:
+def _flatten(cards: Any) -> list[str]:
+    """The strings in a list that may contain further lists."""
     if isinstance(cards, list):
-        return [card for item in cards for card in _flat(item)]
-    return [cards.strip()] if isinstance(cards, str) else []
+        return [card for item in cards for card in _flatten(item)]
+    if isinstance(cards, str):
+        return [cards.strip()]
+    return []

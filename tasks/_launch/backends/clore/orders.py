@@ -1,4 +1,8 @@
-"""Making an order once, finding it again, and ending it. No other order is ever touched."""
+"""Placing an order exactly once, finding it in Clore's list, and cancelling it.
+
+Clore's reply does not contain the new order's id. The order is therefore recognised by its server,
+its image and its time. No other order of the account is ever touched.
+"""
 
 import logging
 import shutil
@@ -10,30 +14,44 @@ from dataclasses import replace
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.targets.clore import CloreTarget
-from pixkiln.tasks._launch.backends.clore.api import Clore, NoAnswerError, Order, RefusalError
+from pixkiln.tasks._launch.backends.clore.api import (
+    CloreClient,
+    NoAnswerError,
+    Order,
+    RefusalError,
+    read_number,
+)
 from pixkiln.tasks._launch.backends.clore.ledger import Rental, read_rental, rentals
-from pixkiln.tasks._launch.backends.clore.offers import Offer, number
+from pixkiln.tasks._launch.backends.clore.offers import Offer
 from pixkiln.tasks._system.home import lock
 
 log = logging.getLogger(__name__)
 KEY_FILE = "key"
-_CLOCK_SECONDS = 300
+"""The private SSH key that is made for one rental, in that rental's folder."""
+_MAX_CLOCK_SKEW_SECONDS = 300
 """How far this machine's clock may be from Clore's."""
+_MAX_TIMESTAMP_IN_SECONDS = 1e11
+"""A larger Unix time is taken to be in milliseconds."""
 
 
-def place(
+def place_order(
     offer: Offer,
     target: CloreTarget,
     *,
     job_id: str,
     job_key: str,
     budget: float,
-    on_intent: Callable[[Rental], None],
+    on_recorded: Callable[[Rental], None],
 ) -> Rental:
-    """Returns an ended rental if no order came of it. Raises RefusalError if Clore said no."""
-    api = Clore(target.api_url)
-    with lock("clore-orders"):  # So that no two jobs of this home take one order for theirs.
-        earlier = [o["id"] for o in api.orders(completed_too=True) if o.get("si") == offer.server]
+    """Record the rental in the ledger, call `on_recorded`, and only then send the order.
+
+    Raises RefusalError if Clore refuses. Returns an ended rental if no order appears.
+    """
+    client = CloreClient(target.api_url)
+    with lock("clore-orders"):  # Otherwise two jobs of this home could claim the same order.
+        earlier_orders = [
+            order["id"] for order in client.all_orders() if _server_of(order) == offer.server
+        ]
         rental = Rental(
             id=f"{job_key}-{uuid.uuid4().hex[:8]}",
             job_id=job_id,
@@ -44,34 +62,40 @@ def place(
             price_per_hour=offer.price_per_hour,
             dollars_per_coin=offer.dollars_per_coin,
             budget=budget,
-            earlier_orders=earlier,
+            earlier_orders=earlier_orders,
         )
-        order = {
-            "renting_server": offer.server,
-            "type": "spot" if target.spot else "on-demand",
-            "spotprice" if target.spot else "required_price": offer.listed_price,
-            "currency": target.currency,
-            "image": target.image,
-            "ports": {"22": "tcp"},
-            "ssh_key": _make_key(rental),
-            "autossh_entrypoint": True,
-        }
+        request = _order_request(offer, target, public_key=_make_ssh_key(rental))
 
-        def record_intent() -> None:
+        def record_rental() -> None:
             replace(rental, began=time.time()).save()
-            on_intent(rental)
+            on_recorded(rental)
 
         try:
-            api.create(order, record_intent)
+            client.create(request, before_sending=record_rental)
         except NoAnswerError as error:
             log.warning(f"{error} Looking for the order; it is not sent again.")
         except RefusalError:  # An order that appears on this server now is somebody else's.
-            _close(rental)
+            _mark_ended(rental)
             raise
-        return settled(read_rental(rental.id))
+        return wait_for_order(read_rental(rental.id))
 
 
-def _make_key(rental: Rental) -> str:
+def _order_request(offer: Offer, target: CloreTarget, public_key: str) -> Order:
+    price_key = "spotprice" if target.spot else "required_price"
+    return {
+        "renting_server": offer.server,
+        "type": "spot" if target.spot else "on-demand",
+        price_key: offer.listed_price,
+        "currency": target.currency,
+        "image": target.image,
+        "ports": {"22": "tcp"},
+        "ssh_key": public_key,
+        "autossh_entrypoint": True,
+    }
+
+
+def _make_ssh_key(rental: Rental) -> str:
+    """Create the rental's folder with a new key pair in it, and return the public key."""
     if not shutil.which("ssh-keygen"):
         raise PixkilnError("This target needs ssh on the worker. Install an OpenSSH client.")
     rental.folder.mkdir(0o700, parents=True)
@@ -81,60 +105,93 @@ def _make_key(rental: Rental) -> str:
     return path.with_suffix(".pub").read_text().strip()
 
 
-def settled(rental: Rental) -> Rental:
-    """Wait until it is known whether the request made an order."""
-    while not (rental := find_order(rental)).ended and rental.order is None:
+def wait_for_order(rental: Rental) -> Rental:
+    """Wait until the rental has an order, or has ended because none appeared."""
+    while True:
+        rental = _look_for_order(rental)
+        if rental.order is not None or rental.ended:
+            return rental
         time.sleep(1)
+
+
+def _look_for_order(rental: Rental) -> Rental:
+    """Search Clore's list once. The rental ends if its order should have appeared by now."""
+    if rental.order is not None or rental.ended:
+        return rental
+    target = rental.target
+    requested_at = time.time()
+    listed = CloreClient(target.api_url).all_orders()
+    excluded_ids = {other.order for other in rentals() if other.id != rental.id}
+    excluded_ids.update(rental.earlier_orders)
+    candidates = [
+        order for order in listed if order["id"] not in excluded_ids and _matches(order, rental)
+    ]
+    if candidates:
+        oldest = min(candidates, key=lambda order: read_number(order, "ct"))
+        fee = read_number(oldest, "creation_fee") * rental.dollars_per_coin
+        return rental.update(order=oldest["id"], creation_fee=fee)
+    if requested_at > rental.began + target.order_seconds:
+        return _mark_ended(rental)
     return rental
 
 
-def find_order(rental: Rental) -> Rental:
-    """One look. The rental is ended if its order should have appeared by now."""
-    if rental.order is not None or rental.ended:
-        return rental
-    target, asked = rental.target, time.time()
-    listed = Clore(target.api_url).orders(completed_too=True)
-    taken = {*rental.earlier_orders, *(r.order for r in rentals() if r.id != rental.id)}
-    if ours := [order for order in listed if order["id"] not in taken and _fits(order, rental)]:
-        order = min(ours, key=lambda order: number(order, "ct"))
-        fee = number(order, "creation_fee") * rental.dollars_per_coin
-        return rental.changed(order=order["id"], creation_fee=fee)
-    return _close(rental) if asked > rental.began + target.order_seconds else rental
-
-
-def _fits(order: Order, rental: Rental) -> bool:
-    target, made = rental.target, number(order, "ct")
-    after = (made / 1000 if made > 1e11 else made or time.time()) - rental.began
+def _matches(order: Order, rental: Rental) -> bool:
+    """Whether the order has the server, the image and the time of the rental's request."""
+    target = rental.target
+    delay = _creation_time(order) - rental.began
     return (
-        order.get("si") == rental.server
+        _server_of(order) == rental.server
         and order.get("image", target.image) == target.image
-        and -_CLOCK_SECONDS < after < target.order_seconds + _CLOCK_SECONDS
+        and -_MAX_CLOCK_SKEW_SECONDS < delay < target.order_seconds + _MAX_CLOCK_SKEW_SECONDS
     )
 
 
-def open_order(rental: Rental) -> Order | None:
-    return next((o for o in Clore(rental.target.api_url).orders() if o["id"] == rental.order), None)
+def _server_of(order: Order) -> object:
+    return order.get("si")
 
 
-def end(rental: Rental) -> Rental:
-    """Cancel, and confirm. It stays open only while its order may yet appear."""
-    rental = find_order(rental.changed(wanted=False))
+def _creation_time(order: Order) -> float:
+    """In Unix seconds. An order that states no time counts as created now."""
+    created = read_number(order, "ct")
+    if created > _MAX_TIMESTAMP_IN_SECONDS:
+        return created / 1000
+    return created or time.time()
+
+
+def get_open_order(rental: Rental) -> Order | None:
+    """The rental's order as Clore lists it now, or None if it is no longer open."""
+    for order in CloreClient(rental.target.api_url).open_orders():
+        if order["id"] == rental.order:
+            return order
+    return None
+
+
+def end_rental(rental: Rental) -> Rental:
+    """Cancel the order, confirm that it is gone, and only then mark the rental as ended.
+
+    A rental whose order has not appeared, but still may, is returned without being ended.
+    """
+    rental = _look_for_order(rental.update(wanted=False))
     if rental.ended or rental.order is None:
         return rental
-    api = Clore(rental.target.api_url)
-    api.cancel(rental.order)
-    rental = _close(rental)
-    try:
-        spent = [
-            number(o, "spend") for o in api.orders(completed_too=True) if o["id"] == rental.order
-        ]
-    except NoAnswerError:
-        spent = []
-    rental = rental.changed(billed=sum(spent) * rental.dollars_per_coin)
+    client = CloreClient(rental.target.api_url)
+    client.cancel(rental.order)
+    rental = _mark_ended(rental)
+    rental = rental.update(billed=_coins_spent(client, rental) * rental.dollars_per_coin)
     log.info(f"Order {rental.order} is cancelled, after {60 * rental.hours:.1f} minutes.")
     return rental
 
 
-def _close(rental: Rental) -> Rental:
+def _coins_spent(client: CloreClient, rental: Rental) -> float:
+    """What Clore has charged for the rental's order, or 0 if Clore does not answer."""
+    try:
+        listed = client.all_orders()
+    except NoAnswerError:
+        return 0
+    return sum(read_number(order, "spend") for order in listed if order["id"] == rental.order)
+
+
+def _mark_ended(rental: Rental) -> Rental:
+    """Delete the SSH key and record the end. An end that another process has recorded stays."""
     (rental.folder / KEY_FILE).unlink(missing_ok=True)
-    return rental.changed(ended=read_rental(rental.id).ended or time.time())
+    return rental.update(ended=read_rental(rental.id).ended or time.time())

@@ -1,4 +1,10 @@
-"""Ending rentals that nobody else will end. Run as a module, this is one rental's guard."""
+"""Reaping: ending the rentals that have lost their flow or spent their budget.
+
+A flow sends a heartbeat for each rental that it uses. Two things check that heartbeat:
+
+- The rental's guard, a watchdog process that runs this module until the rental has ended.
+- `reap`, which checks all rentals once. It covers a restart of the machine, which kills the guards.
+"""
 
 import logging
 import os
@@ -9,33 +15,38 @@ import time
 from contextlib import suppress
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.backends.clore import orders
 from pixkiln.tasks._launch.backends.clore.ledger import Rental, read_rental, rentals
-from pixkiln.tasks._launch.backends.clore.server import rescue
+from pixkiln.tasks._launch.backends.clore.orders import end_rental
+from pixkiln.tasks._launch.backends.clore.server import rescue_results
 
 log = logging.getLogger(__name__)
-_GONE_SECONDS = 10
+_SHORT_TIMEOUT_SECONDS = 10
+"""The heartbeat timeout for a rental on which no more training will happen."""
 
 
-def follow(rental: Rental, until: threading.Event) -> None:
-    """Show, for as long as this process lives, that a flow looks after the rental."""
+def start_heartbeat(rental: Rental, stop: threading.Event) -> None:
+    """Touch the rental's folder every second, until `stop` is set or the rental or process ends."""
 
-    def beat() -> None:
+    def send_heartbeats() -> None:
         with suppress(OSError):
-            while not read_rental(rental.id).ended and not until.is_set():
+            while not read_rental(rental.id).ended and not stop.is_set():
                 os.utime(rental.folder)
-                until.wait(1)
+                stop.wait(1)
 
-    threading.Thread(target=beat, daemon=True).start()
+    threading.Thread(target=send_heartbeats, daemon=True).start()
 
 
-def post_guard(rental: Rental) -> None:
-    """A process that outlives the flow, its worker and `pixkiln down`, and ends with the rental."""
-    variables = {name: value for name, value in os.environ.items() if name != "PIXKILN_SERVICE"}
+def start_guard(rental: Rental) -> None:
+    """Start a watchdog process that outlives the flow, its worker and `pixkiln down`."""
+    environment = dict(os.environ)
+    environment.pop("PIXKILN_SERVICE", None)  # `pixkiln down` ends the processes that have this.
+    environment["PIXKILN_HOME"] = str(rental.folder.parents[1])
+    guard = [sys.executable, "-P", "-m", __name__, rental.id]
     with (rental.folder / "guard.log").open("ab") as output:
+        # The shell starts the guard in the background and exits, so it is no child of this process.
         subprocess.run(
-            ["sh", "-c", '"$@" &', "-", sys.executable, "-P", "-m", __name__, rental.id],
-            env=variables | {"PIXKILN_HOME": str(rental.folder.parents[1])},
+            ["sh", "-c", '"$@" &', "-", *guard],
+            env=environment,
             cwd=rental.folder,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -44,58 +55,70 @@ def post_guard(rental: Rental) -> None:
         )
 
 
-def is_due(rental: Rental) -> bool:
-    target, unfollowed = rental.target, rental.seconds_unfollowed
-    is_over = not rental.wanted or rental.seconds_left < target.reserve_seconds
-    return not rental.ended and (
-        unfollowed > target.reattach_seconds
-        or (is_over and unfollowed > _GONE_SECONDS)
-        or _spare_seconds(rental) < 0  # Even under a live flow, which may be stuck in a transfer.
-    )
+def _should_reap(rental: Rental) -> bool:
+    if rental.ended:
+        return False
+    target = rental.target
+    heartbeat_age = rental.seconds_since_heartbeat
+    if heartbeat_age > target.reattach_seconds:
+        return True
+    is_training_over = not rental.wanted or rental.seconds_left < target.reserve_seconds
+    if is_training_over and heartbeat_age > _SHORT_TIMEOUT_SECONDS:
+        return True
+    # This holds even if the flow is alive, because it may be stuck in a transfer.
+    return _seconds_until_cancel(rental) < 0
 
 
-def _spare_seconds(rental: Rental) -> float:
+def _seconds_until_cancel(rental: Rental) -> float:
+    """The last quarter of the budget's reserve is kept for the cancellation itself."""
     return rental.seconds_left - rental.target.reserve_seconds / 4
 
 
-def wind_up(rental: Rental) -> Rental:
-    """Save what can be saved within the budget, and end the rental whatever becomes of that."""
-    rental = rental.changed(wanted=False)
+def rescue_and_end(rental: Rental) -> Rental:
+    """Download results for as long as the budget allows. End the rental even if that fails."""
+    rental = rental.update(wanted=False)
     try:
-        if (seconds := min(_spare_seconds(rental), rental.target.reserve_seconds)) > 0:
-            saving = threading.Thread(target=rescue, args=[rental], daemon=True)
-            saving.start()
-            saving.join(seconds)
+        timeout = min(_seconds_until_cancel(rental), rental.target.reserve_seconds)
+        if timeout > 0:
+            rescue = threading.Thread(target=rescue_results, args=[rental], daemon=True)
+            rescue.start()
+            rescue.join(timeout)
     finally:
-        rental = orders.end(rental)
+        rental = end_rental(rental)
     return rental
 
 
 def reap() -> tuple[list[Rental], list[str]]:
-    """Returns the rentals that it ended, and a sentence for each that it could not."""
-    ended, faults = [], []
-    for rental in filter(is_due, rentals()):
+    """Returns the rentals that were ended, and an error message for each that could not be."""
+    ended = []
+    errors = []
+    for rental in rentals():
+        if not _should_reap(rental):
+            continue
         try:
-            ended += [found] if (found := wind_up(rental)).ended else []
+            reaped = rescue_and_end(rental)
         except PixkilnError as error:
-            faults.append(still_open(rental, error))
-    return ended, faults
+            errors.append(still_open_message(rental, error))
+            continue
+        if reaped.ended:
+            ended.append(reaped)
+    return ended, errors
 
 
-def still_open(rental: Rental, error: PixkilnError) -> str:
+def still_open_message(rental: Rental, error: PixkilnError) -> str:
     return f"Server {rental.server}, of job {rental.job_id}, may still cost money: {error}"
 
 
-def guard(rental_id: str) -> None:
+def _run_guard(rental_id: str) -> None:
     while not (rental := read_rental(rental_id)).ended:
         try:
-            if is_due(rental):
-                wind_up(rental)
+            if _should_reap(rental):
+                rescue_and_end(rental)
         except PixkilnError as error:
-            log.warning(still_open(rental, error))
+            log.warning(still_open_message(rental, error))
         time.sleep(1)
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s")
-    guard(sys.argv[1])
+    _run_guard(sys.argv[1])

@@ -1,4 +1,4 @@
-"""A rented server as an SSH host that is told nothing of the user's."""
+"""A rented server as an SSH host. A stranger owns it, so it gets none of the user's credentials."""
 
 import re
 import time
@@ -9,75 +9,109 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.targets.base import ShellTarget
 from pixkiln.tasks._config.targets.clore import CloreTarget
 from pixkiln.tasks._config.targets.hosts import SshTarget
-from pixkiln.tasks._launch.backends.clore import orders
 from pixkiln.tasks._launch.backends.clore.api import NoAnswerError, Order
 from pixkiln.tasks._launch.backends.clore.ledger import Rental, read_rental
+from pixkiln.tasks._launch.backends.clore.orders import KEY_FILE, get_open_order
 from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
 from pixkiln.tasks._launch.backends.ssh import SshLauncher
 
-_HOST_KEYS = "known_hosts"
-_PRIVATE = (
-    *("IdentitiesOnly=yes", "IdentityAgent=none", "ForwardAgent=no", "ForwardX11=no"),
-    *("ClearAllForwardings=yes", "GSSAPIAuthentication=no", "UpdateHostKeys=no"),
+_KNOWN_HOSTS_FILE = "known_hosts"
+_UNTRUSTED_HOST_OPTIONS = (
+    "IdentitiesOnly=yes",
+    "IdentityAgent=none",
+    "ForwardAgent=no",
+    "ForwardX11=no",
+    "ClearAllForwardings=yes",
+    "GSSAPIAuthentication=no",
+    "UpdateHostKeys=no",
 )
 
 
 def ssh_launcher(target: CloreTarget, rental: Rental | None = None) -> SshLauncher:
-    """Without a rental, it can only plan."""
-    table = target.model_dump(include={*ShellTarget.model_fields, "gpus"}) | {
-        "hosts": [{"login": (rental and rental.login) or "rented", "address": "127.0.0.1"}],
-        "ssh_options": _options(rental) if rental else [],
+    """The launcher for a rental's server. Without a rental, it can only plan."""
+    login = rental.login if rental else None
+    shared_settings = target.model_dump(include={*ShellTarget.model_fields, "gpus"})
+    settings = shared_settings | {
+        "hosts": [{"login": login or "rented", "address": "127.0.0.1"}],
+        "ssh_options": _ssh_arguments(rental) if rental else [],
         "start_seconds": target.lost_seconds,
-        "max_hours": 24 * 365,  # The budget is the limit.
+        "max_hours": 24 * 365,  # Only the budget limits the time.
     }
-    return SshLauncher(SshTarget.model_validate(table))
+    return SshLauncher(SshTarget.model_validate(settings))
 
 
-def _options(rental: Rental) -> list[str]:
-    """The user's own configuration could send variables, or offer keys, so it is not read."""
-    files = {"IdentityFile": orders.KEY_FILE, "UserKnownHostsFile": _HOST_KEYS}
-    folder = str(rental.folder).replace("%", "%%")
-    ours = [*_PRIVATE, *(f'{key}="{folder}/{name}"' for key, name in files.items())]
-    flags = [word for option in ours for word in ("-o", option)]
-    return ["-F", "/dev/null", "-p", str(rental.port), *flags, *rental.target.ssh_options]
+def _ssh_arguments(rental: Rental) -> list[str]:
+    # The user's own configuration could send variables or offer keys, so it is not read.
+    arguments = ["-F", "/dev/null", "-p", str(rental.port)]
+    folder = str(rental.folder).replace("%", "%%")  # ssh expands % in these paths.
+    options = [
+        *_UNTRUSTED_HOST_OPTIONS,
+        f'IdentityFile="{folder}/{KEY_FILE}"',
+        f'UserKnownHostsFile="{folder}/{_KNOWN_HOSTS_FILE}"',
+    ]
+    for option in options:
+        arguments += ["-o", option]
+    return [*arguments, *rental.target.ssh_options]
 
 
-def _address(order: Order) -> tuple[str, int] | None:
-    ports, hosts = order.get("tcp_ports"), order.get("pub_cluster")
-    pairs = [f"{k}:{v}" for k, v in ports.items()] if isinstance(ports, dict) else ports
-    port = re.search(r"\b22:(\d{1,5})\b", str(pairs))
-    host = str(hosts[0] if isinstance(hosts, list) and hosts else hosts or "")
-    return (f"root@{host}", int(port[1])) if port and re.fullmatch(r"\w[\w.-]*", host) else None
+def _ssh_address(order: Order) -> tuple[str, int] | None:
+    """The login, and the public port that leads to port 22. None if the order has none yet."""
+    ports = order.get("tcp_ports")
+    if isinstance(ports, dict):
+        ports = [f"{private}:{public}" for private, public in ports.items()]
+    ssh_port = re.search(r"\b22:(\d{1,5})\b", str(ports))
+
+    hosts = order.get("pub_cluster") or ""
+    host = str(hosts[0] if isinstance(hosts, list) else hosts)
+    if not ssh_port or not re.fullmatch(r"\w[\w.-]*", host):
+        return None
+    return f"root@{host}", int(ssh_port[1])
 
 
-def await_login(rental: Rental) -> Rental:
-    """Ready means that SSH answers. Raises UnreachableError if it never does."""
-    target, fault = rental.target, "its order has no address"
+def wait_for_ssh(rental: Rental) -> Rental:
+    """Wait until a login works, and return the rental with its address.
+
+    Raises UnreachableError if the order, the budget or `start_seconds` ends first.
+    """
+    target = rental.target
+    last_error = "its order has no address"
     while not rental.ended and rental.seconds_left > target.reserve_seconds:
-        with suppress(NoAnswerError):
-            if not (order := orders.open_order(rental)):
-                raise UnreachableError("its order ended before it was ready")
-            if address := _address(order):
-                rental = rental.changed(login=address[0], port=address[1])
-                try:
-                    Shell(rental.login, _options(rental)).run("true")
-                    return rental
-                except PixkilnError as error:  # Its sshd may start before it has our key.
-                    fault = str(error)
-                    if not rental.handle:
-                        (rental.folder / _HOST_KEYS).unlink(missing_ok=True)
+        address = _current_address(rental)
+        if address:
+            login, port = address
+            rental = rental.update(login=login, port=port)
+            try:
+                Shell(login, _ssh_arguments(rental)).run("true")
+                return rental
+            except PixkilnError as error:  # Its sshd may start before it has our key.
+                last_error = str(error)
+                if not rental.handle:  # The host key is pinned only once an attempt has started.
+                    (rental.folder / _KNOWN_HOSTS_FILE).unlink(missing_ok=True)
         if time.time() > rental.began + target.start_seconds:
             break
         time.sleep(2)
         rental = read_rental(rental.id)
-    raise UnreachableError(f"it was not ready in time ({fault})")
+    raise UnreachableError(f"it was not ready in time ({last_error})")
 
 
-def rescue(rental: Rental) -> None:
-    """Stop the ranks, and bring back the model or the checkpoint, if the server still answers."""
+def _current_address(rental: Rental) -> tuple[str, int] | None:
+    """Ask Clore for the server's address. None if it has none yet, or if Clore does not answer."""
+    try:
+        order = get_open_order(rental)
+    except NoAnswerError:
+        return None
+    if order is None:
+        raise UnreachableError("its order ended before it was ready")
+    return _ssh_address(order)
+
+
+def rescue_results(rental: Rental) -> None:
+    """Stop the ranks, and download the model or the checkpoint, if the server still answers."""
     handle = rental.handle
-    if handle and not (rental.ended or rental.failed) and Path(handle["job"]).is_dir():
-        ssh = ssh_launcher(rental.target.model_copy(update={"lost_seconds": 1}), rental)
-        with suppress(PixkilnError, OSError):
-            ssh.stop(handle)
-            ssh.collect(handle)
+    if not handle or rental.ended or rental.failed or not Path(handle["job"]).is_dir():
+        return
+    short_timeout = rental.target.model_copy(update={"lost_seconds": 1})
+    launcher = ssh_launcher(short_timeout, rental)
+    with suppress(PixkilnError, OSError):
+        launcher.stop(handle)
+        launcher.collect(handle)
