@@ -1,19 +1,24 @@
 """The manifests, and what can go wrong with pods, against a real API server."""
 
 import json
+import os
 import shlex
+import shutil
+import tempfile
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._launch.launcher import ResourceRequest
+from tests.support.kubernetes import kubernetes_cluster
 from tests.support.launching import begin, launcher, see_through, staged
 from tests.support.site import wait_for
 from tests.support.team import kill_with_children
 
 pytestmark = pytest.mark.usefixtures("home")
-EVERYTHING = {
+EVERY_SETTING = {
     "kind": "kubernetes",
     "image": "trainer:1",
     "folder": "s3://photos/jobs",
@@ -34,86 +39,133 @@ EVERYTHING = {
 RUNAI = {"scheduler": "runai", "project": "vision", "gpu_fraction": 0.5}
 
 
-def planned(tmp_path, **changes):
-    job = staged(tmp_path)
-    job.id = "A_long.name" * 7
-    return launcher(EVERYTHING | changes).plan(job, ResourceRequest())
+@pytest.fixture(scope="module")
+def shared_cluster(node_python):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        kubernetes_cluster(Path(folder), node_python) as cluster,
+    ):
+        cluster.kubelet.pull_errors["typo"] = "ImagePullBackOff"
+        yield cluster
+
+
+@pytest.fixture
+def cluster(request, need, monkeypatch):
+    """The module's one cluster. What a failed test leaves in it is deleted."""
+    need(os.geteuid() == 0 and shutil.which("kube-apiserver"), "root and Kubernetes")
+    cluster = request.getfixturevalue("shared_cluster")
+    for name, value in cluster.variables.items():
+        monkeypatch.setenv(name, value)
+    yield cluster
+    cluster.kubectl("delete jobs,resourcequotas --all")
+
+
+def plan(folder, **changes):
+    job = staged(folder)
+    job.id = "A_long.name" * 7  # Too long for a Kubernetes name, and with characters it forbids.
+    return launcher(EVERY_SETTING | changes).plan(job, ResourceRequest())
+
+
+def validate_job(cluster, handle):
+    """The planned Job, as the API server would store it."""
+    _, job = handle["manifests"]
+    return json.loads(
+        cluster.kubectl("create --dry-run=server --validate=strict -ojson -f-", [job])
+    )
 
 
 def test_the_dry_run_has_the_runai_command(tmp_path):
-    shown = planned(tmp_path, **RUNAI)["shown"]
-    words = shlex.split(shown.splitlines()[-1])
+    dry_run = plan(tmp_path, **RUNAI)["shown"]
+    assert "--namespace=runai-vision" in dry_run
+    words = shlex.split(dry_run.splitlines()[-1])
+    assert words[:4] == ["runai", "training", "pytorch", "submit"]
     flags = dict(pairwise(words))
-    assert words[:4] == ["runai", "training", "pytorch", "submit"] and flags["--command"] == "--"
-    assert (flags["--workers"], flags["-p"], flags["--gpu-portion-request"]) == (
-        "2",
-        "vision",
-        "0.5",
-    )
-    assert (flags["-e"], flags["--existing-pvc"]) == (
-        "WORDS=it's $(HOME)",
-        "claimname=data,path=/data",
-    )
-    assert "--namespace=runai-vision" in shown
-    assert "runai training submit pixkiln-" in planned(tmp_path, nodes=1, **RUNAI)["shown"]
+    assert flags["--workers"] == "2"
+    assert flags["-p"] == "vision"
+    assert flags["--gpu-portion-request"] == "0.5"
+    assert flags["-e"] == "WORDS=it's $(HOME)"
+    assert flags["--existing-pvc"] == "claimname=data,path=/data"
+    assert flags["--command"] == "--"
+
+
+def test_the_runai_command_for_one_node_is_not_distributed(tmp_path):
+    assert "runai training submit pixkiln-" in plan(tmp_path, nodes=1, **RUNAI)["shown"]
 
 
 @pytest.mark.full
-def test_the_server_accepts_the_manifests_and_each_failure_is_told_as_such(kubernetes, tmp_path):
-    def accepted(**changes):
-        objects = planned(tmp_path / "plan", **changes)["manifests"]
-        made = kubernetes.kubectl(
-            "create --dry-run=server --validate=strict -ojson -f-", objects[1:]
-        )
-        job = json.loads(made)
-        return job, (pod := job["spec"]["template"]), pod["spec"]["containers"][0]
-
-    job, pod, container = accepted()
+def test_the_api_server_accepts_a_job_with_every_setting(cluster, tmp_path):
+    job = validate_job(cluster, plan(tmp_path))
+    assert job["spec"]["activeDeadlineSeconds"] == 5400
+    assert job["spec"]["completions"] == 3
+    pod_spec = job["spec"]["template"]["spec"]
+    assert {"nodeSelector", "tolerations", "imagePullSecrets"} < pod_spec.keys()
+    (container,) = pod_spec["containers"]
     assert container["resources"] == {
         "requests": {"cpu": "4", "memory": "16Gi"},
         "limits": {"memory": "16Gi", "nvidia.com/gpu": "2"},
     }
-    assert container["env"][0]["value"] == "it's $$(HOME)" and container["workingDir"] == "/data"
+    assert container["workingDir"] == "/data"
+    assert container["env"][0]["value"] == "it's $$(HOME)"
     assert container["env"][1]["valueFrom"] == {"secretKeyRef": {"name": "tokens", "key": "hub"}}
-    assert (job["spec"]["activeDeadlineSeconds"], job["spec"]["completions"]) == (5400, 3)
-    assert {"nodeSelector", "tolerations", "imagePullSecrets"} < pod["spec"].keys()
-    for scheduler, queue in (("runai", "runai/queue"), ("kai", "kai.scheduler/queue")):
-        job, pod, container = accepted(**RUNAI | {"scheduler": scheduler})
-        assert pod["spec"]["schedulerName"] == f"{scheduler}-scheduler"
-        assert pod["metadata"]["labels"][queue] == "vision"
-        assert pod["metadata"]["annotations"]["gpu-fraction"] == "0.5"
-        assert job["metadata"]["annotations"]["kai.scheduler/batch-min-member"] == "3"
-        assert "nvidia.com/gpu" not in container["resources"]["limits"]
 
-    target = kubernetes.target | {"nodes": 1}
-    kubernetes.kubectl("create quota full --hard=pods=0")
-    wait_for(lambda: kubernetes.api("GET", "resourcequotas/full")["status"], 60)
-    handle = begin(staged(tmp_path / "quota"), held := launcher(target))
-    held.start(handle)  # As after a reply that was lost.
-    wait_for(lambda: "exceeded quota: full" in held.poll(handle).detail, 60)
-    assert len(kubernetes.objects()) == 3
-    kubernetes.kubectl(f"delete job {handle['object']}")  # The other two belong to it.
-    wait_for(lambda: not kubernetes.objects(), 60)
-    kubernetes.kubectl("delete quota full")
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("scheduler", "queue_label"), [("runai", "runai/queue"), ("kai", "kai.scheduler/queue")]
+)
+def test_a_scheduler_gets_the_queue_the_gang_and_the_gpu_fraction(
+    cluster, tmp_path, scheduler, queue_label
+):
+    job = validate_job(cluster, plan(tmp_path, **RUNAI | {"scheduler": scheduler}))
+    assert job["metadata"]["annotations"]["kai.scheduler/batch-min-member"] == "3"
+    pod = job["spec"]["template"]
+    assert pod["spec"]["schedulerName"] == f"{scheduler}-scheduler"
+    assert pod["metadata"]["labels"][queue_label] == "vision"
+    assert pod["metadata"]["annotations"]["gpu-fraction"] == "0.5"
+    assert "nvidia.com/gpu" not in pod["spec"]["containers"][0]["resources"]["limits"]
+
+
+@pytest.mark.full
+def test_a_job_waits_for_its_quota_starts_only_once_and_owns_its_objects(cluster, tmp_path):
+    cluster.kubectl("create quota full --hard=pods=0")
+    wait_for(lambda: cluster.api("GET", "resourcequotas/full")["status"], 60)
+    backend = launcher(cluster.target | {"nodes": 1})
+    handle = begin(staged(tmp_path / "job"), backend)
+    backend.start(handle)  # A second start, as after a reply that was lost.
+    wait_for(lambda: "exceeded quota: full" in backend.poll(handle).detail, 60)
+    assert len(cluster.objects()) == 3
+
+    cluster.kubectl(f"delete job {handle['object']}")  # The Service and the Secret go with it.
+    wait_for(lambda: not cluster.objects(), 60)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"image": "typo", "start_seconds": 1}, r"is pending \(ImagePullBackOff: no such image"),
+        ({"image": "typo", "max_hours": 0.001}, "reached the target's max_hours"),
+        ({"setup": ["false"]}, r"(?s)A pod failed.*This setup line failed: false"),
+    ],
+    ids=["image", "deadline", "setup"],
+)
+def test_a_job_that_cannot_start_says_why_and_leaves_nothing(cluster, tmp_path, settings, message):
+    with pytest.raises(PixkilnError, match=message):
+        see_through(staged(tmp_path / "job"), cluster.target | {"nodes": 1} | settings)
+    wait_for(lambda: not cluster.objects(), 30)
+
+
+@pytest.mark.full
+def test_a_pod_that_runs_out_of_memory_is_reported_and_leaves_nothing(cluster, tmp_path):
+    kubelet = cluster.kubelet
 
     def exhaust_memory(event):
-        if event["kind"] == "pulse" and not kubernetes.kubelet.oom_killed:
-            kubernetes.kubelet.oom_killed.add(name := kubernetes.pod(0))
-            kill_with_children(kubernetes.kubelet.running[name])
+        if event["kind"] == "pulse" and not kubelet.oom_killed:
+            name = cluster.pod(0)
+            kubelet.oom_killed.add(name)
+            kill_with_children(kubelet.running[name])
 
-    kubernetes.kubelet.refusals["typo"] = "ImagePullBackOff"
-    for number, (changes, message) in enumerate(
-        [
-            (
-                {"image": "typo", "start_seconds": 3},
-                r"is pending \(ImagePullBackOff: no such image",
-            ),
-            ({"image": "typo", "max_hours": 0.001}, "reached the target's max_hours"),
-            ({"setup": ["false"]}, r"(?s)A pod failed.*This setup line failed: false"),
-            ({}, "was OOMKilled. Raise the target's memory"),
-        ]
-    ):
-        job = staged(tmp_path / str(number), epochs=10_000)
-        with pytest.raises(PixkilnError, match=message):
-            see_through(job, target | changes, exhaust_memory)
-        wait_for(lambda: not kubernetes.objects(), 30)
+    job = staged(tmp_path / "job", epochs=10_000)
+    with pytest.raises(PixkilnError, match=r"was OOMKilled\. Raise the target's memory"):
+        see_through(job, cluster.target | {"nodes": 1}, exhaust_memory)
+    wait_for(lambda: not cluster.objects(), 30)

@@ -1,44 +1,73 @@
-"""The system's kubectl, which already knows the user's clusters and logins."""
+"""Running the system's kubectl, which already knows the user's clusters and credentials."""
 
 import json
 import re
 import shutil
 import subprocess
-from typing import Any
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
 from pixkiln.tasks._launch.backends.common.shell import UnreachableError
 from pixkiln.tasks._launch.backends.kubernetes.manifests import Manifest
 
-ANSWER_SECONDS = 60
-_NO_ANSWER = re.compile(
-    r"Unable to connect|connection.* refused|timeout|ServiceUnavailable|InternalError|EOF", re.I
+TIMEOUT_SECONDS = 60
+_MAX_ERROR_CHARACTERS = 1500
+_TRANSIENT_ERROR = re.compile(
+    r"Unable to connect|connection.* refused|timeout|ServiceUnavailable|InternalError|EOF",
+    re.IGNORECASE,
 )
 
 
 class Kubectl:
-    def __init__(self, target: KubernetesTarget) -> None:
-        where = {"context": target.context, "namespace": target.chosen_namespace}
-        self.command = ["kubectl", *(f"--{key}={value}" for key, value in where.items() if value)]
+    """Each method raises UnreachableError for a failure that may pass by itself."""
 
-    def run(self, *arguments: str, items: list[Manifest] | None = None) -> Any:
+    def __init__(self, target: KubernetesTarget) -> None:
+        self.command = ["kubectl"]
+        if target.context:
+            self.command.append(f"--context={target.context}")
+        if target.chosen_namespace:
+            self.command.append(f"--namespace={target.chosen_namespace}")
+
+    def get(self, kinds: str, selector: str) -> list[Manifest]:
+        return _parse_list(self._run("get", kinds, selector, "-ojson"))
+
+    def apply(self, objects: list[Manifest]) -> list[Manifest]:
+        """Create or update the objects, and return them as the server has stored them."""
+        flags = ["--server-side", "--force-conflicts", "--field-manager=pixkiln", "-ojson", "-f-"]
+        document = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        return _parse_list(self._run("apply", *flags, stdin=document))
+
+    def delete(self, names: list[str]) -> None:
+        """Ask for the deletion, without waiting for it."""
+        self._run("delete", *names, "--ignore-not-found", "--wait=false")
+
+    def _run(self, verb: str, *arguments: str, stdin: str = "") -> str:
         if not shutil.which("kubectl"):
             raise PixkilnError("This target needs kubectl on the worker's PATH.")
-        listed = {"apiVersion": "v1", "kind": "List", "items": items}
         try:
-            done = subprocess.run(
-                [*self.command, *arguments],
-                input=json.dumps(listed) if items else "",
+            process = subprocess.run(
+                [*self.command, verb, *arguments],
+                input=stdin,
                 capture_output=True,
                 text=True,
-                timeout=ANSWER_SECONDS,  # --request-timeout would hide a pod's own credentials.
+                # With --request-timeout, kubectl inside a pod would ignore that pod's credentials.
+                timeout=TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            raise UnreachableError(f"Kubernetes gave no answer in {ANSWER_SECONDS} s") from None
-        if done.returncode:
-            said = re.sub(r"(X-Amz-\w+)=[^&\s]+", r"\1=...", done.stderr.strip()[-1500:])
-            if _NO_ANSWER.search(said):
-                raise UnreachableError(f"Kubernetes cannot be reached ({said.splitlines()[-1]})")
-            raise PixkilnError(f"kubectl {arguments[0]} failed: {said}")
-        return json.loads(done.stdout)["items"] if "-ojson" in arguments else None
+            raise UnreachableError(f"Kubernetes gave no answer in {TIMEOUT_SECONDS} s") from None
+        if process.returncode:
+            message = _hide_signatures(process.stderr.strip()[-_MAX_ERROR_CHARACTERS:])
+            if _TRANSIENT_ERROR.search(message):
+                raise UnreachableError(f"Kubernetes cannot be reached ({message.splitlines()[-1]})")
+            raise PixkilnError(f"kubectl {verb} failed: {message}")
+        return process.stdout
+
+
+def _parse_list(output: str) -> list[Manifest]:
+    items: list[Manifest] = json.loads(output)["items"]
+    return items
+
+
+def _hide_signatures(message: str) -> str:
+    """An error can quote the Secret, whose presigned links must not reach a log."""
+    return re.sub(r"(X-Amz-\w+)=[^&\s]+", r"\1=...", message)

@@ -1,4 +1,4 @@
-"""torchrun in the pods of an Indexed Job, which find each other through a headless Service."""
+"""Run torchrun in the pods of an Indexed Job. The pods find each other through a Service."""
 
 import logging
 import re
@@ -14,8 +14,9 @@ from pixkiln.tasks._launch.backends.common import scripts
 from pixkiln.tasks._launch.backends.common.remote import remote_handle, with_retries
 from pixkiln.tasks._launch.backends.common.shell import UnreachableError
 from pixkiln.tasks._launch.backends.kubernetes import manifests, states
-from pixkiln.tasks._launch.backends.kubernetes.kubectl import ANSWER_SECONDS, Kubectl
-from pixkiln.tasks._launch.backends.kubernetes.manifests import LABEL, Manifest
+from pixkiln.tasks._launch.backends.kubernetes.kubectl import TIMEOUT_SECONDS, Kubectl
+from pixkiln.tasks._launch.backends.kubernetes.manifests import ATTEMPT_LABEL, Manifest
+from pixkiln.tasks._launch.backends.kubernetes.runai import runai_command
 from pixkiln.tasks._launch.backends.kubernetes.staging_area import StagingArea
 from pixkiln.tasks._launch.diagnosis import Failure
 from pixkiln.tasks._launch.jobs import Job
@@ -23,6 +24,8 @@ from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, St
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 2.0
+_STOP_POLL_SECONDS = 0.5
+_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
 
 
 class KubernetesLauncher(Launcher):
@@ -31,8 +34,11 @@ class KubernetesLauncher(Launcher):
     def __init__(self, target: KubernetesTarget) -> None:
         self._target = target
         self._kubectl = Kubectl(target)
-        self._status, self._polled, self._unstuck = Status("running"), 0.0, time.monotonic()
-        self._endings: dict[str, Failure] = {}  # An evicted pod soon vanishes, with its reason.
+        self._last_status = Status("running")
+        self._polled_at = 0.0
+        self._last_not_stuck_at = time.monotonic()
+        # By the Job's name. They are kept because an evicted pod soon vanishes, with its reason.
+        self._failures: dict[str, Failure] = {}
 
     @property
     def gpus(self) -> int:
@@ -42,124 +48,160 @@ class KubernetesLauncher(Launcher):
         return asked or self._target.nodes
 
     def plan(self, job: Job, shape: ResourceRequest) -> Handle:
-        import yaml
+        target = self._target
+        nodes = self.count_nodes(shape.nodes)
+        name = manifests.object_name(job)
+        script = self._pod_script(job, shape, name, nodes)
+        objects = [manifests.service(name), manifests.job(target, name, nodes)]
+        return remote_handle(target, job, shape, script) | {
+            "nodes": nodes,
+            "gpus": self.gpus * (target.gpu_fraction or 1),
+            "object": name,
+            "manifests": objects,
+            "shown": self._dry_run_text(name, nodes, objects, script),
+        }
 
-        target, nodes, name = (
-            self._target,
-            self.count_nodes(shape.nodes),
-            manifests.object_name(job),
-        )
-        hosts = [f"{name}-{index}" for index in range(nodes)]
-        more = f"--names='{' '.join(hosts)}' --node=\"$node\""
-        more += f' --first="${{MASTER_ADDR:-{hosts[0]}.{name}}}"'  # A PyTorchJob would set that.
+    def _pod_script(self, job: Job, shape: ResourceRequest, name: str, nodes: int) -> str:
+        target = self._target
+        hosts = " ".join(f"{name}-{index}" for index in range(nodes))
+        first_host = f"${{MASTER_ADDR:-{name}-0.{name}}}"  # A PyTorchJob would set MASTER_ADDR.
+        node_flags = f'--names=\'{hosts}\' --node="$node" --first="{first_host}"'
+        ranks = shape.ranks_per_node(target, self.gpus)
         lines = [
             *scripts.opening(target, job.record.attempts),
             scripts.inline_python_check(list(shape.packages)),
-            scripts.node_command(target, job, nodes, shape.ranks_per_node(target, self.gpus), more),
+            scripts.node_command(target, job, nodes, ranks, node_flags),
         ]
-        handle = remote_handle(target, job, shape, "\n".join([*lines, ""]))
-        objects = [manifests.service(name), manifests.job(target, name, nodes)]
-        hidden = manifests.secret(name, dict.fromkeys((CODE_VARIABLE, LINKS_VARIABLE), "(a link)"))
-        shown = (
+        return "\n".join(lines) + "\n"
+
+    def _dry_run_text(self, name: str, nodes: int, objects: list[Manifest], script: str) -> str:
+        import yaml  # Slow to import, and no other back end needs it.
+
+        target = self._target
+        secret = manifests.secret(name, {CODE_VARIABLE: "(a link)", LINKS_VARIABLE: "(a link)"})
+        documents = yaml.safe_dump_all([secret, *objects], sort_keys=False, explicit_start=True)
+        text = (
             f"Files travel through {target.folder}. For {' '.join(self._kubectl.command)} apply:\n"
-            f"{yaml.safe_dump_all([hidden, *objects], sort_keys=False, explicit_start=True)}"
-            f"\nrun.sh FOLDER NODE:\n{handle['script']}"
+            f"{documents}\nrun.sh FOLDER NODE:\n{script}"
         )
         if target.scheduler == "runai":
-            shown += f"\nWith runai, that would be:\n{manifests.runai_command(target, name, nodes)}"
-        held = {"nodes": nodes, "gpus": self.gpus * (target.gpu_fraction or 1)}
-        return handle | held | {"object": name, "manifests": objects, "shown": shown}
+            text += f"\nWith runai, that would be:\n{runai_command(target, name, nodes)}"
+        return text
 
     def _staging_area(self, handle: Handle) -> StagingArea:
         return StagingArea(handle, self._target.s3_endpoint)
 
     def start(self, handle: Handle) -> None:
-        def apply(*items: Manifest) -> list[Manifest]:
-            flags = "--server-side", "--force-conflicts", "--field-manager=pixkiln", "-ojson", "-f-"
-            call = lambda: self._kubectl.run("apply", *flags, items=list(items))  # noqa: E731
-            return list(with_retries(call, min(ANSWER_SECONDS, self._target.start_seconds)))
-
         service, job = handle["manifests"]
-        secret = manifests.secret(handle["object"], self._staging_area(handle).send())
-        made = apply(secret, service, job)[-1]["metadata"]
-        # So that they go when the Job does, also if this flow is killed.
-        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": made["name"], "uid": made["uid"]}
-        owned = {"ownerReferences": [owner]}
-        apply(*(item | {"metadata": item["metadata"] | owned} for item in (secret, service)))
-        log.info(f"Created Job {made['name']} in the namespace {made['namespace']}.")
-        self._polled, self._unstuck = 0.0, time.monotonic()
+        pod_variables = self._staging_area(handle).upload_job_files()
+        secret = manifests.secret(handle["object"], pod_variables)
+        created_job = self._apply([secret, service, job])[-1]
+        # Kubernetes deletes what a Job owns together with the Job, even if this flow is killed.
+        self._apply([manifests.with_owner(item, created_job) for item in (secret, service)])
+        metadata = created_job["metadata"]
+        log.info(f"Created Job {metadata['name']} in the namespace {metadata['namespace']}.")
+        self._polled_at = 0.0
+        self._last_not_stuck_at = time.monotonic()
+
+    def _apply(self, objects: list[Manifest]) -> list[Manifest]:
+        timeout = min(TIMEOUT_SECONDS, self._target.start_seconds)
+        return with_retries(lambda: self._kubectl.apply(objects), timeout)
 
     def poll(self, handle: Handle) -> Status:
-        if time.monotonic() - self._polled >= _POLL_SECONDS:
-            self._status, self._polled = self._look(handle, want=True), time.monotonic()
-        return self._status
+        if time.monotonic() - self._polled_at >= _POLL_SECONDS:
+            self._last_status = self._refresh(handle, send_heartbeat=True)
+            self._polled_at = time.monotonic()
+        return self._last_status
 
-    def _look(self, handle: Handle, *, want: bool) -> Status:
+    def _refresh(self, handle: Handle, *, send_heartbeat: bool) -> Status:
+        """Ask the cluster for the attempt's status, and bring the attempt's log up to date."""
         try:
-            found = self._kubectl.run("get", "jobs,pods", f"-l{LABEL}={handle['object']}", "-ojson")
-            status = self._judge(handle, found)
+            status = self._query_status(handle)
         except UnreachableError as error:
             status = Status("waiting", str(error))
+
+        staging_area = self._staging_area(handle)
         try:
-            if want and status.state != "ended":
-                self._staging_area(handle).want()
-            self._staging_area(handle).read_logs()
+            if send_heartbeat and status.state != "ended":
+                staging_area.send_heartbeat()
+            staging_area.download_logs()
         except PixkilnError as error:
             return Status("waiting", str(error).rstrip("."))
-        if status.state == "ended" and not status.ending and status.detail:
-            told = Path(handle["log"]).exists() and '"rank"' in Path(handle["log"]).read_text(
-                "latin1"
-            )
-            if not told:  # It failed before its ranks could say why.
-                return Status("ended", ending=Failure("error", f"A pod failed. {status.detail}"))
+
+        is_unexplained_failure = status.state == "ended" and status.detail and not status.ending
+        if is_unexplained_failure and not _has_rank_event(Path(handle["log"])):
+            # The pod failed before its ranks could log the reason.
+            return Status("ended", ending=Failure("error", f"A pod failed. {status.detail}"))
         return status
 
-    def _judge(self, handle: Handle, found: list[Manifest]) -> Status:
+    def _query_status(self, handle: Handle) -> Status:
         name = handle["object"]
-        job = next((item for item in found if item["kind"] == "Job"), {})
-        pods = [item for item in found if item["kind"] == "Pod"]
-        if seen := states.ending(job, pods):
-            self._endings.setdefault(name, seen)
-        ending, live = self._endings.get(name), list(filter(states.is_live, pods))
-        is_over = not job or states.conditions(job).keys() & {"Complete", "Failed"}
-        if is_over and not live:
-            return Status("ended", states.last_words(pods), states.exit_code(pods), ending)
-        pending = [states.why_pending(pod) for pod in live if states.phase(pod) == "Pending"]
-        stuck = [why for why in pending if any(reason in why for reason in states.STUCK)]
+        objects = self._kubectl.get("jobs,pods", _selector(name))
+        job = next((item for item in objects if item["kind"] == "Job"), {})
+        pods = [item for item in objects if item["kind"] == "Pod"]
+
+        new_failure = states.find_failure(job, pods)
+        if new_failure:
+            self._failures.setdefault(name, new_failure)
+        failure = self._failures.get(name)
+
+        is_job_over = not job or states.is_job_finished(job)
+        if is_job_over and all(states.is_pod_finished(pod) for pod in pods):
+            return Status("ended", states.error_message(pods), states.exit_code(pods), failure)
+
+        pending = [states.why_pending(pod) for pod in pods if states.phase(pod) == "Pending"]
+        stuck = [reason for reason in pending if states.is_stuck(reason)]
         if not stuck:
-            self._unstuck = time.monotonic()
-        elif time.monotonic() - self._unstuck > self._target.start_seconds:
+            self._last_not_stuck_at = time.monotonic()
+        elif time.monotonic() - self._last_not_stuck_at > self._target.start_seconds:
             return Status("ended", ending=Failure("error", f"The Job cannot start: {stuck[0]}."))
         if pending:
-            return Status("waiting", (stuck or pending)[0], ending=ending)
-        if len(pods) < handle["nodes"] and not (is_over or ending or states.conditions(job)):
+            reason = stuck[0] if stuck else pending[0]
+            return Status("waiting", reason, ending=failure)
+
+        is_winding_down = is_job_over or failure or states.conditions(job)
+        if len(pods) < handle["nodes"] and not is_winding_down:
             return Status("waiting", self._why_no_pods(name))
-        return Status("running", ending=ending)
+        return Status("running", ending=failure)
 
     def _why_no_pods(self, name: str) -> str:
-        """A quota refuses a pod before it exists, so only the Job's events tell."""
-        which = f"--field-selector=involvedObject.name={name},reason=FailedCreate"
-        if events := self._kubectl.run("get", "events", which, "-ojson"):
-            return re.sub(r'"\S+" (?=is forbidden)', "", events[-1]["message"]).rstrip(".")
-        return f"Job {name} does not have its pods yet"
+        """A quota refuses a pod before it exists, so the reason is only in the Job's events."""
+        selector = f"--field-selector=involvedObject.name={name},reason=FailedCreate"
+        events = self._kubectl.get("events", selector)
+        if not events:
+            return f"Job {name} does not have its pods yet"
+        # The pod's name differs with each try. Without it, the same reason is logged only once.
+        return re.sub(r'"\S+" (?=is forbidden)', "", events[-1]["message"]).rstrip(".")
 
     def collect(self, handle: Handle) -> None:
         self._staging_area(handle).collect()
 
     def stop(self, handle: Handle) -> None:
-        deadline = time.monotonic() + GRACE_SECONDS + 4
-        if self._look(handle, want=False).state == "running":
+        name = handle["object"]
+        deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
+        if self._is_running(handle):
             with suppress(PixkilnError):
-                self._staging_area(handle).unwant()
-            while self._look(handle, want=False).state == "running" and time.monotonic() < deadline:
-                time.sleep(0.5)
-        which = f"-l{LABEL}={handle['object']}"
-        with suppress(UnreachableError):  # It then stops by itself, after reattach_seconds.
-            names = (f"{kind}/{handle['object']}" for kind in ("job", "service", "secret"))
-            self._kubectl.run("delete", *names, "--ignore-not-found", "--wait=false")
-            while time.monotonic() < deadline and self._kubectl.run("get", "pods", which, "-ojson"):
-                time.sleep(0.5)
-        self._polled = 0.0
+                self._staging_area(handle).request_stop()
+            while self._is_running(handle) and time.monotonic() < deadline:
+                time.sleep(_STOP_POLL_SECONDS)
+        # If the cluster cannot be reached, the pods' watchdog stops them after reattach_seconds.
+        with suppress(UnreachableError):
+            self._kubectl.delete([f"job/{name}", f"service/{name}", f"secret/{name}"])
+            while time.monotonic() < deadline and self._kubectl.get("pods", _selector(name)):
+                time.sleep(_STOP_POLL_SECONDS)
+        self._polled_at = 0.0
+
+    def _is_running(self, handle: Handle) -> bool:
+        return self._refresh(handle, send_heartbeat=False).state == "running"
 
     def release(self, job: Job) -> None:
-        """Each attempt's objects go when it is stopped."""
+        """There is nothing to release, because `stop` deletes each attempt's objects."""
+
+
+def _selector(name: str) -> str:
+    """kubectl's flag that selects the objects of one attempt."""
+    return f"-l{ATTEMPT_LABEL}={name}"
+
+
+def _has_rank_event(log_path: Path) -> bool:
+    return log_path.exists() and '"rank"' in log_path.read_text("latin1")

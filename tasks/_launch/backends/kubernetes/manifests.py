@@ -1,58 +1,81 @@
-"""The objects of one attempt, and the `runai` command that would make its like. Pure."""
+"""Pure functions that build the Kubernetes objects of one attempt: Secret, Service and Job."""
 
 import math
 import re
-import shlex
-from typing import Any
+from typing import Any, NamedTuple
 
 from pixkiln.model_zoo._node.pod import CODE_VARIABLE, LINKS_VARIABLE, SCRATCH
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget, SecretKey, Volume
 from pixkiln.tasks._launch.jobs import Job
 
 Manifest = dict[str, Any]
-LABEL, SHARED_PATH = "pixkiln/attempt", "/mnt/pixkiln"
-_SCHEDULERS = {
-    "runai": ("runai-scheduler", "runai/queue"),
-    "kai": ("kai-scheduler", "kai.scheduler/queue"),
-}
-_BOOT = (
+
+ATTEMPT_LABEL = "pixkiln/attempt"
+"""Every object of an attempt has this label. Its value is the attempt's `object_name`."""
+SHARED_PATH = "/mnt/pixkiln"
+"""Where a pod mounts the volume that it shares with the worker."""
+BOOTSTRAP_CODE = (
     "import os, runpy, sys, urllib.request as web; "
     f"sys.path.insert(0, web.urlretrieve(os.environ['{CODE_VARIABLE}'], '{SCRATCH}/boot.zip')[0]); "
     "runpy.run_module('pixkiln.model_zoo._node.pod', run_name='__main__')"
 )
-_GRACE_SECONDS, _KEPT_SECONDS = 60, 86400
+"""A pod's command. It downloads pixkiln's code, so the image does not need to have pixkiln."""
+
+_TERMINATION_GRACE_SECONDS = 60
+_FINISHED_JOB_TTL_SECONDS = 86400
+
+
+class _Scheduler(NamedTuple):
+    name: str
+    queue_label: str
+
+
+_SCHEDULERS = {
+    "runai": _Scheduler("runai-scheduler", "runai/queue"),
+    "kai": _Scheduler("kai-scheduler", "kai.scheduler/queue"),
+}
 
 
 def object_name(job: Job) -> str:
-    """With a pod's index, it must fit the 63 characters of a host name."""
-    words = re.sub(r"[^a-z0-9]+", "-", job.id.lower())[:28].strip("-")
-    return f"pixkiln-{words}-{job.record.key[:8]}-{job.record.attempts}"
+    """The name of the attempt's objects. With a pod's index, it fits a 63-character host name."""
+    slug = re.sub(r"[^a-z0-9]+", "-", job.id.lower())[:28].strip("-")
+    return f"pixkiln-{slug}-{job.record.key[:8]}-{job.record.attempts}"
 
 
 def secret(name: str, links: dict[str, str]) -> Manifest:
-    """Presigned links open the bucket to whoever has them, so no Job shows them."""
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": _named(name), "stringData": links}
+    """Anyone who has a presigned link can use it, so links go in a Secret and never in the Job."""
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(name), "stringData": links}
 
 
 def service(name: str) -> Manifest:
-    spec = {"clusterIP": "None", "selector": {LABEL: name}, "publishNotReadyAddresses": True}
-    return {"apiVersion": "v1", "kind": "Service", "metadata": _named(name), "spec": spec}
+    """A headless Service, which gives each pod a DNS name."""
+    spec = {
+        "clusterIP": "None",
+        "selector": {ATTEMPT_LABEL: name},
+        "publishNotReadyAddresses": True,
+    }
+    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(name), "spec": spec}
 
 
 def job(target: KubernetesTarget, name: str, nodes: int) -> Manifest:
-    metadata, pod = _named(name), {"labels": {LABEL: name}, "annotations": {}}
-    spec = _pod(target, name)
+    """An Indexed Job with one pod for each node."""
+    metadata = _metadata(name)
+    pod_labels = {ATTEMPT_LABEL: name}
+    pod_spec = _pod_spec(target, name)
     if target.scheduler:
-        spec["schedulerName"], queue = _SCHEDULERS[target.scheduler]
-        metadata["labels"][queue] = pod["labels"][queue] = str(target.project)
+        scheduler = _SCHEDULERS[target.scheduler]
+        pod_spec["schedulerName"] = scheduler.name
+        pod_labels[scheduler.queue_label] = str(target.project)
+        metadata["labels"][scheduler.queue_label] = str(target.project)
         if target.gang and nodes > 1:
             metadata["annotations"] = {"kai.scheduler/batch-min-member": str(nodes)}
-    if target.gpu_fraction:
-        pod["annotations"]["gpu-fraction"] = f"{target.gpu_fraction:g}"
-        if target.gpus > 1:
-            pod["annotations"]["gpu-fraction-num-devices"] = str(target.gpus)
-    evicted = {"type": "DisruptionTarget", "status": "True"}
-    disrupted = {"action": "FailJob", "onPodConditions": [evicted]}
+    pod_metadata = {"labels": pod_labels, "annotations": _gpu_fraction_annotations(target)}
+
+    # With this rule, the Job still reports an eviction after the pod itself is gone.
+    fail_on_eviction = {
+        "action": "FailJob",
+        "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+    }
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -61,102 +84,114 @@ def job(target: KubernetesTarget, name: str, nodes: int) -> Manifest:
             "completionMode": "Indexed",
             "completions": nodes,
             "parallelism": nodes,
-            # Ranks can only start again all together, so each attempt is a Job of its own.
+            # Ranks can only restart all together, so each attempt is a Job of its own.
             "backoffLimit": 0,
-            "podFailurePolicy": {"rules": [disrupted]},  # The Job then tells of a pod that is gone.
+            "podFailurePolicy": {"rules": [fail_on_eviction]},
             "activeDeadlineSeconds": math.ceil(3600 * target.max_hours),
-            "ttlSecondsAfterFinished": _KEPT_SECONDS,  # For a Job whose flow has died.
-            "template": {"metadata": pod, "spec": spec},
+            # This removes a Job whose flow has died.
+            "ttlSecondsAfterFinished": _FINISHED_JOB_TTL_SECONDS,
+            "template": {"metadata": pod_metadata, "spec": pod_spec},
         },
     }
 
 
-def _named(name: str) -> Manifest:
-    return {"name": name, "labels": {LABEL: name}}
+def with_owner(manifest: Manifest, created_job: Manifest) -> Manifest:
+    """A copy of `manifest` that is owned by a Job, as the server returned that Job."""
+    owner = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "name": created_job["metadata"]["name"],
+        "uid": created_job["metadata"]["uid"],
+    }
+    metadata = manifest["metadata"] | {"ownerReferences": [owner]}
+    return manifest | {"metadata": metadata}
 
 
-def _claims(target: KubernetesTarget) -> list[Volume]:
-    shared = [Volume(claim=target.claim, path=SHARED_PATH)] if target.claim else []
-    return [*shared, *target.volumes]
+def claimed_volumes(target: KubernetesTarget) -> list[Volume]:
+    """The volume that is shared with the worker, if there is one, and the user's own volumes."""
+    if not target.claim:
+        return list(target.volumes)
+    return [Volume(claim=target.claim, path=SHARED_PATH), *target.volumes]
 
 
-def _secrets(target: KubernetesTarget, name: str) -> dict[str, SecretKey]:
+def secret_variables(target: KubernetesTarget, name: str) -> dict[str, SecretKey]:
+    """The environment variables that come from Secrets: the user's own, and the attempt's links."""
     links = {key: SecretKey(name=name, key=key) for key in (CODE_VARIABLE, LINKS_VARIABLE)}
     return target.secrets | links
 
 
-def _pod(target: KubernetesTarget, name: str) -> Manifest:
-    volumes: dict[str, Manifest] = {
-        "scratch": {"emptyDir": {}},
-        "shm": {"emptyDir": {"medium": "Memory", "sizeLimit": target.shared_memory}},
-    }
-    mounts: list[Manifest] = [
-        {"name": "scratch", "mountPath": SCRATCH},
-        {"name": "shm", "mountPath": "/dev/shm"},
-    ]
-    claims = list(dict.fromkeys(volume.claim for volume in _claims(target)))
-    for volume in _claims(target):  # A claim that is listed twice would never be mounted.
-        key = f"claim-{claims.index(volume.claim)}"
-        volumes[key] = {"persistentVolumeClaim": {"claimName": volume.claim}}
-        mounts.append({"name": key, "mountPath": volume.path, "readOnly": volume.read_only})
-    # Kubernetes would expand $(NAME).
-    plain = [{"name": key, "value": text.replace("$", "$$")} for key, text in target.env.items()]
-    hidden = [
-        {"name": key, "valueFrom": {"secretKeyRef": source.model_dump()}}
-        for key, source in _secrets(target, name).items()
-    ]
+def _metadata(name: str) -> Manifest:
+    return {"name": name, "labels": {ATTEMPT_LABEL: name}}
+
+
+def _gpu_fraction_annotations(target: KubernetesTarget) -> dict[str, str]:
+    annotations = {}
+    if target.gpu_fraction:
+        annotations["gpu-fraction"] = f"{target.gpu_fraction:g}"
+        if target.gpus > 1:
+            annotations["gpu-fraction-num-devices"] = str(target.gpus)
+    return annotations
+
+
+def _pod_spec(target: KubernetesTarget, name: str) -> Manifest:
+    volumes, mounts = _volumes_and_mounts(target)
     whole_gpus = 0 if target.gpu_fraction else target.gpus
     container = {
         "name": "trainer",
         "image": target.image,
-        "command": [target.python, "-c", _BOOT],
+        "command": [target.python, "-c", BOOTSTRAP_CODE],
         "workingDir": target.working_dir,
-        "env": [*plain, *hidden],
+        "env": _environment(target, name),
         "resources": {
-            "requests": _set({"cpu": target.cpu, "memory": target.memory}),
-            "limits": _set({"memory": target.memory, "nvidia.com/gpu": whole_gpus}),
+            "requests": _drop_empty({"cpu": target.cpu, "memory": target.memory}),
+            "limits": _drop_empty({"memory": target.memory, "nvidia.com/gpu": whole_gpus}),
         },
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     return {
-        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "terminationGracePeriodSeconds": _TERMINATION_GRACE_SECONDS,
         "automountServiceAccountToken": False,
-        **_set({"nodeSelector": target.node_selector, "tolerations": target.tolerations}),
+        **_drop_empty({"nodeSelector": target.node_selector, "tolerations": target.tolerations}),
+        # The user's keys override those above, but not those below.
         **target.pod,
         "restartPolicy": "Never",
         "subdomain": name,
-        "containers": [_set(container)],
-        "volumes": [{"name": key, **source} for key, source in volumes.items()],
+        "containers": [_drop_empty(container)],
+        "volumes": volumes,
     }
 
 
-def _set(values: Manifest) -> Manifest:
+def _volumes_and_mounts(target: KubernetesTarget) -> tuple[list[Manifest], list[Manifest]]:
+    volumes: list[Manifest] = [
+        {"name": "scratch", "emptyDir": {}},
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": target.shared_memory}},
+    ]
+    mounts: list[Manifest] = [
+        {"name": "scratch", "mountPath": SCRATCH},
+        {"name": "shm", "mountPath": "/dev/shm"},
+    ]
+    # Kubernetes never mounts a claim that is listed as two volumes, so its mounts share one.
+    volume_names: dict[str, str] = {}
+    for volume in claimed_volumes(target):
+        if volume.claim not in volume_names:
+            name = f"claim-{len(volume_names)}"
+            volume_names[volume.claim] = name
+            volumes.append({"name": name, "persistentVolumeClaim": {"claimName": volume.claim}})
+        name = volume_names[volume.claim]
+        mounts.append({"name": name, "mountPath": volume.path, "readOnly": volume.read_only})
+    return volumes, mounts
+
+
+def _environment(target: KubernetesTarget, name: str) -> list[Manifest]:
+    variables: list[Manifest] = []
+    for key, value in target.env.items():
+        escaped = value.replace("$", "$$")  # Kubernetes would expand $(NAME).
+        variables.append({"name": key, "value": escaped})
+    for key, source in secret_variables(target, name).items():
+        variables.append({"name": key, "valueFrom": {"secretKeyRef": source.model_dump()}})
+    return variables
+
+
+def _drop_empty(values: Manifest) -> Manifest:
     return {key: value for key, value in values.items() if value}
-
-
-def runai_command(target: KubernetesTarget, name: str, nodes: int) -> str:
-    """For version 2 of the command line. Its master is one of the nodes."""
-    kind = ["pytorch", "submit", name, "--workers", nodes - 1] if nodes > 1 else ["submit", name]
-    words = ["runai", "training", *kind, "-p", target.project, "-i", target.image, "--large-shm"]
-    flags = {
-        "--gpu-devices-request": target.gpus,
-        "--gpu-request-type": target.gpu_fraction and "portion",
-        "--gpu-portion-request": target.gpu_fraction,
-        "--cpu-core-request": target.cpu,
-        "--cpu-memory-request": target.memory,
-        "--working-dir": target.working_dir,
-    }
-    repeated = {
-        "--existing-pvc": [f"claimname={v.claim},path={v.path}" for v in _claims(target)],
-        "--empty-dir-volume": [f"name=scratch,path={SCRATCH}"],
-        "-e": [f"{key}={value}" for key, value in target.env.items()],
-        "--env-secret": [f"{k}={s.name},key={s.key}" for k, s in _secrets(target, name).items()],
-        "--toleration": [
-            ",".join(f"{key.replace('tolerationS', 's')}={value}" for key, value in each.items())
-            for each in target.tolerations
-        ],
-    }
-    words += [word for flag in _set(flags).items() for word in flag]
-    words += [word for flag, all_ in repeated.items() for value in all_ for word in (flag, value)]
-    return shlex.join(map(str, [*words, "--command", "--", target.python, "-c", _BOOT]))

@@ -1,4 +1,15 @@
-"""The worker's side of the bucket or volume through which a job's files travel."""
+"""The staging area: the bucket or volume through which the worker and the pods exchange files.
+
+This is the worker's side. The pods' side is `model_zoo/_node/pod.py`. The layout is:
+
+    store/DIGEST        job files, named by their content and kept for later jobs
+    jobs/NAME-ATTEMPT/
+        links.json      a link to everything that the pods read or write
+        job.json, run.sh, and the checkpoint to resume from
+        wanted          the worker's heartbeat, or its request to stop
+        log-NODE        each pod's log
+        parcel.zip      the first pod's output: the result and the model, or the newest checkpoint
+"""
 
 import json
 import shutil
@@ -21,84 +32,124 @@ from pixkiln.tasks._storage.store import describe_file
 
 
 class StagingArea:
+    """The files of one attempt. `s3_endpoint` is the store's address as the pods see it."""
+
     def __init__(self, handle: Handle, s3_endpoint: str | None) -> None:
-        self._handle, self._endpoint = handle, s3_endpoint
-        self._root, self._local = handle["folder"].rstrip("/"), Path(handle["job"])
-        self._folder = f"{self._root}/jobs/{handle['name']}-{handle['attempt']}"
-        self._logs = [f"{self._folder}/log-{node}" for node in range(handle["nodes"])]
-        self._wanted, self._parcel = f"{self._folder}/wanted", f"{self._folder}/parcel.zip"
+        self._handle = handle
+        self._s3_endpoint = s3_endpoint
+        self._job_folder = Path(handle["job"])
+        self._root = handle["folder"].rstrip("/")
+        self._attempt_folder = f"{self._root}/jobs/{handle['name']}-{handle['attempt']}"
+        self._logs = [f"{self._attempt_folder}/log-{node}" for node in range(handle["nodes"])]
+        self._heartbeat = f"{self._attempt_folder}/wanted"
+        self._output_archive = f"{self._attempt_folder}/parcel.zip"
 
-    def _link(self, location: str, *, put: bool = False) -> str:
-        if not is_s3(location):
-            return Path(SHARED_PATH + location.removeprefix(self._root)).as_uri()
-        from pixkiln.tasks._storage.s3 import presign
-
-        return presign(location, put=put, endpoint=self._endpoint)
-
-    def _store(self, name: str, text: str) -> str:
-        store.write(location := f"{self._folder}/{name}", text.encode())
-        return self._link(location)
-
-    def send(self) -> dict[str, str]:
-        """Returns the pods' variables. What the store already has is not sent again."""
-        (items, job_text), files, first_only = job_files(self._local), {}, {}
-        for item in items:
-            if not describe_file(location := f"{self._root}/store/{item.digest}", "").stamp:
-                store.copy(str(item.path), location)
-            files[item.name] = self._link(location)
-        files[JOB_FILE] = self._store(JOB_FILE, job_text)
-        files[pod.SCRIPT_FILE] = self._store(pod.SCRIPT_FILE, self._handle["script"])
-        if newest := results.newest_checkpoint(self._local):
-            store.copy(str(newest), location := f"{self._folder}/{newest.name}")
-            first_only[f"{CHECKPOINT_FOLDER}/{newest.name}"] = self._link(location)
-        self.want()
+    def upload_job_files(self) -> dict[str, str]:
+        """Upload all that the pods need, and return the environment variables that lead to it."""
+        file_links = self._upload_for_all_pods()
+        checkpoint_links = self._upload_checkpoint()
+        self.send_heartbeat()
         links = {
             "attempt": self._handle["attempt"],
-            "files": files,
-            "first_only": first_only,
-            "wanted": self._link(self._wanted),
-            "logs": [self._link(log, put=True) for log in self._logs],
-            "parcel": self._link(self._parcel, put=True),
+            "files": file_links,
+            "first_only": checkpoint_links,
+            "wanted": self._link(self._heartbeat),
+            "logs": [self._link(log, writable=True) for log in self._logs],
+            "parcel": self._link(self._output_archive, writable=True),
         }
-        listed = self._store("links.json", json.dumps(links))
-        return {pod.CODE_VARIABLE: files[CODE_FILE], pod.LINKS_VARIABLE: listed}
+        return {
+            pod.CODE_VARIABLE: file_links[CODE_FILE],
+            pod.LINKS_VARIABLE: self._upload_text("links.json", json.dumps(links)),
+        }
 
-    def want(self) -> None:
-        store.write(self._wanted, str(time.time()).encode())
+    def _upload_for_all_pods(self) -> dict[str, str]:
+        """Returns a link for each file's name. A file that the store has is not uploaded again."""
+        files, job_json = job_files(self._job_folder)
+        links = {}
+        for file in files:
+            location = f"{self._root}/store/{file.digest}"
+            if not _exists(location):
+                store.copy(str(file.path), location)
+            links[file.name] = self._link(location)
+        links[JOB_FILE] = self._upload_text(JOB_FILE, job_json)
+        links[pod.SCRIPT_FILE] = self._upload_text(pod.SCRIPT_FILE, self._handle["script"])
+        return links
 
-    def unwant(self) -> None:
-        store.write(self._wanted, pod.STOP)
+    def _upload_checkpoint(self) -> dict[str, str]:
+        """Upload the newest checkpoint, if there is one. Only the first pod downloads it."""
+        checkpoint = results.newest_checkpoint(self._job_folder)
+        if checkpoint is None:
+            return {}
+        location = f"{self._attempt_folder}/{checkpoint.name}"
+        store.copy(str(checkpoint), location)
+        return {f"{CHECKPOINT_FOLDER}/{checkpoint.name}": self._link(location)}
 
-    def read_logs(self) -> None:
+    def _upload_text(self, name: str, text: str) -> str:
+        """Returns the link to the new file."""
+        location = f"{self._attempt_folder}/{name}"
+        store.write(location, text.encode())
+        return self._link(location)
+
+    def _link(self, location: str, *, writable: bool = False) -> str:
+        """The URL by which a pod reaches `location`: a file on its volume, or a presigned link."""
+        if not is_s3(location):
+            return Path(SHARED_PATH + location.removeprefix(self._root)).as_uri()
+        from pixkiln.tasks._storage.s3 import presign  # Imports boto3.
+
+        return presign(location, put=writable, endpoint=self._s3_endpoint)
+
+    def send_heartbeat(self) -> None:
+        """Show the pods' watchdog that a flow still follows the job."""
+        store.write(self._heartbeat, str(time.time()).encode())
+
+    def request_stop(self) -> None:
+        """Ask the pods to save a checkpoint and exit."""
+        store.write(self._heartbeat, pod.STOP)
+
+    def download_logs(self) -> None:
+        """Append each pod's new lines to the attempt's log."""
         log = Path(self._handle["log"])
         for node, location in enumerate(self._logs):
-            offset = results.bytes_read(mark := log.with_suffix(f".read-{node}"))
+            offset_file = log.with_suffix(f".read-{node}")
+            offset = results.bytes_read(offset_file)
             if describe_file(location, "").size > offset:
-                results.append_lines(log, mark, offset, (store.read(location) or b"")[offset:])
+                content = store.read(location) or b""
+                results.append_lines(log, offset_file, offset, content[offset:])
 
     def collect(self) -> None:
-        """Afterwards, nothing of the attempt is left but the store."""
-        if describe_file(self._parcel, "").stamp:
-            with tempfile.TemporaryDirectory(dir=self._local) as scratch:
-                store.copy(self._parcel, path := f"{scratch}/parcel.zip")
-                try:
-                    with zipfile.ZipFile(path) as parcel:
-                        self._unpack(parcel)
-                except (zipfile.BadZipFile, KeyError) as error:
-                    raise PixkilnError(f"{self._parcel} is damaged ({error}).") from None
-        if is_s3(self._folder):
-            store.remove(self._folder, store.names_in(self._folder))
+        """Download the pods' output, and delete the attempt's folder. `store/` is kept."""
+        if _exists(self._output_archive):
+            self._download_output()
+        if is_s3(self._attempt_folder):
+            store.remove(self._attempt_folder, store.names_in(self._attempt_folder))
         else:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self._attempt_folder, ignore_errors=True)
 
-    def _unpack(self, parcel: zipfile.ZipFile) -> None:
-        def fetch(name: str, path: Path) -> None:
-            with parcel.open(name) as source, path.open("wb") as file:
+    def _download_output(self) -> None:
+        with tempfile.TemporaryDirectory(dir=self._job_folder) as scratch:
+            local_copy = f"{scratch}/parcel.zip"
+            store.copy(self._output_archive, local_copy)
+            try:
+                with zipfile.ZipFile(local_copy) as archive:
+                    self._unpack(archive)
+            except (zipfile.BadZipFile, KeyError) as error:
+                raise PixkilnError(f"{self._output_archive} is damaged ({error}).") from None
+
+    def _unpack(self, archive: zipfile.ZipFile) -> None:
+        """The archive's first member is either the result or a checkpoint."""
+
+        def extract(name: str, path: Path) -> None:
+            with archive.open(name) as source, path.open("wb") as file:
                 shutil.copyfileobj(source, file)
 
-        first, *others = parcel.namelist()
+        first, *others = archive.namelist()
         if first == RESULT_FILE:
             has_model = any(name.startswith(MODEL_FOLDER) for name in others)
-            results.take_result(self._local, parcel.read(first), has_model, fetch)
+            results.take_result(self._job_folder, archive.read(first), has_model, extract)
         else:
-            results.take_checkpoint(self._local, Path(first).name, lambda to: fetch(first, to))
+            name = Path(first).name
+            results.take_checkpoint(self._job_folder, name, lambda path: extract(first, path))
+
+
+def _exists(location: str) -> bool:
+    return bool(describe_file(location, "").stamp)

@@ -1,4 +1,4 @@
-"""What a Job and its pods say of an attempt. Pure. An unknown state counts as unfinished."""
+"""Pure functions that read the status of a Job and its pods. An unknown state is unfinished."""
 
 from collections.abc import Iterator
 
@@ -6,66 +6,106 @@ from pixkiln.model_zoo._trainer.stopping import STOPPED_STATUS
 from pixkiln.tasks._launch.backends.kubernetes.manifests import Manifest
 from pixkiln.tasks._launch.diagnosis import Failure
 
-STUCK = (
-    *("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"),
-    *("CreateContainerConfigError", "CreateContainerError"),
+_STUCK_REASONS = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "CreateContainerConfigError",
+    "CreateContainerError",
 )
-"""A pod that waits for one of these holds its GPUs, and will not start by itself."""
-_SIGNALLED = (STOPPED_STATUS, 137, 143)
+_STOPPED_EXIT_CODES = (STOPPED_STATUS, 137, 143)
+"""The exit codes after a requested stop, after SIGKILL and after SIGTERM."""
 
 
 def conditions(item: Manifest, status: str = "True") -> dict[str, Manifest]:
-    found = item.get("status", {}).get("conditions") or ()
-    return {condition["type"]: condition for condition in found if condition["status"] == status}
+    """The conditions of a Job or a pod that have this `status`, by their type."""
+    listed = item.get("status", {}).get("conditions") or ()
+    return {condition["type"]: condition for condition in listed if condition["status"] == status}
 
 
 def phase(pod: Manifest) -> str:
     return str(pod.get("status", {}).get("phase", "Pending"))
 
 
-def is_live(pod: Manifest) -> bool:
-    return phase(pod) not in ("Succeeded", "Failed")
+def is_job_finished(job: Manifest) -> bool:
+    job_conditions = conditions(job)
+    return "Complete" in job_conditions or "Failed" in job_conditions
 
 
-def _containers(pod: Manifest, state: str) -> Iterator[Manifest]:
-    for container in pod.get("status", {}).get("containerStatuses") or ():
-        if found := container.get("state", {}).get(state):
-            yield found
-
-
-def _said(record: Manifest) -> str:
-    return ": ".join(filter(None, (record.get("reason"), record.get("message", "").strip())))
+def is_pod_finished(pod: Manifest) -> bool:
+    return phase(pod) in ("Succeeded", "Failed")
 
 
 def why_pending(pod: Manifest) -> str:
-    causes = [*_containers(pod, "waiting"), conditions(pod, "False").get("PodScheduled")]
-    cause = next((f" ({_said(cause)})" for cause in causes if cause), "")
-    return f"pod {pod['metadata']['name']} is pending{cause}"
+    """Name a pending pod, with its container's reason for waiting, or else the scheduler's."""
+    message = f"pod {pod['metadata']['name']} is pending"
+    cause = next(_container_states([pod], "waiting"), None)
+    if cause is None:
+        cause = conditions(pod, "False").get("PodScheduled")
+    return f"{message} ({_describe(cause)})" if cause else message
+
+
+def is_stuck(pending_reason: str) -> bool:
+    """Whether a pod that is pending for this reason holds its GPUs and will not start by itself."""
+    return any(reason in pending_reason for reason in _STUCK_REASONS)
 
 
 def exit_code(pods: list[Manifest]) -> int | None:
-    """None if a pod was told to stop."""
-    codes = [end["exitCode"] for pod in pods for end in _containers(pod, "terminated")]
-    return None if not codes or set(codes) & set(_SIGNALLED) else max(codes)
+    """The highest exit code. None if there is none, or if a pod was told to stop."""
+    codes = [state["exitCode"] for state in _container_states(pods, "terminated")]
+    if not codes or any(code in _STOPPED_EXIT_CODES for code in codes):
+        return None
+    return int(max(codes))
 
 
-def ending(job: Manifest, pods: list[Manifest]) -> Failure | None:
-    """None where the log knows better."""
-    failure = conditions(job).get("FailureTarget") or conditions(job).get("Failed") or {}
-    if failure.get("reason") == "DeadlineExceeded":
+def error_message(pods: list[Manifest]) -> str:
+    """The termination message of the first container that failed, or an empty string."""
+    for state in _container_states(pods, "terminated"):
+        if state["exitCode"] not in (0, *_STOPPED_EXIT_CODES):
+            return _describe(state)
+    return ""
+
+
+def find_failure(job: Manifest, pods: list[Manifest]) -> Failure | None:
+    """A failure that Kubernetes caused. Any other failure is diagnosed from the log."""
+    job_conditions = conditions(job)
+    job_failure = job_conditions.get("FailureTarget") or job_conditions.get("Failed") or {}
+    if job_failure.get("reason") == "DeadlineExceeded":
         return Failure("error", "The Job reached the target's max_hours. Retry resumes it.")
     for pod in pods:
-        name, status = pod["metadata"]["name"], pod.get("status", {})
-        if any(end.get("reason") == "OOMKilled" for end in _containers(pod, "terminated")):
-            return Failure("error", f"Pod {name} was OOMKilled. Raise the target's memory.")
-        if cause := conditions(pod).get("DisruptionTarget") or (status.get("reason") and status):
-            return Failure("preempted", f"Pod {name} was evicted ({_said(cause)}).")
-    if failure.get("reason") == "PodFailurePolicy":
-        return Failure("preempted", f"A pod was evicted ({failure.get('message')}).")
+        pod_failure = _pod_failure(pod)
+        if pod_failure:
+            return pod_failure
+    if job_failure.get("reason") == "PodFailurePolicy":
+        return Failure("preempted", f"A pod was evicted ({job_failure.get('message')}).")
     return None
 
 
-def last_words(pods: list[Manifest]) -> str:
-    """Of a container that failed."""
-    ends = (end for pod in pods for end in _containers(pod, "terminated"))
-    return next((_said(end) for end in ends if end["exitCode"] not in (0, *_SIGNALLED)), "")
+def _pod_failure(pod: Manifest) -> Failure | None:
+    name = pod["metadata"]["name"]
+    if any(state.get("reason") == "OOMKilled" for state in _container_states([pod], "terminated")):
+        return Failure("error", f"Pod {name} was OOMKilled. Raise the target's memory.")
+    # An eviction shows as a condition, or as a reason in the pod's own status.
+    eviction = conditions(pod).get("DisruptionTarget")
+    status = pod.get("status", {})
+    if not eviction and status.get("reason"):
+        eviction = status
+    if eviction:
+        return Failure("preempted", f"Pod {name} was evicted ({_describe(eviction)}).")
+    return None
+
+
+def _container_states(pods: list[Manifest], state: str) -> Iterator[Manifest]:
+    """The details of each container that is in `state`, such as "waiting" or "terminated"."""
+    for pod in pods:
+        for container in pod.get("status", {}).get("containerStatuses") or ():
+            details = container.get("state", {}).get(state)
+            if details:
+                yield details
+
+
+def _describe(record: Manifest) -> str:
+    """Join the `reason` and the `message` of a state or a condition. Either can be missing."""
+    parts = [record.get("reason"), record.get("message", "").strip()]
+    return ": ".join(part for part in parts if part)
