@@ -24,6 +24,7 @@ def cluster(
     Example:
       pixkiln cluster up big --nodes 4
     """
+    # These import filelock and every settings model, which `--help` does not need.
     from pixkiln.deployments._cluster import Terraform
     from pixkiln.tasks._system.home import lock
 
@@ -31,31 +32,35 @@ def cluster(
         raise InputError("--nodes takes 1 or more, with plan or up. To have none, use down.")
     terraform = Terraform(name)
     with lock(f"cluster-{terraform.name}"):
-        change = terraform.plan(nodes, destroy=action == "down")
+        plan = terraform.plan(nodes, destroy=action == "down")
+        record = {"name": terraform.name, **asdict(plan)}
         summary = (
-            f"{terraform.name}: {change.nodes_before} node(s) now, {change.nodes} afterwards; "
-            f"{len(change.create)} thing(s) to create, {len(change.update)} to change and "
-            f"{len(change.delete)} to destroy."
+            f"{terraform.name}: {plan.nodes_before} node(s) now, {plan.nodes} afterwards; "
+            f"{len(plan.create)} thing(s) to create, {len(plan.update)} to change and "
+            f"{len(plan.delete)} to destroy."
         )
         if action == "plan":
-            show(json, {"name": terraform.name, **asdict(change)}, summary)
+            show(json, record, summary)
             return
-        if change and not yes:
+        if plan.has_changes and not yes:
             _confirm(summary)
         hosts = terraform.apply()
-    up = f"{terraform.name} has {len(hosts)} node(s), which cost money until you take it down."
-    lines = [up, f"Next: pixkiln doctor --target {terraform.name}"] if hosts else ["It is down."]
-    show(json, {"name": terraform.name, **asdict(change), "hosts": hosts}, *lines)
+
+    if hosts:
+        lines = [
+            f"{terraform.name} has {len(hosts)} node(s), which cost money until you take it down.",
+            f"Next: pixkiln doctor --target {terraform.name}",
+        ]
+    else:
+        lines = ["It is down."]
+    show(json, record | {"hosts": hosts}, *lines)
 
 
 def _confirm(summary: str) -> None:
+    """Return only if the user types yes."""
     if not sys.stdin.isatty():
         raise InputError(f"{summary} There is no terminal to ask in, so add --yes.")
-    print(
-        f"{summary}\nA destroyed node takes its disk along. Type yes: ",
-        end="",
-        file=sys.stderr,
-        flush=True,
-    )
+    prompt = f"{summary}\nA destroyed node takes its disk along. Type yes: "
+    print(prompt, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() != "yes":
         raise PixkilnError("Nothing was changed.")
