@@ -2,8 +2,8 @@
 
     PYTHONPATH=.src python -m benchmarks.gpu cifar10-jpeg.tar.gz --peer "python airbench94.py"
 
-A peer is a command of your own that trains on the same card. It gets the decoded pixels as
-`CIFAR_NPZ` (train, train_labels, test, test_labels), and prints its own time and accuracy.
+A peer is a command of your own that trains on the same GPU, and prints its own time and accuracy.
+`CIFAR_NPZ` gives it a file of the decoded images: train, train_labels, test and test_labels.
 """
 
 import argparse
@@ -29,67 +29,87 @@ from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.model_zoo._trainer.loop import Trainer
 from pixkiln.model_zoo._trainer.stopping import StopRequest
 
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
-def decode(archive):
-    with tarfile.open(archive) as members:
-        files = {m.name: members.extractfile(m).read() for m in members if m.isfile()}
-    classes, arrays = sorted({name.split("/")[1] for name in files}), {}
+
+def decode(archive_path):
+    """Return the class names, and the arrays of `CIFAR_NPZ`. Files are named split/class/image."""
+    with tarfile.open(archive_path) as archive:
+        files = {
+            member.name: archive.extractfile(member).read() for member in archive if member.isfile()
+        }
+    labels = {name: name.split("/")[1] for name in files}
+    classes = sorted(set(labels.values()))
+    preprocessing = Preprocessing(size=32)
+    arrays = {}
     for split in ("train", "test"):
         names = [name for name in files if name.startswith(split)]
-        arrays[split] = np.stack(
-            [read_pixels(files[name], Preprocessing(size=32)) for name in names]
-        )
-        arrays[f"{split}_labels"] = np.array([classes.index(n.split("/")[1]) for n in names])
+        arrays[split] = np.stack([read_pixels(files[name], preprocessing) for name in names])
+        arrays[f"{split}_labels"] = np.array([classes.index(labels[name]) for name in names])
     return classes, arrays
 
 
-def stage(folder, classes, arrays, recipe):
+def write_job(scratch, classes, arrays, recipe):
+    """Write a job without validation images to a new folder in `scratch`, and return the folder."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
     rows = np.zeros(len(arrays["train"]), ROW)
-    rows["row"], rows["label"] = np.arange(len(rows)), arrays["train_labels"]
+    rows["row"] = np.arange(len(rows))
+    rows["label"] = arrays["train_labels"]
     arrays["train"].tofile(folder / "pixels")
     np.save(folder / "train.npy", rows)
     np.save(folder / "val.npy", rows[:0])
     (folder / "seen.bin").touch()
-    scales = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-    steps = Preprocessing(size=32, views=recipe.views, **scales)
-    card = ModelCard(network=recipe.network, classes=tuple(classes), preprocessing=steps)
-    gpu = torch.cuda.is_available()
-    JobSpec(recipe=recipe, card=card, packs=["pixels"], identity="", use_gpu=gpu).write(folder)
+    preprocessing = Preprocessing(size=32, views=recipe.views, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+    card = ModelCard(network=recipe.network, classes=tuple(classes), preprocessing=preprocessing)
+    use_gpu = torch.cuda.is_available()
+    JobSpec(recipe=recipe, card=card, packs=["pixels"], identity="", use_gpu=use_gpu).write(folder)
     return folder
 
 
-def measure(archive, peers, recipe):
-    (classes, arrays), runs = decode(archive), []
+def train_and_test(folder, arrays):
+    """Return the training time in seconds, and the test accuracy."""
+    Trainer(folder, StopRequest()).run()
+    seconds = json.loads((folder / "result.json").read_text())["train_seconds"]
+    predictions = Classifier.load(folder / "model")._probabilities(arrays["test"]).argmax(1)
+    return seconds, (predictions == arrays["test_labels"]).mean()
+
+
+def measure(archive_path, peers, recipe):
+    classes, arrays = decode(archive_path)
     with tempfile.TemporaryDirectory() as scratch:
+        runs = []
         for seed in range(4):
-            folder = stage(
-                Path(tempfile.mkdtemp(dir=scratch)), classes, arrays, replace(recipe, seed=seed)
-            )
-            Trainer(folder, StopRequest()).run()
-            guesses = Classifier.load(folder / "model")._probabilities(arrays["test"]).argmax(1)
-            seconds = json.loads((folder / "result.json").read_text())["train_seconds"]
-            runs.append((seconds, (guesses == arrays["test_labels"]).mean()))
-        limit, real = share_of_the_limit(stage(Path(scratch), classes, arrays, recipe))
-        seconds, scores = zip(*runs[1:], strict=True)
+            folder = write_job(scratch, classes, arrays, replace(recipe, seed=seed))
+            runs.append(train_and_test(folder, arrays))
+        bare_seconds, real_seconds = share_of_the_limit(write_job(scratch, classes, arrays, recipe))
+        first_seconds, _ = runs[0]
+        seconds, accuracies = zip(*runs[1:], strict=True)
         print(
-            f"First run, with the warm-up that every job pays: {runs[0][0]:.2f} s\n"
+            f"First run, with the warm-up that every job pays: {first_seconds:.2f} s\n"
             f"Three more: {statistics.median(seconds):.2f} s ({min(seconds):.2f} to "
-            f"{max(seconds):.2f}), mean accuracy {statistics.mean(scores):.2%}\n"
-            f"Share of the limit: {limit / real:.1%}",
+            f"{max(seconds):.2f}), mean accuracy {statistics.mean(accuracies):.2%}\n"
+            f"Share of the limit: {bare_seconds / real_seconds:.1%}",
             flush=True,
         )
-        np.savez(path := Path(scratch, "cifar.npz"), **arrays)
+        npz_path = Path(scratch, "cifar.npz")
+        np.savez(npz_path, **arrays)
+        environment = os.environ | {"CIFAR_NPZ": str(npz_path)}
         for peer in peers:
-            subprocess.run(peer, shell=True, check=True, env=os.environ | {"CIFAR_NPZ": str(path)})
+            subprocess.run(peer, shell=True, check=True, env=environment)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archive")
     parser.add_argument("--peer", action="append", default=[])
-    given = parser.parse_args()
-    if torch.cuda.is_available():
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        measure(given.archive, given.peer, RECIPES["speedrun"])
-    else:
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
         print("Skipped: there is no GPU.")
+        return
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    measure(options.archive, options.peer, RECIPES["speedrun"])
+
+
+if __name__ == "__main__":
+    main()

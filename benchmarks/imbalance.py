@@ -5,24 +5,34 @@ import statistics
 from benchmarks.rig import CIFAR, conclude, files_of, scratch_site
 from tests.support.images import write
 
-RARE = ("automobile", "cat", "dog", "horse", "truck")
+RARE_CLASSES = ("automobile", "cat", "dog", "horse", "truck")
+RARE_CLASS_IMAGES = 100
+COMMON_CLASS_IMAGES = 3000
 
 
 def is_kept(name):
-    split, label, file = name.split("/")
-    return split == "test" or int(file[:4]) < (100 if label in RARE else 3000)
+    """File names start with the image's number in its class. All test images are kept."""
+    split, label, file_name = name.split("/")
+    limit = RARE_CLASS_IMAGES if label in RARE_CLASSES else COMMON_CLASS_IMAGES
+    return split == "test" or int(file_name[:4]) < limit
+
+
+def mean_macro_f1(site, dataset, balance_flag):
+    flags = ["--dataset", dataset, "--epochs", 3, "--metric", "macro_f1", balance_flag]
+    scores = [site.json("train", *flags, "--seed", seed)["macro_f1"] for seed in range(3)]
+    print(balance_flag, *(f"{score:.3f}" for score in scores), flush=True)
+    return statistics.mean(scores)
+
+
+def main():
+    with scratch_site() as site:
+        files = {name: content for name, content in files_of(CIFAR).items() if is_kept(name)}
+        dataset = write(site.folder / "uneven", files)
+        site.up()
+        plain = mean_macro_f1(site, dataset, "--no-balance")
+        balanced = mean_macro_f1(site, dataset, "--balance")
+    conclude((f"macro-F1 {plain:.3f} plain, {balanced:.3f} balanced (higher)", balanced > plain))
 
 
 if __name__ == "__main__":
-    with scratch_site() as site:
-        files = {name: content for name, content in files_of(CIFAR).items() if is_kept(name)}
-        data = write(site.folder / "uneven", files)
-        site.up()
-        means = {}
-        for flag in ("--no-balance", "--balance"):
-            flags = "--dataset", data, "--epochs", 3, "--metric", "macro_f1", flag
-            scores = [site.json("train", *flags, "--seed", seed)["macro_f1"] for seed in range(3)]
-            print(flag, *(f"{score:.3f}" for score in scores), flush=True)
-            means[flag] = statistics.mean(scores)
-    plain, balanced = means.values()
-    conclude((f"macro-F1 {plain:.3f} plain, {balanced:.3f} balanced (higher)", balanced > plain))
+    main()

@@ -1,4 +1,8 @@
-"""Parts of pixkiln under a clock, as in peers.py. The first two need only model_zoo."""
+"""Timings of single parts of pixkiln, to compare with peers.py.
+
+`python -m benchmarks.parts FUNCTION ARGUMENTS` prints that function's result as JSON. All functions
+but `predict` need only model_zoo.
+"""
 
 import json
 import sys
@@ -12,74 +16,97 @@ from pixkiln.model_zoo._allocator import keep_freed_memory
 from pixkiln.model_zoo._trainer.loop import Trainer
 from pixkiln.model_zoo._trainer.stopping import StopRequest
 
+WARM_UP_ROUNDS = 2
+TIMED_EPOCHS = 10
 
-class OneBatch:
-    def __init__(self, real, size):
-        self.labels, self._inputs = real.labels, real.plain(range(size))
 
-    def drawn(self, *_):
+class RepeatedBatch:
+    """Returns the same inputs at every step, so that loading and augmenting them costs nothing."""
+
+    def __init__(self, batches, batch_size):
+        self.labels = batches.labels
+        self._inputs = batches.eval_batch(range(batch_size))
+
+    def train_batch(self, *_):
         return self._inputs
 
 
 def clock():
+    """The time, once the GPU has finished its work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def share_of_the_limit(folder):
-    """A job's whole loop, and then as many steps on one batch. Returns both times.
+    """Return the seconds of bare steps on one batch (the limit), and of the job's real loop.
 
-    The job has no validation images. The two take turns step by step, since a shared machine's
-    speed drifts by more than they differ.
+    The job must have no validation images. The two run in alternating rounds, because a shared
+    machine's speed drifts by more than they differ.
     """
     keep_freed_memory(all_of_it=True)
-    trainer, twin = (Trainer(Path(folder), StopRequest()) for _ in range(2))
-    held, real_step = OneBatch(twin._material.train, twin._order.batch_size), trainer._learner.step
-    on_gpu, bare, marks = torch.cuda.is_initialized(), [], []
-    turn = 20 if on_gpu else 1  # A clock waits for the GPU, so it is read less often there.
+    trainer = Trainer(Path(folder), StopRequest())
+    bare_trainer = Trainer(Path(folder), StopRequest())
+    repeated_batch = RepeatedBatch(bare_trainer._inputs.train, bare_trainer._sampler.batch_size)
+    real_step = trainer._learner.step
+    # Reading the clock waits for the GPU, so it is done less often there.
+    steps_per_round = 20 if torch.cuda.is_initialized() else 1
+    round_starts = []
+    bare_round_seconds = []
 
-    def step(number, batches):
-        if number % turn == 0:
-            marks.append(clock())
-            for later in range(number, number + turn):
-                twin._learner.step(later, held)
-            bare.append(clock() - marks[-1])
-        return real_step(number, batches)
+    def step_after_bare_round(step, batches):
+        if step % steps_per_round == 0:
+            round_starts.append(clock())
+            for bare_step in range(step, step + steps_per_round):
+                bare_trainer._learner.step(bare_step, repeated_batch)
+            bare_round_seconds.append(clock() - round_starts[-1])
+        return real_step(step, batches)
 
-    trainer._learner.step = step
+    trainer._learner.step = step_after_bare_round
     trainer.run()
-    limit = sum(bare[2:-1])
-    return limit, marks[-1] - marks[2] - limit
+    # The end of the last round was not timed, so that round is left out.
+    bare_seconds = sum(bare_round_seconds[WARM_UP_ROUNDS:-1])
+    total_seconds = round_starts[-1] - round_starts[WARM_UP_ROUNDS]
+    return bare_seconds, total_seconds - bare_seconds
 
 
 def photo_epoch(folder):
+    """The seconds per image of loading and augmenting training batches."""
     keep_freed_memory(all_of_it=True)
     trainer = Trainer(Path(folder), StopRequest())
-    order, batches, size = trainer._order, trainer._material.train, trainer._order.batch_size
-    for first, last in (
-        (0, order.steps_per_epoch),
-        (order.steps_per_epoch, 11 * order.steps_per_epoch),
-    ):
-        began = clock()
-        for step in range(first, last):
-            epoch, at = order.locate(step)
-            batches.drawn(epoch, slice(at, at + size), slice(at + size, at + 2 * size))
-    return (clock() - began) / (10 * order.steps_per_epoch * size)
+    sampler = trainer._sampler
+    batch_size = sampler.batch_size
+
+    def load_epochs(first_epoch, count):
+        first_step = first_epoch * sampler.steps_per_epoch
+        for step in range(first_step, first_step + count * sampler.steps_per_epoch):
+            epoch, start = sampler.locate(step)
+            stop = start + batch_size
+            next_part = slice(stop, stop + batch_size)
+            trainer._inputs.train.train_batch(epoch, slice(start, stop), next_part)
+
+    load_epochs(0, 1)  # A warm-up.
+    start_time = clock()
+    load_epochs(1, TIMED_EPOCHS)
+    images = TIMED_EPOCHS * sampler.steps_per_epoch * batch_size
+    return (clock() - start_time) / images
 
 
 def predict(folder, model):
-    """With its listing, its helpers' start and its CSV file. As for the peer, imports are apart."""
+    """The seconds of batch prediction, with listing files, starting workers and writing the CSV."""
+    # Imports are not timed, here or for the peer.
     import pandas  # noqa: F401
     import torchvision  # noqa: F401
 
     from pixkiln.tasks._models.references import resolve_model
     from tests.support import predictions
 
-    began = clock()
-    predictions.predict(resolve_model(model), folder, Path(folder).with_name(f"{uuid.uuid4()}.csv"))
-    return clock() - began
+    output = Path(folder).with_name(f"{uuid.uuid4()}.csv")
+    start_time = clock()
+    predictions.predict(resolve_model(model), folder, output)
+    return clock() - start_time
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    function_name, *arguments = sys.argv[1:]
+    print(json.dumps(globals()[function_name](*arguments)))

@@ -1,8 +1,16 @@
-"""`--recipe speedrun` in full, against airbench94 itself on the same files: 91.05%."""
+"""A full run of `--recipe speedrun`, compared with airbench94's accuracy on the same files."""
 
 from benchmarks.rig import CIFAR, conclude, scratch_site
 
-if __name__ == "__main__":
+AIRBENCH_ACCURACY = 0.9105
+
+
+def main():
     with scratch_site() as site:
         accuracy = site.json("train", "--dataset", CIFAR, "--recipe", "speedrun")["accuracy"]
-    conclude((f"accuracy {accuracy:.2%} (91.05% within 0.5)", abs(accuracy - 0.9105) <= 0.005))
+    passed = abs(accuracy - AIRBENCH_ACCURACY) <= 0.005
+    conclude((f"accuracy {accuracy:.2%} ({AIRBENCH_ACCURACY:.2%} within 0.5)", passed))
+
+
+if __name__ == "__main__":
+    main()

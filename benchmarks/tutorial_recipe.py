@@ -1,22 +1,38 @@
-"""`--recipe tutorial` in full, against the same recipe in a plain script: 71.3%, loss 0.90."""
+"""A full run of `--recipe tutorial`, compared with the same recipe in a plain PyTorch script."""
 
 import statistics
 
 from benchmarks.rig import CIFAR, conclude, scratch_site
 
 STEPS_PER_EPOCH = 49
+# What the plain script reaches.
+EXPECTED_ACCURACY = 0.713
+EXPECTED_FIRST_LOSS = 1.97
+EXPECTED_LAST_LOSS = 0.90
 
-if __name__ == "__main__":
+
+def check_accuracy(accuracy):
+    text = f"accuracy {accuracy:.2%} ({EXPECTED_ACCURACY:.1%} within 1.5)"
+    return text, abs(accuracy - EXPECTED_ACCURACY) <= 0.015
+
+
+def check_loss(epoch_name, losses, expected):
+    loss = statistics.mean(losses)
+    text = f"{epoch_name} epoch's loss {loss:.2f} ({expected:.2f} within 0.1)"
+    return text, abs(loss - expected) <= 0.1
+
+
+def main():
     with scratch_site() as site:
         run = site.json("train", "--dataset", CIFAR, "--recipe", "tutorial", "--log-every", 1)
         losses = [point["values"]["train_loss"] for point in site.events(run["job_id"], "metrics")]
-    first, last = map(statistics.mean, (losses[:STEPS_PER_EPOCH], losses[-STEPS_PER_EPOCH:]))
     print(f"trained in {run['train_seconds']:.0f} s")
     conclude(
-        (
-            f"accuracy {run['accuracy']:.2%} (71.3% within 1.5)",
-            abs(run["accuracy"] - 0.713) <= 0.015,
-        ),
-        (f"first epoch's loss {first:.2f} (1.97 within 0.1)", abs(first - 1.97) <= 0.1),
-        (f"last epoch's loss {last:.2f} (0.90 within 0.1)", abs(last - 0.90) <= 0.1),
+        check_accuracy(run["accuracy"]),
+        check_loss("first", losses[:STEPS_PER_EPOCH], EXPECTED_FIRST_LOSS),
+        check_loss("last", losses[-STEPS_PER_EPOCH:], EXPECTED_LAST_LOSS),
     )
+
+
+if __name__ == "__main__":
+    main()

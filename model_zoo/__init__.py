@@ -1,14 +1,17 @@
 """Everything that runs on a GPU node. Names load on first use, because torch is slow to import."""
 
-from typing import TYPE_CHECKING
-
-from ._lazy import lazy_exports
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._classifier import Classifier, Prediction
     from ._images import read_image
 
 __all__ = ["Classifier", "Prediction", "read_image"]
-__getattr__ = lazy_exports(
-    __name__, {"_classifier": ["Classifier", "Prediction"], "_images": ["read_image"]}
-)
+_MODULE_OF = {"Classifier": "._classifier", "Prediction": "._classifier", "read_image": "._images"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULE_OF[name], __name__), name)

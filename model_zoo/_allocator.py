@@ -1,17 +1,26 @@
-"""Keeping freed memory for the next batch."""
+"""Tuning glibc's malloc, so that the memory of one batch is reused for the next."""
 
 import ctypes
 from contextlib import suppress
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's names for mallopt
+# The parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 
 def keep_freed_memory(*, all_of_it: bool) -> None:
-    """By default each large tensor goes back to the system, and is faulted in anew, page by page.
+    """Stop malloc from returning the memory of each large tensor to the operating system.
 
-    On a CPU that can take as long as the convolutions. `all_of_it` is for a process of our own.
+    Getting it back costs a page fault per page, which on a CPU can take as long as the
+    convolutions. With `all_of_it`, no memory is ever returned, so use that only in a process that
+    pixkiln itself started.
     """
-    with suppress(OSError, AttributeError):  # Not glibc.
+    with suppress(OSError, AttributeError):  # The C library is not glibc.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_TRIM_THRESHOLD, -1 if all_of_it else 2**28)
-        mallopt(*(_MMAP_MAX, 0) if all_of_it else (_MMAP_THRESHOLD, 2**25))
+        if all_of_it:
+            mallopt(_M_TRIM_THRESHOLD, -1)
+            mallopt(_M_MMAP_MAX, 0)
+        else:
+            mallopt(_M_TRIM_THRESHOLD, 2**28)
+            mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Atomic writes: a reader sees a file or a folder either complete or not at all."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -18,51 +18,52 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _draft_beside(path: Path) -> Path:
+def _temporary_sibling(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a temporary name, which replaces `path` once it is on the disk."""
-    draft = _draft_beside(path)
+    """Yield a temporary path to write to. It is then flushed to disk and renamed to `path`."""
+    temporary = _temporary_sibling(path)
     try:
-        yield draft
-        _sync(draft)
-        draft.replace(path)
-        _sync(path.parent)
+        yield temporary
+        _fsync(temporary)
+        temporary.replace(path)
+        _fsync(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of `path` once it is on the disk."""
-    draft, old = _draft_beside(path), _draft_beside(path)
-    draft.mkdir()
+    """Yield an empty temporary folder. It is then flushed to disk and replaces `path`."""
+    temporary = _temporary_sibling(path)
+    replaced = _temporary_sibling(path)
+    temporary.mkdir()
     try:
-        yield draft
-        for item in draft.rglob("*"):
-            _sync(item)
+        yield temporary
+        for item in temporary.rglob("*"):
+            _fsync(item)
         if path.exists():
-            path.rename(old)
-        draft.rename(path)
-        _sync(path.parent)
+            path.rename(replaced)
+        temporary.rename(path)
+        _fsync(path.parent)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.rmtree(replaced, ignore_errors=True)
 
 
 def remove_drafts(folder: Path) -> None:
-    """Remove what killed writers left. The caller must be the only writer in `folder`."""
-    for draft in folder.glob(".*.partial"):
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
+    """Remove the temporary files of killed writers. No other process may be writing in `folder`."""
+    for temporary in folder.glob(".*.partial"):
+        if temporary.is_dir():
+            shutil.rmtree(temporary, ignore_errors=True)
         else:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
-    with atomic_file(path) as draft:
-        draft.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+    with atomic_file(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")

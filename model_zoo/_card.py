@@ -1,4 +1,4 @@
-"""`model.json` and the other torch-free parts of a model folder."""
+"""`model.json`, and the other parts of a model folder that can be read without torch."""
 
 import json
 from collections.abc import Iterable
@@ -10,24 +10,30 @@ from ._errors import InputError
 from ._recipes import Views
 
 FORMAT_VERSION = 1
-CARD_FILE, WEIGHTS_FILE, SEEN_FILE = "model.json", "weights.pt", "seen.bin"
+CARD_FILE = "model.json"
+WEIGHTS_FILE = "weights.pt"
+SEEN_FILE = "seen.bin"
+"""The digests of the images that the model has seen: see `read_seen`."""
 SCORES_FILE = "scores.json"
-"""The model's figures on its test split. A model folder may lack it."""
+"""The model's scores on its test split. This file is optional."""
 DIGEST_BYTES = 16
-"""An image is named by this many leading bytes of its file's SHA-256."""
+"""An image is identified by this many leading bytes of its file's SHA-256."""
 
-# A stored model names its network, so a name here keeps its shape for ever.
+# A stored model refers to its network by name, so these architectures must never change.
 BUILT_IN_NETWORKS = ("simple_cnn", "sprint_net", "speedrun_net")
 TIMM_PREFIX = "timm/"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
+    """How an image becomes the network's input. It is stored with the weights."""
+
     size: int
-    """The whole image is squeezed to a square of this side."""
+    """The whole image is resized to a square of this side, whatever its aspect ratio."""
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     views: Views = "plain"
+    """Test-time augmentation: see `Recipe.views`."""
 
     @property
     def image_bytes(self) -> int:
@@ -37,11 +43,13 @@ class Preprocessing:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCard:
+    """The content of `model.json`: everything about a model but its weights."""
+
     network: str
     small_stem: bool = False
-    """A ResNet that starts with a 3 x 3 convolution and no pooling, for small images."""
+    """Whether a ResNet starts with a 3 x 3 convolution and no pooling, which suits small images."""
     code: str = ""
-    """The source of a site's own network."""
+    """The source code of a custom network."""
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     weights_sha256: str = ""
@@ -53,28 +61,29 @@ class ModelCard:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelCard":
         check_version("model", stored["format_version"], FORMAT_VERSION)
-        steps = stored["preprocessing"]
+        preprocessing = stored["preprocessing"]
         return cls(
             network=stored["network"],
             small_stem=stored["small_stem"],
             code=stored.get("code", ""),
             classes=tuple(stored["classes"]),
             preprocessing=Preprocessing(
-                size=steps["size"],
-                mean=tuple(steps["mean"]),
-                std=tuple(steps["std"]),
-                views=steps["views"],
+                size=preprocessing["size"],
+                mean=tuple(preprocessing["mean"]),
+                std=tuple(preprocessing["std"]),
+                views=preprocessing["views"],
             ),
             weights_sha256=stored["weights_sha256"],
             provenance=stored["provenance"],
         )
 
 
-def check_version(kind: str, found: int, known: int) -> None:
-    if found > known:
+def check_version(kind: str, version: int, max_version: int) -> None:
+    """Refuse a file that a newer pixkiln wrote."""
+    if version > max_version:
         raise InputError(
-            f"This {kind} has format version {found}, and this pixkiln reads up to {known}. "
-            "Upgrade pixkiln."
+            f"This {kind} has format version {version}, and this pixkiln reads up to "
+            f"{max_version}. Upgrade pixkiln."
         )
 
 
@@ -91,13 +100,15 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def read_seen(folder: Path) -> set[bytes]:
-    """The images that this model or its ancestors trained on, or chose an epoch on."""
+    """The digests of the training and validation images of this model and those it started from."""
     try:
         packed = (folder / SEEN_FILE).read_bytes()
     except FileNotFoundError:
         raise InputError(f"{folder} is incomplete: it has no {SEEN_FILE}.") from None
-    return {packed[at : at + DIGEST_BYTES] for at in range(0, len(packed), DIGEST_BYTES)}
+    starts = range(0, len(packed), DIGEST_BYTES)
+    return {packed[start : start + DIGEST_BYTES] for start in starts}
 
 
 def pack_seen(digests: Iterable[bytes]) -> bytes:
+    """The content of `seen.bin` for these digests."""
     return b"".join(sorted(set(digests)))

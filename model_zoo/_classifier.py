@@ -27,7 +27,7 @@ class Prediction:
     label: str
     confidence: float
     top_k: list[tuple[str, float]]
-    """The likeliest labels with their confidences, best first."""
+    """The most probable labels with their confidences, in descending order."""
 
 
 class Classifier:
@@ -40,7 +40,7 @@ class Classifier:
         network.load_state_dict(weights)
         fold_batch_norm(network.eval())
         self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._normalise = Normalize(self._card.preprocessing).to(device)
+        self._normalize = Normalize(self._card.preprocessing).to(device)
         self._batch_size = scoring_batch_size(self._card.preprocessing.size, device)
 
     @classmethod
@@ -49,11 +49,12 @@ class Classifier:
     ) -> "Classifier":
         """Load a model folder, by default onto a GPU if there is one.
 
-        A site's own network is code inside the folder, which runs only with `trust_code`.
+        A model with a custom network contains its code, which runs only with `trust_code`.
         """
         if trust_code:
             trust([code_digest(read_card(Path(folder)).code)])
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if not device:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
         return cls(Path(folder), torch.device(device))
 
     @property
@@ -64,34 +65,39 @@ class Classifier:
         self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 1
     ) -> list[Prediction]:
         """One result per path, bytes or Pillow image. A bad image raises ValueError."""
-        single = isinstance(images, str | bytes | os.PathLike | Image.Image)
-        waiting = iter([images] if single else images)  # type: ignore[arg-type]
-        preprocessing, results = self._card.preprocessing, []
-        while batch := list(islice(waiting, self._batch_size)):
-            pixels = np.stack([read_pixels(image, preprocessing) for image in batch])  # type: ignore[arg-type]
-            results += self._predict_pixels(pixels, top_k)
-        return results
+        if isinstance(images, (str, bytes, os.PathLike, Image.Image)):
+            images = [images]
+        remaining = iter(images)
+        predictions = []
+        while batch := list(islice(remaining, self._batch_size)):
+            pixels = np.stack([read_pixels(image, self._card.preprocessing) for image in batch])
+            predictions += self._predict_pixels(pixels, top_k)
+        return predictions
 
     def _predict_pixels(self, pixels: NDArray[np.uint8], top_k: int) -> list[Prediction]:
-        results = []
-        for indices, confidences in zip(*self._top_k(pixels, top_k), strict=True):
-            top = [(self._card.classes[i], c) for i, c in zip(indices, confidences, strict=True)]
-            results.append(Prediction(label=top[0][0], confidence=top[0][1], top_k=top))
-        return results
+        all_indices, all_confidences = self._top_k(pixels, top_k)
+        predictions = []
+        for indices, confidences in zip(all_indices, all_confidences, strict=True):
+            labels = [self._card.classes[index] for index in indices]
+            ranked = list(zip(labels, confidences, strict=True))
+            predictions.append(Prediction(label=labels[0], confidence=confidences[0], top_k=ranked))
+        return predictions
 
     def _top_k(
         self, pixels: NDArray[np.uint8], top_k: int
     ) -> tuple[list[list[int]], list[list[float]]]:
-        """For each image, its likeliest classes by number, and their confidences."""
+        """For each image, the indices of its most probable classes, and their confidences."""
         probabilities = self._probabilities(pixels)
-        order = np.argsort(-probabilities, axis=1, kind="stable")[:, : max(1, top_k)]
-        return order.tolist(), np.take_along_axis(probabilities, order, axis=1).tolist()
+        ranking = np.argsort(-probabilities, axis=1, kind="stable")
+        indices = ranking[:, : max(1, top_k)]
+        confidences = np.take_along_axis(probabilities, indices, axis=1)
+        return indices.tolist(), confidences.tolist()
 
     @torch.inference_mode()
     def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         views = self._card.preprocessing.views
-        logits = [
-            averaged_logits(self._network, self._normalise(batch.to(self._device)), views)
-            for batch in torch.from_numpy(pixels).split(self._batch_size)
-        ]
+        logits = []
+        for batch in torch.from_numpy(pixels).split(self._batch_size):
+            images = self._normalize(batch.to(self._device))
+            logits.append(averaged_logits(self._network, images, views))
         return torch.cat(logits).softmax(1).cpu().numpy()

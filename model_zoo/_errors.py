@@ -1,15 +1,17 @@
-"""Errors whose message is the whole story, so that no traceback is shown."""
+"""Errors that are shown as a message, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MAX_LISTED_CHOICES = 12
+
 
 class PixkilnError(Exception):
-    """The work failed, for the reason given. Exit status 1."""
+    """The work failed, and the message says why. The exit status is 1."""
 
 
 class InputError(PixkilnError, ValueError):
-    """What the user asked for cannot be done as given. Exit status 2."""
+    """The user's parameters, settings or data are not valid. The exit status is 2."""
 
 
 class CancelledError(PixkilnError):
@@ -17,10 +19,14 @@ class CancelledError(PixkilnError):
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence, with a leading space, that names the nearest valid name or lists a few."""
-    by_lower = {name.lower(): name for name in valid}
-    if nearest := get_close_matches(wrong.lower(), by_lower, n=1):
-        return f' Did you mean "{by_lower[nearest[0]]}"?'
-    if 0 < len(by_lower) <= 12:
-        return f" Choose from: {', '.join(by_lower.values())}."
+    """A hint to append to an error: the closest valid name, or all of them if they are few.
+
+    The hint is empty, or starts with a space.
+    """
+    by_lowercase = {name.lower(): name for name in valid}
+    matches = get_close_matches(wrong.lower(), by_lowercase, n=1)
+    if matches:
+        return f' Did you mean "{by_lowercase[matches[0]]}"?'
+    if 0 < len(by_lowercase) <= _MAX_LISTED_CHOICES:
+        return f" Choose from: {', '.join(by_lowercase.values())}."
     return ""

@@ -1,4 +1,4 @@
-"""From stored pixels to what a network takes, and the average over test-time views."""
+"""Running a network on decoded pixels: normalization, test-time augmentation and batch size."""
 
 from collections.abc import Callable
 
@@ -11,15 +11,16 @@ from ._recipes import Views
 
 
 class Normalize(nn.Module):
-    """N x H x W x 3 values from 0 to 255, to channels-last floats."""
+    """Turns N x H x W x 3 values from 0 to 255 into N x 3 x H x W floats, stored channels-last."""
 
     scale: Tensor
     offset: Tensor
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
-        # Repeated along a row of pixels: broadcasting over three values is slow on a CPU.
+        mean = torch.tensor(preprocessing.mean)
+        std = torch.tensor(preprocessing.std)
+        # These are repeated for a whole row of pixels, since a CPU broadcasts three values slowly.
         self.register_buffer("scale", (1 / (255 * std)).repeat(preprocessing.size, 1))
         self.register_buffer("offset", (-mean / std).repeat(preprocessing.size, 1))
 
@@ -28,24 +29,30 @@ class Normalize(nn.Module):
 
 
 def averaged_logits(network: Callable[[Tensor], Tensor], images: Tensor, views: Views) -> Tensor:
-    def both_ways(batch: Tensor) -> Tensor:
+    """The network's logits with test-time augmentation, as `Recipe.views` describes it."""
+
+    def with_flip(batch: Tensor) -> Tensor:
         return (network(batch) + network(batch.flip(3))) / 2
 
     if views == "plain":
         return network(images)
     if views == "mirror":
-        return both_ways(images)
+        return with_flip(images)
     padded = functional.pad(images, (1, 1, 1, 1), mode="reflect")
-    shifted = both_ways(padded[..., :-2, :-2]) + both_ways(padded[..., 2:, 2:])
-    return both_ways(images) / 2 + shifted / 4
+    shifted_down_right = padded[..., :-2, :-2]
+    shifted_up_left = padded[..., 2:, 2:]
+    shifted_logits = with_flip(shifted_down_right) + with_flip(shifted_up_left)
+    return with_flip(images) / 2 + shifted_logits / 4
 
 
 def scoring_batch_size(image_size: int, device: torch.device) -> int:
-    """Large enough to fill a GPU, or small enough to stay in a CPU's cache."""
-    area = image_size**2
+    """A batch size that is large enough to keep a GPU busy, or that fits in a CPU's cache."""
+    image_pixels = image_size**2
     if device.type == "cpu":
-        # Networks for photos have large weights, which take about eight images to repay reading.
-        images = max(2**16 // area, min(8, 2**19 // area))
+        fits_in_cache = 2**16 // image_pixels
+        # Networks for photos have large weights. Reading them once should serve about eight images.
+        amortizes_weights = min(8, 2**19 // image_pixels)
+        batch_size = max(fits_in_cache, amortizes_weights)
     else:
-        images = 2**22 // area
-    return max(4, min(2048, images))
+        batch_size = 2**22 // image_pixels
+    return max(4, min(2048, batch_size))

@@ -1,4 +1,4 @@
-"""`job.json`: all that the ranks are told. Relative paths start at the job's folder."""
+"""A job's folder, and its `job.json`, which is the ranks' whole configuration."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,9 +9,14 @@ from ._atomic import write_json
 from ._card import TIMM_PREFIX, ModelCard
 from ._recipes import Recipe
 
-JOB_FILE, RESULT_FILE = "job.json", "result.json"
-TRAIN_ROWS, VAL_ROWS = "train.npy", "val.npy"
-MODEL_FOLDER, START_FOLDER, CHECKPOINT_FOLDER = "model", "start", "checkpoints"
+JOB_FILE = "job.json"
+RESULT_FILE = "result.json"
+TRAIN_ROWS = "train.npy"
+VAL_ROWS = "val.npy"
+MODEL_FOLDER = "model"
+START_FOLDER = "start"
+CHECKPOINT_FOLDER = "checkpoints"
+
 Strategy = Literal["ddp", "fsdp", "deepspeed"]
 
 
@@ -28,32 +33,38 @@ class TrainingPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class JobSpec:
+    """The content of `job.json`."""
+
     recipe: Recipe
     card: ModelCard
-    """The model to make, all but its weights."""
+    """The description of the model to train."""
     packs: list[str]
+    """The files of decoded images. A relative path starts at the job's folder."""
     identity: str
-    """A digest of the data and settings. A checkpoint with another one is refused."""
+    """A digest of the data and settings. A checkpoint that has a different one is refused."""
     has_start: bool = False
     """Whether the job has a model folder to start from."""
     use_gpu: bool = False
     batch_splits: int = 1
-    """Doubled after each out-of-memory error."""
+    """Multiplies the gradient accumulation steps. It is doubled after each out-of-memory error."""
     log_every: int | None = None
-    """Steps between logged points; by default a hundredth of the run, 50 at most."""
+    """The steps between logged points. By default it is a hundredth of the run, and at most 50."""
     checkpoint_seconds: float = 60
     checkpoint_epochs: int | None = None
     strategy: Strategy = "ddp"
     zero_stage: int = 2
     checkup: bool = False
-    """Examine the nodes and their network, and train nothing."""
+    """Check the nodes and their network for `pixkiln doctor`, and do not train."""
 
     @property
     def packages(self) -> list[str]:
-        """What a node must be able to import."""
-        timm = ["timm"] if self.card.network.startswith(TIMM_PREFIX) else []
-        deepspeed = ["deepspeed"] if self.strategy == "deepspeed" else []
-        return ["torch", "torchvision", "numpy", "PIL", *timm, *deepspeed]
+        """The packages that a node must be able to import."""
+        packages = ["torch", "torchvision", "numpy", "PIL"]
+        if self.card.network.startswith(TIMM_PREFIX):
+            packages.append("timm")
+        if self.strategy == "deepspeed":
+            packages.append("deepspeed")
+        return packages
 
     def write(self, folder: Path) -> None:
         write_json(folder / JOB_FILE, {**asdict(self), "card": self.card.to_json()})

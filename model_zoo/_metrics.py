@@ -1,4 +1,4 @@
-"""Scores from three counts per class. Counts add up over ranks; ratios would not."""
+"""Classification metrics from three counts per class. Unlike ratios, counts add up over ranks."""
 
 from typing import Any
 
@@ -7,32 +7,40 @@ from numpy.typing import NDArray
 
 
 def count_per_class(
-    labels: NDArray[Any], guesses: NDArray[Any], classes: int, times: NDArray[Any] | None = None
+    labels: NDArray[Any],
+    predictions: NDArray[Any],
+    num_classes: int,
+    repeats: NDArray[Any] | None = None,
 ) -> NDArray[np.int64]:
-    """Three rows: per class, the images that it has, that were given it, and that were both.
+    """Three rows with one column per class: its support, its predictions and its true positives.
 
-    `times` says how often each pair of label and guess occurs.
+    `repeats` says how often each pair of a label and a prediction occurs, by default once.
     """
-    times = np.ones(len(labels)) if times is None else times
-    rows = (labels, times), (guesses, times), (labels, times * (labels == guesses))
-    return np.stack([np.bincount(of, by, classes) for of, by in rows]).astype(np.int64)
+    if repeats is None:
+        repeats = np.ones(len(labels))
+    is_correct = labels == predictions
+    support = np.bincount(labels, weights=repeats, minlength=num_classes)
+    predicted = np.bincount(predictions, weights=repeats, minlength=num_classes)
+    true_positives = np.bincount(labels, weights=repeats * is_correct, minlength=num_classes)
+    return np.stack([support, predicted, true_positives]).astype(np.int64)
 
 
 def per_class(counts: NDArray[Any]) -> dict[str, NDArray[np.float64]]:
-    actual, guessed, right = counts
+    """Each class's precision, recall and F1. A ratio of zero to zero is taken as zero."""
+    support, predicted, true_positives = counts
     return {
-        "precision": right / np.maximum(guessed, 1),
-        "recall": right / np.maximum(actual, 1),
-        "f1": 2 * right / np.maximum(actual + guessed, 1),
+        "precision": true_positives / np.maximum(predicted, 1),
+        "recall": true_positives / np.maximum(support, 1),
+        "f1": 2 * true_positives / np.maximum(support + predicted, 1),
     }
 
 
 def summarise(counts: NDArray[Any]) -> dict[str, float]:
-    """Macro-F1 covers each class that has images or was guessed, so a stray guess costs."""
-    actual, guessed, right = counts
-    figures = per_class(counts)
+    """Macro-F1 includes a class that has no images if it was predicted, so that mistake counts."""
+    support, predicted, true_positives = counts
+    scores = per_class(counts)
     return {
-        "accuracy": float(right.sum() / actual.sum()),
-        "macro_f1": float(figures["f1"][actual + guessed > 0].mean()),
-        "balanced_accuracy": float(figures["recall"][actual > 0].mean()),
+        "accuracy": float(true_positives.sum() / support.sum()),
+        "macro_f1": float(scores["f1"][support + predicted > 0].mean()),
+        "balanced_accuracy": float(scores["recall"][support > 0].mean()),
     }

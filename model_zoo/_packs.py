@@ -1,4 +1,7 @@
-"""Reading decoded pixels from the cache's memory-mapped packs."""
+"""Reading decoded images from the cache's packs, through memory maps.
+
+A pack is a file of raw images, one after another, each of size x size x 3 bytes.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,29 +12,34 @@ from numpy.typing import NDArray
 from ._card import Preprocessing
 
 ROW = np.dtype([("pack", "<i4"), ("row", "<i4"), ("label", "<i4")])
-"""Where one image lies, and its class."""
+"""One image: the index of its pack, its index in that pack, and the index of its class."""
 
 
 class PackedImages:
-    """Labelled images that lie in packs: files of raw size x size x 3 bytes, image after image."""
+    """Labelled images that are stored in packs."""
 
     def __init__(
         self, packs: Sequence[str | Path], rows: NDArray[np.void], preprocessing: Preprocessing
     ) -> None:
-        self.size = size = preprocessing.size
+        self.size = preprocessing.size
         self.labels = rows["label"].astype(np.int64)
-        self._pack, self._row = rows["pack"], rows["row"]
-        self._packs = [
-            np.asarray(np.memmap(pack, np.uint8, "r")).reshape(-1, size, size, 3) for pack in packs
-        ]
+        self._pack_indices = rows["pack"]
+        self._row_indices = rows["row"]
+        self._packs = [_map_pack(pack, self.size) for pack in packs]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
-        packs, rows = self._pack[indices], self._row[indices]
+        """Copy these images into one array of N x size x size x 3."""
+        pack_indices = self._pack_indices[indices]
+        row_indices = self._row_indices[indices]
         pixels = np.empty((len(indices), self.size, self.size, 3), np.uint8)
-        for pack in np.unique(packs):
-            here = packs == pack
-            pixels[here] = self._packs[pack][rows[here]]
+        for pack_index in np.unique(pack_indices):
+            is_in_pack = pack_indices == pack_index
+            pixels[is_in_pack] = self._packs[pack_index][row_indices[is_in_pack]]
         return pixels
+
+
+def _map_pack(path: str | Path, size: int) -> NDArray[np.uint8]:
+    return np.asarray(np.memmap(path, np.uint8, "r")).reshape(-1, size, size, 3)

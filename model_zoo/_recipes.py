@@ -1,4 +1,4 @@
-"""What to learn: the shipped recipes. A recipe holds no path, host or secret."""
+"""The built-in training recipes. A recipe holds no path, host or secret."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,53 +12,76 @@ Views = Literal["plain", "mirror", "mirror_shift"]
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """A network and the hyperparameters that train it."""
+
     name: str
+    """The name that `--recipe` selects."""
     network: str
+    """A built-in, torchvision, timm or custom network."""
     epochs: float
+    """The number of passes over the training images. It may be a fraction."""
     batch_size: int
-    """Images per optimizer step, over all ranks."""
+    """The global batch size: images per optimizer step, over all ranks."""
     micro_batch_size: int | None = None
-    """The most images in one forward pass. A larger share of the batch is accumulated."""
+    """The most images in one forward pass on one rank. Beyond that, gradients are accumulated."""
     accumulation: int = 1
-    """The fewest forward passes per step on each rank."""
+    """The minimum number of gradient accumulation steps. It does not change the batch size."""
     optimizer: Optimizer
+    """`sgd` uses Nesterov momentum. `muon` trains the biases and the head with SGD or AdamW."""
     lr: float
+    """The peak learning rate."""
     weight_decay: float = 0.0
-    """With muon: the share taken from biases and head each step at the full rate."""
+    """Weight decay. With `muon`, the fraction that biases and head lose in a step at peak `lr`."""
     head_lr_factor: float = 1.0
-    """The head learns at this multiple of its usual rate."""
+    """Multiplies the learning rate of the head, which is the last layer."""
     schedule: Schedule
+    """The learning-rate schedule. `step` halves the learning rate after each third of the run."""
     warmup: float = 0.0
-    """Share of the steps over which the rate climbs."""
+    """The fraction of the steps over which the learning rate rises linearly to its peak."""
     label_smoothing: float = 0.0
+    """The label smoothing of the cross-entropy loss."""
     mirror: Literal["never", "random", "alternate"] = "random"
-    """`alternate` shows each image one way in even epochs and the other way in odd ones."""
+    """Horizontal flips in training. `alternate` flips each image in every second epoch."""
     shift: int = 0
-    """The largest shift, in pixels."""
+    """The largest random translation, in pixels. It applies only when `crop_area` is 1."""
     shift_fill: Literal["reflect", "black"] = "reflect"
+    """The padding that fills the border that a translation leaves empty."""
     crop_area: float = 1.0
-    """The least share of the image that a random crop keeps."""
+    """The smallest fraction of the image that a random resized crop keeps. 1 means no crop."""
     jitter: float = 0.0
-    """The largest relative change of brightness and of contrast."""
+    """Colour jitter: the largest relative change of brightness and of contrast."""
     mix: bool = False
-    """Mixup and CutMix, by turns."""
+    """Use Mixup and CutMix, on alternate steps."""
     average_decay: float = 0.0
-    """Above zero, the model is a moving average of the weights."""
+    """Above zero, the model is an exponential moving average of the weights, with this decay."""
     balance: bool = False
-    """Draw every class equally often."""
+    """Class-balanced sampling: every class is sampled equally often."""
     head_only: bool = False
-    """Train only the last layer, on features that are computed once."""
+    """Freeze the backbone and train only the head, on features that are computed once."""
     keep: Literal["best", "last"] = "best"
-    """`last` also trains on the validation images."""
+    """Keep the epoch with the best validation `metric`, or the last one.
+
+    With `last`, the validation images are used for training too.
+    """
     metric: Metric = "accuracy"
+    """The validation metric that selects the best epoch and drives early stopping."""
     patience: int | None = None
-    """Stop after this many epochs without a better validation `metric`."""
+    """Early stopping: stop after this many epochs without a better validation `metric`."""
     views: Views = "plain"
-    """Test-time averaging. It is stored with the model."""
+    """Test-time augmentation, which is stored with the model.
+
+    `plain` is none. `mirror` averages the logits of the image and its horizontal flip.
+    `mirror_shift` also does that for two diagonal shifts of one pixel.
+    """
     precision: Precision = "auto"
+    """`auto` is fp32 on a CPU, and bf16 on a GPU that has it.
+
+    An older GPU uses fp16 with the `ddp` strategy, and otherwise fp32.
+    """
     compile: Literal["auto", "always", "never"] = "auto"
     """`auto` uses torch.compile on a GPU, if the rest of the run would take over ten minutes."""
     seed: int = 0
+    """Seeds the initial weights, the order of the images, augmentation and dropout."""
 
 
 RECIPES = {
@@ -69,7 +92,7 @@ RECIPES = {
             network="simple_cnn",
             epochs=30,
             batch_size=1024,
-            micro_batch_size=128,  # Batch norm then sees what it sees on eight GPUs.
+            micro_batch_size=128,  # Batch norm then gets the batches that it has on eight GPUs.
             optimizer="adam",
             lr=1e-3,
             schedule="step",

@@ -1,4 +1,4 @@
-"""Writing a model folder, and reading its weights as data only."""
+"""Writing a model folder, and reading its weights without running any pickled code."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,9 +15,12 @@ from ._networks.build import head_name
 
 Weights = Mapping[str, Tensor]
 
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
+"""The keys under which training checkpoints usually keep the weights."""
+
 
 def weights_digest(weights: Weights) -> str:
-    """A digest of names and values, whatever the file's layout or the tensors' strides."""
+    """A SHA-256 of names and values. It does not depend on the file format or on strides."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         tensor = weights[name].detach().cpu().contiguous()
@@ -27,36 +30,39 @@ def weights_digest(weights: Weights) -> str:
 
 
 def write_model(folder: Path, card: ModelCard, weights: Weights, seen: bytes) -> ModelCard:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
-    card = replace(card, weights_sha256=weights_digest(plain))
-    with atomic_folder(folder) as draft:
-        torch.save(plain, draft / WEIGHTS_FILE)
-        (draft / SEEN_FILE).write_bytes(seen)
-        write_json(draft / CARD_FILE, card.to_json())
+    """Write a model folder, and return its card. `seen` comes from `pack_seen`."""
+    cpu_weights = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    card = replace(card, weights_sha256=weights_digest(cpu_weights))
+    with atomic_folder(folder) as temporary:
+        torch.save(cpu_weights, temporary / WEIGHTS_FILE)
+        (temporary / SEEN_FILE).write_bytes(seen)
+        write_json(temporary / CARD_FILE, card.to_json())
     return card
 
 
 def read_weights_file(path: Path) -> dict[str, Tensor]:
-    """A state dict, also one that was saved from DDP or inside a training checkpoint."""
+    """Read a state dict. It may be inside a training checkpoint, or come from a wrapped network."""
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except Exception:  # The unpickler raises many kinds.
+    except Exception:  # The unpickler raises many types of exception.
         raise InputError(
             f"{path} is damaged, or holds more than tensors. "
             "Save it with torch.save(model.state_dict(), path)."
         ) from None
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(stored, dict) and isinstance(stored.get(key), dict):
-            stored = stored[key]
-    if not isinstance(stored, dict) or not all(isinstance(v, Tensor) for v in stored.values()):
+    for key in _STATE_DICT_KEYS:
+        if isinstance(content, dict) and isinstance(content.get(key), dict):
+            content = content[key]
+    if not _is_state_dict(content):
         raise InputError(f"{path} does not hold a state dict.")
-    return {k.removeprefix("module.").removeprefix("_orig_mod."): v for k, v in stored.items()}
+    return {_without_wrapper_prefixes(name): tensor for name, tensor in content.items()}
 
 
 def read_model(folder: Path) -> tuple[ModelCard, dict[str, Tensor]]:
-    card, weights = read_card(folder), read_weights_file(folder / WEIGHTS_FILE)
+    """Read a model folder's card and weights, and check that they belong together."""
+    card = read_card(folder)
+    weights = read_weights_file(folder / WEIGHTS_FILE)
     if weights_digest(weights) != card.weights_sha256:
         raise InputError(f"{folder / WEIGHTS_FILE} is not the file that {CARD_FILE} describes.")
     return card, weights
@@ -64,23 +70,34 @@ def read_model(folder: Path) -> tuple[ModelCard, dict[str, Tensor]]:
 
 @torch.no_grad()
 def start_from(network: nn.Module, card: ModelCard, folder: Path) -> None:
-    """Load another model's body, and its head's rows for the classes that have the same name."""
-    source, weights = read_model(folder)
-    head = head_name(network) + "."
-    shared = [name for name in card.classes if name in source.classes]
-    rows = [card.classes.index(name) for name in shared]
-    source_rows = [source.classes.index(name) for name in shared]
+    """Load the body of the model in `folder`, and its head's rows for classes with equal names."""
+    source_card, source_weights = read_model(folder)
+    head_prefix = head_name(network) + "."
+    shared_classes = [name for name in card.classes if name in source_card.classes]
+    rows = [card.classes.index(name) for name in shared_classes]
+    source_rows = [source_card.classes.index(name) for name in shared_classes]
     for name, tensor in network.state_dict().items():
-        given = weights.get(name)
-        if name.startswith(head):
-            if shared and given is not None and given.shape[1:] == tensor.shape[1:]:
-                tensor[rows] = given[source_rows].to(tensor)
-        elif given is not None and given.shape == tensor.shape:
-            tensor.copy_(given)
+        source = source_weights.get(name)
+        if name.startswith(head_prefix):
+            if shared_classes and source is not None and source.shape[1:] == tensor.shape[1:]:
+                tensor[rows] = source[source_rows].to(tensor)
+        elif source is not None and source.shape == tensor.shape:
+            tensor.copy_(source)
         elif not name.endswith("num_batches_tracked"):
-            found = "is missing" if given is None else f"has shape {list(given.shape)}"
+            problem = "is missing" if source is None else f"has shape {list(source.shape)}"
             raise InputError(
                 f"The starting weights do not fit {card.network} at {card.preprocessing.size} px: "
-                f'"{name}" {found}, and the network needs {list(tensor.shape)}. '
+                f'"{name}" {problem}, and the network needs {list(tensor.shape)}. '
                 "Give the model and image size that they were made for."
             )
+
+
+def _is_state_dict(content: object) -> bool:
+    if not isinstance(content, dict):
+        return False
+    return all(isinstance(value, Tensor) for value in content.values())
+
+
+def _without_wrapper_prefixes(name: str) -> str:
+    """DDP and torch.compile each add a prefix to the names of the network that they wrap."""
+    return name.removeprefix("module.").removeprefix("_orig_mod.")

@@ -1,88 +1,61 @@
-"""From a network's name to the network."""
-
-from importlib.util import find_spec
-from typing import Any
+"""Building a network of any family from its name."""
 
 from torch import nn
 
 from .._card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard
 from .._errors import InputError, suggest
-from .custom import build_site_network
+from . import timm_models, torchvision_models, whitened
+from .custom import build_custom_network
 from .simple_cnn import SimpleCNN
-from .whitened import WhitenedNet
 
 
 def full_name(name: str) -> str:
     """The name as a model stores it: a network that only timm has gets the prefix `timm/`."""
     if name in BUILT_IN_NETWORKS:
         return name
-    known = list(BUILT_IN_NETWORKS)
+    known_names = list(BUILT_IN_NETWORKS)
     if not name.startswith(TIMM_PREFIX):
-        from torchvision import models
-
-        known += models.list_models(module=models)
-        if name in known:
+        known_names += torchvision_models.list_names()
+        if name in known_names:
             return name
-    if find_spec("timm") is None:
+    if not timm_models.is_installed():
         raise InputError(
-            f'There is no network "{name}".{suggest(name, known)} '
+            f'There is no network "{name}".{suggest(name, known_names)} '
             "For timm's networks, install timm."
         )
-    import timm
-
-    bare = name.removeprefix(TIMM_PREFIX)
-    if timm.is_model(bare):
-        return TIMM_PREFIX + bare
-    hint = suggest(name, known) or suggest(bare, timm.list_models())
+    timm_name = name.removeprefix(TIMM_PREFIX)
+    if timm_models.has_network(timm_name):
+        return TIMM_PREFIX + timm_name
+    hint = suggest(name, known_names) or suggest(timm_name, timm_models.list_names())
     raise InputError(f'There is no network "{name}".{hint}')
 
 
 def build_network(card: ModelCard) -> nn.Module:
-    """The network that `card` describes, with new weights."""
-    classes, size = len(card.classes), card.preprocessing.size
+    """The network that `card` describes, with newly initialized weights."""
+    name = card.network
+    num_classes = len(card.classes)
+    image_size = card.preprocessing.size
     if card.code:
-        if not isinstance(network := build_site_network(card), nn.Module):
-            raise InputError(f'build() of the network "{card.network}" must return an nn.Module.')
+        network = build_custom_network(card)
+        if not isinstance(network, nn.Module):
+            raise InputError(f'build() of the network "{name}" must return an nn.Module.')
         return network
-    if card.network == "simple_cnn":
-        return SimpleCNN(classes, size)
-    if card.network == "sprint_net":
-        return WhitenedNet(classes, widths=(32, 96), stride=2, floor=1e-2)
-    if card.network == "speedrun_net":
-        return WhitenedNet(classes, widths=(64, 256, 256), stride=1, floor=5e-4)
-    if card.network.startswith(TIMM_PREFIX):
-        return _from_timm(card.network.removeprefix(TIMM_PREFIX), classes, size)
-    return _from_torchvision(card.network, classes, size, card.small_stem)
+    if name == "simple_cnn":
+        return SimpleCNN(num_classes, image_size)
+    if name == "sprint_net":
+        return whitened.sprint_net(num_classes)
+    if name == "speedrun_net":
+        return whitened.speedrun_net(num_classes)
+    if name.startswith(TIMM_PREFIX):
+        return timm_models.build(name.removeprefix(TIMM_PREFIX), num_classes, image_size)
+    return torchvision_models.build(name, num_classes, image_size, small_stem=card.small_stem)
 
 
 def head_name(network: nn.Module) -> str:
-    """The name of the layer that gives one output per class."""
-    layers = [n for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    if not layers:
+    """The name of the head, which is the layer that gives one output per class."""
+    names = [
+        name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)
+    ]
+    if not names:
         raise InputError("A network must end in an nn.Linear or an nn.Conv2d.")
-    return str(layers[-1])
-
-
-def _from_torchvision(name: str, classes: int, size: int, small_stem: bool) -> nn.Module:
-    from torchvision import models
-
-    options: dict[str, Any] = {}
-    if name.startswith("vit_"):
-        options = {"image_size": size}
-    elif name.startswith("maxvit_"):
-        options = {"input_size": (size, size)}
-    elif name in ("googlenet", "inception_v3"):
-        options = {"aux_logits": False, "init_weights": True}
-    network: nn.Module = models.get_model(name, num_classes=classes, **options)
-    if small_stem and isinstance(network, models.ResNet):
-        network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-        network.maxpool = nn.Identity()
-    return network
-
-
-def _from_timm(name: str, classes: int, size: int) -> nn.Module:
-    import timm
-
-    settings = timm.models.get_pretrained_cfg(name)
-    options: dict[str, Any] = {"img_size": size} if settings and settings.fixed_input_size else {}
-    return timm.create_model(name, num_classes=classes, **options)
+    return str(names[-1])

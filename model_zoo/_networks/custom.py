@@ -1,4 +1,7 @@
-"""Networks that a site wrote itself. A model carries the code, which runs only once trusted."""
+"""Custom networks. A model stores their source code, which runs only if it has been trusted.
+
+Reading `pixkiln.toml` imports this file, so it must not import torch.
+"""
 
 import hashlib
 import sys
@@ -9,7 +12,7 @@ from typing import Any
 from .._card import ModelCard
 from .._errors import InputError
 
-_trusted: set[str] = set()
+_trusted_digests: set[str] = set()
 
 
 def code_digest(code: str) -> str:
@@ -17,20 +20,24 @@ def code_digest(code: str) -> str:
 
 
 def trust(digests: Iterable[str]) -> None:
-    _trusted.update(digests)
+    """Allow the code with these digests to run in this process."""
+    _trusted_digests.update(digests)
 
 
-def build_site_network(card: ModelCard) -> Any:
-    if (digest := code_digest(card.code)) not in _trusted:
+def build_custom_network(card: ModelCard) -> Any:
+    """Run the card's code, and return the result of its `build(classes, image_size)`."""
+    digest = code_digest(card.code)
+    if digest not in _trusted_digests:
         raise InputError(
             f'The network "{card.network}" is code of its own, and this machine does not know '
             'that version of it. Read "code" in its model.json. If you trust that, save it as a '
             "file that [networks] in pixkiln.toml names, or give Classifier.load trust_code=True."
         )
-    name = f"_pixkiln_network_{digest[:16]}"
-    module = sys.modules[name] = ModuleType(name)  # Dataclasses look their module up.
+    module = ModuleType(f"_pixkiln_network_{digest[:16]}")
+    sys.modules[module.__name__] = module  # A dataclass in the code looks up its module there.
     try:
-        exec(compile(card.code, f"<network {card.network}>", "exec"), vars(module))
+        compiled = compile(card.code, f"<network {card.network}>", "exec")
+        exec(compiled, vars(module))
         return module.build(len(card.classes), card.preprocessing.size)
     except Exception as error:
         raise InputError(

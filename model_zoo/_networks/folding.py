@@ -1,4 +1,4 @@
-"""Folding batch norm into the convolution before it: the same answers, sooner."""
+"""Folding each batch norm into the convolution before it, which makes inference faster."""
 
 from itertools import pairwise
 
@@ -9,12 +9,20 @@ from .simple_cnn import SimpleCNN
 
 
 def fold_batch_norm(network: nn.Module) -> None:
-    """Only where a norm is known to take its neighbour's output. `network` is in eval mode."""
+    """Change `network`, which must be in eval mode, in place. Its predictions stay the same."""
     for module in list(network.modules()):
-        kind = type(module)
-        in_order = kind.forward is nn.Sequential.forward
-        if in_order or kind is SimpleCNN or kind.__module__ == "torchvision.models.resnet":
-            for (before, convolution), (name, norm) in pairwise(list(module.named_children())):
-                if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
-                    setattr(module, before, fuse_conv_bn_eval(convolution, norm))
-                    setattr(module, name, nn.Identity())
+        if not _norms_follow_their_convolutions(module):
+            continue
+        children = list(module.named_children())
+        for (conv_name, conv), (norm_name, norm) in pairwise(children):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(module, norm_name, nn.Identity())
+
+
+def _norms_follow_their_convolutions(module: nn.Module) -> bool:
+    """Whether each batch norm is known to take the output of the child defined before it."""
+    module_type = type(module)
+    is_sequential = module_type.forward is nn.Sequential.forward
+    is_resnet_part = module_type.__module__ == "torchvision.models.resnet"
+    return is_sequential or is_resnet_part or module_type is SimpleCNN

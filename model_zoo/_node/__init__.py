@@ -1,1 +1,1 @@
-"""What watches over torchrun on a remote node. It needs only the standard library."""
+"""The programs that supervise torchrun on a remote node. They need only the standard library."""

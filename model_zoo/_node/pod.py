@@ -1,171 +1,155 @@
-"""A Kubernetes pod's main program: it fetches the job, runs its script, and sends back the rest.
+"""A Kubernetes pod's main program: it downloads the job, runs its script, and uploads the outputs.
 
-No shell reaches a pod, so all goes by links: presigned ones, or files on a shared volume. Each
-link is for one file, so the first node sends a checkpoint, or the result, as one zip.
+The flow has no shell on a pod, so every file is transferred by URL. Each URL is for one file, so
+the first node uploads a checkpoint, or the result with the model, as one zip file.
 """
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 import zipfile
-from collections.abc import Callable
 from contextlib import suppress
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib import request
-from urllib.parse import urlsplit
 
-from .._atomic import atomic_file
 from .._events import emit
 from .._job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE
 from .._trainer.stopping import STOPPED_STATUS
+from .transfer import TRANSFER_ERRORS, download, read_url, upload
 
 SCRATCH = "/mnt/pixkiln-scratch"
-CODE_VARIABLE, LINKS_VARIABLE, SCRIPT_FILE, STOP = (
-    "PIXKILN_CODE",
-    "PIXKILN_LINKS",
-    "run.sh",
-    b"stop",
-)
-_LOG_BYTES_PER_SECOND, _TRIES, _ANSWER_SECONDS = 100_000, 5, 30
-_FAULTS = (OSError, HTTPException)
-
-
-def _file(link: str) -> Path | None:
-    return Path(request.url2pathname(urlsplit(link).path)) if link.startswith("file:") else None
-
-
-def _read(link: str) -> bytes:
-    with request.urlopen(link, timeout=_ANSWER_SECONDS) as reply:
-        return bytes(reply.read())
-
-
-def _get(link: str, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
-    if source := _file(link):
-        path.symlink_to(source.resolve(strict=True))
-        return
-    with request.urlopen(link, timeout=_ANSWER_SECONDS) as reply, path.open("wb") as file:
-        shutil.copyfileobj(reply, file, 2**20)
-        if reply.length:
-            raise HTTPException("the download was cut short")
-
-
-def _put(link: str, path: Path) -> None:
-    if target := _file(link):
-        with atomic_file(target) as draft:
-            shutil.copyfile(path, draft)
-        return
-    headers = {"Content-Length": str(path.stat().st_size), "Content-Type": "binary/octet-stream"}
-    with path.open("rb") as file:
-        sending = request.Request(link, file, headers, method="PUT")
-        request.urlopen(sending, timeout=_ANSWER_SECONDS).close()
-
-
-def _insist(transfer: Callable[[str, Path], None], link: str, path: Path) -> None:
-    for pause in range(_TRIES - 1):
-        with suppress(*_FAULTS):
-            transfer(link, path)
-            return
-        time.sleep(pause)
-    transfer(link, path)
+CODE_VARIABLE = "PIXKILN_CODE"
+"""Holds the URL of the zipped code."""
+LINKS_VARIABLE = "PIXKILN_LINKS"
+"""Holds the URL of a JSON file that lists all the other URLs."""
+SCRIPT_FILE = "run.sh"
+STOP = b"stop"
+"""The flow writes this in place of its heartbeat to stop the pods."""
+_LOG_BYTES_PER_SECOND = 100_000
+_MAX_LOG_INTERVAL_SECONDS = 30
 
 
 class Pod:
-    def __init__(self, links: dict[str, Any], node: int, scratch: Path) -> None:
-        self._links, self._node, self._scratch = links, node, scratch
-        self._folder, self._log = scratch / "job", scratch / "log"
-        self._wanted = self._folder / f"wanted-{links['attempt']}"
-        self._over, self._stopping, self._sent = threading.Event(), False, ""
+    def __init__(self, urls: dict[str, Any], node: int, scratch: Path) -> None:
+        self._urls = urls
+        self._node = node
+        self._scratch = scratch
+        self._job_folder = scratch / "job"
+        self._log_file = scratch / "log"
+        self._heartbeat_file = self._job_folder / f"wanted-{urls['attempt']}"
+        self._finished = threading.Event()
+        self._is_stopping = False
+        self._last_uploaded_name = ""
 
     def run(self) -> int:
-        self._folder.mkdir()
-        self._wanted.touch()
+        """Return the pod's exit status."""
+        self._job_folder.mkdir()
+        self._heartbeat_file.touch()
         signal.signal(signal.SIGTERM, self._stop)
-        with self._log.open("ab") as output:
-            emit("began", output.fileno(), node=self._node)
-            helpers = [
-                threading.Thread(target=job, daemon=True) for job in (self._listen, self._tell)
-            ]
-            for helper in helpers:
-                helper.start()
+        with self._log_file.open("ab") as log:
+            emit("began", log.fileno(), node=self._node)
+            threading.Thread(target=self._relay_heartbeats, daemon=True).start()
+            log_uploader = threading.Thread(target=self._upload_log_repeatedly, daemon=True)
+            log_uploader.start()
             try:
-                status = self._train(output.fileno())
+                return self._train(log.fileno())
             finally:
-                self._over.set()
-                helpers[1].join()
-        return status
+                self._finished.set()
+                log_uploader.join()
 
-    def _train(self, output: int) -> int:
-        files = self._links["files"] | (self._links["first_only"] if self._node == 0 else {})
-        for name, link in files.items():
-            if self._stopping:
+    def _train(self, log_descriptor: int) -> int:
+        files = self._urls["files"]
+        if self._node == 0:
+            files = files | self._urls["first_only"]
+        for name, url in files.items():
+            if self._is_stopping:
                 return STOPPED_STATUS
-            _insist(_get, link, self._folder / name)
-            emit("fetched", output)
-        script = subprocess.Popen(
-            ["bash", self._folder / SCRIPT_FILE, self._folder, str(self._node)],
-            env={k: v for k, v in os.environ.items() if k not in (CODE_VARIABLE, LINKS_VARIABLE)},
-            stdout=output,
-            stderr=output,
-        )
+            download(url, self._job_folder / name)
+            emit("fetched", log_descriptor)
+
+        script = self._start_script(log_descriptor)
         while script.poll() is None:
-            with suppress(*_FAULTS):  # The next round tries again.
-                self._send_parcel()
+            with suppress(*TRANSFER_ERRORS):  # The next iteration tries again.
+                self._upload_outputs()
             time.sleep(0.25)
-        self._send_parcel()
-        return STOPPED_STATUS if self._stopping and script.returncode else script.returncode
+        self._upload_outputs()
+        if self._is_stopping and script.returncode != 0:
+            return STOPPED_STATUS
+        return script.returncode
+
+    def _start_script(self, log_descriptor: int) -> "subprocess.Popen[bytes]":
+        environment = dict(os.environ)
+        environment.pop(CODE_VARIABLE, None)
+        environment.pop(LINKS_VARIABLE, None)
+        return subprocess.Popen(
+            ["bash", self._job_folder / SCRIPT_FILE, self._job_folder, str(self._node)],
+            env=environment,
+            stdout=log_descriptor,
+            stderr=log_descriptor,
+        )
 
     def _stop(self, *_: object) -> None:
-        self._stopping = True
-        self._wanted.unlink(missing_ok=True)
+        self._is_stopping = True
+        self._heartbeat_file.unlink(missing_ok=True)
 
-    def _listen(self) -> None:
-        """Pass the flow's signs of life on to the node's leash."""
-        last = b""
-        while not self._stopping:
-            with suppress(*_FAULTS):
-                if (sign := _read(self._links["wanted"])) == STOP:
+    def _relay_heartbeats(self) -> None:
+        """Pass the flow's heartbeats on to the node's watchdog."""
+        last_heartbeat = b""
+        while not self._is_stopping:
+            with suppress(*TRANSFER_ERRORS):
+                heartbeat = read_url(self._urls["wanted"])
+                if heartbeat == STOP:
                     self._stop()
-                elif sign != last:
-                    os.utime(self._wanted)
-                last = sign
+                elif heartbeat != last_heartbeat:
+                    os.utime(self._heartbeat_file)
+                last_heartbeat = heartbeat
             time.sleep(1)
 
-    def _tell(self) -> None:
-        """The log goes whole, so less often as it grows. `kubectl logs` shows it too."""
-        shown, last = 0, False
-        while not last:
-            last = self._over.wait(min(30, max(1, shown / _LOG_BYTES_PER_SECOND)))
-            text = self._log.read_bytes()
-            sys.stdout.buffer.write(text[shown:])
+    def _upload_log_repeatedly(self) -> None:
+        """Each upload is the whole log, so they become less frequent as it grows."""
+        snapshot = self._scratch / "log-copy"
+        log_size = 0
+        is_finished = False
+        while not is_finished:
+            interval_seconds = max(1, log_size / _LOG_BYTES_PER_SECOND)
+            is_finished = self._finished.wait(min(_MAX_LOG_INTERVAL_SECONDS, interval_seconds))
+            content = self._log_file.read_bytes()
+            sys.stdout.buffer.write(content[log_size:])  # For `kubectl logs`.
             sys.stdout.flush()
-            shown, copy = len(text), self._scratch / "log-copy"
-            copy.write_bytes(text)
-            with suppress(*_FAULTS):
-                _insist(_put, self._links["logs"][self._node], copy)
+            log_size = len(content)
+            snapshot.write_bytes(content)
+            with suppress(*TRANSFER_ERRORS):
+                upload(self._urls["logs"][self._node], snapshot)
 
-    def _send_parcel(self) -> None:
-        folder, parcel = self._folder, self._scratch / "parcel.zip"
+    def _upload_outputs(self) -> None:
+        """On the first node, upload the result or else the newest checkpoint, if it is new."""
+        if self._node != 0:
+            return
+        folder = self._job_folder
         if (folder / RESULT_FILE).exists():
             files = [folder / RESULT_FILE, *folder.glob(f"{MODEL_FOLDER}/*")]
         else:
             files = sorted(folder.glob(f"{CHECKPOINT_FOLDER}/step-*.pt"))[-1:]
-        if self._node == 0 and files and files[0].name != self._sent:
-            with zipfile.ZipFile(parcel, "w") as archive:
-                for file in files:
-                    archive.write(file, file.relative_to(folder))
-            _insist(_put, self._links["parcel"], parcel)
-            self._sent = files[0].name
+        if not files or files[0].name == self._last_uploaded_name:
+            return
+        archive_path = self._scratch / "parcel.zip"
+        with zipfile.ZipFile(archive_path, "w") as archive:
+            for file in files:
+                archive.write(file, file.relative_to(folder))
+        upload(self._urls["parcel"], archive_path)
+        self._last_uploaded_name = files[0].name
+
+
+def main() -> int:
+    urls = json.loads(read_url(os.environ[LINKS_VARIABLE]))
+    # An indexed Job sets the first variable. A PyTorchJob, which `runai` makes, sets the second.
+    node = os.environ.get("JOB_COMPLETION_INDEX") or os.environ.get("PET_NODE_RANK") or 0
+    return Pod(urls, int(node), Path(SCRATCH)).run()
 
 
 if __name__ == "__main__":
-    # The second is how a PyTorchJob, which `runai` would make, numbers its pods.
-    index = os.environ.get("JOB_COMPLETION_INDEX") or os.environ.get("PET_NODE_RANK") or 0
-    sys.exit(Pod(json.loads(_read(os.environ[LINKS_VARIABLE])), int(index), Path(SCRATCH)).run())
+    sys.exit(main())

@@ -1,1 +1,1 @@
-"""The program that torchrun starts on each rank. It calls no server."""
+"""The training program that torchrun starts on each rank. It calls no server."""

@@ -1,4 +1,4 @@
-"""`torchrun -m pixkiln.model_zoo._trainer JOB_FOLDER`"""
+"""The entry point of each rank: `torchrun -m pixkiln.model_zoo._trainer JOB_FOLDER`."""
 
 import os
 import sys
@@ -11,37 +11,58 @@ from .._events import emit
 from .._job import JobSpec
 from .stopping import STOPPED_STATUS, StopRequest
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory")
+_OUT_OF_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "cannot allocate memory")
+_MAX_TRACEBACK_CHARACTERS = 6000
 
 
 def main(folder: Path) -> int:
+    """Run the job in `folder`, and return the exit status."""
     rank = int(os.environ.get("RANK", 0))
-    stop = StopRequest.listen()  # Before torch's slow import, so that no signal is missed.
+    stop = StopRequest.listen()  # Before the slow import of torch, so that no signal is missed.
     emit("rank", rank=rank, pid=os.getpid())
     try:
-        if JobSpec.read(folder).checkup:
-            from .checkup import check_up
-
-            check_up(folder)
-            return 0
-        from .loop import Trainer
-
-        keep_freed_memory(all_of_it=True)
-        return 0 if not stop.requested and Trainer(folder, stop).run() else STOPPED_STATUS
+        return _run_job(folder, stop)
     except Exception as error:
-        explained = isinstance(error, PixkilnError)
-        emit(
-            "failure",
-            rank=rank,
-            message=str(error) if explained else f"{type(error).__name__}: {error}",
-            traceback="" if explained else traceback.format_exc()[-6000:],
-            out_of_memory=isinstance(error, MemoryError)
-            or any(words in str(error).lower() for words in _OUT_OF_MEMORY),
-        )
+        _emit_failure(rank, error)
         return 1
+
+
+def _run_job(folder: Path, stop: StopRequest) -> int:
+    if JobSpec.read(folder).checkup:
+        from .checkup import run_checkup  # Imports torch.
+
+        run_checkup(folder)
+        return 0
+
+    from .loop import Trainer  # Imports torch.
+
+    keep_freed_memory(all_of_it=True)
+    if stop.requested:
+        return STOPPED_STATUS
+    finished = Trainer(folder, stop).run()
+    return 0 if finished else STOPPED_STATUS
+
+
+def _emit_failure(rank: int, error: Exception) -> None:
+    """Report the exception that is being handled. A PixkilnError needs no traceback."""
+    if isinstance(error, PixkilnError):
+        message = str(error)
+        trace = ""
+    else:
+        message = f"{type(error).__name__}: {error}"
+        trace = traceback.format_exc()[-_MAX_TRACEBACK_CHARACTERS:]
+    out_of_memory = _is_out_of_memory(error)
+    emit("failure", rank=rank, message=message, traceback=trace, out_of_memory=out_of_memory)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError):
+        return True
+    message = str(error).lower()
+    return any(phrase in message for phrase in _OUT_OF_MEMORY_PHRASES)
 
 
 if __name__ == "__main__":
     status = main(Path(sys.argv[1]))
     sys.stderr.flush()
-    os._exit(status)  # An orderly exit can hang in a collective whose peer has died.
+    os._exit(status)  # A normal exit can hang in a collective operation whose peer has died.

@@ -1,4 +1,4 @@
-"""What the loop learns from: augmented pixels, or features that were computed once."""
+"""The inputs of training: augmented images or, for `head_only`, features that are computed once."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -10,94 +10,109 @@ from .._card import Preprocessing
 from .._inputs import Normalize, scoring_batch_size
 from .._packs import PackedImages
 from .._recipes import Recipe
-from .augment import augment
-from .order import MIRROR, Epoch
+from .augment import augment, is_flipped
+from .prefetcher import Prefetcher
 from .ranks import Ranks
-from .supply import Supply
+from .sampler import Epoch
 
 
 class Batches(Protocol):
+    """One split of the dataset, on the training device."""
+
     labels: Tensor
-    scoring_size: int
+    eval_batch_size: int
 
-    def plain(self, part: range) -> Tensor:
-        """These inputs, in stored order and unaugmented."""
+    def eval_batch(self, part: range) -> Tensor:
+        """The inputs with these indices, without augmentation."""
 
-    def drawn(self, epoch: Epoch, part: slice, following: slice) -> Tensor:
-        """This part of an epoch's inputs, augmented. `following` will be asked for next."""
+    def train_batch(self, epoch: Epoch, part: slice, next_part: slice) -> Tensor:
+        """The inputs at these positions in the epoch, augmented. `next_part` may be prefetched."""
 
-    def waited(self) -> float:
-        """Seconds that the steps have waited for pixels so far."""
+    def wait_seconds(self) -> float:
+        """The total time that training has waited for data."""
 
 
 class PixelBatches:
     def __init__(
-        self, images: PackedImages, steps: Preprocessing, recipe: Recipe, device: torch.device
+        self,
+        images: PackedImages,
+        preprocessing: Preprocessing,
+        recipe: Recipe,
+        device: torch.device,
     ) -> None:
         self.labels = torch.from_numpy(images.labels).to(device)
-        self.scoring_size = scoring_batch_size(images.size, device)
-        self._supply, self._recipe = Supply(images, device), recipe
-        self._normalise = Normalize(steps).to(device)
+        self.eval_batch_size = scoring_batch_size(images.size, device)
+        self._prefetcher = Prefetcher(images, device)
+        self._recipe = recipe
+        self._normalize = Normalize(preprocessing).to(device)
 
-    def plain(self, part: range) -> Tensor:
-        images: Tensor = self._normalise(self._supply.plain(part))
+    def eval_batch(self, part: range) -> Tensor:
+        images: Tensor = self._normalize(self._prefetcher.in_order(part))
         return images
 
-    def drawn(self, epoch: Epoch, part: slice, following: slice) -> Tensor:
-        pixels = self._supply.drawn(epoch, part, following)
-        images: Tensor = self._normalise(augment(pixels, epoch.draws[part], self._recipe))
+    def train_batch(self, epoch: Epoch, part: slice, next_part: slice) -> Tensor:
+        pixels = self._prefetcher.sampled(epoch, part, next_part)
+        images: Tensor = self._normalize(augment(pixels, epoch.draws[part], self._recipe))
         return images
 
-    def waited(self) -> float:
-        return self._supply.waited
+    def wait_seconds(self) -> float:
+        return self._prefetcher.wait_seconds
 
 
 class FeatureBatches:
-    """What the head receives for each image and, if the recipe mirrors, for its mirror image."""
+    """The inputs of the network's head, computed in advance."""
 
-    scoring_size = 4096
+    eval_batch_size = 4096
 
     def __init__(self, labels: Tensor, features: Tensor) -> None:
-        self.labels, self._features = labels, features
+        """`features` is images x views x width. A second view is the horizontally flipped image."""
+        self.labels = labels
+        self._features = features
 
-    @classmethod
-    @torch.no_grad()
-    def compute(
-        cls,
-        pixels: PixelBatches,
-        network: nn.Module,
-        head: nn.Linear,
-        *,
-        mirror: bool,
-        ranks: Ranks,
-        keep_going: Callable[[], bool],
-    ) -> "FeatureBatches":
-        """Each rank computes its share. The result is partial once `keep_going` says no."""
-        count = len(pixels.labels)
-        features = torch.zeros(count, 1 + mirror, head.in_features, device=ranks.device)
-        caught: list[Tensor] = []
-        hook = head.register_forward_pre_hook(lambda _, inputs: caught.append(inputs[0]))
-        network.eval()
-        for part in chunks(ranks.share(count), pixels.scoring_size):
-            if not keep_going():
-                break
-            images = pixels.plain(part)
-            for view in range(1 + mirror):
-                network(images.flip(3) if view else images)
-                features[part.start : part.stop, view] = caught.pop()
-        hook.remove()
-        return cls(pixels.labels, ranks.sum(features))
-
-    def plain(self, part: range) -> Tensor:
+    def eval_batch(self, part: range) -> Tensor:
         return self._features[part.start : part.stop : part.step, 0]
 
-    def waited(self) -> float:
+    def train_batch(self, epoch: Epoch, part: slice, next_part: slice) -> Tensor:
+        indices = epoch.device_indices[part]
+        has_flips = self._features.shape[1] == 2
+        if not has_flips:
+            return self._features[indices, 0]
+        return self._features[indices, is_flipped(epoch.draws[part]).long()]
+
+    def wait_seconds(self) -> float:
         return 0.0
 
-    def drawn(self, epoch: Epoch, part: slice, following: slice) -> Tensor:
-        view = (epoch.draws[part, MIRROR] >= 0.5).long() * (self._features.shape[1] - 1)
-        return self._features[epoch.device_indices[part], view]
+
+@torch.no_grad()
+def extract_features(
+    batches: PixelBatches,
+    network: nn.Module,
+    head: nn.Linear,
+    *,
+    with_flips: bool,
+    ranks: Ranks,
+    should_continue: Callable[[], bool],
+) -> FeatureBatches:
+    """Each rank computes its shard. The result is incomplete if `should_continue` returns False."""
+    num_images = len(batches.labels)
+    num_views = 2 if with_flips else 1
+    features = torch.zeros(num_images, num_views, head.in_features, device=ranks.device)
+    head_inputs: list[Tensor] = []
+    hook = head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0]))
+    network.eval()
+    for part in chunks(ranks.shard(num_images), batches.eval_batch_size):
+        if not should_continue():
+            break
+        images = batches.eval_batch(part)
+        network(images)
+        features[part.start : part.stop, 0] = head_inputs.pop()
+        if with_flips:
+            network(images.flip(3))
+            features[part.start : part.stop, 1] = head_inputs.pop()
+    hook.remove()
+    # The other ranks' rows are zero here, so the sum gives every rank all the rows.
+    return FeatureBatches(batches.labels, ranks.sum(features))
 
 
-def chunks(whole: range, size: int) -> list[range]:
-    return [whole[at : at + size] for at in range(0, len(whole), size)]
+def chunks(indices: range, size: int) -> list[range]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

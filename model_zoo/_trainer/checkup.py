@@ -1,4 +1,4 @@
-"""What `pixkiln doctor` runs on the ranks: each node's facts, then a timed all-reduce."""
+"""What `pixkiln doctor` runs on the ranks: a description of each node, and a timed all-reduce."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch import distributed as dist
 
 from .._atomic import write_json
@@ -17,71 +18,95 @@ from .._events import emit
 from .._job import RESULT_FILE, JobSpec
 from .ranks import Ranks
 
-_ROUNDS = 5
+_TIMED_ROUNDS = 5
+_PACKAGES = ("torch", "torchvision", "numpy", "pillow")
 
 
-def check_up(folder: Path) -> None:
+def run_checkup(folder: Path) -> None:
     job = JobSpec.read(folder)
-    if os.environ["LOCAL_RANK"] == "0":  # First, since the collective may be what fails.
-        emit("facts", node=int(os.environ["GROUP_RANK"]), facts=_facts(folder))
+    if os.environ["LOCAL_RANK"] == "0":  # This comes first, because the all-reduce may fail.
+        emit("facts", node=int(os.environ["GROUP_RANK"]), facts=_node_facts(folder))
     nccl_log = folder.absolute() / f"nccl-{os.environ['RANK']}.log"
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(nccl_log))
     ranks = Ranks(job.use_gpu, needs_group=True)
-    values = torch.ones(2**26 if job.use_gpu else 2**22, device=ranks.device)
-    dist.all_reduce(values)
-    ranks.any(False)
-    began = time.monotonic()
-    for _ in range(_ROUNDS):
-        dist.all_reduce(values.div_(ranks.count))
-    is_right = bool((values == ranks.count).all())
-    seconds = (time.monotonic() - began) / _ROUNDS
-    if ranks.first:
+    ones = torch.ones(2**26 if job.use_gpu else 2**22, device=ranks.device)
+    seconds, is_correct = _time_all_reduce(ones, ranks)
+    if ranks.is_first:
         result = {
-            "ranks": ranks.count,
-            "is_right": is_right,
-            "megabytes": values.nbytes / 1e6,
+            "ranks": ranks.world_size,
+            "is_right": is_correct,
+            "megabytes": ones.nbytes / 1e6,
             "seconds": seconds,
             "transport": nccl_transport(nccl_log.read_text()) if job.use_gpu else "gloo over TCP",
         }
         write_json(folder / RESULT_FILE, result)
-    ranks.any(False)
+    ranks.barrier()
+
+
+def _time_all_reduce(values: Tensor, ranks: Ranks) -> tuple[float, bool]:
+    """Return the seconds per all-reduce of a tensor of ones, and whether the sums were correct."""
+    dist.all_reduce(values)  # The first one also opens the connections, so it is not timed.
+    ranks.barrier()
+    start_time = time.monotonic()
+    for _ in range(_TIMED_ROUNDS):
+        dist.all_reduce(values.div_(ranks.world_size))
+    is_correct = bool((values == ranks.world_size).all())  # This also waits for the GPU.
+    seconds = (time.monotonic() - start_time) / _TIMED_ROUNDS
+    return seconds, is_correct
 
 
 def nccl_transport(log: str) -> str:
-    ways = sorted(set(re.findall(r" via (NET/\w+|P2P|SHM)", log)))
-    return f"NCCL over {', '.join(ways)}" if ways else "NCCL"
+    """Describe the transports that NCCL's debug log says it used."""
+    transports = sorted(set(re.findall(r" via (NET/\w+|P2P|SHM)", log)))
+    return f"NCCL over {', '.join(transports)}" if transports else "NCCL"
 
 
 def infiniband_ports(root: Path = Path("/sys/class/infiniband")) -> list[dict[str, str]]:
-    return [
-        {"name": f"{port.parts[-3]}/{port.name}"}
-        | {key: (port / key).read_text().strip() for key in ("state", "rate")}
-        for port in sorted(root.glob("*/ports/*"))
-        if (port / "link_layer").read_text().strip() == "InfiniBand"
-    ]
+    ports = []
+    for port in sorted(root.glob("*/ports/*")):
+        if (port / "link_layer").read_text().strip() != "InfiniBand":
+            continue
+        adapter = port.parent.parent.name
+        state = (port / "state").read_text().strip()
+        rate = (port / "rate").read_text().strip()
+        ports.append({"name": f"{adapter}/{port.name}", "state": state, "rate": rate})
+    return ports
 
 
-def _facts(folder: Path) -> dict[str, Any]:
+def _node_facts(folder: Path) -> dict[str, Any]:
     has_gpu = torch.cuda.is_available()
-    gpus = range(torch.cuda.device_count() if has_gpu else 0)
+    num_gpus = torch.cuda.device_count() if has_gpu else 0
+    shared_memory = Path("/dev/shm")
     return {
         "host": platform.node(),
         "python": platform.python_version(),
-        "packages": {name: _version(name) for name in ("torch", "torchvision", "numpy", "pillow")},
+        "packages": {name: _package_version(name) for name in _PACKAGES},
         "cuda": torch.version.cuda,
-        "nccl": ".".join(map(str, import_module("torch.cuda.nccl").version())) if has_gpu else None,
-        "gpus": [torch.cuda.get_device_name(number) for number in gpus],
-        "has_driver": Path("/dev/nvidiactl").exists()
-        and not {"CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID"} & os.environ.keys(),
-        "disk_gb": shutil.disk_usage(folder).free / 1e9,
-        "shared_memory_gb": shutil.disk_usage("/dev/shm").free / 1e9
-        if Path("/dev/shm").exists()
-        else 0,
+        "nccl": _nccl_version() if has_gpu else None,
+        "gpus": [torch.cuda.get_device_name(index) for index in range(num_gpus)],
+        "has_driver": _has_unrestricted_gpu_driver(),
+        "disk_gb": _free_gb(folder),
+        "shared_memory_gb": _free_gb(shared_memory) if shared_memory.exists() else 0,
         "infiniband": infiniband_ports(),
     }
 
 
-def _version(package: str) -> str | None:
+def _has_unrestricted_gpu_driver() -> bool:
+    """Whether NVIDIA's driver is loaded, and neither Slurm nor the user may be hiding GPUs."""
+    may_hide_gpus = "CUDA_VISIBLE_DEVICES" in os.environ or "SLURM_JOB_ID" in os.environ
+    return Path("/dev/nvidiactl").exists() and not may_hide_gpus
+
+
+def _nccl_version() -> str:
+    parts = import_module("torch.cuda.nccl").version()
+    return ".".join(str(part) for part in parts)
+
+
+def _free_gb(folder: Path) -> float:
+    return shutil.disk_usage(folder).free / 1e9
+
+
+def _package_version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

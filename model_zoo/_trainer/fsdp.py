@@ -1,42 +1,57 @@
-"""FSDP2: weights, gradients and optimizer state are shared out over the ranks."""
+"""FSDP2: weights, gradients and optimizer state are sharded across the ranks."""
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from .replicated import OptimizerState, Sharded, Weights
+from .ddp import OptimizerState, Weights
+from .sharded import ShardedStrategy
 
-_BLOCK_PARAMETERS = 100_000
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
+_MIN_BLOCK_PARAMETERS = 100_000
 
 
-class FullySharded(Sharded):
+class FsdpStrategy(ShardedStrategy):
     def _wrap(self) -> nn.Module:
-        ranks = self._terms.ranks
-        mesh = init_device_mesh(ranks.device.type, (ranks.count,))
-        # A child of a Sequential is sure to be called, and so can gather its own weights.
-        stacks = [m for m in self._network.modules() if type(m) is nn.Sequential]
-        for block in (block for stack in reversed(stacks) for block in stack):
-            is_large = sum(p.numel() for p in block.parameters()) >= _BLOCK_PARAMETERS
-            if is_large and next(block.children(), None) is not None:
-                fully_shard(block, mesh=mesh)
+        ranks = self._context.ranks
+        mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+        # A child of a Sequential is always called, so it can gather its own weights.
+        sequentials = [
+            module for module in self._network.modules() if type(module) is nn.Sequential
+        ]
+        for sequential in reversed(sequentials):  # FSDP needs the inner blocks first.
+            for block in sequential:
+                if _is_large_block(block):
+                    fully_shard(block, mesh=mesh)
         fully_shard(self._network, mesh=mesh)
         return self._network
 
     def weights(self) -> Weights:
-        return {name: _whole(tensor) for name, tensor in super().weights().items()}
+        return _gather(super().weights())
 
     def optimizer_states(self) -> list[OptimizerState]:
-        return [
-            {n: {key: _whole(v) for key, v in values.items()} for n, values in state.items()}
-            for state in super().optimizer_states()
-        ]
+        full_states = []
+        for state in super().optimizer_states():
+            full_states.append({index: _gather(tensors) for index, tensors in state.items()})
+        return full_states
 
-    def _like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+    def _place_like(self, parameter: Tensor, full_tensor: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor):
-            return super()._like(parameter, whole)
-        return distribute_tensor(whole.contiguous(), parameter.device_mesh, parameter.placements)
+            return super()._place_like(parameter, full_tensor)
+        contiguous = full_tensor.contiguous()
+        return distribute_tensor(contiguous, parameter.device_mesh, parameter.placements)
+
+
+def _is_large_block(module: nn.Module) -> bool:
+    has_children = next(module.children(), None) is not None
+    num_parameters = sum(parameter.numel() for parameter in module.parameters())
+    return has_children and num_parameters >= _MIN_BLOCK_PARAMETERS
+
+
+def _gather(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The full tensors, on the CPU."""
+    gathered = {}
+    for name, tensor in tensors.items():
+        full_tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        gathered[name] = full_tensor.cpu()
+    return gathered

@@ -1,6 +1,5 @@
-"""The network with its optimizers: one step of learning, and the state that a resume needs."""
+"""The network with its optimizers: one training step, and the state that a checkpoint stores."""
 
-import copy
 import math
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
@@ -12,12 +11,15 @@ from torch.nn import functional
 
 from .._errors import InputError
 from .._job import JobSpec
-from .augment import mix
+from .augment import mixup_or_cutmix
 from .batches import Batches
-from .optimizers import rate_factor, set_rates
-from .order import Order
+from .context import TrainContext, compute_dtype
+from .ddp import DdpStrategy
+from .ema import ExponentialMovingAverage
+from .lr_scheduler import lr_factor, set_learning_rates
 from .ranks import Ranks
-from .replicated import Replicated, Terms
+from .sampler import Sampler
+from .zero import ZeroStrategy
 
 
 class Learner:
@@ -25,136 +27,152 @@ class Learner:
         self,
         network: nn.Module,
         job: JobSpec,
-        order: Order,
+        sampler: Sampler,
         ranks: Ranks,
-        stored: dict[str, Any] | None,
+        state: dict[str, Any] | None,
     ) -> None:
-        """`stored` is an earlier `state_dict`."""
+        """`state` is the result of an earlier `state_dict`, to resume from."""
         recipe = job.recipe
-        self._network, self._recipe, self._order, self._ranks = network, recipe, order, ranks
-        self.dtype, self.rate = _compute_type(job, ranks.device), recipe.lr
-        most = math.ceil(order.batch_size / ranks.count)
-        passes = max(recipe.accumulation, math.ceil(most / (recipe.micro_batch_size or most)))
-        passes *= job.batch_splits
-        if order.batch_size < 2 * ranks.count * passes:
-            raise InputError(
-                f"A batch of {order.batch_size} images cannot be shared by {ranks.count} rank(s) "
-                f"with {passes} pass(es) each: every pass needs two images."
-            )
-        share = ranks.share(order.batch_size)
-        self._passes = [
-            share[len(share) * i // passes : len(share) * (i + 1) // passes] for i in range(passes)
-        ]
-        self.micro_batch_size = math.ceil(most / passes)
+        self._network = network
+        self._recipe = recipe
+        self._sampler = sampler
+        self._ranks = ranks
+        self.learning_rate = recipe.lr
+        """The learning rate of the latest step."""
 
-        self._average = copy.deepcopy(network) if recipe.average_decay else None
-        if stored:
-            network.load_state_dict(stored["network"])  # Before it is shared out.
-            if self._average is not None:
-                self._average.load_state_dict(stored["average"])
-        self.terms = Terms(job=job, ranks=ranks, dtype=self.dtype, passes=passes)
-        self._strategy = _strategy(job)(network, self.terms)
-        if stored:
-            self._strategy.load_optimizer_states(stored["optimizers"])
-            if stored["scaler"]:
-                self._strategy.scaler.load_state_dict(stored["scaler"])
+        max_rank_batch_size = math.ceil(sampler.batch_size / ranks.world_size)
+        accumulation_steps = _accumulation_steps(job, max_rank_batch_size)
+        _check_batch_size(sampler.batch_size, ranks.world_size, accumulation_steps)
+        self._micro_batches = _split_evenly(ranks.shard(sampler.batch_size), accumulation_steps)
+        """This rank's micro-batches, as positions in a global batch."""
+        self.micro_batch_size = math.ceil(max_rank_batch_size / accumulation_steps)
+        self.context = TrainContext(
+            job=job,
+            ranks=ranks,
+            dtype=compute_dtype(job, ranks.device),
+            accumulation_steps=accumulation_steps,
+        )
+
+        self._ema: ExponentialMovingAverage | None = None
+        if recipe.average_decay:
+            self._ema = ExponentialMovingAverage(network, recipe.average_decay)
+        if state:
+            network.load_state_dict(state["network"])  # Before the strategy shards it.
+            if self._ema is not None:
+                self._ema.network.load_state_dict(state["average"])
+        self._strategy = _build_strategy(network, self.context)
+        if state:
+            self._strategy.load_optimizer_states(state["optimizers"])
+            if state["scaler"]:
+                self._strategy.scaler.load_state_dict(state["scaler"])
 
     def compile(self) -> None:
         self._strategy.compile()
 
-    def product(self) -> AbstractContextManager[nn.Module]:
-        """What is validated and saved. All ranks must ask for it together."""
-        average = self._average
-        return self._strategy.whole_network() if average is None else nullcontext(average)
-
-    def step(self, step: int, batches: Batches) -> Tensor:
-        """Learn from one global batch. Returns this rank's summed loss and right answers."""
-        recipe, order = self._recipe, self._order
-        epoch, start = order.locate(step)
-        self._seed_dropout(step)
-        factor = rate_factor(recipe, step, order.steps)
-        set_rates(self._strategy.optimizers, factor, step / order.steps_per_epoch)
-        self.rate = recipe.lr * factor
-        totals = torch.zeros(2, device=self._ranks.device)
-        parts = [slice(start + part.start, start + part.stop) for part in self._passes]
-        parts.append(slice(parts[0].start + order.batch_size, parts[0].stop + order.batch_size))
-        for here, following in pairwise(parts):
-            inputs = batches.drawn(epoch, here, following)
-            labels = batches.labels[epoch.device_indices[here]]
-            loss, right = self._summed_loss(inputs, labels, step, last=following is parts[-1])
-            # Gradients are averaged over ranks; this makes it the mean over the global batch.
-            self._strategy.backward(loss * (self._ranks.count / order.batch_size))
-            totals += torch.stack([loss.detach(), right])
-        self._strategy.step()
-        if self._average is not None:
-            _blend(
-                self._average, self._network, min(recipe.average_decay, (1 + step) / (10 + step))
-            )
-        return totals
-
-    def _summed_loss(
-        self, inputs: Tensor, labels: Tensor, step: int, *, last: bool
-    ) -> tuple[Tensor, Tensor]:
-        targets = [(labels, 1.0)]
-        if self._recipe.mix:
-            inputs, own = mix(inputs, self._recipe.seed, step)
-            targets = [(labels, own), (labels.roll(1), 1 - own)]
-        logits = self._strategy.forward(inputs, last=last).float()
-        smoothing, guesses = self._recipe.label_smoothing, logits.argmax(1)
-        losses = [
-            share * functional.cross_entropy(logits, t, reduction="sum", label_smoothing=smoothing)
-            for t, share in targets
-        ]
-        right = [share * (guesses == t).sum() for t, share in targets]
-        return sum(losses[1:], losses[0]), sum(right[1:], right[0])
-
-    def _seed_dropout(self, step: int) -> None:
-        device = self._ranks.device
-        on_gpu = device.type == "cuda"
-        generator = (
-            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        )
-        generator.manual_seed(hash((self._recipe.seed, step, self._ranks.rank)) % 2**63)
+    def eval_network(self) -> AbstractContextManager[nn.Module]:
+        """The network to validate and to save. All ranks must call this together."""
+        if self._ema is not None:
+            return nullcontext(self._ema.network)
+        return self._strategy.full_network()
 
     def state_dict(self) -> dict[str, Any]:
-        """All ranks must ask for it together."""
+        """All ranks must call this together."""
         return {
             "network": self._strategy.weights(),
-            "average": None if self._average is None else self._average.state_dict(),
+            "average": None if self._ema is None else self._ema.network.state_dict(),
             "optimizers": self._strategy.optimizer_states(),
             "scaler": self._strategy.scaler.state_dict(),
         }
 
+    def step(self, step: int, batches: Batches) -> Tensor:
+        """Train on one global batch. Return this rank's summed loss and correct predictions."""
+        epoch, batch_start = self._sampler.locate(step)
+        self._seed_dropout(step)
+        self._update_learning_rate(step)
+        # The strategy averages gradients over ranks. This makes that the global batch's mean.
+        loss_scale = self._ranks.world_size / self._sampler.batch_size
+        parts = [_offset(positions, batch_start) for positions in self._micro_batches]
+        next_step_part = _offset(self._micro_batches[0], batch_start + self._sampler.batch_size)
 
-def _strategy(job: JobSpec) -> type[Replicated]:
-    if job.strategy == "fsdp":
-        from .fsdp import FullySharded
+        totals = torch.zeros(2, device=self._ranks.device)
+        for part, next_part in pairwise([*parts, next_step_part]):
+            inputs = batches.train_batch(epoch, part, next_part)
+            labels = batches.labels[epoch.device_indices[part]]
+            loss, correct = self._forward(inputs, labels, step, is_last=part is parts[-1])
+            self._strategy.backward(loss * loss_scale)
+            totals += torch.stack([loss.detach(), correct])
+        self._strategy.step()
+        if self._ema is not None:
+            self._ema.update(self._network, step)
+        return totals
 
-        return FullySharded
-    if job.strategy == "deepspeed":
-        from .zero import Zero
+    def _forward(
+        self, inputs: Tensor, labels: Tensor, step: int, *, is_last: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return a micro-batch's summed loss and its number of correct predictions."""
+        if not self._recipe.mix:
+            logits = self._strategy.forward(inputs, is_last=is_last).float()
+            return self._loss_and_correct(logits, labels)
 
-        return Zero
-    return Replicated
+        mixed_inputs, weight = mixup_or_cutmix(inputs, self._recipe.seed, step)
+        logits = self._strategy.forward(mixed_inputs, is_last=is_last).float()
+        own_loss, own_correct = self._loss_and_correct(logits, labels)
+        other_loss, other_correct = self._loss_and_correct(logits, labels.roll(1))
+        loss = weight * own_loss + (1 - weight) * other_loss
+        correct = weight * own_correct + (1 - weight) * other_correct
+        return loss, correct
+
+    def _loss_and_correct(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        smoothing = self._recipe.label_smoothing
+        loss = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        correct = (logits.argmax(1) == labels).sum().float()
+        return loss, correct
+
+    def _update_learning_rate(self, step: int) -> None:
+        factor = lr_factor(self._recipe, step, self._sampler.total_steps)
+        epochs_done = step / self._sampler.steps_per_epoch
+        set_learning_rates(self._strategy.optimizers, factor, epochs_done)
+        self.learning_rate = self._recipe.lr * factor
+
+    def _seed_dropout(self, step: int) -> None:
+        """Seed torch at every step, so that a resumed run draws the same dropout masks."""
+        device = self._ranks.device
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        else:
+            generator = torch.default_generator
+        generator.manual_seed(hash((self._recipe.seed, step, self._ranks.rank)) % 2**63)
 
 
-def _compute_type(job: JobSpec, device: torch.device) -> torch.dtype:
-    recipe = job.recipe
-    if recipe.precision != "auto":
-        types = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-        return types[recipe.precision]
-    if device.type == "cpu":
-        return torch.float32
-    if torch.cuda.get_device_capability(device)[0] >= 8:
-        return torch.bfloat16
-    return torch.float16 if job.strategy == "ddp" else torch.float32  # Only DDP scales the loss.
+def _accumulation_steps(job: JobSpec, rank_batch_size: int) -> int:
+    """The number of micro-batches that one rank's part of a batch is split into."""
+    max_micro_batch_size = job.recipe.micro_batch_size or rank_batch_size
+    steps_needed = math.ceil(rank_batch_size / max_micro_batch_size)
+    return max(job.recipe.accumulation, steps_needed) * job.batch_splits
 
 
-@torch.no_grad()
-def _blend(average: nn.Module, network: nn.Module, decay: float) -> None:
-    pairs = list(zip(average.state_dict().values(), network.state_dict().values(), strict=True))
-    kept, new = zip(*(pair for pair in pairs if pair[0].is_floating_point()), strict=True)
-    torch._foreach_lerp_(kept, new, 1 - decay)
-    if counters := [pair for pair in pairs if not pair[0].is_floating_point()]:
-        kept, new = zip(*counters, strict=True)
-        torch._foreach_copy_(kept, new)
+def _check_batch_size(batch_size: int, world_size: int, accumulation_steps: int) -> None:
+    if batch_size < 2 * world_size * accumulation_steps:
+        raise InputError(
+            f"A batch of {batch_size} images cannot be shared by {world_size} rank(s) "
+            f"with {accumulation_steps} pass(es) each: every pass needs two images."
+        )
+
+
+def _split_evenly(positions: range, count: int) -> list[range]:
+    boundaries = [len(positions) * number // count for number in range(count + 1)]
+    return [positions[start:stop] for start, stop in pairwise(boundaries)]
+
+
+def _offset(positions: range, offset: int) -> slice:
+    return slice(positions.start + offset, positions.stop + offset)
+
+
+def _build_strategy(network: nn.Module, context: TrainContext) -> DdpStrategy:
+    if context.job.strategy == "fsdp":
+        from .fsdp import FsdpStrategy  # Imports torch.distributed.fsdp, which is slow.
+
+        return FsdpStrategy(network, context)
+    if context.job.strategy == "deepspeed":
+        return ZeroStrategy(network, context)
+    return DdpStrategy(network, context)

@@ -1,12 +1,10 @@
-"""The training loop: step, report, validate, save."""
+"""The training loop: step, log, validate, checkpoint, and write the model at the end."""
 
-import math
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._atomic import write_json
 from .._card import SEEN_FILE
@@ -14,239 +12,223 @@ from .._errors import PixkilnError
 from .._events import emit
 from .._job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE, JobSpec
 from .._weights import write_model
-from .checkpoints import Checkpoints
-from .gauges import BusyGauge, peak_memory_mb
+from .checkpoint import Checkpointer
+from .heartbeat import Heartbeat
+from .inputs import load_inputs
 from .learner import Learner
-from .order import Order
+from .progress import Progress
 from .ranks import Ranks
-from .setup import load_material
+from .sampler import Sampler
 from .stopping import StopRequest
+from .train_metrics import TrainMetrics
 from .validation import validate
 
-_PULSE_SECONDS = 1.0
-_MOST_STEPS_BETWEEN_PULSES = 200
-_WARM_UP_STEPS, _WORTH_COMPILING_SECONDS = 20, 600
-
-
-@dataclass(kw_only=True)
-class Progress:
-    step: int = 0
-    """Steps done."""
-    validated_step: int = 0
-    seconds: float = 0.0
-    window: list[float] = field(default_factory=lambda: [0.0] * 5)
-    """Since the last logged point: loss, right answers, steps, seconds, and those without data."""
-    best: dict[str, float] | None = None
-    best_step: int = 0
-    best_weights: dict[str, Tensor] | None = None
-    epochs_without_gain: int = 0
+_STEPS_BEFORE_TIMING = 20
+"""The first steps are slow, so the decision to compile does not time them."""
+_MIN_SECONDS_TO_COMPILE = 600
 
 
 class Trainer:
+    """One rank's part of a job. It resumes from the newest checkpoint, if there is one."""
+
     def __init__(self, folder: Path, stop: StopRequest) -> None:
-        self._folder, self._stop = folder, stop
-        self._job = job = JobSpec.read(folder)
-        self._ranks = ranks = Ranks(job.use_gpu, needs_group=job.strategy != "ddp")
-        self._progress = Progress()
-        self._began = self._pulsed = time.monotonic()
-        self._material = load_material(folder, job, ranks, self._keep_going)
-        self._order = Order(self._material.train.labels.cpu().numpy(), job.recipe, ranks.device)
-        self._checkpoints = Checkpoints(folder / CHECKPOINT_FOLDER, job.identity)
-        # Only the first rank reads, so nodes need no shared disk.
-        stored = ranks.from_first(self._checkpoints.load() if ranks.first else None) or {}
-        self._progress = Progress(**stored.get("progress", {}))
-        self._learner = Learner(
-            self._material.learning, job, self._order, ranks, stored.get("learner")
-        )
-        fewest = 10 if job.use_gpu else 1  # Each point waits for the device.
-        self._log_every = job.log_every or max(fewest, min(50, self._order.steps // 100))
-        gpu = job.use_gpu and ranks.first and torch.cuda.get_device_properties(ranks.device).uuid
-        self._gauge, self._waited = BusyGauge(f"GPU-{gpu}") if gpu else None, 0.0
-        choice = job.recipe.compile if job.strategy == "ddp" else "never"
-        self._may_compile = choice == "auto" and job.use_gpu
-        if choice == "always":
+        job = JobSpec.read(folder)
+        ranks = Ranks(job.use_gpu, needs_group=job.strategy != "ddp")
+        self._folder = folder
+        self._stop = stop
+        self._job = job
+        self._ranks = ranks
+        self._start_time = time.monotonic()
+        self._heartbeat = Heartbeat(ranks)
+        self._progress = Progress()  # Loading the inputs may send heartbeats, which give the step.
+        self._inputs = load_inputs(folder, job, ranks, self._should_continue)
+        self._sampler = Sampler(self._inputs.train.labels.cpu().numpy(), job.recipe, ranks.device)
+
+        self._checkpointer = Checkpointer(folder / CHECKPOINT_FOLDER, job.identity)
+        # Only the first rank reads the checkpoint, so the nodes need no shared disk.
+        checkpoint = ranks.broadcast(self._checkpointer.load() if ranks.is_first else None)
+        learner_state = None
+        if checkpoint is not None:
+            self._progress = Progress(**checkpoint["progress"])
+            learner_state = checkpoint["learner"]
+        self._learner = Learner(self._inputs.trainable, job, self._sampler, ranks, learner_state)
+        self._resumed_from_step = self._progress.step
+        self._heartbeat.last_step = self._progress.step
+
+        compile_mode = job.recipe.compile if job.strategy == "ddp" else "never"
+        self._may_compile = compile_mode == "auto" and job.use_gpu
+        if compile_mode == "always":
             self._learner.compile()
-        # In double precision, so that a logged loss does not depend on when this is read.
-        self._unread = torch.zeros(2, dtype=torch.float64, device=ranks.device)
-        self._saved = self._read = time.monotonic()
-        self._resumed_from = self._progress.step
-        self._read_step = self._pulsed_step = self._next_pulse = self._progress.step
+
+        self._log_every = _log_interval(job, self._sampler.total_steps)
+        batch_size = self._sampler.batch_size
+        self._metrics = TrainMetrics(self._progress, self._inputs.train, batch_size, ranks)
+        self._last_save_time = time.monotonic()
 
     def run(self) -> bool:
-        """Returns False if it stopped on request, with a checkpoint, before the end."""
-        progress, order, ranks = self._progress, self._order, self._ranks
-        if ranks.any(self._stop.requested):
+        """Return True if training finished, and False if it stopped early on request."""
+        if self._ranks.any(self._stop.requested):
             return False
-        self._tell(
-            "start",
-            step=progress.step,
-            steps=order.steps,
-            steps_per_epoch=order.steps_per_epoch,
-            ranks=ranks.count,
-            device=torch.cuda.get_device_name() if self._job.use_gpu else "CPU",
-            precision=str(self._learner.dtype).removeprefix("torch."),
-            micro_batch_size=self._learner.micro_batch_size,
-        )
-        stopping = not self._validate_if_due()
-        while not stopping and not self._finished():
-            self._unread += self._learner.step(progress.step, self._material.train)
-            progress.step += 1
-            if progress.step % self._log_every == 0 or progress.step == order.steps:
-                self._log_point()
-            stopping = not self._validate_if_due() or not self._pulse_if_due()
-        if stopping:
-            self._save()
-            self._tell("stopped", step=progress.step)
+        self._emit_start()
+        finished = self._train()
+        if finished:
+            with self._learner.eval_network() as network:
+                if self._ranks.is_first:
+                    self._write_outputs(self._progress.best_weights or network.state_dict())
         else:
-            with self._learner.product() as network:
-                if ranks.first:
-                    self._finish(progress.best_weights or network.state_dict())
-        ranks.any(False)  # torchrun ends the others when one exits, so wait for the first's files.
-        return not stopping
+            self._save_checkpoint()
+            self._ranks.emit_from_first("stopped", step=self._progress.step)
+        # torchrun ends the other ranks when one exits, so wait until the first has its files saved.
+        self._ranks.barrier()
+        return finished
 
-    def _finished(self) -> bool:
-        patience = self._job.recipe.patience or math.inf
+    def _train(self) -> bool:
+        """Run the remaining steps. This and the `_if_due` methods return False to stop."""
         progress = self._progress
-        return progress.step >= self._order.steps or progress.epochs_without_gain >= patience
-
-    def _read_totals(self) -> None:
-        """Wait for the device and the other ranks. A loss that is not finite ends the job."""
-        progress, now = self._progress, time.monotonic
-        loss, right = self._ranks.sum(self._unread).tolist()
-        if not math.isfinite(loss):
-            raise PixkilnError(
-                f"The loss is {loss} by step {progress.step}. Lower lr, or set precision to fp32."
-            )
-        waited = self._material.train.waited()
-        fresh = (
-            loss,
-            right,
-            progress.step - self._read_step,
-            now() - self._read,
-            waited - self._waited,
-        )
-        progress.window = [old + new for old, new in zip(progress.window, fresh, strict=True)]
-        self._unread.zero_()
-        self._read_step, self._read, self._waited = progress.step, now(), waited
-
-    def _log_point(self) -> None:
-        self._read_totals()
-        loss, right, steps, seconds, waited = self._progress.window
-        images = steps * self._order.batch_size
-        values = {
-            "train_loss": loss / images,
-            "train_accuracy": right / images,
-            "lr": self._learner.rate,
-            "images_per_second": images / seconds,
-            "device_memory_mb": peak_memory_mb(self._ranks.device),
-            "data_wait": min(1, waited / seconds),
-            **(self._gauge.read() if self._gauge else {}),
-        }
-        self._tell("metrics", step=self._progress.step, values=values)
-        self._progress.window = [0.0] * 5
-
-    def _validate_if_due(self) -> bool:
-        progress, order = self._progress, self._order
-        left = order.steps - progress.step  # Just before the last validation, one is not worth it.
-        is_due = progress.step % order.steps_per_epoch == 0 and 2 * left >= order.steps_per_epoch
-        if not (is_due or left == 0) or progress.validated_step == progress.step:
-            return True
-        if len(self._material.val.labels):
-            self._read_totals()
-            with self._learner.product() as network:
-                scores = validate(
-                    network, self._material.val, self._learner.terms, self._keep_going
-                )
-                if scores is None:
-                    return False
-                self._keep_if_best(network, scores)
-            self._read = time.monotonic()
-            self._tell(
-                "metrics", step=progress.step, values={f"val_{k}": scores[k] for k in scores}
-            )
-        progress.validated_step = progress.step
-        every = self._job.checkpoint_epochs
-        if every and progress.step % (every * order.steps_per_epoch) == 0:
-            self._save()
+        if not self._validate_if_due():  # An earlier attempt may have stopped during validation.
+            return False
+        while not self._is_finished():
+            self._metrics.add(self._learner.step(progress.step, self._inputs.train))
+            progress.step += 1
+            is_last_step = progress.step == self._sampler.total_steps
+            if progress.step % self._log_every == 0 or is_last_step:
+                self._metrics.log(self._learner.learning_rate)
+            if not self._validate_if_due():
+                return False
+            if not self._heartbeat_if_due():
+                return False
         return True
 
-    def _keep_if_best(self, network: nn.Module, scores: dict[str, float]) -> None:
-        progress, metric = self._progress, self._job.recipe.metric
-        best = progress.best
-        progress.epochs_without_gain += 1
-        if not best or (scores[metric], -scores["loss"]) > (best[metric], -best["loss"]):
-            weights = network.state_dict()
-            progress.best_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
-            progress.best, progress.best_step = scores, progress.step
-            progress.epochs_without_gain = 0
-
-    def _pulse_if_due(self) -> bool:
-        """About once a second, at a step that all ranks agreed on: check, save or stop."""
-        progress = self._progress
-        if progress.step < self._next_pulse or self._finished():
+    def _is_finished(self) -> bool:
+        patience = self._job.recipe.patience
+        if patience and self._progress.epochs_without_gain >= patience:
             return True
-        self._read_totals()
-        now = time.monotonic()
-        overdue = now - self._saved >= self._job.checkpoint_seconds
-        mine = torch.tensor([self._stop.requested, overdue, now - self._pulsed])
-        stop, save, seconds = self._ranks.sum(mine).tolist()
-        steps = progress.step - self._pulsed_step
-        affordable = int(steps * _PULSE_SECONDS * self._ranks.count / max(seconds, 1e-6))
-        self._next_pulse = progress.step + max(1, min(affordable, _MOST_STEPS_BETWEEN_PULSES))
-        self._compile_if_it_pays(seconds / self._ranks.count / steps)
-        self._pulsed, self._pulsed_step = now, progress.step
-        self._tell("pulse", step=progress.step)
-        if save and not stop:
-            self._save()
-        return not stop
+        return self._progress.step >= self._sampler.total_steps
 
-    def _compile_if_it_pays(self, step_seconds: float) -> None:
-        """Decided once, after the warm-up, from figures that all ranks share."""
+    def _is_validation_due(self) -> bool:
         step = self._progress.step
-        if self._may_compile and self._pulsed_step >= self._resumed_from + _WARM_UP_STEPS:
+        if step == self._progress.validated_step:
+            return False
+        steps_left = self._sampler.total_steps - step
+        if steps_left == 0:
+            return True
+        steps_per_epoch = self._sampler.steps_per_epoch
+        # A validation is skipped when the final one is less than half an epoch away.
+        return step % steps_per_epoch == 0 and 2 * steps_left >= steps_per_epoch
+
+    def _validate_if_due(self) -> bool:
+        if not self._is_validation_due():
+            return True
+        has_val_images = len(self._inputs.val.labels) > 0
+        if has_val_images and not self._validate():
+            return False
+        step = self._progress.step
+        self._progress.validated_step = step
+        epochs = self._job.checkpoint_epochs
+        if epochs and step % (epochs * self._sampler.steps_per_epoch) == 0:
+            self._save_checkpoint()
+        return True
+
+    def _validate(self) -> bool:
+        """Return False if a stop request interrupted the validation."""
+        self._metrics.synchronize()
+        context = self._learner.context
+        with self._learner.eval_network() as network:
+            scores = validate(network, self._inputs.val, context, self._should_continue)
+            if scores is None:
+                return False
+            self._progress.record_validation(network, scores, self._job.recipe.metric)
+        self._metrics.restart_clock()
+        values = {f"val_{name}": score for name, score in scores.items()}
+        self._ranks.emit_from_first("metrics", step=self._progress.step, values=values)
+        return True
+
+    def _heartbeat_if_due(self) -> bool:
+        """About once a second, the ranks check the loss and agree whether to checkpoint or stop."""
+        step = self._progress.step
+        heartbeat = self._heartbeat
+        if not heartbeat.is_due(step) or self._is_finished():
+            return True
+        self._metrics.synchronize()
+        now = time.monotonic()
+        wants_save = now - self._last_save_time >= self._job.checkpoint_seconds
+        local_values = torch.tensor([self._stop.requested, wants_save, now - heartbeat.last_time])
+        stop_votes, save_votes, summed_seconds = self._ranks.sum(local_values).tolist()
+        step_seconds = summed_seconds / self._ranks.world_size / (step - heartbeat.last_step)
+        self._compile_if_worthwhile(step_seconds)
+        heartbeat.send(step, now, step_seconds)
+        if stop_votes:
+            return False
+        if save_votes:
+            self._save_checkpoint()
+        return True
+
+    def _compile_if_worthwhile(self, step_seconds: float) -> None:
+        """This is decided once, from numbers that are equal on all ranks."""
+        is_warm = self._heartbeat.last_step >= self._resumed_from_step + _STEPS_BEFORE_TIMING
+        if self._may_compile and is_warm:
             self._may_compile = False
-            if step_seconds * (self._order.steps - step) > _WORTH_COMPILING_SECONDS:
+            steps_left = self._sampler.total_steps - self._progress.step
+            if step_seconds * steps_left > _MIN_SECONDS_TO_COMPILE:
                 self._learner.compile()
 
-    def _keep_going(self) -> bool:
-        """For long work between steps: shows life, and says whether to go on."""
-        if time.monotonic() - self._pulsed > 5 * _PULSE_SECONDS:
-            self._pulsed = time.monotonic()
-            self._tell("pulse", step=self._progress.step)
+    def _should_continue(self) -> bool:
+        """Called during long work between steps. It also keeps the heartbeat going."""
+        self._heartbeat.send_if_overdue(self._progress.step)
         return not self._stop.requested
 
-    def _save(self) -> None:
-        self._read_totals()
-        learner = self._learner.state_dict()
-        if self._ranks.first:
-            progress = {**vars(self._progress), "seconds": self._seconds()}
-            state = {"progress": progress, "learner": learner}
-            self._checkpoints.save(self._progress.step, state)
-        self._saved = time.monotonic()
+    def _emit_start(self) -> None:
+        self._ranks.emit_from_first(
+            "start",
+            step=self._progress.step,
+            steps=self._sampler.total_steps,
+            steps_per_epoch=self._sampler.steps_per_epoch,
+            ranks=self._ranks.world_size,
+            device=torch.cuda.get_device_name() if self._job.use_gpu else "CPU",
+            precision=str(self._learner.context.dtype).removeprefix("torch."),
+            micro_batch_size=self._learner.micro_batch_size,
+        )
 
-    def _finish(self, weights: dict[str, Tensor]) -> None:
-        progress, seconds = self._progress, self._seconds()
-        self._material.learning.load_state_dict(weights)
-        weights = self._material.network.state_dict()
+    def _save_checkpoint(self) -> None:
+        self._metrics.synchronize()
+        learner_state = self._learner.state_dict()
+        if self._ranks.is_first:
+            progress_state = {**vars(self._progress), "seconds": self._train_seconds()}
+            state = {"progress": progress_state, "learner": learner_state}
+            self._checkpointer.save(self._progress.step, state)
+        self._last_save_time = time.monotonic()
+
+    def _write_outputs(self, trained_weights: dict[str, Tensor]) -> None:
+        """Write the model folder, and then `result.json`."""
+        progress = self._progress
+        train_seconds = self._train_seconds()
+        self._inputs.trainable.load_state_dict(trained_weights)
+        weights = self._inputs.network.state_dict()
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise PixkilnError("The weights are not finite. Lower lr, or set precision to fp32.")
         seen = (self._folder / SEEN_FILE).read_bytes()
         card = write_model(self._folder / MODEL_FOLDER, self._job.card, weights, seen)
+        kept_step = progress.best_step or progress.step
         result = {
             "steps": progress.step,
-            "steps_per_epoch": self._order.steps_per_epoch,
-            "kept_epoch": (progress.best_step or progress.step) / self._order.steps_per_epoch,
+            "steps_per_epoch": self._sampler.steps_per_epoch,
+            "kept_epoch": kept_step / self._sampler.steps_per_epoch,
             "validation": progress.best,
-            "train_seconds": seconds,
-            "resumed_from_step": self._resumed_from,
+            "train_seconds": train_seconds,
+            "resumed_from_step": self._resumed_from_step,
             "weights_sha256": card.weights_sha256,
         }
         write_json(self._folder / RESULT_FILE, result)
         emit("done", step=progress.step)
 
-    def _seconds(self) -> float:
-        return self._progress.seconds + time.monotonic() - self._began
+    def _train_seconds(self) -> float:
+        """The time of this attempt and of all earlier ones."""
+        return self._progress.seconds + time.monotonic() - self._start_time
 
-    def _tell(self, kind: str, **fields: object) -> None:
-        if self._ranks.first:
-            emit(kind, **fields)
+
+def _log_interval(job: JobSpec, total_steps: int) -> int:
+    """The number of steps between logged points."""
+    if job.log_every:
+        return job.log_every
+    min_steps = 10 if job.use_gpu else 1  # Logging a point waits for the GPU.
+    return max(min_steps, min(50, total_steps // 100))

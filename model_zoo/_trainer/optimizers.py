@@ -1,10 +1,9 @@
-"""A recipe's optimizers. Their rates are a function of the step, so no schedule has state."""
+"""Building a recipe's optimizers and their parameter groups."""
 
-import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._networks.build import head_name
 from .._networks.whitened import WhitenedNet
@@ -12,78 +11,108 @@ from .._recipes import Recipe
 from .muon import Muon
 
 Optimizer = torch.optim.Optimizer | Muon
-_WHITENING_EPOCHS = 3
+
+# The learning rates of airbench, which the whitened networks follow.
+_AIRBENCH_MUON_LR = 0.24
+_AIRBENCH_BIAS_LR = 0.053
+_AIRBENCH_HEAD_LR = 0.67
+_WHITENING_BIAS_EPOCHS = 3
 
 
 def build_optimizers(network: nn.Module, recipe: Recipe, *, fused: bool) -> list[Optimizer]:
-    learning = {name: p for name, p in network.named_parameters() if p.requires_grad}
-    prefix = head_name(network)
-    head = [learning.pop(name) for name in list(learning) if name.rpartition(".")[0] == prefix]
+    """Each parameter group also gets the `base_lr` that the learning-rate schedule scales."""
+    body, head = _split_body_and_head(network)
     optimizers: list[Optimizer]
-    if recipe.optimizer == "muon":
-        optimizers = _muon(network, learning, head, recipe)
+    if recipe.optimizer != "muon":
+        optimizers = [_sgd_or_adam(body, head, recipe, fused=fused)]
+    elif isinstance(network, WhitenedNet):
+        optimizers = [_airbench_muon(body, head, recipe)]
     else:
-        body, decay = list(learning.values()), recipe.weight_decay
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in body if p.ndim > 1], "weight_decay": decay},
-            {"params": [p for p in body if p.ndim <= 1], "weight_decay": 0.0},
-            {"params": head, "weight_decay": decay, "lr": recipe.lr * recipe.head_lr_factor},
-        ]
-        groups = [group for group in groups if group["params"]]
-        if recipe.optimizer == "sgd":
-            optimizers = [
-                torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=fused or None)
-            ]
-        else:
-            kind = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-            optimizers = [kind(groups, recipe.lr, fused=fused or None)]
+        optimizers = _muon_and_adamw(body, head, recipe)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["full_lr"] = group["lr"]
+            group["base_lr"] = group["lr"]
     return optimizers
 
 
-def _muon(
-    network: nn.Module, body: dict[str, nn.Parameter], head: list[nn.Parameter], recipe: Recipe
-) -> list[Optimizer]:
-    """The rates of what is not a filter keep their ratio to the recipe's."""
-    biases = {name: parameter for name, parameter in body.items() if parameter.ndim <= 1}
-    banks = [parameter for parameter in body.values() if parameter.ndim > 1]
-    filters = {"params": banks, "lr": recipe.lr, "momentum": 0.6, "filters": True}
-    if not isinstance(network, WhitenedNet):
-        rate, rest = recipe.lr / 100, [*biases.values(), *head]
-        adam = torch.optim.AdamW(rest, rate, weight_decay=recipe.weight_decay / rate, fused=True)
-        return [Muon([filters]), adam] if banks else [adam]
-    # airbench's rates are for the summed loss, and the loop's loss is a mean.
-    scale = recipe.batch_size * recipe.lr / 0.24
-    whitening = [biases.pop("whiten.bias")] if "whiten.bias" in biases else []
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _split_body_and_head(network: nn.Module) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The trainable parameters of the body, by name, and those of the head."""
+    head_layer = head_name(network)
+    body: dict[str, Tensor] = {}
+    head: list[Tensor] = []
+    for name, parameter in network.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        layer, _, _ = name.rpartition(".")
+        if layer == head_layer:
+            head.append(parameter)
+        else:
+            body[name] = parameter
+    return body, head
+
+
+def _weights(body: dict[str, Tensor]) -> list[Tensor]:
+    """Convolution filters and weight matrices."""
+    return [parameter for parameter in body.values() if parameter.ndim > 1]
+
+
+def _biases(body: dict[str, Tensor]) -> list[Tensor]:
+    """Biases, and the scales of normalization layers."""
+    return [parameter for parameter in body.values() if parameter.ndim <= 1]
+
+
+def _sgd_or_adam(
+    body: dict[str, Tensor], head: list[Tensor], recipe: Recipe, *, fused: bool
+) -> torch.optim.Optimizer:
+    head_lr = recipe.lr * recipe.head_lr_factor
     groups: list[dict[str, Any]] = [
-        {"params": whitening, "lr": 0.053 * scale, "epochs": _WHITENING_EPOCHS},
-        {"params": list(biases.values()), "lr": 0.053 * scale},
-        {"params": head, "lr": 0.67 * scale * recipe.head_lr_factor},
+        {"params": _weights(body), "weight_decay": recipe.weight_decay},
+        {"params": _biases(body), "weight_decay": 0.0},
+        {"params": head, "weight_decay": recipe.weight_decay, "lr": head_lr},
     ]
-    for group in groups:
-        group.update(momentum=0.85, weight_decay=recipe.weight_decay / group["lr"])
-    return [Muon([filters, *groups])]
+    groups = [group for group in groups if group["params"]]
+    use_fused = True if fused else None  # False would also turn off torch's foreach kernels.
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=use_fused)
+    if recipe.optimizer == "adam":
+        return torch.optim.Adam(groups, recipe.lr, fused=use_fused)
+    return torch.optim.AdamW(groups, recipe.lr, fused=use_fused)
 
 
-def rate_factor(recipe: Recipe, step: int, steps: int) -> float:
-    """The share of the full rate at a step counted from 0."""
-    warmup = int(recipe.warmup * steps)
-    if step < warmup:
-        return (step + 1) / (warmup + 1)
-    done = (step - warmup) / (steps - warmup)
-    if recipe.schedule == "linear":
-        return 1 - done
-    if recipe.schedule == "cosine":
-        return (1 + math.cos(math.pi * done)) / 2
-    if recipe.schedule == "step":
-        return 0.5 ** (3 * (step - warmup) // (steps - warmup))  # Halved after each third.
-    return 1.0
+def _muon_group(weights: list[Tensor], recipe: Recipe) -> dict[str, Any]:
+    return {"params": weights, "lr": recipe.lr, "momentum": 0.6, "use_muon": True}
 
 
-def set_rates(optimizers: list[Optimizer], factor: float, epoch: float) -> None:
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            limit = max(0.0, 1 - epoch / group["epochs"]) if "epochs" in group else 1.0
-            group["lr"] = group["full_lr"] * min(factor, limit)
+def _muon_and_adamw(body: dict[str, Tensor], head: list[Tensor], recipe: Recipe) -> list[Optimizer]:
+    """Muon trains the body's weights, and AdamW trains its biases and the head."""
+    adamw_lr = recipe.lr / 100
+    weight_decay = recipe.weight_decay / adamw_lr  # AdamW multiplies it by the learning rate.
+    parameters = [*_biases(body), *head]
+    adamw = torch.optim.AdamW(parameters, adamw_lr, weight_decay=weight_decay, fused=True)
+    weights = _weights(body)
+    if not weights:
+        return [adamw]
+    return [Muon([_muon_group(weights, recipe)]), adamw]
+
+
+def _airbench_muon(body: dict[str, Tensor], head: list[Tensor], recipe: Recipe) -> Muon:
+    """The learning rates of the biases and the head keep airbench's ratio to that of Muon."""
+    # airbench sums the loss over a batch, and this trainer takes its mean.
+    scale = recipe.batch_size * recipe.lr / _AIRBENCH_MUON_LR
+    bias_lr = _AIRBENCH_BIAS_LR * scale
+    head_lr = _AIRBENCH_HEAD_LR * scale * recipe.head_lr_factor
+    body = dict(body)
+    whitening_bias = [body.pop("whiten.bias")] if "whiten.bias" in body else []
+    sgd_groups: list[dict[str, Any]] = [
+        {"params": whitening_bias, "lr": bias_lr, "decay_epochs": _WHITENING_BIAS_EPOCHS},
+        {"params": _biases(body), "lr": bias_lr},
+        {"params": head, "lr": head_lr},
+    ]
+    for group in sgd_groups:
+        group["momentum"] = 0.85
+        group["weight_decay"] = recipe.weight_decay / group["lr"]
+    return Muon([_muon_group(_weights(body), recipe), *sgd_groups])

@@ -1,4 +1,4 @@
-"""Scoring the validation split across ranks, each image once."""
+"""Scoring the validation split across all ranks, with each image counted once."""
 
 from collections.abc import Callable
 
@@ -9,29 +9,39 @@ from torch.nn import functional
 
 from .._metrics import count_per_class, summarise
 from .batches import Batches, chunks
-from .replicated import Terms
+from .context import TrainContext
 
 
 @torch.no_grad()
 def validate(
-    network: nn.Module, batches: Batches, terms: Terms, keep_going: Callable[[], bool]
+    network: nn.Module, batches: Batches, context: TrainContext, should_continue: Callable[[], bool]
 ) -> dict[str, float] | None:
-    """Scores without test-time averaging, or None if any rank was told to stop."""
-    ranks, classes = terms.ranks, len(terms.job.card.classes)
-    ranks.copy_buffers_from_first(network)  # The first rank's batch statistics are the ones saved.
+    """The scores, without test-time augmentation. None if any rank was asked to stop."""
+    ranks = context.ranks
+    num_classes = len(context.job.card.classes)
+    num_images = len(batches.labels)
+    ranks.broadcast_buffers(network)  # The saved model has the first rank's batch norm statistics.
     network.eval()
-    counts, loss, stopped = np.zeros((3, classes), np.int64), 0.0, False
-    for part in chunks(ranks.share(len(batches.labels)), batches.scoring_size):
-        if stopped := not keep_going():
+    counts = np.zeros((3, num_classes), np.int64)
+    loss = 0.0
+    stopped = False
+    for part in chunks(ranks.shard(num_images), batches.eval_batch_size):
+        if not should_continue():
+            stopped = True
             break
         labels = batches.labels[part.start : part.stop]
-        with terms.autocast():
-            logits = network(batches.plain(part)).float()
+        with context.autocast():
+            logits = network(batches.eval_batch(part)).float()
         loss += functional.cross_entropy(logits, labels, reduction="sum").item()
-        counts += count_per_class(labels.cpu().numpy(), logits.argmax(1).cpu().numpy(), classes)
+        predictions = logits.argmax(1)
+        counts += count_per_class(labels.cpu().numpy(), predictions.cpu().numpy(), num_classes)
     network.train()
-    totals = ranks.sum(torch.tensor([stopped, loss, *counts.flat], dtype=torch.float64)).cpu()
-    if totals[0]:
+
+    # Everything goes in one tensor, so that one all-reduce is enough.
+    local_totals = torch.tensor([stopped, loss, *counts.flat], dtype=torch.float64)
+    totals = ranks.sum(local_totals).cpu()
+    stopped_ranks, total_loss = totals[:2].tolist()
+    if stopped_ranks:
         return None
-    scores = summarise(totals[2:].view(3, classes).numpy())
-    return {**scores, "loss": totals[1].item() / len(batches.labels)}
+    total_counts = totals[2:].view(3, num_classes).numpy()
+    return {**summarise(total_counts), "loss": total_loss / num_images}

@@ -1,4 +1,7 @@
+"""The image decoder."""
+
 import io
+import re
 import struct
 import zlib
 
@@ -25,11 +28,13 @@ def heic(image):
 
 
 def distance(a, b):
+    """The mean absolute difference of two images, from 0 to 255."""
     return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIC"])
-def test_d6_each_format_is_read_by_content(tmp_path, kind):
+def test_each_format_is_recognised_by_its_content(tmp_path, kind):
+    """replicate/dreambooth issue 23"""
     (tmp_path / "a.jpg").write_bytes(heic(RED) if kind == "HEIC" else encode(RED, kind))
     image = read_image(tmp_path / "a.jpg")
     assert (image.mode, image.size) == ("RGB", RED.size)
@@ -37,7 +42,8 @@ def test_d6_each_format_is_read_by_content(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-def test_d1_a_turned_photo_is_upright_and_stays_so(kind):
+def test_the_exif_orientation_is_applied_exactly_once(kind):
+    """fastai/fastai issue 3565"""
     upright = Image.new("RGB", (48, 32), "blue")
     upright.paste("red", (0, 0, 16, 16))
     exif = Image.Exif()
@@ -45,14 +51,9 @@ def test_d1_a_turned_photo_is_upright_and_stays_so(kind):
     content = encode(upright.transpose(Image.Transpose.ROTATE_90), kind, exif=exif.tobytes())
     image = read_image(content)
     assert distance(image, upright) < 8
+    expected = read_pixels(upright, Preprocessing(size=32))
     for source in (content, image, Image.open(io.BytesIO(content))):
-        assert (
-            distance(
-                read_pixels(source, Preprocessing(size=32)),
-                read_pixels(upright, Preprocessing(size=32)),
-            )
-            < 8
-        )
+        assert distance(read_pixels(source, Preprocessing(size=32)), expected) < 8
 
 
 @pytest.mark.parametrize(
@@ -66,28 +67,33 @@ def test_d1_a_turned_photo_is_upright_and_stays_so(kind):
     ],
     ids=["jpeg", "png", "empty", "html", "postscript"],
 )
-def test_d2_a_bad_file_is_refused_with_its_reason(content, reason):
+def test_a_bad_file_is_refused_with_its_reason(content, reason):
+    """ultralytics/ultralytics issue 4496"""
     with pytest.raises(ValueError, match=reason):
         read_image(content)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
-def test_d3_cmyk_red_is_red(kind):
+def test_cmyk_red_is_red(kind):
+    """pytorch/vision issue 6538"""
     assert distance(read_image(encode(RED.convert("CMYK"), kind)), RED) < 3
 
 
-def test_d4_sixteen_bits_keep_their_high_byte():
+def test_16_bit_samples_keep_their_high_byte():
+    """python-pillow/Pillow issue 2574"""
     deep = Image.fromarray(np.array([[0, 0x12FF, 0x8000, 0xFFFF]], np.uint16))
     assert np.asarray(read_image(encode(deep)))[0, :, 0].tolist() == [0, 0x12, 0x80, 0xFF]
 
 
-def test_d5_transparency_is_on_white():
+def test_transparency_is_composited_on_white():
+    """kohya-ss/sd-scripts issue 1269"""
     palette = Image.new("P", (4, 4), 0)
     for content in (encode(Image.new("RGBA", (4, 4))), encode(palette, transparency=0)):
         assert read_image(content).getpixel((0, 0)) == (255, 255, 255)
 
 
-def test_d9_a_200_megapixel_photo_is_read_and_the_limit_is_settable(monkeypatch):
+def test_a_200_megapixel_photo_is_read_and_the_limit_is_settable(monkeypatch):
+    """open-edge-platform/geti_v2 issue 1486"""
     content = encode(Image.new("L", (16320, 12240), 90), "JPEG")
     assert distance(read_pixels(content, Preprocessing(size=64)), 90) < 2
     monkeypatch.setenv("PIXKILN_MAX_PIXELS", "100000000")
@@ -109,33 +115,40 @@ def test_a_header_that_claims_too_much_is_refused_unread():
     st.integers(0, 99),
     st.binary(max_size=3),
 )
-def test_damage_gives_an_image_or_a_reason(kind, at, patch):
+def test_a_damaged_file_raises_no_exception_but_image_error(kind, offset, patch):
     content = encode(NOISE, kind)
+    damaged = content[:offset] + patch + content[offset + len(patch) :]
     try:
-        assert read_pixels(
-            content[:at] + patch + content[at + len(patch) :], Preprocessing(size=16)
-        ).shape == (
-            16,
-            16,
-            3,
-        )
+        pixels = read_pixels(damaged, Preprocessing(size=16))
     except ImageError as error:
-        assert str(error)
+        assert damaged != content
+        assert re.search("damaged|not an image|over the limit", str(error))
+    else:
+        assert pixels.shape == (16, 16, 3)
 
 
 @pytest.mark.full
-def test_real_files(real_data):
-    first, *turned = (read_image(p) for p in sorted(real_data.glob("orientation/*.jpg")))
-    assert len(turned) == 7
-    assert all(image.size == first.size and distance(image, first) < 5 for image in turned)
-    pngs = {path.stem: read_image(path) for path in real_data.glob("png/*.png")}
-    assert {image.mode for image in pngs.values()} == {"RGB"}
-    assert (np.asarray(pngs["basn0g16"]) == 255).mean() < 0.05
-    assert pngs["basn6a08"].getpixel((0, 0)) == pngs["tm3n3p02"].getpixel((0, 0)) == (255,) * 3
-    for photo in real_data.glob("phone/*"):
-        assert (
-            distance(
-                read_pixels(photo, Preprocessing(size=224)), read_image(photo).resize((224, 224))
-            )
-            < 4
-        )
+def test_real_photos_are_upright_in_all_eight_orientations(real_data):
+    upright, *others = (read_image(path) for path in sorted(real_data.glob("orientation/*.jpg")))
+    assert len(others) == 7
+    for image in others:
+        assert image.size == upright.size
+        assert distance(image, upright) < 5
+
+
+@pytest.mark.full
+def test_real_png_files_become_rgb_on_white(real_data):
+    images = {path.stem: read_image(path) for path in real_data.glob("png/*.png")}
+    assert {image.mode for image in images.values()} == {"RGB"}
+    assert (np.asarray(images["basn0g16"]) == 255).mean() < 0.05
+    assert images["basn6a08"].getpixel((0, 0)) == (255, 255, 255)
+    assert images["tm3n3p02"].getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.full
+def test_a_real_phone_photo_decoded_at_reduced_size_matches_the_full_decode(real_data):
+    photos = list(real_data.glob("phone/*"))
+    assert photos
+    for photo in photos:
+        reduced = read_pixels(photo, Preprocessing(size=224))
+        assert distance(reduced, read_image(photo).resize((224, 224))) < 4

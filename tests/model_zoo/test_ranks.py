@@ -22,43 +22,55 @@ from tests.support.jobs import (
 NO_NORM = {"recipe": "resnet", "network": "timm/test_vit", "lr": 0.01, "size": 32, "balance": True}
 
 
-def assert_close(one, other):
-    torch.testing.assert_close(
-        *(read_model(f / "model")[1] for f in (one, other)), atol=1e-5, rtol=1e-4
-    )
-
-
-def test_two_ranks_give_the_update_of_one_and_take_over_its_checkpoint(tmp_path):
-    uneven = {"batch_size": 25, "val": 1, **NO_NORM}  # And S2: one validation image on two ranks.
-    train_here(make_job(tmp_path / "one", **uneven))
-    assert train_here(make_job(tmp_path / "two", accumulation=2, **uneven), StopAfter(1)) is None
-    events = train_ranks(tmp_path / "two", 2)
-    assert [(e["ranks"], e["step"]) for e in events if e["kind"] == "start"] == [(2, 1)]
-    assert_close(tmp_path / "one", tmp_path / "two")
-
-
-def test_s1_each_validation_image_counts_once(tmp_path):
-    rows = np.load(make_job(tmp_path, val=3, epochs=3) / "val.npy")
-    rows["row"], rows["label"] = rows["row"][0], [0, 1, 2]  # One picture, so one label is right.
+def test_each_validation_image_counts_once(tmp_path):
+    """pytorch/pytorch issue 25162"""
+    make_job(tmp_path, val=3, epochs=1)
+    rows = np.load(tmp_path / "val.npy")
+    # The same image with each of the three labels, so exactly one prediction is correct.
+    rows["row"] = rows["row"][0]
+    rows["label"] = [0, 1, 2]
     np.save(tmp_path / "val.npy", rows)
     train_ranks(tmp_path, 2)
     assert result(tmp_path)["validation"]["accuracy"] == pytest.approx(1 / 3)
 
 
 @pytest.mark.full
-def test_r12_one_signalled_rank_stops_all_at_one_step_and_the_resume_is_exact(tmp_path):
-    count = 3  # With two, the order of a sum could not matter.
-    train_ranks(make_job(tmp_path / "calm", epochs=60), count)
-    process, pids = start_ranks(make_job(tmp_path / "rough", epochs=60), count), {}
+def test_two_ranks_resume_the_checkpoint_of_one_and_reach_the_same_weights(tmp_path):
+    """One rank has no validation image, as in ultralytics/ultralytics issue 23385."""
+    settings = {"batch_size": 25, "val": 1, **NO_NORM}
+    one_rank = make_job(tmp_path / "one", **settings)
+    two_ranks = make_job(tmp_path / "two", accumulation=2, **settings)
+    train_here(one_rank)
+    assert train_here(two_ranks, StopAfter(1)) is None
+    events = train_ranks(two_ranks, 2)
+
+    (start,) = [event for event in events if event["kind"] == "start"]
+    assert (start["ranks"], start["step"]) == (2, 1)
+    _, expected = read_model(one_rank / "model")
+    _, weights = read_model(two_ranks / "model")
+    torch.testing.assert_close(weights, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.full
+def test_a_signal_to_one_rank_stops_all_at_one_step_and_the_resume_is_exact(tmp_path):
+    """pytorch/pytorch issue 154849"""
+    world_size = 3  # With two ranks, the order of a sum could not matter.
+    uninterrupted = make_job(tmp_path / "uninterrupted", epochs=60)
+    interrupted = make_job(tmp_path / "interrupted", epochs=60)
+    train_ranks(uninterrupted, world_size)
+
+    process = start_ranks(interrupted, world_size)
+    pids = {}
     for line in process.stdout:
-        pids |= {event["rank"]: event["pid"] for event in events_in(line, "rank")}
+        for event in events_in(line, "rank"):
+            pids[event["rank"]] = event["pid"]
         if events_in(line, "pulse"):
             break
-    os.kill(pids[count - 1], signal.SIGTERM)
+    os.kill(pids[world_size - 1], signal.SIGTERM)
     (stopped,) = events_in(process.stdout.read(), "stopped")
     process.wait()
-    train_ranks(tmp_path / "rough", count)
-    assert 0 < result(tmp_path / "rough")["resumed_from_step"] == stopped["step"] < 240
-    assert (
-        result(tmp_path / "rough")["weights_sha256"] == result(tmp_path / "calm")["weights_sha256"]
-    )
+    assert 0 < stopped["step"] < result(uninterrupted)["steps"]
+
+    train_ranks(interrupted, world_size)
+    assert result(interrupted)["resumed_from_step"] == stopped["step"]
+    assert result(interrupted)["weights_sha256"] == result(uninterrupted)["weights_sha256"]

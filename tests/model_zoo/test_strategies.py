@@ -9,30 +9,37 @@ from pixkiln.model_zoo._weights import read_model
 from tests.support.jobs import make_job, result, train_here, train_ranks
 
 pytestmark = pytest.mark.full
-# Batch norm, uneven shares, two passes, and a rank with no validation image.
-SHAPE = {"epochs": 3, "batch_size": 25, "accumulation": 2, "val": 1}
+# Batch norm, uneven shards, gradient accumulation, and a rank with no validation image.
+SETTINGS = {"epochs": 3, "batch_size": 25, "accumulation": 2, "val": 1}
 RECIPES = {
-    "frozen weights": {"optimizer": "adamw", "lr": 1e-3, **SHAPE},
-    "odd sizes": {"recipe": "resnet", "network": "simple_cnn", "lr": 0.003, **SHAPE},
+    "frozen weights": {"optimizer": "adamw", "lr": 1e-3, **SETTINGS},
+    "odd sizes": {"recipe": "resnet", "network": "simple_cnn", "lr": 0.003, **SETTINGS},
 }
 
 
 def train(folder, recipe, **job):
+    """Train on two ranks, and return all training and validation losses in order."""
     make_job(folder, job={"checkpoint_epochs": 1, "log_every": 1, **job}, **RECIPES[recipe])
-    values = [event.get("values", {}) for event in train_ranks(folder, 2)]
-    return [point[key] for point in values for key in ("train_loss", "val_loss") if key in point]
+    losses = []
+    for event in train_ranks(folder, 2):
+        values = event.get("values", {})
+        losses += [values[name] for name in ("train_loss", "val_loss") if name in values]
+    return losses
 
 
-def back_one_epoch(folder):
+def undo_last_epoch(folder):
     for name in ("result.json", "checkpoints/step-000000012.pt"):
         (folder / name).unlink()
 
 
 @pytest.fixture(scope="module")
 def ddp(tmp_path_factory):
+    """Gives DDP's losses and weights for a recipe, and trains each recipe only once."""
+
     @cache
     def reference(recipe):
-        losses = train(folder := tmp_path_factory.mktemp("ddp"), recipe)
+        folder = tmp_path_factory.mktemp("ddp")
+        losses = train(folder, recipe)
         return losses, read_model(folder / "model")[1]
 
     return reference
@@ -47,17 +54,20 @@ def ddp(tmp_path_factory):
         ("deepspeed", 3, "odd sizes"),
     ],
 )
-def test_it_matches_ddp_and_resumes(tmp_path, ddp, strategy, stage, recipe):
-    job, (expected, weights) = {"strategy": strategy, "zero_stage": stage}, ddp(recipe)
+def test_a_sharded_strategy_matches_ddp_and_resumes(tmp_path, ddp, strategy, stage, recipe):
+    job = {"strategy": strategy, "zero_stage": stage}
+    ddp_losses, ddp_weights = ddp(recipe)
     losses = train(tmp_path, recipe, **job)
-    assert len(losses) == 15 and losses == pytest.approx(expected, rel=1e-4)
-    torch.testing.assert_close(read_model(tmp_path / "model")[1], weights, atol=1e-3, rtol=1e-3)
-    whole = result(tmp_path)["weights_sha256"]
+    assert len(losses) == 15
+    assert losses == pytest.approx(ddp_losses, rel=1e-4)
+    _, weights = read_model(tmp_path / "model")
+    torch.testing.assert_close(weights, ddp_weights, atol=1e-3, rtol=1e-3)
+    digest = result(tmp_path)["weights_sha256"]
 
-    if stage > 1:  # The second stage stores its optimizer as the first does.
-        back_one_epoch(tmp_path)
+    if stage > 1:  # ZeRO's stage 1 stores its optimizer as stage 2 does, so it needs no run.
+        undo_last_epoch(tmp_path)
         assert train(tmp_path, recipe, **job) == losses[-5:]
-        assert result(tmp_path)["weights_sha256"] == whole
+        assert result(tmp_path)["weights_sha256"] == digest
 
-    back_one_epoch(tmp_path)  # Its checkpoint also serves one plain rank.
+    undo_last_epoch(tmp_path)  # A single DDP rank can also resume from its checkpoint.
     assert train_here(make_job(tmp_path, **RECIPES[recipe]))["resumed_from_step"] == 8

@@ -1,4 +1,4 @@
-"""Job folders made by hand, and the trainer run on them."""
+"""Tiny job folders, and ways to run the trainer on them."""
 
 import json
 import subprocess
@@ -14,11 +14,13 @@ from pixkiln.model_zoo._packs import ROW
 from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.model_zoo._trainer.loop import Trainer
 from pixkiln.model_zoo._trainer.stopping import StopRequest
-from pixkiln.tasks._launch.command import torchrun
 
 
 def make_job(folder, recipe="sprint", *, images=96, val=24, size=16, job=None, **changes):
-    """Three classes, told apart by which colour is a little brighter."""
+    """Write a job with three classes, each of which has one colour channel a little brighter.
+
+    `changes` are fields of the recipe, and `job` holds fields of the JobSpec.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     rows = np.zeros(images + val, ROW)
     rows["row"] = np.arange(len(rows))
@@ -30,35 +32,41 @@ def make_job(folder, recipe="sprint", *, images=96, val=24, size=16, job=None, *
     np.save(folder / "val.npy", rows[images:])
     (folder / "seen.bin").write_bytes(b"")
     recipe = replace(RECIPES[recipe], **{"epochs": 2, "batch_size": 24, **changes})
-    steps = Preprocessing(size=size, views=recipe.views)
-    card = ModelCard(network=recipe.network, classes=("r", "g", "b"), preprocessing=steps)
-    spec = JobSpec(recipe=recipe, card=card, packs=["pixels"], identity="test", **job or {})
+    preprocessing = Preprocessing(size=size, views=recipe.views)
+    card = ModelCard(network=recipe.network, classes=("r", "g", "b"), preprocessing=preprocessing)
+    spec = JobSpec(recipe=recipe, card=card, packs=["pixels"], identity="test", **(job or {}))
     spec.write(folder)
     return folder
 
 
 class StopAfter(StopRequest):
-    """Asks to stop once the trainer has looked so many times."""
+    """Requests a stop once the trainer has checked for one this many times."""
 
-    def __init__(self, looks):
-        self.looks = looks
+    def __init__(self, checks):
+        self.checks_left = checks
 
     @property
     def requested(self):
-        self.looks -= 1
-        return self.looks < 0
+        self.checks_left -= 1
+        return self.checks_left < 0
 
 
 def train_here(folder, stop=None):
-    return result(folder) if Trainer(folder, stop or StopRequest()).run() else None
+    """Train in this process. Return the result, or None if training was stopped."""
+    finished = Trainer(folder, stop or StopRequest()).run()
+    return result(folder) if finished else None
 
 
 def start_ranks(folder, count):
+    # Imported here, because the one-GPU tests run where pixkiln.tasks cannot be imported.
+    from pixkiln.tasks._launch.command import torchrun
+
     command = torchrun(sys.executable, str(folder), count)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def train_ranks(folder, count):
+    """Train under torchrun, and return the events."""
     process = start_ranks(folder, count)
     output = process.communicate()[0]
     assert process.returncode == 0, output
@@ -66,7 +74,8 @@ def train_ranks(folder, count):
 
 
 def events_in(output, kind=None):
-    return [e for e in map(parse, output.splitlines()) if e and kind in (None, e["kind"])]
+    events = [parse(line) for line in output.splitlines()]
+    return [event for event in events if event and kind in (None, event["kind"])]
 
 
 def result(folder):

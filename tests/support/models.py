@@ -7,10 +7,10 @@ from pixkiln.model_zoo._networks.build import build_network
 from pixkiln.model_zoo._weights import write_model
 
 
-def make_model(folder, classes=("a", "b", "c"), network="simple_cnn", size=16, seen=(), **steps):
+def make_model(folder, classes=("a", "b", "c"), network="simple_cnn", size=16, seen=(), **options):
+    """`options` are more fields of `Preprocessing`."""
     torch.manual_seed(0)
-    card = ModelCard(
-        network=network, classes=classes, preprocessing=Preprocessing(size=size, **steps)
-    )
+    preprocessing = Preprocessing(size=size, **options)
+    card = ModelCard(network=network, classes=classes, preprocessing=preprocessing)
     write_model(folder, card, build_network(card).state_dict(), pack_seen(seen))
     return folder
