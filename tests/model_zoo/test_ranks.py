@@ -18,28 +18,27 @@ from tests.support.jobs import (
     train_ranks,
 )
 
+pytestmark = pytest.mark.full
+
 # No batch norm and no dropout, so nothing depends on which images share a rank.
 NO_NORM = {"recipe": "resnet", "network": "timm/test_vit", "lr": 0.01, "size": 32, "balance": True}
 
 
-def test_each_validation_image_counts_once(tmp_path):
-    """pytorch/pytorch issue 25162"""
-    make_job(tmp_path, val=3, epochs=1)
-    rows = np.load(tmp_path / "val.npy")
-    # The same image with each of the three labels, so exactly one prediction is correct.
+def give_one_val_image_every_label(folder):
+    """Exactly one of the three predictions is then correct."""
+    rows = np.load(folder / "val.npy")
     rows["row"] = rows["row"][0]
     rows["label"] = [0, 1, 2]
-    np.save(tmp_path / "val.npy", rows)
-    train_ranks(tmp_path, 2)
-    assert result(tmp_path)["validation"]["accuracy"] == pytest.approx(1 / 3)
+    np.save(folder / "val.npy", rows)
 
 
-@pytest.mark.full
-def test_two_ranks_resume_the_checkpoint_of_one_and_reach_the_same_weights(tmp_path):
-    """One rank has no validation image, as in ultralytics/ultralytics issue 23385."""
-    settings = {"batch_size": 25, "val": 1, **NO_NORM}
+def test_two_ranks_resume_from_one_match_its_weights_and_count_each_val_image_once(tmp_path):
+    """pytorch/pytorch issue 25162 is the case of three validation images on two ranks."""
+    settings = {"batch_size": 25, "val": 3, **NO_NORM}
     one_rank = make_job(tmp_path / "one", **settings)
     two_ranks = make_job(tmp_path / "two", accumulation=2, **settings)
+    give_one_val_image_every_label(one_rank)
+    give_one_val_image_every_label(two_ranks)
     train_here(one_rank)
     assert train_here(two_ranks, StopAfter(1)) is None
     events = train_ranks(two_ranks, 2)
@@ -49,9 +48,9 @@ def test_two_ranks_resume_the_checkpoint_of_one_and_reach_the_same_weights(tmp_p
     _, expected = read_model(one_rank / "model")
     _, weights = read_model(two_ranks / "model")
     torch.testing.assert_close(weights, expected, atol=1e-5, rtol=1e-4)
+    assert result(two_ranks)["validation"]["accuracy"] == pytest.approx(1 / 3)
 
 
-@pytest.mark.full
 def test_a_signal_to_one_rank_stops_all_at_one_step_and_the_resume_is_exact(tmp_path):
     """pytorch/pytorch issue 154849"""
     world_size = 3  # With two ranks, the order of a sum could not matter.

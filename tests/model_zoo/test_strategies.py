@@ -55,6 +55,7 @@ def ddp(tmp_path_factory):
     ],
 )
 def test_a_sharded_strategy_matches_ddp_and_resumes(tmp_path, ddp, strategy, stage, recipe):
+    """One rank has no validation image, as in ultralytics/ultralytics issue 23385."""
     job = {"strategy": strategy, "zero_stage": stage}
     ddp_losses, ddp_weights = ddp(recipe)
     losses = train(tmp_path, recipe, **job)
