@@ -1,4 +1,5 @@
-# For the pods of a Kubernetes target, and for a worker inside the cluster. From the top folder:
+# The image for the pods of a Kubernetes target, and for a worker inside the cluster.
+# Build it from the repository's root:
 #   docker build --file deployments/Dockerfile --tag pixkiln .
 FROM registry.k8s.io/kubectl:v1.34.3 AS kubectl
 

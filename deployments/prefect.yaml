@@ -34,8 +34,8 @@ deployments:
         active: false
     work_pool:
       name: gpu
-      # pixkiln limits this queue to one run. A deployment's own limit rests on a lease, and a
-      # lease that lapses while the server is down would end a healthy run.
+      # pixkiln limits this queue to one run at a time. A limit on the deployment would use a
+      # lease, and a lease that expires while the server is down would end a healthy run.
       work_queue_name: retrain
       job_variables: *job_variables
 
@@ -61,6 +61,7 @@ deployments:
       job_variables: *job_variables
 
   - name: rentals
+    # Deployments that are already stored on servers name this entry point, so it cannot change.
     entrypoint: pixkiln.flows._sweep.sweep
     description: End Clore rentals whose run has died. The first rental switches the schedule on.
     tags: [pixkiln]

@@ -1,4 +1,5 @@
-# The gpu pool's worker inside a cluster. docs/kubernetes.md says what to make first.
+# Runs the gpu pool's worker inside a Kubernetes cluster. docs/kubernetes.md lists the objects that
+# you must create first.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: pixkiln-worker}

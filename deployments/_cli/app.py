@@ -1,4 +1,4 @@
-"""The entry point: the commands, and how errors become an exit status."""
+"""The entry point. It lists the commands, and turns errors into an exit status."""
 
 import atexit
 import gc
@@ -25,6 +25,10 @@ from pixkiln.deployments._cli import (
 )
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 
+_EXIT_FAILURE = 1
+_EXIT_BAD_INPUT = 2
+_EXIT_INTERRUPTED = 130
+
 app = App(
     name="pixkiln",
     help="""From labelled images to a registered, regularly retrained classifier.
@@ -50,40 +54,60 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     print(app.generate_completion(shell=shell))
 
 
+# In the order in which `--help` shows them.
 COMMANDS: tuple[Callable[..., object], ...] = (
-    *(stack.up, stack.down, stack.deploy),
-    *(runs.train, runs.evaluate, runs.predict, inspecting.inspect),
-    *(models.promote, models.rollback, exporting.export, jobs.jobs),
-    *(doctor.doctor, cluster.cluster, offers.offers, completion),
+    stack.up,
+    stack.down,
+    stack.deploy,
+    runs.train,
+    runs.evaluate,
+    runs.predict,
+    inspecting.inspect,
+    models.promote,
+    models.rollback,
+    exporting.export,
+    jobs.jobs,
+    doctor.doctor,
+    cluster.cluster,
+    offers.offers,
+    completion,
 )
 for _position, _command in enumerate(COMMANDS):
     app.command(_command, sort_key=_position)
 
 
-class _Plain(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Looks up `sys.stderr` for each record, because a progress bar replaces that stream."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        lead = "Warning: " if record.levelno >= logging.WARNING else ""
-        with suppress(OSError):  # To the stderr of the moment, which a progress bar replaces.
-            print(lead + record.getMessage(), file=sys.stderr, flush=True)
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def show_log() -> None:
-    """pixkiln's own lines on stderr, in place of Prefect's account of each task."""
+    """Print pixkiln's log on stderr, and hide Prefect's messages about each task."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     log = logging.getLogger("pixkiln")
-    log.addHandler(_Plain())
+    log.addHandler(_StderrHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
 
 
 def main() -> int:
+    """Run the command in `sys.argv`, and return the exit status."""
     show_log()
-    atexit.register(gc.freeze)  # A last collection over torch's objects would take up to a second.
+    # Skip the garbage collection at exit, which takes up to a second once torch is imported.
+    atexit.register(gc.freeze)
     try:
-        return int(app(sys.argv[1:], exit_on_error=False, print_error=False) or 0)
-    except (CycloptsError, PixkilnError) as error:
+        status = app(sys.argv[1:], exit_on_error=False, print_error=False)
+    except (CycloptsError, InputError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, CycloptsError | InputError) else 1
+        return _EXIT_BAD_INPUT
+    except PixkilnError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return _EXIT_FAILURE
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return _EXIT_INTERRUPTED
+    return 0 if status is None else int(status)

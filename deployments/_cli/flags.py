@@ -1,4 +1,4 @@
-"""A command whose flags are the fields of a parameter model."""
+"""Makes a command's flags from the fields of a pydantic model, so that they are defined once."""
 
 import inspect
 from collections.abc import Callable
@@ -13,45 +13,61 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def flags_from(model: type[BaseModel]) -> Callable[[Command], Command]:
-    """The command's `**values` gets the flags that were typed; the model checks their bounds."""
+    """Give a command one flag for each field of `model`. The first can also be positional.
+
+    The command's `**values` receives only the flags that the user typed. Their bounds are not
+    checked here: the command validates them with the model.
+    """
 
     def decorate(command: Command) -> Command:
-        parameter = inspect.Parameter
-        flags = [
-            parameter(
-                name,
-                parameter.KEYWORD_ONLY if position else parameter.POSITIONAL_OR_KEYWORD,
-                default=parameter.empty if field.is_required() else field.default,
-                annotation=_flag_type(name, field),
-            )
-            for position, (name, field) in enumerate(model.model_fields.items())
-        ]
-        own = inspect.signature(command).parameters.values()
-        flags += [flag for flag in own if flag.kind is parameter.KEYWORD_ONLY]
-        first = flags[0].name
+        flags = _model_flags(model) + _keyword_only_parameters(command)
+        first_name = flags[0].name
 
-        def run(*positional: Any, **named: Any) -> Any:
-            return command(**dict(zip([first], positional, strict=False)), **named)
+        def wrapper(*positional: Any, **named: Any) -> Any:
+            if positional:
+                named = {first_name: positional[0], **named}
+            return command(**named)
 
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
-        run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-        run.__annotations__ = {flag.name: flag.annotation for flag in flags}
-        return run  # type: ignore[return-value]
+        # cyclopts reads the command's name, help text and flags from these attributes.
+        wrapper.__name__ = command.__name__
+        wrapper.__doc__ = command.__doc__
+        wrapper.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {flag.name: flag.annotation for flag in flags}
+        return wrapper  # type: ignore[return-value]
 
     return decorate
 
 
-def _flag_type(name: str, field: FieldInfo) -> Any:
-    kind = _plain(field.annotation)
-    negative = f"--no-{name.replace('_', '-')}" if kind is bool else ()
-    optional = kind | None if field.default is None else kind
-    return Annotated[optional, Parameter(help=field.description, negative=negative)]
+def _model_flags(model: type[BaseModel]) -> list[inspect.Parameter]:
+    flags = [_flag(name, field) for name, field in model.model_fields.items()]
+    flags[0] = flags[0].replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return flags
 
 
-def _plain(annotation: Any) -> Any:
-    """Without bounds and None, and only the first of several types."""
-    if get_origin(annotation) is Annotated:
-        return _plain(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        return _plain(next(kind for kind in get_args(annotation) if kind is not NoneType))
+def _keyword_only_parameters(command: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(command).parameters.values()
+    return [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    value_type = _base_type(field.annotation)
+    negative = f"--no-{name.replace('_', '-')}" if value_type is bool else ()
+    if field.default is None:
+        value_type = value_type | None
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if field.is_required() else field.default,
+        annotation=Annotated[value_type, Parameter(help=field.description, negative=negative)],
+    )
+
+
+def _base_type(annotation: Any) -> Any:
+    """Strip an annotation of its bounds. Of a union, take the first type that is not None."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _base_type(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        members = [member for member in get_args(annotation) if member is not NoneType]
+        return _base_type(members[0])
     return annotation

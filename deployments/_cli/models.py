@@ -1,4 +1,4 @@
-"""The commands that change a champion by hand."""
+"""The commands that change a model's champion manually."""
 
 import re
 
@@ -13,31 +13,33 @@ def promote(name: str, version: int, /, *, json: Json = False) -> None:
     Example:
       pixkiln promote tiles 7
     """
-    _crown(name, version, json)
+    _set_champion(name, version, json)
 
 
 def rollback(name: str, /, *, json: Json = False) -> None:
     """Make the previous champion the champion again. A second rollback undoes the first."""
-    _crown(name, "previous", json)
+    _set_champion(name, "previous", json)
 
 
-def _crown(name: str, which: str | int, json: bool) -> None:
-    from pixkiln.deployments._stack.connect import check_prefect, use_servers
+def _set_champion(name: str, number_or_alias: int | str, json: bool) -> None:
+    from pixkiln.deployments._stack import connect  # Imports psutil.
 
     if not re.fullmatch(MODEL_NAME, name):
         raise InputError(f'"{name}" is not the name of a model.')
-    if has_prefect := use_servers():
-        check_prefect()
+    has_prefect = connect.use_servers()
+    if has_prefect:
+        connect.check_prefect()
 
-    from pixkiln.tasks._prefect.locks import promotion_lock
-    from pixkiln.tasks._tracking import registry
+    from pixkiln.tasks._prefect.locks import promotion_lock  # Can import Prefect.
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
     with promotion_lock(name, timeout_seconds=0):
-        version = registry.require(name, which)
+        version = registry.require(name, number_or_alias)
         registry.make_champion(version)
     registry.refresh_snapshot()
+
     if has_prefect:
-        from pixkiln.tasks._prefect.events import emit_model_event
+        from pixkiln.tasks._prefect.events import emit_model_event  # Imports Prefect.
 
         emit_model_event("promoted", name, version.number, "By hand.")
     record = {"name": name, "version": version.number}

@@ -1,113 +1,50 @@
-"""Pointing this process at the right servers. Call these before Prefect is imported."""
+"""Points this process at the Prefect and MLflow servers that it should use."""
 
 import os
-import socket
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 
 from pixkiln.deployments._stack.state import (
-    CLIENT_LOGIN,
+    ADDRESS_VARIABLES,
+    CLIENT_AUTH_VARIABLE,
     NO_TELEMETRY,
     PREFECT_VARIABLE,
     Stack,
-    own_prefect_environment,
-    variable_of,
+    local_prefect_environment,
 )
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._system.home import home, lock
-
-_TEMPORARY = "prefect-temporary"
 
 
 def use_servers() -> bool:
-    """Use the user's servers, or the running stack's. Returns whether Prefect has one."""
+    """Set the environment for the external servers, or else for those of the running stack.
+
+    Returns whether there is a Prefect server. Call this before Prefect is imported, because
+    Prefect reads its settings then.
+    """
     stack = Stack.read()
     os.environ.update(NO_TELEMETRY)
-    for server in ("prefect", "mlflow"):
-        if address := stack.address_in_use(server):
-            os.environ[variable_of(server)] = address
+    for server, variable in ADDRESS_VARIABLES.items():
+        address = stack.address_in_use(server)
+        if address:
+            os.environ[variable] = address
         else:
-            os.environ.pop(variable_of(server), None)
-    if uses_own_prefect():
-        os.environ.update(own_prefect_environment())
-    return PREFECT_VARIABLE in os.environ
+            os.environ.pop(variable, None)
 
-
-def uses_own_prefect() -> bool:
-    stack = Stack.read()
-    ours = "prefect" in stack.ports and stack.own_address("prefect")
-    return os.environ.get(PREFECT_VARIABLE) == ours
+    prefect_url = os.environ.get(PREFECT_VARIABLE)
+    if stack.is_local_address("prefect", prefect_url):
+        os.environ.update(local_prefect_environment())
+    return prefect_url is not None
 
 
 def check_prefect() -> None:
-    from prefect import get_client
+    """Fail at once if the Prefect server is down, or if it refuses the credentials."""
+    from pixkiln.tasks._prefect.client import client_without_retries  # Imports Prefect.
 
-    from pixkiln.tasks._prefect.client import without_retries
-
-    with without_retries(), get_client(sync_client=True) as client:
+    with client_without_retries() as client:
         try:
             client.read_work_pools(limit=1)
         except Exception as error:
+            address = client.api_url.copy_with(userinfo=b"")
+            reason = str(error).splitlines()[0]
             raise PixkilnError(
-                f"Prefect at {client.api_url.copy_with(userinfo=b'')} cannot be used "
-                f"({str(error).splitlines()[0]}). Start it, or correct {PREFECT_VARIABLE} "
-                f"or {CLIENT_LOGIN}."
+                f"Prefect at {address} cannot be used ({reason}). Start it, or correct "
+                f"{PREFECT_VARIABLE} or {CLIENT_AUTH_VARIABLE}."
             ) from None
-
-
-@contextmanager
-def prefect_server(meanwhile: Callable[[], object]) -> Iterator[None]:
-    """Make sure of a Prefect server. `meanwhile` checks the input while one starts.
-
-    With no stack up, a temporary server writes to the stack's database, so the run shows later.
-    """
-    if use_servers():
-        meanwhile()
-        check_prefect()
-        yield
-        return
-    from pixkiln.deployments._stack import services
-
-    os.environ.update(own_prefect_environment())
-    os.environ["PREFECT_UI_URL"] = Stack.read().own_address("prefect").removesuffix("/api")
-    with lock("prefect"):
-        with (
-            socket.create_server(("127.0.0.1", 0)) as listener,
-            services.log_of(_TEMPORARY).open("ab") as log,
-        ):
-            address = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-            module = [sys.executable, "-P", "-m", services.PREFECT_SERVER]
-            server = subprocess.Popen(
-                [*module, str(listener.fileno())],
-                cwd=home(),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C must leave it time to record the run's end.
-            )
-        os.environ[PREFECT_VARIABLE] = address
-        try:
-            meanwhile()
-            health = partial(services.answers, f"{address}/health")
-            services.wait_until(health, _TEMPORARY, lambda: server.poll() is None)
-        except BaseException:
-            server.kill()
-            server.wait()
-            raise
-    try:
-        yield
-    finally:
-        _flush_to_prefect()
-        server.communicate()
-
-
-def _flush_to_prefect() -> None:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    APILogWorker.drain_all(timeout=10)
-    EventsWorker.drain_all(timeout=10)

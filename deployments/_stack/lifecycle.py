@@ -1,23 +1,25 @@
-"""`up` and `down`."""
+"""Brings the whole stack up, and takes it down."""
 
 import logging
 import os
 import re
-import shlex
 import sys
+import time
 from functools import partial
 from ipaddress import IPv4Address
 
 from pixkiln.deployments._stack import services
 from pixkiln.deployments._stack.connect import check_prefect
 from pixkiln.deployments._stack.state import (
+    ADDRESS_VARIABLES,
     LOOPBACK,
     MLFLOW_VARIABLE,
     NO_TELEMETRY,
-    SERVER_LOGIN,
+    SERVER_AUTH_VARIABLE,
+    SERVERS,
+    WORKERS,
     Stack,
-    own_prefect_environment,
-    variable_of,
+    local_prefect_environment,
 )
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.settings import load_settings, settings_path
@@ -25,130 +27,198 @@ from pixkiln.tasks._system.home import home, lock
 from pixkiln.tasks._tracking.address import local_store, local_uri, without_credentials
 
 log = logging.getLogger(__name__)
-SERVERS, WORKERS = ("prefect", "mlflow"), ("gpu-worker", "cpu-worker")
-_POLLING = ("PREFECT_WORKER_QUERY_SECONDS", "PREFECT_WORKER_PREFETCH_SECONDS")
-_FLAGS = {"prefect": "--port", "mlflow": "--mlflow-port"}
+
+_PORT_FLAGS = {"prefect": "--port", "mlflow": "--mlflow-port"}
+_WORKER_POLLING_VARIABLES = ("PREFECT_WORKER_QUERY_SECONDS", "PREFECT_WORKER_PREFETCH_SECONDS")
+_GRACE_SECONDS = 10
+_WORKER_GRACE_SECONDS = 25  # A running job needs time to write a checkpoint.
+_ORPHAN_GRACE_SECONDS = 5
 
 
-def up(ports: dict[str, int | None], host: str | None = None) -> Stack:
-    """Start whatever is not running. If that fails, what it started is ended again."""
-    load_settings()
+def up(
+    *, prefect_port: int | None = None, mlflow_port: int | None = None, host: str | None = None
+) -> Stack:
+    """Start the services that are not running. If that fails, stop those services again."""
+    load_settings()  # Report a mistake in pixkiln.toml before anything starts.
     with lock("stack"):
         stack = Stack.read()
-        own = _settle_addresses(stack, ports, host)
-        os.environ.update(NO_TELEMETRY | stack.addresses)
-        if "prefect" in own:
-            os.environ.update(own_prefect_environment())
-        os.environ["PIXKILN_HOME"] = str(home())
-        if os.environ.get("PIXKILN_CONFIG"):
-            os.environ["PIXKILN_CONFIG"] = str(settings_path())
-        missing = [name for name in (*own, *WORKERS) if not stack.process(name)]
+        local_servers = [server for server in SERVERS if not stack.external_address(server)]
+        requested_ports = {"prefect": prefect_port, "mlflow": mlflow_port}
+        _choose_addresses(stack, local_servers, requested_ports, host)
+        _check_ports(stack, local_servers)
+        _set_environment(stack, local_servers)
+
+        to_start = [name for name in (*local_servers, *WORKERS) if not stack.is_running(name)]
         try:
-            _start(stack, own, missing)
+            _check_external_servers(local_servers)
+            _start_servers_and_register(stack, local_servers, to_start)
+            _start_workers(stack, to_start)
         except BaseException:
-            services.end(stack, missing, 10)
+            services.stop(stack, to_start, grace_seconds=_GRACE_SECONDS)
             raise
     return stack
 
 
 def down() -> int:
-    """Running jobs get the time to checkpoint. Returns the number of processes ended."""
+    """Stop the workers, and then the servers. Returns the number of processes stopped."""
     with lock("stack"):
         stack = Stack.read()
-        return services.end(stack, WORKERS, 25) + services.end(stack, SERVERS, 10)
+        stopped = services.stop(stack, WORKERS, grace_seconds=_WORKER_GRACE_SECONDS)
+        stopped += services.stop(stack, SERVERS, grace_seconds=_GRACE_SECONDS)
+    return stopped
 
 
-def _settle_addresses(stack: Stack, ports: dict[str, int | None], host: str | None) -> list[str]:
-    """Returns the servers that are pixkiln's to run."""
-    before, is_up = dict(stack.addresses), any(map(stack.process, stack.processes))
-    outside = {server: stack.outside_address(server) for server in SERVERS}
-    own, host_before = [], stack.host
-    stack.host = host or (stack.host if is_up else LOOPBACK)
-    if not outside["prefect"] and not stack.process("prefect"):
+def workers_are_running() -> bool:
+    stack = Stack.read()
+    return all(stack.is_running(worker) for worker in WORKERS)
+
+
+def wait_in_foreground(stack: Stack) -> None:
+    """Wait until all services have exited. On Ctrl-C, stop them."""
+    try:
+        while stack.any_running():
+            time.sleep(1)
+    except KeyboardInterrupt:
+        down()
+
+
+def _choose_addresses(
+    stack: Stack, local_servers: list[str], requested_ports: dict[str, int | None], host: str | None
+) -> None:
+    """Set the stack's host, ports and addresses. They cannot change while it is up."""
+    is_up = stack.any_running()
+    old_host = stack.host
+    old_addresses = dict(stack.addresses)
+    external = {server: stack.external_address(server) for server in SERVERS}
+
+    if host:
+        stack.host = host
+    elif not is_up:
+        stack.host = LOOPBACK
+    if "prefect" in local_servers and not stack.is_running("prefect"):
         _check_host(stack.host)
-    for server, address in outside.items():
-        if address is None:
-            stack.ports[server] = ports[server] or stack.port(server)
-            address = stack.own_address(server)
-            own.append(server)
-        stack.addresses[variable_of(server)] = address
-    if is_up and (stack.addresses, stack.host) != (before, host_before):
-        raise InputError(
-            f"The stack is up with {' and '.join(map(without_credentials, before.values()))}. "
-            "To change that, first run: pixkiln down"
-        )
-    if len({stack.ports[server] for server in own}) < len(own):
-        raise InputError("--port and --mlflow-port must differ.")
-    for server in own:
-        if not stack.process(server):
-            services.end(stack, [server], 5)  # What a killed server left may still have the port.
-            services.check_port(_host_of(stack, server), stack.ports[server], _FLAGS[server])
-    return own
+    for server in local_servers:
+        stack.ports[server] = requested_ports[server] or stack.port(server)
+    for server, variable in ADDRESS_VARIABLES.items():
+        stack.addresses[variable] = external[server] or stack.local_address(server)
+
+    if is_up and (stack.host != old_host or stack.addresses != old_addresses):
+        in_use = " and ".join(without_credentials(address) for address in old_addresses.values())
+        raise InputError(f"The stack is up with {in_use}. To change that, first run: pixkiln down")
 
 
 def _check_host(host: str) -> None:
+    """Refuse to let other machines reach a Prefect server that has no password."""
     try:
         is_loopback = IPv4Address(host).is_loopback
     except ValueError:
         raise InputError(f'--host is "{host}". Give an IPv4 address, such as 0.0.0.0.') from None
-    if not is_loopback and not re.fullmatch(".+:.+", os.environ.get(SERVER_LOGIN, "")):
+    has_credentials = re.fullmatch(".+:.+", os.environ.get(SERVER_AUTH_VARIABLE, ""))
+    if not is_loopback and not has_credentials:
         raise InputError(
             f"Whoever reaches {host} could run any code on this machine. To listen there, "
-            f"set {SERVER_LOGIN} to USER:PASSWORD."
+            f"set {SERVER_AUTH_VARIABLE} to USER:PASSWORD."
         )
 
 
-def _host_of(stack: Stack, server: str) -> str:
-    return stack.host if server == "prefect" else LOOPBACK
+def _check_ports(stack: Stack, local_servers: list[str]) -> None:
+    distinct_ports = {stack.ports[server] for server in local_servers}
+    if len(distinct_ports) < len(local_servers):
+        raise InputError("--port and --mlflow-port must differ.")
+    for server in local_servers:
+        if stack.is_running(server):
+            continue
+        # If the server was killed, its child processes may still hold the port.
+        services.stop(stack, [server], grace_seconds=_ORPHAN_GRACE_SECONDS)
+        host = stack.listen_host(server)
+        services.check_port_is_free(host, stack.ports[server], _PORT_FLAGS[server])
 
 
-def _start(stack: Stack, own: list[str], missing: list[str]) -> None:
-    if "prefect" not in own:
+def _set_environment(stack: Stack, local_servers: list[str]) -> None:
+    """Set the variables that this process uses, and that the services inherit."""
+    os.environ.update(NO_TELEMETRY | stack.addresses)
+    if "prefect" in local_servers:
+        os.environ.update(local_prefect_environment())
+    # The services run in another folder, so these paths must be absolute.
+    os.environ["PIXKILN_HOME"] = str(home())
+    if os.environ.get("PIXKILN_CONFIG"):
+        os.environ["PIXKILN_CONFIG"] = str(settings_path())
+
+
+def _check_external_servers(local_servers: list[str]) -> None:
+    if "prefect" not in local_servers:
         check_prefect()
-    if "mlflow" not in own:
-        from pixkiln.tasks._tracking.connection import check_reachable
+    if "mlflow" not in local_servers:
+        from pixkiln.tasks._tracking.connection import check_reachable  # Imports mlflow.
 
         check_reachable()
-    # A new database's tables are made once, even while a command without a stack is starting.
+
+
+def _start_servers_and_register(
+    stack: Stack, local_servers: list[str], to_start: list[str]
+) -> None:
+    # A command that runs without a stack may be creating the same databases' tables just now.
     with lock("prefect"), lock("mlflow"):
-        for server in (server for server in own if server in missing):
-            log.info(f"Starting {server} on port {stack.ports[server]}.")
-            services.start(stack, server, *_server(stack, server))
+        if "prefect" in to_start:
+            _start_prefect(stack)
+        if "mlflow" in to_start:
+            _start_mlflow(stack)
 
-        from pixkiln.deployments._register import register_all  # Slow, so while they start.
+        # This imports Prefect, which takes seconds, so do it while the servers start.
+        from pixkiln.deployments._register import register_all
 
-        for server in own:
-            health = partial(services.answers, f"{stack.own_address(server)}/health")
-            services.wait_until(health, server, partial(stack.process, server))
-    register_all(sys.executable if "prefect" in own else None)
-    for worker in (worker for worker in WORKERS if worker in missing):
-        pool = worker.removesuffix("-worker")
-        command = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
-        quick = {name: os.environ.get(name, "1") for name in _POLLING}
-        services.log_of(worker).write_bytes(b"")
-        services.start(stack, worker, [*command, "--install-policy", "never"], quick)
-    for worker in WORKERS:
-        services.wait_until(partial(_has_started, worker), worker, partial(stack.process, worker))
+        for server in local_servers:
+            services.wait_until_ready(
+                server,
+                is_ready=partial(services.answers, f"{stack.local_address(server)}/health"),
+                is_alive=partial(stack.is_running, server),
+            )
+    # An external server may have workers on other machines, with other interpreters.
+    register_all(worker_python=sys.executable if "prefect" in local_servers else None)
 
 
-def _has_started(worker: str) -> bool:
-    with services.log_of(worker).open("rb") as file:
-        return b"started" in file.read(2**16)
+def _start_prefect(stack: Stack) -> None:
+    port = str(stack.ports["prefect"])
+    log.info(f"Starting prefect on port {port}.")
+    services.start(stack, "prefect", [services.PREFECT_SERVER_MODULE, stack.host, port], {})
 
 
-def _server(stack: Stack, server: str) -> tuple[list[str], dict[str, str]]:
-    host, port = _host_of(stack, server), str(stack.ports[server])
-    if server == "prefect":
-        return [services.PREFECT_SERVER, host, port], {}
+def _start_mlflow(stack: Stack) -> None:
+    port = str(stack.ports["mlflow"])
+    log.info(f"Starting mlflow on port {port}.")
     local_store().mkdir(parents=True, exist_ok=True)
-    # Artifacts are plain files, so that models also load while the server is down.
-    store = ["--backend-store-uri", local_uri(), "--no-serve-artifacts"]
-    store += ["--default-artifact-root", (local_store() / "artifacts").as_uri()]
-    lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", MLFLOW_VARIABLE: local_uri()}
-    return ["mlflow", "server", "--host", host, "--port", port, *store, "--workers", "1"], lean
+    arguments = ["mlflow", "server", "--host", stack.listen_host("mlflow"), "--port", port]
+    arguments += ["--backend-store-uri", local_uri()]
+    # Clients read artifacts as plain files, so that models also load while the server is down.
+    arguments += ["--no-serve-artifacts"]
+    arguments += ["--default-artifact-root", (local_store() / "artifacts").as_uri()]
+    arguments += ["--workers", "1"]
+    variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", MLFLOW_VARIABLE: local_uri()}
+    services.start(stack, "mlflow", arguments, variables)
 
 
-def export_line(stack: Stack) -> str:
-    """An address with a password is the user's own, and is set already."""
-    plain = {name: url for name, url in stack.addresses.items() if url == without_credentials(url)}
-    return "export " + " ".join(f"{name}={shlex.quote(url)}" for name, url in plain.items())
+def _start_workers(stack: Stack, to_start: list[str]) -> None:
+    for worker in WORKERS:
+        if worker in to_start:
+            _start_worker(stack, worker)
+    for worker in WORKERS:
+        services.wait_until_ready(
+            worker,
+            is_ready=partial(_log_says_started, worker),
+            is_alive=partial(stack.is_running, worker),
+        )
+
+
+def _start_worker(stack: Stack, worker: str) -> None:
+    pool = worker.removesuffix("-worker")
+    arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
+    arguments += ["--install-policy", "never"]
+    # Unless the user has set these, poll every second, so that a run starts at once.
+    variables = {name: os.environ.get(name, "1") for name in _WORKER_POLLING_VARIABLES}
+    services.log_path(worker).write_bytes(b"")  # An earlier worker's log also says "started".
+    services.start(stack, worker, arguments, variables)
+
+
+def _log_says_started(worker: str) -> bool:
+    with services.log_path(worker).open("rb") as file:
+        return b"started" in file.read(2**16)

@@ -1,4 +1,8 @@
-"""Prefect's server on SQLite. HOST PORT starts the stack's, and a socket a temporary one."""
+"""Runs Prefect's server on SQLite, in a process of its own.
+
+With the arguments HOST PORT, it is the stack's server. With the file descriptor of a listening
+socket, it is a temporary server.
+"""
 
 import asyncio
 import os
@@ -7,19 +11,25 @@ import socket
 import sys
 import threading
 import time
+from http import HTTPStatus
 from typing import Any
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_FLUSH_SECONDS, _TRIES, _BUSY = 0.3, 12, 503
+_MAX_ATTEMPTS = 12
+_BACKOFF_SECONDS = 0.05
+_FLUSH_SECONDS = 0.3
+_SHUTDOWN_TIMEOUT_SECONDS = 10
 
 
 class Patient:
-    """SQLite refuses a transaction if another has written since it began, as polling workers do.
+    """ASGI middleware that retries a request when the database is busy.
 
-    Prefect's Python client then asks again, but its UI gives up, so the server asks again itself.
+    SQLite refuses a transaction if another one has written since it began, and polling workers
+    write all the time. Prefect then responds with 503. Its Python client retries, but its UI
+    does not, so the server retries the request itself.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -33,34 +43,45 @@ class Patient:
             body = await Request(scope, receive).body()
         except ClientDisconnect:
             return
-        for tried in range(1, _TRIES + 1):
-            if await self._answered(dict(scope), body, receive, send, is_last=tried == _TRIES):
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            can_retry = attempt < _MAX_ATTEMPTS
+            responded = await self._attempt(dict(scope), body, receive, send, can_retry=can_retry)
+            if responded:
                 return
-            await asyncio.sleep(random.uniform(0, 0.05 * tried))
+            await asyncio.sleep(random.uniform(0, _BACKOFF_SECONDS * attempt))
 
-    async def _answered(
-        self, scope: Scope, body: bytes, receive: Receive, send: Send, *, is_last: bool
+    async def _attempt(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send, *, can_retry: bool
     ) -> bool:
-        unread, is_busy = [{"type": "http.request", "body": body}], False
+        """Handle the request once. Returns False if the response was a 503 and was discarded."""
+        body_was_read = False
+        discard_response = False
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+        async def replay_body() -> Message:
+            nonlocal body_was_read
+            if body_was_read:
+                return await receive()
+            body_was_read = True
+            return {"type": "http.request", "body": body}
 
-        async def unless_busy(message: Message) -> None:
-            nonlocal is_busy
-            is_busy |= message.get("status") == _BUSY and not is_last
-            if not is_busy:
+        async def send_unless_busy(message: Message) -> None:
+            nonlocal discard_response
+            if can_retry and message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE:
+                discard_response = True
+            if not discard_response:
                 await send(message)
 
         try:
-            await self._app(scope, replay, unless_busy)
-        except Exception:  # Raised again after its answer, for the server's log.
-            if not is_busy:
+            await self._app(scope, replay_body, send_unless_busy)
+        except Exception:
+            # After it has sent the 503, the app raises the error again for the server's log.
+            if not discard_response:
                 raise
-        return not is_busy
+        return not discard_response
 
 
-def _server(*, temporary: bool, **address: Any) -> uvicorn.Server:
+def _create_server(*, temporary: bool, **address: Any) -> uvicorn.Server:
+    # Prefect reads its settings when it is imported, and the callers set them first.
     from prefect.server.api.server import create_app
 
     app = Patient(create_app(ephemeral=temporary, final=True))
@@ -68,36 +89,40 @@ def _server(*, temporary: bool, **address: Any) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(host: str, port: str) -> None:
-    os.environ.update(
-        PREFECT_SERVER_API_HOST=host, PREFECT_SERVER_API_PORT=port, PREFECT_SERVER_UI_API_URL="/api"
-    )
-    _server(temporary=False, host=host, port=int(port)).run()
+def serve(host: str, port: int) -> None:
+    """Serve the API and the UI until a signal stops the process."""
+    os.environ["PREFECT_SERVER_API_HOST"] = host
+    os.environ["PREFECT_SERVER_API_PORT"] = str(port)
+    os.environ["PREFECT_SERVER_UI_API_URL"] = "/api"
+    _create_server(temporary=False, host=host, port=port).run()
 
 
-def serve_temporarily(descriptor: str) -> None:
-    """Until standard input closes."""
-    # Task runs and events are written in batches, by default seconds apart.
+def serve_temporarily(socket_descriptor: int) -> None:
+    """Serve the API until the parent process closes this one's stdin, or dies."""
+    # By default, task runs and events are written in batches that are seconds apart. This server
+    # would exit before it had written the last batch.
     for service in ("TASK_RUN_RECORDER", "EVENT_PERSISTER"):
         os.environ[f"PREFECT_SERVER_SERVICES_{service}_FLUSH_INTERVAL"] = "1"
         os.environ[f"PREFECT_SERVER_SERVICES_{service}_BATCH_SIZE"] = "1"
     os.environ["PREFECT_SERVER_UI_ENABLED"] = "false"
-    server = _server(temporary=True)
+    server = _create_server(temporary=True)
+    threading.Thread(target=_exit_when_stdin_closes, args=(server,), daemon=True).start()
+    server.run([socket.socket(fileno=socket_descriptor)])
 
-    def end_with_parent() -> None:
-        os.read(0, 1)
-        time.sleep(_FLUSH_SECONDS)
-        server.should_exit = True
-        time.sleep(10)
-        os._exit(1)
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    server.run([socket.socket(fileno=int(descriptor))])
+def _exit_when_stdin_closes(server: uvicorn.Server) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    time.sleep(_FLUSH_SECONDS)
+    server.should_exit = True
+    time.sleep(_SHUTDOWN_TIMEOUT_SECONDS)
+    os._exit(1)
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
-        serve(*sys.argv[1:])
+    arguments = sys.argv[1:]
+    if len(arguments) == 2:
+        serve(host=arguments[0], port=int(arguments[1]))
     else:
-        serve_temporarily(sys.argv[1])
-    os._exit(0)  # Tearing Prefect's modules down would keep the command waiting for seconds.
+        serve_temporarily(socket_descriptor=int(arguments[0]))
+    # A normal exit tears down Prefect's modules, which would keep the command waiting for seconds.
+    os._exit(0)

@@ -1,4 +1,4 @@
-"""Starting and ending the stack's long-lived processes."""
+"""Starts and stops the stack's long-lived processes."""
 
 import os
 import signal
@@ -17,88 +17,125 @@ from pixkiln.deployments._stack.state import NO_TELEMETRY, Stack
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._system.home import home
 
-PREFECT_SERVER = "pixkiln.deployments._stack.prefect_server"
-_MARK = "PIXKILN_SERVICE"
-_START_SECONDS = 240
+PREFECT_SERVER_MODULE = "pixkiln.deployments._stack.prefect_server"
+_SERVICE_VARIABLE = "PIXKILN_SERVICE"
+_START_TIMEOUT_SECONDS = 240
+_KILL_TIMEOUT_SECONDS = 10
+_POLL_SECONDS = 0.2
+_LOG_TAIL_CHARACTERS = 1500
 
 
-def log_of(service: str) -> Path:
-    (home() / "logs").mkdir(parents=True, exist_ok=True)
-    return home() / "logs" / f"{service}.log"
+def log_path(service: str) -> Path:
+    folder = home() / "logs"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{service}.log"
 
 
-def check_port(host: str, port: int, flag: str) -> None:
+def check_port_is_free(host: str, port: int, flag: str) -> None:
+    """`flag` is the one with which the user can choose another port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((host, port))
         except (OSError, OverflowError) as error:
+            reason = getattr(error, "strerror", error)
             raise InputError(
-                f"Port {port} cannot be used on {host} ({getattr(error, 'strerror', error)}). "
+                f"Port {port} cannot be used on {host} ({reason}). "
                 f"Stop what has it, or choose another with {flag}."
             ) from None
 
 
-def start(stack: Stack, service: str, module: list[str], environment: Mapping[str, str]) -> None:
+def start(stack: Stack, service: str, arguments: list[str], variables: Mapping[str, str]) -> None:
+    """Run `python -m ARGUMENTS` in the background, and record the process in `stack.json`."""
     # A shell starts background jobs with SIGINT ignored, and a worker that inherits that ignores
-    # SIGTERM too. A handler, unlike SIG_IGN, does not survive exec.
+    # SIGTERM too. So install a handler: unlike SIG_IGN, a handler is not inherited through exec.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    with log_of(service).open("ab") as log:
+
+    scripts_folder = Path(sys.executable).parent
+    environment = {
+        **os.environ,
+        **NO_TELEMETRY,
+        **variables,
+        "PATH": os.pathsep.join([str(scripts_folder), os.environ.get("PATH", "")]),
+        _SERVICE_VARIABLE: _service_id(service),
+    }
+    with log_path(service).open("ab") as log:
         process = psutil.Popen(
-            [sys.executable, "-P", "-m", *module],
-            env={**os.environ, **NO_TELEMETRY, **environment, "PATH": path, _MARK: _mark(service)},
+            [sys.executable, "-P", "-m", *arguments],
+            env=environment,
             cwd=home(),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
-    stack.processes[service] = process.pid, process.create_time()
+    stack.processes[service] = (process.pid, process.create_time())
     stack.write()
 
 
 def answers(url: str) -> bool:
+    """Whether a GET request to `url` succeeds. It uses no proxy."""
     try:
         return httpx.get(url, timeout=5, trust_env=False).is_success
     except httpx.HTTPError:
         return False
 
 
-def wait_until(ready: Callable[[], bool], service: str, is_alive: Callable[[], object]) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while not ready():
+def wait_until_ready(
+    service: str, *, is_ready: Callable[[], bool], is_alive: Callable[[], bool]
+) -> None:
+    """Fail with the end of the service's log if it dies, or takes too long to start."""
+    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
+    while not is_ready():
         if not is_alive() or time.monotonic() > deadline:
-            tail = log_of(service).read_text(errors="replace")[-1500:]
-            raise PixkilnError(f"{service} did not start. The end of {log_of(service)}:\n{tail}")
-        time.sleep(0.2)
+            path = log_path(service)
+            tail = path.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
+            raise PixkilnError(f"{service} did not start. The end of {path}:\n{tail}")
+        time.sleep(_POLL_SECONDS)
 
 
-def end(stack: Stack, services: Collection[str], grace_seconds: float) -> int:
-    """End these services and all that they started. Returns the number of processes."""
-    found = _started_by(services)
-    for process in found:
-        with suppress(psutil.Error):
-            process.terminate()
-    deadline = time.monotonic() + grace_seconds
-    while (left := _started_by(services)) and time.monotonic() < deadline + 10:
-        for process in left if time.monotonic() > deadline else ():
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.2)
+def stop(stack: Stack, services: Collection[str], *, grace_seconds: float) -> int:
+    """Stop these services and every process that they started. Returns the number of processes.
+
+    Each gets SIGTERM first, and SIGKILL if it is still running after `grace_seconds`.
+    """
+    processes = _find_processes(services)
+    _send_signal(processes, signal.SIGTERM)
+
+    kill_time = time.monotonic() + grace_seconds
+    give_up_time = kill_time + _KILL_TIMEOUT_SECONDS
+    while (remaining := _find_processes(services)) and time.monotonic() < give_up_time:
+        if time.monotonic() > kill_time:
+            _send_signal(remaining, signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)
+
     for service in services:
         stack.processes.pop(service, None)
     stack.write()
-    return len(found)
+    return len(processes)
 
 
-def _mark(service: str) -> str:
+def _send_signal(processes: list[psutil.Process], signal_number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(signal_number)
+
+
+def _service_id(service: str) -> str:
+    """This includes the home folder, because one machine can run several stacks."""
     return f"{service} {home()}"
 
 
-def _started_by(services: Collection[str]) -> list[psutil.Process]:
-    """By a variable that they inherit, since a run outlives a worker that was killed."""
-    marks = {_mark(service) for service in services}
-    every = psutil.process_iter(["environ"])
-    return [p for p in every if (p.info["environ"] or {}).get(_MARK) in marks]
+def _find_processes(services: Collection[str]) -> list[psutil.Process]:
+    """Find the services' processes by an environment variable that their children inherit.
+
+    The process tree would miss some, because a flow run outlives a worker that was killed.
+    """
+    service_ids = {_service_id(service) for service in services}
+    processes = []
+    for process in psutil.process_iter(["environ"]):
+        environment = process.info["environ"] or {}
+        if environment.get(_SERVICE_VARIABLE) in service_ids:
+            processes.append(process)
+    return processes

@@ -1,18 +1,27 @@
-"""`stack.json`: the local stack's addresses and processes, and which servers a command uses."""
+"""`stack.json`, which holds the stack's addresses and processes, and the stack's environment."""
 
 import json
 import os
-from contextlib import suppress
+import shlex
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
 
 import psutil
 
 from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.tasks._system.home import home
+from pixkiln.tasks._tracking.address import without_credentials
 
-PREFECT_VARIABLE, MLFLOW_VARIABLE = "PREFECT_API_URL", "MLFLOW_TRACKING_URI"
-SERVER_LOGIN, CLIENT_LOGIN = "PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"
+SERVERS = ("prefect", "mlflow")
+WORKERS = ("gpu-worker", "cpu-worker")
 LOOPBACK = "127.0.0.1"
+
+PREFECT_VARIABLE = "PREFECT_API_URL"
+MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
+ADDRESS_VARIABLES = {"prefect": PREFECT_VARIABLE, "mlflow": MLFLOW_VARIABLE}
+SERVER_AUTH_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
+CLIENT_AUTH_VARIABLE = "PREFECT_API_AUTH_STRING"
 NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -23,78 +32,142 @@ NO_TELEMETRY = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
+_DEFAULT_PORTS = {"prefect": 4200, "mlflow": 5050}
+_START_TIME_TOLERANCE_SECONDS = 2
+_LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
+
 
 @dataclass
 class Stack:
+    """The contents of `stack.json`. The field names are its keys."""
+
     ports: dict[str, int] = field(default_factory=dict)
-    """Of the servers that pixkiln has run here. They are kept after `down`."""
+    """The port of each server that pixkiln has run here. Ports are kept after `down`."""
     addresses: dict[str, str] = field(default_factory=dict)
-    """What the workers were started with, by variable."""
+    """The servers' addresses that the workers were started with, by environment variable."""
     processes: dict[str, tuple[int, float]] = field(default_factory=dict)
     """Each service's process id and start time."""
     host: str = LOOPBACK
-    """Where Prefect listens. MLflow has no authentication, so it stays on loopback."""
+    """Where Prefect listens. MLflow has no authentication, so it always listens on loopback."""
 
     @classmethod
-    def read(cls) -> "Stack":
+    def read(cls) -> Self:
         try:
-            stored = json.loads((home() / "stack.json").read_bytes())
+            stored = json.loads(_state_file().read_bytes())
         except FileNotFoundError:
             return cls()
         return cls(
-            stored["ports"], stored["addresses"], stored["processes"], stored.get("host", LOOPBACK)
+            ports=stored["ports"],
+            addresses=stored["addresses"],
+            processes=stored["processes"],
+            host=stored.get("host", LOOPBACK),
         )
 
     def write(self) -> None:
-        with atomic_file(home() / "stack.json") as draft:
-            draft.touch(0o600)  # An address may hold a password.
-            draft.write_text(json.dumps({"format_version": 1, **asdict(self)}, indent=1))
+        with atomic_file(_state_file()) as temporary:
+            temporary.touch(0o600)  # An address may contain a password.
+            temporary.write_text(json.dumps({"format_version": 1, **asdict(self)}, indent=1))
 
-    def process(self, service: str) -> psutil.Process | None:
-        with suppress(KeyError, psutil.Error):
-            pid, started = self.processes[service]
+    def is_running(self, service: str) -> bool:
+        if service not in self.processes:
+            return False
+        pid, start_time = self.processes[service]
+        try:
             process = psutil.Process(pid)
-            if abs(process.create_time() - started) < 2 and process.status() != "zombie":
-                return process
-        return None
+            # The system reuses process ids, so the start time must match too.
+            is_same = abs(process.create_time() - start_time) < _START_TIME_TOLERANCE_SECONDS
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def any_running(self) -> bool:
+        return any(self.is_running(service) for service in self.processes)
 
     def port(self, server: str) -> int:
-        return self.ports.get(server) or {"prefect": 4200, "mlflow": 5050}[server]
+        return self.ports.get(server) or _DEFAULT_PORTS[server]
 
-    def own_address(self, server: str) -> str:
-        if server != "prefect":
-            return f"http://{LOOPBACK}:{self.port(server)}"
-        return f"http://{LOOPBACK if self.host == '0.0.0.0' else self.host}:{self.port(server)}/api"
+    def listen_host(self, server: str) -> str:
+        return self.host if server == "prefect" else LOOPBACK
 
-    def outside_address(self, server: str) -> str | None:
-        """The user's own server. What is left of our printed `export` line does not count."""
-        given = os.environ.get(variable_of(server), "").rstrip("/")
-        ours = server in self.ports and given == self.own_address(server)
-        return None if ours or not given else given
+    def local_address(self, server: str) -> str:
+        """The address that a server has if pixkiln runs it."""
+        host = self.listen_host(server)
+        if host == "0.0.0.0":
+            host = LOOPBACK
+        path = "/api" if server == "prefect" else ""
+        return f"http://{host}:{self.port(server)}{path}"
+
+    def is_local_address(self, server: str, address: str | None) -> bool:
+        return server in self.ports and address == self.local_address(server)
+
+    def external_address(self, server: str) -> str | None:
+        """The address of the user's own server, if the environment names one.
+
+        The environment may still hold a local server's address from the `export` line that `up`
+        printed. That does not count.
+        """
+        address = os.environ.get(ADDRESS_VARIABLES[server], "").rstrip("/")
+        if not address or self.is_local_address(server, address):
+            return None
+        return address
+
+    def saved_address(self, server: str) -> str | None:
+        """The address that the last `up` used, even if the stack is down now."""
+        return self.addresses.get(ADDRESS_VARIABLES[server])
 
     def address_in_use(self, server: str) -> str | None:
-        """The user's server, else the one that the running stack uses, else none."""
-        running = any(self.process(name) for name in (server, "gpu-worker", "cpu-worker"))
-        return self.outside_address(server) or (
-            self.addresses.get(variable_of(server)) if running else None
-        )
+        """The external server's address, or else the one that the running stack uses."""
+        external = self.external_address(server)
+        if external:
+            return external
+        if any(self.is_running(service) for service in (server, *WORKERS)):
+            return self.saved_address(server)
+        return None
+
+    @property
+    def prefect_ui_url(self) -> str:
+        return self.addresses[PREFECT_VARIABLE].removesuffix("/api")
+
+    @property
+    def mlflow_url(self) -> str:
+        return self.addresses[MLFLOW_VARIABLE]
+
+    def export_line(self) -> str:
+        """The shell line that points Prefect's and MLflow's own commands at this stack.
+
+        It leaves out an address with a password. Such an address came from the user's
+        environment, so it is set already.
+        """
+        assignments = [
+            f"{variable}={shlex.quote(address)}"
+            for variable, address in self.addresses.items()
+            if address == without_credentials(address)
+        ]
+        return "export " + " ".join(assignments)
 
 
-def variable_of(server: str) -> str:
-    return PREFECT_VARIABLE if server == "prefect" else MLFLOW_VARIABLE
+def _state_file() -> Path:
+    return home() / "stack.json"
 
 
-def own_prefect_environment() -> dict[str, str]:
-    """A Prefect home of pixkiln's own, so that the user's profiles are neither read nor changed."""
+def local_prefect_environment() -> dict[str, str]:
+    """The variables for the local Prefect server and its clients.
+
+    They set a separate Prefect home, so that the user's profiles are neither read nor changed.
+    """
     folder = home() / "prefect"
     folder.mkdir(parents=True, exist_ok=True)
-    return {
+    environment = {
         **NO_TELEMETRY,
-        **({CLIENT_LOGIN: login} if (login := os.environ.get(SERVER_LOGIN)) else {}),
         "PREFECT_HOME": str(folder),
         "PREFECT_PROFILES_PATH": str(folder / "profiles.toml"),
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{folder / 'prefect.db'}",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
-        # In memory, a restart would forget who holds a slot, and never free it.
-        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",  # noqa: E501
+        # With leases in memory, a restarted server would forget who holds a concurrency slot,
+        # and would never free that slot.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK,
     }
+    credentials = os.environ.get(SERVER_AUTH_VARIABLE)
+    if credentials:
+        environment[CLIENT_AUTH_VARIABLE] = credentials
+    return environment

@@ -1,0 +1,45 @@
+"""The work of `pixkiln deploy`. Call `use_servers` before importing this module."""
+
+import os
+import shlex
+
+from prefect.settings import get_current_settings
+
+from pixkiln.deployments._cli.output import show
+from pixkiln.deployments._register import parse_cron, register_all, schedule_retraining
+from pixkiln.deployments._stack.connect import check_prefect
+from pixkiln.deployments._stack.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._datasets.sources.fetch import absolute_dataset
+from pixkiln.tasks._tracking.address import without_credentials
+
+
+def register_and_schedule(retrain_dataset: str | None, cron: str | None, json: bool) -> None:
+    schedule = parse_cron(cron) if cron else None
+    prefect_url = get_current_settings().api.url
+    if not prefect_url:
+        raise InputError(f"No Prefect server is known. Set {PREFECT_VARIABLE}, or run: pixkiln up")
+    check_prefect()
+
+    names = register_all(worker_python=None)
+    lines = [f"Registered {', '.join(names)}."]
+    if retrain_dataset or cron:
+        dataset = absolute_dataset(retrain_dataset) if retrain_dataset else None
+        active_schedule = schedule_retraining(dataset, schedule)
+        lines.append(f'train/retrain runs at "{active_schedule}".')
+
+    worker_command = _worker_command(prefect_url)
+    lines += ["To join a GPU machine, install pixkiln there and run:", f"  {worker_command}"]
+    if "//127.0.0.1" in worker_command or "//localhost" in worker_command:
+        lines.append("Another machine cannot reach a loopback address: use one that it can.")
+    show(json, {"deployments": names, "worker_command": worker_command}, *lines)
+
+
+def _worker_command(prefect_url: str) -> str:
+    """The shell line that starts a worker for the gpu pool on another machine."""
+    mlflow_url = os.environ.get(MLFLOW_VARIABLE) or "http://YOUR-MLFLOW"
+    return (
+        f"{PREFECT_VARIABLE}={shlex.quote(without_credentials(prefect_url))} "
+        f"{MLFLOW_VARIABLE}={shlex.quote(without_credentials(mlflow_url))} "
+        "prefect worker start --pool gpu --type process"
+    )

@@ -1,0 +1,44 @@
+"""`pixkiln predict` without `--output`. It runs no flow, and so needs no Prefect server."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+
+from pixkiln.deployments._cli.output import columns, show
+from pixkiln.deployments._stack.connect import use_servers
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._config.parameters import PredictParameters
+from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._inference.listing import stream_files
+from pixkiln.tasks._inference.predictor import FilePredictor
+from pixkiln.tasks._inference.rows import Row
+from pixkiln.tasks._inference.summary import RowStats
+from pixkiln.tasks._models.references import resolve
+
+
+def print_predictions(params: PredictParameters, json: bool) -> int:
+    """Print each image's label. Returns the exit status, which is 1 if no image was scored."""
+    if params.shards > 1:
+        raise InputError("--shards needs an --output that every worker can reach.")
+    use_servers()
+    limits = load_settings().limits
+    with redirect_stdout(sys.stderr):
+        model = resolve(params.model, params.weights)
+        predictor = FilePredictor(model, params.top_k, limits)
+        all_rows = list(predictor.predict(stream_files(params.images, limits)))
+
+    stats = RowStats("")
+    rows = list(stats.passing([all_rows]))  # This counts the ignored files, and leaves them out.
+    if not rows:
+        raise InputError(f"There is no image in {', '.join(params.images)}.")
+
+    result = stats.result(model.version)
+    record = asdict(result) | {"predictions": [row.record() for row in rows]}
+    show(json, record, *columns((row.path, _label_or_error(row)) for row in rows))
+    return 0 if result.scored else 1
+
+
+def _label_or_error(row: Row) -> str:
+    if row.error:
+        return f"error: {row.error}"
+    return f"{row.label} ({row.confidence:.1%})"

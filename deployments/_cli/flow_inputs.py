@@ -1,0 +1,69 @@
+"""Checks a command's parameters before its flow starts, and makes their paths absolute.
+
+Nothing here may import Prefect, because the server's address is not set yet.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from pixkiln.tasks._config.documents import validate_model
+from pixkiln.tasks._config.parameters import EvaluateParameters, PredictParameters, TrainParameters
+from pixkiln.tasks._datasets.sources.fetch import absolute_dataset, check_dataset
+from pixkiln.tasks._inference.listing import open_sources
+from pixkiln.tasks._inference.output import Output
+from pixkiln.tasks._models.references import resolve
+from pixkiln.tasks._models.state_dicts import is_weights_file
+from pixkiln.tasks._preflight.request import check_request, prechecked
+from pixkiln.tasks._storage.paths import local_path
+
+
+def check_train(params: TrainParameters) -> None:
+    """Check the request, and hand it on so that the flow need not check it again."""
+    flow_params = validate_model(TrainParameters, with_absolute_paths(params))
+    prechecked.set(check_request(flow_params, typed_dataset=params.dataset))
+
+
+def check_evaluate(params: EvaluateParameters) -> None:
+    check_dataset(params.dataset)
+    resolve(params.model, params.weights)
+
+
+def check_predict(params: PredictParameters) -> None:
+    open_sources(params.images)
+    if params.output:
+        Output(params.output).check()
+    resolve(params.model, params.weights)
+
+
+def with_absolute_paths(params: BaseModel) -> dict[str, Any]:
+    """Return the parameters that the user set, with each local path made absolute.
+
+    Prefect stores a run's parameters. They must mean the same when someone reads them later, or
+    retries the run from another folder.
+    """
+    values = params.model_dump(exclude_unset=True)
+    if "dataset" in values:
+        values["dataset"] = absolute_dataset(values["dataset"])
+    if "images" in values:
+        values["images"] = [_absolute_source(source) for source in values["images"]]
+    for key in ("output", "weights", "model"):
+        value = values.get(key)
+        if value and _is_local_path(key, value):
+            trailing_slash = "/" if value.endswith("/") else ""
+            values[key] = str(local_path(value)) + trailing_slash
+    return values
+
+
+def _absolute_source(source: str) -> str:
+    is_url = "://" in source
+    return source if is_url else str(local_path(source))
+
+
+def _is_local_path(key: str, value: str) -> bool:
+    """`model` and `weights` can also name a registered model, and `output` can be in S3."""
+    if key == "output":
+        return not value.startswith("s3://")
+    if key == "weights" and is_weights_file(value):
+        return True
+    return value.startswith((".", "~"))
