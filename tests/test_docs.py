@@ -6,18 +6,24 @@ import pytest
 from tests.support import reference
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LOCAL_LINK = re.compile(r"\]\((?!http)(?P<path>[^)#]*)#?(?P<anchor>[^)]*)\)")
 
 
-def test_the_reference_is_current():
-    assert reference.PAGE.read_text() == reference.page()
+def test_the_reference_matches_the_code():
+    assert reference.PAGE.read_text() == reference.page(), "Run: python -m tests.support.reference"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (target or page)).read_text(errors="ignore")  # It may be a picture.
-        headings = re.findall(r"^#+ (.*)", text, re.M)
-        anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-        assert anchor in ("", *anchors)
+def anchors_in(page):
+    """The anchors that GitHub makes from a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_local_link_leads_to_a_file_and_a_heading_that_exist(page):
+    for link in LOCAL_LINK.finditer(page.read_text()):
+        target = page.parent / link["path"] if link["path"] else page
+        assert target.is_file()
+        if link["anchor"]:
+            assert link["anchor"] in anchors_in(target)

@@ -1,18 +1,25 @@
-"""What was released keeps working. Nothing under tests/stored is ever changed or removed."""
+"""What was released keeps working.
+
+No sample under tests/stored is ever changed, and no promise is removed from interface.txt.
+"""
 
 import json
+import re
 import tarfile
 import tomllib
 from pathlib import Path
 
 import pandas
 import pytest
+from prefect.flows import load_flow_from_entrypoint
 
 from pixkiln.model_zoo import Classifier
+from pixkiln.tasks import TrainParameters
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._launch import jobs
 from pixkiln.tasks._models.references import resolve_model
+from pixkiln.tasks._preflight.request import check_request
 from pixkiln.tasks._tracking import connection
 from tests.support import interface
 from tests.support.data import look
@@ -23,12 +30,41 @@ from tests.support.servers import s3_server, upload
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/formats.tar.xz"))
 pytestmark = pytest.mark.usefixtures("home")
 
+SITE_SETTINGS = """
+[networks]
+tiny = "tiny.py"
 
-def test_no_promise_is_broken_and_none_is_made_by_accident():
-    now, pinned = set(interface.promises()), interface.pinned()
-    assert not pinned - now, "These were released, and must come back."
-    assert not now - pinned, "If these are meant for ever: python -m tests.support.interface"
-    assert RELEASES
+[recipes.quick]
+base = "resnet"
+network = "tiny"
+epochs = 12
+"""
+SITE_NETWORK = "def build(classes, image_size): ...\n"
+# Release 0.1 computed these digests, with SITE_SETTINGS and SITE_NETWORK.
+RELEASED_DIGESTS = [
+    ({}, "9b87109e4253b2c07422ea0b4cc034d246a80daadd89594c82bfd95dfb68a7ec"),
+    # These do not affect the model, so the digest stays the same.
+    (
+        {
+            "name": "tiles",
+            "processes": 2,
+            "checkpoint_seconds": 5,
+            "max_skipped": 0.2,
+            "min_new_images": 10,
+        },
+        "9b87109e4253b2c07422ea0b4cc034d246a80daadd89594c82bfd95dfb68a7ec",
+    ),
+    (
+        {"epochs": 3, "lr": 0.01, "seed": 1, "augment": "strong"},
+        "97a4f351d6600ff818747dd64f19cf68f33ff7fea8a1c224e3c0327943441874",
+    ),
+    (
+        {"metric": "macro_f1", "min_gain": 0.01, "min_recall": 0.5},
+        "7b4ccabb59bc5f57a39c34ba28b24998b2ac4c00a888c3d51972aea3fd2c946b",
+    ),
+    ({"recipe": "quick"}, "9a434bded9d91f4e06d5671c2f6018d322bf804887070418ac07f0049d0c6ca1"),
+    ({"model": "tiny"}, "84500bf35b120a6e02f4a55210252153a0f60837df78e81092ab569dad63c842"),
+]
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -38,83 +74,132 @@ def release(request):
 
 @pytest.fixture
 def sample(release, tmp_path):
+    """The files that tests/support/samples.py stored with a release, unpacked."""
     with tarfile.open(release / "formats.tar.xz") as archive:
         archive.extractall(tmp_path / "sample", filter="data")
     return tmp_path / "sample"
 
 
-def contents(folder):
+def read_files(folder):
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def assert_same_answers(sample, answer):
-    images = [content for name, content in contents(sample / "images").items() if "cut" not in name]
-    expected = json.loads((sample / "expected.json").read_text())["answers"]
-    assert answer(images) == [[label, pytest.approx(share, abs=1e-4)] for label, share in expected]
+def intact_images(sample):
+    files = read_files(sample / "images")
+    del files["red/cut.png"]
+    return list(files.values())
 
 
-def by_folder(folder):
-    return lambda images: [[p.label, p.confidence] for p in Classifier.load(folder).predict(images)]
+def released_predictions(sample):
+    stored = json.loads((sample / "expected.json").read_text())["answers"]
+    return [[label, pytest.approx(confidence, abs=1e-4)] for label, confidence in stored]
 
 
-def test_a_model_folder(sample):
-    assert_same_answers(sample, by_folder(sample / "model"))
+def predict_with(model_folder, images):
+    predictions = Classifier.load(model_folder).predict(images)
+    return [[prediction.label, prediction.confidence] for prediction in predictions]
 
 
-def test_a_registered_model(sample):
-    from mlflow.pyfunc import load_model
+def test_no_promise_is_broken_and_none_is_made_by_accident():
+    current = set(interface.promises())
+    pinned = interface.pinned()
+    assert not pinned - current, "These were released, and must come back."
+    assert not current - pinned, "If these are meant for ever: python -m tests.support.interface"
+
+
+def test_the_first_releases_samples_are_there():
+    """Without them, pytest would skip the tests that use them."""
+    assert "0.1" in [release.name for release in RELEASES]
+
+
+def test_each_stored_entry_point_still_loads_the_flow_of_its_deployment():
+    """A Prefect server keeps the entry point that a release registered, and workers import it."""
+    pattern = r"^deployment (\w+)/\w+ runs (\S+) on"
+    deployments = re.findall(pattern, interface.FILE.read_text(), re.MULTILINE)
+    assert ("sweep", "pixkiln.flows._sweep.sweep") in deployments
+    for flow_name, entry_point in deployments:
+        flow = load_flow_from_entrypoint(entry_point, use_placeholder_flow=False)
+        assert flow.name == flow_name
+
+
+def test_the_same_parameters_give_the_released_settings_digest(home, monkeypatch):
+    """A scheduled run skips training only if its digest equals that of the newest version."""
+    (home / "pixkiln.toml").write_text(SITE_SETTINGS)
+    (home / "tiny.py").write_text(SITE_NETWORK)
+    # The digest does not depend on the registry, and creating one takes seconds.
+    monkeypatch.setattr(connection, "check_reachable", lambda: None)
+    for values, digest in RELEASED_DIGESTS:
+        params = TrainParameters(dataset="digits", skip_unchanged=True, **values)
+        assert check_request(params).settings_digest == digest, values
+
+
+def test_a_released_model_folder_predicts_as_it_did(sample):
+    assert predict_with(sample / "model", intact_images(sample)) == released_predictions(sample)
+
+
+@pytest.mark.full
+def test_a_released_registered_model_predicts_and_serves_as_it_did(sample):
+    from mlflow.pyfunc import load_model  # Slow to import.
 
     client = connection.client()
-    run = client.create_run(client.create_experiment("a", (sample / "store").as_uri())).info
+    experiment_id = client.create_experiment("a", (sample / "store").as_uri())
+    run = client.create_run(experiment_id).info
     client.log_artifacts(run.run_id, str(sample / "registered"))
     client.create_registered_model("sample")
     tags = json.loads((sample / "expected.json").read_text())["tags"]
     client.create_model_version("sample", f"{run.artifact_uri}/model", run.run_id, tags)
-    assert_same_answers(sample, by_folder(resolve_model("sample/1").folder))
+
+    images = intact_images(sample)
+    expected = released_predictions(sample)
+    assert predict_with(resolve_model("sample/1").folder, images) == expected
     served = load_model(str(sample / "registered/model"))
-    assert_same_answers(
-        sample, lambda images: served.predict(pandas.DataFrame({"image": images})).values.tolist()
-    )
+    assert served.predict(pandas.DataFrame({"image": images})).values.tolist() == expected
 
 
-def test_a_job_resumes_from_its_checkpoint(sample, home):
+def test_a_released_job_resumes_from_its_checkpoint(sample, home):
     (home / "jobs").symlink_to(sample)
     job = jobs.read_job("job")
     assert job.record.state == "stopped"
     assert train_here(job.folder)["resumed_from_step"] > 0
-    again, then = (Classifier.load(f / "model") for f in (job.folder, sample))
+
     image = sample / "images/red/0.png"
-    assert again.predict(image)[0].confidence == pytest.approx(
-        then.predict(image)[0].confidence, abs=0.01
-    )
+    (resumed,) = Classifier.load(job.folder / "model").predict(image)
+    (released,) = Classifier.load(sample / "model").predict(image)
+    assert resumed.label == released.label
+    assert resumed.confidence == pytest.approx(released.confidence, abs=0.01)
 
 
-def test_a_prediction_output_is_reused_and_a_split_record_still_holds(
-    sample, tmp_path, monkeypatch
-):
-    with s3_server(tmp_path) as (address, bucket):
+@pytest.mark.full
+def test_a_released_prediction_output_is_reused(sample, tmp_path, monkeypatch):
+    released = read_files(sample / "predictions")
+    with s3_server(tmp_path) as (address, client):
         monkeypatch.setenv("AWS_ENDPOINT_URL", address)
-        upload(bucket, contents(sample / "images"), "new/")
-        upload(bucket, contents(sample / "predictions"))
-        done = predict(
-            resolve_model(str(sample / "model")), "s3://photos/new", "s3://photos/rows.csv"
-        )
-        rows = bucket.get_object(Bucket="photos", Key="rows.csv")["Body"].read()
-        assert counts(done) == (0, 6, 0, 1) and rows == contents(sample / "predictions")["rows.csv"]
-        stored, now = (
-            manifest.read_manifest(sample / manifest.MANIFEST_FILE),
-            look("s3://photos/new"),
-        )
-        assert [(e.digest, e.label, e.split) for e in stored] == [
-            (e.digest, e.label, e.split) for e in now.entries
-        ]
+        upload(client, read_files(sample / "images"), "new/")
+        upload(client, released)
+        model = resolve_model(str(sample / "model"))
+        result = predict(model, "s3://photos/new", "s3://photos/rows.csv")
+        rows = client.get_object(Bucket="photos", Key="rows.csv")["Body"].read()
+    assert counts(result) == (0, 6, 0, 1)
+    assert rows == released["rows.csv"]
 
 
-def test_pixkiln_toml(release, monkeypatch):
-    monkeypatch.setenv("PIXKILN_CONFIG", str(path := release / "pixkiln.toml"))
-    settings, written = load_settings(), tomllib.loads(path.read_text())
-    assert settings.model_dump(mode="json", exclude_unset=True) == written
-    for name, table in written["targets"].items():
+def test_images_keep_the_digests_and_splits_of_a_released_manifest(sample):
+    def identities(entries):
+        return [(entry.digest, entry.label, entry.split) for entry in entries]
+
+    released = manifest.read_manifest(sample / manifest.MANIFEST_FILE)
+    current = look(sample / "images").entries
+    assert len(current) == 7
+    assert identities(current) == identities(released)
+
+
+def test_a_released_pixkiln_toml_is_read_with_all_its_keys(release, monkeypatch):
+    path = release / "pixkiln.toml"
+    monkeypatch.setenv("PIXKILN_CONFIG", str(path))
+    settings = load_settings()
+    document = tomllib.loads(path.read_text())
+    assert settings.model_dump(mode="json", exclude_unset=True) == document
+    for name, table in document["targets"].items():
         assert settings.target(name).model_fields_set == table.keys()
     assert settings.recipe("long").epochs == 200

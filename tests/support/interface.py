@@ -1,4 +1,10 @@
-"""The public interface, a line for each promise. Run this module to add new lines to the file."""
+"""Lists the public interface, with one line for each promise.
+
+`python -m tests.support.interface` adds new lines to tests/stored/interface.txt. It removes none.
+
+A line spells things as users type them. The only private name allowed is a deployment's entry
+point, because Prefect servers have stored it.
+"""
 
 import inspect
 from dataclasses import fields, is_dataclass
@@ -6,80 +12,177 @@ from pathlib import Path
 from typing import get_args
 
 import yaml
+from prefect.flows import load_flow_from_entrypoint
 
 from pixkiln import flows, model_zoo, tasks
-from pixkiln.deployments._cli.app import COMMANDS
+from pixkiln.deployments._cli.app import COMMANDS, app
 from pixkiln.model_zoo._card import BUILT_IN_NETWORKS
-from pixkiln.model_zoo._recipes import RECIPES, Recipe
-from pixkiln.tasks._config import settings
+from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.tasks._config.settings import Settings
 from pixkiln.tasks._config.targets import KINDS
 from pixkiln.tasks._config.targets.hosts import Cluster
 from pixkiln.tasks._datasets.sources.builtin import BUILT_IN
 from pixkiln.tasks._inference.rows import COLUMNS
 from pixkiln.tasks._models.gate import Comparison
 from pixkiln.tasks._prefect.events import EventKind
-from tests.support.reference import choices
+from tests.support.reference import SETTINGS_TABLES, choices, recipe_keys
 
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "tests/stored/interface.txt"
 
-
-def arguments(title, function):
-    """A new argument that has no default changes the first line, and so breaks a promise."""
-    every = inspect.signature(function).parameters.values()
-    yield f"{title} needs ({', '.join(p.name for p in every if p.default is p.empty)})"
-    for position, p in enumerate(every):
-        place = "by name" if p.kind is p.KEYWORD_ONLY else f"at {position}"
-        default = "" if p.default is p.empty else f", by default {p.default!r}"
-        yield f"{title} takes {p.name} {place}{default}"
-        yield from (f"{title} takes {p.name} = {option}" for option in choices(p.annotation))
-
-
-def keys(title, model):
-    for name, field in model.model_fields.items():
-        yield f"{title} has {name}{', required' * field.is_required()}"
-        yield from (f"{title} has {name} = {option}" for option in choices(field.annotation))
+# The fields that docs/extending.md calls public. The classes that hold them are private.
+DATASET_FIELDS = ["classes", "counts", "digest"]
+SCORE_FIELDS = [f.name for f in fields(flows.EvaluateResult) if f.name != "model_version"]
+TASK_RESULT_FIELDS = {
+    "prepare_dataset": DATASET_FIELDS,
+    "prepare_test_images": DATASET_FIELDS,
+    "train_model": ["folder", "validation", "train_seconds", "mlflow_run_id"],
+    "score_model": SCORE_FIELDS,
+    "register_model": ["name", "number", "uri"],
+    "promote_model": ["promoted", "reason"],
+    "resolve_model": ["folder", "version"],
+}
 
 
 def promises():
-    for module in (flows, model_zoo, tasks):
-        for name in module.__all__:
-            thing, title = getattr(module, name), f"{module.__name__}.{name}"
-            if is_dataclass(thing):
-                yield from (f"{title} has {field.name}" for field in fields(thing))
-            elif inspect.isclass(thing):
-                yield title
-            else:
-                yield from arguments(title, getattr(thing, "fn", thing))
-    for name, member in vars(model_zoo.Classifier).items():
-        if not name.startswith("_"):
-            yield f"Classifier.{name}"
-            if not isinstance(member, property):
-                yield from arguments(f"Classifier.{name}", getattr(model_zoo.Classifier, name))
-    yield from (f"TrainResult.comparison has {field.name}" for field in fields(Comparison))
-    for name in ("TrainParameters", "EvaluateParameters", "PredictParameters"):
-        yield from keys(name, getattr(tasks, name))
-    for command in COMMANDS:
-        yield from arguments(f"command {command.__name__}", command)
-    for spec in yaml.safe_load((ROOT / "deployments/prefect.yaml").read_text())["deployments"]:
-        yield f"deployment {spec['name']} runs {spec['entrypoint']} on {spec['work_pool']['name']}"
-    tables = settings.Settings, settings.DatasetSettings, settings.Limits, settings.JobSettings
-    for model in (*tables, *KINDS.values(), Cluster):
-        yield from keys(f"pixkiln.toml, {model.__name__},", model)
-    for title, names in {
-        "recipe": RECIPES,
-        "recipe key": [field.name for field in fields(Recipe)],
-        "network": BUILT_IN_NETWORKS,
-        "dataset": BUILT_IN,
-        "prediction column": [f"{n} {name}" for n, name in enumerate(COLUMNS)],
-        "event": [f"pixkiln.model.{kind}" for kind in get_args(EventKind)],
-    }.items():
-        yield from (f"{title} {name}" for name in names)
+    yield from _python_names()
+    yield from _classifier_members()
+    yield from _task_results()
+    yield from _commands()
+    yield from _deployments()
+    yield from _settings()
+    yield from _built_in_names()
 
 
 def pinned():
-    return set(FILE.read_text().splitlines()) if FILE.exists() else set()
+    return set(FILE.read_text().splitlines())
+
+
+def _python_names():
+    for module in (flows, model_zoo, tasks):
+        for name in module.__all__:
+            value = getattr(module, name)
+            title = f"{module.__name__}.{name}"
+            if is_dataclass(value):
+                yield from _dataclass_fields(title, value)
+            elif inspect.isclass(value):
+                yield title
+            else:
+                yield from _function_arguments(title, getattr(value, "fn", value))
+    yield from _dataclass_fields("TrainResult.comparison", Comparison)
+    for name in ("TrainParameters", "EvaluateParameters", "PredictParameters"):
+        yield from _model_keys(name, getattr(tasks, name))
+
+
+def _classifier_members():
+    for name, member in vars(model_zoo.Classifier).items():
+        if name.startswith("_"):
+            continue
+        title = f"Classifier.{name}"
+        yield title
+        if not isinstance(member, property):
+            yield from _function_arguments(title, getattr(model_zoo.Classifier, name))
+
+
+def _task_results():
+    """A field that the task's return type has lost gives no line, and so breaks its promise."""
+    for task, public_fields in TASK_RESULT_FIELDS.items():
+        result_type = inspect.signature(getattr(tasks, task).fn).return_annotation
+        attributes = {field.name for field in fields(result_type)} | set(dir(result_type))
+        for name in public_fields:
+            if name in attributes:
+                yield f"pixkiln.tasks.{task} returns a result that has {name}"
+
+
+def _commands():
+    for command in COMMANDS:
+        title = f"command pixkiln {command.__name__}"
+        parser = app[command.__name__]
+        arguments = parser.assemble_argument_collection(default_parameter=app.default_parameter)
+        required = [argument.name for argument in arguments if argument.required]
+        yield f"{title} needs ({', '.join(required)})"
+        for argument in arguments:
+            yield from _command_argument(title, argument)
+
+
+def _command_argument(title, argument):
+    """An argument is a flag such as --epochs, a positional argument such as NAME, or both."""
+    name, *other_names = argument.names
+    yield f"{title} takes {name}{_default(argument.field_info.default)}"
+    if argument.index is not None:
+        yield f"{title} takes {name} as argument {argument.index + 1}"
+    for other_name in other_names:
+        yield f"{title} takes {other_name}"
+    for choice in choices(argument.hint):
+        yield f"{title} takes {name} = {choice}"
+
+
+def _deployments():
+    document = yaml.safe_load((ROOT / "deployments/prefect.yaml").read_text())
+    for spec in document["deployments"]:
+        flow = load_flow_from_entrypoint(spec["entrypoint"], use_placeholder_flow=False)
+        pool = spec["work_pool"]["name"]
+        yield f"deployment {flow.name}/{spec['name']} runs {spec['entrypoint']} on {pool}"
+
+
+def _settings():
+    yield from _model_keys("pixkiln.toml", Settings)
+    for table, model in SETTINGS_TABLES.items():
+        yield from _model_keys(f"pixkiln.toml [{table}]", model)
+    yield from _model_keys("pixkiln.toml [clusters.NAME]", Cluster)
+    for kind, model in KINDS.items():
+        title = f"pixkiln.toml [targets.NAME] kind {kind}"
+        yield title
+        yield from _model_keys(title, model, skip={"kind"})
+    yield "pixkiln.toml [recipes.NAME] has base, required"
+    for key in recipe_keys():
+        yield f"pixkiln.toml [recipes.NAME] has {key}"
+
+
+def _built_in_names():
+    for recipe in RECIPES:
+        yield f"recipe {recipe}"
+    for network in BUILT_IN_NETWORKS:
+        yield f"network {network}"
+    for dataset in BUILT_IN:
+        yield f"dataset {dataset}"
+    for position, column in enumerate(COLUMNS):
+        yield f"prediction column {position} {column}"
+    for kind in get_args(EventKind):
+        yield f"event pixkiln.model.{kind}"
+
+
+def _function_arguments(title, function):
+    """A new argument without a default changes the first line, and so breaks a promise."""
+    parameters = inspect.signature(function).parameters.values()
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    yield f"{title} needs ({', '.join(required)})"
+    for position, parameter in enumerate(parameters):
+        place = "by name" if parameter.kind is parameter.KEYWORD_ONLY else f"at {position}"
+        yield f"{title} takes {parameter.name} {place}{_default(parameter.default)}"
+        for choice in choices(parameter.annotation):
+            yield f"{title} takes {parameter.name} = {choice}"
+
+
+def _default(value):
+    return "" if value is inspect.Parameter.empty else f", by default {value!r}"
+
+
+def _dataclass_fields(title, dataclass):
+    for field in fields(dataclass):
+        yield f"{title} has {field.name}"
+
+
+def _model_keys(title, model, skip=()):
+    for name, field in model.model_fields.items():
+        if name in skip:
+            continue
+        required = ", required" if field.is_required() else ""
+        yield f"{title} has {name}{required}"
+        for choice in choices(field.annotation):
+            yield f"{title} has {name} = {choice}"
 
 
 if __name__ == "__main__":
-    FILE.write_text("".join(f"{line}\n" for line in sorted(pinned() | set(promises()))))
+    lines = sorted(pinned() | set(promises()))
+    FILE.write_text("".join(f"{line}\n" for line in lines))

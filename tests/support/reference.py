@@ -1,4 +1,4 @@
-"""docs/reference.md, made from the definitions in the code. Run this module to write it."""
+"""Generates docs/reference.md from the definitions in the code. Run this module to write it."""
 
 import inspect
 import json
@@ -13,7 +13,7 @@ from pixkiln.tasks._config import parameters, settings
 from pixkiln.tasks._config.targets import base, clore, hosts, kubernetes
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
-OPENING = """# Reference
+INTRODUCTION = """# Reference
 
 <!-- Written by `python -m tests.support.reference`. -->
 
@@ -21,7 +21,7 @@ A flag is its flow parameter with dashes. `--json` prints one object on stdout, 
 stderr. Metrics are fractions. The exit status is 0 when done (also for a rejected model and a skipped
 run), 1 on failure and 2 for bad input. `train --config FILE` takes the same parameters from JSON,
 TOML or YAML."""  # noqa: E501
-SETTINGS = """## pixkiln.toml
+SETTINGS_INTRODUCTION = """## pixkiln.toml
 
 The worker reads the file that `PIXKILN_CONFIG` names, or else `pixkiln.toml` in `PIXKILN_HOME`.
 
@@ -33,10 +33,15 @@ mirrors = ["s3://mirror/cifar"]
 base = "resnet"
 epochs = 200
 ```"""
-PIXELS = """The variable `PIXKILN_MAX_PIXELS` limits one image, to 300 million pixels by default. It is no
+MAX_PIXELS_NOTE = """The variable `PIXKILN_MAX_PIXELS` limits one image, to 300 million pixels by default. It is no
 setting, because a served model reads no `pixkiln.toml`."""  # noqa: E501
 
-TARGETS = {
+SETTINGS_TABLES = {
+    "datasets.NAME": settings.DatasetSettings,
+    "limits": settings.Limits,
+    "jobs": settings.JobSettings,
+}
+TARGET_SECTIONS = {
     "Any target": base.AnyTarget,
     "Any remote target": base.RemoteTarget,
     "SSH, Slurm and Clore targets": base.ShellTarget,
@@ -48,61 +53,117 @@ TARGETS = {
 }
 
 
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def page():
+    blocks = [
+        INTRODUCTION,
+        *_command_section(),
+        *_parameter_sections(),
+        *_settings_section(),
+        *_target_sections(),
+        *_python_section(),
+    ]
+    return "\n\n".join(blocks) + "\n"
 
 
 def choices(annotation):
-    if get_origin(annotation) is Literal:
-        return get_args(annotation)
-    return () if get_origin(annotation) is dict else sum(map(choices, get_args(annotation)), ())
+    """The values of each Literal in an annotation, apart from those inside a dict."""
+    origin = get_origin(annotation)
+    if origin is Literal:
+        return list(get_args(annotation))
+    if origin is dict:
+        return []
+    return [choice for member in get_args(annotation) for choice in choices(member)]
 
 
-def split_rows(model, prefix=""):
-    for name, field in model.model_fields.items():
-        if field.description:
-            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            text = " ".join(field.description.split())
-            if options := choices(field.annotation):
-                text += f" One of {', '.join(f'`{option}`' for option in options)}."
-            yield f"`{prefix}{name}`", "" if field.default in (None, {}, []) else default, text
+def recipe_keys():
+    """What a [recipes.NAME] table can change. A recipe's name comes from the table's `base`."""
+    return [field.name for field in fields(Recipe) if field.name != "name"]
 
 
-def summary(thing):
-    function = getattr(thing, "fn", thing)
-    text = " ".join(inspect.getdoc(function).partition("\n\n")[0].split())
-    if is_dataclass(thing):
-        text += f" Fields: {', '.join(f'`{field.name}`' for field in fields(thing))}."
-    return text
+def _command_section():
+    rows = [(f"`{command.__name__}`", _summary(command)) for command in COMMANDS]
+    return ["## Commands", _table(("Command", "Does"), rows)]
 
 
-def page():
-    commands = ((f"`{command.__name__}`", summary(command)) for command in COMMANDS)
-    blocks = [OPENING, "## Commands", table(("Command", "Does"), commands)]
+def _parameter_sections():
     for name, model in vars(parameters).items():
         if name.endswith("Parameters") and name != "Parameters":
-            blocks.append(f"## {name.removesuffix('Parameters').lower()}")
-            blocks.append(table(("Parameter", "Default", "Meaning"), split_rows(model)))
-    tables = {
-        "": settings.Settings,
-        "datasets.NAME.": settings.DatasetSettings,
-        "limits.": settings.Limits,
-        "jobs.": settings.JobSettings,
-    }
-    keys = (row for prefix, model in tables.items() for row in split_rows(model, prefix))
-    recipe = ", ".join(f"`{field.name}`" for field in fields(Recipe) if field.name != "name")
-    blocks += [SETTINGS, table(("Key", "Default", "Meaning"), keys)]
-    blocks += [f"A recipe's keys are {recipe}.", PIXELS]
-    for title, model in TARGETS.items():
-        own = (row for row in split_rows(model) if row[0][1:-1] in model.__annotations__)
-        blocks += [f"### {title}", table(("Key", "Default", "Meaning"), own)]
-    blocks.append("## Python")
-    blocks.append("These names are public, and nothing else is.")
+            command = name.removesuffix("Parameters").lower()
+            yield f"## {command}"
+            yield _table(("Parameter", "Default", "Meaning"), _field_rows(model.model_fields))
+
+
+def _settings_section():
+    rows = _field_rows(settings.Settings.model_fields)
+    for table, model in SETTINGS_TABLES.items():
+        rows += _field_rows(model.model_fields, prefix=f"{table}.")
+    return [
+        SETTINGS_INTRODUCTION,
+        _table(("Key", "Default", "Meaning"), rows),
+        f"A recipe's keys are {_code_list(recipe_keys())}.",
+        MAX_PIXELS_NOTE,
+    ]
+
+
+def _target_sections():
+    """Each section lists only the keys that its class adds to those that it inherits."""
+    for title, model in TARGET_SECTIONS.items():
+        declared = inspect.get_annotations(model)
+        own_fields = {name: field for name, field in model.model_fields.items() if name in declared}
+        yield f"### {title}"
+        yield _table(("Key", "Default", "Meaning"), _field_rows(own_fields))
+
+
+def _python_section():
+    yield "## Python"
+    yield "These names are public, and nothing else is."
     for module in (flows, model_zoo, tasks):
-        names = ((f"`{name}`", summary(getattr(module, name))) for name in module.__all__)
-        blocks.append(table((f"`{module.__name__}`", ""), names))
-    return "\n\n".join(blocks) + "\n"
+        rows = [(f"`{name}`", _summary(getattr(module, name))) for name in module.__all__]
+        yield _table((f"`{module.__name__}`", ""), rows)
+
+
+def _field_rows(model_fields, prefix=""):
+    """One table row for each pydantic field that has a docstring."""
+    rows = []
+    for name, field in model_fields.items():
+        if not field.description:
+            continue
+        meaning = _one_line(field.description)
+        allowed = choices(field.annotation)
+        if allowed:
+            meaning += f" One of {_code_list(allowed)}."
+        rows.append((f"`{prefix}{name}`", _default_cell(field), meaning))
+    return rows
+
+
+def _default_cell(field):
+    if field.is_required():
+        return "required"
+    if field.default in (None, {}, []):
+        return ""
+    return f"`{json.dumps(field.default)}`"
+
+
+def _summary(value):
+    """The first paragraph of the docstring of a function, Prefect task, flow or class."""
+    docstring = inspect.getdoc(getattr(value, "fn", value))
+    summary = _one_line(docstring.partition("\n\n")[0])
+    if is_dataclass(value):
+        summary += f" Fields: {_code_list(field.name for field in fields(value))}."
+    return summary
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _code_list(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _one_line(text):
+    return " ".join(text.split())
 
 
 if __name__ == "__main__":

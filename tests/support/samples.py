@@ -1,6 +1,6 @@
 """Makes a tiny sample of each stored format: `python -m tests.support.samples tests/stored/NAME`.
 
-Run it for a release that changes a format. A sample that has been released is never made again.
+Run it for a release that changes a format. Never regenerate a sample that has been released.
 """
 
 import json
@@ -25,53 +25,87 @@ from tests.support.servers import s3_server, upload
 from tests.support.site import isolated
 
 
-def make(folder, scratch):
+def make_samples(folder, scratch):
+    model = _make_job_and_model(folder, scratch)
+    images = colours(("red", "green", "blue"), each=2)
+    files = images | {"red/cut.png": b"\x89PNG"}  # A damaged file gives a row with an error.
+    write(folder / "images", files)
+    _make_predictions_and_manifest(folder, scratch, model, files)
+    version = _make_registered_model(folder, model)
+
+    predictions = Classifier.load(model).predict([images[name] for name in sorted(images)])
+    expected = {
+        "answers": [[prediction.label, prediction.confidence] for prediction in predictions],
+        "tags": version.tags,
+    }
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def _make_job_and_model(folder, scratch):
+    """Store a job that was stopped part of the way, and the model that it gives when resumed."""
     job = make_job(
         folder / "job", "resnet", network="simple_cnn", size=4, lr=0.01, shift=0, epochs=6
     )
     train_here(job, StopAfter(1))
-    Job("job", JobRecord(settings={"name": "sample"}, state="stopped", attempts=1), job).save()
-    train_here(finished := Path(shutil.copytree(job, scratch / "finished")))
-    model = shutil.copytree(finished / "model", folder / "model")
-    write(folder / "images", files := colours(("red", "green", "blue"), each=2))
-    answers = Classifier.load(model).predict([files[name] for name in sorted(files)])
+    record = JobRecord(settings={"name": "sample"}, state="stopped", attempts=1)
+    Job("job", record, job).save()
 
-    with s3_server(scratch) as (address, bucket):
+    finished = shutil.copytree(job, scratch / "finished")
+    train_here(finished)
+    return shutil.copytree(finished / "model", folder / "model")
+
+
+def _make_predictions_and_manifest(folder, scratch, model, files):
+    """These use S3, where a file has the same address and version on every machine."""
+    with s3_server(scratch) as (address, client):
         os.environ["AWS_ENDPOINT_URL"] = address
-        upload(bucket, files | {"red/cut.png": b"\x89PNG"}, "new/")
-        (folder / "images/red/cut.png").write_bytes(b"\x89PNG")
+        upload(client, files, "new/")
         predict(resolve_model(str(model)), "s3://photos/new", "s3://photos/rows.csv")
-        for item in bucket.list_objects_v2(Bucket="photos", Prefix="rows")["Contents"]:
-            content = bucket.get_object(Bucket="photos", Key=item["Key"])["Body"].read()
+        for item in client.list_objects_v2(Bucket="photos", Prefix="rows")["Contents"]:
+            content = client.get_object(Bucket="photos", Key=item["Key"])["Body"].read()
             write(folder / "predictions", {item["Key"]: content})
         manifest.write_manifest(folder / manifest.MANIFEST_FILE, look("s3://photos/new").entries)
 
-    same = {"tags": {}, "timeout_seconds": 0}
-    run = runs.open_run(
-        model="a", job_key="a", title="a", parameters={}, artifact_root=None, **same
+
+def _make_registered_model(folder, model):
+    run_id = runs.open_run(
+        model="a",
+        job_key="a",
+        title="a",
+        parameters={},
+        tags={},
+        artifact_root=None,
+        timeout_seconds=0,
     )
-    version = registry.register("sample", run, model_folder=model, files=[], **same)
-    card = registry.fetch_artifact(version, "model", folder / "registered") / "MLmodel"
-    card.write_text(re.sub(r"(uri|model_code_path): /\S*/", r"\1: ", card.read_text()))
-    expected = {"answers": [[a.label, a.confidence] for a in answers], "tags": version.tags}
-    (folder / "expected.json").write_text(json.dumps(expected))
+    version = registry.register(
+        "sample", run_id, model_folder=model, files=[], tags={}, timeout_seconds=0
+    )
+    (folder / "registered").mkdir()
+    mlmodel = registry.fetch_artifact(version, "model", folder / "registered") / "MLmodel"
+    without_local_paths = re.sub(r"(uri|model_code_path): /\S*/", r"\1: ", mlmodel.read_text())
+    mlmodel.write_text(without_local_paths)
+    return version
 
 
-def anonymous(member):
-    return (
-        None
-        if "__pycache__" in member.name
-        else member.replace(uname="", gname="", mtime=0, deep=False)
-    )
+def _anonymise(member):
+    """A tar filter that drops owners, times and compiled files."""
+    if "__pycache__" in member.name:
+        return None
+    return member.replace(uname="", gname="", mtime=0, deep=False)
+
+
+def main(release_folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = isolated(os.environ) | {"PIXKILN_HOME": f"{scratch}/home"}
+        os.environ.clear()
+        os.environ.update(environment)
+
+        folder = Path(scratch, "sample")
+        folder.mkdir()
+        make_samples(folder, Path(scratch))
+        with tarfile.open(release_folder / "formats.tar.xz", "x:xz") as archive:
+            archive.add(folder, ".", filter=_anonymise)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        variables = isolated(os.environ) | {"PIXKILN_HOME": f"{scratch}/home"}
-        os.environ.clear()
-        os.environ.update(variables)
-        (folder := Path(scratch, "sample")).mkdir()
-        (folder / "registered").mkdir()
-        make(folder, Path(scratch))
-        with tarfile.open(Path(sys.argv[1], "formats.tar.xz"), "x:xz") as archive:
-            archive.add(folder, ".", filter=anonymous)
+    main(Path(sys.argv[1]))
