@@ -1,4 +1,7 @@
-"""The defaults from a cold cache, by the clock on the wall: CIFAR-10, then a folder of photos."""
+"""Accuracy and wall-clock time with default parameters and an empty cache.
+
+It trains on CIFAR-10, labels CIFAR-10's test images, and then trains on photos of ants and bees.
+"""
 
 import csv
 import json
@@ -7,40 +10,67 @@ from pathlib import Path
 
 from benchmarks.rig import ANTS_BEES, CIFAR, conclude, scratch_site
 
+MIN_CIFAR_ACCURACY = 0.78
+MIN_PHOTO_ACCURACY = 0.93
+MAX_SECONDS = 300
 
-def timed(call, *arguments):
-    began = time.monotonic()
-    return call(*arguments), time.monotonic() - began
+
+def time_deployment(site, deployment, **parameters):
+    """Run a deployment to its end with Prefect's own command. Returns the seconds that it took."""
+    flags = []
+    for name, value in parameters.items():
+        flags += ["-p", f"{name}={value}"]
+    start = time.monotonic()
+    site.prefect("deployment", "run", deployment, *flags, "--watch")
+    return time.monotonic() - start
 
 
-def watch(site, deployment, **parameters):
-    flags = [word for key, value in parameters.items() for word in ("-p", f"{key}={value}")]
-    return timed(site.prefect, "deployment", "run", deployment, *flags, "--watch")[1]
+def check_cifar(site):
+    seconds = time_deployment(site, "train/cifar", dataset=CIFAR, output=site.folder)
+    result = json.loads((site.folder / "result.json").read_text())
+    accuracy = result["accuracy"]
+
+    site.call("python", "-m", "tarfile", "-e", CIFAR, "cifar")
+    images = site.folder / "cifar/test"
+    output = site.folder / "rows.csv"
+    predict_seconds = time_deployment(site, "predict/folder", images=images, output=output)
+    rows = list(csv.DictReader(output.read_text().splitlines()))
+    correct = sum(Path(row["path"]).parent.name == row["label"] for row in rows)
+    predict_accuracy = correct / len(rows)
+
+    return [
+        (f"train/cifar: {accuracy:.2%} ({MIN_CIFAR_ACCURACY:.0%})", accuracy >= MIN_CIFAR_ACCURACY),
+        (
+            f"train/cifar: {seconds:.0f} s, {result['train_seconds']:.0f} training ({MAX_SECONDS})",
+            seconds < MAX_SECONDS,
+        ),
+        (
+            f"predict/folder: {predict_accuracy:.2%} of {len(rows):,} files, "
+            f"{predict_seconds:.0f} s (same)",
+            predict_accuracy == accuracy,
+        ),
+    ]
+
+
+def check_photos(site):
+    start = time.monotonic()
+    accuracy = site.json("train", "--dataset", ANTS_BEES)["accuracy"]
+    seconds = time.monotonic() - start
+    return [
+        (
+            f"ants and bees: {accuracy:.2%} ({MIN_PHOTO_ACCURACY:.0%})",
+            accuracy >= MIN_PHOTO_ACCURACY,
+        ),
+        (f"ants and bees: {seconds:.0f} s ({MAX_SECONDS})", seconds < MAX_SECONDS),
+    ]
+
+
+def main():
+    with scratch_site() as site:
+        site.up()
+        checks = check_cifar(site) + check_photos(site)
+    conclude(*checks)
 
 
 if __name__ == "__main__":
-    with scratch_site() as site:
-        site.up()
-        seconds = watch(site, "train/cifar", dataset=CIFAR, output=site.folder)
-        cifar = json.loads((site.folder / "result.json").read_text())
-        site.call("python", "-m", "tarfile", "-e", CIFAR, "cifar")
-        rows_file = site.folder / "rows.csv"
-        predicting = watch(
-            site, "predict/folder", images=site.folder / "cifar/test", output=rows_file
-        )
-        rows = list(csv.DictReader(rows_file.read_text().splitlines()))
-        predicted = sum(Path(r["path"]).parent.name == r["label"] for r in rows) / len(rows)
-        photos, photo_seconds = timed(site.json, "train", "--dataset", ANTS_BEES)
-    conclude(
-        (f"train/cifar: {cifar['accuracy']:.2%} (78%)", cifar["accuracy"] >= 0.78),
-        (
-            f"train/cifar: {seconds:.0f} s, {cifar['train_seconds']:.0f} training (300)",
-            seconds < 300,
-        ),
-        (
-            f"predict/folder: {predicted:.2%} of {len(rows):,} files, {predicting:.0f} s (same)",
-            predicted == cifar["accuracy"],
-        ),
-        (f"ants and bees: {photos['accuracy']:.2%} (93%)", photos["accuracy"] >= 0.93),
-        (f"ants and bees: {photo_seconds:.0f} s (300)", photo_seconds < 300),
-    )
+    main()

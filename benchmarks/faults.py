@@ -1,7 +1,7 @@
-"""Faults at seeded random moments, against the real servers and worker.
+"""Fault injection at seeded random moments, against real servers and a real worker.
 
-Like an operator, it starts again what is down and presses Retry on a run that did not complete.
-Every job must end with the weights and metrics of one that was left alone.
+Like an operator, the script restarts whatever is down, and retries a run that did not complete.
+Every job must end with the same weights and metrics as a reference job that had no faults.
 """
 
 import argparse
@@ -18,123 +18,213 @@ import psutil
 from benchmarks.rig import conclude
 from tests.support.site import FINAL, Site
 
-JOB = {"dataset": "digits", "name": "faults", "epochs": 40, "processes": 2, "checkpoint_seconds": 1}
+MODEL_NAME = "faults"
+PARAMETERS = {
+    "dataset": "digits",
+    "name": MODEL_NAME,
+    "epochs": 40,
+    "processes": 2,
+    "checkpoint_seconds": 1,
+}
 SETTINGS = "[jobs]\ncrashed_after_seconds = 60\npreemption_retries = 100\n"
 FAULTS = (
-    *("KILL rank", "KILL torchrun", "KILL flow", "KILL worker", "TERM rank", "TERM torchrun"),
-    *("TERM flow", "stop prefect", "stop mlflow", "cut checkpoint"),
+    "KILL rank",
+    "KILL torchrun",
+    "KILL flow",
+    "KILL worker",
+    "TERM rank",
+    "TERM torchrun",
+    "TERM flow",
+    "stop prefect",
+    "stop mlflow",
+    "truncate checkpoint",
 )
-FAULTS_PER_JOB, JOB_SECONDS = 10, 1500
+METRICS = ("train_loss", "val_accuracy", "test_accuracy")
+MAX_FAULTS_PER_JOB = 10
+JOB_TIMEOUT_SECONDS = 1500
+HEARTBEAT_TIMEOUT_SECONDS = 15
 
 
-def inject(site, fault, job, dice):
-    """Returns False if there is nothing to hit just now."""
-    verb, victim = fault.split()
-    if verb == "stop":
-        if not (server := site.service(victim)):
-            return False
-        for process in (server, *server.children(recursive=True)):
-            with suppress(psutil.Error):
-                process.terminate()
-        time.sleep(dice.uniform(5, 20))
-        site.up()
-        return True
-    if verb == "cut":
-        newest = max((site.home / "jobs" / job / "checkpoints").glob("step-*.pt"), default=None)
-        if not newest or not inject(site, "KILL rank", job, dice):
-            return False
-        with suppress(FileNotFoundError):
-            newest = max(newest.parent.glob("step-*.pt"))
-            os.truncate(newest, dice.randrange(newest.stat().st_size or 1))
-        return True
-    found = {"rank": site.ranks, "torchrun": site.torchruns, "flow": site.flows}.get(
-        victim, lambda: [worker for worker in [site.service("gpu-worker")] if worker]
-    )()
-    try:
-        dice.choice(found).send_signal(signal.Signals[f"SIG{verb}"])
-    except (IndexError, psutil.Error):
+def inject(site, fault, job_id, rng):
+    """Returns False if the fault's target does not exist just now."""
+    action, target = fault.split()
+    if action == "stop":
+        return stop_server(site, target, rng)
+    if action == "truncate":
+        return truncate_checkpoint(site, job_id, rng)
+    return signal_process(site, target, signal.Signals[f"SIG{action}"], rng)
+
+
+def stop_server(site, name, rng):
+    server = site.service(name)
+    if not server:
         return False
-    if victim == "worker":
+    for process in (server, *server.children(recursive=True)):
+        with suppress(psutil.Error):
+            process.terminate()
+    time.sleep(rng.uniform(5, 20))
+    site.up()
+    return True
+
+
+def truncate_checkpoint(site, job_id, rng):
+    """Kill a rank, and damage the checkpoint from which the job would resume."""
+    folder = site.home / "jobs" / job_id / "checkpoints"
+    if not any(folder.glob("step-*.pt")):
+        return False
+    if not signal_process(site, "rank", signal.SIGKILL, rng):
+        return False
+    with suppress(FileNotFoundError):
+        newest = max(folder.glob("step-*.pt"))
+        os.truncate(newest, rng.randrange(max(newest.stat().st_size, 1)))
+    return True
+
+
+def signal_process(site, kind, signal_number, rng):
+    processes = find_processes(site, kind)
+    if not processes:
+        return False
+    try:
+        rng.choice(processes).send_signal(signal_number)
+    except psutil.Error:
+        return False
+    if kind == "worker":
         time.sleep(0.5)
         site.up()
     return True
 
 
-def see_through(site, job, waiting, most, dice):
-    """Run one job to completion, taking up to `most` faults from `waiting`."""
-    run, done, deadline = (
-        site.submit("train/cifar", job_id=job, **JOB),
-        [],
-        time.time() + JOB_SECONDS,
-    )
+def find_processes(site, kind):
+    if kind == "rank":
+        return site.ranks()
+    if kind == "torchrun":
+        return site.torchruns()
+    if kind == "flow":
+        return site.flows()
+    worker = site.service("gpu-worker")
+    return [worker] if worker else []
+
+
+def run_job(site, job_id, pending, rng):
+    """Run one job to completion, and inject faults from the end of the list `pending`.
+
+    Returns the faults that were injected, and removes them from `pending`.
+    """
+    run = site.submit("train/cifar", job_id=job_id, **PARAMETERS)
+    deadline = time.time() + JOB_TIMEOUT_SECONDS
+    injected = []
     while (state := site.state(run))["type"] != "COMPLETED":
         if time.time() > deadline:
-            raise TimeoutError(f"{job} is {state['name']} after {done}:\n{site.log(run)}")
+            raise TimeoutError(f"{job_id} is {state['name']} after {injected}:\n{site.log(run)}")
         if state["type"] in FINAL:
-            print(f"  {state['name']}, so Retry: {(state['message'] or '')[:100]}", flush=True)
+            message = state["message"] or ""
+            print(f"  {state['name']}, so Retry: {message[:100]}", flush=True)
             site.retry(run)
-        time.sleep(dice.uniform(0.5, 8) if waiting and len(done) < most else 0.5)
-        # Most of a restart is imports. Half of the faults wait, so that they meet real steps.
-        pulses, patience = len(site.events(job, "pulse")), time.time() + 15 * (dice.random() < 0.5)
-        while waiting and len(site.events(job, "pulse")) == pulses and time.time() < patience:
-            time.sleep(0.1)
-        step = max((event["step"] for event in site.events(job, "pulse")), default=0)
-        live = site.state(run)["type"] not in FINAL
-        if waiting and len(done) < most and live and inject(site, waiting[-1], job, dice):
-            done.append(waiting.pop())
-            print(f"{job}: {done[-1]} near step {step}", flush=True)
-    return done
+
+        wants_fault = bool(pending) and len(injected) < MAX_FAULTS_PER_JOB
+        time.sleep(rng.uniform(0.5, 8) if wants_fault else 0.5)
+        # A restart spends most of its time on imports. So half of the faults wait for a
+        # heartbeat, in order to hit real training steps.
+        waits_for_training = rng.random() < 0.5
+        if pending and waits_for_training:
+            wait_for_heartbeat(site, job_id)
+
+        step = max((event["step"] for event in heartbeats(site, job_id)), default=0)
+        is_active = site.state(run)["type"] not in FINAL
+        if wants_fault and is_active and inject(site, pending[-1], job_id, rng):
+            injected.append(pending.pop())
+            print(f"{job_id}: {injected[-1]} near step {step}", flush=True)
+    return injected
 
 
-def outcome(site, job):
-    client, run = site.mlflow(), site.record(job)["mlflow_run_id"]
-    versions = client.search_model_versions(f"run_id = '{run}'")
+def heartbeats(site, job_id):
+    return site.events(job_id, "pulse")
+
+
+def wait_for_heartbeat(site, job_id):
+    count = len(heartbeats(site, job_id))
+    deadline = time.time() + HEARTBEAT_TIMEOUT_SECONDS
+    while len(heartbeats(site, job_id)) == count and time.time() < deadline:
+        time.sleep(0.1)
+
+
+def read_outcome(site, job_id):
+    """What a finished job has left in MLflow."""
+    client = site.mlflow()
+    run_id = site.record(job_id)["mlflow_run_id"]
+    versions = client.search_model_versions(f"run_id = '{run_id}'")
+    metrics = {}
+    for name in METRICS:
+        history = client.get_metric_history(run_id, name)
+        metrics[name] = sorted((point.step, point.value) for point in history)
     return {
         "versions": len(versions),
         "weights": versions[0].tags["pixkiln.weights_sha256"],
-        "status": client.get_run(run).info.status,
-        "metrics": {
-            name: sorted((m.step, m.value) for m in client.get_metric_history(run, name))
-            for name in ("train_loss", "val_accuracy", "test_accuracy")
-        },
+        "status": client.get_run(run_id).info.status,
+        "metrics": metrics,
     }
 
 
-def main(count, seed):
-    dice = random.Random(seed)
-    waiting = [fault for _ in range(count) for fault in dice.sample(FAULTS, len(FAULTS))][:count]
-    print(dict(Counter(waiting)), flush=True)
+def count_versions_and_runs(site):
+    client = site.mlflow()
+    versions = client.search_model_versions(f"name = '{MODEL_NAME}'")
+    runs = client.search_runs([client.get_experiment_by_name(MODEL_NAME).experiment_id])
+    return len(versions), len(runs)
+
+
+def print_metric_differences(job_id, outcome, reference):
+    for name, points in outcome["metrics"].items():
+        expected = reference["metrics"][name]
+        if points != expected:
+            examples = sorted(set(points) ^ set(expected))[:4]
+            counts = f"{len(points)} of {len(expected)} points of {name}"
+            print(f"{job_id}: {counts}; differing: {examples}")
+
+
+def draw_faults(count, rng):
+    """Draw shuffled rounds of all faults, so that each kind occurs about equally often."""
+    faults = []
+    for _ in range(count):
+        faults += rng.sample(FAULTS, len(FAULTS))
+    return faults[:count]
+
+
+def main(fault_count, seed):
+    rng = random.Random(seed)
+    pending = draw_faults(fault_count, rng)
+    print(dict(Counter(pending)), flush=True)
+
+    job_ids = []
+    injected = []
+    orphans = []
     with tempfile.TemporaryDirectory() as folder, Site(folder, SETTINGS) as site:
         site.up()
-        see_through(site, "calm", [], 0, dice)
-        jobs, injected, orphans = [], 0, []
-        while waiting:
-            jobs.append(f"rough-{len(jobs)}")
-            injected += len(see_through(site, jobs[-1], waiting, FAULTS_PER_JOB, dice))
+        run_job(site, "reference", [], rng)
+        while pending:
+            job_id = f"faulty-{len(job_ids)}"
+            job_ids.append(job_id)
+            injected += run_job(site, job_id, pending, rng)
             orphans += site.trainers()
-        calm, rough = outcome(site, "calm"), [outcome(site, job) for job in jobs]
-        registry = site.mlflow()
-        versions = len(registry.search_model_versions("name = 'faults'"))
-        runs = len(registry.search_runs([registry.get_experiment_by_name("faults").experiment_id]))
+        reference = read_outcome(site, "reference")
+        outcomes = {job_id: read_outcome(site, job_id) for job_id in job_ids}
+        versions, runs = count_versions_and_runs(site)
 
-    for job, found in zip(jobs, rough, strict=True):
-        for name, points in found["metrics"].items():
-            if points != (expected := calm["metrics"][name]):
-                odd = sorted(set(points) ^ set(expected))[:4]
-                print(f"{job}: {len(points)} of {len(expected)} points of {name}; unlike: {odd}")
+    for job_id, outcome in outcomes.items():
+        print_metric_differences(job_id, outcome, reference)
 
-    def same(key):
-        return all(found[key] == calm[key] for found in rough)
+    def all_match(key):
+        return all(outcome[key] == reference[key] for outcome in outcomes.values())
 
+    has_one_of_each_per_job = versions == runs == len(job_ids) + 1
     conclude(
-        (f"{injected} faults in {len(jobs)} job(s)", injected == count),
-        ("every job has the reference weights", same("weights")),
+        (f"{len(injected)} faults in {len(job_ids)} job(s)", len(injected) == fault_count),
+        ("every job has the reference weights", all_match("weights")),
         (f"{len(orphans)} orphans", not orphans),
         (
             f"{versions} versions and {runs} finished MLflow runs, the reference included",
-            same("versions") and same("status") and versions == runs == len(jobs) + 1,
+            all_match("versions") and all_match("status") and has_one_of_each_per_job,
         ),
-        ("metrics equal the reference's, step for step", same("metrics")),
+        ("metrics equal the reference's, step for step", all_match("metrics")),
     )
 
 
@@ -142,4 +232,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    main(*vars(parser.parse_args()).values())
+    arguments = parser.parse_args()
+    main(arguments.faults, arguments.seed)

@@ -1,6 +1,5 @@
-"""What the benchmarks share: a throw-away site, the real data, and the machine's description."""
+"""What the benchmarks share: a temporary site, the real data, and the check of their targets."""
 
-import io
 import platform
 import sys
 import tarfile
@@ -19,31 +18,36 @@ ANTS_BEES = REAL_DATA / "ants-bees.tar.gz"
 
 @contextmanager
 def scratch_site(settings=""):
+    """Print a description of this machine, and yield a `Site` in a temporary folder."""
     if not REAL_DATA.is_dir():
         sys.exit(f"{REAL_DATA} is missing. Set PIXKILN_TEST_DATA: see docs/contributing.md.")
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    cpu = next((x.partition(": ")[2] for x in lines if "model name" in x), platform.processor())
-    print(f"{cores()} cores of {cpu}, torch {version('torch')}", flush=True)
+    print(f"{cores()} cores of {_cpu_name()}, torch {version('torch')}", flush=True)
     with tempfile.TemporaryDirectory() as folder, Site(folder, settings, poll_seconds=1) as site:
         yield site
 
 
+def _cpu_name():
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if "model name" in line:
+                return line.partition(": ")[2]
+    return platform.processor()
+
+
 def files_of(archive):
-    """Each file's path and content."""
-    with tarfile.open(archive) as members:
-        return {m.name: members.extractfile(m).read() for m in members if m.isfile()}
-
-
-def opened(content):
-    from PIL import Image
-
-    return Image.open(io.BytesIO(content)).convert("RGB")
+    """The contents of each file in a tar archive, by path."""
+    with tarfile.open(archive) as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
 
 
 def conclude(*checks):
-    """Print each pair of a figure and whether it meets its target; fail if one does not."""
-    for text, met in checks:
-        print(f"{'met   ' if met else 'MISSED'} {text}", flush=True)
-    if not all(met for _, met in checks):
+    """Print each check, and exit with status 1 if one was missed.
+
+    A check is a pair: the text of a figure, and whether the figure meets its target.
+    """
+    for text, is_met in checks:
+        status = "met" if is_met else "MISSED"
+        print(f"{status:<6} {text}", flush=True)
+    if not all(is_met for _, is_met in checks):
         sys.exit(1)

@@ -1,48 +1,66 @@
-"""The speed table as Markdown, and as a plot."""
+"""The speed table, as Markdown and as a plot."""
 
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from matplotlib.figure import Figure
+
 from benchmarks.rig import conclude
 
 PLOT = Path("speed.png")
+HEADER = ("Work", "Baseline, s", "pixkiln, s", "Ratio", "Target", "Goal")
 
 
 class Row(NamedTuple):
+    """One comparison. The benchmark fails if the ratio is below `target`; `goal` is only shown."""
+
     title: str
-    baseline: Sequence[float]
-    ours: Sequence[float]
+    baseline_seconds: Sequence[float]
+    pixkiln_seconds: Sequence[float]
     target: float
     goal: float
 
     @property
     def ratio(self):
-        return statistics.median(self.baseline) / statistics.median(self.ours)
+        """Above 1, pixkiln is faster than the baseline."""
+        return statistics.median(self.baseline_seconds) / statistics.median(self.pixkiln_seconds)
 
-    def line(self):
-        def spread(times):
-            ends = f" ({min(times):.3g} to {max(times):.3g})" if times[1:] else ""
-            return f"{statistics.median(times):.3g}{ends}"
+    def cells(self):
+        return (
+            self.title,
+            _median_and_range(self.baseline_seconds),
+            _median_and_range(self.pixkiln_seconds),
+            f"{self.ratio:.3g}",
+            f"{self.target:.3g}",
+            f"{self.goal:.3g}",
+        )
 
-        figures = (f"{figure:.3g}" for figure in (self.ratio, self.target, self.goal))
-        return f"| {' | '.join((self.title, spread(self.baseline), spread(self.ours), *figures))} |"
+
+def _median_and_range(seconds):
+    median = f"{statistics.median(seconds):.3g}"
+    if len(seconds) == 1:
+        return median
+    return f"{median} ({min(seconds):.3g} to {max(seconds):.3g})"
+
+
+def _markdown_row(cells):
+    return f"| {' | '.join(cells)} |"
 
 
 def plot(rows, path):
-    from matplotlib.figure import Figure
+    titles = [row.title for row in rows]
+    bar_lengths = [row.ratio - 1 for row in rows]  # Each bar starts at a ratio of 1.
+    targets = [row.target for row in rows]
+    goals = [row.goal for row in rows]
 
     figure = Figure((9, 1.2 + 0.33 * len(rows)), dpi=100, layout="constrained")
-    axes, titles = figure.subplots(), [row.title for row in rows]
-    ratios = [row.ratio for row in rows]
-    axes.barh(
-        titles, [ratio - 1 for ratio in ratios], 0.5, left=1, color="#2b6cb0", label="measured"
-    )
-    axes.plot(
-        [row.target for row in rows], titles, "|", color="#dd6b20", ms=14, mew=2, label="target"
-    )
-    axes.plot([row.goal for row in rows], titles, "|", color="#a0aec0", ms=14, mew=2, label="goal")
+    axes = figure.subplots()
+    axes.barh(titles, bar_lengths, height=0.5, left=1, color="#2b6cb0", label="measured")
+    tick = {"markersize": 14, "markeredgewidth": 2}
+    axes.plot(targets, titles, "|", color="#dd6b20", label="target", **tick)
+    axes.plot(goals, titles, "|", color="#a0aec0", label="goal", **tick)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="the baseline's time over pixkiln's")
     axes.xaxis.set_major_formatter("{x:g}")
@@ -51,12 +69,15 @@ def plot(rows, path):
     figure.savefig(path)
 
 
-def publish(measured):
-    print("| Work | Baseline, s | pixkiln, s | Ratio | Target | Goal |\n" + "|---" * 6 + "|")
+def publish(measurements):
+    """Print each row as soon as it is measured. Then save the plot, and check the targets."""
+    print(_markdown_row(HEADER))
+    print("|---" * len(HEADER) + "|")
     rows = []
-    for row in measured:
+    for row in measurements:
         rows.append(row)
-        print(row.line(), flush=True)
+        print(_markdown_row(row.cells()), flush=True)
     plot(rows, PLOT)
     print(f"The plot is {PLOT}.")
-    conclude(*((row.title, row.ratio >= row.target) for row in rows))
+    checks = [(row.title, row.ratio >= row.target) for row in rows]
+    conclude(*checks)
