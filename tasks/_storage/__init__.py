@@ -1,1 +1,1 @@
-"""Local paths, archives, downloads and s3://, as one kind of file list."""
+"""One interface to local and S3 files, and archives and downloads on top of it."""

@@ -1,6 +1,7 @@
-"""Tar and zip archives: read as a stream, or unpacked into one blob with an index.
+"""Tar and zip archives: read as a stream, or unpacked into the cache.
 
-A member's name is only ever text in that index, so no archive can write outside the cache.
+An unpacked archive is one file, `blob`, with an index. A member's name is only ever text in that
+index, and never a path, so no archive can write outside the cache.
 """
 
 import gzip
@@ -11,29 +12,37 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, NoReturn
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
-from pixkiln.tasks._storage.paths import is_s3
-from pixkiln.tasks._storage.store import describe_file
+from pixkiln.tasks._storage.store import describe_file, open_file
 from pixkiln.tasks._system.home import cached_folder
 from pixkiln.tasks._system.progress import progress
 
 SUFFIXES = (".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tar", ".zip")
-_EXPANSION_FREE_BYTES = 2**26
-Admit = Callable[[str, int], str]
-_LINKS_REACH = 100_000
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
+_ALWAYS_ALLOWED_BYTES = 2**26  # `limits.archive_expansion` applies only above this size.
+_MAX_LINK_TARGETS = 100_000
+_TAR_BLOCK_BYTES = 512
+_READ_BYTES = 2**20
+_ZIP_UTF8_FLAG = 0x800
+_DAMAGE_ERRORS = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+    lzma.LZMAError,
+)
 
 
 class Member(NamedTuple):
+    """One file in an archive."""
+
     name: str
     content: bytes | None
-    """None for a link that leads to no file in the archive, or what a lean reader passed over."""
+    """None for a link to no file in the archive, and for a file that a `lean` read skipped."""
     label: str | None = None
 
 
@@ -42,7 +51,7 @@ def is_archive(name: str) -> bool:
 
 
 def unpack(key: str, members: Callable[[], Iterable[Member]]) -> Path:
-    """The cache entry that holds `members`, which is called only if there is none."""
+    """The cache folder for `key`. `members` is called only if that folder does not exist yet."""
 
     def fill(folder: Path) -> None:
         with (
@@ -60,9 +69,11 @@ def unpack(key: str, members: Callable[[], Iterable[Member]]) -> Path:
 
 
 def list_unpacked(folder: Path) -> list[StoredFile]:
-    blob, files = str(folder / "blob"), {}
+    """The files in a folder from `unpack`. If a name occurs twice, the later wins, as in tar."""
+    blob = str(folder / "blob")
+    files = {}
     with (folder / "index.jsonl").open() as index:
-        for name, offset, size, label in map(json.loads, index):  # A later copy wins, as in tar.
+        for name, offset, size, label in map(json.loads, index):
             stamp = "" if size is None else "packed"
             files[name] = StoredFile(name, blob, size or 0, stamp, offset, label)
     return sorted(files.values(), key=lambda file: file.name)
@@ -71,89 +82,127 @@ def list_unpacked(folder: Path) -> list[StoredFile]:
 def read_archive(
     location: str | Path, title: str, limits: Limits, *, lean: bool = False
 ) -> Generator[Member, None, None]:
-    """A `lean` reader passes over a member that is too large or damaged, where it can.
+    """Yield each file of a tar or zip archive. `title` names the archive in errors.
 
-    It also keeps memory bounded, so in a very long tar it cannot follow links.
+    With `lean`, a member that is too large or damaged is skipped where possible, instead of
+    failing the archive. Memory also stays bounded, so a link in a tar is followed only if its
+    target is among the first `_MAX_LINK_TARGETS` members.
     """
-    stored = describe_file(str(location), "")
-    allowed = max(stored.size * limits.archive_expansion, _EXPANSION_FREE_BYTES)
-    total, largest = 0, limits.file_mb * 2**20
-
-    def admit(name: str, size: int) -> str:
-        nonlocal total
-        total += size + 512
-        for key, over in (
-            ("file_mb", size > largest and not lean),
-            ("archive_gb", total > limits.archive_gb * 2**30),
-            ("archive_expansion", total > allowed),
-        ):
-            if over:
-                raise InputError(
-                    f'{title} passes limits.{key} = {getattr(limits, key):g} at "{name}". '
-                    "If it is honest, raise that limit in pixkiln.toml."
-                )
-        return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
-
+    archive = describe_file(str(location), "")
+    guard = _SizeGuard(title, archive.size, limits, allow_large_files=lean)
     try:
-        with _open(stored) as file:
-            is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
-            file.seek(0)
-            yield from (_read_zip if is_zip else _read_tar)(file, admit, largest, lean)
+        with open_file(archive) as stream:
+            is_zip = stream.read(2) == b"PK" and zipfile.is_zipfile(stream)
+            stream.seek(0)
+            read_members = _read_zip if is_zip else _read_tar
+            yield from read_members(stream, guard, lean)
     except UnreadableFileError as error:
         raise PixkilnError(f"{title} is {error}.") from None
-    except (*_DAMAGE, EOFError, RuntimeError, OSError) as error:
+    except (*_DAMAGE_ERRORS, EOFError, RuntimeError, OSError) as error:
         detail = str(error).partition("\n")[0].rstrip(":")
         raise InputError(f"{title} is not a whole tar or zip archive ({detail}).") from None
 
 
-def _open(file: StoredFile) -> IO[bytes]:
-    if is_s3(file.location):
-        from pixkiln.tasks._storage import s3
+class _SizeGuard:
+    """Adds up the unpacked sizes and enforces the site's limits, which stop decompression bombs."""
 
-        return s3.open_object(file)
-    return Path(file.location).open("rb")
+    def __init__(
+        self, title: str, archive_bytes: int, limits: Limits, *, allow_large_files: bool
+    ) -> None:
+        self.max_file_bytes = limits.file_mb * 2**20
+        self._max_total_bytes = limits.archive_gb * 2**30
+        self._max_expanded_bytes = max(
+            archive_bytes * limits.archive_expansion, _ALWAYS_ALLOWED_BYTES
+        )
+        self._title = title
+        self._limits = limits
+        self._allow_large_files = allow_large_files
+        self._total_bytes = 0
+
+    def add(self, name: str, size: int) -> None:
+        self._total_bytes += size + _TAR_BLOCK_BYTES  # With a header, empty files count too.
+        if size > self.max_file_bytes and not self._allow_large_files:
+            self._refuse("file_mb", name)
+        if self._total_bytes > self._max_total_bytes:
+            self._refuse("archive_gb", name)
+        if self._total_bytes > self._max_expanded_bytes:
+            self._refuse("archive_expansion", name)
+
+    def _refuse(self, limit: str, name: str) -> NoReturn:
+        value = getattr(self._limits, limit)
+        raise InputError(
+            f'{self._title} passes limits.{limit} = {value:g} at "{name}". '
+            "If it is honest, raise that limit in pixkiln.toml."
+        )
 
 
-def _read_zip(file: IO[bytes], admit: Admit, largest: float, lean: bool) -> Iterator[Member]:
-    with zipfile.ZipFile(file) as archive:
+def _normalize_name(name: str) -> str:
+    """A relative path with forward slashes and without `..`."""
+    return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+
+
+def _read_zip(stream: IO[bytes], guard: _SizeGuard, lean: bool) -> Iterator[Member]:
+    with zipfile.ZipFile(stream) as archive:
         files = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
-        for name, info in [(admit(_zip_name(info), info.file_size), info) for info in files]:
-            content = None
-            with suppress(*_DAMAGE if lean else ()):
-                content = archive.read(info) if info.file_size <= largest else None
-            yield Member(name, content)
+        names = [_zip_name(info) for info in files]
+        # A zip file lists its sizes, so the limits are checked before anything is decompressed.
+        for name, info in zip(names, files, strict=True):
+            guard.add(name, info.file_size)
+        for name, info in zip(names, files, strict=True):
+            try:
+                content = archive.read(info) if info.file_size <= guard.max_file_bytes else None
+            except _DAMAGE_ERRORS:
+                if not lean:
+                    raise
+                content = None
+            yield Member(_normalize_name(name), content)
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 names without the flag that says so."""
+    """macOS writes UTF-8 names without setting the flag, so zipfile reads them as CP437."""
+    if info.flag_bits & _ZIP_UTF8_FLAG:
+        return info.filename
     try:
-        return info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
+        return info.filename.encode("cp437").decode()
     except UnicodeError:
         return info.filename
 
 
-def _read_tar(file: IO[bytes], admit: Admit, largest: float, lean: bool) -> Iterator[Member]:
-    with tarfile.open(fileobj=file) as archive:
+def _read_tar(stream: IO[bytes], guard: _SizeGuard, lean: bool) -> Iterator[Member]:
+    with tarfile.open(fileobj=stream) as archive:
         links = []
         for info in iter(archive.next, None):
-            if lean:
-                del archive.members[_LINKS_REACH:]  # type: ignore[attr-defined]
-            name = admit(info.name, info.size)
-            if info.isfile() and (stream := archive.extractfile(info)):
-                yield Member(name, stream.read() if info.size <= largest else None)
+            if lean:  # tarfile keeps every header that it has read.
+                del archive.members[_MAX_LINK_TARGETS:]  # type: ignore[attr-defined]
+            guard.add(info.name, info.size)
+            name = _normalize_name(info.name)
+            file = archive.extractfile(info) if info.isfile() else None
+            if file:
+                yield Member(name, file.read() if info.size <= guard.max_file_bytes else None)
             elif not info.isdir():
                 links.append((name, info))
-        # tarfile takes a cut between two members for the end; a whole archive ends in zeros.
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(512) != bytes(512):
-            raise EOFError("it ends early")
-        while archive.fileobj.read(2**20):
-            admit("its end", 2**20)  # Reading to the end checks the compressor's checksum.
+        _check_tar_end(archive, guard)
         for name, info in links:
-            try:
-                stream = archive.extractfile(info)  # Follows links inside the archive only.
-            except (KeyError, RecursionError):
-                stream = None
-            content = stream.read(int(largest) + 1) if stream else None
-            admit(name, len(content or b""))
+            content = _read_link_target(archive, info, int(guard.max_file_bytes) + 1)
+            guard.add(name, len(content or b""))
             yield Member(name, content)
+
+
+def _check_tar_end(archive: tarfile.TarFile, guard: _SizeGuard) -> None:
+    """tarfile accepts an archive that is cut between two members. A whole one ends in zeros."""
+    archive.fileobj.seek(archive.offset)
+    if archive.fileobj.read(_TAR_BLOCK_BYTES) != bytes(_TAR_BLOCK_BYTES):
+        raise EOFError("it ends early")
+    # Reading to the end makes the decompressor verify its checksum.
+    while archive.fileobj.read(_READ_BYTES):
+        guard.add("its end", _READ_BYTES)
+
+
+def _read_link_target(
+    archive: tarfile.TarFile, link: tarfile.TarInfo, max_bytes: int
+) -> bytes | None:
+    try:
+        file = archive.extractfile(link)  # This follows links inside the archive only.
+    except (KeyError, RecursionError):
+        return None
+    return file.read(max_bytes) if file else None

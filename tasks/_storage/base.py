@@ -1,28 +1,91 @@
-"""What every store has in common."""
+"""The interface that every store implements, and the records and errors that they share."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 from pixkiln.model_zoo._errors import PixkilnError
+
+FolderFilter = Callable[[str], bool]
+"""Takes a folder's relative path, and returns whether its files are wanted."""
 
 
 @dataclass(slots=True)
 class StoredFile:
+    """One file as it was when it was listed."""
+
     name: str
     """The path inside its source, with forward slashes."""
     location: str
     """An absolute path or an s3:// URI."""
     size: int
     stamp: str
-    """Changes whenever the content may have. Empty if the file is missing."""
+    """Changes whenever the content may have changed, like an ETag. Empty for a missing file."""
     offset: int = 0
-    """Where it starts in `location`, which holds many files for an archive."""
+    """Where the content starts in `location`. An unpacked archive keeps many files in one."""
     label: str | None = None
-    """Given by a source whose class names cannot be folder names."""
+    """The class, from a source whose class names cannot be folder names, such as "T-shirt/top"."""
 
 
 class UnreadableFileError(Exception):
-    """One file cannot be read, for a reason of its own."""
+    """One file cannot be read. The store and its other files may be fine."""
 
 
 class RefusedError(PixkilnError):
-    """A store refused one request, also when asked again. It may be so for one object alone."""
+    """A store refused a request, and its retries too. Other objects may still be readable."""
+
+
+class Store(ABC):
+    """A place that holds files. Every `location` is a full path or URI, so a store has no state."""
+
+    @abstractmethod
+    def describe(self, location: str, name: str) -> StoredFile:
+        """The file's size and stamp. The stamp is empty if there is no such file."""
+
+    @abstractmethod
+    def walk(self, folder: str, enter: FolderFilter) -> Iterator[StoredFile]:
+        """Yield every file under `folder`. A subfolder that `enter` refuses may be left out."""
+
+    @abstractmethod
+    def names_in(self, folder: str) -> list[str]:
+        """The sorted names directly in `folder`, without files that are still being written."""
+
+    @abstractmethod
+    def read_file(self, file: StoredFile, max_bytes: int | None) -> bytes:
+        """A listed file's content, or its first `max_bytes`. Raises `UnreadableFileError`."""
+
+    @abstractmethod
+    def open_file(self, file: StoredFile) -> IO[bytes]:
+        """A seekable stream, for a file that may not fit in memory."""
+
+    @abstractmethod
+    def read(self, location: str) -> bytes | None:
+        """The current content, or None if there is no such file."""
+
+    @abstractmethod
+    def download(self, location: str, path: Path) -> None:
+        """Copy a file from this store to a local path."""
+
+    @abstractmethod
+    def upload(self, path: Path, location: str) -> None:
+        """Copy a local file into this store, atomically."""
+
+    @abstractmethod
+    def remove(self, folder: str, names: Iterable[str]) -> None:
+        """Delete these files from `folder`. A missing file is not an error."""
+
+    @abstractmethod
+    def _draft(self, location: str) -> AbstractContextManager[Path]:
+        """A temporary local path, whose content replaces `location` if the block succeeds."""
+
+    @contextmanager
+    def writing(self, location: str) -> Iterator[Path]:
+        """Yield a local path to write to. Its content then replaces `location` atomically."""
+        try:
+            with self._draft(location) as draft:
+                yield draft
+        except OSError as error:
+            raise PixkilnError(f"Cannot write {location}: {error.strerror or error}.") from None

@@ -1,9 +1,8 @@
-"""Downloads that resume, retry, try mirrors and check what arrived."""
+"""Cached downloads that resume, retry, fall back to mirrors and verify checksums."""
 
 import hashlib
 import logging
 import re
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,88 +10,104 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._storage.base import UnreadableFileError
 from pixkiln.tasks._storage.paths import is_s3, is_url
-from pixkiln.tasks._storage.store import describe_file
+from pixkiln.tasks._storage.store import describe_file, store_for
 from pixkiln.tasks._system.home import cache, cached_folder, fingerprint, protect_from_pruning
 from pixkiln.tasks._system.progress import progress
 
 log = logging.getLogger(__name__)
-_TRIES_WITHOUT_PROGRESS = 3
-_PAUSE_SECONDS = 1.0
+_MAX_ATTEMPTS_WITHOUT_PROGRESS = 3
+_BACKOFF_SECONDS = 1.0
 _TIMEOUT = httpx.Timeout(30, connect=5)
-_AS_STORED = {"Accept-Encoding": "identity"}
 
 
 class ChecksumError(InputError):
-    """A file is not the one that was asked for."""
+    """A file does not have the expected checksum."""
 
 
 @dataclass(frozen=True)
 class Remote:
+    """One place from which a file can be downloaded."""
+
     location: str
+    """An http(s) URL, an s3:// URI or a local path."""
     checksum: str | None
     """`md5:...` or `sha256:...`"""
 
 
 def redact_url(location: str) -> str:
-    """Without the password and the query, either of which may be a secret."""
+    """The URL without its password and its query, either of which may be a secret."""
     if not is_url(location):
         return location
     parts = urlsplit(location)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    host = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{host}{parts.path}"
 
 
 def split_checksum(location: str) -> Remote:
-    """Take `#sha256=...` or `#md5=...` off the end."""
-    if found := re.fullmatch(r"(.*)#(md5|sha256)=(\w*)", location):
-        return Remote(found[1], f"{found[2]}:{found[3]}")
-    return Remote(location, None)
+    """Separate a location from the `#sha256=...` or `#md5=...` at its end, if it has one."""
+    match = re.fullmatch(r"(?P<location>.*)#(?P<algorithm>md5|sha256)=(?P<digest>\w*)", location)
+    if not match:
+        return Remote(location, None)
+    return Remote(match["location"], f"{match['algorithm']}:{match['digest']}")
 
 
 def verify(path: Path, remote: Remote) -> None:
-    if remote.checksum:
-        kind, _, expected = remote.checksum.partition(":")
-        with path.open("rb") as file:
-            found = hashlib.file_digest(file, lambda: hashlib.new(kind, usedforsecurity=False))
-        if found.hexdigest() != expected.lower():
-            raise ChecksumError(
-                f"{redact_url(remote.location)} has the wrong checksum: {kind} "
-                f"{found.hexdigest()}, where {expected} was expected."
-            )
+    """Raise `ChecksumError` if `remote` has a checksum and the file does not match it."""
+    if not remote.checksum:
+        return
+    algorithm, _, expected = remote.checksum.partition(":")
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    if digest.hexdigest() != expected.lower():
+        raise ChecksumError(
+            f"{redact_url(remote.location)} has the wrong checksum: {algorithm} "
+            f"{digest.hexdigest()}, where {expected} was expected."
+        )
 
 
 def already_fetched(remotes: Sequence[Remote]) -> Path | None:
-    entries = (cache() / "downloads" / _key(remote) for remote in remotes if remote.checksum)
-    return next((entry / "file" for entry in entries if protect_from_pruning(entry)), None)
+    """The cached copy of any of `remotes` that has a checksum. This needs no network."""
+    for remote in remotes:
+        if remote.checksum:
+            folder = cache() / "downloads" / _cache_key(remote)
+            if protect_from_pruning(folder):
+                return folder / "file"
+    return None
 
 
 def fetch(remotes: Sequence[Remote]) -> Path:
-    """A cached copy from the first of `remotes` that delivers."""
-    if path := already_fetched(remotes):
-        return path
-    failures: list[Exception] = []
+    """The path of a cached copy, from the first of `remotes` that can be downloaded."""
+    cached = already_fetched(remotes)
+    if cached:
+        return cached
+    messages = []
+    error_type: type[Exception] = PixkilnError
     for remote in remotes:
         try:
             return _fetch_one(remote)
         except (PixkilnError, UnreadableFileError, httpx.HTTPError, httpx.InvalidURL) as error:
-            failures.append(error)
+            messages.append(_describe_failure(remote, error))
+            if isinstance(error, InputError):
+                error_type = InputError
             if remote is not remotes[-1]:
-                log.warning(f"{_reason(remote, error)} Trying the next source.")
-    kind = InputError if any(isinstance(f, InputError) for f in failures) else PixkilnError
-    raise kind("The download failed. " + " ".join(map(_reason, remotes, failures)))
+                log.warning(f"{messages[-1]} Trying the next source.")
+    raise error_type("The download failed. " + " ".join(messages))
 
 
 def answers(remote: Remote, seconds: float) -> bool:
+    """Whether the file can be reached, with a timeout of `seconds`."""
     try:
-        return bool(_stamp(remote.location, httpx.Timeout(seconds)))
+        return bool(_remote_stamp(remote.location, httpx.Timeout(seconds)))
     except (PixkilnError, httpx.HTTPError):
         return False
 
 
-def _reason(remote: Remote, error: Exception) -> str:
+def _describe_failure(remote: Remote, error: Exception) -> str:
     if isinstance(error, httpx.HTTPStatusError):
         return f"{redact_url(remote.location)} answered HTTP {error.response.status_code}."
     if isinstance(error, PixkilnError):
@@ -100,81 +115,118 @@ def _reason(remote: Remote, error: Exception) -> str:
     return f"{redact_url(remote.location)}: {str(error) or type(error).__name__}."
 
 
-def _key(remote: Remote) -> str:
-    known_by = remote.checksum or (redact_url(remote.location), _stamp(remote.location, _TIMEOUT))
-    return fingerprint(known_by)[:32]
+def _cache_key(remote: Remote) -> str:
+    """A file is identified by its checksum, or else by its address and current stamp."""
+    if remote.checksum:
+        return fingerprint(remote.checksum)[:32]
+    identity = (redact_url(remote.location), _remote_stamp(remote.location, _TIMEOUT))
+    return fingerprint(identity)[:32]
 
 
-def _stamp(location: str, timeout: httpx.Timeout) -> str:
+def _remote_stamp(location: str, timeout: httpx.Timeout) -> str:
+    """Text that changes whenever the remote file may have changed."""
     if not is_url(location):
         return describe_file(location, "").stamp
-    # Not HEAD, which a presigned link refuses.
-    with httpx.stream("GET", location, follow_redirects=True, timeout=timeout) as reply:
-        marks = [reply.raise_for_status().headers.get(h) for h in ("ETag", "Last-Modified")]
-        size = reply.headers.get("Content-Length")
-    return f"{marks} {size}" if any(marks) else f"unknown at {time.time_ns()}"
+    # A presigned URL refuses HEAD, so this starts a GET and reads only the headers.
+    with httpx.stream("GET", location, follow_redirects=True, timeout=timeout) as response:
+        headers = response.raise_for_status().headers
+    validators = [headers.get("ETag"), headers.get("Last-Modified")]
+    if not any(validators):  # A change cannot be detected, so the file is never reused.
+        return f"unknown at {time.time_ns()}"
+    return f"{validators} {headers.get('Content-Length')}"
 
 
 def _fetch_one(remote: Remote) -> Path:
-    key = _key(remote)
-    partial = cache() / "downloads" / f"{key}.part"  # Outlives this process, for resuming.
+    key = _cache_key(remote)
+    # This file is kept after a failure, so that a later process can resume the download.
+    partial = cache() / "downloads" / f"{key}.part"
 
     def fill(folder: Path) -> None:
         log.info(f"Downloading {redact_url(remote.location)}")
-        while True:
-            resumed = partial.exists()
-            _transfer(remote.location, partial)
-            try:
-                verify(partial, remote)
-                break
-            except ChecksumError:
-                partial.unlink()
-                if not resumed:  # Otherwise the fault may lie in the older part.
-                    raise
+        is_resumed = partial.exists()
+        try:
+            _download_and_verify(remote, partial)
+        except ChecksumError:
+            if not is_resumed:
+                raise
+            _download_and_verify(remote, partial)  # The damage may have been in the older part.
         partial.rename(folder / "file")
 
     return cached_folder("downloads", key, fill) / "file"
 
 
-def _transfer(location: str, path: Path) -> None:
-    if is_s3(location):
-        from pixkiln.tasks._storage.s3 import download_object
+def _download_and_verify(remote: Remote, path: Path) -> None:
+    """A file with the wrong checksum is deleted."""
+    _download(remote.location, path)
+    try:
+        verify(path, remote)
+    except ChecksumError:
+        path.unlink()
+        raise
 
-        download_object(location, path)
-    elif not is_url(location):
-        if not Path(location).is_file():
-            raise UnreadableFileError("no such file")
-        shutil.copyfile(location, path)
+
+def _download(location: str, path: Path) -> None:
+    if is_url(location):
+        _download_url(location, path)
+    elif is_s3(location) or Path(location).is_file():
+        store_for(location).download(location, path)
     else:
-        tries, most = 0, _size(path)
-        while True:
-            try:
-                return _continue_download(location, path)
-            except (httpx.TransportError, httpx.HTTPStatusError) as error:
-                status = error.response.status_code if hasattr(error, "response") else 500
-                tries, most = (0, _size(path)) if _size(path) > most else (tries + 1, most)
-                if tries >= _TRIES_WITHOUT_PROGRESS or (status < 500 and status != 429):
-                    raise
-                time.sleep(_PAUSE_SECONDS * tries)
-    return None
+        raise UnreadableFileError("no such file")
 
 
-def _size(path: Path) -> int:
+def _download_url(url: str, path: Path) -> None:
+    """Retry transient errors. The count of attempts starts again whenever the file grows."""
+    retrying = Retrying(
+        retry=retry_if_exception(_is_transient),
+        stop=stop_after_attempt(_MAX_ATTEMPTS_WITHOUT_PROGRESS),
+        wait=wait_incrementing(start=_BACKOFF_SECONDS, increment=_BACKOFF_SECONDS),
+        reraise=True,
+    )
+    is_complete = False
+    while not is_complete:
+        is_complete = retrying(_download_beyond, url, path, _file_size(path))
+
+
+def _download_beyond(url: str, path: Path, size: int) -> bool:
+    """True if the file is complete. False if it was interrupted after growing beyond `size`."""
+    try:
+        _resume_download(url, path)
+    except httpx.HTTPError as error:
+        if _is_transient(error) and _file_size(path) > size:
+            return False
+        raise
+    return True
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        status = error.response.status_code
+        return status >= 500 or status == httpx.codes.TOO_MANY_REQUESTS
+    return isinstance(error, httpx.TransportError)
+
+
+def _file_size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _continue_download(url: str, path: Path) -> None:
-    have = _size(path)
-    headers = _AS_STORED | ({"Range": f"bytes={have}-"} if have else {})
-    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT) as got:
-        if have and got.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return
-        if got.raise_for_status().status_code != httpx.codes.PARTIAL_CONTENT:
-            have = 0
-        length = got.headers.get("Content-Length")
-        total = (have + int(length)) >> 10 if length else None
+def _resume_download(url: str, path: Path) -> None:
+    """Make one request for the bytes that `path` does not have yet."""
+    size = _file_size(path)
+    headers = {"Accept-Encoding": "identity"}  # Ranges and checksums refer to the stored bytes.
+    if size:
+        headers["Range"] = f"bytes={size}-"
+    with httpx.stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT
+    ) as response:
+        if size and response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # Nothing is left to download.
+        response.raise_for_status()
+        if response.status_code != httpx.codes.PARTIAL_CONTENT:
+            size = 0  # The server sends the whole file.
+        remaining = response.headers.get("Content-Length")
+        total_kib = (size + int(remaining)) // 1024 if remaining else None
         title = redact_url(url).rpartition("/")[2]
-        with path.open("ab" if have else "wb") as file, progress(title, total, "KiB") as report:
-            for piece in got.iter_raw():
-                have += file.write(piece)
-                report(have >> 10)
+        with path.open("ab" if size else "wb") as file, progress(title, total_kib, "KiB") as report:
+            for chunk in response.iter_raw():
+                size += file.write(chunk)
+                report(size // 1024)

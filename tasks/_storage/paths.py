@@ -8,6 +8,7 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._system.home import expand_home
 
 in_deployment: ContextVar[bool] = ContextVar("in_deployment", default=False)
+"""Whether a deployment started this run, in which case relative paths are refused."""
 RELATIVE_PATH_REASON = (
     "A deployment's run starts in an empty temporary folder, so a path must be absolute."
 )
@@ -22,6 +23,7 @@ def is_url(location: str) -> bool:
 
 
 def local_path(text: str) -> Path:
+    """The absolute, normalized form of a path that the user gave."""
     if "://" in text:
         raise InputError(f'"{text}" is not a local path, and one is needed here.')
     path = expand_home(text)
@@ -31,6 +33,7 @@ def local_path(text: str) -> Path:
 
 
 def check_writable(folder: Path) -> None:
+    """Raise `InputError` unless `folder` is writable, or can be created."""
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write in {folder}: {nearest} is not a writable folder.")

@@ -1,120 +1,72 @@
-"""Listing and reading files, wherever they lie."""
+"""Listing, reading and writing files, whether their location is a local path or an s3:// URI.
 
-import os
-import shutil
-import stat
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+Each function hands its work to the `Store` that `store_for` picks.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
+from typing import IO
 
-from pixkiln.model_zoo._atomic import atomic_file
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.base import FolderFilter, Store, StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.local import LocalStore
 from pixkiln.tasks._storage.paths import is_s3
+
+_LOCAL_STORE = LocalStore()
+
+
+def store_for(location: str) -> Store:
+    return _s3_store() if is_s3(location) else _LOCAL_STORE
+
+
+@cache
+def _s3_store() -> Store:
+    from pixkiln.tasks._storage.s3 import S3Store  # Imports boto3.
+
+    return S3Store()
 
 
 def describe_file(location: str, name: str) -> StoredFile:
-    if is_s3(location):
-        from pixkiln.tasks._storage import s3
-
-        return s3.describe_object(location, name)
-    return _describe_local(location, name)
-
-
-def _describe_local(location: str, name: str) -> StoredFile:
-    try:
-        found = os.stat(location)  # noqa: PTH116
-    except (OSError, ValueError):
-        return StoredFile(name, location, 0, "")
-    if not stat.S_ISREG(found.st_mode):
-        return StoredFile(name, location, 0, "")
-    # The change time moves even when a copy keeps the size and the modification time.
-    stamp = f"{found.st_mtime_ns:x}.{found.st_ctime_ns:x}"
-    return StoredFile(name, location, found.st_size, stamp)
+    """The file's size and stamp. The stamp is empty if there is no such file."""
+    return store_for(location).describe(location, name)
 
 
 def list_files(location: str) -> list[StoredFile]:
-    """Every file under a folder or prefix, by name."""
+    """Every file under a folder or prefix, sorted by name."""
     return sorted(walk_files(location), key=lambda file: file.name)
 
 
-def walk_files(
-    location: str, enter: Callable[[str], bool] = lambda _: True
-) -> Iterator[StoredFile]:
-    """The same, as a stream. A folder whose name `enter` refuses may be left out."""
-    if is_s3(location):
-        from pixkiln.tasks._storage import s3
-
-        return s3.walk_objects(location)
-    return _walk(location.rstrip("/") + "/", "", frozenset(), enter)
+def walk_files(location: str, enter: FolderFilter = lambda _: True) -> Iterator[StoredFile]:
+    """Yield every file under a folder or prefix. A folder that `enter` refuses may be left out."""
+    return store_for(location).walk(location, enter)
 
 
-def _walk(
-    folder: str, prefix: str, above: frozenset[str], enter: Callable[[str], bool]
-) -> Iterator[StoredFile]:
-    real = os.path.realpath(folder)
-    if real in above:  # A link that leads back up.
-        return
-    try:
-        with os.scandir(folder) as entries:
-            # With its slash, a folder sorts where its files do, as in a bucket.
-            names = sorted(e.name + "/" if e.is_dir() else e.name for e in entries)
-    except OSError as error:
-        vanished = prefix and isinstance(error, FileNotFoundError)
-        if vanished or prefix.startswith((".", "lost+found")) or "/." in prefix:
-            return
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    for name in names:
-        if name[-1] != "/":
-            yield _describe_local(folder + name, prefix + name)
-        elif enter(prefix + name[:-1]):
-            yield from _walk(folder + name, prefix + name, above | {real}, enter)
+def names_in(folder: str) -> list[str]:
+    """The sorted names directly in `folder`, without files that are still being written."""
+    return store_for(folder).names_in(folder)
 
 
-def read_file(file: StoredFile, most: int | None = None) -> bytes:
-    """The content, or its first `most` bytes."""
+def read_file(file: StoredFile, max_bytes: int | None = None) -> bytes:
+    """A listed file's content, or its first `max_bytes`."""
     if not file.stamp:
         raise UnreadableFileError("no such file")
-    if is_s3(file.location):
-        from pixkiln.tasks._storage import s3
+    return store_for(file.location).read_file(file, max_bytes)
 
-        return s3.read_object(file, most)
-    try:
-        with open(file.location, "rb", buffering=0) as stream:  # noqa: PTH123
-            return os.pread(stream.fileno(), min(file.size, most or file.size), file.offset)
-    except OSError as error:
-        raise UnreadableFileError(f"cannot be read ({error.strerror})") from None
+
+def open_file(file: StoredFile) -> IO[bytes]:
+    """A seekable stream that holds at most a few megabytes at a time."""
+    return store_for(file.location).open_file(file)
 
 
 def read(location: str) -> bytes | None:
-    """None if there is no such file."""
-    try:
-        if is_s3(location):
-            from pixkiln.tasks._storage import s3
-
-            return s3.get_object(location)
-        return Path(location).read_bytes()
-    except (FileNotFoundError, NotADirectoryError, UnreadableFileError):
-        return None
+    """The current content, or None if there is no such file."""
+    return store_for(location).read(location)
 
 
-@contextmanager
-def writing(location: str) -> Iterator[Path]:
-    """Yield a local name to write to, whose content then takes the place of `location`."""
-    try:
-        if is_s3(location):
-            from pixkiln.tasks._storage import s3
-
-            with tempfile.TemporaryDirectory() as scratch:
-                yield Path(scratch) / "draft"
-                s3.upload_object(Path(scratch) / "draft", location)
-        else:
-            with atomic_file(Path(location)) as draft:
-                yield draft
-    except OSError as error:
-        raise PixkilnError(f"Cannot write {location}: {error.strerror or error}.") from None
+def writing(location: str) -> AbstractContextManager[Path]:
+    """A local path to write to. Its content then replaces `location` atomically."""
+    return store_for(location).writing(location)
 
 
 def write(location: str, content: bytes) -> None:
@@ -123,34 +75,15 @@ def write(location: str, content: bytes) -> None:
 
 
 def copy(source: str, target: str) -> None:
-    if not is_s3(source) and not is_s3(target):
-        with writing(target) as draft:
-            shutil.copyfile(source, draft)
-        return
-    from pixkiln.tasks._storage import s3
-
-    if is_s3(source):
-        with writing(target) as draft:
-            s3.download_object(source, draft)
+    """Copy one file atomically, within a store or between two."""
+    source_store = store_for(source)
+    if source_store is _LOCAL_STORE:
+        store_for(target).upload(Path(source), target)
     else:
-        s3.upload_object(Path(source), target)
-
-
-def names_in(folder: str) -> list[str]:
-    """Without drafts, and without what lies deeper."""
-    if is_s3(folder):
-        from pixkiln.tasks._storage import s3
-
-        return sorted(file.name for file in s3.walk_objects(folder, deep=False))
-    return sorted(path.name for path in Path(folder).glob("[!.]*"))
+        with writing(target) as draft:
+            source_store.download(source, draft)
 
 
 def remove(folder: str, names: Iterable[str]) -> None:
-    if is_s3(folder):
-        from pixkiln.tasks._storage import s3
-
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(s3.delete_object, (f"{folder}/{name}" for name in names)))
-    else:
-        for name in names:
-            Path(folder, name).unlink(missing_ok=True)
+    """Delete these files from `folder`. A missing file is not an error."""
+    store_for(folder).remove(folder, names)

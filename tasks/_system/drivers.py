@@ -1,8 +1,8 @@
-"""Whether this machine can have a GPU, found out without the slow import of torch."""
+"""Detecting a GPU driver without importing torch, which is slow."""
 
 from pathlib import Path
 
-_DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # NVIDIA's on Linux, and on WSL.
+_DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # NVIDIA's device on Linux, and WSL's device.
 
 
 def has_gpu_driver() -> bool:

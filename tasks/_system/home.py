@@ -1,4 +1,4 @@
-"""Where pixkiln keeps its state, and the cache's rule for what is in use."""
+"""The home folder, where pixkiln keeps its state, and the cache and locks inside it."""
 
 import fcntl
 import hashlib
@@ -13,11 +13,12 @@ from platformdirs import user_data_path
 
 from pixkiln.model_zoo._atomic import atomic_folder
 
-_held: dict[Path, int] = {}
+_locked_entries: dict[Path, int] = {}
+"""The open file descriptor of each cache entry that this process protects from pruning."""
 
 
 def expand_home(path: str) -> Path:
-    """A name such as ~$draft.jpg, which starts with no user's, stays as it is."""
+    """Expand `~` and `~user`. A path such as `~$draft.jpg`, which names no user, is unchanged."""
     try:
         return Path(path).expanduser()
     except (RuntimeError, ValueError):
@@ -25,8 +26,10 @@ def expand_home(path: str) -> Path:
 
 
 def home() -> Path:
-    given = os.environ.get("PIXKILN_HOME")
-    return Path(given).expanduser().absolute() if given else user_data_path("pixkiln")
+    configured = os.environ.get("PIXKILN_HOME")
+    if configured:
+        return Path(configured).expanduser().absolute()
+    return user_data_path("pixkiln")
 
 
 def cache() -> Path:
@@ -34,27 +37,32 @@ def cache() -> Path:
 
 
 def fingerprint(*values: Any) -> str:
+    """A SHA-256 digest of JSON-serializable values, which is the same in every process."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def lock(name: str) -> FileLock:
     """A lock among all processes that share this home."""
-    (home() / "locks").mkdir(parents=True, exist_ok=True)
-    return FileLock(home() / "locks" / f"{name}.lock")
+    folder = home() / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / f"{name}.lock")
 
 
 def protect_from_pruning(entry: Path) -> bool:
-    """Keep a cache entry from pruning until this process ends. False if it does not exist."""
+    """Hold a shared lock on a cache entry until this process ends, so that pruning skips it.
+
+    Returns False if the entry does not exist.
+    """
     try:
         descriptor = os.open(entry, os.O_RDONLY)
     except FileNotFoundError:
         return False
     fcntl.flock(descriptor, fcntl.LOCK_SH)
-    if entry in _held:
-        os.close(_held[entry])
-    _held[entry] = descriptor
-    os.utime(descriptor)
-    return entry.exists()
+    if entry in _locked_entries:
+        os.close(_locked_entries[entry])
+    _locked_entries[entry] = descriptor
+    os.utime(descriptor)  # The modification time records the last use.
+    return entry.exists()  # It may have been pruned while this process waited for the lock.
 
 
 def cache_entry(kind: str, key: str) -> Path:
@@ -62,9 +70,10 @@ def cache_entry(kind: str, key: str) -> Path:
 
 
 def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
-    """The cache entry for `key`. If there is none, `fill` writes it: once, and atomically."""
+    """The cache entry for `key`. If it is missing, one process calls `fill` to write it."""
     entry = cache_entry(kind, key)
-    with lock(f"{kind}-{key[:2]}"):  # Other entries need not wait for a slow one.
+    # There is a lock for each key prefix, so that a slow entry holds up few others.
+    with lock(f"{kind}-{key[:2]}"):
         if not protect_from_pruning(entry):
             with atomic_folder(entry) as draft:
                 fill(draft)

@@ -1,4 +1,4 @@
-"""Reading text files as people save them, and writing CSV in which text stays text."""
+"""Reading text in common encodings, writing CSV that is safe to open, and formatting lists."""
 
 import codecs
 import csv
@@ -14,11 +14,15 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 def decode(content: bytes) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark; failing that, Windows-1252."""
+    """Decode UTF-8 or UTF-16, with or without a byte-order mark, or else Windows-1252.
+
+    Line endings become newlines, and a DOS end-of-file character is dropped.
+    """
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = content.decode("utf-16", errors="replace")
     elif b"\0" in content[:2]:
-        text = content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+        text = content.decode(encoding, errors="replace")
     else:
         try:
             text = content.decode("utf-8-sig")
@@ -37,21 +41,26 @@ def read_text(path: Path) -> str:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write atomically. A cell that a spreadsheet would run as a formula gets a leading `'`."""
     with (
         atomic_file(path) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
         writer.writerow(header)
-        writer.writerows(map(_as_text, row) for row in rows)
+        writer.writerows(map(_escape_formula, row) for row in rows)
 
 
-def _as_text(cell: object) -> object:
-    risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if risky else cell
+def _escape_formula(cell: object) -> object:
+    if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
 
 
-def format_list(names: Iterable[str], most: int = 5) -> str:
-    every = list(names)
-    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if every[most:] else "")
+def format_list(names: Iterable[str], limit: int = 5) -> str:
+    """The first `limit` names and a count of the rest, as in "a, b and 3 more"."""
+    all_names = list(names)
+    shown = ", ".join(all_names[:limit])
+    if len(all_names) <= limit:
+        return shown
+    return f"{shown} and {len(all_names) - limit} more"
