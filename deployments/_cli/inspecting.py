@@ -1,76 +1,113 @@
-"""The command that shows a data set as training would see it."""
+"""The `inspect` command, which shows a dataset as training would see it."""
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, columns, show
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.parameters import InspectParameters, TrainParameters
+from pixkiln.tasks._system.text import format_list
+
+if TYPE_CHECKING:
+    from pixkiln.tasks._datasets.scan import DatasetScan
+
+_MAX_COPIES_SHOWN = 3
 
 
 @flags_from(InspectParameters)
 def inspect(*, json: Json = False, **values: Any) -> None:
-    """Show a data set's classes, splits and faults, before a GPU is paid for.
+    """Show a dataset's classes, splits and problems, before you pay for a GPU.
 
     Example:
       pixkiln inspect ./tiles --manifest files.csv
     """
     params = validate_model(InspectParameters, values)
+    scan = _scan_and_export(params)
+    summary = _summarize(scan, params.max_skipped)
+    totals = (
+        f"{summary['listed']:,} files: {summary['used']:,} used, {summary['ignored']:,} ignored, "
+        f"{len(summary['skipped']):,} skipped."
+    )
+    warnings = [f"Warning: {warning}" for warning in _warnings(scan, summary)]
+    errors = [f"Training would fail: {error}" for error in summary["errors"]]
+    show(json, summary, *_class_table(summary), totals, *warnings, *errors)
 
+
+def _scan_and_export(params: InspectParameters) -> "DatasetScan":
+    # Imports numpy, Pillow and httpx.
     from pixkiln.tasks._config.settings import load_settings
-    from pixkiln.tasks._datasets import checks, manifest
+    from pixkiln.tasks._datasets import manifest
     from pixkiln.tasks._datasets.scan import scan_dataset
     from pixkiln.tasks._datasets.sources.fetch import fetch_source
     from pixkiln.tasks._models.choice import RecipeChooser
-    from pixkiln.tasks._system.text import format_list
 
     settings = load_settings()
-    csv = params.manifest and manifest.check_csv_target(params.manifest)
-    found = scan_dataset(
-        fetch_source(params.dataset, settings),
-        params,
-        RecipeChooser(TrainParameters(), settings).preprocessing,  # Training reuses these pixels.
-        settings.limits,
-    )
-    if csv:
-        manifest.export_csv(csv, found.entries)
-    counts, copies = checks.counts_by_class(found), checks.duplicates(found)
-    statuses = Counter(entry.status for entry in found.entries)
-    skipped = [entry for entry in found.entries if entry.status == "skipped"]
-    record: dict[str, Any] = {
-        "classes": found.classes,
-        "counts": {s: {name: counts[name][s] for name in counts} for s in manifest.SPLITS},
-        "listed": len(found.entries),
+    csv_path = manifest.check_csv_target(params.manifest) if params.manifest else None
+    source = fetch_source(params.dataset, settings)
+    # Decode at the size that a default run would use, so that training reuses the cached pixels.
+    recipes = RecipeChooser(TrainParameters(), settings)
+    scan = scan_dataset(source, params, recipes.preprocessing, settings.limits)
+    if csv_path:
+        manifest.export_csv(csv_path, scan.entries)
+    return scan
+
+
+def _summarize(scan: "DatasetScan", max_skipped: float) -> dict[str, Any]:
+    """The object that `--json` prints."""
+    from pixkiln.tasks._datasets import checks, manifest  # Imports numpy.
+
+    counts = checks.counts_by_class(scan)
+    counts_by_split = {}
+    for split in manifest.SPLITS:
+        counts_by_split[split] = {name: counts[name][split] for name in scan.classes}
+
+    duplicates = []
+    label_conflicts = []
+    for copies in checks.duplicates(scan):
+        names = [entry.file.name for entry in copies]
+        duplicates.append(names)
+        if len({entry.label for entry in copies}) > 1:
+            label_conflicts.append(names)
+
+    statuses = Counter(entry.status for entry in scan.entries)
+    skipped = [entry for entry in scan.entries if entry.status == "skipped"]
+    return {
+        "classes": scan.classes,
+        "counts": counts_by_split,
+        "listed": len(scan.entries),
         "used": statuses["used"],
         "ignored": statuses["ignored"],
         "skipped": [{"path": entry.file.name, "reason": entry.reason} for entry in skipped],
-        "duplicates": [[entry.file.name for entry in same] for same in copies],
-        "label_conflicts": [
-            [entry.file.name for entry in same]
-            for same in copies
-            if len({entry.label for entry in same}) > 1
-        ],
-        "similar_classes": checks.similar_names(found.classes),
-        "few_held_out": checks.few_held_out(counts),
-        "masks": checks.likely_masks(found),
-        "errors": checks.too_many_bad(found, params.max_skipped) + checks.cannot_train(found),
-        "digest": manifest.version_digest(found.entries),
+        "duplicates": duplicates,
+        "label_conflicts": label_conflicts,
+        "similar_classes": checks.similar_names(scan.classes),
+        "few_held_out": checks.classes_with_few_test_images(counts),
+        "masks": checks.likely_masks(scan),
+        "errors": checks.too_many_bad(scan, max_skipped) + checks.cannot_train(scan),
+        "digest": manifest.version_digest(scan.entries),
     }
-    notes = checks.file_warnings(found) + checks.class_warnings(found)
-    if copies:
-        pairs = format_list(" = ".join(names[:3]) for names in record["duplicates"])
-        notes.append(f"{len(copies)} image(s) occur more than once: {pairs}.")
-    if masks := record["masks"]:
-        notes.append(f"These look like masks; --exclude leaves them out: {format_list(masks)}.")
-    show(
-        json,
-        record,
-        *columns(
-            [("class", *manifest.SPLITS), *((name, *counts[name].values()) for name in counts)]
-        ),
-        f"{record['listed']:,} files: {record['used']:,} used, {record['ignored']:,} ignored, "
-        f"{len(skipped):,} skipped.",
-        *(f"Warning: {note}" for note in notes),
-        *(f"Training would fail: {error}" for error in record["errors"]),
-    )
+
+
+def _warnings(scan: "DatasetScan", summary: dict[str, Any]) -> list[str]:
+    from pixkiln.tasks._datasets import checks  # Imports numpy.
+
+    warnings = checks.file_warnings(scan) + checks.class_warnings(scan)
+    duplicates = summary["duplicates"]
+    if duplicates:
+        examples = format_list(" = ".join(names[:_MAX_COPIES_SHOWN]) for names in duplicates)
+        warnings.append(f"{len(duplicates)} image(s) occur more than once: {examples}.")
+    if summary["masks"]:
+        masks = format_list(summary["masks"])
+        warnings.append(f"These look like masks; --exclude leaves them out: {masks}.")
+    return warnings
+
+
+def _class_table(summary: dict[str, Any]) -> list[str]:
+    """The number of images, with a row for each class and a column for each split."""
+    counts = summary["counts"]
+    splits = list(counts)
+    rows = [["class", *splits]]
+    for name in summary["classes"]:
+        rows.append([name, *(counts[split][name] for split in splits)])
+    return columns(rows)

@@ -1,1 +1,1 @@
-"""From a source to a manifest, splits and decoded pixels in the cache."""
+"""Turning a dataset's source into a manifest, splits and decoded pixels in the cache."""

@@ -1,130 +1,184 @@
-"""What a survey shows: faults that stop a run, and things worth a warning."""
+"""Checks on a scanned dataset: the errors that stop a run, and the warnings."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pixkiln.model_zoo._errors import suggest
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
+from pixkiln.tasks._datasets.reasons import ReasonKind
 from pixkiln.tasks._datasets.scan import DatasetScan
-from pixkiln.tasks._datasets.splits import HELD_OUT_ELSEWHERE
 from pixkiln.tasks._system.text import format_list
 
-FEW_TEST_IMAGES = 5
+_MIN_TEST_IMAGES = 5
+_LEAKAGE_KINDS = (ReasonKind.GROUP_HELD_OUT, ReasonKind.IMAGE_HELD_OUT)
+_MISPLACED_KINDS = (ReasonKind.OUTSIDE_SPLIT_FOLDERS, ReasonKind.OUTSIDE_CLASS_FOLDERS)
+
+# A dash or a dot beside a digit is not a separator, so that "1.5" and "15" stay different.
+_SEPARATORS = re.compile(r"[\s_]|(?<=\D)[-.](?=\D)")
+_PLURAL_ENDING = re.compile(r"(?<=\w\w\w)(es|e|s)$")
+
 _MASK_NAME = re.compile(r"(^|[\W_])(masks?|seg|segmentation|gt|ground.?truth)([\W_]|$)", re.I)
+_SAMPLES_PER_SIDE = 32
+_FLAT_COLOURS = 4
+_MIN_FLAT_PIXEL_SHARE = 0.85
+_MAX_FLAT_IMAGE_SHARE = 0.75
 
 
 def counts_by_class(scan: DatasetScan) -> dict[str, dict[str, int]]:
+    """The number of used images, by class and then by split."""
     counts = Counter((entry.label, entry.split) for entry in used(scan.entries))
     return {name: {split: counts[name, split] for split in SPLITS} for name in scan.classes}
 
 
 def bad_files(scan: DatasetScan) -> list[Entry]:
+    """The skipped files, except those that are skipped only to prevent data leakage."""
     skipped = (entry for entry in scan.entries if entry.status == "skipped")
-    return [entry for entry in skipped if not entry.reason.startswith(HELD_OUT_ELSEWHERE)]
+    return [entry for entry in skipped if not _has_cause(entry, _LEAKAGE_KINDS)]
 
 
 def too_many_bad(scan: DatasetScan, max_skipped: float) -> list[str]:
+    """An error for the whole dataset, and for each class, whose share of bad files is too high."""
     bad = bad_files(scan)
-    meant = Counter(entry.label for entry in scan.entries if entry.status != "ignored")
-    by_class = defaultdict(list)
+    totals = Counter(entry.label for entry in scan.entries if entry.status != "ignored")
+    bad_by_class = defaultdict(list)
     for entry in bad:
-        by_class[entry.label].append(entry)
-    parts = [(scan.title, bad, meant.total())]
-    parts += [(f'class "{name}"', files, meant[name]) for name, files in by_class.items() if name]
-    return [
-        f"{len(files)} of {total} files in {where} are bad, and max_skipped is {max_skipped:g}: "
-        f"{format_list(f'{entry.file.name} ({entry.reason})' for entry in files)}. "
-        "Mend them, or raise max_skipped."
-        for where, files, total in parts
-        if len(files) > max_skipped * total
-    ]
+        if entry.label:
+            bad_by_class[entry.label].append(entry)
+
+    subsets = [(scan.title, bad, totals.total())]
+    subsets += [(f'class "{name}"', files, totals[name]) for name, files in bad_by_class.items()]
+    errors = []
+    for title, files, total in subsets:
+        if len(files) > max_skipped * total:
+            errors.append(
+                f"{len(files)} of {total} files in {title} are bad, and max_skipped is "
+                f"{max_skipped:g}: {_names_with_reasons(files)}. Mend them, or raise max_skipped."
+            )
+    return errors
 
 
 def cannot_train(scan: DatasetScan) -> list[str]:
-    faults = []
-    trained = scan.given.get("train")
-    for split, names in scan.given.items():
-        for name in sorted(names - trained) if trained else ():
-            hint = suggest(name, trained or ())
-            faults.append(f'{split} has class "{name}", but train does not.{hint}')
+    """The errors that would make training on this dataset fail."""
+    errors = _classes_missing_from_train(scan)
     if len(scan.classes) < 2:
-        faults.append(f"Training needs two classes, and {scan.title} has only {scan.classes}.")
+        errors.append(f"Training needs two classes, and {scan.title} has only {scan.classes}.")
     sizes = Counter(entry.split for entry in used(scan.entries))
     if sizes["train"] < 2 or not sizes["test"]:
-        faults.append(
+        errors.append(
             f"{scan.title} has too few images: {sizes['train']} to train on and {sizes['test']} "
             "to test on. Add images or groups, or give train and test folders."
         )
-    return faults
+    return errors
+
+
+def _classes_missing_from_train(scan: DatasetScan) -> list[str]:
+    train_classes = scan.user_splits.get("train")
+    if not train_classes:
+        return []
+    errors = []
+    for split, classes in scan.user_splits.items():
+        for name in sorted(classes - train_classes):
+            hint = suggest(name, train_classes)
+            errors.append(f'{split} has class "{name}", but train does not.{hint}')
+    return errors
 
 
 def file_warnings(scan: DatasetScan) -> list[str]:
-    notes = []
-    if bad := bad_files(scan):
-        named = format_list(f"{entry.file.name} ({entry.reason})" for entry in bad)
-        notes.append(f"Skipped {len(bad)} file(s): {named}.")
-    if leaks := [e.file.name for e in scan.entries if e.reason.startswith(HELD_OUT_ELSEWHERE)]:
-        notes.append(
-            f"Left out {len(leaks)} image(s) that are also held out, or whose group is: "
-            f"{format_list(leaks)}."
+    warnings = []
+    bad = bad_files(scan)
+    if bad:
+        warnings.append(f"Skipped {len(bad)} file(s): {_names_with_reasons(bad)}.")
+    leaked = [entry.file.name for entry in scan.entries if _has_cause(entry, _LEAKAGE_KINDS)]
+    if leaked:
+        warnings.append(
+            f"Left out {len(leaked)} image(s) that are also held out, or whose group is: "
+            f"{format_list(leaked)}."
         )
-    if stray := [e.file.name for e in scan.entries if e.reason.startswith(("outside", "not in"))]:
-        notes.append(
-            f"Ignored {len(stray)} image(s) outside the class folders: {format_list(stray)}."
+    misplaced = [entry.file.name for entry in scan.entries if _has_cause(entry, _MISPLACED_KINDS)]
+    if misplaced:
+        warnings.append(
+            f"Ignored {len(misplaced)} image(s) outside the class folders: "
+            f"{format_list(misplaced)}."
         )
-    return notes
+    return warnings
 
 
 def class_warnings(scan: DatasetScan) -> list[str]:
-    counts, notes = counts_by_class(scan), []
+    warnings = []
     for names in similar_names(scan.classes):
-        notes.append(f"These classes may be one: {format_list(f'{name!r}' for name in names)}.")
-    if few := few_held_out(counts):
-        notes.append(
-            f"Under {FEW_TEST_IMAGES} test images, so rough scores, for: {format_list(few)}."
+        warnings.append(f"These classes may be one: {format_list(map(repr, names))}.")
+    counts = counts_by_class(scan)
+    barely_tested = classes_with_few_test_images(counts)
+    if barely_tested:
+        warnings.append(
+            f"Under {_MIN_TEST_IMAGES} test images, so rough scores, for: "
+            f"{format_list(barely_tested)}."
         )
-    if untrained := [name for name in counts if not counts[name]["train"]]:
-        notes.append(f"No training image for: {format_list(untrained)}.")
-    return notes
+    untrained = [name for name in counts if not counts[name]["train"]]
+    if untrained:
+        warnings.append(f"No training image for: {format_list(untrained)}.")
+    return warnings
 
 
-def few_held_out(counts: dict[str, dict[str, int]]) -> list[str]:
-    return [name for name in counts if counts[name]["test"] < FEW_TEST_IMAGES]
+def classes_with_few_test_images(counts: dict[str, dict[str, int]]) -> list[str]:
+    return [name for name in counts if counts[name]["test"] < _MIN_TEST_IMAGES]
 
 
 def similar_names(classes: Iterable[str]) -> list[list[str]]:
-    """Names that differ only in case, spacing, punctuation or a plural ending."""
-    alike = defaultdict(list)
+    """Groups of names that differ only in case, spacing, punctuation or a plural ending."""
+    names_by_stem = defaultdict(list)
     for name in classes:
-        letters = re.sub(r"[\s_]|(?<=\D)[-.](?=\D)", "", name.casefold())
-        alike[re.sub(r"(?<=\w\w\w)(es|e|s)$", "", letters)].append(name)
-    return [names for names in alike.values() if len(names) > 1]
+        letters = _SEPARATORS.sub("", name.casefold())
+        stem = _PLURAL_ENDING.sub("", letters)
+        names_by_stem[stem].append(name)
+    return [names for names in names_by_stem.values() if len(names) > 1]
 
 
 def duplicates(scan: DatasetScan) -> list[list[Entry]]:
-    copies = defaultdict(list)
+    """Groups of files that have the same content."""
+    entries_by_digest = defaultdict(list)
     for entry in scan.entries:
         if entry.digest:
-            copies[entry.digest].append(entry)
-    return [same for same in copies.values() if len(same) > 1]
+            entries_by_digest[entry.digest].append(entry)
+    return [copies for copies in entries_by_digest.values() if len(copies) > 1]
 
 
 def likely_masks(scan: DatasetScan) -> list[str]:
-    """Files that are named like masks or hold a few flat colours, where the rest are photos."""
+    """The names of files that look like segmentation masks, by their name or by their pixels."""
     entries = used(scan.entries)
-    images = PackedImages(*scan.pixels.locate([e.digest for e in entries]), scan.preprocessing)
-    step, flat = max(1, scan.preprocessing.size // 32), []
-    for index in range(len(entries)):
-        sample = images.take(np.array([index]))[0, ::step, ::step].sum(axis=2, dtype=np.int64)
-        flat.append(np.sort(np.bincount(sample.ravel()))[-4:].sum() > 0.85 * sample.size)
-    beside_photos = sum(flat) <= 0.75 * len(flat)
+    packs, rows = scan.pixels.locate([entry.digest for entry in entries])
+    images = PackedImages(packs, rows, scan.preprocessing)
+    flat_flags = [_is_flat(images.take(np.array([index]))[0]) for index in range(len(entries))]
+    # In a dataset of drawings or scanned text, nearly all images are flat, and none is a mask.
+    has_photos = sum(flat_flags) <= _MAX_FLAT_IMAGE_SHARE * len(entries)
     return [
         entry.file.name
-        for entry, is_flat in zip(entries, flat, strict=True)
-        if (is_flat and beside_photos)
-        or (_MASK_NAME.search(entry.file.name) and not _MASK_NAME.search(entry.label))
+        for entry, is_flat in zip(entries, flat_flags, strict=True)
+        if (is_flat and has_photos) or _is_named_like_a_mask(entry)
     ]
+
+
+def _is_flat(image: NDArray[np.uint8]) -> bool:
+    """Whether a few colours cover nearly all of the image."""
+    stride = max(1, len(image) // _SAMPLES_PER_SIDE)
+    brightness = image[::stride, ::stride].sum(axis=2, dtype=np.int64)
+    pixel_counts = np.sort(np.bincount(brightness.ravel()))
+    return bool(pixel_counts[-_FLAT_COLOURS:].sum() > _MIN_FLAT_PIXEL_SHARE * brightness.size)
+
+
+def _is_named_like_a_mask(entry: Entry) -> bool:
+    """The word does not count if it is in the class's name, as in "face_mask"."""
+    return bool(_MASK_NAME.search(entry.file.name)) and not _MASK_NAME.search(entry.label)
+
+
+def _has_cause(entry: Entry, kinds: tuple[ReasonKind, ...]) -> bool:
+    return entry.cause is not None and entry.cause.kind in kinds
+
+
+def _names_with_reasons(entries: Iterable[Entry]) -> str:
+    return format_list(f"{entry.file.name} ({entry.reason})" for entry in entries)

@@ -1,4 +1,4 @@
-"""Reading and decoding many files side by side, in order and with bounded memory."""
+"""Reading and decoding many files in parallel, in order and with bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -7,40 +7,49 @@ from typing import TypeVar
 
 from pixkiln.model_zoo._images import ImageError
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.paths import is_s3
 from pixkiln.tasks._storage.store import read_file
 from pixkiln.tasks._system.cores import cores
 
 T = TypeVar("T")
-_S3_READERS = 16
+_MIN_S3_THREADS = 16
+_MAX_PENDING_PER_THREAD = 4
 _TINY_FILE_BYTES = 8192
 
 
-def read_each(
-    files: Sequence[StoredFile], work: Callable[[bytes], T], limits: Limits
-) -> Iterator[T | str]:
-    """Yield `work(content)` for each file, or the reason why that file is bad."""
+def decode_files(
+    files: Sequence[StoredFile], decode: Callable[[bytes], T], limits: Limits
+) -> Iterator[T | Reason]:
+    """Yield `decode(content)` for each file, or the reason why that file cannot be used."""
 
-    def attempt(file: StoredFile) -> T | str:
+    def read_and_decode(file: StoredFile) -> T | Reason:
         if file.size > limits.file_mb * 2**20:
-            return f"over limits.file_mb = {limits.file_mb:g}"
+            return Reason(ReasonKind.TOO_LARGE, {"limit": limits.file_mb})
         try:
-            return work(read_file(file))
+            return decode(read_file(file))
         except (ImageError, UnreadableFileError) as error:
-            return str(error)
+            return Reason(ReasonKind.UNREADABLE, {"error": str(error)})
 
-    remote = any(is_s3(file.location) for file in files)
-    # Pillow frees the GIL while it decodes, but a tiny file's time is nearly all Python.
-    if not remote and sum(file.size for file in files) <= _TINY_FILE_BYTES * len(files):
-        yield from map(attempt, files)
-        return
-    threads = max(cores(), _S3_READERS if remote else 1)
+    if any(is_s3(file.location) for file in files):
+        return _map_in_threads(read_and_decode, files, max(cores(), _MIN_S3_THREADS))
+    # Pillow releases the GIL while it decodes, but a tiny file's time is nearly all spent in
+    # Python, so threads would not help.
+    if sum(file.size for file in files) <= _TINY_FILE_BYTES * len(files):
+        return map(read_and_decode, files)
+    return _map_in_threads(read_and_decode, files, cores())
+
+
+def _map_in_threads(
+    function: Callable[[StoredFile], T], files: Sequence[StoredFile], threads: int
+) -> Iterator[T]:
+    """Like `Executor.map`, but it runs only a few files ahead of the caller, to bound memory."""
     with ThreadPoolExecutor(threads) as pool:
-        waiting: deque[Future[T | str]] = deque()
+        pending: deque[Future[T]] = deque()
         for file in files:
-            waiting.append(pool.submit(attempt, file))
-            if len(waiting) > 4 * threads:
-                yield waiting.popleft().result()
-        for future in waiting:
+            pending.append(pool.submit(function, file))
+            if len(pending) > _MAX_PENDING_PER_THREAD * threads:
+                yield pending.popleft().result()
+        for future in pending:
             yield future.result()

@@ -1,62 +1,98 @@
-"""Which files are not meant as images at all."""
+"""Deciding which listed files to ignore: those that are not images, and those that globs reject."""
 
+import fnmatch
 import re
 from collections.abc import Sequence
-from fnmatch import translate
 
 from pixkiln.model_zoo._images import looks_like_image
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.store import read_file
 
-_IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgp]m|avif|hei[cf])$", re.I)
-_NOT_IMAGE = re.compile(
+_IMAGE_SUFFIX = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgp]m|avif|hei[cf])$", re.IGNORECASE
+)
+_NON_IMAGE_SUFFIX = re.compile(
     r"\.(txt|md|[ct]sv|jsonl?|xml|xmp|ya?ml|toml|html?|pdf|py|ipynb|aae|mov|mp4|zip|gz|dng"
     r"|parquet)$",
-    re.I,
+    re.IGNORECASE,
 )
-_SYSTEM = re.compile(
-    r"(^|/)(\.(?!\.?/)|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/|(thumbs\.db|desktop\.ini)$)", re.I
+_SYSTEM_PATH = re.compile(
+    r"(^|/)("
+    r"\.(?!\.?/)"  # A hidden file or folder, but not "./" or "../".
+    r"|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/"
+    r"|(thumbs\.db|desktop\.ini)$"
+    r")",
+    re.IGNORECASE,
 )
+_SIGNATURE_BYTES = 16
+
+# These have no details, so all entries can share them.
+_SYSTEM_FILE = Reason(ReasonKind.SYSTEM_FILE)
+_NOT_AN_IMAGE = Reason(ReasonKind.NOT_AN_IMAGE)
+_NOT_INCLUDED = Reason(ReasonKind.NOT_INCLUDED)
+_EXCLUDED = Reason(ReasonKind.EXCLUDED)
 
 
 def is_system_file(name: str) -> bool:
-    return bool(_SYSTEM.search(name))
+    return bool(_SYSTEM_PATH.search(name))
 
 
 def has_image_suffix(name: str) -> bool | None:
-    """None for an unknown suffix, or none: the file's first bytes must then decide."""
-    return True if _IMAGE.search(name) else False if _NOT_IMAGE.search(name) else None
+    """None if the suffix is unknown or missing. The file's first bytes must then decide."""
+    if _IMAGE_SUFFIX.search(name):
+        return True
+    if _NON_IMAGE_SUFFIX.search(name):
+        return False
+    return None
 
 
 def starts_like_an_image(file: StoredFile) -> bool:
     try:
-        return looks_like_image(read_file(file, 16))
+        return looks_like_image(read_file(file, _SIGNATURE_BYTES))
     except UnreadableFileError:
         return False
 
 
-def why_not_an_image(file: StoredFile) -> str | None:
+def why_not_an_image(file: StoredFile) -> Reason | None:
+    """None if the file should be decoded."""
     if is_system_file(file.name):
-        return "hidden or system file"
-    by_name = has_image_suffix(file.name)
-    return None if by_name or (by_name is None and starts_like_an_image(file)) else "not an image"
+        return _SYSTEM_FILE
+    is_image = has_image_suffix(file.name)
+    if is_image is None:
+        is_image = starts_like_an_image(file)
+    return None if is_image else _NOT_AN_IMAGE
 
 
-class Globs:
-    """A glob matches a relative path, or any run of whole folder and file names in it."""
+class GlobFilter:
+    """The `include` and `exclude` parameters.
+
+    A glob matches a relative path, or any sequence of whole names in it: "old" matches
+    "a/old/1.png".
+    """
 
     def __init__(self, include: Sequence[str] | None, exclude: Sequence[str] | None) -> None:
-        self._include, self._exclude = _compile(include), _compile(exclude)
+        self._include = _compile_globs(include or ())
+        self._exclude = _compile_globs(exclude or ())
 
-    def why_left_out(self, name: str) -> str | None:
+    def why_rejected(self, name: str) -> Reason | None:
+        """None if the file passes."""
         if self._include and not self._include.match(f"/{name}/"):
-            return "not matched by include"
+            return _NOT_INCLUDED
         if self._exclude and self._exclude.match(f"/{name}/"):
-            return "matched by exclude"
+            return _EXCLUDED
         return None
 
 
-def _compile(globs: Sequence[str] | None) -> re.Pattern[str] | None:
-    plain = (glob.removeprefix("./").removeprefix("**/").strip("/") for glob in globs or ())
-    forms = {form for glob in plain if glob for form in (glob, glob.replace("/**/", "/"))}
-    return re.compile("|".join(translate(f"*/{form}/*") for form in forms), re.I) if forms else None
+def _compile_globs(globs: Sequence[str]) -> re.Pattern[str] | None:
+    """One pattern for all the globs. It expects a path with a slash added at each end."""
+    variants = set()
+    for glob in globs:
+        trimmed = glob.removeprefix("./").removeprefix("**/").strip("/")
+        if trimmed:
+            variants.add(trimmed)
+            variants.add(trimmed.replace("/**/", "/"))  # "**" also matches no folder at all.
+    if not variants:
+        return None
+    patterns = (fnmatch.translate(f"*/{variant}/*") for variant in variants)
+    return re.compile("|".join(patterns), re.IGNORECASE)

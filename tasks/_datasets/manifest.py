@@ -1,4 +1,4 @@
-"""The manifest: each listed file, and what became of it."""
+"""The manifest: every listed file, with its label, split and status."""
 
 import gzip
 import hashlib
@@ -10,6 +10,7 @@ from typing import Literal
 
 from pixkiln.model_zoo._card import check_version
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._storage.paths import check_writable, local_path
 from pixkiln.tasks._system.text import read_text, write_csv
@@ -17,26 +18,38 @@ from pixkiln.tasks._system.text import read_text, write_csv
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.jsonl.gz"
 SPLITS = ("train", "val", "test")
-_SHOWN = ("path", "label", "split", "group", "status", "reason")
-_STORED = (*_SHOWN, "digest", "location", "size", "stamp", "offset")
+_CSV_COLUMNS = ("path", "label", "split", "group", "status", "reason")
+_MANIFEST_COLUMNS = (*_CSV_COLUMNS, "digest", "location", "size", "stamp", "offset")
 
 
 @dataclass(slots=True)
 class Entry:
+    """One listed file."""
+
     file: StoredFile
     label: str = ""
     split: str = ""
     group: str = ""
+    """Images with the same group, such as photos of one object, stay in the same split."""
     status: Literal["used", "ignored", "skipped"] = "used"
-    """Ignored files were never meant as data. Skipped ones were, and cannot be used."""
-    reason: str = ""
+    """An ignored file was never meant as data. A skipped file was, but cannot be used."""
+    cause: Reason | None = None
+    """Why the file is ignored or skipped. None if it is used."""
     digest: bytes = b""
+    """A hash of the file's content. Empty until the file has been decoded."""
 
-    def ignore(self, reason: str) -> None:
-        self.status, self.reason = "ignored", reason
+    @property
+    def reason(self) -> str:
+        """`cause` as text. Empty if the file is used."""
+        return self.cause.text if self.cause else ""
 
-    def skip(self, reason: str) -> None:
-        self.status, self.reason = "skipped", reason
+    def ignore(self, cause: Reason) -> None:
+        self.status = "ignored"
+        self.cause = cause
+
+    def skip(self, cause: Reason) -> None:
+        self.status = "skipped"
+        self.cause = cause
 
 
 def used(entries: Iterable[Entry]) -> list[Entry]:
@@ -44,42 +57,49 @@ def used(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def version_digest(entries: Iterable[Entry]) -> str:
-    """Names the data set's version: content, labels and splits, but not file names."""
+    """Identifies a version of the dataset by content, labels and splits, but not by file names."""
     digest = hashlib.sha256()
     for entry in sorted(used(entries), key=lambda entry: entry.digest):
         digest.update(entry.digest + f"{entry.split} {entry.label!a}".encode())
     return digest.hexdigest()
 
 
-def _shown(entry: Entry) -> tuple[str, ...]:
-    return entry.file.name, entry.label, entry.split, entry.group, entry.status, entry.reason
-
-
 def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
+    """Write gzipped JSON Lines: a header, and then a list of values for each entry."""
+    header = {"format_version": FORMAT_VERSION, "columns": _MANIFEST_COLUMNS}
     with gzip.open(path, "wt", compresslevel=1) as out:
-        out.write(json.dumps({"format_version": FORMAT_VERSION, "columns": _STORED}) + "\n")
+        out.write(json.dumps(header) + "\n")
         for entry in entries:
             file = entry.file
-            place = file.location, file.size, file.stamp, file.offset
-            out.write(json.dumps([*_shown(entry), entry.digest.hex(), *place]) + "\n")
+            file_fields = (file.location, file.size, file.stamp, file.offset)
+            out.write(json.dumps([*_csv_row(entry), entry.digest.hex(), *file_fields]) + "\n")
 
 
 def read_manifest(path: Path) -> Iterator[Entry]:
     with gzip.open(path, "rt") as lines:
-        check_version("manifest", json.loads(next(lines))["format_version"], FORMAT_VERSION)
-        for name, label, split, group, status, reason, digest, *place in map(json.loads, lines):
-            file = StoredFile(name, *place)
-            yield Entry(file, label, split, group, status, reason, bytes.fromhex(digest))
+        header = json.loads(next(lines))
+        check_version("manifest", header["format_version"], FORMAT_VERSION)
+        for line in lines:
+            name, label, split, group, status, reason, digest, *file_fields = json.loads(line)
+            file = StoredFile(name, *file_fields)
+            cause = Reason(ReasonKind.STORED, {"text": reason}) if reason else None
+            yield Entry(file, label, split, group, status, cause, bytes.fromhex(digest))
 
 
 def export_csv(path: Path, entries: Iterable[Entry]) -> None:
-    write_csv(path, _SHOWN, map(_shown, entries))
+    write_csv(path, _CSV_COLUMNS, map(_csv_row, entries))
 
 
 def check_csv_target(text: str) -> Path:
-    """Only an earlier manifest is ever replaced; a user's table of labels is not."""
+    """The path for `export_csv`. It may replace an earlier export, but never a user's own file."""
     path = local_path(text)
     check_writable(path.parent)
-    if path.exists() and read_text(path).partition("\n")[0] not in ("", ",".join(_SHOWN)):
-        raise InputError(f"{path} exists and is not a manifest. Choose another name.")
+    if path.exists():
+        first_line = read_text(path).partition("\n")[0]
+        if first_line not in ("", ",".join(_CSV_COLUMNS)):
+            raise InputError(f"{path} exists and is not a manifest. Choose another name.")
     return path
+
+
+def _csv_row(entry: Entry) -> tuple[str, ...]:
+    return entry.file.name, entry.label, entry.split, entry.group, entry.status, entry.reason

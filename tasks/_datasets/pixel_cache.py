@@ -1,7 +1,8 @@
 """The pixel cache: each distinct image is decoded once for each size, into memory-mapped packs.
 
-A pack is a folder with `pixels` and `digests.npy`. Packs are never changed, and any of them may
-be deleted: what it held is decoded again when it is next needed.
+A pack is a folder with two files: `pixels` holds the raw images one after another, and
+`digests.npy` holds their digests in the same order. A pack never changes. Any pack may be deleted,
+because its images are decoded again when they are next needed.
 """
 
 import hashlib
@@ -20,136 +21,182 @@ from pixkiln.model_zoo._card import DIGEST_BYTES, Preprocessing
 from pixkiln.model_zoo._images import longer_side, read_pixels_and_side
 from pixkiln.model_zoo._packs import ROW
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.decoding import read_each
+from pixkiln.tasks._datasets.decoding import decode_files
 from pixkiln.tasks._datasets.digest_cache import DigestCache
 from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._datasets.reasons import Reason
 from pixkiln.tasks._system.home import cache, lock, protect_from_pruning
 from pixkiln.tasks._system.progress import progress
 
 _DECODER_VERSION = 1
-"""Raise it when a file would decode to other pixels."""
-_PACK_BYTES = 2**30
+"""Increase this whenever the same file would decode to different pixels."""
+_MAX_PACK_BYTES = 2**30
 _SIDE_SAMPLES = 31
-DIGEST = np.dtype(f"S{DIGEST_BYTES}")
+_DIGEST_DTYPE = np.dtype(f"S{DIGEST_BYTES}")
 
 
 def content_digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:DIGEST_BYTES]
 
 
-def _memo() -> closing[DigestCache]:
+def typical_side(entries: Sequence[Entry], limits: Limits) -> int:
+    """The median longer side of an evenly spaced sample of the images. 0 if none is readable."""
+    stride = max(1, len(entries) // _SIDE_SAMPLES)
+    files = [entry.file for entry in entries[::stride]]
+    sides = []
+    uncached = []
+    with _open_digest_cache() as digest_cache:
+        for file, record in zip(files, digest_cache.lookup(files), strict=True):
+            if record:
+                _, side = record
+                sides.append(side)
+            else:
+                uncached.append(file)
+    results = decode_files(uncached, longer_side, limits)
+    sides += [result for result in results if not isinstance(result, Reason)]
+    return statistics.median_high(sides) if sides else 0
+
+
+def _open_digest_cache() -> closing[DigestCache]:
     return closing(DigestCache(cache() / "files.db"))
 
 
-def typical_side(entries: Sequence[Entry], limits: Limits) -> int:
-    """The median longer side, over files spread through the list."""
-    files = [entry.file for entry in entries[:: max(1, len(entries) // _SIDE_SAMPLES)]]
-    with _memo() as memo:
-        known = list(memo.recall(files))
-    unknown = [file for file, facts in zip(files, known, strict=True) if not facts]
-    sides = [side for side in read_each(unknown, longer_side, limits) if isinstance(side, int)]
-    return statistics.median_high(sides + [facts[1] for facts in known if facts] or [0])
-
-
 class PixelCache:
+    """The packs of one image size, with an index from an image's digest to its pack and row."""
+
     def __init__(self, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
         self._name = f"{preprocessing.size}px-v{_DECODER_VERSION}"
-        self._folder = cache() / "pixels"
+        self._folder = cache() / "pixels" / self._name
 
     def fill(self, entries: Sequence[Entry], limits: Limits) -> int:
-        """Give each entry its digest and its pixels, or skip it. Returns how many were decoded."""
-        with lock(self._name), _memo() as memo:
-            for entry, facts in zip(entries, memo.recall(e.file for e in entries), strict=True):
-                entry.digest = facts[0] if facts else b""
+        """Set each entry's digest and cache its pixels, or mark it as skipped.
+
+        Returns the number of images that had to be decoded.
+        """
+        with lock(self._name), _open_digest_cache() as digest_cache:
+            records = digest_cache.lookup(entry.file for entry in entries)
+            for entry, record in zip(entries, records, strict=True):
+                entry.digest = record[0] if record else b""
             self._read_index()
             _, rows = self.locate([entry.digest for entry in entries])
-            missing = [entries[i] for i in np.flatnonzero(rows["pack"] < 0).tolist()]
-            per_pack, decoded = max(1, _PACK_BYTES // self._preprocessing.image_bytes), 0
-            remove_drafts(self._folder / self._name)
-            with progress("Decoding", len(missing), "images") as report:
-                for start in range(0, len(missing), per_pack):
-                    part = missing[start : start + per_pack]
-                    decoded += self._write_pack(part, memo, limits, lambda n: report(start + n))  # noqa: B023
-                    self._read_index()
-        return decoded
+            missing = [entries[index] for index in np.flatnonzero(rows["pack"] < 0).tolist()]
+            remove_drafts(self._folder)
+            return self._write_packs(missing, digest_cache, limits)
 
     def locate(self, digests: Sequence[bytes]) -> tuple[list[str], NDArray[np.void]]:
-        """After `fill`: the packs that hold these images, and their rows. Pack -1 is missing."""
+        """The paths of the packs that hold these images, and a `ROW` for each image.
+
+        A row's `pack` is an index into those paths, or -1 if the image is not cached. Call `fill`
+        first.
+        """
+        wanted = np.array(digests, _DIGEST_DTYPE)
+        positions = np.searchsorted(self._digests[:-1], wanted)
+        is_cached = (self._digests[positions] == wanted) & (self._rows["pack"][positions] >= 0)
         rows = np.full(len(digests), -1, ROW)
-        wanted = np.array(digests, DIGEST)
-        at = np.searchsorted(self._digests[:-1], wanted)
-        found = (self._digests[at] == wanted) & (self._rows["pack"][at] >= 0)
-        rows[found] = self._rows[at[found]]
-        numbers, rows["pack"][found] = np.unique(rows["pack"][found], return_inverse=True)
-        packs = [self._packs[number] for number in numbers]
-        if not all(map(protect_from_pruning, packs)):  # Pruned in this very moment.
+        rows[is_cached] = self._rows[positions[is_cached]]
+
+        # Keep only the packs that are needed, and number them from 0.
+        needed, renumbered = np.unique(rows["pack"][is_cached], return_inverse=True)
+        rows["pack"][is_cached] = renumbered
+        packs = [self._packs[number] for number in needed]
+        if not all(map(protect_from_pruning, packs)):  # One was pruned after the index was read.
             self._read_index()
             return self.locate(digests)
         return [str(pack / "pixels") for pack in packs], rows
 
     def _read_index(self) -> None:
+        """Set `_packs`, the sorted `_digests` of all their images, and the matching `_rows`."""
         self._packs: list[Path] = []
-        digests, rows = [], []
-        for pack in sorted((self._folder / self._name).glob("[!.]*")):
-            try:
-                names = np.load(pack / "digests.npy")
-                if (pack / "pixels").stat().st_size != len(names) * self._preprocessing.image_bytes:
-                    continue
-            except (OSError, ValueError, EOFError):
+        digests_by_pack = []
+        rows_by_pack = []
+        for pack in sorted(self._folder.glob("[!.]*")):
+            digests = self._read_digests(pack)
+            if digests is None:
                 continue
-            places = np.zeros(len(names), ROW)
-            places["pack"], places["row"] = len(self._packs), np.arange(len(names))
+            rows = np.zeros(len(digests), ROW)
+            rows["pack"] = len(self._packs)
+            rows["row"] = np.arange(len(digests))
             self._packs.append(pack)
-            digests.append(names)
-            rows.append(places)
-        every = np.concatenate([*digests, np.zeros(1, DIGEST)])
-        # The last item is a stop for searches that run off the end.
-        order = np.append(np.argsort(every[:-1], kind="stable"), -1)
-        self._digests = every[order]
-        self._rows = np.concatenate([*rows, np.full(1, -1, ROW)])[order]
+            digests_by_pack.append(digests)
+            rows_by_pack.append(rows)
 
-    def _has(self, digest: bytes) -> bool:
-        at = np.searchsorted(self._digests[:-1], digest)
-        return bool(self._digests[at] == digest.rstrip(b"\0"))
+        # Both arrays end in a sentinel, because `searchsorted` can return the index past the end.
+        all_digests = np.concatenate([*digests_by_pack, np.zeros(1, _DIGEST_DTYPE)])
+        all_rows = np.concatenate([*rows_by_pack, np.full(1, -1, ROW)])
+        order = np.append(np.argsort(all_digests[:-1], kind="stable"), -1)
+        self._digests = all_digests[order]
+        self._rows = all_rows[order]
+
+    def _read_digests(self, pack: Path) -> NDArray[np.bytes_] | None:
+        """None if the pack is damaged, or has just been deleted."""
+        try:
+            digests: NDArray[np.bytes_] = np.load(pack / "digests.npy")
+            size = (pack / "pixels").stat().st_size
+        except (OSError, ValueError, EOFError):
+            return None
+        return digests if size == len(digests) * self._preprocessing.image_bytes else None
+
+    def _contains(self, digest: bytes) -> bool:
+        position = np.searchsorted(self._digests[:-1], digest)
+        # numpy drops the trailing zero bytes of an item that it returns.
+        return bool(self._digests[position] == digest.rstrip(b"\0"))
+
+    def _write_packs(
+        self, entries: Sequence[Entry], digest_cache: DigestCache, limits: Limits
+    ) -> int:
+        """Decode the entries into as many new packs as they need. Returns the images written."""
+        images_per_pack = max(1, _MAX_PACK_BYTES // self._preprocessing.image_bytes)
+        written = 0
+        with progress("Decoding", len(entries), "images") as report:
+            for start in range(0, len(entries), images_per_pack):
+                chunk = entries[start : start + images_per_pack]
+                written += self._write_pack(chunk, digest_cache, limits, report, done_before=start)
+                self._read_index()
+        return written
 
     def _write_pack(
         self,
         entries: Sequence[Entry],
-        memo: DigestCache,
+        digest_cache: DigestCache,
         limits: Limits,
         report: Callable[[int], None],
+        *,
+        done_before: int,
     ) -> int:
-        def decode(content: bytes) -> tuple[bytes, int, bytes | None]:
-            digest = content_digest(content)
-            if self._has(digest):  # Renamed, moved or copied.
-                return digest, longer_side(content), None
-            pixels, side = read_pixels_and_side(content, self._preprocessing)
-            return digest, side, pixels.tobytes()
-
-        written: dict[bytes, None] = {}
+        written: dict[bytes, None] = {}  # An ordered set of digests.
         sides = np.zeros(len(entries), np.int64)
-        pack = self._folder / self._name / uuid.uuid4().hex
+        pack = self._folder / uuid.uuid4().hex
         with atomic_folder(pack) as draft, (draft / "pixels").open("wb") as out:
-            results = read_each([entry.file for entry in entries], decode, limits)
+            results = decode_files([entry.file for entry in entries], self._decode, limits)
             for index, (entry, result) in enumerate(zip(entries, results, strict=True)):
-                report(index)
-                if isinstance(result, str):
+                report(done_before + index)
+                if isinstance(result, Reason):
                     entry.digest = b""
                     entry.skip(result)
                     continue
-                entry.digest, sides[index], pixels = result
-                if pixels is not None and entry.digest not in written:
-                    written[entry.digest] = None
+                digest, side, pixels = result
+                entry.digest = digest
+                sides[index] = side
+                if pixels is not None and digest not in written:
+                    written[digest] = None
                     out.write(pixels)
-            np.save(draft / "digests.npy", np.array(list(written), DIGEST))
+            np.save(draft / "digests.npy", np.array(list(written), _DIGEST_DTYPE))
         if written:
             protect_from_pruning(pack)
         else:
             shutil.rmtree(pack)
-        memo.remember(
-            (e.file, e.digest, int(side))
-            for e, side in zip(entries, sides, strict=True)
-            if e.digest
+        digest_cache.update(
+            (entry.file, entry.digest, int(side))
+            for entry, side in zip(entries, sides, strict=True)
+            if entry.digest
         )
         return len(written)
+
+    def _decode(self, content: bytes) -> tuple[bytes, int, bytes | None]:
+        """The digest, the longer side, and the pixels unless a pack already holds them."""
+        digest = content_digest(content)
+        if self._contains(digest):  # The file was renamed, moved or copied.
+            return digest, longer_side(content), None
+        pixels, side = read_pixels_and_side(content, self._preprocessing)
+        return digest, side, pixels.tobytes()

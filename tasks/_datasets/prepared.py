@@ -1,10 +1,12 @@
-"""A data set frozen for one run: its manifest, and where each split's pixels lie."""
+"""A snapshot of a dataset for one run: its manifest, and where each split's pixels are cached."""
 
 import hashlib
 import json
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from pixkiln.model_zoo._card import DIGEST_BYTES, Preprocessing
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
+from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.pixel_cache import PixelCache
 from pixkiln.tasks._datasets.scan import DatasetScan
 from pixkiln.tasks._system.home import cached_folder, fingerprint
@@ -23,54 +26,68 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """A small record of a prepared data set. The bulk is in the cache."""
+    """A small record of a prepared dataset. The manifest and the pixels are in the cache."""
 
     title: str
     digest: str
+    """Identifies this version of the dataset by content, labels and splits."""
     classes: tuple[str, ...]
     counts: dict[str, int]
-    """Images in train, val and test, and files ignored and skipped."""
+    """The number of images in train, val and test, and of ignored and skipped files."""
     preprocessing: Preprocessing
-    """How the cached pixels were decoded. A model adds its own mean, std and views."""
+    """How the cached pixels were decoded. A model adds normalization and test-time augmentation."""
     side: int
-    """The typical longer side of the originals."""
+    """The typical longer side of the original images, in pixels."""
     has_test_split: bool
-    """Whether the user gave the test split."""
+    """Whether the test split came from the user."""
     folder: Path
+    """The cache folder with the manifest, the list of packs, and each split's rows and digests."""
 
 
 def build_dataset(scan: DatasetScan) -> Dataset:
-    entries = scan.entries
-    images = sorted(manifest.used(entries), key=lambda entry: entry.digest)  # Names do not matter.
+    """Write the scan to the cache, unless an identical one is already there."""
+    # Sorted by content, so that renaming a file does not change the order of training.
+    images = sorted(manifest.used(scan.entries), key=lambda entry: entry.digest)
     packs, rows = scan.pixels.locate([entry.digest for entry in images])
-    numbers = {name: number for number, name in enumerate(scan.classes)}
-    rows["label"] = [numbers[entry.label] for entry in images]
+    class_indices = {name: index for index, name in enumerate(scan.classes)}
+    rows["label"] = [class_indices[entry.label] for entry in images]
 
     def fill(folder: Path) -> None:
-        manifest.write_manifest(folder / manifest.MANIFEST_FILE, entries)
+        manifest.write_manifest(folder / manifest.MANIFEST_FILE, scan.entries)
         (folder / "packs.json").write_text(json.dumps(packs))
         for split in manifest.SPLITS:
-            here = np.array([entry.split == split for entry in images], bool)
-            np.save(folder / f"{split}.npy", rows[here])
+            in_split = np.array([entry.split == split for entry in images], bool)
+            np.save(folder / f"{split}.npy", rows[in_split])
             digests = b"".join(entry.digest for entry in images if entry.split == split)
             (folder / f"{split}.digests").write_bytes(digests)
 
-    digest, listing = manifest.version_digest(entries), hashlib.sha256()
-    for e in entries:
-        listing.update(
-            ascii((e.file.location, e.file.name, e.file.stamp, e.group, e.reason)).encode()
-        )
-    counts = Counter(entry.split if entry.status == "used" else entry.status for entry in entries)
+    digest = manifest.version_digest(scan.entries)
+    cache_key = fingerprint(digest, packs, _listing_digest(scan.entries))
     return Dataset(
         title=scan.title,
         digest=digest,
         classes=tuple(scan.classes),
-        counts={key: counts[key] for key in (*manifest.SPLITS, "ignored", "skipped")},
+        counts=_count_entries(scan.entries),
         preprocessing=scan.preprocessing,
         side=scan.side,
-        has_test_split=bool(scan.given.keys() - {"train"}),
-        folder=cached_folder("datasets", fingerprint(digest, packs, listing.hexdigest()), fill),
+        has_test_split=any(split != "train" for split in scan.user_splits),
+        folder=cached_folder("datasets", cache_key, fill),
     )
+
+
+def _listing_digest(entries: Iterable[Entry]) -> str:
+    """A digest of the manifest's other fields, which `version_digest` leaves out."""
+    digest = hashlib.sha256()
+    for entry in entries:
+        file = entry.file
+        fields = (file.location, file.name, file.stamp, entry.group, entry.reason)
+        digest.update(ascii(fields).encode())
+    return digest.hexdigest()
+
+
+def _count_entries(entries: Iterable[Entry]) -> dict[str, int]:
+    counts = Counter(entry.split if entry.status == "used" else entry.status for entry in entries)
+    return {key: counts[key] for key in (*manifest.SPLITS, "ignored", "skipped")}
 
 
 def pack_paths(dataset: Dataset) -> list[str]:
@@ -78,28 +95,37 @@ def pack_paths(dataset: Dataset) -> list[str]:
 
 
 def split_rows(dataset: Dataset, *splits: str) -> NDArray[np.void]:
+    """The pack, row and label of each image in these splits."""
     return np.concatenate([np.load(dataset.folder / f"{split}.npy") for split in splits])
 
 
 def split_digests(dataset: Dataset, *splits: str) -> list[bytes]:
-    packed = b"".join((dataset.folder / f"{split}.digests").read_bytes() for split in splits)
-    return [packed[at : at + DIGEST_BYTES] for at in range(0, len(packed), DIGEST_BYTES)]
+    """The digest of each image in these splits, in the order of `split_rows`."""
+    joined = b"".join((dataset.folder / f"{split}.digests").read_bytes() for split in splits)
+    return [joined[start : start + DIGEST_BYTES] for start in range(0, len(joined), DIGEST_BYTES)]
 
 
 def load_images(
     dataset: Dataset, splits: tuple[str, ...], preprocessing: Preprocessing, limits: Limits
 ) -> tuple[PackedImages, list[bytes]]:
-    """These splits at any size, with their digests. A file that has since changed is left out."""
-    rows, digests = split_rows(dataset, *splits), split_digests(dataset, *splits)
+    """The images of these splits, and their digests.
+
+    At another size than the dataset's, the images may have to be decoded from their files again.
+    A file that has changed since the dataset was prepared is then left out.
+    """
+    rows = split_rows(dataset, *splits)
+    digests = split_digests(dataset, *splits)
     if preprocessing.size == dataset.preprocessing.size:
         return PackedImages(pack_paths(dataset), rows, preprocessing), digests
-    stored = manifest.read_manifest(dataset.folder / manifest.MANIFEST_FILE)
+
+    entries = manifest.read_manifest(dataset.folder / manifest.MANIFEST_FILE)
+    wanted = [entry for entry in entries if entry.status == "used" and entry.split in splits]
     pixels = PixelCache(preprocessing)
-    pixels.fill([e for e in stored if e.status == "used" and e.split in splits], limits)
-    packs, resized = pixels.locate(digests)
-    resized["label"] = rows["label"]
-    found = resized["pack"] >= 0
-    if not found.all():
-        log.warning(f"{(~found).sum()} file(s) changed or vanished since the run began.")
-    kept = [digest for digest, here in zip(digests, found, strict=True) if here]
-    return PackedImages(packs, resized[found], preprocessing), kept
+    pixels.fill(wanted, limits)
+    packs, resized_rows = pixels.locate(digests)
+    resized_rows["label"] = rows["label"]
+    is_cached = resized_rows["pack"] >= 0
+    if not is_cached.all():
+        log.warning(f"{(~is_cached).sum()} file(s) changed or vanished since the run began.")
+    images = PackedImages(packs, resized_rows[is_cached], preprocessing)
+    return images, list(compress(digests, is_cached))

@@ -1,64 +1,90 @@
-"""Splits that never move, and the rules that keep held-out images out of training."""
+"""Assigning images to train, val and test, and preventing data leakage between those splits.
+
+An image's split depends only on a hash of its group or content, so adding other images to a
+dataset never moves it.
+"""
 
 import hashlib
 from collections.abc import Sequence
 from itertools import groupby
 
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 
-# Stored models were tested on these bands, so they can never change.
-_TEST_BELOW, _VAL_BELOW = 0.2, 0.3
-HELD_OUT_ELSEWHERE = "held out:"
-
-
-def position(entry: Entry) -> float:
-    """From 0 to 1, by the image's group or else by its content."""
-    key = hashlib.sha256(ascii(entry.group).encode()).digest() if entry.group else entry.digest
-    return int.from_bytes(key[:8]) / 2**64
+# Registered models were tested on the splits that these thresholds give, so they must never change.
+_TEST_BELOW = 0.2
+_VAL_BELOW = 0.3
 
 
 def assign_splits(entries: Sequence[Entry]) -> None:
-    """Keep the user's splits, and fill in those that they did not give."""
-    given = {entry.split for entry in used(entries)}
-    if "val" in given and "test" not in given:
+    """Keep the user's splits, and take any that are missing out of the training images."""
+    images = used(entries)
+    user_splits = {entry.split for entry in images}
+    has_val = "val" in user_splits
+    has_test = "test" in user_splits
+    if has_val and not has_test:  # The user's only held-out split becomes the test split.
         for entry in entries:
-            entry.split = "test" if entry.split == "val" else entry.split
-        given = given - {"val"} | {"test"}
-    for entry in used(entries):
-        if entry.split in ("", "train"):
-            at = position(entry)
-            if at < _TEST_BELOW and "test" not in given:
+            if entry.split == "val":
                 entry.split = "test"
-            elif _TEST_BELOW <= at < _VAL_BELOW and "val" not in given:
+        has_val = False
+        has_test = True
+
+    for entry in images:
+        if entry.split in ("", "train"):
+            fraction = _hash_fraction(entry)
+            if fraction < _TEST_BELOW and not has_test:
+                entry.split = "test"
+            elif _TEST_BELOW <= fraction < _VAL_BELOW and not has_val:
                 entry.split = "val"
             else:
                 entry.split = "train"
 
 
-def settle_copies(entries: Sequence[Entry]) -> None:
-    """An image or a group is used in one split only: the most held out of those that it is in."""
+def _hash_fraction(entry: Entry) -> float:
+    """A number from 0 to 1, from the image's group if it has one, and else from its content."""
+    digest = hashlib.sha256(ascii(entry.group).encode()).digest() if entry.group else entry.digest
+    return int.from_bytes(digest[:8]) / 2**64
 
-    def held_out_first(entry: Entry) -> int:
-        return -SPLITS.index(entry.split)
 
-    def leave_out(entry: Entry, kept: Entry, what: str) -> None:
-        entry.skip(f"{HELD_OUT_ELSEWHERE} {what} is in {kept.split}, as {kept.file.name}")
+def remove_leaks_and_duplicates(entries: Sequence[Entry]) -> None:
+    """Use each image and each group in only one split: test before val, and val before train."""
+    _keep_groups_in_one_split(entries)
+    by_digest = sorted(used(entries), key=lambda entry: entry.digest)
+    for _, same_digest in groupby(by_digest, key=lambda entry: entry.digest):
+        copies = list(same_digest)
+        if len(copies) > 1:
+            _resolve_copies(copies)
 
-    first_of_group: dict[str, Entry] = {}
-    for entry in sorted((e for e in used(entries) if e.group), key=held_out_first):
-        kept = first_of_group.setdefault(entry.group, entry)
+
+def _keep_groups_in_one_split(entries: Sequence[Entry]) -> None:
+    grouped = [entry for entry in used(entries) if entry.group]
+    first_by_group: dict[str, Entry] = {}
+    for entry in sorted(grouped, key=_test_first):
+        kept = first_by_group.setdefault(entry.group, entry)
         if kept.split != entry.split:
-            leave_out(entry, kept, "its group")
-    by_content = sorted(used(entries), key=lambda entry: entry.digest)
-    for _, same in groupby(by_content, key=lambda entry: entry.digest):
-        kept, *others = copies = sorted(same, key=held_out_first)
-        if any(other.label != kept.label for other in others):
-            labels = " and ".join(sorted({f'"{copy.label}"' for copy in copies}))
-            for copy in copies:
-                copy.skip(f"one image under the labels {labels}")
-            continue
-        for other in others:
-            if other.split != kept.split:
-                leave_out(other, kept, "the same image")
-            elif other.split != "train":  # Scores count each image once.
-                other.ignore(f"duplicate of {kept.file.name}")
+            entry.skip(_leak_reason(ReasonKind.GROUP_HELD_OUT, kept))
+
+
+def _resolve_copies(copies: Sequence[Entry]) -> None:
+    """Decide which of several files with the same content are used."""
+    quoted_labels = sorted({f'"{copy.label}"' for copy in copies})
+    if len(quoted_labels) > 1:
+        conflict = Reason(ReasonKind.CONFLICTING_LABELS, {"labels": " and ".join(quoted_labels)})
+        for copy in copies:
+            copy.skip(conflict)
+        return
+    kept, *others = sorted(copies, key=_test_first)
+    for other in others:
+        if other.split != kept.split:
+            other.skip(_leak_reason(ReasonKind.IMAGE_HELD_OUT, kept))
+        elif other.split != "train":  # A score must count each image once.
+            other.ignore(Reason(ReasonKind.DUPLICATE, {"name": kept.file.name}))
+
+
+def _test_first(entry: Entry) -> int:
+    """A sort key for the order test, val, train."""
+    return -SPLITS.index(entry.split)
+
+
+def _leak_reason(kind: ReasonKind, kept: Entry) -> Reason:
+    return Reason(kind, {"split": kept.split, "name": kept.file.name})

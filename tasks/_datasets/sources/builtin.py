@@ -1,17 +1,17 @@
-"""The built-in data sets: where their files are published, and their checksums."""
+"""The built-in datasets: where their files are published, and their checksums."""
 
 from pathlib import Path
 
 from pixkiln.tasks._config.settings import DatasetSettings, Settings
-from pixkiln.tasks._datasets.sources.official import FASHION_FILES
+from pixkiln.tasks._datasets.sources.official.fashion_mnist import FASHION_FILES
 from pixkiln.tasks._storage.downloads import Remote, fetch
 
 BUILT_IN = ("cifar10", "cifar100", "fashion-mnist", "digits")
 
-_TORONTO = ["https://www.cs.toronto.edu/~kriz", "https://cave.cs.toronto.edu/kriz"]
+_CIFAR_MIRRORS = ["https://www.cs.toronto.edu/~kriz", "https://cave.cs.toronto.edu/kriz"]
 _MIRRORS = {
-    "cifar10": _TORONTO,
-    "cifar100": _TORONTO,
+    "cifar10": _CIFAR_MIRRORS,
+    "cifar100": _CIFAR_MIRRORS,
     "fashion-mnist": [
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
@@ -23,7 +23,7 @@ _FASHION_MD5 = (
     "bef4ecab320f06d8554ea6380940ec79",
     "bb300cfdad3c16e7a12a480ee83cd310",
 )
-# For each file that a data set needs: the published files that will do, with their MD5.
+# For each file that a dataset needs, the name and MD5 of each published version. Any one will do.
 _FILES = {
     "cifar10": [
         {
@@ -42,17 +42,23 @@ _FILES = {
 
 
 def remotes(dataset: str, settings: Settings) -> list[list[Remote]]:
-    """For each file of the data set, the places to try, in order."""
-    site = settings.datasets.get(dataset, DatasetSettings())  # type: ignore[call-overload]
-    return [
-        [
-            Remote(f"{mirror.rstrip('/')}/{name}", site.checksums.get(name, f"md5:{md5}"))
-            for mirror in site.mirrors or _MIRRORS[dataset]
-            for name, md5 in choices.items()
-        ]
-        for choices in _FILES[dataset]
-    ]
+    """For each file of the dataset, the places to download it from, in the order to try them."""
+    overrides = settings.datasets.get(dataset, DatasetSettings())  # type: ignore[call-overload]
+    mirrors = overrides.mirrors or _MIRRORS[dataset]
+    return [_file_remotes(versions, mirrors, overrides.checksums) for versions in _FILES[dataset]]
+
+
+def _file_remotes(
+    versions: dict[str, str], mirrors: list[str], checksums: dict[str, str]
+) -> list[Remote]:
+    candidates = []
+    for mirror in mirrors:
+        for name, md5 in versions.items():
+            checksum = checksums.get(name, f"md5:{md5}")
+            candidates.append(Remote(f"{mirror.rstrip('/')}/{name}", checksum))
+    return candidates
 
 
 def download(dataset: str, settings: Settings) -> list[Path]:
-    return [fetch(places) for places in remotes(dataset, settings)]
+    """The cached path of each file of the dataset."""
+    return [fetch(candidates) for candidates in remotes(dataset, settings)]

@@ -1,13 +1,16 @@
-"""From what the user typed as `dataset` to something that can be listed."""
+"""Resolving the `dataset` parameter: check it, download and unpack it, and pick its format."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._datasets.sources import builtin, official
+from pixkiln.tasks._datasets.sources import builtin
+from pixkiln.tasks._datasets.sources.formats import FORMATS, format_by_suffix
+from pixkiln.tasks._datasets.sources.official.cifar import expand_cifar
+from pixkiln.tasks._datasets.sources.official.digits import digit_images
+from pixkiln.tasks._datasets.sources.official.fashion_mnist import FASHION_FILES, fashion_images
 from pixkiln.tasks._storage import archives, downloads
 from pixkiln.tasks._storage.paths import (
     RELATIVE_PATH_REASON,
@@ -19,20 +22,23 @@ from pixkiln.tasks._storage.paths import (
 from pixkiln.tasks._storage.store import describe_file
 from pixkiln.tasks._system.home import expand_home, fingerprint
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_MAX_NAME_LENGTH = 100
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A data set that is ready to be listed."""
+    """A dataset that is ready to be listed."""
 
     title: str
-    kind: Literal["folder", "unpacked", "table"]
+    """The name for logs and errors. It holds no password or token."""
+    kind: str
+    """The dataset's format: a key of `FORMATS`."""
     location: str
+    """What that format's reader takes."""
 
 
 class CheckedDataset(str):
-    """A `dataset` parameter that `check_dataset` has passed, so that no step checks it again."""
+    """A `dataset` parameter that has passed `check_dataset`, so that no step checks it again."""
 
 
 def check_dataset(dataset: str) -> CheckedDataset:
@@ -48,74 +54,102 @@ def _check_location(dataset: str) -> None:
     location = downloads.split_checksum(dataset).location
     if dataset in builtin.BUILT_IN or is_s3(location) or is_url(location):
         return
-    unknown = f'There is no dataset "{dataset}".'
+    not_found = f'There is no dataset "{dataset}".'
     if "://" in location:
-        raise InputError(f"{unknown} Remote data must be at https:// or s3://.")
-    hint = "" if "/" in location else suggest(location, builtin.BUILT_IN)
+        raise InputError(f"{not_found} Remote data must be at https:// or s3://.")
+    is_bare_name = "/" not in location
+    hint = suggest(location, builtin.BUILT_IN) if is_bare_name else ""
     if in_deployment.get() and not expand_home(location).is_absolute():
-        raise InputError(f"{unknown}{hint} If it is a relative path: {RELATIVE_PATH_REASON}")
-    if not (path := local_path(location)).exists():
-        if "/" in location and path.parent.is_dir():
+        raise InputError(f"{not_found}{hint} If it is a relative path: {RELATIVE_PATH_REASON}")
+    path = local_path(location)
+    if not path.exists():
+        if not is_bare_name and path.parent.is_dir():
             hint = suggest(path.name, (sibling.name for sibling in path.parent.iterdir()))
-        raise InputError(f"{unknown} {path} does not exist.{hint}")
+        raise InputError(f"{not_found} {path} does not exist.{hint}")
 
 
 def absolute_dataset(dataset: str) -> str:
-    stays = dataset in builtin.BUILT_IN or "://" in dataset or not dataset
-    return dataset if stays else str(local_path(dataset))
+    """Make a local path absolute. A built-in name or a remote address is unchanged."""
+    if not dataset or dataset in builtin.BUILT_IN or "://" in dataset:
+        return dataset
+    return str(local_path(dataset))
 
 
 def default_name(dataset: str) -> str:
-    """A registered model's name for this data set."""
-    location = downloads.redact_url(downloads.split_checksum(absolute_dataset(dataset)).location)
-    name = location.rstrip("/").rpartition("/")[2]
-    for suffix in (*archives.SUFFIXES, *_TABLE_SUFFIXES):
+    """The default name of the registered model: the dataset's file name, without its suffix."""
+    location = downloads.split_checksum(absolute_dataset(dataset)).location
+    name = downloads.redact_url(location).rstrip("/").rpartition("/")[2]
+    suffixes = list(archives.SUFFIXES)
+    for dataset_format in FORMATS.values():
+        suffixes.extend(dataset_format.suffixes)
+    for suffix in suffixes:
         if name.lower().endswith(suffix):
             name = name[: -len(suffix)]
-    return re.sub(r"[^\w.+-]+", "-", name).strip(".+-")[:100] or "images"
+    name = re.sub(r"[^\w.+-]+", "-", name).strip(".+-")
+    return name[:_MAX_NAME_LENGTH] or "images"
 
 
 def fetch_source(dataset: str, settings: Settings) -> Source:
-    """Download and unpack whatever needs it."""
+    """Download and unpack the dataset if it needs that, and pick its format."""
     dataset = str(check_dataset(dataset))
-    if dataset == "digits":
-        return _unpacked(dataset, archives.unpack(fingerprint(dataset), official.digit_images))
-    if dataset == "fashion-mnist":
-        return _fashion(dataset, builtin.download(dataset, settings))
     if dataset in builtin.BUILT_IN:
-        return _archive(dataset, builtin.download(dataset, settings)[0], settings)
-
+        return _built_in_source(dataset, settings)
     remote = downloads.split_checksum(dataset)
-    location, title = remote.location, downloads.redact_url(remote.location)
-    if is_url(location) or (is_s3(location) and archives.is_archive(location)):
-        return _archive(title, downloads.fetch([remote]), settings)
-    if is_s3(location):
-        is_table = location.lower().endswith(_TABLE_SUFFIXES)
-        return Source(title=title, kind="table" if is_table else "folder", location=location)
+    if is_url(remote.location) or is_s3(remote.location):
+        return _remote_source(remote, settings)
+    return _local_source(remote, settings)
 
-    path = local_path(location)
+
+def _built_in_source(name: str, settings: Settings) -> Source:
+    if name == "digits":
+        return _unpacked_source(name, archives.unpack(fingerprint(name), digit_images))
+    paths = builtin.download(name, settings)
+    if name == "fashion-mnist":
+        return _unpack_fashion_mnist(name, paths)
+    return _unpack_archive(name, paths[0], settings)
+
+
+def _remote_source(remote: downloads.Remote, settings: Settings) -> Source:
+    """An archive is downloaded, and every URL must be one. Other data on S3 is read in place."""
+    location = remote.location
+    title = downloads.redact_url(location)
+    if is_url(location) or archives.is_archive(location):
+        return _unpack_archive(title, downloads.fetch([remote]), settings)
+    return Source(title=title, kind=format_by_suffix(location) or "folder", location=location)
+
+
+def _local_source(remote: downloads.Remote, settings: Settings) -> Source:
+    path = local_path(remote.location)
+    title = str(path)
     if path.is_dir():
-        if all((path / name).is_file() for name in official.FASHION_FILES):
-            return _fashion(str(path), [path / name for name in official.FASHION_FILES])
-        return Source(title=str(path), kind="folder", location=str(path))
+        fashion_paths = [path / name for name in FASHION_FILES]
+        if all(file.is_file() for file in fashion_paths):
+            return _unpack_fashion_mnist(title, fashion_paths)
+        return Source(title=title, kind="folder", location=str(path))
     downloads.verify(path, remote)
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        return Source(title=str(path), kind="table", location=str(path))
-    return _archive(str(path), path, settings)
+    kind = format_by_suffix(path.suffix)
+    if kind:
+        return Source(title=title, kind=kind, location=str(path))
+    return _unpack_archive(title, path, settings)
 
 
-def _key(paths: list[Path]) -> str:
-    return fingerprint([(str(path), describe_file(str(path), "").stamp) for path in paths])
+def _unpack_archive(title: str, path: Path, settings: Settings) -> Source:
+    folder = archives.unpack(
+        _cache_key([path]),
+        lambda: expand_cifar(archives.read_archive(path, title, settings.limits)),
+    )
+    return _unpacked_source(title, folder)
 
 
-def _unpacked(title: str, folder: Path) -> Source:
+def _unpack_fashion_mnist(title: str, paths: list[Path]) -> Source:
+    folder = archives.unpack(_cache_key(paths), lambda: fashion_images(paths))
+    return _unpacked_source(title, folder)
+
+
+def _unpacked_source(title: str, folder: Path) -> Source:
     return Source(title=title, kind="unpacked", location=str(folder))
 
 
-def _fashion(title: str, paths: list[Path]) -> Source:
-    return _unpacked(title, archives.unpack(_key(paths), lambda: official.fashion_images(paths)))
-
-
-def _archive(title: str, path: Path, settings: Settings) -> Source:
-    members = official.expand_cifar(archives.read_archive(path, title, settings.limits))
-    return _unpacked(title, archives.unpack(_key([path]), lambda: members))
+def _cache_key(paths: list[Path]) -> str:
+    """Changes whenever one of these files does."""
+    return fingerprint([(str(path), describe_file(str(path), "").stamp) for path in paths])

@@ -1,4 +1,7 @@
-"""A CSV of path, label, and optional group and split, as spreadsheets save it."""
+"""The reader for a CSV file with a path and a label column, and optionally a group and a split.
+
+It accepts the encodings, delimiters and title rows that spreadsheets save.
+"""
 
 import csv
 import io
@@ -9,10 +12,12 @@ import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from typing import NamedTuple
 
 from pixkiln.model_zoo._errors import InputError, suggest
-from pixkiln.tasks._datasets.manifest import Entry
-from pixkiln.tasks._datasets.sources.folders import SPLIT_NAMES, class_name
+from pixkiln.tasks._datasets.manifest import SPLITS, Entry
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
+from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, class_name
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.paths import is_s3
 from pixkiln.tasks._storage.store import describe_file, read_file
@@ -25,69 +30,108 @@ _HEADINGS = {
     "split": ("split",),
     "status": ("status",),
 }
-_MOST_TITLE_ROWS = 30
-_ESCAPED = re.compile(r"^'(?=[=+\-@])")
+"""The headings that each field may have, in order of preference."""
+_DELIMITERS = ",;\t|"
+_MAX_HEADER_ROW = 30
+_S3_THREADS = 32
+_FORMULA_ESCAPE = re.compile(r"^'(?=[=+\-@])")  # The apostrophe that `write_csv` adds.
+
+
+class _Row(NamedTuple):
+    line: int
+    path: str
+    label: str
+    group: str = ""
+    split: str = ""
+    status: str = ""
 
 
 def read_table(location: str) -> list[Entry]:
     try:
         text = decode(read_file(describe_file(location, ""))).replace("\0", "")
-        rows = list(_rows(text, location))
+        rows = list(_parse_rows(text, location))
     except (UnreadableFileError, csv.Error) as error:
         raise InputError(f"Cannot read {location}: {error}.") from None
     folder = posixpath.dirname(location)
-    with ThreadPoolExecutor(32 if is_s3(location) else 1) as pool:
-        files = list(pool.map(lambda row: _find(folder, row[1]["path"]), rows))
-    entries = []
-    for (line, row), file in zip(rows, files, strict=True):
-        split = row.get("split", "")
-        if split and split.lower() not in SPLIT_NAMES:
-            hint = suggest(split, ("train", "val", "test"))
-            raise InputError(f'{location}, line {line}: "{split}" is not a split.{hint}')
-        split = SPLIT_NAMES.get(split.lower(), "")
-        entry = Entry(file, class_name(row["label"]), split, row.get("group", ""))
-        if row.get("status") in ("ignored", "skipped"):  # A manifest from `pixkiln inspect`.
-            entry.ignore(f"marked {row['status']} on line {line}")
-        elif not row["path"] or not entry.label:
-            entry.skip(f"no {'label' if row['path'] else 'path'} on line {line}")
-        entries.append(entry)
+    with ThreadPoolExecutor(_S3_THREADS if is_s3(location) else 1) as pool:
+        files = list(pool.map(lambda row: _find_file(folder, row.path), rows))
+    entries = [_make_entry(row, file, location) for row, file in zip(rows, files, strict=True)]
     return sorted(entries, key=lambda entry: entry.file.name)
 
 
-def _rows(text: str, location: str) -> Iterator[tuple[int, dict[str, str]]]:
-    for delimiter in ",;\t|":
+def _make_entry(row: _Row, file: StoredFile, location: str) -> Entry:
+    split = SPLIT_NAMES.get(row.split.lower(), "")
+    if row.split and not split:
+        hint = suggest(row.split, SPLITS)
+        raise InputError(f'{location}, line {row.line}: "{row.split}" is not a split.{hint}')
+    entry = Entry(file, class_name(row.label), split, row.group)
+    if row.status in ("ignored", "skipped"):  # The table is a manifest from `pixkiln inspect`.
+        entry.ignore(Reason(ReasonKind.MARKED_IN_TABLE, {"status": row.status, "line": row.line}))
+    elif not row.path:
+        entry.skip(Reason(ReasonKind.NO_PATH, {"line": row.line}))
+    elif not entry.label:
+        entry.skip(Reason(ReasonKind.NO_LABEL, {"line": row.line}))
+    return entry
+
+
+def _parse_rows(text: str, location: str) -> Iterator[_Row]:
+    """Yield the rows below the header, without empty rows and repeats of the header."""
+    delimiter, header_index, header = _find_header(text, location)
+    columns = _find_columns(header)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    for cells in islice(reader, header_index + 1, None):
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{location}, line {reader.line_num} has more cells than the header. "
+                f'Put a value that holds "{delimiter}" in double quotes.'
+            )
+        values = {field: _cell_text(cells, index) for field, index in columns.items()}
+        row = _Row(reader.line_num, **values)
+        if cells != header and (row.path or row.label):
+            yield row
+
+
+def _find_header(text: str, location: str) -> tuple[str, int, list[str]]:
+    """The delimiter, and the index and cells of the first row that names a path and a label."""
+    for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for header in islice(reader, _MOST_TITLE_ROWS):
-            names = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
-            columns = {
-                key: next(names.index(word) for word in words if word in names)
-                for key, words in _HEADINGS.items()
-                if set(words) & set(names)
-            }
-            if {"path", "label"} <= columns.keys():
-                for cells in reader:
-                    if any(cell.strip() for cell in cells[len(header) :]):
-                        raise InputError(
-                            f"{location}, line {reader.line_num} has more cells than the header. "
-                            f'Put a value that holds "{delimiter}" in double quotes.'
-                        )
-                    padded = [_ESCAPED.sub("", cell.strip()) for cell in cells] + [""] * len(header)
-                    row = {key: padded[column] for key, column in columns.items()}
-                    if cells != header and (row["path"] or row["label"]):
-                        yield reader.line_num, row
-                return
+        for index, cells in enumerate(islice(reader, _MAX_HEADER_ROW)):
+            columns = _find_columns(cells)
+            if "path" in columns and "label" in columns:
+                return delimiter, index, cells
     raise InputError(f'{location} needs a header row with the columns "path" and "label".')
 
 
-def _find(folder: str, path: str) -> StoredFile:
+def _find_columns(header: list[str]) -> dict[str, int]:
+    """The index of each field's column. Case, spaces and punctuation in a heading are ignored."""
+    names = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
+    columns = {}
+    for field, headings in _HEADINGS.items():
+        present = [heading for heading in headings if heading in names]
+        if present:
+            columns[field] = names.index(present[0])
+    return columns
+
+
+def _cell_text(cells: list[str], index: int) -> str:
+    if index >= len(cells):
+        return ""
+    return _FORMULA_ESCAPE.sub("", cells[index].strip())
+
+
+def _find_file(folder: str, path: str) -> StoredFile:
+    """The file that a row names. Its accents may be in another Unicode form than the table's."""
     name = path.replace("\\", "/").removeprefix("./")
-    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
-        if is_s3(form):
-            location = form
-        elif is_s3(folder):  # A table in a bucket never names a file on the worker.
-            location = "s3://" + posixpath.normpath(f"{folder[5:]}/{form}")
-        else:
-            location = os.path.normpath(posixpath.join(folder, form))
-        if (file := describe_file(location, name)).stamp or name.isascii():
+    for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        file = describe_file(_resolve_path(folder, spelling), name)
+        if file.stamp or name.isascii():
             break
     return file
+
+
+def _resolve_path(folder: str, path: str) -> str:
+    if is_s3(path):
+        return path
+    if is_s3(folder):  # A table in a bucket can never name a file on the worker.
+        return "s3://" + posixpath.normpath(f"{folder.removeprefix('s3://')}/{path}")
+    return os.path.normpath(posixpath.join(folder, path))
