@@ -1,8 +1,8 @@
-"""JSON, TOML and YAML files of settings, and their mistakes named by key."""
+"""Reading JSON, TOML and YAML files of settings, and reporting each invalid value by its key."""
 
 import json
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,56 +14,74 @@ from pixkiln.tasks._system.text import read_text
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def read_document(path: Path, suffix: str | None = None) -> dict[str, Any]:
-    import yaml
+def _parse_yaml(text: str) -> Any:
+    import yaml  # Imports PyYAML, which `--help` does not need.
 
-    readers: dict[str, Any] = {
-        ".json": json.loads,
-        ".toml": tomllib.loads,
-        ".yaml": yaml.safe_load,
-        ".yml": yaml.safe_load,
-    }
-    reader = readers.get(suffix or path.suffix.lower())
-    if reader is None:
+    return yaml.safe_load(text)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".json": json.loads,
+    ".toml": tomllib.loads,
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+}
+
+
+def read_document(path: Path, suffix: str | None = None) -> dict[str, Any]:
+    """`suffix` picks the format, and defaults to the file's own. An empty file has no keys."""
+    parse = _PARSERS.get(suffix or path.suffix.lower())
+    if parse is None:
         raise InputError(f"{path} must end in .json, .toml or .yaml.")
     text = read_text(path)
     try:
-        document = reader(text) if text.strip() else None
-    except Exception as error:  # On odd tags, PyYAML raises many kinds.
+        document = parse(text) if text.strip() else None
+    except Exception as error:  # PyYAML raises many kinds of exception for a malformed tag.
         raise InputError(f"{path} is not valid: {error}") from None
-    if not isinstance(document, dict | None):
+    if document is None:
+        return {}
+    if not isinstance(document, dict):
         raise InputError(f"{path} must hold names with their values.")
-    return {str(key): value for key, value in (document or {}).items()}
+    return {str(key): value for key, value in document.items()}
 
 
-def validate_model(model: type[Model], values: Mapping[str, Any], where: str = "") -> Model:
+def validate_model(model: type[Model], values: Mapping[str, Any], error_prefix: str = "") -> Model:
+    """Like `model.model_validate`, but it raises an `InputError` with a readable message."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise InputError(where + describe(error, model)) from None
+        raise InputError(error_prefix + describe_errors(error, model)) from None
 
 
-def describe(error: ValidationError, model: type[BaseModel] | None = None) -> str:
+def describe_errors(error: ValidationError, model: type[BaseModel] | None = None) -> str:
+    """A sentence for each invalid key. With `model`, a misspelled key gets a suggestion."""
     sentences = []
-    for fault in error.errors():
-        key = ".".join(map(str, fault["loc"]))
-        message = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            known = _keys_beside(model, fault["loc"]) if model else []
-            sentences.append(f'"{key}" is not a setting.{suggest(str(fault["loc"][-1]), known)}')
-        elif fault["type"] == "missing":
+    for detail in error.errors():
+        location = detail["loc"]
+        key = ".".join(map(str, location))
+        message = detail["msg"].removeprefix("Value error, ")
+        if detail["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            valid_keys = _sibling_keys(model, location) if model else []
+            hint = suggest(str(location[-1]), valid_keys)
+            sentences.append(f'"{key}" is not a setting.{hint}')
+        elif detail["type"] == "missing":
             sentences.append(f"{key} is required.")
         elif key:
-            sentences.append(f"{key} is {fault['input']!r}: {message[0].lower()}{message[1:]}.")
+            sentences.append(f"{key} is {detail['input']!r}: {message[0].lower()}{message[1:]}.")
         else:
             sentences.append(message)
     return " ".join(sentences)
 
 
-def _keys_beside(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
-    schema = node = model.model_json_schema()
+def _sibling_keys(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    """The valid keys of the table that contains `location`, according to the JSON schema."""
+    schema = model.model_json_schema()
+    table = schema
     for key in location[:-1]:
-        node = node.get("properties", {}).get(key) or node.get("additionalProperties") or {}
-        if "$ref" in node:
-            node = schema["$defs"][node["$ref"].rpartition("/")[2]]
-    return list(node.get("properties", ()))
+        # A table has either fixed keys, or any keys whose values share one schema.
+        fixed_keys = table.get("properties", {})
+        table = fixed_keys.get(key) or table.get("additionalProperties") or {}
+        if "$ref" in table:
+            definition = table["$ref"].rpartition("/")[2]
+            table = schema["$defs"][definition]
+    return list(table.get("properties", ()))

@@ -1,81 +1,30 @@
-"""Each parameter, once. The flows' forms, the flags, config files and the reference follow."""
+"""The run parameters, each defined once.
 
-import re
+The flows' forms, the command-line flags, config files and docs/reference.md are all generated from
+these models. A field's docstring is its help text.
+"""
+
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from pixkiln.model_zoo._job import Strategy
 from pixkiln.model_zoo._recipes import Metric, Optimizer, Precision, Schedule
+from pixkiln.tasks._config.fields import (
+    Dataset,
+    Exclude,
+    GpuType,
+    GroupBy,
+    Include,
+    MaxPrice,
+    MaxSkipped,
+    Model,
+    Parameters,
+    Spot,
+    TutorialWeights,
+)
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
-
-
-class Parameters(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
-
-    @field_validator("group_by", check_fields=False)
-    @classmethod
-    def _has_a_group(cls, pattern: str | None) -> str | None:
-        try:
-            if pattern and not re.compile(pattern).groups:
-                raise ValueError("put the part that names the object in parentheses")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"not a regular expression ({error})") from None
-        return pattern or None
-
-    @field_validator("include", "exclude", "images", mode="before", check_fields=False)
-    @classmethod
-    def _one_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
-
-
-_DATASET = (
-    "cifar10, cifar100, fashion-mnist, digits, or a folder, archive, CSV, https:// archive or "
-    "s3:// prefix."
-)
-Dataset = Annotated[str, Field(description=_DATASET)]
-Include = Annotated[
-    list[str] | None, Field(description="Use only files whose relative path matches such a glob.")
-]
-Exclude = Annotated[
-    list[str] | None, Field(description="Ignore files whose relative path matches such a glob.")
-]
-GroupBy = Annotated[
-    str | None,
-    Field(
-        description="A regular expression over the relative path. Images with the same first "
-        "group stay in one split."
-    ),
-]
-MaxSkipped = Annotated[
-    float,
-    Field(ge=0, le=1, description="Fail above this share of bad files, overall or in one class."),
-]
-Model = Annotated[
-    str | None,
-    Field(description="NAME (its champion), NAME@alias, NAME/3, a models:/ URI or a model folder."),
-]
-TutorialWeights = Annotated[
-    str | None, Field(description="In place of a model: the tutorial's bare cifar10.pth.")
-]
-MaxPrice = Annotated[
-    Annotated[float, Field(gt=0)] | None,
-    Field(description="On Clore: the most US dollars an hour for the server, fees included."),
-]
-GpuType = Annotated[
-    str | None, Field(description="On Clore: words of the GPU's name, such as RTX 4090.")
-]
-Spot = Annotated[
-    bool | None, Field(description="On Clore: bid on the spot market, where others can outbid you.")
-]
 
 
 class InspectParameters(Parameters):
@@ -91,27 +40,29 @@ class InspectParameters(Parameters):
 
 
 class TrainParameters(Parameters):
-    """The parameters of the train flow. One that is unset takes the recipe's value."""
+    """The parameters of the train flow. An unset parameter takes the recipe's value."""
 
     dataset: Dataset = "cifar10"
     name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")] | None = None
-    """The registered model. By default it is named after the dataset."""
+    """Name of the registered model. By default it is named after the dataset."""
     recipe: str = "auto"
-    """auto, tutorial, sprint, speedrun, resnet, finetune, or one from pixkiln.toml."""
+    """Training recipe: auto, tutorial, sprint, speedrun, resnet, finetune, or one from
+    pixkiln.toml."""
     model: str | None = None
-    """The network: simple_cnn, sprint_net, speedrun_net, torchvision's, timm's or your own."""
+    """Network architecture: simple_cnn, sprint_net, speedrun_net, one from torchvision or timm, or
+    your own."""
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
-    """Passes over the training images; fractions are allowed."""
+    """Number of passes over the training images. Fractions are allowed."""
     target: str = "local"
     """Where to train: local, clore, or a target from pixkiln.toml."""
     batch_size: Annotated[int, Field(ge=2)] | None = None
-    """Images per step, over all ranks."""
+    """Global batch size: images per optimizer step, summed over all ranks."""
     lr: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate."""
+    """Peak learning rate."""
     image_size: Annotated[int, Field(ge=16, le=2048)] | None = None
-    """Images are squeezed to a square with this side."""
+    """Images are resized to a square of this many pixels a side, without cropping."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
-    """Fixes the first weights, the order of images and their augmentation."""
+    """Random seed for weight initialization, shuffling and augmentation."""
     pretrained: bool | None = None
     """Start from the network's ImageNet weights."""
     weights: str | None = None
@@ -119,25 +70,26 @@ class TrainParameters(Parameters):
     warm_start: bool = False
     """Start from the champion, if there is one. Classes are matched by name."""
     head_only: bool | None = None
-    """Train only the last layer, on features that are computed once."""
+    """Freeze the backbone and train only the last layer, on features that are computed once."""
     balance: bool | None = None
-    """Draw every class equally often."""
+    """Class-balanced sampling: draw every class equally often."""
     augment: Literal["none", "no_crop", "no_flip", "standard", "strong"] = "standard"
-    """standard is the recipe's own. no_crop keeps every pixel in view; no_flip never mirrors."""
+    """Data augmentation. standard is the recipe's own. no_crop keeps the whole image in view.
+    no_flip turns off horizontal flips."""
     optimizer: Optimizer | None = None
-    """Without lr, another optimizer than the recipe's takes its own usual rate."""
+    """Optimizer. If it is not the recipe's and lr is unset, it uses its default learning rate."""
     schedule: Schedule | None = None
-    """How the rate falls. step halves it after each third of the run."""
+    """Learning-rate schedule. step halves the learning rate after each third of the run."""
     weight_decay: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The optimizer's weight decay."""
     precision: Precision | None = None
-    """auto is half precision on a GPU and fp32 on a CPU."""
+    """Floating-point precision. auto is mixed precision on a GPU and fp32 on a CPU."""
     accumulation: Annotated[int, Field(ge=1)] | None = None
-    """Split each rank's share of a batch into this many passes, to save memory."""
+    """Gradient accumulation: split each rank's batch into this many passes, to save memory."""
     metric: Metric | None = None
-    """Picks the epoch, stops early and decides promotion. By default accuracy."""
+    """Metric for choosing the best epoch, early stopping and promotion. By default accuracy."""
     patience: Annotated[int, Field(ge=1)] | None = None
-    """Stop after this many epochs without a better validation score."""
+    """Early stopping: stop after this many epochs without a better validation score."""
     min_gain: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Promote only if the metric beats the champion's by at least this much."""
     min_recall: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -147,50 +99,53 @@ class TrainParameters(Parameters):
     group_by: GroupBy = None
     max_skipped: MaxSkipped = 0.1
     skip_unchanged: bool = False
-    """End as Skipped if data and settings are those of the newest version."""
+    """End as Skipped if the data and settings are the same as for the newest model version."""
     min_new_images: Annotated[int, Field(ge=0)] = 0
     """With skip_unchanged, also skip until this many images are new or relabelled."""
     budget: Annotated[float, Field(gt=0)] | None = None
-    """On Clore: the most US dollars that the job may spend, over all its retries."""
+    """On Clore: the job's spending limit in US dollars, including all its retries."""
     max_price: MaxPrice = None
     gpu_type: GpuType = None
     spot: Spot = None
     processes: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Ranks per node. By default one per GPU, or one on a CPU."""
+    """Training processes (ranks) per node. By default one per GPU, or one on a CPU."""
     nodes: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """By default all of an SSH target's hosts, or another target's own number."""
+    """Number of nodes. By default all hosts of an SSH target, or else the target's own setting."""
     strategy: Strategy = "ddp"
-    """fsdp and deepspeed share the network's memory out over the ranks."""
+    """Distributed strategy. fsdp and deepspeed shard the model and optimizer state across GPUs."""
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 2
-    """What deepspeed shares out: 1 the optimizer's state, 2 also gradients, 3 also weights."""
+    """DeepSpeed ZeRO stage: 1 shards the optimizer state, 2 also gradients, 3 also weights."""
     dry_run: bool = False
     """Prepare the data, show what would be sent and started, and end as Skipped."""
     job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,79}$")] | None = None
-    """The same id again resumes that job, or returns its result."""
+    """An id for the job. Using it again resumes that job, or returns its result if it is done."""
     fresh: bool = False
     """Start over, even if there is a job to resume."""
     checkpoint_seconds: Annotated[float, Field(gt=0)] = 60.0
     """Seconds between checkpoints."""
     checkpoint_epochs: Annotated[int, Field(ge=1)] | None = None
-    """Also checkpoint after every so many epochs."""
+    """Also save a checkpoint at this interval, in epochs."""
     log_every: Annotated[int, Field(ge=1)] | None = None
-    """Steps between logged points. By default a hundredth of the run, and at most 50."""
+    """Logging interval in steps. By default 1% of the run, and at most 50."""
     output: str | None = None
-    """A folder that also gets the model folder, the report, the result and the manifest."""
+    """Also write the model folder, the report, the result and the manifest to this folder."""
     wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
-    """Mirror settings and metrics to this Weights & Biases project."""
+    """Also log settings and metrics to this Weights & Biases project."""
 
     @model_validator(mode="after")
-    def _one_start(self) -> Self:
+    def _check_starting_weights(self) -> Self:
         if self.weights and (self.pretrained or self.warm_start):
             raise ValueError("Give weights, or pretrained and warm_start, but not both.")
         return self
 
 
 class _UsesModel(Parameters):
+    # Each subclass declares `model` and `weights` itself, since field order is the forms' order.
+
     @model_validator(mode="after")
-    def _one_model(self) -> Self:
-        if bool(vars(self)["model"]) == bool(vars(self)["weights"]):
+    def _check_model_or_weights(self) -> Self:
+        values = vars(self)
+        if bool(values["model"]) == bool(values["weights"]):
             raise ValueError("Give either model or weights.")
         return self
 
@@ -219,9 +174,9 @@ class PredictParameters(_UsesModel):
     top_k: Annotated[int, Field(ge=1)] = 3
     """How many labels to list for each image."""
     rescore: bool = False
-    """Also score again the images whose rows are from another version of the model."""
+    """Also re-score the images that another version of the model has already scored."""
     shards: Annotated[int, Field(ge=1, le=256)] = 1
-    """Spread the work over this many runs on the work pool."""
+    """Split the work across this many flow runs on the work pool."""
     weights: TutorialWeights = None
     shard: Annotated[str, Field(pattern=r"^[0-9a-f]{8}/\d+$")] | None = None
     """Leave this empty. A run with shards sets it on the runs that it starts."""
@@ -234,7 +189,7 @@ class ExportParameters(_UsesModel):
     output: str
     """The file or folder to write."""
     format: Literal["onnx", "pt2", "folder"] | None = None
-    """pt2 is torch.export's file. By default the output's suffix decides."""
+    """Export format. pt2 is a torch.export file. By default the output's suffix decides."""
     weights: TutorialWeights = None
 
 
@@ -242,13 +197,13 @@ class OffersParameters(Parameters):
     """The parameters of `pixkiln offers`."""
 
     target: str = "clore"
-    """A Clore target, whose settings narrow the list."""
+    """A Clore target, whose settings filter the offers."""
     gpu_type: GpuType = None
     max_price: MaxPrice = None
     spot: Spot = None
     gpus: Annotated[int, Field(ge=1)] | None = None
-    """The fewest GPUs."""
+    """Minimum number of GPUs."""
 
 
 DatasetSelection = InspectParameters | TrainParameters | EvaluateParameters
-"""Parameters that choose images from a data set."""
+"""The parameter models that select images from a dataset."""

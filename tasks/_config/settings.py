@@ -1,22 +1,20 @@
-"""`pixkiln.toml`: what a site decides, and whoever starts a run cannot."""
+"""`pixkiln.toml`: the site's settings, which a run's parameters cannot change."""
 
 import json
 import os
-from contextlib import suppress
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field
 
 from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, check_version
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.model_zoo._networks.custom import code_digest, trust
 from pixkiln.model_zoo._recipes import RECIPES, Recipe
-from pixkiln.tasks._config.documents import describe, read_document, validate_model
+from pixkiln.tasks._config.documents import read_document, validate_model
 from pixkiln.tasks._config.hostfile import read_hostfile
-from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.tasks._config.recipes import recipe_from_table
 from pixkiln.tasks._config.targets import KINDS, Target
 from pixkiln.tasks._config.targets.base import LocalTarget, SettingsTable
 from pixkiln.tasks._config.targets.clore import CloreTarget
@@ -25,7 +23,8 @@ from pixkiln.tasks._system.home import expand_home, home
 from pixkiln.tasks._system.text import read_text
 
 FORMAT_VERSION = 1
-CLUSTER_TARGET_FILE, CLUSTER_KEYS_FILE = "target.json", "known_hosts"
+CLUSTER_TARGET_FILE = "target.json"
+CLUSTER_KEYS_FILE = "known_hosts"
 Checksum = Annotated[str, Field(pattern=r"^(md5:[0-9a-fA-F]{32}|sha256:[0-9a-fA-F]{64})$")]
 
 
@@ -33,42 +32,31 @@ class DatasetSettings(SettingsTable):
     mirrors: list[str] | None = None
     """Folders, https:// or s3:// addresses that hold the published files, tried in order."""
     checksums: dict[str, Checksum] = {}
-    """By file name, "md5:..." or "sha256:...", for a mirror whose files differ."""
+    """Checksums by file name, as "md5:..." or "sha256:...", for a mirror whose files differ."""
 
 
 class Limits(SettingsTable):
     archive_gb: float = Field(default=500, gt=0)
-    """The most that one archive may unpack to."""
+    """Maximum unpacked size of one archive."""
     archive_expansion: float = Field(default=200, gt=0)
-    """The most that an archive may grow by, once it is past 64 MB."""
+    """Maximum compression ratio of an archive that unpacks to more than 64 MB."""
     file_mb: float = Field(default=1024, gt=0)
-    """The largest image file."""
+    """Maximum size of an image file."""
     classes: int = Field(default=50_000, ge=2)
-    """The most classes in a data set."""
+    """Maximum number of classes in a dataset."""
 
 
 class JobSettings(SettingsTable):
     stall_seconds: float = Field(default=600, gt=0)
-    """A job that makes no progress for so long is stopped."""
+    """A job that makes no progress for this long is stopped."""
     preemption_retries: int = Field(default=10, ge=0)
-    """How often one run resumes a job that was ended from outside."""
+    """How many times one run resumes a job that was preempted."""
     outage_seconds: float = Field(default=1800, ge=0)
-    """How long a step waits for Prefect or MLflow to come back."""
+    """How long a step waits for Prefect or MLflow during an outage."""
     crashed_after_seconds: float = Field(default=300, ge=45)
-    """A run without a heartbeat for so long is marked Crashed. Read by `up` and `deploy`."""
+    """A run without a heartbeat for this long is marked Crashed. Read by `up` and `deploy`."""
     shard_wait_seconds: float = Field(default=600, gt=0)
-    """A prediction run takes over a shard that has written no part for so long."""
-
-
-class _RecipeBounds(SettingsTable):
-    micro_batch_size: int = Field(default=2, ge=2)
-    head_lr_factor: float = Field(default=1, gt=0, allow_inf_nan=False)
-    warmup: float = Field(default=0, ge=0, lt=1)
-    label_smoothing: float = Field(default=0, ge=0, lt=1)
-    shift: int = Field(default=0, ge=0, le=15)
-    crop_area: float = Field(default=1, gt=0, le=1)
-    jitter: float = Field(default=0, ge=0, le=1)
-    average_decay: float = Field(default=0, ge=0, lt=1)
+    """A prediction run takes over a shard that has written no results for this long."""
 
 
 class Settings(SettingsTable):
@@ -81,89 +69,89 @@ class Settings(SettingsTable):
     targets: dict[str, dict[str, Any]] = {}
     clusters: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")], Cluster] = {}
     networks: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], str] = {}
-    """For each network of your own, the Python file that has its `build(classes, image_size)`."""
+    """For each custom network, the Python file that defines its `build(classes, image_size)`."""
     recipes: dict[str, dict[str, Any]] = {}
-    """A table for each recipe of your own: `base` names a shipped one, and the rest change it."""
+    """A table for each custom recipe: `base` names a built-in one, and other keys override it."""
 
     def target(self, name: str) -> Target:
-        if name not in self.targets:
-            if name in self.clusters:
-                return self._cluster_target(name)
-            if name == "local":
-                return LocalTarget()
-            # Not beside a site's own Clore target, whose caps it would get round.
-            if name == "clore" and all(t.get("kind") != name for t in self.targets.values()):
-                return CloreTarget()
-            hint = suggest(name, ["local", *self.targets, *self.clusters])
-            raise InputError(f'{settings_path()} has no target "{name}".{hint}')
-        where, kind = f"{settings_path()}: in targets.{name}, ", self.targets[name].get("kind", "")
-        if str(kind) not in KINDS:
-            raise InputError(f'{where}kind is "{kind}".{suggest(str(kind), KINDS)}')
-        target = validate_model(KINDS[kind], self.targets[name], where)
+        """A target or cluster from the file, or else the built-in "local" or "clore"."""
+        if name in self.targets:
+            return self._configured_target(name)
+        if name in self.clusters:
+            return self._cluster_target(name)
+        if name == "local":
+            return LocalTarget()
+        # If the site has its own Clore target, the built-in one would bypass its spending limits.
+        has_clore_target = any(table.get("kind") == "clore" for table in self.targets.values())
+        if name == "clore" and not has_clore_target:
+            return CloreTarget()
+        hint = suggest(name, ["local", *self.targets, *self.clusters])
+        raise InputError(f'{settings_path()} has no target "{name}".{hint}')
+
+    def _configured_target(self, name: str) -> Target:
+        table = self.targets[name]
+        kind = str(table.get("kind", ""))
+        error_prefix = f"{settings_path()}: in targets.{name}, "
+        if kind not in KINDS:
+            raise InputError(f'{error_prefix}kind is "{kind}".{suggest(kind, KINDS)}')
+        target = validate_model(KINDS[kind], table, error_prefix)
         if isinstance(target, SshTarget) and target.hostfile:
             hosts, slots = read_hostfile(resolve_settings_path(target.hostfile))
-            listed = {"hosts": hosts, "hostfile": None, "processes": target.processes or slots}
-            return target.model_copy(update=listed)
+            update = {"hosts": hosts, "hostfile": None, "processes": target.processes or slots}
+            return target.model_copy(update=update)
         return target
 
     def _cluster_target(self, name: str) -> SshTarget:
-        path, own = cluster_folder(name) / CLUSTER_TARGET_FILE, self.clusters[name].target
-        if not path.exists():
+        """The hosts that `pixkiln cluster up` recorded, with the cluster's `target` table."""
+        folder = cluster_folder(name)
+        target_file = folder / CLUSTER_TARGET_FILE
+        if not target_file.exists():
             raise InputError(f'The cluster "{name}" is not up. Run: pixkiln cluster up {name}')
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(target_file.read_bytes())
         check_version("cluster", stored.pop("format_version"), FORMAT_VERSION)
-        target = validate_model(
-            SshTarget, stored | own, f"{settings_path()}: in clusters.{name}.target, "
-        )
-        # A cloud hands its addresses out again, so these keys stay out of the user's own file.
-        keys = ["-o", f'UserKnownHostsFile="{path.with_name(CLUSTER_KEYS_FILE)}"']
-        return target.model_copy(update={"ssh_options": target.ssh_options + keys})
+        error_prefix = f"{settings_path()}: in clusters.{name}.target, "
+        target = validate_model(SshTarget, stored | self.clusters[name].target, error_prefix)
+        # A cloud reuses IP addresses, so these host keys stay out of the user's known_hosts file.
+        known_hosts = ["-o", f'UserKnownHostsFile="{folder / CLUSTER_KEYS_FILE}"']
+        return target.model_copy(update={"ssh_options": target.ssh_options + known_hosts})
 
     def network_code(self, name: str | None) -> str:
-        """Empty for a network that is not the site's own."""
+        """The source code of a network in `networks`. Empty for any other network."""
         if name is None or name not in self.networks:
             return ""
         path = resolve_settings_path(self.networks[name])
-        if name in BUILT_IN_NETWORKS or not (code := read_text(path)).strip():
-            raise InputError(f"networks.{name} needs a name of its own, and code in {path}.")
-        return code
+        if name not in BUILT_IN_NETWORKS:
+            code = read_text(path)
+            if code.strip():
+                return code
+        raise InputError(f"networks.{name} needs a name of its own, and code in {path}.")
 
     def trust_networks(self) -> None:
-        """Let this process run the site's networks, as they are and as they have ever been here."""
-        known = home() / "networks"
+        """Allow this process to run the code in `networks`, and every earlier version of it.
+
+        Each version is copied to the home folder, so a model still loads after its network's file
+        has been edited.
+        """
+        folder = home() / "networks"
         for name in self.networks:
-            with suppress(InputError):  # Whoever asks for it is told.
+            try:
                 code = self.network_code(name)
-                if not (copy := known / f"{code_digest(code)}.py").exists():
-                    with atomic_file(copy) as draft:
-                        draft.write_text(code, encoding="utf-8")
-        trust(copy.stem for copy in known.glob("*.py"))
+            except InputError:  # A run that uses this network reports the error.
+                continue
+            copy = folder / f"{code_digest(code)}.py"
+            if not copy.exists():
+                with atomic_file(copy) as draft:
+                    draft.write_text(code, encoding="utf-8")
+        trust(copy.stem for copy in folder.glob("*.py"))
 
     def recipe(self, name: str) -> Recipe:
-        """A shipped recipe, or a site's changes to one. The result keeps the shipped name."""
-        if name not in self.recipes:
-            if name not in RECIPES:
-                known = ["auto", *RECIPES, *self.recipes]
-                raise InputError(f'There is no recipe "{name}".{suggest(name, known)}')
+        """A recipe from `recipes`, or a built-in one. The former keeps its base's `name`."""
+        if name in self.recipes:
+            return recipe_from_table(self.recipes[name], f"{settings_path()}: in recipes.{name}, ")
+        if name in RECIPES:
             return RECIPES[name]
-        where, changes = f"{settings_path()}: in recipes.{name},", dict(self.recipes[name])
-        base = str(changes.pop("base", ""))
-        if base not in RECIPES:
-            raise InputError(f'{where} "base" must name a shipped recipe.{suggest(base, RECIPES)}')
-        known = [field.name for field in fields(Recipe) if field.name != "name"]
-        for key in changes.keys() - known:
-            raise InputError(f'{where} "{key}" is not a setting.{suggest(key, known)}')
-        try:
-            recipe = TypeAdapter(Recipe).validate_python({**asdict(RECIPES[base]), **changes})
-        except ValidationError as error:
-            raise InputError(f"{where} {describe(error)}") from None
-        # A value that a run can also set has the run's bounds.
-        values = {key: getattr(recipe, key) for key in changes}
-        for model in (TrainParameters, _RecipeBounds):
-            validate_model(
-                model, {k: values[k] for k in values if k in model.model_fields}, f"{where} "
-            )
-        return recipe
+        hint = suggest(name, ["auto", *RECIPES, *self.recipes])
+        raise InputError(f'There is no recipe "{name}".{hint}')
 
 
 def cluster_folder(name: str) -> Path:
@@ -171,18 +159,22 @@ def cluster_folder(name: str) -> Path:
 
 
 def settings_path() -> Path:
-    return Path(os.environ.get("PIXKILN_CONFIG") or home() / "pixkiln.toml").expanduser().absolute()
+    path = os.environ.get("PIXKILN_CONFIG") or home() / "pixkiln.toml"
+    return Path(path).expanduser().absolute()
 
 
 def resolve_settings_path(path: str) -> Path:
+    """A relative path in `pixkiln.toml` starts at the folder of that file."""
     return settings_path().parent / expand_home(path)
 
 
 def load_settings() -> Settings:
+    """The file is optional, unless `PIXKILN_CONFIG` names it."""
     path = settings_path()
     if not path.exists() and not os.environ.get("PIXKILN_CONFIG"):
         return Settings()
     document = read_document(path, ".toml")
-    if isinstance(found := document.get("format_version"), int):
-        check_version(path.name, found, FORMAT_VERSION)
+    version = document.get("format_version")
+    if isinstance(version, int):
+        check_version(path.name, version, FORMAT_VERSION)
     return validate_model(Settings, document, f"{path}: ")

@@ -1,4 +1,4 @@
-"""What all targets share."""
+"""The settings that several kinds of target share."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pixkiln.model_zoo._errors import InputError
 
-Line = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
+SingleLine = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
 Login = Annotated[str, Field(pattern=r"^\w[\w.@:/+-]*$")]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+EnvVarName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class SettingsTable(BaseModel):
@@ -24,14 +24,14 @@ class SettingsTable(BaseModel):
 
 class AnyTarget(SettingsTable):
     processes: int | None = Field(default=None, ge=1)
-    """Ranks per node, unless the run says."""
-    env: dict[Variable, str] = {}
-    """Variables for the ranks. A dry run shows them, so keep secrets out."""
+    """Training processes (ranks) per node. A run can override it."""
+    env: dict[EnvVarName, str] = {}
+    """Environment variables for the ranks. A dry run prints them, so keep secrets out."""
     price_per_hour: float | None = Field(default=None, ge=0)
-    """US dollars for one node, or one pod, for an hour. With it, runs report their cost."""
+    """US dollars an hour for one node or pod. If it is set, runs report their cost."""
 
     def for_run(self, name: str, overrides: dict[str, Any]) -> Self:
-        """This target with a run's own rental parameters, which only a rented target takes."""
+        """Apply a run's rental parameters. A target that is not rented refuses them."""
         for key, value in overrides.items():
             if value:
                 raise InputError(f'{key} is for renting, but "{name}" is not a Clore target.')
@@ -43,20 +43,20 @@ class LocalTarget(AnyTarget):
 
 
 class RemoteTarget(AnyTarget):
-    setup: list[Line] = []
+    setup: list[SingleLine] = []
     """Shell lines that run first, such as `module load` or `conda activate`."""
-    python: Line = "python3"
-    """The nodes' interpreter."""
+    python: SingleLine = "python3"
+    """The Python interpreter on the nodes."""
     infiniband: bool = False
-    """Set NCCL's variables for InfiniBand. `env` wins over them."""
+    """Set NCCL's environment variables for InfiniBand. `env` overrides them."""
     start_seconds: float = Field(default=120, gt=0)
-    """How long to wait for a node that is absent."""
+    """How long to wait for all nodes to join."""
     reattach_seconds: float = Field(default=900, ge=5)
-    """A job that no flow has followed for so long checkpoints and stops."""
+    """A job that no flow run has monitored for this long saves a checkpoint and stops."""
 
 
 class ShellTarget(RemoteTarget):
-    folder: Line = ".pixkiln"
-    """Where code, data and jobs are put. A relative path starts at the home folder."""
-    ssh_options: list[Line] = []
-    """More arguments for `ssh`, such as `["-F", "/etc/pixkiln/ssh_config"]`."""
+    folder: SingleLine = ".pixkiln"
+    """The remote folder for code, data and jobs. A relative path starts at the home folder."""
+    ssh_options: list[SingleLine] = []
+    """Extra arguments for `ssh`, such as `["-F", "/etc/pixkiln/ssh_config"]`."""

@@ -5,63 +5,67 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.targets.base import Line, ShellTarget
+from pixkiln.tasks._config.targets.base import ShellTarget, SingleLine
 
 RUN_KEYS = {"gpu_type", "max_price", "budget", "spot"}
-"""The keys that are also parameters of a run."""
+"""The settings that a run's parameters can override."""
 
 
 class CloreTarget(ShellTarget):
     kind: Literal["clore"] = "clore"
-    gpu_type: Line | None = None
-    """Words of the GPU's name, such as `RTX 4090`, unless the run says."""
+    gpu_type: SingleLine | None = None
+    """Words that the GPU's name must contain, such as `RTX 4090`. A run can override it."""
     gpus: int = Field(default=1, ge=0)
-    """GPUs to train on. A server with more is taken if it is cheaper."""
+    """Number of GPUs to train on. A server with more is rented if it is cheaper."""
     gpu_memory_gb: float = Field(default=0, ge=0)
-    """The least memory of each GPU."""
+    """Minimum memory of each GPU."""
     min_reliability: float = Field(default=0.9, ge=0, le=1)
-    """The least share of the time that the server has been up."""
+    """Minimum uptime of the server, as a fraction."""
     min_cuda: float = Field(default=12.0, ge=0)
-    """The oldest driver that runs the image."""
+    """Minimum CUDA version of the server's driver, as the container image requires."""
     max_price: float | None = Field(default=None, gt=0)
-    """US dollars an hour for the server, fees included. A run may ask for less, but not more."""
+    """The server's maximum price in US dollars an hour, fees included. A run can only lower it."""
     budget: float | None = Field(default=None, gt=0)
-    """US dollars for one job, unless the run says."""
+    """Spending limit for one job, in US dollars. A run can override it."""
     max_budget: float | None = Field(default=None, gt=0)
     """The largest budget that a run may ask for."""
     spot: bool = False
-    """Bid the lowest spot price, unless the run says."""
+    """Bid the lowest spot price. A run can override it."""
     currency: Literal["USD-Blockchain", "CLORE-Blockchain", "bitcoin"] = "USD-Blockchain"
     """The wallet that pays."""
-    image: Line = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-devel"
-    """A public image with torch and torchvision."""
-    python: Line = "/opt/conda/bin/python"
-    """The image's interpreter. A login by SSH does not get the image's PATH."""
+    image: SingleLine = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-devel"
+    """A public container image with torch and torchvision."""
+    python: SingleLine = "/opt/conda/bin/python"
+    """The image's Python interpreter. An SSH login does not get the image's PATH."""
     start_seconds: float = Field(default=900, gt=0)
-    """How long a new server has to pull the image and answer by SSH."""
+    """How long a new server has to pull the image and accept SSH connections."""
     lost_seconds: float = Field(default=120, gt=0)
-    """A server that has not answered for so long is given up."""
+    """A server that has been unreachable for this long counts as lost."""
     reattach_seconds: float = Field(default=300, ge=5)
-    """A rental that no flow has followed for so long is ended."""
+    """A rental that no flow run has monitored for this long is cancelled."""
     reserve_seconds: float = Field(default=120, ge=10)
-    """The part of the budget that is kept for a last checkpoint, its download and the cancel."""
+    """Rental time reserved in the budget to save and download a last checkpoint, and to cancel."""
     order_seconds: float = Field(default=300, ge=1)
-    """How long to look for an order whose request got no answer."""
+    """How long to look for an order whose request got no response."""
     api_url: str = Field(
         default="https://api.clore.ai/v1", pattern=r"^(https://|http://127\.0\.0\.1[:/])\S+$"
     )
-    """Where the key is sent."""
+    """The address of Clore's API, to which the API key is sent."""
 
     @model_validator(mode="after")
-    def _no_price_of_its_own(self) -> Self:
+    def _reject_price_per_hour(self) -> Self:
         if self.price_per_hour is not None:
             raise ValueError("Clore sets the price. To limit it, give max_price.")
         return self
 
     def for_run(self, name: str, overrides: dict[str, Any]) -> Self:
-        """With a run's own values for `RUN_KEYS`, which must keep within the site's caps."""
+        """Apply a run's values for `RUN_KEYS`, which must stay within the site's limits."""
         target = self.model_copy(update=overrides)
-        for key, cap in (("max_price", self.max_price), ("budget", self.max_budget)):
-            if cap and (value := getattr(target, key) or 0) > cap:
-                raise InputError(f"{key} is {value:g}, but pixkiln.toml allows {cap:g} at most.")
+        _check_limit("max_price", target.max_price, self.max_price)
+        _check_limit("budget", target.budget, self.max_budget)
         return target
+
+
+def _check_limit(key: str, value: float | None, limit: float | None) -> None:
+    if value and limit and value > limit:
+        raise InputError(f"{key} is {value:g}, but pixkiln.toml allows {limit:g} at most.")

@@ -4,77 +4,79 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pixkiln.tasks._config.targets.base import Line, RemoteTarget, SettingsTable, Variable
+from pixkiln.tasks._config.targets.base import EnvVarName, RemoteTarget, SettingsTable, SingleLine
 
-Name = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
+ResourceName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 Quantity = Annotated[str, Field(pattern=r"^\d+(\.\d+)?(m|k|[KMGT]i|[MGT])?$")]
 PodPath = Annotated[str, Field(pattern=r"^/[^\n\r\x00]*$")]
 
 
 class Volume(SettingsTable):
-    claim: Name
+    claim: ResourceName
     path: PodPath
     read_only: bool = False
 
 
 class SecretKey(SettingsTable):
-    name: Name
-    key: Line
+    name: ResourceName
+    key: SingleLine
 
 
 class KubernetesTarget(RemoteTarget):
     kind: Literal["kubernetes"] = "kubernetes"
-    image: Line
-    """An image with bash, Python, torch and torchvision."""
-    folder: Line
-    """How files travel: an `s3://` prefix, or the path at which the worker has `claim` mounted."""
-    claim: Name | None = None
+    image: SingleLine
+    """A container image with bash, Python, torch and torchvision."""
+    folder: SingleLine
+    """Where job files are staged: an `s3://` prefix, or the worker's mount path of `claim`."""
+    claim: ResourceName | None = None
     """The volume claim that the worker and the pods share, if `folder` is a path."""
-    s3_endpoint: Line | None = None
-    """The store's address as the pods see it, if it is not the worker's."""
-    context: Line | None = None
+    s3_endpoint: SingleLine | None = None
+    """The S3 endpoint for the pods, if it differs from the worker's."""
+    context: SingleLine | None = None
     """kubectl's context; by default its current one."""
-    namespace: Name | None = None
-    """By default the context's, or with Run:ai `runai-PROJECT`."""
+    namespace: ResourceName | None = None
+    """By default the context's namespace, or with Run:ai `runai-PROJECT`."""
     nodes: int = Field(default=1, ge=1)
-    """Pods, unless the run says."""
+    """Number of pods. A run can override it."""
     gpus: int = Field(default=1, ge=0)
     """GPUs for each pod."""
     cpu: Quantity | None = None
     """Cores to request for each pod."""
     memory: Quantity | None = None
-    """Each pod's request and limit, such as `32Gi`."""
+    """Each pod's memory request and limit, such as `32Gi`."""
     shared_memory: Quantity = "2Gi"
     """The size of `/dev/shm`, which counts toward `memory`."""
     volumes: list[Volume] = []
-    """More claims to mount: `{claim = "...", path = "...", read_only = false}`."""
-    secrets: dict[Variable, SecretKey] = {}
-    """Variables that Kubernetes fills from its Secrets: `NAME = {name = "...", key = "..."}`."""
+    """Extra volume claims to mount: `{claim = "...", path = "...", read_only = false}`."""
+    secrets: dict[EnvVarName, SecretKey] = {}
+    """Environment variables from Kubernetes Secrets: `NAME = {name = "...", key = "..."}`."""
     working_dir: PodPath | None = None
-    """Where the container starts, and `setup` runs."""
+    """The container's working directory, in which `setup` runs."""
     node_selector: dict[str, str] = {}
     """Labels that a node must have."""
     tolerations: list[dict[str, str | int]] = []
-    """As in a pod's manifest."""
+    """Tolerations, as in a pod's manifest."""
     pod: dict[str, Any] = {}
-    """More keys for the pod's `spec`, such as `imagePullSecrets` or `securityContext`."""
+    """Extra keys for the pod's `spec`, such as `imagePullSecrets` or `securityContext`."""
     max_hours: float = Field(default=72, gt=0, le=168)
     """The Job's deadline, which includes its time in the queue."""
     start_seconds: float = Field(default=900, gt=0)
-    """How long to wait for a pod that cannot start, or for the others once one has."""
+    """How long to wait for a pod that cannot start, or for all pods once the first has started."""
     scheduler: Literal["runai", "kai"] | None = None
-    """Run:ai's scheduler, or its open-source form."""
-    project: Name | None = None
+    """Run:ai's scheduler, or KAI, its open-source version."""
+    project: ResourceName | None = None
     """Run:ai's project, or KAI's queue."""
     gpu_fraction: float | None = Field(default=None, gt=0, lt=1)
-    """The share to take of each GPU."""
+    """The fraction of each GPU to request."""
     gang: bool = True
-    """Ask that scheduler to start all of the pods together."""
+    """Gang scheduling: ask that scheduler to start all of the pods together."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         in_bucket = self.folder.startswith("s3://")
-        if in_bucket == bool(self.claim) or not (in_bucket or self.folder.startswith("/")):
+        is_valid_bucket = in_bucket and not self.claim
+        is_valid_volume = self.folder.startswith("/") and self.claim
+        if not (is_valid_bucket or is_valid_volume):
             raise ValueError("give folder as an s3:// prefix, or as an absolute path with claim.")
         if bool(self.scheduler) != bool(self.project):
             raise ValueError("scheduler and project go together.")
@@ -84,4 +86,7 @@ class KubernetesTarget(RemoteTarget):
 
     @property
     def chosen_namespace(self) -> str | None:
-        return self.namespace or (f"runai-{self.project}" if self.scheduler == "runai" else None)
+        """None stands for the namespace of kubectl's context."""
+        if self.namespace:
+            return self.namespace
+        return f"runai-{self.project}" if self.scheduler == "runai" else None
