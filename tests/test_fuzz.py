@@ -1,4 +1,4 @@
-"""Each reader, on its own sample with pieces cut out and put in. It reads it, or says why not."""
+"""Each parser gets a valid sample with random edits, and must succeed or raise `InputError`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -17,28 +17,34 @@ from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets.sources.table import read_table
 from pixkiln.tasks._launch.diagnosis import diagnose
 
-PIECES = [
+INSERTIONS = [
+    b"",
     *(bytes([byte]) for byte in b"\0\n\r\t \"'\\,;:=#[]{}&*!|>-.~/%@\xff\xfe"),
-    *(b"\xef\xbb\xbf", b"null", b"true", b"nan", b"1e999", b"9" * 5000, b"[" * 1100, b"[]", b"{}"),
-    *(
-        b"2026-13-45",
-        b"!!binary",
-        b"!!timestamp ",
-        b"<<: *a",
-        b"~no such user/",
-        b"\\u0000",
-        b"\\ud800",
-    ),
+    b"\xef\xbb\xbf",
+    b"null",
+    b"true",
+    b"nan",
+    b"1e999",
+    b"9" * 5000,
+    b"[" * 1100,
+    b"[]",
+    b"{}",
+    b"2026-13-45",
+    b"!!binary",
+    b"!!timestamp ",
+    b"<<: *a",
+    b"~no such user/",
+    b"\\u0000",
+    b"\\ud800",
 ]
-EDITS = st.lists(
-    st.tuples(st.floats(0, 1), st.integers(0, 12), st.sampled_from([b"", *PIECES])), max_size=3
-)
+# An edit is a relative position, the number of bytes to delete there, and the bytes to insert.
+EDIT = st.tuples(st.floats(0, 1), st.integers(0, 12), st.sampled_from(INSERTIONS))
 
 
 def read_settings(_):
-    found = load_settings()
-    found.trust_networks()
-    return [*map(found.recipe, found.recipes), *map(found.target, found.targets)]
+    site = load_settings()
+    site.trust_networks()
+    return [*map(site.recipe, site.recipes), *map(site.target, site.targets)]
 
 
 def read_config(path):
@@ -82,15 +88,29 @@ SAMPLES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Possible nested set")
 @pytest.mark.parametrize("name", SAMPLES)
+def test_each_sample_is_valid_before_it_is_edited(home, name):
+    read, content = SAMPLES[name]
+    (home / name).write_bytes(content)
+    assert read(home / name)
+
+
+# PyYAML is slow on deeply nested input.
+FUZZ_CASES = [
+    pytest.param(name, marks=pytest.mark.full) if name.endswith(".yaml") else name
+    for name in SAMPLES
+]
+
+
+@pytest.mark.filterwarnings("ignore:Possible nested set")
+@pytest.mark.parametrize("name", FUZZ_CASES)
 @settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(EDITS)
+@given(st.lists(EDIT, min_size=1, max_size=3))
 def test_no_input_gives_a_traceback(home, name, edits):
     read, content = SAMPLES[name]
-    for where, cut, piece in edits:
-        at = int(where * len(content))
-        content = content[:at] + piece + content[at + cut :]
+    for position, deleted, inserted in edits:
+        start = int(position * len(content))
+        content = content[:start] + inserted + content[start + deleted :]
     (home / name).write_bytes(content)
-    with suppress(*[InputError] * bool(edits)):
-        assert read(home / name) is not None
+    with suppress(InputError):
+        read(home / name)

@@ -1,4 +1,4 @@
-"""Pixels written in the layouts of CIFAR's official archives."""
+"""Generated images in the layouts of CIFAR's official archives."""
 
 import io
 import pickle
@@ -18,6 +18,7 @@ def tar(files, mode="w:gz"):
 
 
 def sample(count, classes):
+    """Pixels and labels that are easy to learn: the label decides which channel is brighter."""
     labels = np.arange(count) % len(classes)
     pixels = np.random.default_rng(1).integers(0, 160, (count, 32, 32, 3), np.uint8)
     pixels[np.arange(count), :, :, labels % 3] += 90
@@ -43,28 +44,47 @@ def _python2_pickle(planes, key, labels):
 
 
 def archive(layout, pixels, labels, classes, tests):
-    """`layout` is cifar-10-batches-bin, cifar-10-batches-py, cifar-100-binary or -python."""
-    hundred, binary = "100" in layout, "bin" in layout
+    """A .tar.gz file in which the last `tests` images are the test split.
+
+    `layout` is cifar-10-batches-bin, cifar-10-batches-py, cifar-100-binary or cifar-100-python.
+    """
+    is_cifar100 = "100" in layout
     planes = pixels.transpose(0, 3, 1, 2).reshape(len(pixels), -1)
-    every = np.arange(len(pixels))
-    train, test = every[:-tests], every[-tests:]
-    parts = {f"data_batch_{i + 1}": part for i, part in enumerate(np.array_split(train, 5))}
-    parts = {"train": train, "test": test} if hundred else parts | {"test_batch": test}
-    files = {"readme.html": b"<html>"}
-    for name, part in parts.items():
-        if binary:
-            front = [np.zeros(len(part))] * hundred + [labels[part]]
-            files[f"{name}.bin"] = (
-                np.column_stack([*front, planes[part]]).astype(np.uint8).tobytes()
-            )
-        else:
-            files[name] = _python2_pickle(
-                planes[part], "fine_labels" if hundred else "labels", labels[part]
-            )
-    if binary:
-        name = "fine_label_names.txt" if hundred else "batches.meta.txt"
-        files[name] = "\n".join([*classes, "", ""]).encode()
-    else:
-        key = "fine_label_names" if hundred else "label_names"
-        files["meta" if hundred else "batches.meta"] = pickle.dumps({key: list(classes)}, 2)
+    batches = {
+        name: (planes[indices], labels[indices])
+        for name, indices in _batch_indices(len(pixels), tests, is_cifar100).items()
+    }
+    make_files = _binary_files if "bin" in layout else _python_files
+    files = {"readme.html": b"<html>"} | make_files(batches, classes, is_cifar100)
     return tar({f"{layout}/{name}": content for name, content in files.items()})
+
+
+def _batch_indices(count, tests, is_cifar100):
+    train, test = np.split(np.arange(count), [count - tests])
+    if is_cifar100:
+        return {"train": train, "test": test}
+    batches = {f"data_batch_{n}": part for n, part in enumerate(np.array_split(train, 5), 1)}
+    return batches | {"test_batch": test}
+
+
+def _binary_files(batches, classes, is_cifar100):
+    files = {}
+    for name, (planes, labels) in batches.items():
+        columns = [labels, planes]
+        if is_cifar100:
+            columns.insert(0, np.zeros(len(labels)))  # The coarse label.
+        files[f"{name}.bin"] = np.column_stack(columns).astype(np.uint8).tobytes()
+    names_file = "fine_label_names.txt" if is_cifar100 else "batches.meta.txt"
+    files[names_file] = "\n".join([*classes, "", ""]).encode()
+    return files
+
+
+def _python_files(batches, classes, is_cifar100):
+    files = {}
+    labels_key = "fine_labels" if is_cifar100 else "labels"
+    for name, (planes, labels) in batches.items():
+        files[name] = _python2_pickle(planes, labels_key, labels)
+    names_file = "meta" if is_cifar100 else "batches.meta"
+    names_key = "fine_label_names" if is_cifar100 else "label_names"
+    files[names_file] = pickle.dumps({names_key: list(classes)}, 2)
+    return files

@@ -1,4 +1,4 @@
-"""Small pictures made on the spot, and the real data where it is at hand."""
+"""Small generated images, and the path of the real test data."""
 
 import io
 import os
@@ -19,9 +19,10 @@ def encode(image, kind="PNG", **options):
 
 
 def picture(seed, colour="red", side=16):
-    """Noise around a colour, different for each seed."""
+    """A PNG file of noise around a colour. Each seed gives a different one."""
     centre = _COLOURS.get(colour, (128, 128, 128))
-    noise = np.random.default_rng([seed, *colour.encode()]).normal(centre, 25, (side, side, 3))
+    rng = np.random.default_rng([seed, *colour.encode()])
+    noise = rng.normal(centre, 25, (side, side, 3))
     return encode(Image.fromarray(noise.clip(0, 255).astype(np.uint8)))
 
 
@@ -33,15 +34,19 @@ def write(folder, files):
 
 
 def colours(classes=("red", "blue"), each=30, prefix="", first=0, side=16):
-    numbers = range(first, first + each)
-    return {f"{prefix}{c}/{n}.png": picture(n, c, side) for c in classes for n in numbers}
+    """A dataset with a folder for each colour, as file contents by name."""
+    files = {}
+    for colour in classes:
+        for number in range(first, first + each):
+            files[f"{prefix}{colour}/{number}.png"] = picture(number, colour, side)
+    return files
 
 
 @cache
 def digits():
     """scikit-learn's digits, as pairs of a class and a PNG file."""
-    from sklearn.datasets import load_digits
+    from sklearn.datasets import load_digits  # Imports scikit-learn.
 
     data = load_digits()
-    pictures = (Image.fromarray((pixels * 15).astype(np.uint8)) for pixels in data.images)
-    return [(str(label), encode(p)) for label, p in zip(data.target, pictures, strict=True)]
+    files = (encode(Image.fromarray((pixels * 15).astype(np.uint8))) for pixels in data.images)
+    return [(str(label), file) for label, file in zip(data.target, files, strict=True)]

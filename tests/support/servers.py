@@ -13,24 +13,36 @@ from tests.support.site import SCRIPTS, free_port, wait_for
 
 @contextmanager
 def web_server(files, script=()):
-    """`script` spoils the first replies: a status code, "cut", or "no range"."""
-    script, requests = list(script), []
+    """Serve `files` by path. Yields the address, and a list of the requests received.
+
+    Each item of `script` injects a fault into one response: a status code, "cut" to stop halfway
+    through the file, or "no range" to ignore the Range header.
+    """
+    faults = list(script)
+    requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            requests.append((self.path, self.headers["Range"]))
+            byte_range = self.headers["Range"]
+            requests.append((self.path, byte_range))
             content = files.get(self.path.partition("?")[0])
-            fault = script.pop(0) if script and content else None
-            if content is None or isinstance(fault, int):
-                self.send_error(fault or 404)
+            if content is None:
+                self.send_error(404)
                 return
-            start = 0 if fault == "no range" else int((self.headers["Range"] or "bytes=0-")[6:-1])
+            fault = faults.pop(0) if faults and content else None
+            if isinstance(fault, int):
+                self.send_error(fault)
+                return
+            start = 0
+            if byte_range and fault != "no range":
+                start = int(byte_range.removeprefix("bytes=").removesuffix("-"))
+            end = len(content) // 2 if fault == "cut" else len(content)
             self.send_response(206 if start else 200)
             self.send_header("Content-Length", str(len(content) - start))
             self.send_header("ETag", str(hash(content)))
             self.end_headers()
             with suppress(ConnectionError):
-                self.wfile.write(content[start : len(content) // 2 if fault == "cut" else None])
+                self.wfile.write(content[start:end])
 
         def do_POST(self):
             requests.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
@@ -50,28 +62,29 @@ def web_server(files, script=()):
 
 @contextmanager
 def s3_server(folder, minio=None):
-    """MinIO if its path is given, else moto. Yields the address and a client; "photos" exists."""
-    port, keys = (
-        free_port(),
-        {"MINIO_ROOT_USER": "testing", "MINIO_ROOT_PASSWORD": "testing-secret"},
-    )
+    """An S3 server with the bucket "photos": MinIO if its path is given, and otherwise moto.
+
+    Yields the address and a boto3 client.
+    """
+    port = free_port()
+    environment = {"MINIO_ROOT_USER": "testing", "MINIO_ROOT_PASSWORD": "testing-secret"}
     if minio:
         command = [minio, "server", str(folder / "minio"), "--address", f"127.0.0.1:{port}"]
-        keys |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
+        environment |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
     else:
         command = [SCRIPTS / "moto_server", "-H", "127.0.0.1", "-p", str(port)]
     address = f"http://127.0.0.1:{port}"
     config = Config(retries={"max_attempts": 0}, max_pool_connections=16)
     client = boto3.client("s3", endpoint_url=address, config=config)
 
-    def made():
+    def create_bucket():
         with suppress(Exception):
             return client.create_bucket(Bucket="photos")
 
     with (folder / "s3.log").open("w") as log:
-        process = subprocess.Popen(command, env=keys, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
     try:
-        wait_for(made, 60, "S3 server")
+        wait_for(create_bucket, 60, "S3 server")
         yield address, client
     finally:
         process.kill()

@@ -13,12 +13,12 @@ from tests.support.site import free_port
 
 CONTENT = tar(colours())
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
-HALF = f"bytes={len(CONTENT) // 2}-"
+SECOND_HALF = f"bytes={len(CONTENT) // 2}-"
 
 
 @pytest.fixture(autouse=True)
-def no_pauses(home, monkeypatch):
-    monkeypatch.setattr(downloads, "_PAUSE_SECONDS", 0)
+def no_backoff(home, monkeypatch):
+    monkeypatch.setattr(downloads, "_BACKOFF_SECONDS", 0)
 
 
 def remote(address, path="/a"):
@@ -27,12 +27,12 @@ def remote(address, path="/a"):
 
 @pytest.mark.parametrize(
     ("script", "ranges"),
-    [([503, "cut"], [None, None, HALF]), (["cut", "no range"], [None, HALF])],
+    [([503, "cut"], [None, None, SECOND_HALF]), (["cut", "no range"], [None, SECOND_HALF])],
 )
 def test_it_retries_resumes_and_then_needs_no_server(script, ranges):
     with web_server({"/a": CONTENT}, script) as (address, requests):
         assert fetch([remote(address)]).read_bytes() == CONTENT
-    assert [asked for _, asked in requests] == ranges
+    assert [byte_range for _, byte_range in requests] == ranges
     assert fetch([remote(address)]).read_bytes() == CONTENT
 
 
@@ -41,13 +41,31 @@ def test_a_later_run_continues_what_an_earlier_one_left():
         with pytest.raises(PixkilnError, match="answered HTTP 503"):
             fetch([remote(address)])
         assert fetch([remote(address)]).read_bytes() == CONTENT
-    assert requests[-1] == ("/a", HALF)
+    assert requests[-1] == ("/a", SECOND_HALF)
+
+
+def test_progress_resets_the_count_of_failed_attempts():
+    script = [503, 503, "cut", 429, 503]
+    with web_server({"/a": CONTENT}, script) as (address, requests):
+        assert fetch([remote(address)]).read_bytes() == CONTENT
+    assert len(requests) == len(script) + 1
+
+
+def test_a_damaged_partial_file_is_downloaded_again_from_the_start(home):
+    with web_server({"/a": CONTENT}, ["cut", 403]) as (address, requests):
+        with pytest.raises(PixkilnError, match="answered HTTP 403"):
+            fetch([remote(address)])
+        (partial,) = home.glob("cache/downloads/*.part")
+        partial.write_bytes(bytes(partial.stat().st_size))
+        assert fetch([remote(address)]).read_bytes() == CONTENT
+    assert [byte_range for _, byte_range in requests] == [None, SECOND_HALF, SECOND_HALF, None]
 
 
 def test_mirrors_are_tried_in_order():
     with web_server({"/wrong": b"other", "/a": CONTENT}) as (address, requests):
-        places = [remote(address, path) for path in ("/missing", "/wrong", "/a")]
-        assert fetch([remote(f"http://127.0.0.1:{free_port()}"), *places]).read_bytes() == CONTENT
+        unreachable = remote(f"http://127.0.0.1:{free_port()}")
+        mirrors = [remote(address, path) for path in ("/missing", "/wrong", "/a")]
+        assert fetch([unreachable, *mirrors]).read_bytes() == CONTENT
     assert [path for path, _ in requests] == ["/missing", "/wrong", "/a"]
 
 
@@ -63,7 +81,8 @@ def test_a_link_is_fetched_again_when_it_changes_and_its_query_is_never_shown():
     files = {"/a.tgz": CONTENT}
     with web_server(files) as (address, _):
         first = look(f"{address}/a.tgz?token=secret#sha256={SHA256}")
-        assert (first.title, len(first.entries)) == (f"{address}/a.tgz", 60)
+        assert first.title == f"{address}/a.tgz"
+        assert len(first.entries) == 60
         assert len(look(f"{address}/a.tgz").entries) == 60
         files["/a.tgz"] = tar(colours(each=31))
         assert len(look(f"{address}/a.tgz").entries) == 62

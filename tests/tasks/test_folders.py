@@ -17,7 +17,7 @@ from tests.support.images import colours, encode, picture, write
 pytestmark = pytest.mark.usefixtures("home")
 
 
-def named(folder, *names):
+def folder_with(folder, *names):
     return write(folder / "data", {name: picture(i) for i, name in enumerate(names)})
 
 
@@ -33,39 +33,42 @@ def named(folder, *names):
         (["a/1.JPG", "b/no-suffix"], ["a", "b"]),
     ],
 )
-def test_layouts(tmp_path, names, expected):
-    entries = by_name(look(named(tmp_path, *names)))
+def test_the_folder_layout_gives_the_labels(tmp_path, names, expected):
+    entries = by_name(look(folder_with(tmp_path, *names)))
     assert [entries[name].label for name in names] == expected
 
 
-def test_d7_d2_every_file_is_accounted_for(tmp_path):
+def test_every_file_is_used_ignored_or_skipped_with_a_reason(tmp_path):
+    """pytorch/vision issue 2831, and ultralytics/ultralytics issue 4496."""
     junk = [".ipynb_checkpoints/a.png", "__MACOSX/red/a.png", "red/._a.png", "red/x/Thumbs.db"]
-    files = (
-        colours() | dict.fromkeys(junk, picture(99)) | {"red/notes.txt": b"BMW", "README": b"hi"}
-    )
+    not_images = {"red/notes.txt": b"BMW", "README": b"hi"}
+    files = colours() | dict.fromkeys(junk, picture(99)) | not_images
     bad = {"red/cut.png": picture(98)[:300], "red/empty.jpg": b"", "blue/page.jpg": b"<html>404"}
     folder = write(tmp_path / "data", files | bad)
     (folder / "blue/gone.png").symlink_to("nowhere")
     (folder / "blue/loop").symlink_to(folder)
     os.mkfifo(folder / "blue/pipe.png")
-    found = look(folder)
-    counts = prepared.build_dataset(found).counts
-    assert found.classes == ["blue", "red"]
-    assert (counts["ignored"], counts["skipped"], sum(counts.values())) == (6, 5, 71)
-    assert all(entry.reason for entry in found.entries if entry.status != "used")
-    assert not checks.too_many_bad(found, 0.1)
-    assert "red/cut.png (damaged" in checks.too_many_bad(found, 0.05)[0]
+    scan = look(folder)
+    counts = prepared.build_dataset(scan).counts
+    assert scan.classes == ["blue", "red"]
+    assert counts["ignored"] == 6
+    assert counts["skipped"] == 5
+    assert sum(counts.values()) == 71
+    assert all(entry.reason for entry in scan.entries if entry.status != "used")
+    assert not checks.too_many_bad(scan, 0.1)
+    assert "red/cut.png (damaged" in checks.too_many_bad(scan, 0.05)[0]
 
 
-def test_one_spoiled_class_fails_though_the_whole_is_fine(tmp_path):
+def test_too_many_bad_files_in_one_class_is_an_error(tmp_path):
     files = colours(each=50) | colours(["green"], 3) | {"green/x.png": b"", "green/y.png": b""}
-    (fault,) = checks.too_many_bad(look(write(tmp_path / "data", files)), 0.1)
-    assert fault.startswith('2 of 5 files in class "green"')
+    (error,) = checks.too_many_bad(look(write(tmp_path / "data", files)), 0.1)
+    assert error.startswith('2 of 5 files in class "green"')
 
 
-def test_d10_one_class_list_matched_by_name(tmp_path):
+def test_all_splits_share_one_class_list_matched_by_name(tmp_path):
+    """ultralytics/ultralytics issue 13936."""
     names = "train/1/a.png", "train/2/a.png", "train/10/a.png", "val/2/a.png", "val/10/a.png"
-    data = prepared.build_dataset(look(named(tmp_path, *names)))
+    data = prepared.build_dataset(look(folder_with(tmp_path, *names)))
     assert data.classes == ("1", "2", "10")
     assert sorted(prepared.split_rows(data, "test")["label"]) == [1, 2]
 
@@ -73,9 +76,9 @@ def test_d10_one_class_list_matched_by_name(tmp_path):
 def test_a_class_that_is_spelt_differently_is_named(tmp_path):
     accent = unicodedata.normalize("NFD", "é")
     names = "train/crack/a.png", "train/é/a.png", "val/Crack/a.png", f"val/{accent}/a.png"
-    faults = checks.cannot_train(look(named(tmp_path, *names)))
-    assert faults[0] == 'val has class "Crack", but train does not. Did you mean "crack"?'
-    assert not any("é" in fault for fault in faults)
+    errors = checks.cannot_train(look(folder_with(tmp_path, *names)))
+    assert errors[0] == 'val has class "Crack", but train does not. Did you mean "crack"?'
+    assert not any("é" in error for error in errors)
 
 
 @pytest.mark.parametrize(
@@ -87,38 +90,48 @@ def test_a_class_that_is_spelt_differently_is_named(tmp_path):
         ({"include": ["a/**/*.png"], "exclude": ["*mask*"]}, "a/1.png a/old/2.png"),
     ],
 )
-def test_globs(tmp_path, globs, kept):
-    folder = named(tmp_path, "a/1.png", "a/1_mask.png", "a/old/2.png", "b/1.jpg")
+def test_include_and_exclude_select_files(tmp_path, globs, kept):
+    folder = folder_with(tmp_path, "a/1.png", "a/1_mask.png", "a/old/2.png", "b/1.jpg")
     assert labels(look(folder, **globs)) == {name: name[0] for name in kept.split()}
 
 
-def test_r5_reuse_follows_content_and_a_missing_cache_is_rebuilt(tmp_path, home):
+def test_reuse_follows_the_content_and_a_missing_cache_is_rebuilt(tmp_path, home):
+    """PrefectHQ/prefect issue 15559."""
     folder = write(tmp_path / "data", colours())
+    preprocessing = Preprocessing(size=16)
 
     def prepare():
-        found = look(folder)
-        data = prepared.build_dataset(found)
-        images, digests = prepared.load_images(data, manifest.SPLITS, 16, Limits())
-        stored = dict(zip(digests, images.take(np.arange(len(images))), strict=True))
-        for entry in found.entries:
-            assert np.array_equal(
-                stored[entry.digest], read_pixels(entry.file.location, Preprocessing(size=16))
-            )
-        return found.decoded, data.digest
+        """Check the cached pixels. Returns how many images were decoded, and the data's digest."""
+        scan = look(folder)
+        data = prepared.build_dataset(scan)
+        images, digests = prepared.load_images(data, manifest.SPLITS, preprocessing, Limits())
+        cached = dict(zip(digests, images.take(np.arange(len(images))), strict=True))
+        for entry in scan.entries:
+            expected = read_pixels(entry.file.location, preprocessing)
+            assert np.array_equal(cached[entry.digest], expected)
+        return scan.decoded, data.digest
 
-    (decoded, first), again = prepare(), prepare()
-    assert (decoded, again) == (60, (0, first))
+    decoded, first = prepare()
+    assert decoded == 60
+    assert prepare() == (0, first)
     (folder / "red/0.png").rename(folder / "red/renamed.png")
     assert prepare() == (0, first)
+
     write(folder, {"red/new.bmp": encode(Image.new("RGB", (9, 9), "red"), "BMP")})
     decoded, grown = prepare()
-    assert decoded == 1 and grown != first
+    assert decoded == 1
+    assert grown != first
+
+    # An edit that keeps the file's size and modification time.
     before = (folder / "red/new.bmp").stat()
     write(folder, {"red/new.bmp": encode(Image.new("RGB", (9, 9), "pink"), "BMP")})
     os.utime(folder / "red/new.bmp", ns=(before.st_atime_ns, before.st_mtime_ns))
     decoded, edited = prepare()
-    assert decoded == 1 and edited != grown
-    os.truncate(max(home.glob("cache/pixels/*/*/pixels"), key=lambda p: p.stat().st_size), 10)
+    assert decoded == 1
+    assert edited != grown
+
+    largest_pack = max(home.glob("cache/pixels/*/*/pixels"), key=lambda path: path.stat().st_size)
+    os.truncate(largest_pack, 10)
     assert prepare() == (60, edited)
     (home / "cache/files.db").write_bytes(b"not a database" * 99)
     assert prepare() == (0, edited)
@@ -126,43 +139,70 @@ def test_r5_reuse_follows_content_and_a_missing_cache_is_rebuilt(tmp_path, home)
     assert prepare() == (61, edited)
 
 
-def test_preparations_side_by_side_decode_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(pixel_cache, "_PACK_BYTES", 7 * 768)
+def test_concurrent_scans_decode_each_image_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(pixel_cache, "_MAX_PACK_BYTES", 7 * 768)
     folder = write(tmp_path / "data", colours())
     with ThreadPoolExecutor(3) as pool:
-        assert sorted(found.decoded for found in pool.map(look, [folder] * 3)) == [0, 0, 60]
+        assert sorted(scan.decoded for scan in pool.map(look, [folder] * 3)) == [0, 0, 60]
 
 
 def test_the_manifest_is_frozen_and_a_changed_file_is_not_swapped_in(tmp_path):
     folder = write(tmp_path / "data", colours())
-    found = look(folder)
-    data, victim = (
-        prepared.build_dataset(found),
-        next(e for e in found.entries if e.split == "test"),
-    )
-    write(folder, colours(first=100) | {victim.file.name: picture(77, "green")})
-    _, digests = prepared.load_images(data, ("test",), 24, Limits())
-    assert set(prepared.split_digests(data, "test")) - set(digests) == {victim.digest}
+    scan = look(folder)
+    data = prepared.build_dataset(scan)
+    changed = next(entry for entry in scan.entries if entry.split == "test")
+    write(folder, colours(first=100) | {changed.file.name: picture(77, "green")})
+    _, digests = prepared.load_images(data, ("test",), Preprocessing(size=24), Limits())
+    assert set(digests) == set(prepared.split_digests(data, "test")) - {changed.digest}
 
 
-def test_findings(tmp_path):
+def test_leaked_and_misplaced_images_get_warnings_and_are_not_bad_files(tmp_path):
+    files = {
+        "train/a/1.png": picture(1),
+        "train/a/leak.png": picture(2),
+        "test/a/2.png": picture(2),
+        "test/loose.png": picture(3),
+        "extra/a/4.png": picture(4),
+    }
+    scan = look(write(tmp_path / "data", files))
+    assert checks.bad_files(scan) == []
+    assert checks.file_warnings(scan) == [
+        "Left out 1 image(s) that are also held out, or whose group is: train/a/leak.png.",
+        "Ignored 2 image(s) outside the class folders: extra/a/4.png, test/loose.png.",
+    ]
+
+
+def test_a_stored_manifest_keeps_the_text_of_each_reason(tmp_path):
+    files = {"a/{1}.png": picture(1), "a/{2}.png": picture(1), "a/3.png": b"", "a/notes.txt": b""}
+    scan = look(write(tmp_path / "data/test", files).parent)
+    path = tmp_path / manifest.MANIFEST_FILE
+    manifest.write_manifest(path, scan.entries)
+    assert {entry.file.name: entry.reason for entry in manifest.read_manifest(path)} == {
+        "test/a/3.png": "empty file",
+        "test/a/notes.txt": "not an image",
+        "test/a/{1}.png": "",
+        "test/a/{2}.png": "duplicate of test/a/{1}.png",
+    }
+
+
+def test_checks_find_similar_classes_masks_duplicates_and_label_conflicts(tmp_path):
     mask = Image.new("L", (16, 16))
     mask.paste(255, (4, 4, 9, 9))
     files = colours(("red", "Reds", "blue"), 4) | {"red/shape.png": encode(mask)}
     files |= {"red/copy.png": files["red/0.png"], "blue/wrong.png": files["red/1.png"]}
-    found = look(write(tmp_path / "data", files | {"blue/2_mask.png": picture(50)}))
-    assert checks.similar_names(found.classes) == [["Reds", "red"]]
-    assert checks.likely_masks(found) == ["blue/2_mask.png", "red/shape.png"]
-    assert len(checks.duplicates(found)) == 2
-    assert [e.file.name for e in checks.bad_files(found)] == ["blue/wrong.png", "red/1.png"]
-    assert checks.few_held_out(checks.counts_by_class(found)) == found.classes
+    scan = look(write(tmp_path / "data", files | {"blue/2_mask.png": picture(50)}))
+    assert checks.similar_names(scan.classes) == [["Reds", "red"]]
+    assert checks.likely_masks(scan) == ["blue/2_mask.png", "red/shape.png"]
+    assert len(checks.duplicates(scan)) == 2
+    assert [entry.file.name for entry in checks.bad_files(scan)] == ["blue/wrong.png", "red/1.png"]
+    assert checks.classes_with_few_test_images(checks.counts_by_class(scan)) == scan.classes
 
 
-def test_refusals(tmp_path, home):
+def test_an_empty_folder_an_unmatched_group_by_and_too_many_classes_are_refused(tmp_path, home):
     (tmp_path / "empty").mkdir()
     with pytest.raises(ValueError, match="has no labelled images: it is empty"):
         look(tmp_path / "empty")
-    folder = named(tmp_path, "a/1.png", "b/1.png", "c/1.png")
+    folder = folder_with(tmp_path, "a/1.png", "b/1.png", "c/1.png")
     with pytest.raises(ValueError, match="group_by matches no path"):
         look(folder, group_by="(zzz)")
     (home / "pixkiln.toml").write_text("[limits]\nclasses = 2")

@@ -34,14 +34,15 @@ def table(tmp_path, home):
         'note,label,path\n"a, b",cat,"img/1.png"\n,crème,img/é 2.png',
     ],
 )
-def test_a_table_as_spreadsheets_save_it(table, content):
+def test_a_table_is_read_however_a_spreadsheet_saved_it(table, content):
     assert labels(table(content)) == {"img/1.png": "cat", "img/é 2.png": "crème"}
 
 
-def test_groups_splits_and_rows_that_cannot_be_used(table):
+def test_groups_and_splits_are_read_and_unusable_rows_get_a_reason(table):
     rows = "img/1.png,a,g,Training\nimg/é 2.png,a,h,valid\nimg/3.png,a\nimg/4.png,\n"
     entries = by_name(table("path,label,group,split\n" + rows))
-    assert (entries["img/é 2.png"].group, entries["img/é 2.png"].split) == ("h", "test")
+    assert entries["img/é 2.png"].group == "h"
+    assert entries["img/é 2.png"].split == "test"
     assert entries["img/3.png"].reason == "no such file"
     assert entries["img/4.png"].reason == "no label on line 5"
 
@@ -61,7 +62,8 @@ def test_an_unclear_table_is_refused(table, content, message):
 
 def test_a_manifest_keeps_formulas_as_text_and_reads_back(tmp_path, home):
     folder = write(tmp_path / "data", {"=1+1/a.png": picture(1), "-1/b.png": picture(2)})
-    manifest.export_csv(folder / "m.csv", (first := look(folder)).entries)
+    first = look(folder)
+    manifest.export_csv(folder / "m.csv", first.entries)
     with (folder / "m.csv").open() as file:
         assert [row["label"] for row in csv.DictReader(file)] == ["-1", "'=1+1"]
     assert labels(look(folder / "m.csv")) == labels(first)
