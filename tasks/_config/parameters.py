@@ -52,7 +52,7 @@ class TrainParameters(Parameters):
     """Network architecture: simple_cnn, sprint_net, speedrun_net, one from torchvision or timm, or
     your own."""
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
-    """Number of passes over the training images. Fractions are allowed."""
+    """Passes over the training images. Fractions are allowed."""
     target: str = "local"
     """Where to train: local, clore, or a target from pixkiln.toml."""
     batch_size: Annotated[int, Field(ge=2)] | None = None
