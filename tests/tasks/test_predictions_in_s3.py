@@ -106,41 +106,6 @@ def failing_proxy(address, choose_error):
             proxy.shutdown()
 
 
-def upload_in_parallel(client, files, prefix):
-    def upload_one(name):
-        upload(client, {name: files[name]}, prefix)
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(upload_one, files))
-
-
-def test_every_key_is_scored_and_one_that_vanishes_is_retried(server, model, tmp_path):
-    """With MinIO there are over 1,000 keys, so the listing has two pages. moto is too slow."""
-    files = colours(each=550 if server.kind == "minio" else 40)
-    total = len(files)
-    upload_in_parallel(server.client, files, "in/")
-    upload(server.client, {"in/notes": b"only some words", "in2/a.png": picture(0)})
-    source = "s3://photos/in"
-    output = "s3://photos/in/rows.parquet"
-
-    def delete_one():
-        server.client.delete_object(Bucket="photos", Key="in/red/1.png")
-
-    assert counts(predict(model, source, output, after_listing=delete_one)) == (total - 1, 0, 1, 1)
-    local_copy = tmp_path / "rows.parquet"
-    local_copy.write_bytes(store.read(output))
-    errors = {row["path"]: row["error"] for row in rows_in(local_copy) if row["error"]}
-    assert errors == {f"{source}/red/1.png": "gone or changed since it was listed (NoSuchKey)"}
-
-    # It comes back with the same bytes, and so with the same stamp.
-    upload(server.client, {"in/red/1.png": files["red/1.png"]})
-    assert counts(predict(model, source, output)) == (1, total - 1, 1, 0)
-    assert counts(predict(model, source, output)) == (0, total, 1, 0)
-
-    assert counts(predict(model, f"{source}/*/1.png", "s3://photos/out/")) == (2, 0, 0, 0)
-    assert store.names_in("s3://photos/out") == ["_SUCCESS", "part-00000.parquet"]
-
-
 def test_archives_that_are_read_in_ranges_give_the_right_rows(server, model, tmp_path, monkeypatch):
     files = colours(each=20)
     zipped = io.BytesIO()
@@ -179,3 +144,41 @@ def test_throttling_is_retried_and_a_bad_key_stops_the_run(server, model, tmp_pa
         with pytest.raises(PixkilnError, match=f"{code}.*AWS_"):
             predict_through_proxy("c.csv", lambda *_, code=code: code)
     assert not (tmp_path / "c.csv").exists()
+
+
+def upload_in_parallel(client, files, prefix):
+    def upload_one(name):
+        upload(client, {name: files[name]}, prefix)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(upload_one, files))
+
+
+def test_every_key_is_scored_and_one_that_vanishes_is_retried(server, model, tmp_path):
+    """With MinIO there are over 1,000 keys, so the listing has two pages. moto is too slow.
+
+    This test comes last, so that no other test has to wait for those keys to be deleted.
+    """
+    files = colours(each=550 if server.kind == "minio" else 40)
+    total = len(files)
+    upload_in_parallel(server.client, files, "in/")
+    upload(server.client, {"in/notes": b"only some words", "in2/a.png": picture(0)})
+    source = "s3://photos/in"
+    output = "s3://photos/in/rows.parquet"
+
+    def delete_one():
+        server.client.delete_object(Bucket="photos", Key="in/red/1.png")
+
+    assert counts(predict(model, source, output, after_listing=delete_one)) == (total - 1, 0, 1, 1)
+    local_copy = tmp_path / "rows.parquet"
+    local_copy.write_bytes(store.read(output))
+    errors = {row["path"]: row["error"] for row in rows_in(local_copy) if row["error"]}
+    assert errors == {f"{source}/red/1.png": "gone or changed since it was listed (NoSuchKey)"}
+
+    # It comes back with the same bytes, and so with the same stamp.
+    upload(server.client, {"in/red/1.png": files["red/1.png"]})
+    assert counts(predict(model, source, output)) == (1, total - 1, 1, 0)
+    assert counts(predict(model, source, output)) == (0, total, 1, 0)
+
+    assert counts(predict(model, f"{source}/*/1.png", "s3://photos/out/")) == (2, 0, 0, 0)
+    assert store.names_in("s3://photos/out") == ["_SUCCESS", "part-00000.parquet"]
