@@ -1,18 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One more than two cores, because many of the full tests spend minutes waiting.
+TEST_WORKERS ?= 3
 
 .PHONY: demo test test-all lint bench
 
 demo: .venv/.installed
 	@$(BIN)/python -m pixkiln.deployments._demo
 
-# Needs no network, GPU, root or real data.
+# Needs no network, GPU, root or real data. Only one of these tests starts a server for Prefect.
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not full"
 
-# docs/contributing.md lists what this needs.
+# docs/contributing.md lists what this needs. tests/support/scheduling.py makes the groups.
 test-all: .venv/.installed-dev
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n 2 --dist worksteal
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n $(TEST_WORKERS) \
+		--dist loadgroup --no-loadscope-reorder --durations 20
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

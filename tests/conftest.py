@@ -1,13 +1,16 @@
+import logging
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.support.environments import STARTUP
+from tests.support import scheduling
+from tests.support.environments import STARTUP, without_pixkiln
 from tests.support.images import REAL_DATA
 from tests.support.site import Site, isolated
 
@@ -24,14 +27,47 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP), os.getenv("PYTHONPATH"))))
+# The tests start hundreds of Python processes. Each module should be compiled only once.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # In a background job; some tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the marks.
+def pytest_collection_modifyitems(config, items):
+    scheduling.mark_stack_tests_as_full(items)
+    if config.getoption("loadgroup", default=False):
+        scheduling.group_and_sort(items, config.workerinput["workercount"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Stop the shared stack once this worker moves on to other tests. Idle servers use the CPU."""
+    stack = item.funcargs.get("stack") if item.funcargs else None
+    try:
+        return (yield)
+    finally:
+        if stack and not (nextitem and scheduling.uses_stack(nextitem)):
+            _flush_to_prefect()
+            stack.down()
+
+
+def _flush_to_prefect():
+    """Prefect sends logs and events in the background, and would keep trying a stopped server."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=10)
+    EventsWorker.drain_all(timeout=10)
+
+
 @pytest.fixture
 def need():
+    """`need(present, what)` skips the test if something is missing. In CI it fails the test."""
+
     def check(present, what, *, only_in_ci=False):
         if not present and os.environ.get("CI"):
             pytest.fail(f"needs {what}")
@@ -58,16 +94,21 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def stack(tmp_path_factory):
-    """Real servers and workers, shared by the tests that leave them running."""
+    """The home of the shared servers and workers. Tests use it through `site`."""
     with Site(tmp_path_factory.mktemp("stack")) as site:
-        yield site.up()
+        yield site
 
 
 @pytest.fixture
 def site(stack, monkeypatch):
-    """The shared stack, which flows that are called in this process use too."""
+    """The shared stack, running. Flows and commands that are called in this process use it too.
+
+    A test that uses it is marked `full`. Give each model and job a name that no other test uses.
+    """
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
+    if not stack.is_up:
+        stack.up()
     monkeypatch.setenv("PIXKILN_HOME", str(stack.home))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", stack.addresses["MLFLOW_TRACKING_URI"])
     with temporary_settings({PREFECT_API_URL: stack.addresses["PREFECT_API_URL"]}):
@@ -78,9 +119,9 @@ def site(stack, monkeypatch):
 @pytest.fixture
 def run_log():
     """The lines that pixkiln logs in this process."""
-    import logging
-
-    lines, handler, log = [], logging.Handler(), logging.getLogger("pixkiln")
+    lines = []
+    log = logging.getLogger("pixkiln")
+    handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -91,8 +132,6 @@ def run_log():
 @pytest.fixture(scope="session")
 def node_python(tmp_path_factory):
     """A Python that has torch, but neither pixkiln, Prefect, MLflow nor timm."""
-    from tests.support.environments import without_pixkiln
-
     return without_pixkiln(tmp_path_factory.mktemp("node"), "prefect", "mlflow", "timm") / "python"
 
 

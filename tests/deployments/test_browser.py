@@ -22,19 +22,18 @@ def page(need):
     chromium = need(shutil.which("chromium"), "chromium")
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=FLAGS)
-        (page := browser.new_page(viewport={"width": 1400, "height": 1000})).set_default_timeout(
-            120_000
-        )
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.set_default_timeout(120_000)
         expect.set_options(timeout=120_000)
         yield page
         browser.close()
 
 
-@pytest.mark.full
 def test_from_the_form_to_the_report_and_the_version_in_mlflow(site, page, tmp_path):
     """Set PIXKILN_SCREENSHOTS to a folder to keep what it saw."""
     shots = Path(os.environ.get("PIXKILN_SCREENSHOTS") or tmp_path)
-    ui, name = site.addresses["PREFECT_API_URL"].removesuffix("/api"), "digits_by_form"
+    ui = site.addresses["PREFECT_API_URL"].removesuffix("/api")
+    name = "digits_by_form"
     deployment = site.deployment("train/cifar")
     fields = deployment["parameter_openapi_schema"]["properties"]
     assert all(field["description"] for field in fields.values())

@@ -1,3 +1,5 @@
+"""The commands, in this process. Only the tests that take `site` need servers."""
+
 import csv
 import json
 import os
@@ -13,23 +15,27 @@ from PIL import Image
 
 from pixkiln.deployments._cli import app, runs
 from pixkiln.model_zoo._networks.simple_cnn import SimpleCNN
+from tests.support.commands import command_json, run_command
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
-from tests.support.site import Site, free_port
+from tests.support.site import DEAD_ADDRESS, Site
+
+# With this, a command starts no Prefect server of its own while it checks its input.
+NO_PREFECT = {"PREFECT_API_URL": f"{DEAD_ADDRESS}/api"}
 
 
-@pytest.fixture
-def command(site, tmp_path, monkeypatch, capsys):
-    """The entry point, in this process. Returns the exit status, stdout and stderr."""
+@pytest.fixture(scope="module")
+def shared_home(tmp_path_factory):
+    """Shared, because making the registry's database takes seconds."""
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(autouse=True)
+def working_folder(shared_home, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIXKILN_HOME", str(shared_home))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("os.environ", dict(site.env))
-    monkeypatch.setattr(app, "show_log", lambda: None)
-
-    def call(line):
-        monkeypatch.setattr("sys.argv", ["pixkiln", *line.split()])
-        return app.main(), *capsys.readouterr()
-
-    return call
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "blank.json").touch()
 
 
 @pytest.mark.parametrize(
@@ -40,7 +46,6 @@ def command(site, tmp_path, monkeypatch, capsys):
         ("train --dataset digits --recipe sprnt", 'Did you mean "sprint"'),
         ("train --dataset digits --target slurm", 'no target "slurm"'),
         ("train --dataset digits --nodes 2", "one machine"),
-        ("train --dataset digits --recipe sprint --strategy fsdp", "muon optimizer needs whole"),
         ("train --dataset digits --budget 2", "not a Clore target"),
         ("jobs logs nothing", "There is no job nothing"),
         ("cluster up", "[clusters.NAME]"),
@@ -48,9 +53,7 @@ def command(site, tmp_path, monkeypatch, capsys):
         ("train --epochs 0", "epochs is 0"),
         ("train --lr nan", "lr is nan"),
         ("train --group-by part.*", "in parentheses"),
-        ("train --dataset empty", "it is empty"),
         ("train --dataset digits --weights gone.pth", "does not exist"),
-        ("train --dataset digits --head-only", "needs something to start from"),
         ("train --config gone.toml", "Cannot read gone.toml"),
         ("train --config blank.json", "blank.json is empty"),
         ("evaluate --dataset digits --model nobody", 'No model "nobody"'),
@@ -60,16 +63,32 @@ def command(site, tmp_path, monkeypatch, capsys):
         ("predict empty --model nobody --shards 2", "needs an --output"),
         ("export --model nobody --output a.bin", "give --format"),
         ("export --model nobody --output .", "not a model folder"),
-        ("rollback nobody", 'No model "nobody"'),
         ("deploy --cron often", "not a cron expression"),
     ],
 )
-def test_bad_input_names_its_cause(command, site, tmp_path, line, message):
-    (tmp_path / "empty").mkdir()
-    (tmp_path / "blank.json").touch()
+def test_bad_input_names_its_cause(shared_home, line, message):
+    refused = run_command(*line.split(), status=2, **NO_PREFECT)
+    assert message in refused.stderr and not refused.stdout
+    assert not list(shared_home.glob("jobs/*"))
+
+
+def test_a_rollback_of_an_unknown_model_names_it():
+    refused = run_command("rollback", "nobody", status=2)
+    assert 'No model "nobody"' in refused.stderr and not refused.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --dataset digits --recipe sprint --strategy fsdp", "muon optimizer needs whole"),
+        ("train --dataset digits --head-only", "needs something to start from"),
+        ("train --dataset empty", "it is empty"),
+    ],
+)
+def test_bad_input_that_only_the_flow_finds_names_its_cause(site, line, message):
     jobs = set(site.home.glob("jobs/*"))
-    status, out, err = command(line)
-    assert (status, out) == (2, "") and message in err
+    refused = run_command(*line.split(), status=2)
+    assert message in refused.stderr and not refused.stdout
     assert set(site.home.glob("jobs/*")) == jobs
 
 
@@ -81,62 +100,63 @@ def test_bad_input_names_its_cause(command, site, tmp_path, line, message):
         ("a.YML", "\ufeffdataset: digits\nbatch_size: 8\nlr: 1e-3\nepochs: 9"),
     ],
 )
-def test_a_config_file_gives_parameters_and_flags_win(command, tmp_path, monkeypatch, name, text):
-    def show_parameters(_name, given, _check):
-        raise app.PixkilnError(given.model_dump_json(exclude_unset=True))
+def test_a_config_file_gives_parameters_and_flags_win(tmp_path, monkeypatch, name, text):
+    def show_parameters(_name, params, _check):
+        raise app.PixkilnError(params.model_dump_json(exclude_unset=True))
 
     monkeypatch.setattr(runs, "_run_flow", show_parameters)
     (tmp_path / name).write_text(text)
-    given = json.loads(command(f"train --config {name} --epochs 2")[2].removeprefix("Error:"))
-    assert given == {"dataset": "digits", "batch_size": 8, "lr": 0.001, "epochs": 2}
+    shown = run_command("train", "--config", name, "--epochs", 2, status=1).stderr
+    params = json.loads(shown.removeprefix("Error:"))
+    assert params == {"dataset": "digits", "batch_size": 8, "lr": 0.001, "epochs": 2}
 
 
-def test_the_tutorials_bare_weights_predict_as_in_the_tutorial(command, tmp_path):
+def test_the_tutorials_bare_weights_predict_as_in_the_tutorial(tmp_path):
     network = SimpleCNN(10, 32).eval()
     torch.save({f"module.{k}": v for k, v in network.state_dict().items()}, "cifar10.pth")
     write(tmp_path, {"dog.png": picture(0, side=32)})
-    status, out, _ = command("predict dog.png --weights cifar10.pth --json")
+    (prediction,) = command_json("predict", "dog.png", "--weights", "cifar10.pth")["predictions"]
     pixels = torch.tensor(np.array(Image.open("dog.png"))).permute(2, 0, 1)
     expected = network(pixels[None] / 127.5 - 1).softmax(1).max().item()
-    assert status == 0
-    assert json.loads(out)["predictions"][0]["confidence"] == pytest.approx(expected, abs=1e-5)
+    assert prediction["confidence"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_predict_accounts_for_each_file_and_replaces_no_file_of_the_users(command, tmp_path):
+def test_predict_accounts_for_each_file_and_replaces_no_file_of_the_users(site, tmp_path):
     make_model(tmp_path / "model", classes=("=1+1", "@b"))
     write(tmp_path, {"in/a.png": picture(0), "in/b.jpg": b"<html>", "in/.DS_Store": b"x"})
-    status, out, _ = command("predict in --model ./model --output rows.csv --json")
-    counts = [json.loads(out)[key] for key in ("listed", "scored", "ignored", "failed")]
-    assert (status, counts) == (0, [3, 1, 1, 1])
+    result = command_json("predict", "in", "--model", "./model", "--output", "rows.csv")
+    assert [result[key] for key in ("listed", "scored", "ignored", "failed")] == [3, 1, 1, 1]
     good, bad = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
     assert good["label"] in ("'=1+1", "'@b") and "not an image" in bad["error"]
+
     (tmp_path / "labels.csv").write_text("mine")
-    assert command("predict in --model ./model --output labels.csv")[0] == 2
+    refused = run_command("predict", "in", "--model", "./model", "--output", "labels.csv", status=2)
+    assert "labels.csv" in refused.stderr
     assert (tmp_path / "labels.csv").read_text() == "mine"
 
 
-def test_inspect(command, tmp_path):
+def test_inspect_accounts_for_each_file(tmp_path):
     files = colours() | {"red/cut.png": picture(99)[:80], "Thumbs.db": b"x"}
     write(tmp_path / "data", files | {"blue/red.png": files["red/0.png"]})
-    status, out, _ = command("inspect data --manifest files.csv --json")
-    found = json.loads(out)
-    assert (status, found["classes"], found["used"]) == (0, ["blue", "red"], 59)
-    assert found["listed"] == found["used"] + found["ignored"] + len(found["skipped"]) == 63
-    assert found["label_conflicts"] == [["blue/red.png", "red/0.png"]]
+    result = command_json("inspect", "data", "--manifest", "files.csv")
+    assert (result["classes"], result["used"]) == (["blue", "red"], 59)
+    assert result["listed"] == result["used"] + result["ignored"] + len(result["skipped"]) == 63
+    assert result["label_conflicts"] == [["blue/red.png", "red/0.png"]]
     assert len((tmp_path / "files.csv").read_text().splitlines()) == 64
-    assert "red/cut.png (damaged" in command("inspect data")[1]
+    assert "red/cut.png (damaged" in run_command("inspect", "data").stdout
 
 
 @pytest.mark.parametrize(
     ("uri", "status", "message"),
-    [("./mlruns", 2, "a plain folder"), ("http://127.0.0.1:{}", 1, "cannot be reached")],
+    [("./mlruns", 2, "a plain folder"), (DEAD_ADDRESS, 1, "cannot be reached")],
+    ids=["folder", "dead-server"],
 )
-def test_s6_a_registry_that_cannot_be_used_fails_before_training(site, uri, status, message):
-    jobs = set(site.home.glob("jobs/*"))
-    where = {"MLFLOW_TRACKING_URI": uri.format(free_port())}
-    done = site.pixkiln("train", "--dataset", "digits", status=status, **where)
-    assert message in done.stderr and "Traceback" not in done.stderr
-    assert set(site.home.glob("jobs/*")) == jobs
+def test_a_registry_that_cannot_be_used_fails_before_training(shared_home, uri, status, message):
+    """Project-MONAI/MONAI issue 8891."""
+    environment = NO_PREFECT | {"MLFLOW_TRACKING_URI": uri}
+    refused = run_command("train", "--dataset", "digits", status=status, **environment)
+    assert message in refused.stderr and "Traceback" not in refused.stderr
+    assert not list(shared_home.glob("jobs/*"))
 
 
 @pytest.mark.parametrize(
@@ -151,21 +171,17 @@ def test_neither_torch_nor_mlflow_is_loaded_early(tmp_path, code):
     assert Site(tmp_path).call("python", "-c", ask).stdout.endswith("set()\n")
 
 
-def test_bash_completes_commands_and_flags(command):
-    script = (
-        command("completion bash")[1]
-        + """
+def test_bash_completes_commands_and_flags():
+    questions = """
 ask() {
   COMP_WORDS=(pixkiln "$@") COMP_CWORD=$# COMP_LINE="pixkiln $*"; COMP_POINT=${#COMP_LINE}
   _pixkiln; echo "${COMPREPLY[*]}"
 }
 ask off; ask train --budg
 """
-    )
-    assert subprocess.check_output(["bash"], input=script, text=True).split() == [
-        "offers",
-        "--budget",
-    ]
+    script = run_command("completion", "bash").stdout + questions
+    completions = subprocess.check_output(["bash"], input=script, text=True)
+    assert completions.split() == ["offers", "--budget"]
 
 
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_none(tmp_path):
@@ -174,9 +190,9 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_none(tmp_path):
         "with progress('[red]Work', 9, 'files') as report:\n"
         "    for done in range(4): report(done); time.sleep(0.3)"
     )
-    ours, theirs = pty.openpty()
+    terminal, child_end = pty.openpty()
     variables = {"TERM": "xterm", "COLUMNS": "120"}
-    subprocess.run([sys.executable, "-c", code], stderr=theirs, env=variables, check=True)
-    shown = os.read(ours, 2**16).decode()
+    subprocess.run([sys.executable, "-c", code], stderr=child_end, env=variables, check=True)
+    shown = os.read(terminal, 2**16).decode()
     assert "[red]Work" in shown and re.search(r"of 9 files, [\d.]+ a second, 0:00:\d\d left", shown)
     assert "\x1b" not in Site(tmp_path).call("python", "-c", code).stderr

@@ -32,7 +32,7 @@ def git_url(folder):
         CHECKOUT,
         folder,
         symlinks=True,
-        ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache", ".tools"),
+        ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache", "__pycache__", ".tools"),
     )
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for words in (("init", "-q"), ("add", "."), (*author, "commit", "-qm", "All")):
@@ -42,7 +42,8 @@ def git_url(folder):
 
 def install(tmp_path, source):
     venv.create(tmp_path / "venv")
-    scripts, (packages,) = tmp_path / "venv/bin", tmp_path.glob("venv/lib/*/site-packages")
+    scripts = tmp_path / "venv/bin"
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     # The dependencies are borrowed. A folder that is added this way does not run its own .pth
     # files, so the editable pixkiln stays out.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -58,7 +59,9 @@ def test_a_git_url_gives_the_files_of_the_wheel(tmp_path):
         found = (p for p in (packages / "pixkiln").rglob("*") if p.is_file() and p.suffix != ".pyc")
         return {path.relative_to(packages): path.read_bytes() for path in found}
 
-    assert (from_git := files(git_url)) and from_git == files(wheel_from_sdist)
+    from_git = files(git_url)
+    assert Path("pixkiln/deployments/prefect.yaml") in from_git
+    assert from_git == files(wheel_from_sdist)
 
 
 @pytest.mark.full
@@ -70,7 +73,11 @@ def test_the_deployment_runs_beside_a_decoy(tmp_path):
         where = site.call("python", "-c", "import pixkiln.tasks; print(pixkiln.tasks.__file__)")
         assert where.stdout.startswith(str(packages))
         site.up()
-        words = ["train/cifar", "-p", f"dataset={work / 'paints'}", "-p", "epochs=2", "--watch"]
-        words += ["--job-variable", f"working_dir={work}"]
-        site.call("python", "-m", "prefect", "deployment", "run", *words, **site.addresses)
+        deployment = site.deployment("train/cifar")["id"]
+        request = {
+            "parameters": {"dataset": str(work / "paints"), "epochs": 2},
+            "job_variables": {"working_dir": str(work)},
+        }
+        flow_run = site.api("POST", f"/deployments/{deployment}/create_flow_run", request)["id"]
+        assert site.finish(flow_run)["type"] == "COMPLETED", site.log(flow_run)
         assert site.mlflow().get_model_version_by_alias("cifar10", "champion").version == "1"

@@ -2,6 +2,7 @@ import re
 import socket
 import sqlite3
 
+import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
@@ -10,47 +11,61 @@ from starlette.testclient import TestClient
 
 from pixkiln.deployments._stack.prefect_server import Patient
 from tests.support.images import colours, write
-from tests.support.site import Site, wait_for
+from tests.support.site import DEAD_ADDRESS, TRAIN_STEPS, Site, wait_for
 
 
-def test_before_up_then_up_twice_then_down(tmp_path):
-    with Site(tmp_path) as site:
-        write(tmp_path / "paints", colours())
-        done = site.pixkiln("train", "--dataset", "paints", "--epochs", 3)
-        assert "It is the champion" in done.stdout and "Warning: Add" not in done.stderr
-        assert "site-packages" not in done.stderr
-        assert (
-            site.pixkiln("predict", "paints/red/0.png", "--model", "paints").stdout.split()[1]
-            == "red"
-        )
-        assert not site.processes()
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    """A new home in which `pixkiln train` ran before any `up`, and what that command printed."""
+    with Site(tmp_path_factory.mktemp("first-run")) as site:
+        write(site.folder / "paints", colours())
+        yield site, site.pixkiln("train", "--dataset", "paints", "--epochs", 3)
 
-        site.up()
+
+def test_train_register_and_predict_without_a_stack(first_run):
+    """The one end-to-end run of `make test`."""
+    site, training = first_run
+    assert "models:/paints/1" in training.stdout and "It is the champion" in training.stdout
+    assert "Warning: Add" not in training.stderr and "site-packages" not in training.stderr
+    prediction = site.pixkiln("predict", "paints/red/0.png", "--model", "paints")
+    assert prediction.stdout.split()[1] == "red"
+    assert not site.processes()
+
+
+@pytest.mark.full
+def test_up_shows_an_earlier_run_and_can_be_repeated_and_down_leaves_nothing(first_run):
+    site, _ = first_run
+    with site.up():
         (run,) = site.api("POST", "/flow_runs/filter", {})
         assert run["state_type"] == "COMPLETED" and site.log_with(run["id"], "Registered")
-        assert [t["state_type"] for t in site.of_run("task_runs", run["id"])] == ["COMPLETED"] * 10
+        assert len(site.of_run("task_runs", run["id"])) == len(TRAIN_STEPS)
+        assert site.completed_steps(run["id"]) == sorted(TRAIN_STEPS)
         assert site.mlflow().get_model_version_by_alias("paints", "champion").version == "1"
-        for pool in ("gpu", "cpu"):
-            wait_for(lambda: site.api("GET", f"/work_pools/{pool}")["status"] == "READY", 60)  # noqa: B023
 
-        said = site.json("deploy", "--retrain-dataset", "paints", "--cron", "5 4 1 1 *")
-        assert "prefect worker start --pool gpu" in said["worker_command"]
+        def pool_statuses():
+            return {site.api("GET", f"/work_pools/{pool}")["status"] for pool in ("gpu", "cpu")}
+
+        wait_for(lambda: pool_statuses() == {"READY"}, 60)
+
+        deployed = site.json("deploy", "--retrain-dataset", "paints", "--cron", "5 4 1 1 *")
+        assert "prefect worker start --pool gpu" in deployed["worker_command"]
         services = site.service("prefect"), site.service("gpu-worker")
+        assert all(services)
         site.up()
         assert services == (site.service("prefect"), site.service("gpu-worker"))
         assert len(site.api("POST", "/automations/filter", {})) == 1
         retrain = site.deployment("train/retrain")
         assert retrain["parameters"] == {
-            "dataset": str(tmp_path / "paints"),
+            "dataset": str(site.folder / "paints"),
             "skip_unchanged": True,
         }
         (schedule,) = retrain["schedules"]
         assert schedule["active"] and schedule["schedule"]["cron"] == "5 4 1 1 *"
 
-        ours = [c for p in site.processes() for c in p.net_connections() if c.status == "LISTEN"]
-        assert {connection.laddr.ip for connection in ours} == {"127.0.0.1"}
+        connections = [c for process in site.processes() for c in process.net_connections()]
+        assert {c.laddr.ip for c in connections if c.status == "LISTEN"} == {"127.0.0.1"}
     assert not site.processes()
-    assert not (tmp_path / "profiles/profiles.toml").exists()
+    assert not (site.folder / "profiles/profiles.toml").exists()
 
 
 @pytest.mark.parametrize(("refusals", "status", "tries"), [(0, 201, 1), (2, 201, 3), (99, 503, 12)])
@@ -74,7 +89,7 @@ def test_a_request_that_sqlite_refuses_is_repeated(refusals, status, tries):
     assert reply.json() == {"name": "mine" if status == 201 else "busy"}
 
 
-def test_a_busy_port(tmp_path):
+def test_a_busy_port_is_named_and_nothing_starts(tmp_path):
     with Site(tmp_path) as site, socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         flags = "--detach", "--port", site.ports[0], "--mlflow-port", port
@@ -85,7 +100,8 @@ def test_a_busy_port(tmp_path):
 
 def test_up_does_not_listen_beyond_loopback_without_a_login(tmp_path):
     with Site(tmp_path) as site:
-        message = site.pixkiln("up", "--detach", "--host", "0.0.0.0", status=2).stderr
+        ports = "--port", site.ports[0], "--mlflow-port", site.ports[1]
+        message = site.pixkiln("up", "--detach", "--host", "0.0.0.0", *ports, status=2).stderr
         assert "PREFECT_SERVER_API_AUTH_STRING" in message and not site.processes()
 
 
@@ -95,8 +111,9 @@ def test_servers_that_are_named_are_used_and_left_running(tmp_path):
     with Site(tmp_path / "servers", PREFECT_SERVER_API_AUTH_STRING="team:word") as servers:
         addresses = servers.up("--host", "127.0.0.2").addresses
         assert "//127.0.0.2:" in addresses["PREFECT_API_URL"]
-        with pytest.raises(Exception, match="401"):
+        with pytest.raises(httpx.HTTPStatusError) as refusal:
             servers.deployment("train/cifar")
+        assert refusal.value.response.status_code == 401
         servers.env |= login
         with Site(tmp_path / "member", **addresses, **login) as member:
             assert member.up().addresses == servers.addresses
@@ -105,10 +122,9 @@ def test_servers_that_are_named_are_used_and_left_running(tmp_path):
         assert servers.deployment("train/cifar")["entrypoint"] == "pixkiln.flows.train"
 
 
-@pytest.mark.full
 def test_the_demo_falls_back_to_digits_and_says_so(site):
-    site.configure('[datasets.cifar10]\nmirrors = ["http://127.0.0.1:9"]')
+    site.configure(f'[datasets.cifar10]\nmirrors = ["{DEAD_ADDRESS}"]')
     done = site.call("python", "-m", "pixkiln.deployments._demo")
     assert "uses the bundled digits" in done.stderr
-    assert re.search(r"models:/digits/\d+: (9|100)", done.stdout)
-    assert site.addresses["MLFLOW_TRACKING_URI"] in done.stdout and "down" in done.stdout
+    assert float(re.search(r"models:/digits/\d+: ([\d.]+)%", done.stdout)[1]) >= 90
+    assert site.addresses["MLFLOW_TRACKING_URI"] in done.stdout and "pixkiln down" in done.stdout

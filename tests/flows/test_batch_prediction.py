@@ -1,6 +1,7 @@
 """The predict flow against real servers and workers."""
 
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,12 +11,17 @@ from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.pending import pending_by_shard
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._tracking import lookup, registry
+from tests.support.gated_model import GatedModel, numbered_images
 from tests.support.images import colours, write
 from tests.support.models import make_model
 from tests.support.predictions import counts, rows_in
 from tests.support.servers import s3_server, upload
 from tests.support.site import Site, wait_for
 from tests.support.team import kill_with_children, team_server, worker
+
+IMAGES = 1100  # More than one page of an S3 listing.
+LAST = IMAGES - 1
+OUTPUT = "s3://photos/rows.csv"
 
 
 def shard_runs(site, parent):
@@ -31,7 +37,8 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     for seed in (0, 1):
         flows.train(str(data), epochs=1, batch_size=16, seed=seed)
     registry.make_champion(registry.require("pinned", 1))
-    images, output = tmp_path / "in", tmp_path / "rows.csv"
+    images = tmp_path / "in"
+    output = tmp_path / "rows.csv"
     images.mkdir()
     run = site.submit("predict/folder", images=str(images), model="pinned", output=str(output))
     assert "There is no image" in site.finish(run)["message"]
@@ -50,17 +57,23 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     later = flows.predict(str(images), model="pinned", output=str(output))
     assert counts(later) == (50, 200, 0, 0) and "the last run" in later.drift[-1]
 
-    # The quick look-up, through the server and through the database, follows the alias too.
-    for _ in range(2):
-        for which in ("champion", 1):
-            registry.refresh_snapshot()
-            assert lookup.find_cached("pinned", which)[0] == registry.find("pinned", which)
+    def check_quick_lookup():
+        for alias_or_number in ("champion", 1):
+            version, _ = lookup.find_cached("pinned", alias_or_number)
+            assert version == registry.find("pinned", alias_or_number)
         assert lookup.find_cached("pinned", "nobody") is None
-        monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+    check_quick_lookup()  # Through the server.
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    registry.refresh_snapshot()
+    check_quick_lookup()  # Through the snapshot of the local store.
+    registry.make_champion(registry.require("pinned", 1))
+    assert lookup.find_cached("pinned", "champion") is None  # A stale snapshot gives no answer.
 
 
 def test_shards_do_not_deadlock_on_a_pool_with_one_slot(site, tmp_path):
-    images, output = write(tmp_path / "in", colours(each=200)), tmp_path / "rows.jsonl"
+    images = write(tmp_path / "in", colours(each=200))
+    output = tmp_path / "rows.jsonl"
     where = {"images": str(images), "model": str(make_model(tmp_path / "m")), "output": str(output)}
     site.api("PATCH", "/work_pools/cpu", {"concurrency_limit": 1})
     try:
@@ -72,76 +85,96 @@ def test_shards_do_not_deadlock_on_a_pool_with_one_slot(site, tmp_path):
     assert [row["path"] for row in rows_in(output)] == sorted(map(str, images.glob("*/*")))
 
 
+def test_a_shard_whose_run_crashes_is_started_again(site, tmp_path):
+    # Green holds up both shards. Blue keeps the first one busy while the second runs again.
+    files = numbered_images(IMAGES, {0: "green", IMAGES // 2 - 1: "blue", LAST: "green"})
+    write(tmp_path, files)
+    model = GatedModel(tmp_path / "gated")
+    site.configure(model.settings)
+    output = tmp_path / "rows.csv"
+    where = {"images": str(tmp_path / "in"), "model": str(model.folder), "output": str(output)}
+    run = site.submit("predict/folder", shards=2, **where)
+    try:
+        (first,) = wait_for(lambda: shard_runs(site, run))
+        wait_for(lambda: site.state(first["id"])["type"] == "RUNNING")
+        site.flow(first["id"]).kill()
+        assert site.finish(first["id"])["type"] == "CRASHED"
+        time.sleep(2)  # The parent checks on its shards at most once in this time.
+
+        model.release("green")
+        (second,) = wait_for(lambda: shard_runs(site, run)[1:])
+        assert site.finish(second["id"])["type"] == "COMPLETED"
+    finally:
+        model.release("green")
+        model.release("blue")
+    assert site.finish(run)["type"] == "COMPLETED"
+    assert len(shard_runs(site, run)) == 2
+    rows = [(row["path"], row["status"]) for row in rows_in(output)]
+    assert rows == [(str(tmp_path / name), "ok") for name in files]
+
+
 @pytest.fixture
-def night(tmp_path, need, monkeypatch):
-    """1,100 objects in MinIO, and a model that is slow enough to be interrupted."""
+def s3_address(tmp_path, need, monkeypatch):
+    """MinIO, with the images. The last of each half is green, so it holds up a GatedModel."""
+    files = numbered_images(IMAGES, {IMAGES // 2 - 1: "green", LAST: "green"})
     with s3_server(tmp_path, need(shutil.which("minio"), "minio")) as (address, bucket):
         monkeypatch.setenv("AWS_ENDPOINT_URL", address)
-        files = colours(each=550, prefix="in/")
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda item: upload(bucket, dict([item])), files.items()))
-        model = make_model(tmp_path / "model", network="resnet18", size=224)
-        # A shard must start while work is left.
-        site = Site(tmp_path, poll_seconds=1, AWS_ENDPOINT_URL=address)
-        output = Output("s3://photos/rows.csv")
+            list(pool.map(lambda name: upload(bucket, {name: files[name]}), files))
+        yield address
 
-        def check_rows():
-            (tmp_path / "rows.csv").write_bytes(store.read(output.location))
-            rows = [(row["path"], row["status"]) for row in rows_in(tmp_path / "rows.csv")]
-            assert rows == [(f"s3://photos/{name}", "ok") for name in sorted(files)]
 
-        yield site, model, output, check_rows
+def check_rows_in_s3(tmp_path):
+    (tmp_path / "rows.csv").write_bytes(store.read(OUTPUT))
+    rows = [(row["path"], row["status"]) for row in rows_in(tmp_path / "rows.csv")]
+    assert rows == [(f"s3://photos/in/{number:04}.png", "ok") for number in range(IMAGES)]
 
 
 @pytest.mark.full
-def test_a_kill_and_a_rerun_and_a_wrong_key(night, tmp_path):
-    site, _, output, check_rows = night
-    model = make_model(tmp_path / "quicker", network="resnet18", size=128)
-    command = "predict", "s3://photos/in", "--model", model, "--output", output.location
+def test_a_wrong_key_is_named_and_a_rerun_after_a_kill_reuses_the_parts(s3_address, tmp_path):
+    model = GatedModel(tmp_path / "gated")
+    site = Site(tmp_path, model.settings, AWS_ENDPOINT_URL=s3_address)
+    command = "predict", "s3://photos/in", "--model", model.folder, "--output", OUTPUT
     refused = site.pixkiln(*command, status=1, AWS_SECRET_ACCESS_KEY="wrong")
     assert "AWS_" in refused.stderr and "Traceback" not in refused.stderr
+
     first = site.spawn("pixkiln", *command)
-    wait_for(lambda: len(store.names_in(output.parts)) > 2)
-    first.kill()
+    try:
+        wait_for(lambda: len(store.names_in(Output(OUTPUT).parts)) > 2)
+    finally:
+        first.kill()
     first.communicate()
     wait_for(lambda: not site.processes(), 30, "end of its helpers")
-    assert store.read(output.location) is None
+    assert store.read(OUTPUT) is None
+
+    model.release("green")
     scored, reused, *_ = counts(site.json(*command))
-    assert scored and reused and scored + reused == 1100
-    check_rows()
+    assert scored and reused and scored + reused == IMAGES
+    check_rows_in_s3(tmp_path)
 
 
 @pytest.mark.full
-def test_two_workers_on_postgresql_share_shards_while_one_dies(night, need):
-    site, model, output, check_rows = night
+def test_two_workers_on_postgresql_share_shards_while_one_dies(s3_address, tmp_path, need):
     need(shutil.which("initdb"), "PostgreSQL")
-    site.configure("[jobs]\nshard_wait_seconds = 60")
+    model = GatedModel(tmp_path / "gated")
+    settings = model.settings + "[jobs]\nshard_wait_seconds = 5"
+    site = Site(tmp_path, settings, AWS_ENDPOINT_URL=s3_address)
+    output = Output(OUTPUT)
+
+    def chunks_left_in_second_shard():
+        return len(pending_by_shard(output, output.read_index().attempt)[1])
+
     with team_server(site), worker(site, "one"):
-        where = {"images": "s3://photos/in", "model": str(model), "output": output.location}
+        where = {"images": "s3://photos/in", "model": str(model.folder), "output": OUTPUT}
         run = site.submit("predict/folder", shards=2, **where)
-        wait_for(lambda: site.state(run)["type"] == "PENDING")
+        wait_for(lambda: shard_runs(site, run))
+        at_first = chunks_left_in_second_shard()
         with worker(site, "two") as second:
-            wait_for(lambda: shard_runs(site, run))
-            attempt = output.read_index().attempt
-            whole = len(pending_by_shard(output, attempt)[1])
-            wait_for(lambda: len(pending_by_shard(output, attempt)[1]) < whole)
+            wait_for(lambda: chunks_left_in_second_shard() < at_first)
             kill_with_children(second)
+        model.release("green")
         assert site.finish(run)["type"] == "COMPLETED"
         assert [child["state_type"] for child in shard_runs(site, run)] == ["CRASHED"]
         log = site.log_with(run, "were scored")
         assert "Taking over shard 1: it has written no part" in log and "1,100 were scored" in log
-    check_rows()
-
-
-@pytest.mark.full
-def test_a_shard_whose_run_crashes_is_started_again(night):
-    site, model, output, check_rows = night
-    with site:
-        where = {"images": "s3://photos/in", "model": str(model), "output": output.location}
-        run = site.up().submit("predict/folder", shards=2, **where)
-        wait_for(lambda: [c for c in shard_runs(site, run) if c["state_type"] == "RUNNING"])
-        max(site.flows(), key=lambda process: process.create_time()).kill()
-        assert site.finish(run)["type"] == "COMPLETED"
-        first, second = shard_runs(site, run)
-        assert first["state_type"] == "CRASHED" and site.finish(second["id"])["type"] == "COMPLETED"
-    check_rows()
+    check_rows_in_s3(tmp_path)

@@ -1,21 +1,23 @@
 """A deployment's run on real sshd hosts and on a real Slurm."""
 
-import json
-
-import pytest
-
+from tests.support.commands import command_json, run_command
 from tests.support.hosts import as_toml
-from tests.support.site import wait_for
+from tests.support.site import suspended, wait_for
 
-pytestmark = pytest.mark.full
+EPOCHS = 25  # Enough to be interrupted twice, and each time after some steps.
 
 
-def steps_since_start(site, job, starts):
-    def stepping():
-        begun = site.events(job, "start")[starts - 1 :]
-        return begun and [e for e in site.events(job, "pulse") if e["time"] > begun[0]["time"]]
+def wait_for_steps(site, job, *, after_start):
+    """`after_start` counts the job's starts from 1."""
 
-    wait_for(stepping, what=f"step after start {starts} of {job}")
+    def has_stepped():
+        starts = site.events(job, "start")
+        if len(starts) < after_start:
+            return False
+        started = starts[after_start - 1]["time"]
+        return any(event["time"] > started for event in site.events(job, "pulse"))
+
+    wait_for(has_stepped, what=f"step after start {after_start} of {job}")
 
 
 def test_two_ssh_hosts_through_a_killed_rank_and_a_killed_flow(site, hosts):
@@ -23,50 +25,58 @@ def test_two_ssh_hosts_through_a_killed_rank_and_a_killed_flow(site, hosts):
     for host in (ant, bee):
         host.run(f"mount -t tmpfs none {site.home}")  # They cannot see the worker's files.
     site.configure(as_toml("pair", target | {"folder": "/proc/no"}))
-    same = "--dataset", "digits", "--name", "pair", "--epochs", 50, "--job-id", "pair"
-    assert "On ant: mkdir" in site.pixkiln("train", *same, "--target", "pair", status=1).stderr
+    command = "train", "--dataset", "digits", "--target", "pair"
+    same_job = "--name", "pair", "--epochs", EPOCHS, "--job-id", "pair"
+    assert "On ant: mkdir" in run_command(*command, *same_job, status=1).stderr
     site.configure(as_toml("pair", target))
-    flags = "--dataset", "digits", "--target", "pair", "--dry-run"
-    shown = site.json("train", *flags)["dry_run"]
-    assert "--nnodes=2" in shown and not list(ant.disk.iterdir())
+    dry_run = command_json(*command, "--dry-run")["dry_run"]
+    assert "--nnodes=2" in dry_run and not list(ant.disk.iterdir())
 
     where = {"dataset": "digits", "name": "pair", "target": "pair", "job_id": "pair"}
-    run = site.submit("train/cifar", epochs=50, checkpoint_seconds=1, **where)
+    run = site.submit("train/cifar", epochs=EPOCHS, checkpoint_seconds=1, **where)
     wait_for(lambda: site.events("pair", "checkpoint"))
-    sent = {file.name for file in bee.disk.glob("*/store/*")}
-    assert sent and all(digest in shown for digest in sent)
     bee.kill("-u ", "_trainer")
-    steps_since_start(site, "pair", 2)
+    sent = {file.name for file in bee.disk.glob("*/store/*")}
+    assert sent and all(digest in dry_run for digest in sent)
+    wait_for_steps(site, "pair", after_start=2)
     assert site.events("pair", "start")[1]["step"] > 0
 
-    (flow,) = (p for p in site.flows() if p.environ().get("PREFECT__FLOW_RUN_ID") == run)
-    flow.kill()
-    assert site.finish(run)["type"] == "CRASHED" and ant.processes("_trainer")
-    site.retry(run)
+    # The job must not finish before the retry is there to reattach to it.
+    with suspended(ant.processes("-u ", "_trainer") + bee.processes("-u ", "_trainer")):
+        site.flow(run).kill()
+        assert site.finish(run)["type"] == "CRASHED" and ant.processes("_trainer")
+        site.retry(run)
+        wait_for(lambda: site.state(run)["type"] == "RUNNING")
     assert site.finish(run)["type"] == "COMPLETED" and site.record("pair")["attempts"] == 3
     champion = site.mlflow().get_model_version_by_alias("pair", "champion")
     assert float(champion.tags["pixkiln.test_accuracy"]) > 0.95
     assert not list(ant.disk.glob("*/jobs/*")) and not bee.processes("_trainer")
 
 
-def test_r12_slurm_through_a_requeue_the_warning_and_a_cancel(site, slurm):
+def test_slurm_through_a_requeue_the_warning_signal_and_a_cancel(site, slurm):
+    """pytorch/pytorch issue 154849."""
     site.configure(as_toml("batch", slurm.over_ssh()))
     where = {"dataset": "digits", "name": "batch", "target": "batch"}
-    run = site.submit("train/cifar", job_id="batch", epochs=40, **where)
-    for starts, line in enumerate(("scontrol requeue {}", "scancel --batch --signal=USR1 {}"), 1):
-        steps_since_start(site, "batch", starts)
+    run = site.submit("train/cifar", job_id="batch", epochs=EPOCHS, **where)
+
+    def interrupt(command, *, after_start):
+        wait_for_steps(site, "batch", after_start=after_start)
         (number,) = slurm.queue()
-        slurm.run(line.format(number))
-        wait_for(lambda: slurm.queue("%i,%T") == [f"{number},PENDING"], 60)  # noqa: B023
-        wait_for(lambda: site.log(run).count("Slurm job is PENDING (BeginTime)") >= starts, 30)  # noqa: B023
+        slurm.run(f"{command} {number}")
+        wait_for(lambda: slurm.queue("%i,%T") == [f"{number},PENDING"], 60)
+        wait_for(lambda: site.log(run).count("Slurm job is PENDING (BeginTime)") >= after_start, 60)
         slurm.run(f"scontrol update JobId={number} StartTime=now")
+
+    interrupt("scontrol requeue", after_start=1)
+    interrupt("scancel --batch --signal=USR1", after_start=2)
     assert site.finish(run)["type"] == "COMPLETED" and site.record("batch")["attempts"] == 1
-    stops, starts = ([e["step"] for e in site.events("batch", k)] for k in ("stopped", "start"))
+    stops = [event["step"] for event in site.events("batch", "stopped")]
+    starts = [event["step"] for event in site.events("batch", "start")]
     assert starts == [0, *stops] and len(stops) == 2
     assert int(site.mlflow().get_model_version_by_alias("batch", "champion").version) == 1
 
     run = site.submit("train/cifar", job_id="endless", epochs=10_000, **where)
-    steps_since_start(site, "endless", 1)
+    wait_for_steps(site, "endless", after_start=1)
     site.cancel(run)
     wait_for(lambda: not slurm.queue() and not slurm.processes("_trainer"), 20, "empty queue")
     assert site.finish(run)["type"] == "CANCELLED"
@@ -74,18 +84,18 @@ def test_r12_slurm_through_a_requeue_the_warning_and_a_cancel(site, slurm):
 
 
 def test_doctor_on_two_hosts_that_share_a_disk(site, hosts):
-    ant, bee = hosts[0]
+    (ant, bee), target = hosts
     bee.run(f"mount --bind {ant.disk} /mnt")
-    site.configure(as_toml("pair", hosts[1] | {"infiniband": True}))
-    done = site.pixkiln("doctor", "--target", "pair", "--scaling", "--json", status=1)
-    found = json.loads(done.stdout)
-    checks = {check["name"]: check for check in found["checks"]}
+    site.configure(as_toml("pair", target | {"infiniband": True}))
+    report = command_json("doctor", "--target", "pair", "--scaling", status=1)
+    checks = {check["name"]: check for check in report["checks"]}
     failed = {name for name in checks if not checks[name]["ok"]}
     assert failed == {"node 0 InfiniBand", "node 1 InfiniBand", "all-reduce"}
     assert "over 2 rank(s)" in checks["all-reduce"]["detail"]
     assert "by gloo over TCP. That is not InfiniBand" in checks["all-reduce"]["detail"]
     assert checks["node 1 versions"]["detail"].startswith("bee:") and "reachability" in checks
-    one, two = found["scaling"]
-    assert two["efficiency"] == pytest.approx(
-        two["images_per_second"] / one["images_per_second"] / 2
-    )
+    # test_scaling.py checks the arithmetic. These rates come from real jobs.
+    one, two = report["scaling"]
+    assert (one["nodes"], one["ranks"], one["efficiency"]) == (1, 1, 1)
+    assert (two["nodes"], two["ranks"]) == (2, 2)
+    assert one["images_per_second"] > 10 and two["images_per_second"] > 10

@@ -5,22 +5,26 @@ import hashlib
 import json
 from pathlib import Path
 
+import httpx
 import pytest
 from PIL import Image
 
 from tests.support import cifar
 from tests.support.images import encode, write
 from tests.support.servers import web_server
-from tests.support.site import wait_for
+from tests.support.site import TRAIN_STEPS, wait_for
 
 CLASSES = ("airplane", "automobile", "bird", "cat")
-STEPS = [
-    *("check-parameters", "fetch-dataset", "prepare-dataset", "check-history", "plan-training"),
-    *("train-model", "score-model", "register-model", "promote-model", "report-training"),
-]
 
 
 def test_cifar_from_the_download_to_predictions(site, tmp_path):
+    """Also PrefectHQ/prefect issue 12566 and issue 18934.
+
+    Overriding one parameter keeps the others, and a run logs too little to lock SQLite.
+    """
+    server_log = site.home / "logs/prefect.log"
+    earlier_bytes = server_log.stat().st_size
+
     # The first and the last class look alike, so that the accuracy is not a trivial 100%.
     pixels, labels = cifar.sample(700, CLASSES)
     archive = cifar.archive("cifar-10-batches-bin", pixels, labels, CLASSES, tests=200)
@@ -38,17 +42,13 @@ def test_cifar_from_the_download_to_predictions(site, tmp_path):
 
     run = result["flow_run_id"]
     parameters = site.api("GET", f"/flow_runs/{run}")["parameters"]
-    assert (parameters["dataset"], parameters["name"]) == ("cifar10", "cifar10")  # R4
+    assert (parameters["dataset"], parameters["name"]) == ("cifar10", "cifar10")
 
-    def completed():
-        found = [t["name"] for t in site.of_run("task_runs", run) if t["state_type"] == "COMPLETED"]
-        return sorted(found) == sorted(STEPS)
-
-    wait_for(completed, 30)
+    wait_for(lambda: site.completed_steps(run) == sorted(TRAIN_STEPS), 30)
     log = site.log_with(run, "Registered")
     assert log.count("on the CPU") == 1 and "images/s" in log and "Recipe sprint" in log
-    assert len(site.of_run("logs", run)) < 50  # R6
-    assert "locked" not in (site.home / "logs/prefect.log").read_text()
+    assert len(site.of_run("logs", run)) < 50
+    assert b"locked" not in server_log.read_bytes()[earlier_bytes:]
     artifacts = {a["key"] or a["type"]: a["data"] for a in site.of_run("artifacts", run)}
     assert artifacts["progress"] == 100 and "is the champion" in artifacts["report"]
 
@@ -61,7 +61,8 @@ def test_cifar_from_the_download_to_predictions(site, tmp_path):
     files = {
         f"{CLASSES[labels[n]]}/{n}.png": encode(Image.fromarray(pixels[n])) for n in range(500, 700)
     }
-    images, rows_file = write(tmp_path / "images", files), tmp_path / "rows.csv"
+    images = write(tmp_path / "images", files)
+    rows_file = tmp_path / "rows.csv"
     predicting = site.submit("predict/folder", images=str(images), output=str(rows_file))
     evaluating = site.submit("evaluate/model", dataset=str(images))
     assert site.finish(predicting)["type"] == site.finish(evaluating)["type"] == "COMPLETED"
@@ -79,5 +80,8 @@ def test_a_relative_path_is_refused_with_the_reason_and_no_traceback(site):
 
 @pytest.mark.parametrize("parameters", [{"epochs": 0}, {"optimizer": "lion"}, {"epoch": 3}])
 def test_the_form_refuses_what_is_out_of_bounds_or_unknown(site, parameters):
-    with pytest.raises(Exception, match=r"409|422"):
+    with pytest.raises(httpx.HTTPStatusError) as refusal:
         site.submit("train/cifar", **parameters)
+    assert refusal.value.response.status_code in (409, 422)
+    (name,) = parameters
+    assert name in refusal.value.response.text

@@ -1,13 +1,13 @@
 """The examples of docs/extending.md."""
 
+import importlib.util
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 
 from pixkiln import flows
-from tests.support.images import colours, write
+from tests.support.images import colours, digits, write
 from tests.support.site import Site
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
@@ -20,7 +20,8 @@ print(model.predict(pandas.DataFrame({"image": [open(sys.argv[1], "rb").read()]}
 
 
 def test_a_network_and_a_recipe_of_ones_own(site, tmp_path):
-    data, source = write(tmp_path / "own-network", colours()), site.home / "tiny.py"
+    data = write(tmp_path / "own-network", colours())
+    source = site.home / "tiny.py"
     source.write_text(NETWORK)
     site.configure(SETTINGS)
     assert flows.train(str(data), recipe="quick", output=str(tmp_path)).accuracy == 1
@@ -35,12 +36,43 @@ def test_a_network_and_a_recipe_of_ones_own(site, tmp_path):
     assert "does not know that version" in refused.stderr
 
 
-def test_a_flow_of_ones_own(site, tmp_path):
-    (tmp_path / "rates.py").write_text(FLOW)
-    data = write(tmp_path / "own-flow", colours(each=40))
-    assert runpy.run_path(str(tmp_path / "rates.py"))["best_rate"](str(data)) in (0.05, 0.15)
-    runs = site.mlflow().search_runs(site.mlflow().get_experiment_by_name("own-flow").experiment_id)
-    assert sorted((run.data.params["lr"], run.info.status) for run in runs) == [
-        ("0.05", "FINISHED"),
-        ("0.15", "FINISHED"),
-    ]
+@pytest.fixture
+def example(tmp_path):
+    """The page's flows, as a module."""
+    path = tmp_path / "rates.py"
+    path.write_text(FLOW)
+    spec = importlib.util.spec_from_file_location("rates", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("better", [0.05, 0.15])
+def test_the_example_flow_chooses_the_rate_that_scores_higher(example, better):
+    example.try_rate = lambda _dataset, lr: 0.9 if lr == better else 0.6
+    assert example.best_rate.fn("anything") == better
+
+
+def test_a_flow_of_ones_own_trains_twice_and_registers_nothing(site, example, tmp_path):
+    files = {f"{label}/{n}.png": image for n, (label, image) in enumerate(digits()[:400])}
+    data = write(tmp_path / "own-flow", files)
+    try_rate = example.try_rate
+    scores = {}
+
+    def try_and_record(dataset, lr):
+        scores[lr] = try_rate(dataset, lr)
+        return scores[lr]
+
+    example.try_rate = try_and_record
+    best = example.best_rate(str(data))
+    assert scores[best] == max(scores.values())
+
+    mlflow = site.mlflow()
+    runs = mlflow.search_runs(mlflow.get_experiment_by_name("own-flow").experiment_id)
+    assert sorted(run.data.params["lr"] for run in runs) == ["0.05", "0.15"]
+    for run in runs:
+        assert run.info.status == "FINISHED"
+        history = mlflow.get_metric_history(run.info.run_id, "val_accuracy")
+        score = scores[float(run.data.params["lr"])]
+        assert pytest.approx(score) in [point.value for point in history]
+    assert not mlflow.search_registered_models("name = 'own-flow'")

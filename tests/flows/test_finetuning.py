@@ -45,17 +45,17 @@ def test_weights_from_the_hub_tell_ants_from_bees(
 
 
 def test_weights_from_a_file_and_upright_photos(site, need, insects, real_data, tmp_path):
+    """fastai/fastai issue 3565."""
     file = tmp_path / "resnet18.safetensors"
     file.symlink_to(need(weights.cached("resnet18"), "the weights of resnet18"))
     result = flows.train(insects, model="resnet18", weights=str(file), output=str(tmp_path))
     assert result.accuracy >= 0.75
 
-    # D1: the eight files differ only in their EXIF orientation and one printed digit.
-    turned = sorted(str(path) for path in (real_data / "orientation").glob("*.jpg"))
-    shares = [
-        dict(p.top_k)["ants"] for p in Classifier.load(tmp_path / "model").predict(turned, top_k=2)
-    ]
-    assert len(shares) == 8 and max(shares) - min(shares) < 0.15
+    # The eight files differ only in their EXIF orientation and one printed digit.
+    rotated = sorted(str(path) for path in (real_data / "orientation").glob("*.jpg"))
+    predictions = Classifier.load(tmp_path / "model").predict(rotated, top_k=2)
+    confidences = [dict(prediction.top_k)["ants"] for prediction in predictions]
+    assert len(confidences) == 8 and max(confidences) - min(confidences) < 0.15
 
     # Another model takes another size, and the gate gives each its own.
     scratch = flows.train(insects, recipe="sprint", epochs=1)

@@ -4,31 +4,20 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.support.site import Site, wait_for
+from tests.support.commands import command_json
+from tests.support.site import Site, suspended, wait_for
 
-ENDLESS = {"dataset": "digits", "epochs": 10_000, "processes": 2}
-ONE_RANK = {"processes": 1}
-
-
-def steps_go_by(site, job):
-    pulses = len(site.events(job, "pulse"))
-    wait_for(lambda: len(site.events(job, "pulse")) > pulses + 1, what=f"step of {job}")
+ENDLESS = {"dataset": "digits", "epochs": 10_000}
+CRASHED_AFTER_SECONDS = 45  # The least that the settings allow.
 
 
-def sleep_beside(site, job, seconds):
-    """The ranks go on, but only with what the other tests leave of the cores."""
-    for rank in site.ranks(job):
-        rank.nice(10)
-    time.sleep(seconds)
-    for rank in site.ranks(job):
-        with suppress(psutil.AccessDenied):
-            rank.nice(0)
+def wait_for_steps(site, job):
+    heartbeats = len(site.events(job, "pulse"))
+    wait_for(lambda: len(site.events(job, "pulse")) > heartbeats + 1, what=f"step of {job}")
 
 
 def mlflow_status(site, job):
@@ -44,25 +33,28 @@ def cancel_and_check(site, run, job):
     wait_for(lambda: mlflow_status(site, job) == "KILLED", 20)
 
 
-def test_r1_a_killed_flow_then_retry_then_cancel(site):
-    run = site.submit("train/cifar", name="r1", job_id="r1", **ENDLESS)
-    steps_go_by(site, "r1")
-    assert len(site.ranks("r1")) == 2
-    assert {j["id"]: j["state"] for j in site.json("jobs")["jobs"]}["r1"] == "running"
-    live = site.mlflow().get_run
-    wait_for(lambda: "train_loss" in live(site.record("r1")["mlflow_run_id"]).data.metrics, 20)
-    site.torchruns("r1")[0].parent().kill()
-    wait_for(lambda: not site.trainers("r1"), 20, "end of the ranks")
+def test_a_killed_flow_leaves_no_rank_and_a_retry_resumes_and_a_cancel_checkpoints(site):
+    """PrefectHQ/prefect issue 20979."""
+    job = "killed"
+    run = site.submit("train/cifar", name=job, job_id=job, processes=2, **ENDLESS)
+    wait_for_steps(site, job)
+    assert len(site.ranks(job)) == 2
+    assert {row["id"]: row["state"] for row in command_json("jobs")["jobs"]}[job] == "running"
+    mlflow_run = site.record(job)["mlflow_run_id"]
+    wait_for(lambda: "train_loss" in site.mlflow().get_run(mlflow_run).data.metrics, 60)
+    site.flow(run).kill()
+    wait_for(lambda: not site.trainers(job), 20, "end of the ranks")
     assert site.finish(run)["type"] == "CRASHED"
 
     site.retry(run)
-    steps_go_by(site, "r1")
-    assert site.events("r1", "start")[1]["step"] == site.events("r1", "stopped")[0]["step"] > 0
-    cancel_and_check(site, run, "r1")
+    wait_for_steps(site, job)
+    assert site.events(job, "start")[1]["step"] == site.events(job, "stopped")[0]["step"] > 0
+    cancel_and_check(site, run, job)
 
 
-def test_r13_ctrl_c_and_a_preemption_leave_one_run_with_each_step_once(site):
-    flags = "train", "--dataset", "digits", "--name", "r13", "--epochs", 25, "--log-every", 1
+def test_ctrl_c_and_a_preemption_leave_one_run_with_each_step_once(site):
+    """mlflow/mlflow issue 4248."""
+    flags = "train", "--dataset", "digits", "--name", "resumed", "--epochs", 25, "--log-every", 1
     before = set(site.home.glob("jobs/*"))
     first = site.spawn("pixkiln", *flags)
     job = wait_for(lambda: set(site.home.glob("jobs/*")) - before).pop().name
@@ -75,9 +67,10 @@ def test_r13_ctrl_c_and_a_preemption_leave_one_run_with_each_step_once(site):
     wait_for(lambda: len(site.events(job, "start")) == 2)
     site.ranks(job)[0].send_signal(signal.SIGUSR1)
     out, err = second.communicate()
-    assert "models:/r13/1" in out and f"Job {job} is unfinished" in err and "retry 1 of 10" in err
+    assert "models:/resumed/1" in out
+    assert f"Job {job} is unfinished" in err and "retry 1 of 10" in err
     client = site.mlflow()
-    (run,) = client.search_runs([client.get_experiment_by_name("r13").experiment_id])
+    (run,) = client.search_runs([client.get_experiment_by_name("resumed").experiment_id])
     steps = sorted(m.step for m in client.get_metric_history(run.info.run_id, "train_loss"))
     assert steps == [*range(1, site.events(job, "done")[0]["step"] + 1)]
     assert run.info.status == "FINISHED"
@@ -90,54 +83,74 @@ def test_a_loss_that_is_not_finite_is_the_runs_message(site):
     assert site.log_with(run, "Lower lr")
 
 
-@pytest.mark.full
-def test_r2_r3_a_dead_workers_run_crashes_and_a_finished_run_stays_finished(tmp_path):
-    with Site(tmp_path, "[jobs]\ncrashed_after_seconds = 45") as site:
-        site.up().api("PATCH", "/work_pools/gpu", {"concurrency_limit": 1})
-        lost = site.submit("train/cifar", job_id="lost", **ENDLESS | ONE_RANK)
-        steps_go_by(site, "lost")
-        sleep_beside(site, "lost", 70)  # Heartbeats keep a long run alive.
-        history = site.api("GET", f"/flow_run_states/?flow_run_id={lost}")
-        assert "CRASHED" not in [state["type"] for state in history]
-        for process in (site.service("gpu-worker"), *site.flows()):
-            process.kill()
-        following = site.up().submit("train/cifar", dataset="digits", epochs=1)
-        assert site.state(lost)["type"] == "RUNNING"
-        assert "No heartbeat" in site.finish(lost, 45 + 45)["message"]
-        assert site.finish(following)["type"] == "COMPLETED"
-        assert not site.trainers() and mlflow_status(site, "lost") == "KILLED"
+@pytest.fixture(scope="module")
+def fragile_site(tmp_path_factory):
+    """A stack for the tests that kill its servers or workers. Each starts them again."""
+    settings = f"[jobs]\ncrashed_after_seconds = {CRASHED_AFTER_SECONDS}"
+    with Site(tmp_path_factory.mktemp("fragile"), settings) as site:
+        yield site.up()
 
-        late = {
-            "event": "prefect.flow-run.heartbeat",
-            "occurred": time.time(),
-            "id": following,
-            "resource": {"prefect.resource.id": f"prefect.flow-run.{following}"},
-            "related": [
-                {"prefect.resource.id": "prefect.tag.pixkiln", "prefect.resource.role": "tag"}
-            ],
-        }
-        site.api("POST", "/events", [late])
-        time.sleep(45 + 25)
-        assert site.state(following)["type"] == "COMPLETED"
+
+def send_heartbeat(site, run):
+    event = {
+        "event": "prefect.flow-run.heartbeat",
+        "occurred": time.time(),
+        "id": run,
+        "resource": {"prefect.resource.id": f"prefect.flow-run.{run}"},
+        "related": [{"prefect.resource.id": "prefect.tag.pixkiln", "prefect.resource.role": "tag"}],
+    }
+    site.api("POST", "/events", [event])
 
 
 @pytest.mark.full
-def test_training_outlasts_both_servers_and_can_then_be_cancelled(tmp_path):
-    with Site(tmp_path, "[jobs]\ncrashed_after_seconds = 45") as site:
-        run = site.up().submit("train/cifar", job_id="alone", **ENDLESS | ONE_RANK)
-        steps_go_by(site, "alone")
-        for process in site.processes("prefect_server") + site.processes("mlflow", "server"):
-            process.kill()
-        sleep_beside(site, "alone", 130)
-        steps_go_by(site, "alone")
+def test_a_dead_workers_run_crashes_and_a_finished_run_stays_finished(fragile_site):
+    """PrefectHQ/prefect issue 16746 and issue 18653."""
+    site = fragile_site
+    site.api("PATCH", "/work_pools/gpu", {"concurrency_limit": 1})
+    finished = site.submit("sweep/rentals")
+    assert site.finish(finished)["type"] == "COMPLETED"
+    lost = site.submit("train/cifar", job_id="lost", processes=1, **ENDLESS)
+    wait_for_steps(site, "lost")
+
+    # Heartbeats keep a long run alive, and a late one does not make a finished run crash.
+    send_heartbeat(site, finished)
+    with suspended(site.ranks("lost")):
+        time.sleep(CRASHED_AFTER_SECONDS + 25)
+    history = site.api("GET", f"/flow_run_states/?flow_run_id={lost}")
+    assert "CRASHED" not in [state["type"] for state in history]
+
+    for process in (site.service("gpu-worker"), *site.flows()):
+        process.kill()
+    assert site.state(lost)["type"] == "RUNNING"
+    following = site.up().submit("train/cifar", dataset="digits", epochs=1)
+    assert "No heartbeat" in site.finish(lost, 2 * CRASHED_AFTER_SECONDS)["message"]
+    assert site.finish(following)["type"] == "COMPLETED"
+    assert not site.trainers() and mlflow_status(site, "lost") == "KILLED"
+    assert site.state(finished)["type"] == "COMPLETED"
+    site.api("PATCH", "/work_pools/gpu", {"concurrency_limit": None})
+
+
+@pytest.mark.full
+def test_training_outlasts_both_servers_and_can_then_be_cancelled(fragile_site):
+    site = fragile_site
+    run = site.submit("train/cifar", job_id="alone", processes=1, **ENDLESS)
+    wait_for_steps(site, "alone")
+    for process in site.processes("prefect_server") + site.processes("mlflow", "server"):
+        process.kill()
+    wait_for_steps(site, "alone")
+    with suspended(site.ranks("alone")):
+        time.sleep(130)  # Longer than Prefect's client keeps trying.
+    wait_for_steps(site, "alone")
+
+    with suspended(site.ranks("alone")):
         site.up()
-        time.sleep(20)
+        time.sleep(20)  # The server may take the silent run for crashed, and must be corrected.
         wait_for(lambda: site.state(run)["type"] == "RUNNING", 30)
-        cancel_and_check(site, run, "alone")
-        assert site.record("alone")["attempts"] == 1
-        sent = site.mlflow().get_metric_history(site.record("alone")["mlflow_run_id"], "train_loss")
-        logged = [e["step"] for e in site.events("alone", "metrics") if "train_loss" in e["values"]]
-        assert sorted(point.step for point in sent) == logged
+    cancel_and_check(site, run, "alone")
+    assert site.record("alone")["attempts"] == 1
+    sent = site.mlflow().get_metric_history(site.record("alone")["mlflow_run_id"], "train_loss")
+    logged = [e["step"] for e in site.events("alone", "metrics") if "train_loss" in e["values"]]
+    assert logged and sorted(point.step for point in sent) == logged
 
 
 @pytest.mark.full

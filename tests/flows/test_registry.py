@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pandas
 import pytest
@@ -12,8 +14,11 @@ from PIL import Image
 from pixkiln import flows
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._card import read_card, read_seen
+from pixkiln.tasks._prefect.locks import promotion_lock
+from pixkiln.tasks._tracking import connection, registry
+from tests.support.commands import command_json
 from tests.support.images import colours, encode, picture, write
-from tests.support.site import free_port
+from tests.support.site import DEAD_ADDRESS
 
 QUICK = {"epochs": 3, "batch_size": 16}
 WITHOUT_PIXKILN = """
@@ -25,6 +30,13 @@ model, image = mlflow.pyfunc.load_model(sys.argv[1]), Path(sys.argv[2]).read_byt
 batches = (pandas.DataFrame({"image": [image] * count}) for count in (1, 2, 7))
 print(json.dumps([list(model.predict(batch)["label"]) for batch in batches]))
 """
+TAKE_THE_LOCK = """
+import time
+from pixkiln.tasks._prefect.locks import promotion_lock
+print("asking", flush=True)
+with promotion_lock("shared", 0):
+    print(time.time())
+"""
 
 
 def aliases(site, name):
@@ -32,6 +44,7 @@ def aliases(site, name):
 
 
 def test_the_life_of_a_champion(site, tmp_path):
+    """Also mlflow/mlflow issue 12395 and issue 10766, and fastai/fastai issue 3565."""
     import mlflow.pyfunc
 
     data = write(tmp_path / "paints", colours(each=60))
@@ -52,17 +65,18 @@ def test_the_life_of_a_champion(site, tmp_path):
     narrower = flows.train(str(data), **QUICK, exclude="blue", warm_start=True)
     assert not narrower.promoted and "lose the champion's class(es) blue" in narrower.reason
     # It never saw a blue image, but its ancestors did.
-    assert read_seen(site.home / "jobs" / narrower.job_id / "model") == read_seen(
-        tmp_path / "model"
-    )
+    narrower_folder = site.home / "jobs" / narrower.job_id / "model"
+    assert read_seen(narrower_folder) == read_seen(tmp_path / "model")
 
-    # S4: two versions in one process, each with its own classes and size.
+    # Two versions in one process, each with its own classes and size.
     old, new = (mlflow.pyfunc.load_model(f"models:/paints/{number}") for number in (1, 3))
     green = pandas.DataFrame({"image": [picture(999, "green")]})
     assert old.predict(green)["label"][0] != "green" == new.predict(green)["label"][0]
-    assert all("==" in line for line in requirements(site, wider))
+    pinned = requirements(site, wider)
+    assert any(line.startswith("torch==") for line in pinned)
+    assert all("==" in line for line in pinned)
 
-    # D1: the served model turns a photo upright, as every other reader does.
+    # The served model turns a photo upright, as every other reader does.
     upright = Image.linear_gradient("L").convert("RGB")
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -72,7 +86,7 @@ def test_the_life_of_a_champion(site, tmp_path):
         Classifier.load(tmp_path / "model").predict(upright)[0].confidence
     )
 
-    # S5
+    # It predicts where pixkiln is absent, at any batch size.
     command = [sys.executable, "-c", WITHOUT_PIXKILN, "models:/paints@champion", data / "red/0.png"]
     alone = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(alone.stdout) == [["red"], ["red"] * 2, ["red"] * 7]
@@ -80,17 +94,17 @@ def test_the_life_of_a_champion(site, tmp_path):
     scores = flows.evaluate(str(data), model="paints/1")
     assert scores.left_out > 70 and scores.per_class["green"]["recall"] == 0
 
-    assert site.json("rollback", "paints") == {"name": "paints", "version": 1}
+    assert command_json("rollback", "paints") == {"name": "paints", "version": 1}
     again = flows.train(str(data), **QUICK, weights="paints/1", image_size=24, job_id=wider.job_id)
     assert again.version == 3 and aliases(site, "paints")["champion"] == 1
-    assert site.json("promote", "paints", 4) == {"name": "paints", "version": 4}
+    assert command_json("promote", "paints", 4) == {"name": "paints", "version": 4}
     assert aliases(site, "paints") == {"champion": 4, "previous": 1}
 
     # Two folders' names are swapped. By the new labels, the candidate is perfect.
     swapped = write(tmp_path / "swapped", colours(each=60))
     for old_name, new_name in (("red", "was-red"), ("blue", "red"), ("was-red", "blue")):
         (swapped / old_name).rename(swapped / new_name)
-    site.pixkiln("rollback", "paints")
+    assert command_json("rollback", "paints")["version"] == 1
     spoiled = flows.train(str(swapped), name="paints", **QUICK)
     assert spoiled.accuracy == 1 and not spoiled.promoted and "were relabelled" in spoiled.reason
 
@@ -101,11 +115,11 @@ def test_the_life_of_a_champion(site, tmp_path):
 
 def requirements(site, result):
     path = site.mlflow().download_artifacts(result.mlflow_run_id, "model/requirements.txt")
-    with open(path) as file:  # noqa: PTH123
-        return file.read().split()
+    return Path(path).read_text().split()
 
 
-def test_r7_two_runs_at_once_both_finish_and_one_is_the_champion(site, tmp_path):
+def test_two_runs_at_once_both_finish_and_one_is_the_champion(site, tmp_path):
+    """pytorch/pytorch issue 73320."""
     data = write(tmp_path / "race", colours(each=60))
     flags = "train", "--dataset", data, "--epochs", 3, "--processes", 2, "--seed"
     with ThreadPoolExecutor() as pool:
@@ -116,23 +130,21 @@ def test_r7_two_runs_at_once_both_finish_and_one_is_the_champion(site, tmp_path)
 
 
 def test_promotion_is_serialised_between_homes(site, tmp_path):
-    holder = (
-        "import time; from pixkiln.tasks._prefect.locks import promotion_lock\n"
-        "with promotion_lock('shared', 0): print(time.time()); time.sleep(4); print(time.time())"
-    )
-    homes = [{"PIXKILN_HOME": str(tmp_path / name)} for name in "ab"]
-    processes = [site.spawn("python", "-c", holder, **site.addresses, **home) for home in homes]
-    (_, first_end), (second_start, _) = sorted(
-        [float(word) for word in process.communicate()[0].split()] for process in processes
-    )
-    assert first_end < second_start
+    other_home = {"PIXKILN_HOME": str(tmp_path)}
+    with promotion_lock("shared", 0):
+        other = site.spawn("python", "-c", TAKE_THE_LOCK, **site.addresses, **other_home)
+        assert other.stdout.readline() == "asking\n"
+        time.sleep(5)
+        released = time.time()
+    out, err = other.communicate()
+    assert other.returncode == 0, err
+    assert float(out) > released
 
 
-def test_s3_no_champion_is_not_no_server(site, monkeypatch):
-    from pixkiln.tasks._tracking import connection, registry
-
+def test_a_missing_champion_is_told_from_a_missing_server(site, monkeypatch):
+    """mlflow/mlflow issue 16734."""
     site.mlflow().create_registered_model("bare")
     assert registry.find("bare", "champion") is registry.find("unheard-of", "champion") is None
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", DEAD_ADDRESS)
     with pytest.raises(connection.RegistryDownError, match="cannot be reached"):
         registry.find("bare", "champion", timeout_seconds=0)

@@ -7,13 +7,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from pixkiln.tasks._launch.backends.clore import reaper
 from tests.support.clore import KEY, server
+from tests.support.commands import command_json, run_command
 from tests.support.hosts import as_toml
 from tests.support.images import colours, write
 from tests.support.servers import s3_server
 from tests.support.site import Site, wait_for
 
 pytestmark = pytest.mark.full
+WATCHDOG = reaper.__name__  # The module that runs beside each rental, and ends it if the flow dies.
 
 
 def test_one_shot_on_clore_through_a_killed_flow(site, market, tmp_path):
@@ -23,16 +26,18 @@ def test_one_shot_on_clore_through_a_killed_flow(site, market, tmp_path):
     assert [o["server"] for o in site.json("offers", "--gpu-type", "RTX 4090")["offers"]] == [1]
     data = write(tmp_path / "rented", colours())
     command = "train", "--target", "clore", "--gpu-type", "RTX 4090", "--dataset", data
-    assert "needs a budget" in site.pixkiln(*command, status=2).stderr
+    assert "needs a budget" in run_command(*command, status=2).stderr
     command += "--max-price", 30, "--budget", 9, "--epochs", 60, "--job-id", "rented"
-    assert "Set CLORE_API_KEY" in site.pixkiln(*command, status=2).stderr
+    assert "Set CLORE_API_KEY" in run_command(*command, status=2).stderr
 
     first = site.spawn("pixkiln", *command, CLORE_API_KEY=KEY)
     wait_for(lambda: site.events("rented", "pulse"))
+    assert site.processes(WATCHDOG)
     (container,) = market.containers.values()
-    given = [str(process.environ()) for process in container.processes()]
-    given += [path.read_text("latin1") for path in container.folder.rglob("*") if path.is_file()]
-    assert not any(secret in text for text in given for secret in (KEY, "testing-secret"))
+    on_server = [str(process.environ()) for process in container.processes()]
+    files = [path for path in container.folder.rglob("*") if path.is_file()]
+    on_server += [path.read_text("latin1") for path in files]
+    assert not any(secret in text for text in on_server for secret in (KEY, "testing-secret"))
     (folder,) = container.folder.glob("disk/pixkiln/jobs/*")
     rows = sum(len(np.load(folder / name)) for name in ("train.npy", "val.npy"))
     assert (folder / "pack-0").stat().st_size == rows * 16 * 16 * 3 and rows < 60  # No test image.
@@ -52,11 +57,12 @@ def test_one_shot_on_clore_through_a_killed_flow(site, market, tmp_path):
     metrics = site.mlflow().get_run(done["mlflow_run_id"]).data.metrics
     assert (metrics["cost_usd"], metrics["gpu_hours"]) == (done["cost_usd"], done["gpu_hours"])
     assert f"${done['cost_usd']:.2f}" in (tmp_path / "results/report.html").read_text()
-    assert site.json("jobs", "usage", "rented")["cost_usd"] == done["cost_usd"]
-    assert '"kind": "done"' in site.pixkiln("jobs", "logs", "rented").stdout
+    assert command_json("jobs", "usage", "rented")["cost_usd"] == done["cost_usd"]
+    assert '"kind": "done"' in run_command("jobs", "logs", "rented").stdout
     assert min(b - a for (a, _), (b, _) in pairwise(market.requests)) >= 1
-    wait_for(lambda: not site.processes("clore.sweeping"), 30)
-    (schedule,) = (sweep := site.deployment("sweep/rentals"))["schedules"]
+    wait_for(lambda: not site.processes(WATCHDOG), 30)
+    sweep = site.deployment("sweep/rentals")
+    (schedule,) = sweep["schedules"]
     assert schedule["active"]
     site.api("PATCH", f"/deployments/{sweep['id']}/schedules/{schedule['id']}", {"active": False})
 
@@ -74,13 +80,15 @@ def test_a_cancel_the_sweep_and_the_jobs_command_each_end_a_rental(market, tmp_p
             wait_for(lambda: market.open() and "Rented server" in site.log(run))
             return run
 
-        site.cancel(run := rented("cancelled"))
+        run = rented("cancelled")
+        site.cancel(run)
         assert site.finish(run)["type"] == "CANCELLED"
-        wait_for(lambda: not market.open() and not site.processes("clore.sweeping"), 60)
+        wait_for(lambda: not market.open() and not site.processes(WATCHDOG), 60)
 
         for job in ("swept", "listed"):  # As when the worker's machine restarts.
             run = rented(job)
-            for process in site.processes("clore.sweeping") + site.flows():
+            watchdogs = wait_for(lambda: site.processes(WATCHDOG), 30)
+            for process in (*watchdogs, site.flow(run)):
                 process.kill()
             assert site.finish(run)["type"] == "CRASHED" and market.open()
             if job == "swept":
@@ -106,9 +114,8 @@ def test_two_pods_through_a_bucket_an_eviction_and_a_cancel(site, kubernetes, ne
         done = json.loads(out)
         assert done["resumed_from_step"] == site.events("pods", "stopped")[0]["step"] > 0
         assert done["promoted"] and done["accuracy"] > 0.95
-        assert (
-            done["cost_usd"] > 2 * 0.001 * done["train_seconds"]
-        )  # Two pods, at 0.1 cent a second.
+        # Two pods, at 0.1 cent a second.
+        assert done["cost_usd"] > 2 * 0.001 * done["train_seconds"]
         assert not kubernetes.objects()
         assert not bucket.list_objects_v2(Bucket="photos", Prefix="jobs/jobs/")["KeyCount"]
 

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support.images import digits
 from tests.support.servers import s3_server, upload
 from tests.support.site import Site, wait_for
@@ -34,14 +36,16 @@ def by_the_schedule(site):
     site.pixkiln("deploy", "--cron", "* * * * *")
     begun = {"flow_runs": {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}}
     (run,) = wait_for(lambda: site.api("POST", "/flow_runs/filter", begun))
-    site.pixkiln("deploy", "--cron", "0 0 29 2 *")
+    retrain = site.deployment("train/retrain")
+    (schedule,) = retrain["schedules"]
+    site.api("PATCH", f"/deployments/{retrain['id']}/schedules/{schedule['id']}", {"active": False})
     assert run["auto_scheduled"]
     return run["id"]
 
 
-def test_four_weeks(tmp_path, need):
-    """On moto, where `make test` has no MinIO."""
-    minio = need(shutil.which("minio"), "minio", only_in_ci=True)
+@pytest.mark.full
+def test_four_weeks_of_retraining_from_a_bucket(tmp_path, need):
+    minio = need(shutil.which("minio"), "minio")
     with (
         s3_server(tmp_path, minio) as (address, bucket),
         Site(tmp_path, 'artifact_root = "s3://photos/mlflow"', AWS_ENDPOINT_URL=address) as site,
@@ -49,7 +53,8 @@ def test_four_weeks(tmp_path, need):
         site.up().pixkiln("deploy", "--retrain-dataset", SOURCE, "--cron", "0 0 29 2 *")
 
         def week(start=by_hand):
-            state = site.finish(run := start(site))
+            run = start(site)
+            state = site.finish(run)
             assert state["type"] == "COMPLETED", site.log(run)
             aliases = site.mlflow().get_registered_model("numbers").aliases
             return state["name"], {alias: int(number) for alias, number in aliases.items()}
@@ -70,7 +75,7 @@ def test_four_weeks(tmp_path, need):
 
         upload(bucket, photos(range(105, 500)))
         promoted = {"champion": 2, "previous": 1}
-        assert week(by_the_schedule if minio else by_hand) == ("Completed", promoted)
+        assert week(by_the_schedule) == ("Completed", promoted)
         assert verdict(2).startswith("Better than the champion")
         assert attempt().startswith("Skipped False Data and settings are unchanged")
 

@@ -27,7 +27,8 @@ SECRETS = [*PLANTED.values(), PASSWORD, "mlflow-password-5e77"]
 @pytest.mark.full
 def test_one_worker_trains_another_predicts_and_no_secret_is_left_anywhere(tmp_path, need):
     need(shutil.which("initdb"), "PostgreSQL")
-    site, seen = Site(tmp_path / "team", HOME=str(tmp_path), **PLANTED), set()
+    site = Site(tmp_path / "team", HOME=str(tmp_path), **PLANTED)
+    seen = set()
 
     def finish(run):
         def look():

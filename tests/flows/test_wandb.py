@@ -4,8 +4,8 @@ import json
 import signal
 from collections import ChainMap
 
-import pytest
-
+from pixkiln.tasks._launch import claiming
+from pixkiln.tasks._launch.mirror import mirror_to_wandb
 from tests.support.images import colours, write
 from tests.support.site import wait_for
 
@@ -15,16 +15,16 @@ def records(site, path):
     return [json.loads(line) for line in lines]
 
 
-@pytest.mark.full
 def test_one_run_across_a_resume(site, tmp_path):
     command = "train", "--dataset", write(tmp_path / "mirrored", colours()), "--epochs", 80
     command += "--job-id", "mirrored", "--wandb-project", "tiles"
     where = {"WANDB_DIR": str(tmp_path), "HOME": str(tmp_path)}
     first = site.spawn("pixkiln", *command, **where)
     wait_for(lambda: site.events("mirrored", "metrics"))
+    assert site.processes(mirror_to_wandb.__module__)
     first.send_signal(signal.SIGTERM)
     first.communicate()
-    wait_for(lambda: not site.processes("_tracking.mirror"))
+    wait_for(lambda: not site.processes(mirror_to_wandb.__module__))
     done = site.json(*command, **where)
     assert done["resumed_from_step"] > 0
 
@@ -45,9 +45,6 @@ def test_one_run_across_a_resume(site, tmp_path):
 
 
 def test_its_failure_is_a_warning(home, monkeypatch, run_log):
-    from pixkiln.tasks._launch import claiming
-    from pixkiln.tasks._launch.mirror import mirror_to_wandb
-
     monkeypatch.setenv("WANDB_MODE", "no such mode")
     with (
         claiming.claim({}, job_id="job", flow_run_id="run", fresh=False) as job,

@@ -1,4 +1,4 @@
-"""A Python environment with all that this one has, but pixkiln."""
+"""A Python environment with every package of this one, except pixkiln."""
 
 import sysconfig
 import venv
@@ -8,14 +8,14 @@ STARTUP = Path(__file__).with_name("startup")
 
 
 def without_pixkiln(folder, *others):
-    """Returns its scripts' folder."""
+    """Make it in `folder`, leaving out the `others` too. Returns the folder of its scripts."""
     venv.create(folder, symlinks=True)
-    ours = Path(sysconfig.get_path("purelib"))
-    theirs = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
-    for package in ours.iterdir():
+    installed = Path(sysconfig.get_path("purelib"))
+    site_packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    for package in installed.iterdir():
         if not any(name in package.name for name in ("pixkiln", *others)):
-            (theirs / package.name).symlink_to(package)
-    (theirs / "startup.pth").write_text(str(STARTUP))
+            (site_packages / package.name).symlink_to(package)
+    (site_packages / "startup.pth").write_text(str(STARTUP))
     for script in ("mlflow", "uvicorn"):
         text = Path(sysconfig.get_path("scripts"), script).read_text()
         (folder / "bin" / script).write_text(f"#!{folder}/bin/python\n{text}")

@@ -6,7 +6,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -16,28 +17,48 @@ from pixkiln.deployments._stack.state import NO_TELEMETRY
 
 SCRIPTS = Path(sys.executable).parent
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+TRAIN_STEPS = {
+    "check-parameters",
+    "fetch-dataset",
+    "prepare-dataset",
+    "check-history",
+    "plan-training",
+    "train-model",
+    "score-model",
+    "register-model",
+    "promote-model",
+    "report-training",
+}
+_UNSAFE_PREFIXES = (
+    "PREFECT_",
+    "MLFLOW_",
+    "AWS_",
+    "CLORE_",
+    "WANDB_",
+    "KUBE",
+    "PIXKILN_HOME",
+    "PIXKILN_CONFIG",
+)
+
+# This socket never listens, and while it is bound no other program can take its port.
+_reserved = socket.socket()
+_reserved.bind(("127.0.0.1", 0))
+DEAD_ADDRESS = f"http://127.0.0.1:{_reserved.getsockname()[1]}"
+
+# Making a client loads the system's certificates, which takes far longer than a request.
+_client = httpx.Client(timeout=60, trust_env=False, headers={"Connection": "close"})
 
 
 def isolated(environment):
-    """Without anything that could point at a real server or account."""
-    theirs = (
-        "PREFECT_",
-        "MLFLOW_",
-        "AWS_",
-        "CLORE_",
-        "WANDB_",
-        "KUBE",
-        "PIXKILN_HOME",
-        "PIXKILN_CONFIG",
-    )
+    """The environment without anything that could point at a real server or account."""
     return {
-        **{k: v for k, v in environment.items() if not k.startswith(theirs)},
+        **{k: v for k, v in environment.items() if not k.startswith(_UNSAFE_PREFIXES)},
         **NO_TELEMETRY,
         "AWS_ACCESS_KEY_ID": "testing",
         "AWS_SECRET_ACCESS_KEY": "testing-secret",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+        "AWS_ENDPOINT_URL": DEAD_ADDRESS,
         "KUBECONFIG": os.devnull,
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
@@ -51,6 +72,7 @@ def free_port():
 
 
 def wait_for(look, seconds=420, what=None):
+    """Call `look` until its result is true, and return that."""
     deadline = time.monotonic() + seconds
     while not (found := look()):
         if time.monotonic() > deadline:
@@ -59,16 +81,37 @@ def wait_for(look, seconds=420, what=None):
     return found
 
 
+@contextmanager
+def suspended(processes):
+    """Hold the processes still, so that they neither finish too soon nor take up a core."""
+    assert processes
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
 class Site:
     def __init__(self, folder, settings="", scripts=SCRIPTS, poll_seconds=4, **environment):
         """Its workers poll less often than a user's, to leave their core to the other tests."""
-        self.folder, self.home, self.scripts = Path(folder), Path(folder) / "home", scripts
+        self.folder = Path(folder)
+        self.home = self.folder / "home"
+        self.scripts = scripts
         self.home.mkdir(parents=True, exist_ok=True)
         self.configure(settings)
         self.env = isolated(os.environ) | environment
         self.env |= {"PIXKILN_HOME": str(self.home), "PREFECT_HOME": str(self.folder / "profiles")}
         self.env["PREFECT_WORKER_QUERY_SECONDS"] = str(poll_seconds)
-        self.ports = free_port(), free_port()
+        self.is_up = False
+
+    @cached_property
+    def ports(self):
+        """Prefect's and MLflow's. They are chosen late, so that they are still free at `up`."""
+        return free_port(), free_port()
 
     def configure(self, settings):
         (self.home / "pixkiln.toml").write_text(settings)
@@ -98,18 +141,24 @@ class Site:
 
     def up(self, *flags):
         ports = "--port", self.ports[0], "--mlflow-port", self.ports[1]
-        found = self.json("up", "--detach", *ports, *flags)
+        printed = self.json("up", "--detach", *ports, *flags)
         self.addresses = {
-            "PREFECT_API_URL": found["prefect_api_url"],
-            "MLFLOW_TRACKING_URI": found["mlflow_tracking_uri"],
+            "PREFECT_API_URL": printed["prefect_api_url"],
+            "MLFLOW_TRACKING_URI": printed["mlflow_tracking_uri"],
         }
+        self.is_up = True
         return self
+
+    def down(self):
+        if (self.home / "stack.json").exists():
+            self.pixkiln("down")
+        self.is_up = False
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.pixkiln("down")
+        self.down()
 
     def prefect(self, *arguments, **options):
         return self.call("prefect", *arguments, **self.addresses, **options)
@@ -119,7 +168,7 @@ class Site:
         login = self.env.get("PREFECT_API_AUTH_STRING")
         auth = tuple(login.split(":", 1)) if login else None
         for _ in range(20):  # SQLite answers 503 while it is busy.
-            reply = httpx.request(method, url, json=body, auth=auth, timeout=60, trust_env=False)
+            reply = _client.request(method, url, json=body, auth=auth)
             if reply.status_code != 503:
                 break
             time.sleep(0.5)
@@ -141,7 +190,15 @@ class Site:
         return self.api("GET", f"/flow_runs/{run}")["state"]
 
     def finish(self, run, seconds=600):
-        wait_for(lambda: self.state(run)["type"] in FINAL, seconds, f"end of run {run}")
+        """Wait for the run's final state, and return it."""
+
+        def is_final():
+            if self.state(run)["type"] in FINAL:
+                return True
+            time.sleep(0.4)  # Each request takes the server's time from the run.
+            return False
+
+        wait_for(is_final, seconds, f"end of run {run}")
         return self.state(run)
 
     def cancel(self, run):
@@ -158,12 +215,18 @@ class Site:
         """A run's `logs`, `task_runs` or `artifacts`."""
         return self.api("POST", f"/{kind}/filter", {kind: {"flow_run_id": {"any_": [run]}}})
 
+    def completed_steps(self, run):
+        """The sorted names of the run's completed tasks."""
+        tasks = self.of_run("task_runs", run)
+        return sorted(task["name"] for task in tasks if task["state_type"] == "COMPLETED")
+
     def log(self, run):
         return "\n".join(line["message"] for line in self.of_run("logs", run))
 
     def log_with(self, run, text):
         """Prefect sends logs in batches, so a run's last lines may come after its final state."""
-        return wait_for(lambda: text in (log := self.log(run)) and log, 60, f"{text!r} in the log")
+        wait_for(lambda: text in self.log(run), 60, f"{text!r} in the log")
+        return self.log(run)
 
     def announced(self, model):
         """The kind and the version of each Prefect event about a model, oldest first."""
@@ -189,9 +252,10 @@ class Site:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                ours = process.environ().get("PIXKILN_HOME") == str(self.home)
                 command = " ".join(process.cmdline())
-                if ours and process.pid != os.getpid() and all(w in command for w in words):
+                if process.pid == os.getpid() or not all(word in command for word in words):
+                    continue
+                if process.environ().get("PIXKILN_HOME") == str(self.home):
                     found.append(process)
         return found
 
@@ -206,6 +270,11 @@ class Site:
 
     def flows(self):
         return self.processes("prefect.engine")
+
+    def flow(self, run):
+        """The process of one deployed run."""
+        (process,) = (p for p in self.flows() if p.environ().get("PREFECT__FLOW_RUN_ID") == run)
+        return process
 
     def service(self, name):
         """The main process of a server or worker, if it runs."""

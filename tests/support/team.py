@@ -21,7 +21,8 @@ def postgresql():
     with tempfile.TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, user)
-        data, port = f"{folder}/data", free_port()
+        data = f"{folder}/data"
+        port = free_port()
 
         def run(*words):
             subprocess.run(words, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
@@ -35,7 +36,7 @@ def postgresql():
 
 
 def kill_with_children(process):
-    """As when its machine dies."""
+    """Kill a process and all its descendants, as when its machine dies."""
     with suppress(psutil.Error):
         for member in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):
@@ -79,8 +80,9 @@ def team_server(site):
 
 @contextmanager
 def team_mlflow(site):
-    """Its artifacts lie in the bucket "photos"."""
-    address = f"http://127.0.0.1:{(port := free_port())}"
+    """An MLflow server that keeps its artifacts in the bucket "photos"."""
+    port = free_port()
+    address = f"http://127.0.0.1:{port}"
     start = "server", "--host", "127.0.0.1", "--port", port, "--workers", 1, "--no-serve-artifacts"
     start += "--backend-store-uri", f"sqlite:///{site.folder}/team.db"
     start += "--default-artifact-root", "s3://photos/mlflow"
@@ -91,7 +93,7 @@ def team_mlflow(site):
 
 
 def worker(site, name, pool="cpu"):
-    """With one slot, and a home of its own, as on another machine."""
+    """A worker with one slot and a home of its own, as on another machine."""
     start = "worker", "start", "--pool", pool, "--type", "process", "--limit", 1, "--name", name
     own = {"PIXKILN_HOME": str(site.folder / name), "PREFECT_WORKER_QUERY_SECONDS": "1"}
     (site.folder / name).mkdir()

@@ -1,0 +1,32 @@
+"""The `pixkiln` command in this process, which saves seconds of imports for each call."""
+
+import io
+import json
+import os
+import subprocess
+from contextlib import redirect_stderr, redirect_stdout
+from contextvars import copy_context
+from unittest import mock
+
+import pixkiln.tasks._tracking  # noqa: F401  Sets variables on import, which must outlast a call.
+from pixkiln.deployments._cli import app
+
+
+def run_command(*arguments, status=0, **environment):
+    """Check the exit status, and return the output. It uses this process's PIXKILN_HOME."""
+    stdout = io.StringIO()
+    stderr = io.StringIO()
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch("sys.argv", ["pixkiln", *map(str, arguments)]),
+        mock.patch.object(app, "show_log"),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+    ):
+        returncode = copy_context().run(app.main)
+    assert returncode == status, f"status {returncode}\n{stdout.getvalue()}\n{stderr.getvalue()}"
+    return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
+
+
+def command_json(*arguments, **options):
+    return json.loads(run_command(*arguments, "--json", **options).stdout)

@@ -1,0 +1,45 @@
+"""Exported models predict as the original does."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._card import Preprocessing
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._images import read_pixels
+from pixkiln.tasks._models import exporting
+from tests.support.exports import onnx_predictions
+from tests.support.images import picture
+from tests.support.models import make_model
+
+pytestmark = pytest.mark.full  # Importing torch's exporter alone takes several seconds.
+
+
+@pytest.mark.parametrize(
+    ("network", "views"),
+    [("sprint_net", "mirror_shift"), ("resnet18", "plain"), ("vit_b_32", "plain")],
+)
+def test_exports_predict_as_the_original(tmp_path, network, views):
+    model = make_model(tmp_path / "model", network=network, size=32, views=views)
+    images = [picture(0), picture(1, "blue", side=50), Image.new("RGB", (9, 70), "teal")]
+    expected = [prediction.confidence for prediction in Classifier.load(model).predict(images)]
+    for kind in ("onnx", "pt2", "folder"):
+        assert exporting.export(model, kind, tmp_path / f"copy.{kind}") < 1e-4
+    assert onnx_predictions(tmp_path / "copy.onnx", images)[1] == pytest.approx(expected, abs=1e-4)
+    extra = {"model.json": ""}
+    program = torch.export.load(tmp_path / "copy.pt2", extra_files=extra).module()
+    pixels = np.stack([read_pixels(image, Preprocessing(size=32)) for image in images])
+    confidences = program(torch.tensor(pixels)).max(1).values
+    assert confidences.tolist() == pytest.approx(expected, abs=1e-4)
+    assert json.loads(extra["model.json"])["classes"] == ["a", "b", "c"]
+
+
+def test_an_export_that_predicts_otherwise_is_not_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "averaged_logits", lambda net, images, _: -net(images))
+    with pytest.raises(PixkilnError, match="differs from the original"):
+        exporting.export(make_model(tmp_path / "model"), "pt2", tmp_path / "copy.pt2")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
