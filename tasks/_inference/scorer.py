@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._allocator import keep_freed_memory
-from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._card import Preprocessing, read_card
 from pixkiln.tasks._system.drivers import has_gpu_driver
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ Context = TypeVar("Context")
 _CPU_BATCH_PIXELS = 2**19
 _GPU_BATCH_PIXELS = 2**22
 _MIN_BATCH_SIZE = 8
-_MAX_BATCH_SIZE = 256
+_MAX_CPU_BATCH_SIZE = 256
+_MAX_GPU_BATCH_SIZE = 2048
 
 
 class TopK(NamedTuple):
@@ -47,9 +48,7 @@ class Scorer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.card = read_card(folder)
-        pixels = _GPU_BATCH_PIXELS if has_gpu_driver() else _CPU_BATCH_PIXELS
-        images = pixels // self.card.preprocessing.size**2
-        self.batch_size = max(_MIN_BATCH_SIZE, min(_MAX_BATCH_SIZE, images))
+        self.batch_size = _batch_size(self.card.preprocessing)
 
     def score(
         self,
@@ -99,6 +98,15 @@ class Scorer:
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         devices = gpus if gpus else ["cpu"]
         return [Classifier.load(self._folder, device=device) for device in devices]
+
+
+def _batch_size(preprocessing: Preprocessing) -> int:
+    area = preprocessing.size**2
+    if has_gpu_driver():
+        images = min(_MAX_GPU_BATCH_SIZE, _GPU_BATCH_PIXELS // area)
+    else:
+        images = min(_MAX_CPU_BATCH_SIZE, _CPU_BATCH_PIXELS // area)
+    return max(_MIN_BATCH_SIZE, images)
 
 
 @contextmanager

@@ -58,10 +58,10 @@ def train_here(folder, stop=None):
 
 
 def start_ranks(folder, count):
-    # Imported here, because the one-GPU tests run where pixkiln.tasks cannot be imported.
-    from pixkiln.tasks._launch.command import torchrun
-
-    command = torchrun(sys.executable, str(folder), count)
+    """Uses only model_zoo, because the GPU tests run where pixkiln.tasks cannot be imported."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run"]
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    command = [*torchrun, *options, "--module", "pixkiln.model_zoo._trainer", str(folder)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 

@@ -50,7 +50,7 @@ def check_dataset(dataset: str) -> CheckedDataset:
 
 def _check_location(dataset: str) -> None:
     if not dataset.strip():
-        raise InputError("dataset is empty. Name a built-in data set, or where your images are.")
+        raise InputError("dataset is empty. Name a built-in dataset, or where your images are.")
     location = downloads.split_checksum(dataset).location
     if dataset in builtin.BUILT_IN or is_s3(location) or is_url(location):
         return
