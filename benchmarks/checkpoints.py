@@ -1,6 +1,6 @@
 """The fraction of training time that checkpoints take at the defaults, as the ranks time it."""
 
-from benchmarks.rig import ANTS_BEES, CIFAR, conclude, scratch_site
+from benchmarks.rig import ANTS_BEES, CIFAR, check_targets, scratch_site
 
 JOBS = {
     "sprint on CIFAR-10": ("--dataset", CIFAR, "--epochs", 16),
@@ -24,7 +24,7 @@ def main():
             )
             passed = len(save_seconds) > 0 and fraction < MAX_FRACTION
             checks.append((text, passed))
-    conclude(*checks)
+    check_targets(*checks)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import json
 import time
 from pathlib import Path
 
-from benchmarks.rig import ANTS_BEES, CIFAR, conclude, scratch_site
+from benchmarks.rig import ANTS_BEES, CIFAR, check_targets, scratch_site
 
 MIN_CIFAR_ACCURACY = 0.78
 MIN_PHOTO_ACCURACY = 0.93
@@ -69,7 +69,7 @@ def main():
     with scratch_site() as site:
         site.up()
         checks = check_cifar(site) + check_photos(site)
-    conclude(*checks)
+    check_targets(*checks)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.rig import conclude
+from benchmarks.rig import check_targets
 from tests.support.site import FINAL, Site
 
 MODEL_NAME = "faults"
@@ -216,7 +216,7 @@ def main(fault_count, seed):
         return all(outcome[key] == reference[key] for outcome in outcomes.values())
 
     has_one_of_each_per_job = versions == runs == len(job_ids) + 1
-    conclude(
+    check_targets(
         (f"{len(injected)} faults in {len(job_ids)} job(s)", len(injected) == fault_count),
         ("every job has the reference weights", all_match("weights")),
         (f"{len(orphans)} orphans", not orphans),

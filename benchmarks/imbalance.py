@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.rig import CIFAR, conclude, files_of, scratch_site
+from benchmarks.rig import CIFAR, check_targets, read_archive_files, scratch_site
 from tests.support.images import write
 
 RARE_CLASSES = ("automobile", "cat", "dog", "horse", "truck")
@@ -26,12 +26,16 @@ def mean_macro_f1(site, dataset, balance_flag):
 
 def main():
     with scratch_site() as site:
-        files = {name: content for name, content in files_of(CIFAR).items() if is_kept(name)}
+        files = {
+            name: content for name, content in read_archive_files(CIFAR).items() if is_kept(name)
+        }
         dataset = write(site.folder / "uneven", files)
         site.up()
         plain = mean_macro_f1(site, dataset, "--no-balance")
         balanced = mean_macro_f1(site, dataset, "--balance")
-    conclude((f"macro-F1 {plain:.3f} plain, {balanced:.3f} balanced (higher)", balanced > plain))
+    check_targets(
+        (f"macro-F1 {plain:.3f} plain, {balanced:.3f} balanced (higher)", balanced > plain)
+    )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.rig import CIFAR, conclude, files_of, scratch_site
+from benchmarks.rig import CIFAR, check_targets, read_archive_files, scratch_site
 from tests.support.images import write
 from tests.support.models import make_model
 from tests.support.predictions import counts
@@ -54,7 +54,7 @@ def measure(site, output, *, scored, reused):
 
 def main():
     with scratch_site() as site:
-        originals = list(files_of(CIFAR).values())
+        originals = list(read_archive_files(CIFAR).values())
         make_model(site.folder / "model", tuple("0123456789"), "sprint_net", 32, views="mirror")
         site.up()
         add_images(site.folder / "images", originals, range(100))
@@ -66,7 +66,7 @@ def main():
     time_growth = f"{small_seconds:.0f} s to {large_seconds:.0f} s (11x)"
     memory_growth = f"{small_mb:.0f} MB to {large_mb:.0f} MB (1.5x)"
     rerun_cost = f"nothing new: {rerun_seconds:.1f} s, {rerun_seconds / large_seconds:.1%} (5%)"
-    conclude(
+    check_targets(
         (time_growth, large_seconds <= 11 * small_seconds),
         (memory_growth, large_mb <= 1.5 * small_mb),
         (rerun_cost, rerun_seconds <= large_seconds / 20),

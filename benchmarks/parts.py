@@ -44,7 +44,7 @@ def share_of_the_limit(folder):
     The job must have no validation images. The two run in alternating rounds, because a shared
     machine's speed drifts by more than they differ.
     """
-    keep_freed_memory(all_of_it=True)
+    keep_freed_memory(unlimited=True)
     trainer = Trainer(Path(folder), StopRequest())
     bare_trainer = Trainer(Path(folder), StopRequest())
     repeated_batch = RepeatedBatch(bare_trainer._inputs.train, bare_trainer._sampler.batch_size)
@@ -72,7 +72,7 @@ def share_of_the_limit(folder):
 
 def photo_epoch(folder):
     """The seconds per image of loading and augmenting training batches."""
-    keep_freed_memory(all_of_it=True)
+    keep_freed_memory(unlimited=True)
     trainer = Trainer(Path(folder), StopRequest())
     sampler = trainer._sampler
     batch_size = sampler.batch_size

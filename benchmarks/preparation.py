@@ -103,13 +103,15 @@ def within_memory_limit(site, dataset):
 
 def main():
     # The measured process runs this file as a script, and cannot import `benchmarks` or `tests`.
-    from benchmarks.rig import ANTS_BEES, CIFAR, conclude, files_of, scratch_site
+    from benchmarks.rig import ANTS_BEES, CIFAR, check_targets, read_archive_files, scratch_site
 
     with scratch_site() as site:
-        photos = [item for item in files_of(ANTS_BEES).items() if item[0].endswith(".jpg")]
+        photos = [
+            item for item in read_archive_files(ANTS_BEES).items() if item[0].endswith(".jpg")
+        ]
         checks = growth(site, "photos", photos, 2000)
-        checks += growth(site, "thumbnails", list(files_of(CIFAR).items()), 6000)
-        conclude(*checks, within_memory_limit(site, CIFAR))
+        checks += growth(site, "thumbnails", list(read_archive_files(CIFAR).items()), 6000)
+        check_targets(*checks, within_memory_limit(site, CIFAR))
 
 
 if __name__ == "__main__":

@@ -35,13 +35,13 @@ def _cpu_name():
     return platform.processor()
 
 
-def files_of(archive):
+def read_archive_files(archive):
     """The contents of each file in a tar archive, by path."""
     with tarfile.open(archive) as tar:
         return {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
 
 
-def conclude(*checks):
+def check_targets(*checks):
     """Print each check, and exit with status 1 if one was missed.
 
     A check is a pair: the text of a figure, and whether the figure meets its target.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from benchmarks.rig import conclude
+from benchmarks.rig import check_targets
 
 PLOT = Path("speed.png")
 HEADER = ("Work", "Baseline, s", "pixkiln, s", "Ratio", "Target", "Goal")
@@ -80,4 +80,4 @@ def publish(measurements):
     plot(rows, PLOT)
     print(f"The plot is {PLOT}.")
     checks = [(row.title, row.ratio >= row.target) for row in rows]
-    conclude(*checks)
+    check_targets(*checks)

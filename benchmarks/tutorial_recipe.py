@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.rig import CIFAR, conclude, scratch_site
+from benchmarks.rig import CIFAR, check_targets, scratch_site
 
 STEPS_PER_EPOCH = 49
 # What the plain script reaches.
@@ -27,7 +27,7 @@ def main():
         run = site.json("train", "--dataset", CIFAR, "--recipe", "tutorial", "--log-every", 1)
         losses = [point["values"]["train_loss"] for point in site.events(run["job_id"], "metrics")]
     print(f"trained in {run['train_seconds']:.0f} s")
-    conclude(
+    check_targets(
         check_accuracy(run["accuracy"]),
         check_loss("first", losses[:STEPS_PER_EPOCH], EXPECTED_FIRST_LOSS),
         check_loss("last", losses[-STEPS_PER_EPOCH:], EXPECTED_LAST_LOSS),

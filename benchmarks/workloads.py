@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.rig import CIFAR, files_of
+from benchmarks.rig import CIFAR, read_archive_files
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.tasks._launch.command import torchrun
@@ -29,7 +29,7 @@ class Workloads:
 
     def __init__(self, site):
         self.site = site
-        self._cifar_files = files_of(CIFAR)  # Paths have the form SPLIT/CLASS/FILE.
+        self._cifar_files = read_archive_files(CIFAR)  # Paths have the form SPLIT/CLASS/FILE.
 
     @cached_property
     def cifar_arrays(self):

@@ -60,7 +60,7 @@ def _cifar_is_available() -> bool:
         return True
     with ThreadPoolExecutor(len(mirrors)) as pool:
         responses = pool.map(
-            lambda mirror: downloads.answers(mirror, _MIRROR_TIMEOUT_SECONDS), mirrors
+            lambda mirror: downloads.is_reachable(mirror, _MIRROR_TIMEOUT_SECONDS), mirrors
         )
         return any(responses)
 

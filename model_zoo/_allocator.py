@@ -9,16 +9,16 @@ _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
-def keep_freed_memory(*, all_of_it: bool) -> None:
+def keep_freed_memory(*, unlimited: bool) -> None:
     """Stop malloc from returning the memory of each large tensor to the operating system.
 
     Getting it back costs a page fault per page, which on a CPU can take as long as the
-    convolutions. With `all_of_it`, no memory is ever returned, so use that only in a process that
+    convolutions. With `unlimited`, no memory is ever returned, so use that only in a process that
     pixkiln itself started.
     """
     with suppress(OSError, AttributeError):  # The C library is not glibc.
         mallopt = ctypes.CDLL(None).mallopt
-        if all_of_it:
+        if unlimited:
             mallopt(_M_TRIM_THRESHOLD, -1)
             mallopt(_M_MMAP_MAX, 0)
         else:

@@ -55,7 +55,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temporary_files(folder: Path) -> None:
     """Remove the temporary files of killed writers. No other process may be writing in `folder`."""
     for temporary in folder.glob(".*.partial"):
         if temporary.is_dir():

@@ -13,7 +13,7 @@ from PIL import Image
 
 from ._card import read_card
 from ._images import ImageInput, read_pixels
-from ._inputs import Normalize, averaged_logits, scoring_batch_size
+from ._inputs import Normalize, scoring_batch_size, tta_logits
 from ._networks.build import build_network
 from ._networks.custom import code_digest, trust
 from ._networks.folding import fold_batch_norm
@@ -99,5 +99,5 @@ class Classifier:
         logits = []
         for batch in torch.from_numpy(pixels).split(self._batch_size):
             images = self._normalize(batch.to(self._device))
-            logits.append(averaged_logits(self._network, images, views))
+            logits.append(tta_logits(self._network, images, views))
         return torch.cat(logits).softmax(1).cpu().numpy()

@@ -28,7 +28,7 @@ class Normalize(nn.Module):
         return torch.addcmul(self.offset, pixels.float(), self.scale).permute(0, 3, 1, 2)
 
 
-def averaged_logits(network: Callable[[Tensor], Tensor], images: Tensor, views: Views) -> Tensor:
+def tta_logits(network: Callable[[Tensor], Tensor], images: Tensor, views: Views) -> Tensor:
     """The network's logits with test-time augmentation, as `Recipe.views` describes it."""
 
     def with_flip(batch: Tensor) -> Tensor:

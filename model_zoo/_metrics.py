@@ -35,7 +35,7 @@ def per_class(counts: NDArray[Any]) -> dict[str, NDArray[np.float64]]:
     }
 
 
-def summarise(counts: NDArray[Any]) -> dict[str, float]:
+def summarize(counts: NDArray[Any]) -> dict[str, float]:
     """Macro-F1 includes a class that has no images if it was predicted, so that mistake counts."""
     support, predicted, true_positives = counts
     scores = per_class(counts)

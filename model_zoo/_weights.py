@@ -69,7 +69,7 @@ def read_model(folder: Path) -> tuple[ModelCard, dict[str, Tensor]]:
 
 
 @torch.no_grad()
-def start_from(network: nn.Module, card: ModelCard, folder: Path) -> None:
+def load_start_weights(network: nn.Module, card: ModelCard, folder: Path) -> None:
     """Load the body of the model in `folder`, and its head's rows for classes with equal names."""
     source_card, source_weights = read_model(folder)
     head_prefix = head_name(network) + "."

@@ -145,7 +145,7 @@ def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> N
             job=job,
             launcher=launcher,
             spec=spec,
-            shape=_resources(request, spec),
+            resources=_resources(request, spec),
             policy=job_policy,
             on_event=report.on_event,
             is_cancelled=report.is_cancelled,

@@ -172,7 +172,7 @@ def quick_market(market, monkeypatch):
     from tests.support.clore import KEY
 
     monkeypatch.setenv("CLORE_API_KEY", KEY)
-    monkeypatch.setattr(api, "_GAP_SECONDS", {"request": 0, "create": 0})
+    monkeypatch.setattr(api, "_RATE_LIMIT_SECONDS", {"request": 0, "create": 0})
     return market
 
 

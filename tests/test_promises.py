@@ -23,7 +23,7 @@ from pixkiln.tasks._preflight.request import check_request
 from pixkiln.tasks._tracking import connection
 from tests.support import interface
 from tests.support.data import look
-from tests.support.jobs import train_here
+from tests.support.jobs import train_in_process
 from tests.support.predictions import counts, predict
 from tests.support.servers import s3_server, upload
 
@@ -161,7 +161,7 @@ def test_a_released_job_resumes_from_its_checkpoint(sample, home):
     (home / "jobs").symlink_to(sample)
     job = jobs.read_job("job")
     assert job.record.state == "stopped"
-    assert train_here(job.folder)["resumed_from_step"] > 0
+    assert train_in_process(job.folder)["resumed_from_step"] > 0
 
     image = sample / "images/red/0.png"
     (resumed,) = Classifier.load(job.folder / "model").predict(image)

@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from pixkiln.deployments._cli.output import columns, show
+from pixkiln.deployments._cli.output import format_columns, show
 from pixkiln.deployments._stack.connect import use_servers
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import PredictParameters
@@ -28,13 +28,15 @@ def print_predictions(params: PredictParameters, json: bool) -> int:
         all_rows = list(predictor.predict(stream_files(params.images, limits)))
 
     stats = RowStats("")
-    rows = list(stats.passing([all_rows]))  # This counts the ignored files, and leaves them out.
+    rows = list(
+        stats.add_and_filter([all_rows])
+    )  # This counts the ignored files, and leaves them out.
     if not rows:
         raise InputError(f"There is no image in {', '.join(params.images)}.")
 
     result = stats.result(model.version)
     record = asdict(result) | {"predictions": [row.record() for row in rows]}
-    show(json, record, *columns((row.path, _label_or_error(row)) for row in rows))
+    show(json, record, *format_columns((row.path, _label_or_error(row)) for row in rows))
     return 0 if result.scored else 1
 
 

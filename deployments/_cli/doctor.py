@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from pixkiln.deployments._cli.output import Json, columns, show
+from pixkiln.deployments._cli.output import Json, format_columns, show
 from pixkiln.model_zoo._errors import InputError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def doctor(
         "scaling": [asdict(throughput) for throughput in report.scaling],
     }
     rows = [("ok" if check.ok else "FAILED", check.name, check.detail) for check in report.checks]
-    show(json, record, *columns(rows), *_scaling_lines(report))
+    show(json, record, *format_columns(rows), *_scaling_lines(report))
     return 0 if ok else 1
 
 
@@ -57,6 +57,6 @@ def _scaling_lines(report: "Report") -> list[str]:
         "",
         f"{workload.network} at {workload.image_size} px, "
         f"with {workload.batch_size_per_rank} images a rank in each step:",
-        *columns([header, *rows]),
+        *format_columns([header, *rows]),
         "A run's batch size is global: left as it is, it scales less well than this.",
     ]

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from pixkiln.deployments._cli.flags import flags_from
-from pixkiln.deployments._cli.output import Json, columns, show
+from pixkiln.deployments._cli.output import Json, format_columns, show
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.parameters import InspectParameters, TrainParameters
 from pixkiln.tasks._system.text import format_list
@@ -110,4 +110,4 @@ def _class_table(summary: dict[str, Any]) -> list[str]:
     rows = [["class", *splits]]
     for name in summary["classes"]:
         rows.append([name, *(counts[split][name] for split in splits)])
-    return columns(rows)
+    return format_columns(rows)

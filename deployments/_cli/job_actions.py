@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from pixkiln.deployments._cli.output import columns, show
+from pixkiln.deployments._cli.output import format_columns, show
 from pixkiln.model_zoo._errors import InputError, PixkilnError, suggest
 from pixkiln.model_zoo._events import strip_control_characters
 from pixkiln.tasks._launch import housekeeping
@@ -68,7 +68,7 @@ def describe(job: Job, *, as_json: bool) -> None:
     }
     command = record.handle.get("shown") if record.handle else None
     rows = [(key, value) for key, value in (facts | record.settings).items() if value]
-    show(as_json, facts | {"settings": record.settings, "command": command}, *columns(rows))
+    show(as_json, facts | {"settings": record.settings, "command": command}, *format_columns(rows))
 
 
 def show_logs(job: Job, *, as_json: bool) -> None:
@@ -85,7 +85,7 @@ def show_logs(job: Job, *, as_json: bool) -> None:
 def show_usage(job: Job, *, as_json: bool) -> None:
     _poll_target(job)
     usage = job_usage(job)
-    show(as_json, {"id": job.id, **asdict(usage)}, *columns(usage.formatted().items()))
+    show(as_json, {"id": job.id, **asdict(usage)}, *format_columns(usage.formatted().items()))
 
 
 def stop(job: Job, *, as_json: bool) -> None:
@@ -124,7 +124,7 @@ def _job_table(summaries: list[housekeeping.JobSummary]) -> list[str]:
         (job.id, job.name, job.target, job.state, job.checkpoint_step or "-", decimal(job.bytes))
         for job in summaries
     ]
-    return columns([header, *rows])
+    return format_columns([header, *rows])
 
 
 def _rental_record(rental: Rental) -> dict[str, Any]:

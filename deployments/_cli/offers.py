@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from pixkiln.deployments._cli.flags import flags_from
-from pixkiln.deployments._cli.output import Json, columns, show
+from pixkiln.deployments._cli.output import Json, format_columns, show
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.parameters import OffersParameters
@@ -39,7 +39,7 @@ def offers(*, json: Json = False, **values: Any) -> None:
 
     matches, summary = matching_offers(CloreClient(target.api_url).servers(), target)
     rows = [_table_row(offer) for offer in matches[:_MAX_OFFERS_SHOWN]]
-    table = columns([_HEADER, *rows]) if rows else []
+    table = format_columns([_HEADER, *rows]) if rows else []
     show(json, {"offers": [asdict(offer) for offer in matches]}, *table, summary)
 
 

@@ -19,7 +19,7 @@ def show(as_json: bool, record: dict[str, Any], *lines: str) -> None:
     print(printable, flush=True)
 
 
-def columns(rows: Iterable[Sequence[object]]) -> list[str]:
+def format_columns(rows: Iterable[Sequence[object]]) -> list[str]:
     """Format rows as lines of text with left-aligned columns."""
     table = [[str(cell) for cell in row] for row in rows]
     widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from pydantic import BaseModel
 
 from pixkiln.deployments._cli.flags import flags_from
-from pixkiln.deployments._cli.output import Json, columns, show
+from pixkiln.deployments._cli.output import Json, format_columns, show
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.documents import read_document, validate_model
 from pixkiln.tasks._config.parameters import EvaluateParameters, PredictParameters, TrainParameters
@@ -95,7 +95,7 @@ def _evaluation_summary(result: "EvaluateResult") -> list[str]:
         f"Accuracy {result.accuracy:.2%}, top-5 {result.top5_accuracy:.2%}, "
         f"macro-F1 {result.macro_f1:.2%} on {result.count:,} images."
     )
-    return [*columns(table), totals]
+    return [*format_columns(table), totals]
 
 
 @flags_from(PredictParameters)

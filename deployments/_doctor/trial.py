@@ -70,7 +70,9 @@ def run_trial(
             job=job,
             launcher=launcher,
             spec=spec,
-            shape=ResourceRequest(nodes=nodes, processes=processes, packages=tuple(spec.packages)),
+            resources=ResourceRequest(
+                nodes=nodes, processes=processes, packages=tuple(spec.packages)
+            ),
             policy=_POLICY,
             on_event=events.append,
             is_cancelled=lambda: False,

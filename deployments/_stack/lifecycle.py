@@ -170,7 +170,7 @@ def _start_servers_and_register(
         for server in local_servers:
             services.wait_until_ready(
                 server,
-                is_ready=partial(services.answers, f"{stack.local_address(server)}/health"),
+                is_ready=partial(services.is_healthy, f"{stack.local_address(server)}/health"),
                 is_alive=partial(stack.is_running, server),
             )
     # An external server may have workers on other machines, with other interpreters.

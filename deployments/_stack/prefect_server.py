@@ -24,7 +24,7 @@ _FLUSH_SECONDS = 0.3
 _SHUTDOWN_TIMEOUT_SECONDS = 10
 
 
-class Patient:
+class RetryWhenBusy:
     """ASGI middleware that retries a request when the database is busy.
 
     SQLite refuses a transaction if another one has written since it began, and polling workers
@@ -84,7 +84,7 @@ def _create_server(*, temporary: bool, **address: Any) -> uvicorn.Server:
     # Prefect reads its settings when it is imported, and the callers set them first.
     from prefect.server.api.server import create_app
 
-    app = Patient(create_app(ephemeral=temporary, final=True))
+    app = RetryWhenBusy(create_app(ephemeral=temporary, final=True))
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3, **address)
     return uvicorn.Server(config)
 

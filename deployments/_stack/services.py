@@ -74,7 +74,7 @@ def start(stack: Stack, service: str, arguments: list[str], variables: Mapping[s
     stack.write()
 
 
-def answers(url: str) -> bool:
+def is_healthy(url: str) -> bool:
     """Whether a GET request to `url` succeeds. It uses no proxy."""
     try:
         return httpx.get(url, timeout=5, trust_env=False).is_success

@@ -58,7 +58,7 @@ def _start_server(while_starting: Callable[[], object]) -> subprocess.Popen[byte
             while_starting()
             services.wait_until_ready(
                 _SERVICE,
-                is_ready=lambda: services.answers(f"{address}/health"),
+                is_ready=lambda: services.is_healthy(f"{address}/health"),
                 is_alive=lambda: server.poll() is None,
             )
         except BaseException:

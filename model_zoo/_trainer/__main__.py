@@ -36,7 +36,7 @@ def _run_job(folder: Path, stop: StopRequest) -> int:
 
     from .loop import Trainer  # Imports torch.
 
-    keep_freed_memory(all_of_it=True)
+    keep_freed_memory(unlimited=True)
     if stop.requested:
         return STOPPED_STATUS
     finished = Trainer(folder, stop).run()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._atomic import atomic_file, remove_drafts
+from .._atomic import atomic_file, remove_temporary_files
 from .._card import check_version
 from .._errors import InputError
 from .._events import emit
@@ -41,7 +41,7 @@ class Checkpointer:
 
     def load(self) -> dict[str, Any] | None:
         """The newest checkpoint that is not damaged, if there is one."""
-        remove_drafts(self._folder)
+        remove_temporary_files(self._folder)
         for path in self._newest_first():
             try:
                 checkpoint = _read_verified(path)

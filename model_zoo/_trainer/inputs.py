@@ -14,7 +14,7 @@ from .._networks.build import build_network, head_name
 from .._networks.custom import code_digest, trust
 from .._networks.whitened import WhitenedNet
 from .._packs import PackedImages
-from .._weights import start_from
+from .._weights import load_start_weights
 from .batches import Batches, FeatureBatches, PixelBatches, extract_features
 from .ranks import Ranks
 
@@ -77,7 +77,7 @@ def _initial_network(
     trust([code_digest(job.card.code)])  # A custom network came from the worker, as this file did.
     network = build_network(job.card)
     if job.has_start:
-        start_from(network, job.card, folder / START_FOLDER)
+        load_start_weights(network, job.card, folder / START_FOLDER)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if isinstance(network, WhitenedNet) and not job.has_start:
         num_images = len(train.labels)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .._metrics import count_per_class, summarise
+from .._metrics import count_per_class, summarize
 from .batches import Batches, chunks
 from .context import TrainContext
 
@@ -44,4 +44,4 @@ def validate(
     if stopped_ranks:
         return None
     total_counts = totals[2:].view(3, num_classes).numpy()
-    return {**summarise(total_counts), "loss": total_loss / num_images}
+    return {**summarize(total_counts), "loss": total_loss / num_images}

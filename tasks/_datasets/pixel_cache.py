@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._atomic import atomic_folder, remove_drafts
+from pixkiln.model_zoo._atomic import atomic_folder, remove_temporary_files
 from pixkiln.model_zoo._card import DIGEST_BYTES, Preprocessing
 from pixkiln.model_zoo._images import longer_side, read_pixels_and_side
 from pixkiln.model_zoo._packs import ROW
@@ -81,7 +81,7 @@ class PixelCache:
             self._read_index()
             _, rows = self.locate([entry.digest for entry in entries])
             missing = [entries[index] for index in np.flatnonzero(rows["pack"] < 0).tolist()]
-            remove_drafts(self._folder)
+            remove_temporary_files(self._folder)
             return self._write_packs(missing, digest_cache, limits)
 
     def locate(self, digests: Sequence[bytes]) -> tuple[list[str], NDArray[np.void]]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo._card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._metrics import count_per_class, per_class, summarise
+from pixkiln.model_zoo._metrics import count_per_class, per_class, summarize
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.prepared import Dataset, load_images
 from pixkiln.tasks._inference.scorer import Scorer
@@ -125,7 +125,7 @@ def compute_scores(images: Sequence[ScoredImage], classes: Sequence[str], listed
     predicted = np.array([class_index[image.predicted] for image in images])
     counts = count_per_class(labels, predicted, len(names))
     return Scores(
-        **summarise(counts),
+        **summarize(counts),
         top5_accuracy=sum(image.in_top5 for image in images) / len(images),
         mean_confidence=sum(image.confidence for image in images) / len(images),
         count=len(images),

@@ -65,7 +65,9 @@ class ArchiveMemberReader:
         """Return the member's content, or None if the archive cannot give it."""
         if file.location != self._archive or file.offset <= self._position:
             self._archive = file.location
-            self._members = read_archive(file.location, file.location, self._limits, lean=True)
+            self._members = read_archive(
+                file.location, file.location, self._limits, best_effort=True
+            )
             self._position = 0
 
         members_to_skip = file.offset - self._position - 1
@@ -77,7 +79,7 @@ class ArchiveMemberReader:
 
 
 def _list_archive(location: str, limits: Limits) -> Iterator[StoredFile]:
-    members = read_archive(location, location, limits, lean=True)
+    members = read_archive(location, location, limits, best_effort=True)
     for position, member in enumerate(members, 1):
         size = len(member.content or b"")
         yield StoredFile(member.name, location, size, _member_stamp(member), position)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 
-from pixkiln.model_zoo._atomic import remove_drafts
+from pixkiln.model_zoo._atomic import remove_temporary_files
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._inference.drift import ClassDistribution, detect_drift, read_test_distribution
 from pixkiln.tasks._inference.output import SUCCESS_FILE, Index, Output
@@ -93,7 +93,7 @@ def _update_output(plan: PredictionPlan, parts: list[Part], index: Index) -> Row
     if index.parts == parts_digest and index.stamps == stamps:
         return stats
 
-    rows = stats.passing(_read_parts(plan, parts))
+    rows = stats.add_and_filter(_read_parts(plan, parts))
     first_row = next(rows, None)
     if first_row is None:
         raise InputError(f"There is no image among the {plan.listed:,} file(s) listed.")
@@ -158,7 +158,7 @@ def _clean_sidecar(output: Output, published_parts: list[Part]) -> None:
     store.remove(output.parts, [part.name for part in unused_parts])
     if not is_s3(output.location):
         for folder in (output.sidecar, output.parts, output.pending):
-            remove_drafts(Path(folder))
+            remove_temporary_files(Path(folder))
 
 
 def _images_per_second(plan: PredictionPlan, scored: int) -> float | None:

@@ -94,7 +94,7 @@ class Scorer:
 
         from pixkiln.model_zoo import Classifier  # Imports torch.
 
-        keep_freed_memory(all_of_it=False)
+        keep_freed_memory(unlimited=False)
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         devices = gpus if gpus else ["cpu"]
         return [Classifier.load(self._folder, device=device) for device in devices]

@@ -36,7 +36,7 @@ class RowStats:
         candidates = self.least_confident + new_rows
         self.least_confident = heapq.nsmallest(_MAX_LEAST_CONFIDENT, candidates, key=_confidence)
 
-    def passing(self, parts: Iterable[list[Row]]) -> Iterator[Row]:
+    def add_and_filter(self, parts: Iterable[list[Row]]) -> Iterator[Row]:
         """Add each part's rows, and yield those that users see: all but the ignored ones."""
         for rows in parts:
             self.add(rows)

@@ -41,7 +41,7 @@ class Status:
     """Why the attempt is waiting."""
     exit_code: int | None = None
     """torchrun's exit code, if it is known. It is negative if a signal ended torchrun."""
-    ending: Failure | None = None
+    failure: Failure | None = None
     """Why the attempt failed, if the back end knows a cause that the log does not show."""
 
 

@@ -36,7 +36,7 @@ def read_result(folder: Path) -> Result:
     return Result.model_validate_json((folder / RESULT_FILE).read_bytes())
 
 
-def bytes_read(offset_file: Path) -> int:
+def read_log_offset(offset_file: Path) -> int:
     """How many bytes of one node's log have been copied, as `append_lines` recorded it."""
     if not offset_file.exists():
         return 0
@@ -62,7 +62,7 @@ def _checkpoints(folder: Path) -> list[Path]:
     return sorted((folder / CHECKPOINT_FOLDER).glob("step-*.pt"))
 
 
-def take_checkpoint(folder: Path, name: str, fetch: Callable[[Path], object]) -> None:
+def fetch_checkpoint(folder: Path, name: str, fetch: Callable[[Path], object]) -> None:
     """Fetch a node's checkpoint, if its name is valid and it is newer than all local ones."""
     if not _CHECKPOINT_NAME.fullmatch(name):
         return
@@ -75,7 +75,7 @@ def take_checkpoint(folder: Path, name: str, fetch: Callable[[Path], object]) ->
         old.unlink()
 
 
-def take_result(
+def fetch_result(
     folder: Path, result: bytes, has_model: bool, fetch: Callable[[str, Path], object]
 ) -> None:
     """Fetch the model, and store the result. The job of `pixkiln doctor` may have no model."""

@@ -27,7 +27,7 @@ class Supervisor:
     job: Job
     launcher: Launcher
     spec: JobSpec
-    shape: ResourceRequest
+    resources: ResourceRequest
     policy: JobSettings
     on_event: Callable[[Event], None]
     """Gets every event of every attempt, in order. Those of earlier runs have `replayed` set."""
@@ -83,7 +83,7 @@ class Supervisor:
         """Save the handle before anything starts, so that a later run can find the attempt."""
         record = self.job.record
         record.attempts += 1
-        handle = self.launcher.plan(self.job, self.shape)
+        handle = self.launcher.plan(self.job, self.resources)
         record.handle = handle
         record.held[str(record.attempts)] = {
             "kind": record.target["kind"],
@@ -134,8 +134,8 @@ class Supervisor:
         self.job.save()
         if self._has_result():
             return None
-        if status.ending:
-            return status.ending
+        if status.failure:
+            return status.failure
         log_path = self.job.log()
         log_text = log_path.read_text(errors="replace") if log_path.exists() else ""
         return diagnose(log_text, status.exit_code)
@@ -178,7 +178,7 @@ class Supervisor:
                 last_progress_at = now
             stall = self._check_stall(now - last_progress_at, step)
             if stall:
-                return Status("ended", ending=stall)
+                return Status("ended", failure=stall)
             time.sleep(_POLL_SECONDS)
 
     def _record_waiting(self, reason: str) -> None:

@@ -19,7 +19,7 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import CARD_FILE, ModelCard, Preprocessing
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._inputs import Normalize, averaged_logits
+from pixkiln.model_zoo._inputs import Normalize, tta_logits
 from pixkiln.model_zoo._networks.build import build_network
 from pixkiln.model_zoo._weights import read_model
 
@@ -41,7 +41,7 @@ class _EndToEndModel(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = self.normalise(pixels).contiguous()
-        return averaged_logits(self.network, images, self.views).softmax(1)
+        return tta_logits(self.network, images, self.views).softmax(1)
 
 
 def export(folder: Path, kind: str, target: Path) -> float:

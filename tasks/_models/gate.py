@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._metrics import count_per_class, summarise
+from pixkiln.model_zoo._metrics import count_per_class, summarize
 
 _BOOTSTRAP_SAMPLES = 1000
 _MIN_RELABELLED = 3
@@ -79,7 +79,7 @@ def compare(outcomes: Sequence[Outcome], metric: str, champion_version: int) -> 
     labels, champion_predicted, candidate_predicted = np.array(rows).T
 
     def score(predicted: NDArray[Any], repeats: NDArray[Any]) -> float:
-        return summarise(count_per_class(labels, predicted, len(names), repeats))[metric]
+        return summarize(count_per_class(labels, predicted, len(names), repeats))[metric]
 
     rng = np.random.default_rng(0)
     gains = []

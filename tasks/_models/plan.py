@@ -137,7 +137,7 @@ def _check_network(card: ModelCard, start: Path | None) -> None:
     import torch
 
     from pixkiln.model_zoo._networks.build import build_network, head_name
-    from pixkiln.model_zoo._weights import start_from
+    from pixkiln.model_zoo._weights import load_start_weights
 
     size = card.preprocessing.size
     try:
@@ -153,4 +153,4 @@ def _check_network(card: ModelCard, start: Path | None) -> None:
         raise InputError(f"{card.network} must give one row of {classes} logits an image.")
     head_name(network)
     if start:
-        start_from(network, card, start)
+        load_start_weights(network, card, start)

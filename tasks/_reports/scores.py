@@ -23,10 +23,10 @@ class _CalibrationBin(NamedTuple):
 
 
 def evaluation_page(title: str, scores: Scores) -> list[str]:
-    return [f"# {escape_markdown(title)}", headline(scores), *class_section(scores)]
+    return [f"# {escape_markdown(title)}", headline_table(scores), *class_section(scores)]
 
 
-def with_interval(share: float, count: float) -> str:
+def format_with_interval(share: float, count: float) -> str:
     """Format a share with its 95% Wilson interval, which holds for few images and at 0 or 100%."""
     if not count:
         return "-"
@@ -39,11 +39,11 @@ def with_interval(share: float, count: float) -> str:
     return f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})"
 
 
-def headline(scores: Scores) -> str:
+def headline_table(scores: Scores) -> str:
     """A table of the main metrics."""
     largest_class_size = max(metrics["count"] for metrics in scores.per_class.values())
     cells = {
-        "Accuracy (95% interval)": with_interval(scores.accuracy, scores.count),
+        "Accuracy (95% interval)": format_with_interval(scores.accuracy, scores.count),
         "Always the largest class": f"{largest_class_size / scores.count:.1%}",
         "Macro-F1": f"{scores.macro_f1:.1%}",
     }
@@ -64,8 +64,8 @@ def class_section(scores: Scores) -> list[str]:
         row = (
             name if is_shown_by_name else f"{name} ({number})",
             f"{metrics['count']:,}",
-            with_interval(metrics["recall"], metrics["count"]),
-            with_interval(metrics["precision"], metrics["predicted"]),
+            format_with_interval(metrics["recall"], metrics["count"]),
+            format_with_interval(metrics["precision"], metrics["predicted"]),
             f"{metrics['f1']:.1%}",
             f"{metrics['count'] / scores.count:.1%}",
         )

@@ -20,7 +20,7 @@ from pixkiln.tasks._reports.scores import (
     calibration_section,
     class_section,
     confusion_section,
-    headline,
+    headline_table,
 )
 from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
 from pixkiln.tasks._tracking.version import ModelVersion
@@ -51,7 +51,7 @@ def training_page(
     blocks = [
         f"# {escape_markdown(report_title(version, verdict))}",
         f"{escape_markdown(verdict.reason)} {_mlflow_link(version)}",
-        headline(scores),
+        headline_table(scores),
     ]
     if verdict.comparison:
         blocks.append(_comparison_table(version, verdict.comparison))

@@ -42,7 +42,8 @@ class Member(NamedTuple):
 
     name: str
     content: bytes | None
-    """None for a link to no file in the archive, and for a file that a `lean` read skipped."""
+    """None for a link to no file in the archive, and for a file that a `best_effort` read
+    skipped."""
     label: str | None = None
 
 
@@ -80,22 +81,22 @@ def list_unpacked(folder: Path) -> list[StoredFile]:
 
 
 def read_archive(
-    location: str | Path, title: str, limits: Limits, *, lean: bool = False
+    location: str | Path, title: str, limits: Limits, *, best_effort: bool = False
 ) -> Generator[Member, None, None]:
     """Yield each file of a tar or zip archive. `title` names the archive in errors.
 
-    With `lean`, a member that is too large or damaged is skipped where possible, instead of
+    With `best_effort`, a member that is too large or damaged is skipped where possible, instead of
     failing the archive. Memory also stays bounded, so a link in a tar is followed only if its
     target is among the first `_MAX_LINK_TARGETS` members.
     """
     archive = describe_file(str(location), "")
-    guard = _SizeGuard(title, archive.size, limits, allow_large_files=lean)
+    guard = _SizeGuard(title, archive.size, limits, allow_large_files=best_effort)
     try:
         with open_file(archive) as stream:
             is_zip = stream.read(2) == b"PK" and zipfile.is_zipfile(stream)
             stream.seek(0)
             read_members = _read_zip if is_zip else _read_tar
-            yield from read_members(stream, guard, lean)
+            yield from read_members(stream, guard, best_effort)
     except UnreadableFileError as error:
         raise PixkilnError(f"{title} is {error}.") from None
     except (*_DAMAGE_ERRORS, EOFError, RuntimeError, OSError) as error:
@@ -141,7 +142,7 @@ def _normalize_name(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
 
-def _read_zip(stream: IO[bytes], guard: _SizeGuard, lean: bool) -> Iterator[Member]:
+def _read_zip(stream: IO[bytes], guard: _SizeGuard, best_effort: bool) -> Iterator[Member]:
     with zipfile.ZipFile(stream) as archive:
         files = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
         names = [_zip_name(info) for info in files]
@@ -152,7 +153,7 @@ def _read_zip(stream: IO[bytes], guard: _SizeGuard, lean: bool) -> Iterator[Memb
             try:
                 content = archive.read(info) if info.file_size <= guard.max_file_bytes else None
             except _DAMAGE_ERRORS:
-                if not lean:
+                if not best_effort:
                     raise
                 content = None
             yield Member(_normalize_name(name), content)
@@ -168,11 +169,11 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
         return info.filename
 
 
-def _read_tar(stream: IO[bytes], guard: _SizeGuard, lean: bool) -> Iterator[Member]:
+def _read_tar(stream: IO[bytes], guard: _SizeGuard, best_effort: bool) -> Iterator[Member]:
     with tarfile.open(fileobj=stream) as archive:
         links = []
         for info in iter(archive.next, None):
-            if lean:  # tarfile keeps every header that it has read.
+            if best_effort:  # tarfile keeps every header that it has read.
                 del archive.members[_MAX_LINK_TARGETS:]  # type: ignore[attr-defined]
             guard.add(info.name, info.size)
             name = _normalize_name(info.name)

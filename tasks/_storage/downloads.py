@@ -99,7 +99,7 @@ def fetch(remotes: Sequence[Remote]) -> Path:
     raise error_type("The download failed. " + " ".join(messages))
 
 
-def answers(remote: Remote, seconds: float) -> bool:
+def is_reachable(remote: Remote, seconds: float) -> bool:
     """Whether the file can be reached, with a timeout of `seconds`."""
     try:
         return bool(_remote_stamp(remote.location, httpx.Timeout(seconds)))

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from pixkiln.deployments._stack.prefect_server import Patient
+from pixkiln.deployments._stack.prefect_server import RetryWhenBusy
 from tests.support.images import colours, write
 from tests.support.site import DEAD_ADDRESS, TRAIN_STEPS, Site, wait_for
 
@@ -83,7 +83,7 @@ def test_a_request_that_sqlite_refuses_is_repeated(refusals, status, tries):
         routes=[Route("/runs", create, methods=["POST"])],
         exception_handlers={Exception: lambda *_: JSONResponse({"name": "busy"}, 503)},
     )
-    client = TestClient(Patient(app), raise_server_exceptions=False)
+    client = TestClient(RetryWhenBusy(app), raise_server_exceptions=False)
     reply = client.post("/runs", json={"name": "mine"})
     assert (reply.status_code, bodies) == (status, [{"name": "mine"}] * tries)
     assert reply.json() == {"name": "mine" if status == 201 else "busy"}

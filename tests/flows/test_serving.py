@@ -11,7 +11,7 @@ import httpx
 import psutil
 
 from pixkiln import flows
-from pixkiln.deployments._stack.services import answers
+from pixkiln.deployments._stack.services import is_healthy
 from tests.support.commands import run_command
 from tests.support.environments import without_pixkiln
 from tests.support.exports import onnx_predictions
@@ -40,7 +40,7 @@ def served(site, uri, folder):
         return httpx.post(url, json={"dataframe_records": records}, timeout=300, trust_env=False)
 
     try:
-        wait_for(lambda: answers(f"http://127.0.0.1:{port}/ping"), what="model server")
+        wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}/ping"), what="model server")
         yield ask
     finally:
         kill_with_children(process)

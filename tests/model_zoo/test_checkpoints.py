@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from pixkiln.model_zoo._job import JobSpec
-from tests.support.jobs import StopAfter, events_in, make_job, train_here
+from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
 
 pytestmark = pytest.mark.usefixtures("heartbeat_at_each_step")
 
 
 def make_two_checkpoints(folder):
     make_job(folder, job={"checkpoint_seconds": 0})
-    train_here(folder, StopAfter(3))
+    train_in_process(folder, StopAfter(3))
     older, newer = sorted((folder / "checkpoints").iterdir())
     return older, newer
 
@@ -44,14 +44,14 @@ def loss_curve(output):
     ids=["muon", "adam", "dropout-mixup-ema", "head-only"],
 )
 def test_repeated_resumes_give_the_same_weights_and_the_same_loss_curve(tmp_path, capfd, changes):
-    uninterrupted = train_here(make_job(tmp_path / "uninterrupted", **changes))
+    uninterrupted = train_in_process(make_job(tmp_path / "uninterrupted", **changes))
     expected_curve = loss_curve(capfd.readouterr().out)
 
     folder = make_job(tmp_path / "interrupted", **changes)
     # Feature extraction also checks for a stop request.
     checks_before_first_step = 3 if changes.get("head_only") else 1
     for stops in itertools.count():
-        resumed = train_here(folder, StopAfter(checks_before_first_step + stops % 3))
+        resumed = train_in_process(folder, StopAfter(checks_before_first_step + stops % 3))
         if resumed:
             break
 
@@ -72,8 +72,8 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, capfd, dama
         content[len(content) // 2] ^= 1
     newer.write_bytes(content)
 
-    resumed = train_here(tmp_path / "job")
-    uninterrupted = train_here(make_job(tmp_path / "uninterrupted"))
+    resumed = train_in_process(tmp_path / "job")
+    uninterrupted = train_in_process(make_job(tmp_path / "uninterrupted"))
     assert resumed["resumed_from_step"] == int(older.stem.removeprefix("step-"))
     assert resumed["weights_sha256"] == uninterrupted["weights_sha256"]
     assert "is damaged" in events_in(capfd.readouterr().out, "warning")[0]["message"]
@@ -85,7 +85,7 @@ def test_a_half_written_checkpoint_never_replaces_a_good_one(tmp_path, capfd):
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, hard_limit))
     try:
-        train_here(tmp_path, StopAfter(4))
+        train_in_process(tmp_path, StopAfter(4))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft_limit, hard_limit))
     after = {path: path.read_bytes() for path in (tmp_path / "checkpoints").iterdir()}
@@ -94,7 +94,7 @@ def test_a_half_written_checkpoint_never_replaces_a_good_one(tmp_path, capfd):
 
 
 def test_checkpoint_epochs_sets_how_often_one_is_saved(tmp_path, capfd):
-    train_here(make_job(tmp_path, epochs=5, job={"checkpoint_epochs": 2}))
+    train_in_process(make_job(tmp_path, epochs=5, job={"checkpoint_epochs": 2}))
     checkpoints = events_in(capfd.readouterr().out, "checkpoint")
     assert [event["step"] for event in checkpoints] == [8, 16]
 
@@ -103,4 +103,4 @@ def test_another_jobs_checkpoint_is_refused(tmp_path):
     make_two_checkpoints(tmp_path)
     replace(JobSpec.read(tmp_path), identity="other").write(tmp_path)
     with pytest.raises(ValueError, match="other data or settings"):
-        train_here(tmp_path)
+        train_in_process(tmp_path)

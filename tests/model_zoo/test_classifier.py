@@ -12,7 +12,7 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, ModelCard, Preprocessing, read_card
 from pixkiln.model_zoo._networks.build import build_network, full_name
 from pixkiln.model_zoo._networks.folding import fold_batch_norm
-from pixkiln.model_zoo._weights import read_model, start_from
+from pixkiln.model_zoo._weights import load_start_weights, read_model
 from tests.support.images import picture
 from tests.support.models import make_model
 
@@ -78,7 +78,7 @@ def test_a_warm_start_matches_classes_by_name(tmp_path):
     card = read_card(make_model(tmp_path / "new", ("cat", "dog", "eel", "ant")))
     network = build_network(card)
     initial_row = network.fc2.weight[1].clone()
-    start_from(network, card, tmp_path / "old")
+    load_start_weights(network, card, tmp_path / "old")
     assert torch.equal(network.conv1.weight, old["conv1.weight"])
     assert torch.equal(network.fc2.weight[[0, 3]], old["fc2.weight"][[2, 0]])
     assert torch.equal(network.fc2.weight[1], initial_row)

@@ -6,7 +6,7 @@ import torch
 from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.model_zoo._trainer import heartbeat, loop
 from pixkiln.model_zoo._trainer.stopping import StopRequest
-from tests.support.jobs import StopAfter, events_in, make_job, result, train_here, train_ranks
+from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = {"size": 32, "epochs": 20, "job": {"use_gpu": True}}
@@ -24,8 +24,8 @@ def data_path(request, monkeypatch):
 def test_it_learns_and_resumes(tmp_path, monkeypatch, data_path, recipe, precision):
     monkeypatch.setattr(heartbeat, "_INTERVAL_SECONDS", 0)
     make_job(tmp_path, recipe, precision=precision, **ON_GPU)
-    assert train_here(tmp_path, StopAfter(5)) is None
-    assert train_here(tmp_path)["validation"]["accuracy"] > 0.9
+    assert train_in_process(tmp_path, StopAfter(5)) is None
+    assert train_in_process(tmp_path)["validation"]["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -14,7 +14,7 @@ from tests.support.jobs import (
     make_job,
     result,
     start_ranks,
-    train_here,
+    train_in_process,
     train_ranks,
 )
 
@@ -39,8 +39,8 @@ def test_two_ranks_resume_from_one_match_its_weights_and_count_each_val_image_on
     two_ranks = make_job(tmp_path / "two", accumulation=2, **settings)
     give_one_val_image_every_label(one_rank)
     give_one_val_image_every_label(two_ranks)
-    train_here(one_rank)
-    assert train_here(two_ranks, StopAfter(1)) is None
+    train_in_process(one_rank)
+    assert train_in_process(two_ranks, StopAfter(1)) is None
     events = train_ranks(two_ranks, 2)
 
     (start,) = [event for event in events if event["kind"] == "start"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pixkiln.model_zoo._weights import read_model
-from tests.support.jobs import make_job, result, train_here, train_ranks
+from tests.support.jobs import make_job, result, train_in_process, train_ranks
 
 pytestmark = pytest.mark.full
 # Batch norm, uneven shards, gradient accumulation, and a rank with no validation image.
@@ -71,4 +71,4 @@ def test_a_sharded_strategy_matches_ddp_and_resumes(tmp_path, ddp, strategy, sta
         assert result(tmp_path)["weights_sha256"] == digest
 
     undo_last_epoch(tmp_path)  # A single DDP rank can also resume from its checkpoint.
-    assert train_here(make_job(tmp_path, **RECIPES[recipe]))["resumed_from_step"] == 8
+    assert train_in_process(make_job(tmp_path, **RECIPES[recipe]))["resumed_from_step"] == 8

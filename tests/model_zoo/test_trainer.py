@@ -16,7 +16,7 @@ from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.model_zoo._trainer import prefetcher
 from pixkiln.model_zoo._trainer.device_stats import GpuUtilization
 from pixkiln.model_zoo._weights import read_model
-from tests.support.jobs import events_in, make_job, result, train_here, train_ranks
+from tests.support.jobs import events_in, make_job, result, train_in_process, train_ranks
 from tests.support.models import make_model
 from tests.support.site import wait_for
 
@@ -44,14 +44,14 @@ def predict_val_images(folder):
     ids=str,
 )
 def test_the_saved_model_has_learned_the_classes(tmp_path, changes):
-    train_here(make_job(tmp_path, **changes))
+    train_in_process(make_job(tmp_path, **changes))
     probabilities, labels = predict_val_images(tmp_path)
     assert (probabilities.argmax(1) == labels).mean() > 0.9
 
 
 def test_the_seed_decides_the_weights(tmp_path):
     def digest(name, seed):
-        return train_here(make_job(tmp_path / name, seed=seed))["weights_sha256"]
+        return train_in_process(make_job(tmp_path / name, seed=seed))["weights_sha256"]
 
     first = digest("first", seed=1)
     assert digest("same", seed=1) == first
@@ -62,7 +62,7 @@ def test_the_seed_decides_the_weights(tmp_path):
 def test_without_a_c_compiler_a_compiled_run_falls_back_to_eager_mode(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "absent")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    eager = train_here(make_job(tmp_path / "eager", "tutorial", val=0))
+    eager = train_in_process(make_job(tmp_path / "eager", "tutorial", val=0))
     compiled = make_job(tmp_path / "compiled", "tutorial", val=0, compile="always")
     train_ranks(compiled, 1)
     assert result(compiled)["weights_sha256"] == eager["weights_sha256"]
@@ -72,7 +72,7 @@ def test_without_a_c_compiler_a_compiled_run_falls_back_to_eager_mode(tmp_path, 
 def test_training_matches_a_plain_pytorch_loop(tmp_path):
     plain = {"mirror": "never", "shift": 0, "schedule": "constant"}
     make_job(tmp_path, "tutorial", images=24, val=0, epochs=3, optimizer="sgd", lr=0.01, **plain)
-    train_here(tmp_path)
+    train_in_process(tmp_path)
 
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)]
@@ -94,7 +94,7 @@ def test_training_matches_a_plain_pytorch_loop(tmp_path):
 
 def test_a_loss_that_is_not_finite_ends_the_job_without_a_model(tmp_path):
     with pytest.raises(PixkilnError, match="The loss is"):
-        train_here(make_job(tmp_path, "tutorial", optimizer="sgd", lr=1e30))
+        train_in_process(make_job(tmp_path, "tutorial", optimizer="sgd", lr=1e30))
     assert not (tmp_path / "model").exists()
 
 
@@ -103,7 +103,7 @@ def test_early_stopping_keeps_the_best_epoch(tmp_path):
     rows = np.load(tmp_path / "val.npy")
     rows["label"] = (rows["label"] + 1) % 3  # With wrong labels, training makes validation worse.
     np.save(tmp_path / "val.npy", rows)
-    trained = train_here(tmp_path)
+    trained = train_in_process(tmp_path)
 
     epochs = trained["steps"] / trained["steps_per_epoch"]
     assert epochs == trained["kept_epoch"] + 2
@@ -116,7 +116,7 @@ def test_early_stopping_keeps_the_best_epoch(tmp_path):
 def test_head_only_changes_only_the_head(tmp_path):
     _, before = read_model(make_model(tmp_path / "start"))
     changes = {"network": "simple_cnn", "head_only": True, "epochs": 30, "lr": 0.01}
-    trained = train_here(make_job(tmp_path, "finetune", job={"has_start": True}, **changes))
+    trained = train_in_process(make_job(tmp_path, "finetune", job={"has_start": True}, **changes))
     _, after = read_model(tmp_path / "model")
     changed = {name for name in after if not torch.equal(after[name], before[name])}
     assert changed == {"fc2.weight", "fc2.bias"}
@@ -124,7 +124,7 @@ def test_head_only_changes_only_the_head(tmp_path):
 
 
 def test_prefetching_does_not_change_the_weights(tmp_path, monkeypatch):
-    direct = train_here(make_job(tmp_path / "direct", accumulation=2))
+    direct = train_in_process(make_job(tmp_path / "direct", accumulation=2))
 
     loading_threads = set()
     real_take = PackedImages.take
@@ -135,14 +135,14 @@ def test_prefetching_does_not_change_the_weights(tmp_path, monkeypatch):
 
     monkeypatch.setattr(PackedImages, "take", recording_take)
     monkeypatch.setattr(prefetcher, "_MAX_DIRECT_LOAD_BYTES", 0)
-    prefetched = train_here(make_job(tmp_path / "prefetched", accumulation=2))
+    prefetched = train_in_process(make_job(tmp_path / "prefetched", accumulation=2))
     assert loading_threads - {threading.current_thread()}
     assert prefetched["weights_sha256"] == direct["weights_sha256"]
 
 
 def test_a_slow_disk_shows_as_waiting_for_data(tmp_path, monkeypatch, capfd):
     def median_data_wait(name):
-        train_here(make_job(tmp_path / name, val=0, epochs=1))
+        train_in_process(make_job(tmp_path / name, val=0, epochs=1))
         points = events_in(capfd.readouterr().out, "metrics")
         return np.median([point["values"]["data_wait"] for point in points])
 

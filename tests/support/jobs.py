@@ -51,7 +51,7 @@ class StopAfter(StopRequest):
         return self.checks_left < 0
 
 
-def train_here(folder, stop=None):
+def train_in_process(folder, stop=None):
     """Train in this process. Return the result, or None if training was stopped."""
     finished = Trainer(folder, stop or StopRequest()).run()
     return result(folder) if finished else None

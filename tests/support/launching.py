@@ -37,7 +37,7 @@ def launcher(table):
     return launcher_for(Settings(targets={"test": table}).target("test"))
 
 
-def staged(folder, **changes):
+def staged_job(folder, **changes):
     """A small job that is ready to start. `changes` are the arguments of `make_job`."""
     write_code(make_job(folder, **changes))
     return Job("job", JobRecord(settings={}), folder)
@@ -71,14 +71,14 @@ def is_alive(pid):
         return False
 
 
-def see_through(job, table, on_event=lambda _: None, **resources):
+def run_job(job, table, on_event=lambda _: None, **resources):
     """Run the job to its end under the supervisor."""
     job.record.target = table
     Supervisor(
         job=job,
         launcher=launcher(table),
         spec=JobSpec.read(job.folder),
-        shape=ResourceRequest(**resources),
+        resources=ResourceRequest(**resources),
         policy=JobSettings(preemption_retries=1),
         on_event=on_event,
         is_cancelled=lambda: False,

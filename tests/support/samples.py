@@ -19,7 +19,7 @@ from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._tracking import registry, runs
 from tests.support.data import look
 from tests.support.images import colours, write
-from tests.support.jobs import StopAfter, make_job, train_here
+from tests.support.jobs import StopAfter, make_job, train_in_process
 from tests.support.predictions import predict
 from tests.support.servers import s3_server, upload
 from tests.support.site import isolated
@@ -46,12 +46,12 @@ def _make_job_and_model(folder, scratch):
     job = make_job(
         folder / "job", "resnet", network="simple_cnn", size=4, lr=0.01, shift=0, epochs=6
     )
-    train_here(job, StopAfter(1))
+    train_in_process(job, StopAfter(1))
     record = JobRecord(settings={"name": "sample"}, state="stopped", attempts=1)
     Job("job", record, job).save()
 
     finished = shutil.copytree(job, scratch / "finished")
-    train_here(finished)
+    train_in_process(finished)
     return shutil.copytree(finished / "model", folder / "model")
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from pixkiln.deployments._stack.services import answers
+from pixkiln.deployments._stack.services import is_healthy
 from tests.support.site import free_port, wait_for
 
 PASSWORD = "prefect-password-7d1e"
@@ -71,7 +71,7 @@ def team_server(site):
         postgresql() as database,
         command(site, "prefect", *start, PREFECT_SERVER_DATABASE_CONNECTION_URL=database, **login),
     ):
-        wait_for(lambda: answers(f"{address}/health"), what="Prefect server")
+        wait_for(lambda: is_healthy(f"{address}/health"), what="Prefect server")
         site.addresses = {"PREFECT_API_URL": address}
         site.env |= site.addresses | {"PREFECT_API_AUTH_STRING": f"team:{PASSWORD}"}
         site.pixkiln("deploy")
@@ -87,7 +87,7 @@ def team_mlflow(site):
     start += "--backend-store-uri", f"sqlite:///{site.folder}/team.db"
     start += "--default-artifact-root", "s3://photos/mlflow"
     with command(site, "mlflow", *start, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
-        wait_for(lambda: answers(f"{address}/health"), what="MLflow server")
+        wait_for(lambda: is_healthy(f"{address}/health"), what="MLflow server")
         site.addresses["MLFLOW_TRACKING_URI"] = site.env["MLFLOW_TRACKING_URI"] = address
         yield
 

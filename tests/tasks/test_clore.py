@@ -18,7 +18,7 @@ from pixkiln.tasks._launch.results import newest_checkpoint
 from pixkiln.tasks._launch.usage import job_usage
 from tests.support.clore import server
 from tests.support.jobs import result
-from tests.support.launching import see_through, staged
+from tests.support.launching import run_job, staged_job
 from tests.support.site import wait_for
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("home")]
@@ -27,15 +27,15 @@ NO_TRAINING = {"setup": ["false"], "order_seconds": 1}
 """The job fails as soon as it is on its server, so a test pays only for the rental."""
 FLOW_SCRIPT = """
 import json, pathlib, sys
-from tests.support.launching import see_through, staged
+from tests.support.launching import run_job, staged_job
 
-see_through(staged(pathlib.Path(sys.argv[1])), json.loads(sys.argv[2]))
+run_job(staged_job(pathlib.Path(sys.argv[1])), json.loads(sys.argv[2]))
 """
 
 
 def rent_without_training(market, folder, **settings):
     with pytest.raises(PixkilnError, match="This setup line failed"):
-        see_through(staged(folder / "job"), market.target | NO_TRAINING | settings)
+        run_job(staged_job(folder / "job"), market.target | NO_TRAINING | settings)
 
 
 def rented_servers(market):
@@ -105,7 +105,7 @@ def test_three_servers_that_never_start_are_cancelled_and_fail_the_job(quick_mar
     market = quick_market
     market.unbootable = {1, 2, 3}
     with pytest.raises(PixkilnError, match="3 servers in a row did not start"):
-        see_through(staged(tmp_path / "job"), market.target | {"start_seconds": 1})
+        run_job(staged_job(tmp_path / "job"), market.target | {"start_seconds": 1})
     assert rented_servers(market) == [2, 1, 3]
     assert not market.open()
 
@@ -113,18 +113,18 @@ def test_three_servers_that_never_start_are_cancelled_and_fail_the_job(quick_mar
 def test_a_wrong_key_is_reported_without_showing_it(quick_market, tmp_path, monkeypatch):
     monkeypatch.setenv("CLORE_API_KEY", "wrong-key")
     with pytest.raises(PixkilnError, match=r"^Clore does not accept the key in CLORE_API_KEY\.$"):
-        see_through(staged(tmp_path / "job"), quick_market.target)
+        run_job(staged_job(tmp_path / "job"), quick_market.target)
 
 
 def test_an_outbid_job_resumes_on_the_next_offer(quick_market, tmp_path, run_log):
     market = quick_market
-    job = staged(tmp_path / "job", epochs=80, job={"checkpoint_seconds": 1})
+    job = staged_job(tmp_path / "job", epochs=80, job={"checkpoint_seconds": 1})
 
     def outbid_after_the_first_checkpoint(_):
         if newest_checkpoint(job.folder) and len(market.ours()) == 1:
             market.end(market.ours()[0])
 
-    see_through(job, market.target | {"spot": True}, outbid_after_the_first_checkpoint)
+    run_job(job, market.target | {"spot": True}, outbid_after_the_first_checkpoint)
 
     assert rented_servers(market) == [2, 1]
     requests = [order["asked"] for order in market.ours()]
@@ -139,7 +139,7 @@ def test_the_budget_stops_the_job_with_a_checkpoint_and_holds_over_a_retry(quick
     market = quick_market
     market.servers = [server(1, 24 * 3600 / 1.05)]  # One dollar a second, with the fee.
     target = market.target | {"budget": 500, "reserve_seconds": 30}  # Training ends after 470 s.
-    job = staged(tmp_path / "job", epochs=10_000)
+    job = staged_job(tmp_path / "job", epochs=10_000)
 
     def skip_to_the_last_seconds_of_training(event):
         """Backdate the order, in the ledger and at Clore, as if it were 466 s old."""
@@ -153,7 +153,7 @@ def test_the_budget_stops_the_job_with_a_checkpoint_and_holds_over_a_retry(quick
 
     for _ in range(2):
         with pytest.raises(PixkilnError, match=r"budget of \$500 buys no more"):
-            see_through(job, target, skip_to_the_last_seconds_of_training)
+            run_job(job, target, skip_to_the_last_seconds_of_training)
 
     (order,) = market.ours()
     billable_seconds = order["ended"] - order["ct"]

@@ -13,7 +13,7 @@ import pytest
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._launch.launcher import ResourceRequest
 from tests.support.kubernetes import kubernetes_cluster
-from tests.support.launching import begin, launcher, see_through, staged
+from tests.support.launching import begin, launcher, run_job, staged_job
 from tests.support.site import wait_for
 from tests.support.team import kill_with_children
 
@@ -61,7 +61,7 @@ def cluster(request, need, monkeypatch):
 
 
 def plan(folder, **changes):
-    job = staged(folder)
+    job = staged_job(folder)
     job.id = "A_long.name" * 7  # Too long for a Kubernetes name, and with characters it forbids.
     return launcher(EVERY_SETTING | changes).plan(job, ResourceRequest())
 
@@ -130,7 +130,7 @@ def test_a_job_waits_for_its_quota_starts_only_once_and_owns_its_objects(cluster
     cluster.kubectl("create quota full --hard=pods=0")
     wait_for(lambda: cluster.api("GET", "resourcequotas/full")["status"], 60)
     backend = launcher(cluster.target | {"nodes": 1})
-    handle = begin(staged(tmp_path / "job"), backend)
+    handle = begin(staged_job(tmp_path / "job"), backend)
     backend.start(handle)  # A second start, as after a reply that was lost.
     wait_for(lambda: "exceeded quota: full" in backend.poll(handle).detail, 60)
     assert len(cluster.objects()) == 3
@@ -151,7 +151,7 @@ def test_a_job_waits_for_its_quota_starts_only_once_and_owns_its_objects(cluster
 )
 def test_a_job_that_cannot_start_says_why_and_leaves_nothing(cluster, tmp_path, settings, message):
     with pytest.raises(PixkilnError, match=message):
-        see_through(staged(tmp_path / "job"), cluster.target | {"nodes": 1} | settings)
+        run_job(staged_job(tmp_path / "job"), cluster.target | {"nodes": 1} | settings)
     wait_for(lambda: not cluster.objects(), 30)
 
 
@@ -165,7 +165,7 @@ def test_a_pod_that_runs_out_of_memory_is_reported_and_leaves_nothing(cluster, t
             kubelet.oom_killed.add(name)
             kill_with_children(kubelet.running[name])
 
-    job = staged(tmp_path / "job", epochs=10_000)
+    job = staged_job(tmp_path / "job", epochs=10_000)
     with pytest.raises(PixkilnError, match=r"was OOMKilled\. Raise the target's memory"):
-        see_through(job, cluster.target | {"nodes": 1}, exhaust_memory)
+        run_job(job, cluster.target | {"nodes": 1}, exhaust_memory)
     wait_for(lambda: not cluster.objects(), 30)

@@ -21,8 +21,8 @@ from tests.support.launching import (
     launcher,
     logged,
     run_before_each_step,
-    see_through,
-    staged,
+    run_job,
+    staged_job,
 )
 from tests.support.site import wait_for
 
@@ -56,7 +56,7 @@ def uninterrupted_digest(tmp_path_factory):
 
 @pytest.mark.full
 def test_each_back_end_reattaches_stops_and_resumes_exactly(target, uninterrupted_digest, tmp_path):
-    job = staged(tmp_path / "job", epochs=EPOCHS)
+    job = staged_job(tmp_path / "job", epochs=EPOCHS)
     first_launcher = launcher(target)
 
     # Planning starts nothing.
@@ -89,7 +89,7 @@ def test_each_back_end_reattaches_stops_and_resumes_exactly(target, uninterrupte
     job.record.key = "elsewhere"
     job.record.handle = None
     write_code(job.folder)  # This removes the pause.
-    see_through(job, target)
+    run_job(job, target)
     assert result(job.folder)["resumed_from_step"] == stopped_step
     card, _ = read_model(job.folder / "model")
     assert card.weights_sha256 == uninterrupted_digest
@@ -184,7 +184,7 @@ def test_slurm_takes_each_option_shows_why_a_job_waits_and_explains_a_refusal(
         "options": ["--hold", "--comment=a b; $(c)"],
     }
     slurm_launcher = launcher(slurm.target | settings)
-    job = staged(tmp_path / "job")
+    job = staged_job(tmp_path / "job")
     handle = begin(job, slurm_launcher)
     slurm_launcher.start(handle)  # A retry after a lost reply must not submit a second job.
     (slurm_id,) = slurm.queue()
@@ -203,14 +203,14 @@ def test_slurm_takes_each_option_shows_why_a_job_waits_and_explains_a_refusal(
     assert slurm_launcher.poll(handle).detail == "the Slurm job is PENDING (JobHeldUser)"
 
     slurm.run(f"scancel {slurm_id}")
-    failure = wait_for(lambda: slurm_launcher.poll(handle).ending, 20)
+    failure = wait_for(lambda: slurm_launcher.poll(handle).failure, 20)
     assert "Somebody cancelled" in failure.message
 
     job.record.handle = None
     with pytest.raises(PixkilnError, match="Invalid feature"):
-        see_through(job, slurm.target | {"constraint": "slow"})
+        run_job(job, slurm.target | {"constraint": "slow"})
     with pytest.raises(PixkilnError, match="This setup line failed: test -z"):
-        see_through(job, slurm.target | {"setup": ['test -z "$SLURM_JOB_ID"']})
+        run_job(job, slurm.target | {"setup": ['test -z "$SLURM_JOB_ID"']})
 
 
 @pytest.mark.parametrize("granted", [1, 4096])

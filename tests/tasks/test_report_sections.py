@@ -20,12 +20,12 @@ def test_a_name_stays_text_in_a_table():
 
 
 def test_intervals_and_calibration_against_figures_worked_out_by_hand():
-    assert sections.with_interval(0.8, 10) == "80.0% (49.0 to 94.3)"
-    assert sections.with_interval(1, 5) == "100.0% (56.6 to 100.0)"
+    assert sections.format_with_interval(0.8, 10) == "80.0% (49.0 to 94.3)"
+    assert sections.format_with_interval(1, 5) == "100.0% (56.6 to 100.0)"
     scored = [ScoredImage("a", "a", True, 1.0)] * 2 + [ScoredImage("a", "b", True, 0.9)]
     scored.append(ScoredImage("b", "b", True, 0.5))
     scores = compute_scores(scored, ("a", "b"), 4)
-    assert "| 75.0% |" in sections.headline(scores)  # Always "a".
+    assert "| 75.0% |" in sections.headline_table(scores)  # Always "a".
     assert "35.0 points apart" in sections.calibration_section(scores, scored)[1]
 
 

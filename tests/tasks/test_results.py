@@ -13,8 +13,8 @@ from pixkiln.model_zoo._events import parse
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._weights import read_model, weights_digest
 from pixkiln.tasks._launch.backends.common import shell
-from pixkiln.tasks._launch.results import check_returned_model, take_checkpoint
-from tests.support.jobs import make_job, result, train_here
+from pixkiln.tasks._launch.results import check_returned_model, fetch_checkpoint
+from tests.support.jobs import make_job, result, train_in_process
 
 
 class MakesFolderWhenUnpickled:
@@ -28,7 +28,7 @@ class MakesFolderWhenUnpickled:
 @pytest.fixture(scope="module")
 def trained_job(tmp_path_factory):
     folder = make_job(tmp_path_factory.mktemp("trained"), epochs=0.25)
-    train_here(folder)
+    train_in_process(folder)
     return folder
 
 
@@ -82,7 +82,7 @@ def test_a_model_with_any_defect_is_dropped(job, defect, reason):
 
 def test_only_a_newer_checkpoint_with_a_valid_name_is_fetched(tmp_path):
     for name in ("../../x", "step-9.pt; true", "zzz", "step-000000002.pt", "step-000000001.pt"):
-        take_checkpoint(tmp_path / "job", name, lambda path: path.touch())
+        fetch_checkpoint(tmp_path / "job", name, lambda path: path.touch())
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["step-000000002.pt"]
 
 

@@ -5,7 +5,7 @@ import pytest
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._launch.backends.common.shell import Shell
 from tests.support.hosts import make_key
-from tests.support.launching import begin, launcher, logged, see_through, staged
+from tests.support.launching import begin, launcher, logged, run_job, staged_job
 from tests.support.site import wait_for
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("home")]
@@ -22,7 +22,7 @@ def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log
         "setup": ["echo hi", "export SET=up # x"],
     }
     ssh_launcher = launcher(target)
-    job = staged(tmp_path / "job", **ENDLESS)
+    job = staged_job(tmp_path / "job", **ENDLESS)
     handle = begin(job, ssh_launcher)
 
     def wait_for_progress():
@@ -55,7 +55,7 @@ def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log
     # Each host was sent the files once, and the next attempt does not send them again.
     assert sum("Sending" in line for line in run_log) == 2
     with pytest.raises(PixkilnError, match="reached max_hours"):
-        see_through(job, target | {"max_hours": 1e-4})
+        run_job(job, target | {"max_hours": 1e-4})
     assert sum("Sending" in line for line in run_log) == 2
 
 
@@ -65,7 +65,7 @@ def test_a_node_that_the_others_cannot_reach_or_that_vanishes_is_named(hosts, tm
     target["start_seconds"] = 5
     bee.run("ip link set cable down")
     with pytest.raises(PixkilnError, match=r"no word from bee|Node bee failed: no answer"):
-        see_through(staged(tmp_path / "cut"), target)
+        run_job(staged_job(tmp_path / "cut"), target)
     bee.run("ip link set cable up")
 
     def shut_down_bee_once(event):
@@ -74,7 +74,7 @@ def test_a_node_that_the_others_cannot_reach_or_that_vanishes_is_named(hosts, tm
             bee.shut_down()
 
     with pytest.raises(PixkilnError, match=r"bee cannot be reached.*Gave up after 5 s"):
-        see_through(staged(tmp_path / "gone", **ENDLESS), target, shut_down_bee_once)
+        run_job(staged_job(tmp_path / "gone", **ENDLESS), target, shut_down_bee_once)
     assert not ant.processes("_trainer")
 
 
@@ -84,7 +84,7 @@ def test_the_hosts_gpus_and_packages_are_checked_before_anything_is_sent(hosts, 
     assert launcher(without_gpu_count).gpus == 0
     packages = ("torch", "timm", "prefect", "mlflow")
     with pytest.raises(PixkilnError, match=r"On ant: .*cannot import timm, prefect, mlflow"):
-        see_through(staged(tmp_path / "job"), target, packages=packages)
+        run_job(staged_job(tmp_path / "job"), target, packages=packages)
     assert not list(ant.disk.glob("*/store/*"))
 
 

@@ -14,7 +14,7 @@ from pixkiln.tasks._launch.backends.local import LocalLauncher
 from pixkiln.tasks._launch.diagnosis import diagnose
 from pixkiln.tasks._launch.launcher import ResourceRequest
 from pixkiln.tasks._launch.supervisor import Supervisor
-from tests.support.jobs import make_job, result, train_here
+from tests.support.jobs import make_job, result, train_in_process
 from tests.support.launching import is_alive, run_before_each_step
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -36,7 +36,7 @@ def supervise(before_each_step, processes=2, on_event=lambda _: None, **policy):
                 job=job,
                 launcher=LocalLauncher(LocalTarget()),
                 spec=JobSpec.read(job.folder),
-                shape=ResourceRequest(processes=processes),
+                resources=ResourceRequest(processes=processes),
                 policy=JobSettings(**policy),
                 on_event=record_event,
                 is_cancelled=lambda: False,
@@ -94,7 +94,7 @@ def test_ranks_checkpoint_when_torchrun_is_ended_and_repeat_no_step(tmp_path, si
     trained_steps = [event["step"] for event in events if "lr" in event.get("values", {})]
     assert trained_steps == list(range(1, 9))
     assert result(job.folder)["resumed_from_step"] >= 2
-    uninterrupted = train_here(make_job(tmp_path))
+    uninterrupted = train_in_process(make_job(tmp_path))
     assert result(job.folder)["weights_sha256"] == uninterrupted["weights_sha256"]
 
 

@@ -79,7 +79,7 @@ class SshLauncher(Launcher):
         flags = shlex.join([f"--names={names}", f"--first={first_address}"])
         flags += f' --node="$node" --max-hours={target.max_hours:g}'
         lines = [
-            *scripts.opening(target, job.record.attempts),
+            *scripts.script_header(target, job.record.attempts),
             scripts.node_command(target, job, len(hosts), processes, flags),
         ]
         return "\n".join(lines) + "\n"

@@ -21,7 +21,7 @@ from pixkiln.tasks._system.home import home, lock
 KEY_VARIABLE = "CLORE_API_KEY"
 Order = dict[str, Any]
 
-_GAP_SECONDS = {"request": 1.1, "create": 5.5}
+_RATE_LIMIT_SECONDS = {"request": 1.1, "create": 5.5}
 """The rate limits: the minimum time between any two requests, and between two new orders."""
 _TIMEOUT_SECONDS = 20
 _MAX_TRIES = 5
@@ -159,7 +159,7 @@ def _last_request_file(limit: str) -> Path:
 def _wait_for_rate_limit(limit: str) -> None:
     last_request = _last_request_file(limit)
     if last_request.exists():
-        gap = _GAP_SECONDS[limit]
+        gap = _RATE_LIMIT_SECONDS[limit]
         remaining = last_request.stat().st_mtime + gap - time.time()
         time.sleep(min(gap, max(0, remaining)))
 

@@ -51,9 +51,9 @@ class CloreLauncher(Launcher):
             raise InputError(f"nodes is {asked}, but a job rents one server. Raise its gpus.")
         return 1
 
-    def plan(self, job: Job, shape: ResourceRequest) -> Handle:
+    def plan(self, job: Job, resources: ResourceRequest) -> Handle:
         target = self._target
-        handle = ssh_launcher(target).plan(job, shape)
+        handle = ssh_launcher(target).plan(job, resources)
         market = "spot" if target.spot else "on demand"
         description = (
             f"Rent the first server of `pixkiln offers`, {market}, with {target.image}, "
@@ -116,7 +116,7 @@ class CloreLauncher(Launcher):
     def poll(self, handle: Handle) -> Status:
         attempt = _find_attempt(handle)
         if attempt is None:
-            return Status("ended", ending=Failure("preempted", "The job's rental has ended."))
+            return Status("ended", failure=Failure("preempted", "The job's rental has ended."))
         rental, ssh_handle = attempt
         self._ensure_heartbeat(rental)
         try:
@@ -127,7 +127,7 @@ class CloreLauncher(Launcher):
 
         if status.state != "ended" and rental.seconds_left < self._target.reserve_seconds:
             message = over_budget_message(self._target, handle["job_key"])
-            return Status("ended", ending=Failure("error", message))
+            return Status("ended", failure=Failure("error", message))
         if status.state != "waiting":
             self._server_answered_at = time.monotonic()
             return status
@@ -135,7 +135,7 @@ class CloreLauncher(Launcher):
         if reason is None:
             return status
         rental.update(failed=True)
-        return Status("ended", ending=Failure("preempted", f"Server {rental.server} {reason}."))
+        return Status("ended", failure=Failure("preempted", f"Server {rental.server} {reason}."))
 
     def _why_lost(self, rental: Rental) -> str | None:
         """Why a server that does not answer counts as lost, or None if it may still come back."""

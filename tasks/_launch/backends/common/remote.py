@@ -169,7 +169,7 @@ class RemoteJob:
 
     def poll(self, state_command: str) -> PollReply:
         """Run `state_command`, which prints one line. Then add the host's new lines to the log."""
-        offset = results.bytes_read(self._offset_file)
+        offset = results.read_log_offset(self._offset_file)
         reply = self.run(
             f'touch -c wanted-{self._attempt}; echo "$({state_command})"; '
             f'echo "$(cat exit-{self._attempt} 2>/dev/null)"; echo "$({_NEWEST_CHECKPOINT})"; '
@@ -200,7 +200,7 @@ class RemoteJob:
         name = encoded_name.decode(errors="replace")
         download = partial(self._download, f"{CHECKPOINT_FOLDER}/{name}")
         with suppress(PixkilnError, OSError):  # If this fails, the host still has the checkpoint.
-            results.take_checkpoint(self._local_folder, name, download)
+            results.fetch_checkpoint(self._local_folder, name, download)
 
     def request_stop(self) -> None:
         self.run(f"rm -f wanted-{self._attempt}")
@@ -216,7 +216,7 @@ class RemoteJob:
             self._fetch_checkpoint(self.run(_NEWEST_CHECKPOINT).strip())
             return False
         has_model = bool(self.run(f"ls {MODEL_FOLDER} 2>/dev/null; true"))
-        results.take_result(self._local_folder, result, has_model, self._download)
+        results.fetch_result(self._local_folder, result, has_model, self._download)
         return True
 
     def remove(self) -> None:

@@ -56,11 +56,11 @@ def python_check(target: RemoteTarget, packages: list[str]) -> str:
 
 
 def inline_python_check(packages: list[str]) -> str:
-    """The check of `python_check`, as a line for a script that starts with `opening`."""
+    """The check of `python_check`, as a line for a script that starts with `script_header`."""
     return f'"$python" {shlex.join(["-c", _PYTHON_CHECK, *packages])} || exit'
 
 
-def opening(target: RemoteTarget, attempt: int) -> list[str]:
+def script_header(target: RemoteTarget, attempt: int) -> list[str]:
     """The first lines of an attempt's script, whose arguments are the job's folder and the node.
 
     They set `$job`, `$node` and `$python`, and make the script write its exit code to a file.

@@ -47,13 +47,13 @@ class KubernetesLauncher(Launcher):
     def count_nodes(self, asked: int | None) -> int:
         return asked or self._target.nodes
 
-    def plan(self, job: Job, shape: ResourceRequest) -> Handle:
+    def plan(self, job: Job, resources: ResourceRequest) -> Handle:
         target = self._target
-        nodes = self.count_nodes(shape.nodes)
+        nodes = self.count_nodes(resources.nodes)
         name = manifests.object_name(job)
-        script = self._pod_script(job, shape, name, nodes)
+        script = self._pod_script(job, resources, name, nodes)
         objects = [manifests.service(name), manifests.job(target, name, nodes)]
-        return remote_handle(target, job, shape, script) | {
+        return remote_handle(target, job, resources, script) | {
             "nodes": nodes,
             "gpus": self.gpus * (target.gpu_fraction or 1),
             "object": name,
@@ -61,15 +61,15 @@ class KubernetesLauncher(Launcher):
             "shown": self._dry_run_text(name, nodes, objects, script),
         }
 
-    def _pod_script(self, job: Job, shape: ResourceRequest, name: str, nodes: int) -> str:
+    def _pod_script(self, job: Job, resources: ResourceRequest, name: str, nodes: int) -> str:
         target = self._target
         hosts = " ".join(f"{name}-{index}" for index in range(nodes))
         first_host = f"${{MASTER_ADDR:-{name}-0.{name}}}"  # A PyTorchJob would set MASTER_ADDR.
         node_flags = f'--names=\'{hosts}\' --node="$node" --first="{first_host}"'
-        ranks = shape.ranks_per_node(target, self.gpus)
+        ranks = resources.ranks_per_node(target, self.gpus)
         lines = [
-            *scripts.opening(target, job.record.attempts),
-            scripts.inline_python_check(list(shape.packages)),
+            *scripts.script_header(target, job.record.attempts),
+            scripts.inline_python_check(list(resources.packages)),
             scripts.node_command(target, job, nodes, ranks, node_flags),
         ]
         return "\n".join(lines) + "\n"
@@ -128,10 +128,10 @@ class KubernetesLauncher(Launcher):
         except PixkilnError as error:
             return Status("waiting", str(error).rstrip("."))
 
-        is_unexplained_failure = status.state == "ended" and status.detail and not status.ending
+        is_unexplained_failure = status.state == "ended" and status.detail and not status.failure
         if is_unexplained_failure and not _has_rank_event(Path(handle["log"])):
             # The pod failed before its ranks could log the reason.
-            return Status("ended", ending=Failure("error", f"A pod failed. {status.detail}"))
+            return Status("ended", failure=Failure("error", f"A pod failed. {status.detail}"))
         return status
 
     def _query_status(self, handle: Handle) -> Status:
@@ -154,15 +154,15 @@ class KubernetesLauncher(Launcher):
         if not stuck:
             self._last_not_stuck_at = time.monotonic()
         elif time.monotonic() - self._last_not_stuck_at > self._target.start_seconds:
-            return Status("ended", ending=Failure("error", f"The Job cannot start: {stuck[0]}."))
+            return Status("ended", failure=Failure("error", f"The Job cannot start: {stuck[0]}."))
         if pending:
             reason = stuck[0] if stuck else pending[0]
-            return Status("waiting", reason, ending=failure)
+            return Status("waiting", reason, failure=failure)
 
         is_winding_down = is_job_over or failure or states.conditions(job)
         if len(pods) < handle["nodes"] and not is_winding_down:
             return Status("waiting", self._why_no_pods(name))
-        return Status("running", ending=failure)
+        return Status("running", failure=failure)
 
     def _why_no_pods(self, name: str) -> str:
         """A quota refuses a pod before it exists, so the reason is only in the Job's events."""

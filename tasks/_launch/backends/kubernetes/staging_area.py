@@ -111,7 +111,7 @@ class StagingArea:
         log = Path(self._handle["log"])
         for node, location in enumerate(self._logs):
             offset_file = log.with_suffix(f".read-{node}")
-            offset = results.bytes_read(offset_file)
+            offset = results.read_log_offset(offset_file)
             if describe_file(location, "").size > offset:
                 content = store.read(location) or b""
                 results.append_lines(log, offset_file, offset, content[offset:])
@@ -145,10 +145,10 @@ class StagingArea:
         first, *others = archive.namelist()
         if first == RESULT_FILE:
             has_model = any(name.startswith(MODEL_FOLDER) for name in others)
-            results.take_result(self._job_folder, archive.read(first), has_model, extract)
+            results.fetch_result(self._job_folder, archive.read(first), has_model, extract)
         else:
             name = Path(first).name
-            results.take_checkpoint(self._job_folder, name, lambda path: extract(first, path))
+            results.fetch_checkpoint(self._job_folder, name, lambda path: extract(first, path))
 
 
 def _exists(location: str) -> bool:

@@ -192,4 +192,4 @@ def _parse_status(reply: PollReply, handle: Handle) -> Status:
             f"The Slurm job failed ({reason}) and wrote no log. Can the compute nodes write to "
             f"the target's folder, {handle['folder']}?",
         )
-    return Status("ended", exit_code=reply.exit_code, ending=failure)
+    return Status("ended", exit_code=reply.exit_code, failure=failure)

@@ -15,7 +15,7 @@ def batch_script(target: SlurmTarget, job: Job, nodes: int, processes: int) -> s
     cpus_flag = f" --cpus-per-task={cpus}" if cpus else ""
     node_flags = '--names="$names" --first="$first"'
     lines = [
-        *scripts.opening(target, attempt),
+        *scripts.script_header(target, attempt),
         'names=$(scontrol show hostnames "$SLURM_JOB_NODELIST")',
         # Ask Slurm for the first node's address, because its name may not be in DNS.
         'first=$(scontrol -o show node "$(echo "$names" | head -n 1)" | grep -o "NodeAddr=[^ ]*")',
