@@ -42,8 +42,7 @@ class Member(NamedTuple):
 
     name: str
     content: bytes | None
-    """None for a link to no file in the archive, and for a file that a `best_effort` read
-    skipped."""
+    """None for a dangling link, and for a file that a `best_effort` read skipped."""
     label: str | None = None
 
 
