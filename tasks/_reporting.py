@@ -1,18 +1,20 @@
 """The last step of a train run: its result, its report and its output folder."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from prefect.runtime import flow_run
 
-from pixkiln.model_zoo._atomic import atomic_folder, write_json
+from pixkiln.model_zoo._atomic import write_json
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.evaluation import Scores, predictions_behind
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.usage import job_usage
 from pixkiln.tasks._models.gate import Comparison, Verdict
+from pixkiln.tasks._models.output_kinds import TRAIN_OUTPUTS
 from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.run_names import tag_run
 from pixkiln.tasks._prefect.steps import step
@@ -20,6 +22,7 @@ from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._reports.pages import as_html, escape_markdown
 from pixkiln.tasks._reports.training import report_title, training_page
 from pixkiln.tasks._storage import store
+from pixkiln.tasks._storage.outputs import writing_output
 from pixkiln.tasks._storage.paths import local_path
 from pixkiln.tasks._tracking.version import ModelVersion
 from pixkiln.tasks._training import TrainedModel
@@ -82,8 +85,7 @@ def report_training(
     store.write(report, as_html(title, page).encode())
     if request.params.output:
         output = local_path(request.params.output)
-        _write_output(output, trained, data, result, scores)
-        store.copy(report, str(output / _REPORT_FILE))
+        _write_output(output, trained.folder, data, result, scores, Path(report))
     runs.log_file(trained.mlflow_run_id, report, settings.jobs.outage_seconds)
     return result
 
@@ -116,13 +118,16 @@ def _train_result(
 
 
 def _write_output(
-    output: Path, trained: TrainedModel, data: Dataset, result: TrainResult, scores: Scores
+    output: Path, model: Path, data: Dataset, result: TrainResult, scores: Scores, report: Path
 ) -> None:
-    with atomic_folder(output / "model") as draft:
-        shutil.copytree(trained.folder, draft, dirs_exist_ok=True)
     entries = manifest.read_manifest(data.folder / manifest.MANIFEST_FILE)
-    manifest.export_csv(output / "manifest.csv", entries)
-    write_json(
-        output / "result.json",
-        {"format_version": _RESULT_FORMAT_VERSION, **asdict(result), "per_class": scores.per_class},
-    )
+    record = {"format_version": _RESULT_FORMAT_VERSION, **asdict(result)}
+    writers: dict[str, Callable[[Path], object]] = {
+        "model": lambda path: shutil.copytree(model, path),
+        "manifest.csv": lambda path: manifest.export_csv(path, entries),
+        "result.json": lambda path: write_json(path, record | {"per_class": scores.per_class}),
+        _REPORT_FILE: lambda path: shutil.copyfile(report, path),
+    }
+    for name, write in writers.items():
+        with writing_output(output / name, TRAIN_OUTPUTS[name]) as draft:
+            write(draft.path)

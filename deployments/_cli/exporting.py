@@ -10,7 +10,8 @@ from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.parameters import ExportParameters
-from pixkiln.tasks._storage.paths import check_writable, local_path
+from pixkiln.tasks._storage.outputs import check_output, writing_output
+from pixkiln.tasks._storage.paths import local_path
 
 
 @flags_from(ExportParameters)
@@ -21,15 +22,13 @@ def export(*, json: Json = False, **values: Any) -> None:
       pixkiln export --model tiles --output tiles.onnx
     """
     from pixkiln.deployments._stack.connect import use_servers  # Imports psutil.
-    from pixkiln.tasks._models import references  # Slow to import.
+    from pixkiln.tasks._models import output_kinds, references  # Slow to import.
 
     params = validate_model(ExportParameters, values)
     output = local_path(params.output)
     export_format = params.format or _format_from_suffix(output)
-    if export_format == "folder":
-        references.check_model_target(output)
-    else:
-        _check_output_file(output, export_format)
+    kind = output_kinds.MODEL_FOLDER if export_format == "folder" else output_kinds.EXPORTED_MODEL
+    check_output(output, kind)
 
     use_servers()
     with redirect_stdout(sys.stderr):
@@ -37,8 +36,10 @@ def export(*, json: Json = False, **values: Any) -> None:
 
         from pixkiln.tasks._models import exporting  # Imports torch.
 
-        difference = exporting.export(model.folder, export_format, output)
+        with writing_output(output, kind) as draft:
+            difference = exporting.export(model.folder, export_format, draft.path)
 
+    output = draft.destination
     record = {
         "output": str(output),
         "format": export_format,
@@ -53,13 +54,3 @@ def _format_from_suffix(output: Path) -> str:
     if export_format not in ("onnx", "pt2", "folder"):
         raise InputError(f"{output} ends in neither .onnx nor .pt2, so give --format.")
     return export_format
-
-
-def _check_output_file(output: Path, export_format: str) -> None:
-    """Refuse to overwrite anything but a file of the same format."""
-    has_other_suffix = output.suffix.lower() != f".{export_format}"
-    if output.is_dir() or (output.exists() and has_other_suffix):
-        raise InputError(
-            f"{output} exists and is not a .{export_format} file. Choose another output."
-        )
-    check_writable(output.parent)

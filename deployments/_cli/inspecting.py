@@ -41,15 +41,20 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
     from pixkiln.tasks._datasets.scan import scan_dataset
     from pixkiln.tasks._datasets.sources.fetch import fetch_source
     from pixkiln.tasks._models.choice import RecipeChooser
+    from pixkiln.tasks._storage.outputs import check_output, writing_output
+    from pixkiln.tasks._storage.paths import local_path
 
     settings = load_settings()
-    csv_path = manifest.check_csv_target(params.manifest) if params.manifest else None
+    csv_path = local_path(params.manifest) if params.manifest else None
+    if csv_path:
+        check_output(csv_path, manifest.MANIFEST_CSV)
     source = fetch_source(params.dataset, settings)
     # Decode at the size that a default run would use, so that training reuses the cached pixels.
     recipes = RecipeChooser(TrainParameters(), settings)
     scan = scan_dataset(source, params, recipes.preprocessing, settings.limits)
     if csv_path:
-        manifest.export_csv(csv_path, scan.entries)
+        with writing_output(csv_path, manifest.MANIFEST_CSV) as draft:
+            manifest.export_csv(draft.path, scan.entries)
     return scan
 
 

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Literal
 
 from pixkiln.model_zoo._card import check_version
-from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._storage.base import StoredFile
-from pixkiln.tasks._storage.paths import check_writable, local_path
-from pixkiln.tasks._system.text import read_text, write_csv
+from pixkiln.tasks._storage.outputs import OutputKind, starts_with
+from pixkiln.tasks._system.text import write_csv
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.jsonl.gz"
 SPLITS = ("train", "val", "test")
 _CSV_COLUMNS = ("path", "label", "split", "group", "status", "reason")
 _MANIFEST_COLUMNS = (*_CSV_COLUMNS, "digest", "location", "size", "stamp", "offset")
+_CSV_HEADER = ",".join(_CSV_COLUMNS).encode() + b"\r\n"
+MANIFEST_CSV = OutputKind("a manifest", lambda path: starts_with(path, _CSV_HEADER))
 
 
 @dataclass(slots=True)
@@ -88,17 +89,6 @@ def read_manifest(path: Path) -> Iterator[Entry]:
 
 def export_csv(path: Path, entries: Iterable[Entry]) -> None:
     write_csv(path, _CSV_COLUMNS, map(_csv_row, entries))
-
-
-def check_csv_target(text: str) -> Path:
-    """The path for `export_csv`. It may replace an earlier export, but never a user's own file."""
-    path = local_path(text)
-    check_writable(path.parent)
-    if path.exists():
-        first_line = read_text(path).partition("\n")[0]
-        if first_line not in ("", ",".join(_CSV_COLUMNS)):
-            raise InputError(f"{path} exists and is not a manifest. Choose another name.")
-    return path
 
 
 def _csv_row(entry: Entry) -> tuple[str, ...]:

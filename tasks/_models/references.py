@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pixkiln.model_zoo._card import CARD_FILE, SCORES_FILE, SEEN_FILE, WEIGHTS_FILE, read_card
+from pixkiln.model_zoo._card import CARD_FILE, read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import MODEL_NAME
 from pixkiln.tasks._config.settings import load_settings
-from pixkiln.tasks._models import state_dicts
-from pixkiln.tasks._storage.paths import check_writable, in_deployment, local_path
+from pixkiln.tasks._models import output_kinds, state_dicts
+from pixkiln.tasks._storage.paths import in_deployment, local_path
 from pixkiln.tasks._system.home import fingerprint
 from pixkiln.tasks._tracking.lookup import find_cached
 from pixkiln.tasks._tracking.version import ModelVersion
@@ -17,7 +17,6 @@ from pixkiln.tasks._tracking.version import ModelVersion
 _REGISTRY_REFERENCE = re.compile(
     rf"(?:models:/)?(?P<name>{MODEL_NAME})(?:@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))?"
 )
-_MODEL_FILES = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE, SCORES_FILE}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +66,8 @@ def resolve_tutorial_weights(reference: str) -> ResolvedModel:
 
 
 def check_model_target(folder: Path) -> None:
-    """Refuse to write a model folder over anything but another model folder."""
-    check_writable(folder.parent)
-    if not folder.exists():
-        return
-    if not folder.is_dir() or any(path.name not in _MODEL_FILES for path in folder.iterdir()):
-        raise InputError(f"{folder} exists and is not a model folder. Choose another output.")
+    """Refuse a train run that could not write this model folder, or the files beside it."""
+    output_kinds.check_train_output(folder.parent)
 
 
 def _find_registered(reference: str) -> tuple[ModelVersion, Path] | None:

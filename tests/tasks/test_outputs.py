@@ -1,0 +1,163 @@
+"""No command replaces a file that pixkiln did not write, or one that was edited since."""
+
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks import _reporting
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._reports.pages import as_html
+from pixkiln.tasks._storage import outputs
+from tests.support.commands import run_command
+from tests.support.data import look
+from tests.support.images import colours, write
+from tests.support.models import make_model
+from tests.support.site import DEAD_ADDRESS
+
+TRAIN_FILES = ["model/model.json", "manifest.csv", "result.json", "report.html"]
+
+
+@pytest.fixture(autouse=True)
+def working_folder(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "data", colours(each=3))
+
+
+@pytest.fixture
+def finish_training(tmp_path):
+    """Fills the folder `out`, as the last step of a train run does."""
+
+    def finish(name):
+        model = make_model(tmp_path / "trained", classes=(name, "other"))
+        data = prepared.build_dataset(look(write(tmp_path / name, colours([name], each=3))))
+        result = _reporting.TrainResult(name=name, reason="")
+        report = tmp_path / "page.html"
+        report.write_text(as_html(name, []))
+        scores = SimpleNamespace(per_class={})
+        _reporting._write_output(tmp_path / "out", model, data, result, scores, report)
+
+    return finish
+
+
+def refusal_of_train(dataset, output):
+    arguments = "train", "--dataset", dataset, "--output", output
+    unreachable = {"PREFECT_API_URL": f"{DEAD_ADDRESS}/api", "MLFLOW_TRACKING_URI": "./mlruns"}
+    return run_command(*arguments, status=2, **unreachable).stderr
+
+
+def passes_the_check(output):
+    """The check that follows the output's is that of the registry."""
+    return "MLFLOW_TRACKING_URI" in refusal_of_train("data", output)
+
+
+def edit(path):
+    path.write_bytes(path.read_bytes() + b"\n")
+    return path.read_bytes()
+
+
+def visible_names(folder):
+    return sorted(path.name for path in Path(folder).glob("[!.]*"))
+
+
+@pytest.mark.parametrize("name", TRAIN_FILES)
+def test_train_refuses_a_file_of_the_users_before_any_work(name):
+    write(Path("out"), {name: b"mine"})
+    assert "that pixkiln wrote" in refusal_of_train("data", "out")
+
+
+@pytest.mark.parametrize("has_digest", [True, False])
+def test_train_refuses_to_replace_the_labels_that_it_trains_on(has_digest):
+    run_command("inspect", "data", "--manifest", "data/manifest.csv")
+    edit(Path("data/manifest.csv"))
+    if not has_digest:
+        shutil.rmtree("data/.pixkiln-outputs")
+    assert "choose another output" in refusal_of_train("data/manifest.csv", "data")
+
+
+def test_a_second_run_replaces_the_first_even_after_its_folder_has_moved(finish_training):
+    finish_training("first")
+    finish_training("second")
+    assert visible_names("out") == ["manifest.csv", "model", "report.html", "result.json"]
+    assert all("second" in Path("out", name).read_text() for name in TRAIN_FILES)
+    Path("out").rename("moved")
+    assert passes_the_check("moved")
+
+
+@pytest.mark.parametrize("name", TRAIN_FILES)
+def test_an_edit_during_training_loses_neither_the_edit_nor_the_new_output(finish_training, name):
+    finish_training("first")
+    edited = edit(Path("out", name))
+    finish_training("second")
+    assert Path("out", name).read_bytes() == edited
+    (new,) = Path("out").glob("*.new-1*")
+    assert "second" in (new / "model.json" if new.is_dir() else new).read_text()
+    assert "was changed after pixkiln wrote it" in refusal_of_train("data", "out")
+
+
+def test_outputs_without_digests_are_kept_beside_the_new_ones_once(finish_training):
+    """Release 0.1 wrote the same files, and no digests."""
+    finish_training("first")
+    shutil.rmtree("out/.pixkiln-outputs")
+    assert passes_the_check("out")
+    finish_training("second")
+    finish_training("third")
+    kept = [
+        "model.old-1/model.json",
+        "manifest.old-1.csv",
+        "result.old-1.json",
+        "report.old-1.html",
+    ]
+    assert all("first" in Path("out", name).read_text() for name in kept)
+    assert all("third" in Path("out", name).read_text() for name in TRAIN_FILES)
+    assert len(visible_names("out")) == 8
+
+
+def test_inspect_replaces_its_manifest_until_that_is_edited():
+    command = "inspect", "data", "--manifest", "out/files.csv"
+    run_command(*command)
+    shutil.rmtree("out/.pixkiln-outputs")
+    run_command(*command)
+    run_command(*command, "--exclude", "0.png")
+    assert visible_names("out") == ["files.csv"]
+    edited = edit(Path("out/files.csv"))
+    assert "was changed" in run_command(*command, status=2).stderr
+    assert Path("out/files.csv").read_bytes() == edited
+
+
+def test_a_crash_while_an_output_is_replaced_does_not_make_it_seem_edited(monkeypatch):
+    command = "inspect", "data", "--manifest", "files.csv"
+    run_command(*command)
+    record_digests = outputs._record_digests
+
+    def record_and_crash(*arguments):
+        record_digests(*arguments)
+        raise InputError("crashed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "_record_digests", record_and_crash)
+        run_command(*command, "--exclude", "0.png", status=2)
+    run_command(*command)
+
+
+@pytest.mark.parametrize("name", ["mine.onnx", "mine.pt2", "mine/weights.pt"])
+def test_export_refuses_a_model_from_another_tool(name):
+    write(Path(), {name: b"mine"})
+    refused = run_command("export", "--model", "./m", "--output", Path(name).parts[0], status=2)
+    assert "that pixkiln wrote" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["copy", *(pytest.param(f"a.{kind}", marks=pytest.mark.full) for kind in ("onnx", "pt2"))],
+)
+def test_export_keeps_a_copy_without_a_digest_and_then_replaces_its_own(name):
+    command = "export", "--model", "./m", "--output", f"out/{name}"
+    for label in ("first", "second", "third"):
+        make_model(Path("m"), classes=(label, "other"))
+        run_command(*command)
+        if label == "first":
+            shutil.rmtree("out/.pixkiln-outputs")
+    assert len(visible_names("out")) == 2
