@@ -1,80 +1,37 @@
 """Cached downloads that resume, retry, fall back to mirrors and verify checksums."""
 
-import hashlib
 import logging
-import re
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._storage.base import UnreadableFileError
-from pixkiln.tasks._storage.paths import is_s3, is_url
-from pixkiln.tasks._storage.store import describe_file, store_for
-from pixkiln.tasks._system.home import cache, cached_folder, fingerprint, protect_from_pruning
+from pixkiln.tasks._storage.paths import is_s3, is_url, redact_url
+from pixkiln.tasks._storage.remotes import (
+    TIMEOUT,
+    ChecksumError,
+    Remote,
+    cache_key,
+    current_stamp,
+    verify,
+)
+from pixkiln.tasks._storage.store import store_for
+from pixkiln.tasks._system.home import cache, cached_folder, protect_from_pruning
 from pixkiln.tasks._system.progress import progress
 
 log = logging.getLogger(__name__)
 _MAX_ATTEMPTS_WITHOUT_PROGRESS = 3
 _BACKOFF_SECONDS = 1.0
-_TIMEOUT = httpx.Timeout(30, connect=5)
-
-
-class ChecksumError(InputError):
-    """A file does not have the expected checksum."""
-
-
-@dataclass(frozen=True)
-class Remote:
-    """One place from which a file can be downloaded."""
-
-    location: str
-    """An http(s) URL, an s3:// URI or a local path."""
-    checksum: str | None
-    """`md5:...` or `sha256:...`"""
-
-
-def redact_url(location: str) -> str:
-    """The URL without its password and its query, either of which may be a secret."""
-    if not is_url(location):
-        return location
-    parts = urlsplit(location)
-    host = parts.netloc.rpartition("@")[2]
-    return f"{parts.scheme}://{host}{parts.path}"
-
-
-def split_checksum(location: str) -> Remote:
-    """Separate a location from the `#sha256=...` or `#md5=...` at its end, if it has one."""
-    match = re.fullmatch(r"(?P<location>.*)#(?P<algorithm>md5|sha256)=(?P<digest>\w*)", location)
-    if not match:
-        return Remote(location, None)
-    return Remote(match["location"], f"{match['algorithm']}:{match['digest']}")
-
-
-def verify(path: Path, remote: Remote) -> None:
-    """Raise `ChecksumError` if `remote` has a checksum and the file does not match it."""
-    if not remote.checksum:
-        return
-    algorithm, _, expected = remote.checksum.partition(":")
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
-    if digest.hexdigest() != expected.lower():
-        raise ChecksumError(
-            f"{redact_url(remote.location)} has the wrong checksum: {algorithm} "
-            f"{digest.hexdigest()}, where {expected} was expected."
-        )
 
 
 def already_fetched(remotes: Sequence[Remote]) -> Path | None:
     """The cached copy of any of `remotes` that has a checksum. This needs no network."""
     for remote in remotes:
         if remote.checksum:
-            folder = cache() / "downloads" / _cache_key(remote)
+            folder = cache() / "downloads" / cache_key(remote)
             if protect_from_pruning(folder):
                 return folder / "file"
     return None
@@ -102,7 +59,7 @@ def fetch(remotes: Sequence[Remote]) -> Path:
 def is_reachable(remote: Remote, seconds: float) -> bool:
     """Whether the file can be reached, with a timeout of `seconds`."""
     try:
-        return bool(_remote_stamp(remote.location, httpx.Timeout(seconds)))
+        return bool(current_stamp(remote.location, httpx.Timeout(seconds)))
     except (PixkilnError, httpx.HTTPError):
         return False
 
@@ -115,29 +72,8 @@ def _describe_failure(remote: Remote, error: Exception) -> str:
     return f"{redact_url(remote.location)}: {str(error) or type(error).__name__}."
 
 
-def _cache_key(remote: Remote) -> str:
-    """A file is identified by its checksum, or else by its address and current stamp."""
-    if remote.checksum:
-        return fingerprint(remote.checksum)[:32]
-    identity = (redact_url(remote.location), _remote_stamp(remote.location, _TIMEOUT))
-    return fingerprint(identity)[:32]
-
-
-def _remote_stamp(location: str, timeout: httpx.Timeout) -> str:
-    """Text that changes whenever the remote file may have changed."""
-    if not is_url(location):
-        return describe_file(location, "").stamp
-    # A presigned URL refuses HEAD, so this starts a GET and reads only the headers.
-    with httpx.stream("GET", location, follow_redirects=True, timeout=timeout) as response:
-        headers = response.raise_for_status().headers
-    validators = [headers.get("ETag"), headers.get("Last-Modified")]
-    if not any(validators):  # A change cannot be detected, so the file is never reused.
-        return f"unknown at {time.time_ns()}"
-    return f"{validators} {headers.get('Content-Length')}"
-
-
 def _fetch_one(remote: Remote) -> Path:
-    key = _cache_key(remote)
+    key = cache_key(remote)
     # This file is kept after a failure, so that a later process can resume the download.
     partial = cache() / "downloads" / f"{key}.part"
 
@@ -159,7 +95,7 @@ def _download_and_verify(remote: Remote, path: Path) -> None:
     """A file with the wrong checksum is deleted."""
     _download(remote.location, path)
     try:
-        verify(path, remote)
+        verify(str(path), remote)
     except ChecksumError:
         path.unlink()
         raise
@@ -216,7 +152,7 @@ def _resume_download(url: str, path: Path) -> None:
     if size:
         headers["Range"] = f"bytes={size}-"
     with httpx.stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT
+        "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT
     ) as response:
         if size and response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # Nothing is left to download.

@@ -3,6 +3,7 @@
 import os
 from contextvars import ContextVar
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._system.home import expand_home
@@ -20,6 +21,15 @@ def is_s3(location: str) -> bool:
 
 def is_url(location: str) -> bool:
     return location.startswith(("http://", "https://"))
+
+
+def redact_url(location: str) -> str:
+    """The URL without its password and its query, either of which may be a secret."""
+    if not is_url(location):
+        return location
+    parts = urlsplit(location)
+    host = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{host}{parts.path}"
 
 
 def local_path(text: str) -> Path:

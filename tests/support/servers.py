@@ -12,11 +12,12 @@ from tests.support.site import SCRIPTS, free_port, wait_for
 
 
 @contextmanager
-def web_server(files, script=()):
+def web_server(files, script=(), validators=None):
     """Serve `files` by path. Yields the address, and a list of the requests received.
 
     Each item of `script` injects a fault into one response: a status code, "cut" to stop halfway
-    through the file, or "no range" to ignore the Range header.
+    through the file, or "no range" to ignore the Range header. `validators` are headers to send in
+    place of an ETag that follows the content. A key of `files` may include the query.
     """
     faults = list(script)
     requests = []
@@ -25,7 +26,7 @@ def web_server(files, script=()):
         def do_GET(self):
             byte_range = self.headers["Range"]
             requests.append((self.path, byte_range))
-            content = files.get(self.path.partition("?")[0])
+            content = files.get(self.path, files.get(self.path.partition("?")[0]))
             if content is None:
                 self.send_error(404)
                 return
@@ -39,7 +40,8 @@ def web_server(files, script=()):
             end = len(content) // 2 if fault == "cut" else len(content)
             self.send_response(206 if start else 200)
             self.send_header("Content-Length", str(len(content) - start))
-            self.send_header("ETag", str(hash(content)))
+            for name, value in (validators or {"ETag": str(hash(content))}).items():
+                self.send_header(name, value)
             self.end_headers()
             with suppress(ConnectionError):
                 self.wfile.write(content[start:end])

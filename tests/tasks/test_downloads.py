@@ -2,14 +2,15 @@ import hashlib
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._storage import downloads
-from pixkiln.tasks._storage.downloads import Remote, fetch
+from pixkiln.tasks._storage.downloads import fetch
+from pixkiln.tasks._storage.remotes import Remote
 from tests.support.cifar import tar
 from tests.support.data import look
-from tests.support.images import colours
+from tests.support.images import colours, write
 from tests.support.servers import web_server
-from tests.support.site import free_port
+from tests.support.site import DEAD_ADDRESS, free_port
 
 CONTENT = tar(colours())
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -86,3 +87,49 @@ def test_a_link_is_fetched_again_when_it_changes_and_its_query_is_never_shown():
         assert len(look(f"{address}/a.tgz").entries) == 60
         files["/a.tgz"] = tar(colours(each=31))
         assert len(look(f"{address}/a.tgz").entries) == 62
+
+
+@pytest.mark.parametrize(
+    ("validators", "query"),
+    [
+        ({"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}, "id={}"),
+        ({"ETag": '"65920080-1"'}, "X-Amz-Date=1&X-Amz-Signature=a&versionId={}"),
+        ({"ETag": hashlib.md5(b"1704067200.0-1").hexdigest()}, "sig={}"),
+    ],
+    ids=["date", "time-and-size", "hash-of-time-and-size"],
+)
+def test_links_that_differ_only_in_their_query_give_their_own_files(validators, query):
+    files = {f"/export?{query.format(number)}": b"%d" % number for number in (1, 2)}
+    with web_server(files, validators=validators) as (address, _):
+        for path, content in files.items():
+            assert fetch([Remote(address + path, None)]).read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "X-Amz-Date={0}&X-Amz-Signature={0}&versionId=7",
+        "X-Goog-Date={0}&X-Goog-Signature={0}",
+        "Expires={0}&Signature={0}&Key-Pair-Id=k",
+        "sv=2024&se={0}&sig={0}",
+    ],
+)
+def test_a_renewed_presigned_link_is_not_downloaded_again(query):
+    with web_server({"/a": b"content"}) as (address, _):
+        first, renewed = (fetch([Remote(f"{address}/a?{query.format(n)}", None)]) for n in (1, 2))
+    assert renewed == first
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        (f"./data#sha256={SHA256}", "is a folder"),
+        (f"s3://photos/data#sha256={SHA256}", "is a folder"),
+        (f"{DEAD_ADDRESS}/a.tgz#SHA-256={SHA256}", "as #sha256=HEX"),
+    ],
+    ids=["folder", "prefix", "misspelt"],
+)
+def test_a_checksum_that_cannot_be_checked_is_refused(tmp_path, monkeypatch, dataset, message):
+    monkeypatch.chdir(write(tmp_path, colours(each=1, prefix="data/")))
+    with pytest.raises(InputError, match=message):
+        look(dataset)

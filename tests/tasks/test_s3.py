@@ -85,7 +85,10 @@ def test_an_archive_a_table_and_a_mirror_in_a_bucket(bucket, home):
     table = b"path,label\nimg/1.png,cat\nimg/2.png,cat\n"
     upload(bucket, {name: archive, "labels.csv": table, "img/1.png": picture(1)}, "x/")
     assert len(labels(look(f"s3://photos/x/{name}"))) == 6
-    assert labels(look("s3://photos/x/labels.csv")) == {"img/1.png": "cat"}
+    checked_table = f"s3://photos/x/labels.csv#sha256={hashlib.sha256(table).hexdigest()}"
+    assert labels(look(checked_table)) == {"img/1.png": "cat"}
+    with pytest.raises(ValueError, match="wrong checksum"):
+        look(f"s3://photos/x/labels.csv#sha256={'0' * 64}")
     (home / "pixkiln.toml").write_text(
         '[datasets.cifar10]\nmirrors = ["s3://photos/none", "s3://photos/x"]\n'
         f'checksums."{name}" = "sha256:{hashlib.sha256(archive).hexdigest()}"'

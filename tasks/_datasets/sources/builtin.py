@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pixkiln.tasks._config.settings import DatasetSettings, Settings
 from pixkiln.tasks._datasets.sources.official.fashion_mnist import FASHION_FILES
-from pixkiln.tasks._storage.downloads import Remote, fetch
+from pixkiln.tasks._storage.downloads import fetch
+from pixkiln.tasks._storage.remotes import Remote
 
 BUILT_IN = ("cifar10", "cifar100", "fashion-mnist", "digits")
 

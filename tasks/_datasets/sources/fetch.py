@@ -18,11 +18,14 @@ from pixkiln.tasks._storage.paths import (
     is_s3,
     is_url,
     local_path,
+    redact_url,
 )
+from pixkiln.tasks._storage.remotes import Remote, split_checksum, verify
 from pixkiln.tasks._storage.store import describe_file
 from pixkiln.tasks._system.home import expand_home, fingerprint
 
 _MAX_NAME_LENGTH = 100
+_LIKE_A_CHECKSUM = re.compile(r"#(md5|sha[-\d]*)[=:]", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,13 +48,14 @@ def check_dataset(dataset: str) -> CheckedDataset:
     """Check what can be known without reading or downloading anything."""
     if not isinstance(dataset, CheckedDataset):
         _check_location(dataset)
+        _check_checksum(split_checksum(dataset))
     return CheckedDataset(dataset)
 
 
 def _check_location(dataset: str) -> None:
     if not dataset.strip():
         raise InputError("dataset is empty. Name a built-in dataset, or where your images are.")
-    location = downloads.split_checksum(dataset).location
+    location = split_checksum(dataset).location
     if dataset in builtin.BUILT_IN or is_s3(location) or is_url(location):
         return
     not_found = f'There is no dataset "{dataset}".'
@@ -68,6 +72,25 @@ def _check_location(dataset: str) -> None:
         raise InputError(f"{not_found} {path} does not exist.{hint}")
 
 
+def _check_checksum(remote: Remote) -> None:
+    """Refuse a checksum that would not be checked."""
+    location = remote.location
+    title = redact_url(location)
+    if is_url(location):
+        if _LIKE_A_CHECKSUM.search(location):
+            raise InputError(f"Write the checksum of {title} as #sha256=HEX or #md5=HEX.")
+    elif remote.checksum and _is_folder(location):
+        raise InputError(
+            f"{title} is a folder, and only an archive or a table can have a checksum. Remove it."
+        )
+
+
+def _is_folder(location: str) -> bool:
+    if is_s3(location):
+        return not archives.is_archive(location) and not format_by_suffix(location)
+    return local_path(location).is_dir()
+
+
 def absolute_dataset(dataset: str) -> str:
     """Make a local path absolute. A built-in name or a remote address is unchanged."""
     if not dataset or dataset in builtin.BUILT_IN or "://" in dataset:
@@ -77,8 +100,8 @@ def absolute_dataset(dataset: str) -> str:
 
 def default_name(dataset: str) -> str:
     """The default name of the registered model: the dataset's file name, without its suffix."""
-    location = downloads.split_checksum(absolute_dataset(dataset)).location
-    name = downloads.redact_url(location).rstrip("/").rpartition("/")[2]
+    location = split_checksum(absolute_dataset(dataset)).location
+    name = redact_url(location).rstrip("/").rpartition("/")[2]
     suffixes = list(archives.SUFFIXES)
     for dataset_format in FORMATS.values():
         suffixes.extend(dataset_format.suffixes)
@@ -94,7 +117,7 @@ def fetch_source(dataset: str, settings: Settings) -> Source:
     dataset = str(check_dataset(dataset))
     if dataset in builtin.BUILT_IN:
         return _built_in_source(dataset, settings)
-    remote = downloads.split_checksum(dataset)
+    remote = split_checksum(dataset)
     if is_url(remote.location) or is_s3(remote.location):
         return _remote_source(remote, settings)
     return _local_source(remote, settings)
@@ -109,16 +132,18 @@ def _built_in_source(name: str, settings: Settings) -> Source:
     return _unpack_archive(name, paths[0], settings)
 
 
-def _remote_source(remote: downloads.Remote, settings: Settings) -> Source:
+def _remote_source(remote: Remote, settings: Settings) -> Source:
     """An archive is downloaded, and every URL must be one. Other data on S3 is read in place."""
     location = remote.location
-    title = downloads.redact_url(location)
+    title = redact_url(location)
     if is_url(location) or archives.is_archive(location):
         return _unpack_archive(title, downloads.fetch([remote]), settings)
+    if remote.checksum and describe_file(location, "").stamp:  # Its reader reports a missing table.
+        verify(location, remote)
     return Source(title=title, kind=format_by_suffix(location) or "folder", location=location)
 
 
-def _local_source(remote: downloads.Remote, settings: Settings) -> Source:
+def _local_source(remote: Remote, settings: Settings) -> Source:
     path = local_path(remote.location)
     title = str(path)
     if path.is_dir():
@@ -126,7 +151,7 @@ def _local_source(remote: downloads.Remote, settings: Settings) -> Source:
         if all(file.is_file() for file in fashion_paths):
             return _unpack_fashion_mnist(title, fashion_paths)
         return Source(title=title, kind="folder", location=str(path))
-    downloads.verify(path, remote)
+    verify(str(path), remote)
     kind = format_by_suffix(path.suffix)
     if kind:
         return Source(title=title, kind=kind, location=str(path))
