@@ -67,3 +67,45 @@ def test_a_manifest_keeps_formulas_as_text_and_reads_back(tmp_path, home):
     with (folder / "m.csv").open() as file:
         assert [row["label"] for row in csv.DictReader(file)] == ["-1", "'=1+1"]
     assert labels(look(folder / "m.csv")) == labels(first)
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ('path,label,notes\nimg/1.png,a,"chipped\nimg/é 2.png,b,\n', 2),
+        ('path,label,notes\nimg/1.png,a,"chipped\nimg/é 2.png,b,5"\nimg/3.png,b,\n', 2),
+        ('notes;path;label\n"chipped;img/1.png;a\n5";img/é 2.png;b\n', 2),
+        ('path,label,"notes\nimg/1.png,a,5" wide\nimg/é 2.png,b,\n', 1),
+        ('path,label,notes\nimg/1.png,a,\nimg/é 2.png,"b,', 3),
+        ('path,label,notes\nimg/1.png,a,"chipped\n' + "img/3.png,b,\n" * 11_000, 2),
+    ],
+    ids=["one", "two", "first-column", "header", "last-row", "long"],
+)
+def test_a_stray_quote_that_would_hide_rows_is_refused_with_its_line(table, content, line):
+    with pytest.raises(ValueError, match=f"line {line} .*quote"):
+        table(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'path,label,notes\nimg/1.png,a,5" wide\nimg/é 2.png,b,"big" crack',
+        'path,label,notes\nimg/1.png,a,"chipped, as in\nimg/é 2.png"\nimg/é 2.png,b,\n',
+        'notes,path,label\n"two\nlines, and ""more""",img/1.png,a\n,img/é 2.png,b\n',
+    ],
+)
+def test_harmless_quotes_and_notes_of_several_lines_are_read(table, content):
+    assert labels(table(content)) == {"img/1.png": "a", "img/é 2.png": "b"}
+
+
+@pytest.mark.parametrize(
+    ("content", "used"),
+    [
+        ("path,label,status\nimg/1.png,a,checked\nimg/é 2.png,b,skipped\n", 2),
+        ("path,label,status\nimg/1.png,a,\nimg/é 2.png,b,ignored\n", 2),
+        ("path,label,status\nimg/1.png,a,used\nimg/é 2.png,b,skipped\n", 1),
+        ("path,label,split,group,status,reason\nimg/1.png,a,,,ok\nimg/é 2.png,b,,,ignored\n", 1),
+    ],
+)
+def test_only_the_status_column_of_a_manifest_leaves_rows_out(table, content, used):
+    assert len(labels(table(content))) == used
