@@ -23,7 +23,7 @@ from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.events import emit_model_event
 from pixkiln.tasks._prefect.shards import ShardCoordinator
 from pixkiln.tasks._prefect.steps import log, step
-from pixkiln.tasks._reports.predictions import predictions_page
+from pixkiln.tasks._reports.predictions import describe_dropped, predictions_page
 from pixkiln.tasks._system.home import fingerprint, home, lock
 from pixkiln.tasks._system.progress import progress
 
@@ -116,6 +116,8 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
         f"{result.ignored:,} ignored and {result.failed:,} failed. "
         f"The rows are in {result.output}."
     )
+    if report.dropped:
+        log.warning(describe_dropped(report.dropped))
     if report.older_rows:
         log.warning(
             f"{report.older_rows:,} rows are from other versions than {result.model_version}. "

@@ -115,9 +115,10 @@ def predict(*, json: Json = False, **values: Any) -> int:
     from pixkiln.deployments._cli import flow_inputs  # Imports numpy and httpx.
 
     result = _run_flow("predict", params, flow_inputs.check_predict)
+    dropped = f", {result.dropped:,} dropped" if result.dropped else ""
     summary = (
         f"{result.output}: {result.scored:,} scored, {result.reused:,} reused, "
-        f"{result.ignored:,} ignored, {result.failed:,} failed."
+        f"{result.ignored:,} ignored, {result.failed:,} failed{dropped}."
     )
     show(json, asdict(result), summary)
     return 0

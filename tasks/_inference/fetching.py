@@ -46,6 +46,15 @@ def batch_files(
         yield batch
 
 
+def has_image(files: Iterable[StoredFile], limits: Limits) -> bool:
+    """Whether any of the files would get a row in the output. It stops at the first that would."""
+    members = ArchiveMemberReader(limits)
+    for file in files:
+        if _has_image_name(file) or download(_batch_item(file, members, limits)) != _IGNORED:
+            return True
+    return False
+
+
 def _batch_item(file: StoredFile, members: ArchiveMemberReader, limits: Limits) -> BatchItem:
     has_image_name = _has_image_name(file)
     if has_image_name is False:

@@ -33,8 +33,21 @@ def path_of(file: StoredFile) -> str:
 
 def open_sources(sources: Iterable[str]) -> list[Iterator[StoredFile]]:
     """Return an iterator for each source. A missing source fails here, before any is listed."""
-    locations = (source if is_s3(source) else str(local_path(source)) for source in sources)
-    return [_open_source(location) for location in locations]
+    return [_open_source(location) for location in source_locations(sources)]
+
+
+def source_locations(sources: Iterable[str]) -> list[str]:
+    """Each source as an absolute path or an s3:// URI."""
+    return [source if is_s3(source) else str(local_path(source)) for source in sources]
+
+
+def source_covers(location: str, path: str) -> bool:
+    """Whether a folder, an archive or a glob would list a file of this path, if there were one."""
+    if path.startswith(location.rstrip("/") + "/"):
+        return True
+    base, patterns = _split_glob(location)
+    prefix = base.rstrip("/") + "/"
+    return path.startswith(prefix) and _matches(path.removeprefix(prefix).split("/"), patterns)
 
 
 def stream_files(sources: Iterable[str], limits: Limits) -> Iterator[StoredFile]:

@@ -22,6 +22,7 @@ from pixkiln.tasks._inference.chunks import (
     split_into_chunks,
     unpack_chunk,
 )
+from pixkiln.tasks._inference.empty_sources import check_no_source_emptied
 from pixkiln.tasks._inference.listing import stream_files
 from pixkiln.tasks._inference.old_rows import OldRows
 from pixkiln.tasks._inference.output import Output
@@ -36,6 +37,7 @@ from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.home import fingerprint
 from pixkiln.tasks._system.progress import progress
+from pixkiln.tasks._system.text import format_list
 
 
 class ListedChunk(NamedTuple):
@@ -66,20 +68,24 @@ def plan_prediction(
     started_at = time.time()
     remove_pending_chunks(output)
     family = fingerprint(model.name or model.key, params.top_k)[:8]
-    old_parts = [part for part in list_parts(output) if part.family == family]
+    all_parts = list_parts(output)
+    old_parts = [part for part in all_parts if part.family == family]
     reusable_parts = _reusable_parts(old_parts, model.key, rescore=params.rescore)
     files = (file for file in stream_files(params.images, limits) if not output.owns(file.location))
 
     with tempfile.TemporaryFile() as spool, progress("Listing", None, "files") as report:
         listing = _Listing(spool)
         listing.add_files(files, reusable_parts, report)
+        stale_parts = set(all_parts) - {chunk.reused_part for chunk in listing.chunks}
+        reused_files = listing.file_count - listing.changed_file_count
+        check_no_source_emptied(
+            output, params.images, limits, stale_parts=stale_parts, reused_files=reused_files
+        )
         if not listing.file_count:
-            raise InputError(f"There is no image in {', '.join(params.images)}.")
+            raise InputError(f"There is no image in {format_list(params.images)}.")
 
-        stale_parts: set[Part] = set()
-        if listing.changed_file_count:
-            stale_parts = set(old_parts) - {chunk.reused_part for chunk in listing.chunks}
-        with closing(OldRows(output, stale_parts, model.key, rescore=params.rescore)) as old_rows:
+        useful_parts = stale_parts.intersection(old_parts) if listing.changed_file_count else set()
+        with closing(OldRows(output, useful_parts, model.key, rescore=params.rescore)) as old_rows:
             waiting = _store_changed_chunks(output, listing, old_rows, family, params.shards)
 
     return PredictionPlan(

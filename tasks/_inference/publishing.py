@@ -10,6 +10,7 @@ from pathlib import Path
 from pixkiln.model_zoo._atomic import remove_temporary_files
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._inference.drift import ClassDistribution, detect_drift, read_test_distribution
+from pixkiln.tasks._inference.dropped_rows import DroppedRows, save_dropped_rows
 from pixkiln.tasks._inference.output import SUCCESS_FILE, Index, Output
 from pixkiln.tasks._inference.parts import Part, list_parts, read_part
 from pixkiln.tasks._inference.pending import remove_pending_chunks
@@ -34,6 +35,7 @@ class PredictionReport:
     least_confident: list[Row]
     older_rows: int
     """The number of rows that are kept from other versions of the model."""
+    dropped: DroppedRows | None
 
 
 def publish(plan: PredictionPlan) -> PredictionReport:
@@ -44,7 +46,10 @@ def publish(plan: PredictionPlan) -> PredictionReport:
     }
     index = output.require_attempt(plan.attempt)
     parts = [chunk.reused_part or new_parts[chunk.digest] for chunk in plan.chunks]
-    stats = _update_output(plan, parts, index)
+    stats = RowStats(index.run)  # It stays empty if nothing has changed.
+    dropped = None
+    if not _is_up_to_date(output, parts, index):
+        dropped = _update_output(plan, parts, index, stats)
 
     distributions = {}
     drift = []
@@ -67,6 +72,7 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         reused=index.counts["ok"] - scored,
         ignored=index.counts["ignored"],
         failed=index.counts["failed"],
+        dropped=dropped.total if dropped else 0,
         model_version=plan.model.version,
         output=output.location,
         images_per_second=_images_per_second(plan, scored),
@@ -78,34 +84,33 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         distributions=distributions,
         least_confident=stats.least_confident,
         older_rows=index.counts["ok"] - index.versions.get(plan.model.version, 0),
+        dropped=dropped,
     )
 
 
-def _update_output(plan: PredictionPlan, parts: list[Part], index: Index) -> RowStats:
-    """Merge the parts into the output, and record that in `index`.
+def _is_up_to_date(output: Output, parts: list[Part], index: Index) -> bool:
+    return index.parts == fingerprint(parts) and index.stamps == output.published_stamps()
 
-    Returns the statistics of the rows that were written, which are empty if nothing had changed.
-    """
+
+def _update_output(
+    plan: PredictionPlan, parts: list[Part], index: Index, stats: RowStats
+) -> DroppedRows | None:
+    """Merge the parts into the output, add their rows to `stats`, and record that in `index`."""
     output = plan.output
-    stats = RowStats(index.run)
-    parts_digest = fingerprint(parts)
-    stamps = output.published_stamps()
-    if index.parts == parts_digest and index.stamps == stamps:
-        return stats
-
     rows = stats.add_and_filter(_read_parts(plan, parts))
     first_row = next(rows, None)
     if first_row is None:
         raise InputError(f"There is no image among the {plan.listed:,} file(s) listed.")
-    _back_up_edited_files(output, index, stamps)
+    _back_up_edited_files(output, index)
+    dropped = save_dropped_rows(output, parts, plan.attempt)
     write_rows(output, chain([first_row], rows))
     output.require_attempt(plan.attempt)
 
-    index.parts = parts_digest
+    index.parts = fingerprint(parts)
     index.stamps = output.published_stamps()
     index.counts = dict(stats.counts)
     index.versions = dict(stats.versions)
-    return stats
+    return dropped
 
 
 def _read_parts(plan: PredictionPlan, parts: list[Part]) -> Iterator[list[Row]]:
@@ -119,8 +124,8 @@ def _read_parts(plan: PredictionPlan, parts: list[Part]) -> Iterator[list[Row]]:
         yield rows
 
 
-def _back_up_edited_files(output: Output, index: Index, stamps: dict[str, str]) -> None:
-    for location, stamp in stamps.items():
+def _back_up_edited_files(output: Output, index: Index) -> None:
+    for location, stamp in output.published_stamps().items():
         name = location.rpartition("/")[2]
         if stamp == index.stamps.get(location) or name == SUCCESS_FILE:
             continue

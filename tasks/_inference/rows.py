@@ -65,6 +65,8 @@ class PredictResult:
     reused: int = 0
     ignored: int
     failed: int
+    dropped: int = 0
+    """Rows that left the output because their files are no longer listed. The sidecar has them."""
     model_version: str
     output: str | None = None
     images_per_second: float | None = None

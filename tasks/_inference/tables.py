@@ -16,13 +16,17 @@ _ROWS_PER_FILE = 2**18
 
 
 def write_rows(output: Output, rows: Iterator[Row]) -> None:
-    if not output.suffix:
+    if output.suffix:
+        write_table(output.location, output.suffix, rows)
+    else:
         _write_parquet_folder(output, rows)
-        return
-    with store.writing(output.location) as draft:
-        if output.suffix == ".csv":
+
+
+def write_table(location: str, suffix: str, rows: Iterator[Row]) -> None:
+    with store.writing(location) as draft:
+        if suffix == ".csv":
             write_csv(draft, COLUMNS, map(Row.cells, rows))
-        elif output.suffix == ".jsonl":
+        elif suffix == ".jsonl":
             _write_json_lines(draft, rows)
         else:
             _write_parquet(draft, rows)

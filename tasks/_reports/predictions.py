@@ -1,6 +1,7 @@
 """A prediction run's page."""
 
 from pixkiln.tasks._inference.drift import ClassDistribution
+from pixkiln.tasks._inference.dropped_rows import DroppedRows
 from pixkiln.tasks._inference.publishing import PredictionReport
 from pixkiln.tasks._inference.rows import PredictResult
 from pixkiln.tasks._reports.pages import escape_markdown, one_row_table, table
@@ -16,10 +17,19 @@ def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
         blocks.append(f"**Drift.** {escape_markdown(finding)}")
     blocks.append(_counts_table(result))
     blocks.append(f"The rows are in {escape_markdown(result.output)}.")
+    if report.dropped:
+        blocks.append(f"**Dropped.** {escape_markdown(describe_dropped(report.dropped))}")
     if report.distributions:
         blocks += _distribution_section(report.distributions)
         blocks += _least_confident_section(report)
     return blocks
+
+
+def describe_dropped(dropped: DroppedRows) -> str:
+    return (
+        f"{dropped.total:,} row(s) left the output, because their files are no longer listed. "
+        f"They are saved in {dropped.location}."
+    )
 
 
 def _counts_table(result: PredictResult) -> str:

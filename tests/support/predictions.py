@@ -16,7 +16,13 @@ from pixkiln.tasks._inference.predictor import FilePredictor
 from pixkiln.tasks._inference.publishing import publish
 
 
-def predict(model, images, output, after_listing=lambda: None, on_part=lambda _: None, **options):
+def predict(model, images, output, **options):
+    return predict_and_report(model, images, output, **options).result
+
+
+def predict_and_report(
+    model, images, output, after_listing=lambda: None, on_part=lambda _: None, **options
+):
     """Run the steps of the predict flow. `images` is one source, or a list of them."""
     sources = images if isinstance(images, list) else [images]
     params = PredictParameters(images=[str(source) for source in sources], model="-", **options)
@@ -31,7 +37,7 @@ def predict(model, images, output, after_listing=lambda: None, on_part=lambda _:
     predictor = FilePredictor(model, params.top_k, limits, run)
     for chunks in pending_by_shard(output, output.attempt).values():
         score_chunks(output, chunks, predictor, on_part)
-    return publish(plan).result
+    return publish(plan)
 
 
 def counts(result):

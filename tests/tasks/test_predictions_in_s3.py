@@ -6,6 +6,7 @@
 import http.client
 import io
 import shutil
+import tarfile
 import threading
 import zipfile
 from collections import Counter
@@ -13,18 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._storage import s3, store
 from tests.support.cifar import tar
 from tests.support.images import colours, picture
 from tests.support.models import make_model
-from tests.support.predictions import counts, predict, rows_in
+from tests.support.predictions import counts, predict, predict_and_report, rows_in
 from tests.support.servers import s3_server, upload
 
 pytestmark = pytest.mark.full
@@ -144,6 +146,25 @@ def test_throttling_is_retried_and_a_bad_key_stops_the_run(server, model, tmp_pa
         with pytest.raises(PixkilnError, match=f"{code}.*AWS_"):
             predict_through_proxy("c.csv", lambda *_, code=code: code)
     assert not (tmp_path / "c.csv").exists()
+
+
+def test_an_emptied_prefix_stops_a_run_on_an_output_of_the_first_release(server, model):
+    with tarfile.open(Path(__file__).parents[1] / "stored/0.1/formats.tar.xz") as samples:
+        for member in samples:
+            if member.isfile() and member.name.startswith("./predictions/"):
+                key = member.name.removeprefix("./predictions/")
+                upload(server.client, {key: samples.extractfile(member).read()})
+    upload(server.client, {"new/.keep": b"", "other/a.png": picture(0)})
+    output = "s3://photos/rows.csv"
+    released = store.read(output)
+
+    with pytest.raises(InputError, match=r"no image in s3://photos/new, but .* has rows from it"):
+        predict(model, ["s3://photos/new", "s3://photos/other"], output)
+    assert store.read(output) == released
+
+    report = predict_and_report(model, "s3://photos/other", output)
+    assert report.result.dropped == 7
+    assert store.read(report.dropped.location) == released
 
 
 def upload_in_parallel(client, files, prefix):

@@ -1,0 +1,112 @@
+"""A prediction run loses no row in silence, and its page says what went wrong."""
+
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._inference import predictor
+from pixkiln.tasks._inference.decoder import decode
+from pixkiln.tasks._models.references import resolve_model
+from pixkiln.tasks._reports.pages import as_html
+from pixkiln.tasks._reports.predictions import predictions_page
+from tests.support.cifar import tar
+from tests.support.images import colours, picture, write
+from tests.support.models import make_model
+from tests.support.pages import Page
+from tests.support.predictions import counts, predict, predict_and_report, rows_in
+
+pytestmark = pytest.mark.usefixtures("home")
+
+
+@pytest.fixture(autouse=True)
+def decode_in_this_process(monkeypatch):
+    """Starting the helper processes would take most of these tests' time."""
+
+    def pool(preprocessing, processes):
+        return nullcontext(lambda images: [decode(image, preprocessing) for image in images])
+
+    monkeypatch.setattr(predictor, "decoder_pool", pool)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return resolve_model(str(make_model(tmp_path / "model")))
+
+
+@pytest.fixture
+def images(tmp_path):
+    return write(tmp_path / "in", colours(each=3))
+
+
+def page_text(report):
+    return " ".join(Page(as_html("", predictions_page(report, "model"))).texts)
+
+
+def empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+
+
+@pytest.mark.parametrize(
+    ("source", "leftovers"),
+    [
+        ("red", {}),
+        ("red", {"red/.keep": b"", "red/README": b"This disk is not mounted."}),
+        ("r?d/*", {"red/notes.txt": b"x"}),
+        ("red.tar.gz", {"red.tar.gz": tar({"notes.txt": b"x"})}),
+        ("*.tar.gz", {"red.tar.gz": tar({"notes.txt": b"x"})}),
+    ],
+)
+def test_a_source_that_has_become_empty_stops_the_run(model, images, tmp_path, source, leftovers):
+    write(images, {"red.tar.gz": tar(colours(["red"], each=3))})
+    sources = [images / source, images / "blue"]
+    output = tmp_path / "rows.csv"
+    predict(model, sources, output)
+    published = output.read_text()
+
+    empty(images / "red")
+    write(images, leftovers)
+    for top_k in (3, 1):  # With another top_k, no row could be reused, but each would be lost.
+        with pytest.raises(InputError, match="has rows from it") as refusal:
+            predict(model, sources, output, top_k=top_k)
+        assert str(sources[0]) in str(refusal.value)
+    assert output.read_text() == published
+    assert predict(model, images / "blue", output).dropped == 3
+
+
+def test_an_emptied_source_stops_the_run_even_if_the_parts_are_lost(model, images, tmp_path):
+    sources = [images / "red", images / "blue"]
+    predict(model, sources, tmp_path / "rows.csv")
+    shutil.rmtree(tmp_path / "rows.csv.pixkiln/parts")
+    empty(images / "red")
+    with pytest.raises(InputError, match="may have rows from it"):
+        predict(model, sources, tmp_path / "rows.csv")
+
+
+def test_a_source_that_never_had_an_image_stops_nothing(model, images, tmp_path):
+    write(images, {"re/notes.txt": b"x"})  # Its path is the start of another source's.
+    sources = [images / "re", images / "red"]
+    predict(model, sources, tmp_path / "rows.csv")
+    (images / "red/0.png").unlink()
+    assert counts(predict(model, sources, tmp_path / "rows.csv")) == (0, 2, 1, 0)
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows"])
+def test_dropped_rows_are_counted_and_saved_in_the_sidecar(model, images, tmp_path, name):
+    write(images, {"red/bad.png": b"x", "red/notes.txt": b"x"})
+    output = tmp_path / name
+    assert predict(model, images, output).dropped == 0
+    red_rows = [row for row in rows_in(output) if Path(row["path"]).parent.name == "red"]
+
+    empty(images / "red")
+    write(images, {"blue/0.png": picture(50)})  # The row of a changed file is not a dropped one.
+    report = predict_and_report(model, images, output)
+    assert report.result.dropped == 4
+    assert "4 row(s) left the output" in page_text(report)
+    assert report.dropped.location in page_text(report)
+
+    assert predict(model, images, output).dropped == 0
+    assert rows_in(report.dropped.location) == red_rows
