@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pixkiln.tasks._launch.usage import Curves
+from pixkiln.tasks._reports.names import numbered_name, shorten
 
 _STYLE: Any = {
     "text.parse_math": False,  # A class may be called $5$.
@@ -33,10 +34,10 @@ _CURVE_STYLES: dict[str, dict[str, Any]] = {
     "train": {"label": "training, augmented", "color": _BLUE},
     "val": {"label": "validation", "color": _ORANGE, "marker": "o", "markersize": 3},
 }
+_SLANTED: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
 
 _MAX_CURVE_POINTS = 400
-_MAX_CLASSES_WITH_COUNTS = 15
-_MAX_NAME_LENGTH = 22
+_MAX_WIDTH = 8.4  # In inches. Prefect scales a wider picture down, and its text with it.
 _THUMBNAIL_SIZE = 96
 
 
@@ -64,29 +65,34 @@ def _plot_metric(axes: Axes, metric: str, curves: Curves, epochs_per_step: float
 
 
 def confusion_matrix(
-    counts: NDArray[Any], class_sizes: NDArray[Any], classes: Sequence[tuple[int, str]]
+    counts: NDArray[Any], row_names: Sequence[str], column_names: Sequence[str]
 ) -> bytes:
-    """`counts` has a row per label and a column per prediction. `classes` are (number, name)."""
-    class_count = len(classes)
-    shares = counts / np.maximum(class_sizes, 1)[:, None]
-    side = min(12, max(4.5, 2.5 + 0.25 * class_count))
-    with _new_figure(side + 0.8, side) as figure:
+    """`counts` has a row for each label, and a column for each predicted class."""
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    longest_name = max(map(len, row_names))
+    grid_side = max(3, 0.32 * len(column_names))
+    names_margin = 0.5 + 0.065 * longest_name
+    width = min(_MAX_WIDTH, grid_side + names_margin)
+    with _new_figure(width, grid_side + 0.8 * names_margin) as figure:
         axes = figure.subplots()
         # The colour follows the square root of the share, or mistakes would be too faint to see.
-        heatmap = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, vmin=0, vmax=1))
+        axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, vmin=0, vmax=1), aspect="auto")
 
-        labels = [tick_label(number, name) for number, name in classes]
-        font_size = 9 if class_count <= 40 else 6.5
-        rotation = 90 if max(map(len, labels)) > 2 else 0
-        axes.set_xticks(range(class_count), labels, rotation=rotation, fontsize=font_size)
-        axes.set_yticks(range(class_count), labels, fontsize=font_size)
-        axes.set(xlabel="answer", ylabel="label")
+        slant = _SLANTED if max(map(len, column_names)) > 2 else {}
+        axes.set_xticks(range(len(column_names)), column_names, **slant)
+        axes.set_yticks(range(len(row_names)), row_names)
+        axes.set(xlabel="predicted", ylabel="label")
+        # Lines between the cells lead the eye from a count to its names.
+        axes.set_xticks(np.arange(len(column_names)) + 0.5, minor=True)
+        axes.set_yticks(np.arange(len(row_names)) + 0.5, minor=True)
+        axes.tick_params(which="minor", length=0)
+        axes.grid(which="minor", alpha=0.25)
 
-        if class_count <= _MAX_CLASSES_WITH_COUNTS:
-            for row, column in np.argwhere(counts):
-                colour = "white" if shares[row, column] > 0.35 else "black"
-                axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
-        figure.colorbar(heatmap, shrink=0.6, format=PercentFormatter(1), ticks=[0, 0.05, 0.25, 1])
+        for row, column in np.argwhere(counts):
+            count = counts[row, column]
+            colour = "white" if shares[row, column] > 0.35 else "black"
+            size = 8.5 if count < 1000 else 6.5
+            axes.text(column, row, count, ha="center", va="center", color=colour, fontsize=size)
         return _as_png(figure)
 
 
@@ -96,9 +102,7 @@ def tick_label(number: int, name: str) -> str:
     font_has_all_characters = all(font.get_char_index(ord(character)) for character in name)
     if not font_has_all_characters:
         return f"({number})"
-    if len(name) > _MAX_NAME_LENGTH:
-        return f"{name[: _MAX_NAME_LENGTH - 8]}… ({number})"
-    return name
+    return name if shorten(name) == name else numbered_name(number, name)
 
 
 def calibration(bins: Sequence[tuple[float, float, int]]) -> bytes:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
-th, td { border-bottom: 1px solid #ddd; padding: .3rem .8rem; text-align: left }
-td { overflow-wrap: anywhere } img { max-width: 100%; vertical-align: middle }
+h1, p, li { overflow-wrap: anywhere } p img { max-width: 100% } img { vertical-align: middle }
+table { display: block; overflow-x: auto; border-collapse: collapse; margin: 1rem 0 }
+th, td { border-bottom: 1px solid #ddd; padding: .3rem .6rem; text-align: left }
+td { white-space: nowrap; font-variant-numeric: tabular-nums }
 h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2rem }
 """
 _CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -54,6 +55,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def one_row_table(cells: dict[str, str]) -> str:
     """`cells` maps each column's heading to its value."""
     return table(list(cells), [list(cells.values())])
+
+
+def bullet_list(items: Iterable[str]) -> str:
+    """The items are escaped. Unlike a table's cell, an item wraps, so it suits long text."""
+    return "\n".join(f"- {escape_markdown(item)}" for item in items)
 
 
 def _table_line(cells: Iterable[str]) -> str:

@@ -4,10 +4,12 @@ from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._inference.dropped_rows import DroppedRows
 from pixkiln.tasks._inference.publishing import PredictionReport
 from pixkiln.tasks._inference.rows import PredictResult
+from pixkiln.tasks._reports.names import shorten
 from pixkiln.tasks._reports.pages import escape_markdown, one_row_table, table
 
 _MAX_CLASSES_SHOWN = 50
 _MAX_IMAGES_SHOWN = 20
+_MAX_CLASS_WIDTH = 60
 
 
 def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
@@ -63,14 +65,22 @@ def _distribution_section(distributions: dict[str, ClassDistribution]) -> list[s
     ]
     for name in largest_first[:_MAX_CLASSES_SHOWN]:
         shares = [f"{column.share(name):.1%}" for column in columns]
-        rows.append([name, *shares])
-    return ["## What the model answered", table(header, rows)]
+        rows.append([shorten(name, _MAX_CLASS_WIDTH), *shares])
+
+    blocks = ["## Predicted classes"]
+    if len(names) > _MAX_CLASSES_SHOWN:
+        blocks.append(f"The {_MAX_CLASSES_SHOWN} largest of {len(names):,} classes.")
+    return [*blocks, table(header, rows)]
 
 
 def _least_confident_section(report: PredictionReport) -> list[str]:
-    rows = [(row.path, row.label, f"{row.confidence:.1%}") for row in report.least_confident]
+    # The path comes last, where its length cannot push another column off the screen.
+    rows = []
+    for row in report.least_confident[:_MAX_IMAGES_SHOWN]:
+        rows.append((f"{row.confidence:.1%}", shorten(row.label or ""), row.path))
     return [
         "## Least confident",
-        f"Fill in the labels of these {len(rows)} in {escape_markdown(report.result.to_label)}.",
-        table(("Image", "Guess", "Confidence"), rows[:_MAX_IMAGES_SHOWN]),
+        f"These are {len(rows)} of the {len(report.least_confident)} images whose labels you can "
+        f"fill in, in {escape_markdown(report.result.to_label)}.",
+        table(("Confidence", "Predicted", "Image"), rows),
     ]

@@ -1,17 +1,23 @@
 """The sections of a page that show a model's test scores."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
-from pixkiln.tasks._reports.pages import escape_markdown, inline_image, one_row_table, table
+from pixkiln.tasks._reports.names import numbered_name
+from pixkiln.tasks._reports.pages import (
+    Markup,
+    bullet_list,
+    escape_markdown,
+    inline_image,
+    one_row_table,
+    table,
+)
 
 _MAX_CLASSES_SHOWN = 100
-_MAX_CONFUSIONS_SHOWN = 8
 _CALIBRATION_BINS = 10
 _Z_95 = 1.96
 
@@ -23,7 +29,12 @@ class _CalibrationBin(NamedTuple):
 
 
 def evaluation_page(title: str, scores: Scores) -> list[str]:
-    return [f"# {escape_markdown(title)}", headline_table(scores), *class_section(scores)]
+    return [
+        f"# {escape_markdown(title)}",
+        headline_table(scores),
+        *class_section(scores),
+        *full_names_section(scores, weakest_classes(scores)),
+    ]
 
 
 def format_with_interval(share: float, count: float) -> str:
@@ -53,16 +64,35 @@ def headline_table(scores: Scores) -> str:
     return one_row_table(cells)
 
 
-def class_section(scores: Scores) -> list[str]:
+def class_numbers(scores: Scores) -> dict[str, int]:
+    """The number, counted from 1, that stands for a class where its name cannot be shown whole."""
+    return {name: number for number, name in enumerate(scores.per_class, 1)}
+
+
+def table_names(scores: Scores, classes: Iterable[str]) -> dict[str, str]:
+    """What tables call these classes. Where the confusion matrix shows a number, they do too."""
     from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
+    numbers = class_numbers(scores)
+    names = {}
+    for name in classes:
+        is_shown_whole = figures.tick_label(numbers[name], name) == name
+        names[name] = name if is_shown_whole else numbered_name(numbers[name], name)
+    return names
+
+
+def weakest_classes(scores: Scores) -> list[str]:
+    """The classes with the lowest F1, lowest first."""
+    weakest_first = sorted(scores.per_class, key=lambda name: scores.per_class[name]["f1"])
+    return weakest_first[:_MAX_CLASSES_SHOWN]
+
+
+def class_section(scores: Scores) -> list[str]:
     rows = []
-    for number, name in _weakest_classes(scores):
+    for name, short_name in table_names(scores, weakest_classes(scores)).items():
         metrics = scores.per_class[name]
-        # Where the confusion matrix shows a class by its number, this table gives the number too.
-        is_shown_by_name = figures.tick_label(number, name) == name
         row = (
-            name if is_shown_by_name else f"{name} ({number})",
+            short_name,
             f"{metrics['count']:,}",
             format_with_interval(metrics["recall"], metrics["count"]),
             format_with_interval(metrics["precision"], metrics["predicted"]),
@@ -72,32 +102,21 @@ def class_section(scores: Scores) -> list[str]:
         rows.append(row)
     return [
         "## Classes",
-        f"Weakest first, {len(rows)} of {len(scores.per_class)}, with 95% intervals. Baseline is "
-        "the accuracy of always answering that class.",
+        f"Weakest first, {len(rows)} of {len(scores.per_class):,}, with 95% intervals. Baseline is "
+        "the accuracy of always predicting that class.",
         table(("Class", "Images", "Recall", "Precision", "F1", "Baseline"), rows),
     ]
 
 
-def confusion_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str]:
-    from pixkiln.tasks._reports import figures  # Imports matplotlib.
-
-    pair_counts = Counter((image.label, image.predicted) for image in images)
-    classes = sorted(_weakest_classes(scores))
-    names = [name for _, name in classes]
-    matrix = []
-    for label in names:
-        matrix.append([pair_counts[label, predicted] for predicted in names])
-    class_sizes = [scores.per_class[name]["count"] for name in names]
-    png = figures.confusion_matrix(np.array(matrix), np.array(class_sizes), classes)
-
-    heading = "## Confusion"
-    if len(classes) < len(scores.per_class):
-        heading += f" of the {len(classes)} weakest classes"
-    blocks = [heading, inline_image("Confusion matrix", png)]
-    confusions = _most_common_confusions(scores, pair_counts)
-    if confusions:
-        blocks.append(table(("Label", "Taken for", "Images", "Of that label"), confusions))
-    return blocks
+def full_names_section(scores: Scores, classes: Iterable[str]) -> list[str]:
+    """The full name of each of these classes that the page shows by its number."""
+    numbers = class_numbers(scores)
+    in_order = sorted(set(classes), key=lambda name: numbers[name])
+    items = []
+    for name, short_name in table_names(scores, in_order).items():
+        if short_name != name:
+            items.append(Markup(f"**({numbers[name]})** {escape_markdown(name)}"))
+    return ["## Full class names", bullet_list(items)] if items else []
 
 
 def calibration_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str]:
@@ -112,24 +131,6 @@ def calibration_section(scores: Scores, images: Sequence[ScoredImage]) -> list[s
         f"ten bins, the two lie {100 * total_gap / scores.count:.1f} points apart on average.",
         inline_image("Calibration", figures.calibration(bins)),
     ]
-
-
-def _weakest_classes(scores: Scores) -> list[tuple[int, str]]:
-    """The number, counted from 1, and the name of the classes with the lowest F1, lowest first."""
-    classes = list(enumerate(scores.per_class, 1))
-    classes.sort(key=lambda numbered: scores.per_class[numbered[1]]["f1"])
-    return classes[:_MAX_CLASSES_SHOWN]
-
-
-def _most_common_confusions(
-    scores: Scores, pair_counts: Counter[tuple[str, str]]
-) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
-    for (label, predicted), count in pair_counts.most_common():
-        if label != predicted:
-            share_of_label = count / scores.per_class[label]["count"]
-            rows.append((label, predicted, f"{count:,}", f"{share_of_label:.1%}"))
-    return rows[:_MAX_CONFUSIONS_SHOWN]
 
 
 def _calibration_bins(images: Sequence[ScoredImage]) -> list[_CalibrationBin]:

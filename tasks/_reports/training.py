@@ -1,5 +1,6 @@
 """A train run's report. Its first screen says how good the model is, and if it was promoted."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -10,17 +11,20 @@ from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset, load_images
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, Predictions, Scores
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, Predictions, ScoredImage, Scores
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.results import read_result
 from pixkiln.tasks._launch.usage import job_usage, read_curves
 from pixkiln.tasks._models.gate import Comparison, Verdict
+from pixkiln.tasks._reports.confusion import confusion_section, drawn_classes
+from pixkiln.tasks._reports.mistakes import Mistake, mistaken_classes, mistakes_section
 from pixkiln.tasks._reports.pages import escape_markdown, inline_image, one_row_table, table
 from pixkiln.tasks._reports.scores import (
     calibration_section,
     class_section,
-    confusion_section,
+    full_names_section,
     headline_table,
+    weakest_classes,
 )
 from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
 from pixkiln.tasks._tracking.version import ModelVersion
@@ -46,7 +50,7 @@ def training_page(
 ) -> list[str]:
     entries = list(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
     recipe = read_card(model).provenance["recipe"]
-    scored_images = list(predictions.values())
+    mistakes = _most_confident_mistakes(predictions, entries, data, limits)
 
     blocks = [
         f"# {escape_markdown(report_title(version, verdict))}",
@@ -56,13 +60,24 @@ def training_page(
     if verdict.comparison:
         blocks.append(_comparison_table(version, verdict.comparison))
     blocks += _job_section(job, recipe)
-    blocks += confusion_section(scores, scored_images)
-    blocks += class_section(scores)
-    blocks += calibration_section(scores, scored_images)
-    blocks += _mistakes_section(predictions, entries, data, limits)
+    blocks += class_sections(scores, list(predictions.values()), mistakes)
     blocks += _data_section(job, data, recipe)
     blocks += _skipped_files_section(entries)
     return blocks
+
+
+def class_sections(
+    scores: Scores, images: Sequence[ScoredImage], mistakes: Sequence[Mistake]
+) -> list[str]:
+    """The sections that show where the model is wrong, and the full names of their classes."""
+    classes = drawn_classes(scores, images) + weakest_classes(scores) + mistaken_classes(mistakes)
+    return [
+        *confusion_section(scores, images),
+        *class_section(scores),
+        *calibration_section(scores, images),
+        *mistakes_section(scores, mistakes),
+        *full_names_section(scores, classes),
+    ]
 
 
 def _mlflow_link(version: ModelVersion) -> str:
@@ -89,7 +104,7 @@ def _comparison_table(version: ModelVersion, comparison: Comparison) -> str:
 
 
 def _job_section(job: Job, recipe: dict[str, Any]) -> list[str]:
-    """The learning curves, and the time and resources that the job used."""
+    """The time and resources that the job used, and its learning curves."""
     from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
     result = read_result(job.folder)
@@ -99,35 +114,25 @@ def _job_section(job: Job, recipe: dict[str, Any]) -> list[str]:
         **job_usage(job).formatted(),
     }
     png = figures.learning_curves(read_curves(job), 1 / result.steps_per_epoch)
-    return [inline_image("Learning curves", png), one_row_table(usage)]
+    return ["## Training", one_row_table(usage), inline_image("Learning curves", png)]
 
 
-def _mistakes_section(
+def _most_confident_mistakes(
     predictions: Predictions, entries: list[manifest.Entry], data: Dataset, limits: Limits
-) -> list[str]:
-    from pixkiln.tasks._reports import figures  # Imports matplotlib.
-
-    heading = "## Most confident mistakes"
-    mistakes = [digest for digest, image in predictions.items() if image.label != image.predicted]
-    if not mistakes:
-        return [heading, "There is none."]
-    mistakes.sort(key=lambda digest: -predictions[digest].confidence)
+) -> list[Mistake]:
+    digests = [digest for digest, image in predictions.items() if image.label != image.predicted]
+    if not digests:
+        return []
+    digests.sort(key=lambda digest: -predictions[digest].confidence)
 
     file_names = {entry.digest: entry.file.name for entry in manifest.used(entries)}
     test_images, test_digests = load_images(data, TEST_SPLIT, data.preprocessing, limits)
-    rows = []
-    for digest in mistakes[:_MAX_MISTAKES_SHOWN]:
-        image = predictions[digest]
+    mistakes = []
+    for digest in digests[:_MAX_MISTAKES_SHOWN]:
         position = test_digests.index(digest)
         pixels = test_images.take(np.array([position]))[0]
-        thumbnail = inline_image("Thumbnail", figures.thumbnail(pixels))
-        confidence = f"{image.confidence:.1%}"
-        rows.append((thumbnail, image.label, image.predicted, confidence, file_names[digest]))
-    return [
-        heading,
-        "The images are as the model saw them. Some of their labels may be wrong.",
-        table(("Image", "Label", "Answer", "Confidence", "File"), rows),
-    ]
+        mistakes.append(Mistake(predictions[digest], file_names[digest], pixels))
+    return mistakes
 
 
 def _data_section(job: Job, data: Dataset, recipe: dict[str, Any]) -> list[str]:

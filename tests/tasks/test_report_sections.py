@@ -2,16 +2,31 @@
 
 import base64
 import io
+import re
+import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
+from playwright.sync_api import sync_playwright
 
 from pixkiln.tasks._inference.evaluation import ScoredImage, compute_scores
 from pixkiln.tasks._reports import scores as sections
+from pixkiln.tasks._reports.confusion import confusion_section
+from pixkiln.tasks._reports.mistakes import Mistake
+from pixkiln.tasks._reports.names import shorten
 from pixkiln.tasks._reports.pages import as_html, table
+from pixkiln.tasks._reports.training import class_sections
 from tests.support.pages import Page
+
+PREFECT_PAGE_WIDTH = 846  # Of an artifact, in a window that is 1,400 pixels wide.
+# The browser may look for no host at all.
+BROWSER_FLAGS = [
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    *("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"),
+]
 
 
 def test_a_name_stays_text_in_a_table():
@@ -42,26 +57,77 @@ def saved_figures(monkeypatch):
     return figures
 
 
-@pytest.mark.parametrize(
-    ("classes", "heading"),
-    [(100, "## Confusion"), (1000, "## Confusion of the 100 weakest classes")],
-)
-def test_many_classes_give_a_bounded_matrix_with_the_worst_pair(saved_figures, classes, heading):
-    names = [f"class with a long name {n}" for n in range(classes)]
+def many_classes(count):
+    """Long names. The last is mostly taken for the fourth, and 30 more are each confused once."""
+    names = [f"a surface defect with a rather long description, number {n}" for n in range(count)]
     scored = [ScoredImage(name, name, True, 0.9) for name in names]
+    scored += [ScoredImage(names[n], names[n + 30], True, 0.9) for n in range(10, 40)]
     scored += [ScoredImage(names[-1], names[3], True, 0.9)] * 4
-    title, image, pairs = sections.confusion_section(compute_scores(scored, names, 0), scored)
-    assert title == heading
-    assert f"| {names[-1]} | {names[3]} | 4 | 80.0% |" in pairs
-    png = base64.b64decode(image.rpartition(",")[2].removesuffix(")"))
-    assert max(Image.open(io.BytesIO(png)).size) <= 1280
+    scored.append(ScoredImage(names[-1], names[90], True, 0.9))
+    return names, compute_scores(scored, names, len(scored)), scored
 
-    # The last class is the weakest, so it is drawn even when most classes are left out.
+
+@pytest.mark.parametrize("classes", [100, 1000])
+def test_many_classes_give_a_legible_matrix_of_the_confused_ones(saved_figures, classes):
+    _, scores, scored = many_classes(classes)
+    _, caption, image, _, pairs_caption, pairs = confusion_section(scores, scored)
+    assert caption.startswith(f"The 20 of {classes:,} classes that are confused most often.")
+    assert pairs_caption == "The 10 most common of 32 pairs, with 13 of the 35 mistakes."
+    assert re.search(rf"\({classes}\) \| .* \(4\) \| 4 \| 66.7% \|", pairs)
+    png = base64.b64decode(image.rpartition(",")[2].removesuffix(")"))
+    assert Image.open(io.BytesIO(png)).width <= PREFECT_PAGE_WIDTH
+
+    # The worst pair comes first, and a last column has the mistakes for classes that are not drawn.
     (figure,) = saved_figures
     axes = figure.axes[0]
-    expected = np.eye(100)
-    expected[-1, -1] = 0.2
-    expected[-1, 3] = 0.8
-    assert np.asarray(axes.images[0].get_array()) == pytest.approx(expected)
-    assert axes.get_yticklabels()[-1].get_text().endswith(f"({classes})")
-    assert axes.get_xticklabels()[3].get_text().endswith("(4)")
+    first_row = np.asarray(axes.images[0].get_array())[0]
+    assert first_row * 6 == pytest.approx([1, 4, *[0] * 18, 1])
+    assert axes.get_yticklabels()[0].get_text().endswith(f"({classes})")
+    assert axes.get_xticklabels()[1].get_text().endswith("(4)")
+    assert min(label.get_fontsize() for label in axes.get_yticklabels()) >= 9
+
+
+def test_many_classes_without_a_mistake_give_no_empty_matrix():
+    scored = [ScoredImage(str(n), str(n), True, 0.9) for n in range(100)]
+    scores = compute_scores(scored, [image.label for image in scored], 100)
+    assert confusion_section(scores, scored)[1:] == ["Every test image was classified correctly."]
+
+
+@pytest.fixture(scope="module")
+def page_of_100_classes():
+    names, scores, scored = many_classes(100)
+    mistake = Mistake(scored[-1], f"{names[-1]}/photo.png", np.zeros((8, 8, 3), np.uint8))
+    return names, class_sections(scores, scored, [mistake])
+
+
+def test_long_names_are_short_in_tables_and_whole_below_them(page_of_100_classes):
+    names, blocks = page_of_100_classes
+    table_rows = [line for block in blocks for line in block.splitlines() if line.startswith("|")]
+    cells = [cell for row in table_rows for cell in row.split(" | ") if "![Thumbnail]" not in cell]
+    assert max(len(cell.strip("| ")) for cell in cells) <= 30
+    assert {*names, f"{names[-1]}/photo.png"} <= set(Page(as_html("", blocks)).texts)
+    assert shorten("猫" * 20) == f"{'猫' * 9}…{'猫' * 5}"  # Each is as wide as two letters.
+
+
+def test_a_heading_follows_each_picture_so_that_no_caption_is_ambiguous(page_of_100_classes):
+    _, blocks = page_of_100_classes
+    after_pictures = [after for block, after in pairwise(blocks) if block.startswith("![")]
+    assert after_pictures == ["## Confused pairs", "## Most confident mistakes"]
+
+
+@pytest.mark.full
+def test_in_a_narrow_browser_no_number_wraps_and_the_page_fits(page_of_100_classes, need):
+    _, blocks = page_of_100_classes
+    count_lines = """cells => cells.map(cell => {
+        const text = document.createRange();
+        text.selectNodeContents(cell);
+        return text.getClientRects().length;
+    })"""
+    chromium = need(shutil.which("chromium"), "chromium")
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS)
+        page = browser.new_page(viewport={"width": 600, "height": 800})
+        page.set_content(as_html("", blocks))
+        assert set(page.eval_on_selector_all("td", count_lines)) == {1}
+        assert page.evaluate("document.documentElement.scrollWidth") <= 600
+        browser.close()
