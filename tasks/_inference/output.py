@@ -48,6 +48,8 @@ class Index:
     """How many files are `ok`, `ignored` and `failed`."""
     versions: dict[str, int] = field(default_factory=dict)
     """How many images each version of the model has scored."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """The error of a few of the failed files, by path, so that a rerun can name them too."""
     last_mix: dict[str, Any] | None = None
     """The `ClassDistribution` of the last run that scored any image."""
 

@@ -36,6 +36,8 @@ class PredictionReport:
     older_rows: int
     """The number of rows that are kept from other versions of the model."""
     dropped: DroppedRows | None
+    failures: dict[str, str]
+    """The error of a few of the failed files, by path."""
 
 
 def publish(plan: PredictionPlan) -> PredictionReport:
@@ -85,10 +87,13 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         least_confident=stats.least_confident,
         older_rows=index.counts["ok"] - index.versions.get(plan.model.version, 0),
         dropped=dropped,
+        failures=index.failures,
     )
 
 
 def _is_up_to_date(output: Output, parts: list[Part], index: Index) -> bool:
+    if index.counts.get("failed") and not index.failures:  # The first release did not store them.
+        return False
     return index.parts == fingerprint(parts) and index.stamps == output.published_stamps()
 
 
@@ -110,6 +115,7 @@ def _update_output(
     index.stamps = output.published_stamps()
     index.counts = dict(stats.counts)
     index.versions = dict(stats.versions)
+    index.failures = {row.path: row.error or "" for row in stats.failures}
     return dropped
 
 

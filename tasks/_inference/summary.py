@@ -8,16 +8,19 @@ from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._inference.rows import PredictResult, Row
 
 _MAX_LEAST_CONFIDENT = 100
+_MAX_FAILURES = 20
 
 
 class RowStats:
-    """`counts` and `versions` cover all rows. The rest covers the rows that flow run `run` made."""
+    """`counts`, `versions` and `failures` cover all rows; the rest, those of flow run `run`."""
 
     def __init__(self, run: str) -> None:
         self.counts: Counter[str] = Counter()
         """The number of rows that are `ok`, `ignored` and `failed`."""
         self.versions: Counter[str] = Counter()
         """The number of `ok` rows for each version of the model."""
+        self.failures: list[Row] = []
+        """A few of the failed rows. Those of this run come first."""
         self.least_confident: list[Row] = []
         self._run = run
         self._label_counts: Counter[str] = Counter()
@@ -25,10 +28,12 @@ class RowStats:
 
     def add(self, rows: list[Row]) -> None:
         ok_rows = [row for row in rows if row.status == "ok"]
-        ignored = sum(row.status == "ignored" for row in rows)
-        failed = len(rows) - len(ok_rows) - ignored
-        self.counts.update(ok=len(ok_rows), ignored=ignored, failed=failed)
+        failed_rows = [row for row in rows if row.status not in ("ok", "ignored")]
+        ignored = len(rows) - len(ok_rows) - len(failed_rows)
+        self.counts.update(ok=len(ok_rows), ignored=ignored, failed=len(failed_rows))
         self.versions.update(row.model_version for row in ok_rows)
+        failures = sorted(self.failures + failed_rows, key=lambda row: row.run != self._run)
+        self.failures = failures[:_MAX_FAILURES]
 
         new_rows = [row for row in ok_rows if row.run == self._run]
         self._label_counts.update(row.label or "" for row in new_rows)

@@ -62,6 +62,17 @@ def bullet_list(items: Iterable[str]) -> str:
     return "\n".join(f"- {escape_markdown(item)}" for item in items)
 
 
+def files_by_reason(files: Iterable[tuple[str, object]]) -> list[str]:
+    """Each reason as a line, above a list of its files. `files` are pairs of name and reason."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in files:
+        names_by_reason.setdefault(str(reason).strip(), []).append(name)
+    blocks = []
+    for reason, names in names_by_reason.items():
+        blocks += [f"**{escape_markdown(reason)}**", bullet_list(names)]
+    return blocks
+
+
 def _table_line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 

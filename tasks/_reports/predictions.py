@@ -5,7 +5,7 @@ from pixkiln.tasks._inference.dropped_rows import DroppedRows
 from pixkiln.tasks._inference.publishing import PredictionReport
 from pixkiln.tasks._inference.rows import PredictResult
 from pixkiln.tasks._reports.names import shorten
-from pixkiln.tasks._reports.pages import escape_markdown, one_row_table, table
+from pixkiln.tasks._reports.pages import escape_markdown, files_by_reason, one_row_table, table
 
 _MAX_CLASSES_SHOWN = 50
 _MAX_IMAGES_SHOWN = 20
@@ -21,6 +21,8 @@ def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
     blocks.append(f"The rows are in {escape_markdown(result.output)}.")
     if report.dropped:
         blocks.append(f"**Dropped.** {escape_markdown(describe_dropped(report.dropped))}")
+    if report.failures:
+        blocks += _failures_section(report)
     if report.distributions:
         blocks += _distribution_section(report.distributions)
         blocks += _least_confident_section(report)
@@ -46,6 +48,16 @@ def _counts_table(result: PredictResult) -> str:
             "Images/s": speed,
         }
     )
+
+
+def _failures_section(report: PredictionReport) -> list[str]:
+    blocks = ["## Failed files"]
+    if len(report.failures) < report.result.failed:
+        blocks.append(
+            f"These are {len(report.failures)} of {report.result.failed:,}. In the output, each "
+            "has the status `error` and its reason."
+        )
+    return blocks + files_by_reason(report.failures.items())
 
 
 def _distribution_section(distributions: dict[str, ClassDistribution]) -> list[str]:

@@ -18,7 +18,12 @@ from pixkiln.tasks._launch.usage import job_usage, read_curves
 from pixkiln.tasks._models.gate import Comparison, Verdict
 from pixkiln.tasks._reports.confusion import confusion_section, drawn_classes
 from pixkiln.tasks._reports.mistakes import Mistake, mistaken_classes, mistakes_section
-from pixkiln.tasks._reports.pages import escape_markdown, inline_image, one_row_table, table
+from pixkiln.tasks._reports.pages import (
+    escape_markdown,
+    files_by_reason,
+    inline_image,
+    one_row_table,
+)
 from pixkiln.tasks._reports.scores import (
     calibration_section,
     class_section,
@@ -148,7 +153,7 @@ def _skipped_files_section(entries: list[manifest.Entry]) -> list[str]:
     rows = [(entry.file.name, entry.reason) for entry in entries if entry.status == "skipped"]
     if not rows:
         return []
-    blocks = [table(("Skipped file", "Reason"), rows[:_MAX_SKIPPED_SHOWN])]
+    blocks = ["## Skipped files", *files_by_reason(rows[:_MAX_SKIPPED_SHOWN])]
     if len(rows) > _MAX_SKIPPED_SHOWN:
         blocks.append(f"The manifest has the other {len(rows) - _MAX_SKIPPED_SHOWN:,}.")
     return blocks

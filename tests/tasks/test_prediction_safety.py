@@ -1,5 +1,7 @@
 """A prediction run loses no row in silence, and its page says what went wrong."""
 
+import json
+import re
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -110,3 +112,30 @@ def test_dropped_rows_are_counted_and_saved_in_the_sidecar(model, images, tmp_pa
 
     assert predict(model, images, output).dropped == 0
     assert rows_in(report.dropped.location) == red_rows
+
+
+def test_the_page_names_failed_files_with_their_reasons(model, images, tmp_path):
+    write(images, {"red/empty.png": b"", "red/_page_.jpg": b"<html>"})
+
+    def check_page():
+        text = page_text(predict_and_report(model, images, tmp_path / "rows.csv"))
+        assert re.search(rf"empty file\s+{images}/red/empty.png", text)
+        assert re.search(rf"not an image[^/]*{images}/red/_page_.jpg", text)
+
+    check_page()
+    check_page()  # With nothing new.
+
+    index_file = tmp_path / "rows.csv.pixkiln/index.json"
+    index = json.loads(index_file.read_text())
+    del index["failures"]  # As the first release wrote it.
+    index_file.write_text(json.dumps(index))
+    check_page()
+
+
+def test_a_list_of_failed_files_says_that_it_is_cut_and_has_the_new_ones(model, images, tmp_path):
+    write(images, {f"a{number}.png": b"" for number in range(25)})
+    predict(model, images, tmp_path / "rows.csv")
+    write(images, {"z.png": b""})
+    text = page_text(predict_and_report(model, images, tmp_path / "rows.csv"))
+    assert "These are 20 of 26." in text
+    assert f"{images}/z.png" in text
