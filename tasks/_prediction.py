@@ -14,7 +14,7 @@ from pixkiln.tasks._inference.output import Output, TakenOverError
 from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
 from pixkiln.tasks._inference.planning import PredictionPlan, plan_prediction
 from pixkiln.tasks._inference.predictor import FilePredictor
-from pixkiln.tasks._inference.publishing import publish
+from pixkiln.tasks._inference.publishing import check_any_image_scored, publish
 from pixkiln.tasks._inference.rows import PredictResult, Row
 from pixkiln.tasks._inference.summary import RowStats
 from pixkiln.tasks._models import references
@@ -130,4 +130,5 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
         emit_model_event("drifted", name, result.model_version, " ".join(result.drift))
     page = predictions_page(report, work.model.title)
     publish_page("predictions", *page)
+    check_any_image_scored(report)
     return result

@@ -91,6 +91,18 @@ def publish(plan: PredictionPlan) -> PredictionReport:
     )
 
 
+def check_any_image_scored(report: PredictionReport) -> None:
+    """Fail if the output has only error rows, whether they are from this run or an earlier one."""
+    result = report.result
+    if result.scored or result.reused:
+        return
+    path, error = next(iter(report.failures.items()))
+    raise PixkilnError(
+        f"No image could be scored: all {result.failed:,} failed, such as {path}: {error}. "
+        f"The reason for each is in {result.output}."
+    )
+
+
 def _is_up_to_date(output: Output, parts: list[Part], index: Index) -> bool:
     if index.counts.get("failed") and not index.failures:  # The first release did not store them.
         return False

@@ -11,6 +11,7 @@ from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.pending import pending_by_shard
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._tracking import lookup, registry
+from tests.support.commands import run_command
 from tests.support.gated_model import GatedModel, numbered_images
 from tests.support.images import colours, write
 from tests.support.models import make_model
@@ -69,6 +70,31 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     check_quick_lookup()  # Through the snapshot of the local store.
     registry.make_champion(registry.require("pinned", 1))
     assert lookup.find_cached("pinned", "champion") is None  # A stale snapshot gives no answer.
+
+
+def runs_on(site, output):
+    """The flow runs that were given this output, oldest first."""
+    query = {"flows": {"name": {"any_": ["predict"]}}, "sort": "EXPECTED_START_TIME_ASC"}
+    runs = site.api("POST", "/flow_runs/filter", query)
+    return [run for run in runs if run["parameters"].get("output") == str(output)]
+
+
+def test_a_run_in_which_every_image_fails_is_failed_and_so_is_its_rerun(site, tmp_path):
+    images = write(tmp_path / "in", {"a.png": b"", "b.png": b"<html>", "notes.txt": b"x"})
+    output = tmp_path / "rows.csv"
+    command = "predict", images, "--model", make_model(tmp_path / "m"), "--output", output
+    for _ in range(2):
+        failure = run_command(*command, status=1)
+        assert f"all 2 failed, such as {images}/a.png: empty file" in failure.stderr
+        assert [row["status"] for row in rows_in(output)] == ["error"] * 2
+
+    write(images, colours(["red"], each=1))
+    run_command(*command)
+    runs = runs_on(site, output)
+    assert [run["state_type"] for run in runs] == ["FAILED", "FAILED", "COMPLETED"]
+    artifacts = site.of_run("artifacts", runs[1]["id"])
+    (page,) = (artifact["data"] for artifact in artifacts if artifact["key"] == "predictions")
+    assert "/in/b.png" in page
 
 
 def test_shards_do_not_deadlock_on_a_pool_with_one_slot(site, tmp_path):
