@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets.manifest import SPLITS
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -41,4 +42,6 @@ def score_model(model: Path, data: Dataset, *, whole: bool = False) -> Scores:
 @step
 def report_scores(model: ResolvedModel, data: Dataset, scores: Scores) -> None:
     """Publish a model's scores on the run's page."""
-    publish_page("scores", *evaluation_page(f"{model.title} on {data.title}", scores))
+    title = f"{model.title} on {data.title}"
+    page = evaluation_page(title, scores, read_card(model.folder).classes, data.counts["skipped"])
+    publish_page("scores", *page)

@@ -1,13 +1,13 @@
 """The sections of a page that show a model's test scores."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
-from pixkiln.tasks._reports.names import numbered_name
+from pixkiln.tasks._reports.names import numbered_name, shorten
 from pixkiln.tasks._reports.pages import (
     Markup,
     bullet_list,
@@ -16,6 +16,7 @@ from pixkiln.tasks._reports.pages import (
     one_row_table,
     table,
 )
+from pixkiln.tasks._system.text import format_list
 
 _MAX_CLASSES_SHOWN = 100
 _CALIBRATION_BINS = 10
@@ -28,10 +29,19 @@ class _CalibrationBin(NamedTuple):
     images: int
 
 
-def evaluation_page(title: str, scores: Scores) -> list[str]:
+def evaluation_page(
+    title: str, scores: Scores, model_classes: Collection[str], skipped_files: int
+) -> list[str]:
+    caveats = score_caveats(scores, model_classes)
+    if skipped_files:
+        caveats.append(
+            f"**Skipped.** {skipped_files:,} file(s) of the dataset could not be used. "
+            "`pixkiln inspect` gives the reasons."
+        )
     return [
         f"# {escape_markdown(title)}",
         headline_table(scores),
+        *caveats,
         *class_section(scores),
         *full_names_section(scores, weakest_classes(scores)),
     ]
@@ -62,6 +72,33 @@ def headline_table(scores: Scores) -> str:
         cells["Top-5"] = f"{scores.top5_accuracy:.1%}"
     cells["Test images"] = f"{scores.count:,}"
     return one_row_table(cells)
+
+
+def score_caveats(scores: Scores, model_classes: Collection[str]) -> list[str]:
+    """What a reader must know to judge the main metrics: which images count, and which cannot."""
+    caveats = []
+    if scores.left_out:
+        caveats.append(
+            f"**Left out.** The model was trained on {scores.left_out:,} of the "
+            f"{scores.left_out + scores.count:,} images. The scores are for the other "
+            f"{scores.count:,}."
+        )
+
+    known_classes = set(model_classes)
+    unknown_classes = [name for name in scores.per_class if name not in known_classes]
+    if unknown_classes:
+        unknown_images = sum(scores.per_class[name]["count"] for name in unknown_classes)
+        names = escape_markdown(format_list(map(shorten, unknown_classes)))
+        caveat = (
+            f"**Unknown classes.** The model does not know {names}. Their {unknown_images:,} "
+            "image(s) all count as wrong."
+        )
+        known_images = scores.count - unknown_images
+        if known_images:
+            accuracy = scores.accuracy * scores.count / known_images
+            caveat += f" On the other {known_images:,}, accuracy is {accuracy:.1%}."
+        caveats.append(caveat)
+    return caveats
 
 
 def class_numbers(scores: Scores) -> dict[str, int]:

@@ -29,6 +29,7 @@ from pixkiln.tasks._reports.scores import (
     class_section,
     full_names_section,
     headline_table,
+    score_caveats,
     weakest_classes,
 )
 from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
@@ -54,13 +55,15 @@ def training_page(
     limits: Limits,
 ) -> list[str]:
     entries = list(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
-    recipe = read_card(model).provenance["recipe"]
+    card = read_card(model)
+    recipe = card.provenance["recipe"]
     mistakes = _most_confident_mistakes(predictions, entries, data, limits)
 
     blocks = [
         f"# {escape_markdown(report_title(version, verdict))}",
         f"{escape_markdown(verdict.reason)} {_mlflow_link(version)}",
         headline_table(scores),
+        *score_caveats(scores, card.classes),
     ]
     if verdict.comparison:
         blocks.append(_comparison_table(version, verdict.comparison))

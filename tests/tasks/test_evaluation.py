@@ -8,6 +8,7 @@ import pytest
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._networks.build import build_network
 from pixkiln.model_zoo._weights import write_model
+from pixkiln.tasks import _evaluation as steps
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import build_dataset, split_digests
@@ -113,3 +114,29 @@ def test_vars_and_asdict_of_an_evaluation_hold_only_the_scores(model, data):
     assert evaluation.predictions
     assert list(vars(evaluation)) == names
     assert list(asdict(evaluation)) == names
+
+
+def scores_page(model, data, monkeypatch):
+    """The text that the evaluate flow publishes."""
+    blocks = []
+    monkeypatch.setattr(steps, "publish_page", lambda _, *page: blocks.extend(page))
+    scores = evaluate_model(model, data, manifest.SPLITS, Limits())
+    steps.report_scores.fn(resolve_model(str(model)), data, scores)
+    return scores, "\n".join(blocks)
+
+
+def test_the_page_says_that_training_images_were_left_out(model, data, tmp_path, monkeypatch):
+    trained = make_model(tmp_path / "trained", CLASSES, seen=split_digests(data, "train"))
+    _, page = scores_page(trained, data, monkeypatch)
+    assert f"The model was trained on {data.counts['train']} of the 60 images" in page
+
+    _, page = scores_page(model, data, monkeypatch)
+    assert "**" not in page  # There is nothing to warn of.
+
+
+def test_the_page_says_what_unknown_classes_do_to_the_score(data, tmp_path, monkeypatch):
+    model = make_model(tmp_path / "two", ("blue", "red"))
+    scores, page = scores_page(model, data, monkeypatch)
+    recall = (scores.per_class["blue"]["recall"] + scores.per_class["red"]["recall"]) / 2
+    assert "does not know green. Their 20 image(s) all count as wrong." in page
+    assert f"On the other 40, accuracy is {recall:.1%}." in page
