@@ -14,6 +14,7 @@ from pixkiln.tasks._inference.predictor import FilePredictor
 from pixkiln.tasks._inference.rows import Row
 from pixkiln.tasks._inference.summary import RowStats
 from pixkiln.tasks._models.references import resolve
+from pixkiln.tasks._system.text import format_list
 
 
 def print_predictions(params: PredictParameters, json: bool) -> int:
@@ -28,11 +29,10 @@ def print_predictions(params: PredictParameters, json: bool) -> int:
         all_rows = list(predictor.predict(stream_files(params.images, limits)))
 
     stats = RowStats("")
-    rows = list(
-        stats.add_and_filter([all_rows])
-    )  # This counts the ignored files, and leaves them out.
+    # This counts the ignored files, and leaves them out.
+    rows = list(stats.add_and_filter([all_rows]))
     if not rows:
-        raise InputError(f"There is no image in {', '.join(params.images)}.")
+        raise InputError(f"There is no image in {format_list(params.images)}.")
 
     result = stats.result(model.version)
     record = asdict(result) | {"predictions": [row.record() for row in rows]}

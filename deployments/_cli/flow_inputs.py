@@ -12,6 +12,7 @@ from pixkiln.tasks._config.parameters import EvaluateParameters, PredictParamete
 from pixkiln.tasks._datasets.sources.fetch import absolute_dataset, check_dataset
 from pixkiln.tasks._inference.listing import open_sources
 from pixkiln.tasks._inference.output import Output
+from pixkiln.tasks._inference.source_lists import store_if_long
 from pixkiln.tasks._models.references import resolve
 from pixkiln.tasks._models.state_dicts import is_weights_file
 from pixkiln.tasks._preflight.request import check_request, prechecked
@@ -34,6 +35,14 @@ def check_predict(params: PredictParameters) -> None:
     if params.output:
         Output(params.output).check()
     resolve(params.model, params.weights)
+
+
+def flow_arguments(params: BaseModel) -> dict[str, Any]:
+    """What to call the flow with. A shell's glob can name more images than Prefect accepts."""
+    values = with_absolute_paths(params)
+    if "images" in values:
+        values["images"] = store_if_long(values["images"], Output(values["output"]))
+    return values
 
 
 def with_absolute_paths(params: BaseModel) -> dict[str, Any]:

@@ -131,7 +131,7 @@ def _run_flow(name: str, params: Params, check: Callable[[Params], None]) -> Any
     failed run in Prefect.
     """
     # These import numpy and httpx.
-    from pixkiln.deployments._cli.flow_inputs import with_absolute_paths
+    from pixkiln.deployments._cli.flow_inputs import flow_arguments
     from pixkiln.deployments._stack.temporary import ensure_prefect_server
 
     def check_and_import_flows() -> None:
@@ -142,7 +142,7 @@ def _run_flow(name: str, params: Params, check: Callable[[Params], None]) -> Any
         from pixkiln import flows  # Imports Prefect, so the server's address must be set first.
 
         flow = getattr(flows, name)
-        state = flow(**with_absolute_paths(params), return_state=True)
+        state = flow(**flow_arguments(params), return_state=True)
         if state.is_cancelled():
             raise PixkilnError("The run was cancelled.")
         return state.result()

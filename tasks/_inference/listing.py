@@ -18,6 +18,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._inference.source_lists import expand_stored_lists
 from pixkiln.tasks._storage.archives import Member, is_archive, read_archive
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._storage.paths import is_s3, local_path
@@ -38,7 +39,8 @@ def open_sources(sources: Iterable[str]) -> list[Iterator[StoredFile]]:
 
 def source_locations(sources: Iterable[str]) -> list[str]:
     """Each source as an absolute path or an s3:// URI."""
-    return [source if is_s3(source) else str(local_path(source)) for source in sources]
+    expanded = expand_stored_lists(sources)
+    return [source if is_s3(source) else str(local_path(source)) for source in expanded]
 
 
 def source_covers(location: str, path: str) -> bool:

@@ -13,7 +13,7 @@ from pixkiln.tasks._storage import store
 from pixkiln.tasks._tracking import lookup, registry
 from tests.support.commands import run_command
 from tests.support.gated_model import GatedModel, numbered_images
-from tests.support.images import colours, write
+from tests.support.images import colours, picture, write
 from tests.support.models import make_model
 from tests.support.predictions import counts, rows_in
 from tests.support.servers import s3_server, upload
@@ -95,6 +95,23 @@ def test_a_run_in_which_every_image_fails_is_failed_and_so_is_its_rerun(site, tm
     artifacts = site.of_run("artifacts", runs[1]["id"])
     (page,) = (artifact["data"] for artifact in artifacts if artifact["key"] == "predictions")
     assert "/in/b.png" in page
+
+
+def test_more_files_than_fit_in_prefects_parameters_work_in_shards_too(site, tmp_path):
+    """A shell's glob over a large folder (PrefectHQ/prefect 9947). Long names keep this quick."""
+    folder = tmp_path.joinpath(*["d" * 200] * 4)
+    write(folder, {f"{number:03}.png": picture(0) for number in range(700)})
+    files = sorted(map(str, folder.iterdir()))
+    assert sum(map(len, files)) > 512 * 1024
+    output = tmp_path / "rows.csv"
+    model = make_model(tmp_path / "m")
+    run_command("predict", *files, "--model", model, "--output", output, "--shards", 2)
+    assert [row["path"] for row in rows_in(output)] == files
+
+    run, shard = runs_on(site, output)
+    assert shard["parameters"]["images"] == run["parameters"]["images"]
+    # A retry starts from the parameters that Prefect has stored.
+    assert counts(flows.predict(**run["parameters"])) == (0, 700, 0, 0)
 
 
 def test_shards_do_not_deadlock_on_a_pool_with_one_slot(site, tmp_path):

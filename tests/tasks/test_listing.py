@@ -1,5 +1,6 @@
 """Listing a prediction run's sources, and splitting the listing into chunks."""
 
+import os
 import zipfile
 
 import pytest
@@ -10,6 +11,8 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._inference.chunks import split_into_chunks
 from pixkiln.tasks._inference.listing import path_of, stream_files
+from pixkiln.tasks._inference.output import Output
+from pixkiln.tasks._inference.source_lists import store_if_long
 from pixkiln.tasks._storage.base import StoredFile
 from tests.support.cifar import tar
 from tests.support.images import write
@@ -54,6 +57,24 @@ def test_each_file_comes_once_in_a_stable_order(list_paths, sources, expected):
 def test_a_missing_source_is_an_error(list_paths, source, message):
     with pytest.raises(InputError, match=message):
         list_paths("a", source)
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows/"])
+def test_a_long_list_of_sources_is_stored_and_a_damaged_one_is_refused(tmp_path, name):
+    names = [os.fsdecode(b"%03d\xff" % number) + "x" * 200 for number in range(300)]
+    write(tmp_path, dict.fromkeys(names, b"x"))
+    sources = [str(tmp_path / name) for name in names]
+    output = Output(f"{tmp_path}/{name}")
+    assert store_if_long(sources[:3], output) == sources[:3]
+
+    (stored,) = store_if_long(sources, output)
+    output.check()  # The list does not make the output look like somebody else's.
+    os.truncate(stored, 100)
+    with pytest.raises(InputError, match="missing or damaged"):
+        list(stream_files([stored], Limits()))
+
+    assert store_if_long(sources, output) == [stored]
+    assert [path_of(file) for file in stream_files([stored], Limits())] == sources
 
 
 def chunks_of(numbers):
