@@ -14,7 +14,8 @@ from pixkiln.tasks._inference.output import Output, TakenOverError
 from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
 from pixkiln.tasks._inference.planning import PredictionPlan, plan_prediction
 from pixkiln.tasks._inference.predictor import FilePredictor
-from pixkiln.tasks._inference.publishing import check_any_image_scored, publish
+from pixkiln.tasks._inference.publishing import check_any_image_scored
+from pixkiln.tasks._inference.repair import publish_with_repair
 from pixkiln.tasks._inference.rows import PredictResult, Row
 from pixkiln.tasks._inference.summary import RowStats
 from pixkiln.tasks._models import references
@@ -109,7 +110,7 @@ def score_shard(given: PredictParameters) -> PredictResult:
 @step
 def write_predictions(work: PredictionPlan) -> PredictResult:
     """Merge the parts into the output, and report on the new rows."""
-    report = publish(work)
+    report = publish_with_repair(work)
     result = report.result
     log.info(
         f"Of {result.listed:,} files, {result.scored:,} were scored, {result.reused:,} reused, "

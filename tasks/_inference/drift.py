@@ -1,11 +1,16 @@
 """Detecting drift: whether a run's predictions differ from earlier ones by more than chance."""
 
 import json
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from pixkiln.model_zoo._card import SCORES_FILE
+
+log = logging.getLogger(__name__)
 
 _MAX_CLASS_SHIFT = 0.1
 _MAX_CONFIDENCE_DROP = 0.05
@@ -23,6 +28,10 @@ class ClassDistribution:
     confidence: float
     """The mean confidence."""
 
+    def __post_init__(self) -> None:
+        if self.count <= 0 or min(self.labels.values()) < 0:
+            raise ValueError("A distribution needs at least one image, and no negative count.")
+
     @property
     def count(self) -> int:
         return sum(self.labels.values())
@@ -36,9 +45,14 @@ def read_test_distribution(model_folder: Path, model_key: str) -> ClassDistribut
     scores_file = model_folder / SCORES_FILE
     if not scores_file.exists():
         return None
-    scores = json.loads(scores_file.read_bytes())
-    labels = {name: metrics["predicted"] for name, metrics in scores["per_class"].items()}
-    return ClassDistribution(model=model_key, labels=labels, confidence=scores["mean_confidence"])
+    try:
+        scores = json.loads(scores_file.read_bytes())
+        labels = {name: metrics["predicted"] for name, metrics in scores["per_class"].items()}
+        fields = {"model": model_key, "labels": labels, "confidence": scores["mean_confidence"]}
+        return TypeAdapter(ClassDistribution).validate_python(fields)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        log.warning(f"{scores_file} is damaged, so drift from the test split is not checked.")
+        return None
 
 
 def detect_drift(current: ClassDistribution, baseline: ClassDistribution, title: str) -> list[str]:

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.parts import Part, list_parts, read_part
+from pixkiln.tasks._inference.parts import Part, list_parts, read_part, require_part
 from pixkiln.tasks._inference.rows import Row
 from pixkiln.tasks._inference.tables import write_table
 
@@ -35,12 +35,13 @@ def save_dropped_rows(output: Output, parts: list[Part], attempt: str) -> Droppe
     with closing(sqlite3.connect("")) as database:
         database.execute(_CREATE)
         for part in stale_parts:
-            database.executemany(_INSERT, _visible_rows(output, part))
+            database.executemany(_INSERT, _visible(read_part(output, part) or []))
         # A stale part's files have usually moved to new parts, so the others are seldom opened.
         for part in sorted(parts, key=lambda part: part.attempt != attempt):
             if not database.execute(_SELECT_ANY).fetchone():
                 break
-            database.executemany(_DELETE, ((row.path,) for row in _visible_rows(output, part)))
+            kept_rows = _visible(require_part(output, part))
+            database.executemany(_DELETE, ((row.path,) for row in kept_rows))
 
         (total,) = database.execute(_COUNT).fetchone()
         if not total:
@@ -51,5 +52,5 @@ def save_dropped_rows(output: Output, parts: list[Part], attempt: str) -> Droppe
     return DroppedRows(total, location)
 
 
-def _visible_rows(output: Output, part: Part) -> Iterable[Row]:
-    return (row for row in read_part(output, part) or [] if row.status != "ignored")
+def _visible(rows: list[Row]) -> Iterable[Row]:
+    return (row for row in rows if row.status != "ignored")

@@ -7,7 +7,7 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._inference.fetching import has_image
 from pixkiln.tasks._inference.listing import source_covers, source_locations, stream_files
-from pixkiln.tasks._inference.output import Index, Output
+from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.parts import Part, read_part
 from pixkiln.tasks._inference.rows import as_valid_utf8
 from pixkiln.tasks._system.text import format_list
@@ -21,30 +21,26 @@ def check_no_source_emptied(
     limits: Limits,
     *,
     stale_parts: set[Part],
-    reused_files: int,
+    has_lost_parts: bool,
 ) -> None:
     """Fail if a source holds no image, although an earlier run found some in it.
 
-    The rows of such a source can only be in `stale_parts`, which no listed chunk reuses.
-    `reused_files` is the number of files in all the other parts.
+    The rows of such a source can only be in `stale_parts`, which no listed chunk reuses, or in a
+    part that is lost.
     """
-    published_files = sum((output.read_index() or Index()).counts.values())
-    if not stale_parts and reused_files >= published_files:
+    if not stale_parts and not has_lost_parts:
         return
     empty_sources = _empty_sources(output, sources, limits)
     if not empty_sources:
         return
 
-    known_files = reused_files
     for part in stale_parts:
-        rows = read_part(output, part) or []
-        known_files += len(rows)
-        paths = [row.path for row in rows if row.status != "ignored"]
+        paths = [row.path for row in read_part(output, part) or [] if row.status != "ignored"]
         for source in empty_sources:
             escaped_source = as_valid_utf8(source)
             if any(source_covers(escaped_source, path) for path in paths):
                 raise _emptied_error(source, f"{output.location} has rows from it")
-    if known_files < published_files:  # A part is lost, and nothing tells whose rows it held.
+    if has_lost_parts:
         raise _emptied_error(empty_sources[0], f"{output.location} may have rows from it")
     log.warning(f"There is no image in {format_list(empty_sources)}.")
 

@@ -10,10 +10,12 @@ import re
 import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from pixkiln.model_zoo._card import check_version
 from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._storage.paths import check_writable, is_s3, local_path
 
@@ -28,6 +30,13 @@ _PUBLISHED_NAME = re.compile(rf"part-\d{{5,}}\.parquet|{SUCCESS_FILE}")
 
 class TakenOverError(PixkilnError):
     """A later run has started on the same output."""
+
+
+class DamagedSidecarError(PixkilnError):
+    """A part or a pending chunk is missing or damaged, so its files must be scored again."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(f"{location} is missing or damaged. Check its storage, and run it again.")
 
 
 @dataclass(kw_only=True)
@@ -50,8 +59,27 @@ class Index:
     """How many images each version of the model has scored."""
     failures: dict[str, str] = field(default_factory=dict)
     """The error of a few of the failed files, by path, so that a rerun can name them too."""
-    last_mix: dict[str, Any] | None = None
-    """The `ClassDistribution` of the last run that scored any image."""
+    last_mix: ClassDistribution | None = None
+    """The predictions of the last run that scored any image."""
+
+    def describes_rows(self) -> bool:
+        """Whether it has all that a report needs. The first release stored no `failures`."""
+        return (
+            self.counts.keys() == {"ok", "ignored", "failed"}
+            and self.counts["ok"] == sum(self.versions.values())
+            and bool(self.counts["failed"]) == bool(self.failures)
+        )
+
+
+_INDEX_READER = TypeAdapter(Index)
+_MALFORMED_INDEX_ERRORS = (
+    json.JSONDecodeError,
+    UnicodeError,
+    ValidationError,
+    KeyError,
+    TypeError,
+    AttributeError,
+)
 
 
 class Output:
@@ -73,12 +101,14 @@ class Output:
         self._index_file = f"{self.sidecar}/index.json"
         self.attempt = ""
         """The attempt that this process has started with `begin_attempt`."""
+        self._index_at_start: Index | None = None
 
     def check(self) -> None:
         """Fail if the output cannot be written, or if it holds data that pixkiln did not write."""
         if not is_s3(self.location):
             check_writable(Path(self.sidecar))
-        if self.read_index() is None and self.published_stamps():
+        has_sidecar = self.read_index() is not None or bool(store.names_in(self.parts))
+        if not has_sidecar and self.published_stamps():
             raise InputError(
                 f"{self.location} holds data, and there is no {self.sidecar} to show that pixkiln "
                 "wrote it. Choose another output."
@@ -114,8 +144,8 @@ class Output:
         try:
             stored = json.loads(content)
             check_version("prediction output", stored.pop("format_version"), FORMAT_VERSION)
-            return Index(**stored)
-        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
+            return _INDEX_READER.validate_python(stored)
+        except _MALFORMED_INDEX_ERRORS:
             # A damaged index costs little: the parts, which are slow to make, do not depend on it.
             return Index()
 
@@ -137,10 +167,15 @@ class Output:
         index.pins = dict(pins[-_MAX_PINS:])
         self.write_index(index)
         self.attempt = index.attempt
+        self._index_at_start = index
 
     def require_attempt(self, attempt: str) -> Index:
         """Fail unless this attempt still owns the output. Returns the index."""
         index = self.read_index()
+        is_lost = index is None or not index.attempt
+        if is_lost and self._index_at_start:  # The process that began the attempt restores it.
+            self.write_index(self._index_at_start)
+            index = self.read_index()
         if index is None:
             raise PixkilnError(f"{self.sidecar} is not here. Every worker must see the output.")
         if index.attempt != attempt:

@@ -6,7 +6,7 @@ A part's file name holds everything that planning needs, so planning never opens
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pixkiln.tasks._inference.output import Output
+from pixkiln.tasks._inference.output import DamagedSidecarError, Index, Output
 from pixkiln.tasks._inference.rows import Row
 from pixkiln.tasks._storage import store
 
@@ -59,10 +59,30 @@ def read_part(output: Output, part: Part) -> list[Row] | None:
     try:
         file = parquet.ParquetFile(pyarrow.BufferReader(content), page_checksum_verification=True)
         table = file.read(use_threads=False)
-    except (pyarrow.ArrowException, OSError):
+        columns = [table[name].to_pylist() for name in Row._fields]
+    except (pyarrow.ArrowException, OSError, KeyError, UnicodeError):
         return None
-    columns = [table[name].to_pylist() for name in Row._fields]
     return list(map(Row, *columns))
+
+
+def require_part(output: Output, part: Part) -> list[Row]:
+    rows = read_part(output, part)
+    if rows is None:
+        raise DamagedSidecarError(f"{output.parts}/{part.name}")
+    return rows
+
+
+def has_lost_parts(output: Output, parts: list[Part], chunk_sizes: dict[str, int]) -> bool:
+    """Whether the output has rows that none of `parts` holds.
+
+    `chunk_sizes` has the number of files in each listed chunk, by digest. Their parts stay closed.
+    """
+    sizes = {}
+    for part in parts:
+        digest = part.chunk_digest
+        sizes[digest] = chunk_sizes.get(digest) or len(read_part(output, part) or [])
+    index = output.read_index() or Index()
+    return sum(sizes.values()) < sum(index.counts.values())
 
 
 def as_arrow_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> Any:

@@ -2,13 +2,14 @@
 
 import gzip
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._inference.chunks import file_fields
-from pixkiln.tasks._inference.output import Output, TakenOverError
+from pixkiln.tasks._inference.output import DamagedSidecarError, Output
 from pixkiln.tasks._inference.parts import list_parts, write_part
 from pixkiln.tasks._inference.predictor import FilePredictor
 from pixkiln.tasks._inference.rows import Row
@@ -65,10 +66,14 @@ def score_chunks(
     predictor: FilePredictor,
     on_part: Callable[[list[Row]], None],
 ) -> None:
-    """Score each chunk and write its part. `on_part` is then called with the part's new rows."""
+    """Score each chunk and write its part. `on_part` is then called with the part's new rows.
+
+    It stops early at a damaged chunk, which is then no longer pending. `repair` plans that again.
+    """
     # Each chunk is read twice: for the predictor, and again to write its part. Keeping it in
     # memory instead has no bound, because the predictor may read ahead past any number of old rows.
-    with closing(predictor.predict(_files_to_score(output, chunks))) as predicted_rows:
+    files = _files_to_score(output, chunks)
+    with suppress(DamagedSidecarError), closing(predictor.predict(files)) as predicted_rows:
         for chunk in chunks:
             rows, new_rows = _fill_in_rows(_read_items(output, chunk), predicted_rows)
             write_part(output, chunk.family, chunk.digest, chunk.attempt, rows)
@@ -76,10 +81,14 @@ def score_chunks(
 
 
 def _read_items(output: Output, chunk: PendingChunk) -> list[ChunkItem]:
-    content = store.read(f"{output.pending}/{chunk.name}")
-    if content is None:
-        raise TakenOverError(f"Another run has finished, or taken over, {output.location}.")
-    stored = json.loads(gzip.decompress(content))
+    location = f"{output.pending}/{chunk.name}"
+    content = store.read(location) or b""
+    try:
+        stored = json.loads(gzip.decompress(content))
+    except (gzip.BadGzipFile, EOFError, zlib.error, ValueError):
+        output.require_attempt(chunk.attempt)  # A later run may have removed the chunk.
+        store.remove(output.pending, [chunk.name])
+        raise DamagedSidecarError(location) from None
     # A stored row has more fields than a stored file.
     return [Row(*item) if len(item) == len(Row._fields) else StoredFile(*item) for item in stored]
 

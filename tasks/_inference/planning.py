@@ -26,7 +26,7 @@ from pixkiln.tasks._inference.empty_sources import check_no_source_emptied
 from pixkiln.tasks._inference.listing import stream_files
 from pixkiln.tasks._inference.old_rows import OldRows
 from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.parts import RETRY, Part, list_parts, write_part
+from pixkiln.tasks._inference.parts import RETRY, Part, has_lost_parts, list_parts, write_part
 from pixkiln.tasks._inference.pending import (
     PendingChunk,
     remove_pending_chunks,
@@ -42,6 +42,8 @@ from pixkiln.tasks._system.text import format_list
 
 class ListedChunk(NamedTuple):
     digest: str
+    size: int
+    """The number of its files."""
     reused_part: Part | None
 
 
@@ -51,6 +53,8 @@ class PredictionPlan:
 
     output: Output
     model: ResolvedModel
+    params: PredictParameters
+    limits: Limits
     attempt: str
     chunks: list[ListedChunk]
     """In the order of the output's rows."""
@@ -58,6 +62,8 @@ class PredictionPlan:
     """The number of files in the sources."""
     waiting: int
     """The number of files that have no row to reuse."""
+    has_lost_parts: bool
+    """Whether the output has rows that the sidecar no longer has."""
     started_at: float
 
 
@@ -77,9 +83,10 @@ def plan_prediction(
         listing = _Listing(spool)
         listing.add_files(files, reusable_parts, report)
         stale_parts = set(all_parts) - {chunk.reused_part for chunk in listing.chunks}
-        reused_files = listing.file_count - listing.changed_file_count
+        chunk_sizes = {chunk.digest: chunk.size for chunk in listing.chunks}
+        are_parts_lost = has_lost_parts(output, all_parts, chunk_sizes)
         check_no_source_emptied(
-            output, params.images, limits, stale_parts=stale_parts, reused_files=reused_files
+            output, params.images, limits, stale_parts=stale_parts, has_lost_parts=are_parts_lost
         )
         if not listing.file_count:
             raise InputError(f"There is no image in {format_list(params.images)}.")
@@ -91,10 +98,13 @@ def plan_prediction(
     return PredictionPlan(
         output=output,
         model=model,
+        params=params,
+        limits=limits,
         attempt=output.attempt,
         chunks=listing.chunks,
         listed=listing.file_count,
         waiting=waiting,
+        has_lost_parts=are_parts_lost,
         started_at=started_at,
     )
 
@@ -126,7 +136,7 @@ class _Listing:
         for chunk in split_into_chunks(files):
             packed = pack_chunk(chunk)
             digest = digest_chunk(packed)
-            self.chunks.append(ListedChunk(digest, reusable_parts.get(digest)))
+            self.chunks.append(ListedChunk(digest, len(chunk), reusable_parts.get(digest)))
             if digest not in reusable_parts:
                 marshal.dump(packed, self._spool)
                 self.changed_file_count += len(chunk)

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -11,8 +10,8 @@ from pixkiln.model_zoo._atomic import remove_temporary_files
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._inference.drift import ClassDistribution, detect_drift, read_test_distribution
 from pixkiln.tasks._inference.dropped_rows import DroppedRows, save_dropped_rows
-from pixkiln.tasks._inference.output import SUCCESS_FILE, Index, Output
-from pixkiln.tasks._inference.parts import Part, list_parts, read_part
+from pixkiln.tasks._inference.output import SUCCESS_FILE, DamagedSidecarError, Index, Output
+from pixkiln.tasks._inference.parts import Part, list_parts, require_part
 from pixkiln.tasks._inference.pending import remove_pending_chunks
 from pixkiln.tasks._inference.planning import PredictionPlan
 from pixkiln.tasks._inference.rows import PredictResult, Row
@@ -43,11 +42,8 @@ class PredictionReport:
 def publish(plan: PredictionPlan) -> PredictionReport:
     """Write the output once every chunk has a part. An output that is up to date is not touched."""
     output = plan.output
-    new_parts = {
-        part.chunk_digest: part for part in list_parts(output) if part.attempt == plan.attempt
-    }
     index = output.require_attempt(plan.attempt)
-    parts = [chunk.reused_part or new_parts[chunk.digest] for chunk in plan.chunks]
+    parts = _parts_to_publish(plan)
     stats = RowStats(index.run)  # It stays empty if nothing has changed.
     dropped = None
     if not _is_up_to_date(output, parts, index):
@@ -62,7 +58,7 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         distributions = {"this run": distribution, **baselines}
         for title, baseline in baselines.items():
             drift += detect_drift(distribution, baseline, title)
-        index.last_mix = asdict(distribution)
+        index.last_mix = distribution
         to_label = _write_to_label(plan, stats.least_confident)
     output.write_index(index)
     _clean_sidecar(output, parts)
@@ -103,8 +99,21 @@ def check_any_image_scored(report: PredictionReport) -> None:
     )
 
 
+def _parts_to_publish(plan: PredictionPlan) -> list[Part]:
+    new_parts = {
+        part.chunk_digest: part for part in list_parts(plan.output) if part.attempt == plan.attempt
+    }
+    parts = []
+    for chunk in plan.chunks:
+        part = chunk.reused_part or new_parts.get(chunk.digest)
+        if part is None:
+            raise DamagedSidecarError(f"A chunk in {plan.output.sidecar}")
+        parts.append(part)
+    return parts
+
+
 def _is_up_to_date(output: Output, parts: list[Part], index: Index) -> bool:
-    if index.counts.get("failed") and not index.failures:  # The first release did not store them.
+    if not index.describes_rows():
         return False
     return index.parts == fingerprint(parts) and index.stamps == output.published_stamps()
 
@@ -114,11 +123,11 @@ def _update_output(
 ) -> DroppedRows | None:
     """Merge the parts into the output, add their rows to `stats`, and record that in `index`."""
     output = plan.output
-    rows = stats.add_and_filter(_read_parts(plan, parts))
+    rows = stats.add_and_filter(require_part(output, part) for part in parts)
     first_row = next(rows, None)
     if first_row is None:
         raise InputError(f"There is no image among the {plan.listed:,} file(s) listed.")
-    _back_up_edited_files(output, index)
+    _back_up_unless_reproducible(plan, index)
     dropped = save_dropped_rows(output, parts, plan.attempt)
     write_rows(output, chain([first_row], rows))
     output.require_attempt(plan.attempt)
@@ -131,25 +140,22 @@ def _update_output(
     return dropped
 
 
-def _read_parts(plan: PredictionPlan, parts: list[Part]) -> Iterator[list[Row]]:
+def _back_up_unless_reproducible(plan: PredictionPlan, index: Index) -> None:
+    """Copy each published file that may hold something which the sidecar does not."""
     output = plan.output
-    for part in parts:
-        rows = read_part(output, part)
-        if rows is None:
-            output.require_attempt(plan.attempt)  # A later run may have removed the part.
-            store.remove(output.parts, [part.name])
-            raise PixkilnError(f"{output.parts}/{part.name} was damaged. Run it again.")
-        yield rows
-
-
-def _back_up_edited_files(output: Output, index: Index) -> None:
     for location, stamp in output.published_stamps().items():
         name = location.rpartition("/")[2]
-        if stamp == index.stamps.get(location) or name == SUCCESS_FILE:
+        if name == SUCCESS_FILE:
+            continue
+        if plan.has_lost_parts or not index.stamps:
+            reason = f"The sidecar has no complete record of {location}."
+        elif stamp != index.stamps.get(location):
+            reason = f"{location} is not as the last run left it."
+        else:
             continue
         backup = f"{output.sidecar}/changed-{time.strftime('%Y%m%d-%H%M%S')}-{name}"
         store.copy(location, backup)
-        log.warning(f"{location} is not as the last run left it. That copy is now {backup}.")
+        log.warning(f"{reason} That copy is now {backup}.")
 
 
 def _drift_baselines(model: ResolvedModel, index: Index) -> dict[str, ClassDistribution]:
@@ -159,7 +165,7 @@ def _drift_baselines(model: ResolvedModel, index: Index) -> dict[str, ClassDistr
     if test_distribution:
         baselines["the test split"] = test_distribution
     if index.last_mix:
-        baselines["the last run"] = ClassDistribution(**index.last_mix)
+        baselines["the last run"] = index.last_mix
     return baselines
 
 

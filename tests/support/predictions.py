@@ -13,7 +13,7 @@ from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
 from pixkiln.tasks._inference.planning import plan_prediction
 from pixkiln.tasks._inference.predictor import FilePredictor
-from pixkiln.tasks._inference.publishing import publish
+from pixkiln.tasks._inference.repair import publish_with_repair
 
 
 def predict(model, images, output, **options):
@@ -37,7 +37,7 @@ def predict_and_report(
     predictor = FilePredictor(model, params.top_k, limits, run)
     for chunks in pending_by_shard(output, output.attempt).values():
         score_chunks(output, chunks, predictor, on_part)
-    return publish(plan)
+    return publish_with_repair(plan)
 
 
 def counts(result):

@@ -1,6 +1,7 @@
 """A prediction run loses no row in silence, and its page says what went wrong."""
 
 import json
+import os
 import re
 import shutil
 from contextlib import nullcontext
@@ -139,3 +140,90 @@ def test_a_list_of_failed_files_says_that_it_is_cut_and_has_the_new_ones(model, 
     text = page_text(predict_and_report(model, images, tmp_path / "rows.csv"))
     assert "These are 20 of 26." in text
     assert f"{images}/z.png" in text
+
+
+DAMAGE = {
+    "deleted": lambda path: path.unlink(),
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:40]),
+    "overwritten": lambda path: path.write_bytes(path.read_bytes()[:20] + b"\xff" * 200),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("when", ["between runs", "during a run"])
+def test_a_damaged_file_of_the_sidecar_is_rebuilt(model, images, tmp_path, when, damage):
+    output = tmp_path / "rows.csv"
+    predict(model, images, output)
+    patterns = ["index.json", "parts/*"]
+    if when == "during a run":
+        patterns.append("todo/*")
+
+    for pattern in patterns:
+
+        def damage_files(pattern=pattern):
+            (path,) = tmp_path.glob(f"rows.csv.pixkiln/{pattern}")
+            DAMAGE[damage](path)
+
+        if pattern == "parts/*":
+            output.unlink()  # The part is then needed as it is.
+        else:
+            write(images, {f"new-{pattern[0]}.png": picture(50)})
+        if when == "between runs":
+            damage_files()
+            predict(model, images, output)
+        else:
+            predict(model, images, output, after_listing=damage_files)
+
+        paths = sorted(map(str, images.rglob("*.png")))
+        assert [row["path"] for row in rows_in(output) if row["label"]] == paths
+        assert counts(predict(model, images, output)) == (0, len(paths), 0, 0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"counts": {}}, {"pins": []}, {"versions": None}, {"last_mix": {"labels": {}}}],
+    ids=str,
+)
+def test_an_index_with_a_wrong_field_is_rebuilt(model, images, tmp_path, fields):
+    predict(model, images, tmp_path / "rows.csv")
+    index_file = tmp_path / "rows.csv.pixkiln/index.json"
+    index_file.write_text(json.dumps(json.loads(index_file.read_text()) | fields))
+    assert counts(predict(model, images, tmp_path / "rows.csv")) == (0, 6, 0, 0)
+
+
+def test_rows_that_only_the_output_still_has_are_kept_in_a_copy(model, images, tmp_path):
+    output = tmp_path / "rows.csv"
+    predict(model, images, output)
+    published = output.read_text()
+    (part,) = tmp_path.glob("rows.csv.pixkiln/parts/*")
+    part.write_bytes(b"")
+    (images / "red/0.png").unlink()
+    predict(model, images, output)
+    (backup,) = tmp_path.glob("rows.csv.pixkiln/changed-*")
+    assert backup.read_text() == published
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff\xfe\xfd",
+        b"[]",
+        b'{"per_class": {}, "mean_confidence": 0.9}',
+        b'{"per_class": {"a": {"predicted": 3}}, "mean_confidence": null}',
+    ],
+)
+def test_damaged_scores_of_the_model_cost_only_the_drift_check(
+    model, images, tmp_path, run_log, content
+):
+    (model.folder / "scores.json").write_bytes(content)
+    assert counts(predict(model, images, tmp_path / "rows.csv")) == (6, 0, 0, 0)
+    assert any("scores.json is damaged" in line for line in run_log)
+
+
+def test_an_output_whose_name_is_not_utf8_has_a_readable_index(model, images, tmp_path):
+    output = tmp_path / os.fsdecode(b"rows\xff.csv")
+    predict(model, images, output)
+    assert counts(predict(model, images, output)) == (0, 6, 0, 0)
+    assert not list(tmp_path.glob("*.pixkiln/changed-*"))

@@ -234,16 +234,14 @@ def test_neither_an_empty_source_nor_an_edit_loses_anything(model, images, tmp_p
     assert confidences_in(first_result.to_label) == sorted(confidences_in(output))[:100]
 
 
-def test_a_damaged_part_is_scored_again(model, images, tmp_path):
+def test_only_the_files_of_a_damaged_part_are_scored_again(model, images, tmp_path):
     output = tmp_path / "rows.csv"
     predict(model, images, output)
-    part = min(tmp_path.glob("rows.csv.pixkiln/parts/*"))
-    os.truncate(part, 500)
+    labels = labels_in(output)
+    os.truncate(min(tmp_path.glob("rows.csv.pixkiln/parts/*")), 500)
     output.unlink()
-    with pytest.raises(PixkilnError, match="was damaged"):
-        predict(model, images, output)
     assert 0 < predict(model, images, output).scored < 300
-    assert len(rows_in(output)) == 300
+    assert labels_in(output) == labels
 
 
 def test_of_two_runs_on_one_output_only_the_later_publishes(model, images, tmp_path):
