@@ -28,6 +28,7 @@ from pixkiln.tasks._prefect.schedules import enable_reaper_schedule
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.code import code_version
+from pixkiln.tasks._system.home import fingerprint
 from pixkiln.tasks._tracking.address import without_credentials
 
 
@@ -82,6 +83,8 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
         job_id=params.job_id,
         flow_run_id=flow_run.id or uuid.uuid4().hex,
         fresh=params.fresh,
+        run_count=flow_run.run_count,
+        parameters_digest=fingerprint(params.model_dump(exclude_defaults=True)),
     ) as job:
         mlflow_runs.close_abandoned_runs()
         if job.record.state == "done":

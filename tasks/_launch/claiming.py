@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
@@ -19,32 +20,73 @@ log = logging.getLogger(__name__)
 _LOCK_POLL_SECONDS = 0.3
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Training:
+    """One training of a flow run. A flow may hold several."""
+
+    settings: dict[str, Any]
+    flow_run_id: str
+    run_count: int
+    parameters_digest: str
+
+    def is_repeat_of(self, job: Job) -> bool:
+        """Whether this flow run has had the job already, with the same data and settings."""
+        return self.flow_run_id in job.record.flow_run_ids and job.record.settings == self.settings
+
+    def is_retry_of(self, job: Job) -> bool:
+        """Whether the flow run had the job for the same parameters before it was retried.
+
+        The settings may differ, because the data or the champion may have changed since then.
+        """
+        if self.flow_run_id not in job.record.flow_run_ids:
+            return False
+        earlier = job.record.claims.get(self.flow_run_id)
+        if earlier is None:  # Release 0.1 gave a flow run only one job.
+            return True
+        has_same_parameters: bool = earlier.get("parameters_digest") == self.parameters_digest
+        return has_same_parameters and earlier.get("run_count") != self.run_count
+
+
 @contextmanager
 def claim(
-    settings: dict[str, Any], *, job_id: str | None, flow_run_id: str, fresh: bool
+    settings: dict[str, Any],
+    *,
+    job_id: str | None,
+    flow_run_id: str,
+    fresh: bool,
+    run_count: int = 1,
+    parameters_digest: str = "",
 ) -> Iterator[Job]:
-    """Lock this run's job. That is the first of these that applies:
+    """Lock the job of one training. That is the first of these that applies:
 
     1. the job that `job_id` names;
-    2. the job that this flow run had before it was retried;
-    3. an unfinished job with the same settings that no process holds, unless `fresh` is set;
-    4. a new job.
+    2. a job of this flow run with the same settings;
+    3. the job that this flow run had for the same parameters, before it was retried;
+    4. an unfinished job with the same settings that no process holds, unless `fresh` is set;
+    5. a new job.
+
+    `run_count` is Prefect's, and grows with each retry of the flow run.
     """
-    settings = json.loads(json.dumps(settings))  # To compare them as they are stored.
+    training = _Training(
+        settings=json.loads(json.dumps(settings)),  # To compare them as they are stored.
+        flow_run_id=flow_run_id,
+        run_count=run_count,
+        parameters_digest=parameters_digest,
+    )
     with ExitStack() as stack:
         with lock("jobs"):
-            chosen_id, job_lock = _choose_job(settings, job_id, flow_run_id, fresh=fresh)
+            chosen_id, job_lock = _choose_job(training, job_id, fresh=fresh)
             if job_lock:
                 stack.enter_context(job_lock)
-                job = _open_job(chosen_id, settings, flow_run_id, fresh=fresh)
+                job = _open_job(chosen_id, training, fresh=fresh)
         if not job_lock:  # This waits outside the lock on all jobs, so other runs can start.
             stack.enter_context(_wait_for_lock(chosen_id))
-            job = _open_job(chosen_id, settings, flow_run_id, fresh=False)
+            job = _open_job(chosen_id, training, fresh=False)
         yield job
 
 
 def _choose_job(
-    settings: dict[str, Any], job_id: str | None, flow_run_id: str, *, fresh: bool
+    training: _Training, job_id: str | None, *, fresh: bool
 ) -> tuple[str, JobLock | None]:
     """Returns the job's id and its lock. The lock is None if another process holds it."""
     if job_id:
@@ -52,11 +94,15 @@ def _choose_job(
 
     jobs = all_jobs()
     for job in jobs:
-        if flow_run_id in job.record.flow_run_ids:
+        if training.is_repeat_of(job):
+            return job.id, try_lock_job(job.id)
+
+    for job in reversed(jobs):  # A retry repeats its trainings in the order in which they began.
+        if training.is_retry_of(job):
             return job.id, try_lock_job(job.id)
 
     for job in jobs:
-        if fresh or job.record.state == "done" or job.record.settings != settings:
+        if fresh or job.record.state == "done" or job.record.settings != training.settings:
             continue
         job_lock = try_lock_job(job.id)
         if job_lock:
@@ -74,23 +120,27 @@ def _wait_for_lock(job_id: str) -> JobLock:
     return job_lock
 
 
-def _open_job(job_id: str, settings: dict[str, Any], flow_run_id: str, *, fresh: bool) -> Job:
+def _open_job(job_id: str, training: _Training, *, fresh: bool) -> Job:
     """Read or create the job, and add this flow run to it. The caller holds the job's lock."""
     job = read_job(job_id)
-    is_retry = job is not None and flow_run_id in job.record.flow_run_ids
+    is_retry = job is not None and (training.is_repeat_of(job) or training.is_retry_of(job))
     if job and fresh and not is_retry:
         leave_target(job)  # Its ranks may still be writing their last checkpoint.
         shutil.rmtree(job.folder)
         job = None
     if job is None:
-        job = Job(job_id, JobRecord(settings=settings))
+        job = Job(job_id, JobRecord(settings=training.settings))
 
     # The retry of a finished job trains nothing, so it does not matter if the data has changed.
     is_finished_retry = is_retry and job.record.state == "done"
     if not is_finished_retry:
-        _check_same_settings(job, settings)
-    if not is_retry:
-        job.record.flow_run_ids.append(flow_run_id)
+        _check_same_settings(job, training.settings)
+    if training.flow_run_id not in job.record.flow_run_ids:
+        job.record.flow_run_ids.append(training.flow_run_id)
+    job.record.claims[training.flow_run_id] = {
+        "run_count": training.run_count,
+        "parameters_digest": training.parameters_digest,
+    }
     job.save()
     return job
 

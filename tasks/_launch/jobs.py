@@ -35,6 +35,11 @@ class JobRecord:
     target: dict[str, Any] = field(default_factory=lambda: {"kind": "local"})
     """A copy of the target's settings, so that the job is found even if pixkiln.toml changes."""
     flow_run_ids: list[str] = field(default_factory=list)
+    claims: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By flow run: its `run_count` and `parameters_digest` when it last claimed this job.
+
+    Release 0.1 stored none.
+    """
     mlflow_run_id: str | None = None
     mlflow_open: bool = False
     """Whether the MLflow run still has to be closed."""

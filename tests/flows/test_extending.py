@@ -54,17 +54,25 @@ def test_the_example_flow_chooses_the_rate_that_scores_higher(example, better):
 
 
 def test_a_flow_of_ones_own_trains_twice_and_registers_nothing(site, example, tmp_path):
+    """The flow fails once after both trainings. Its retry sees more images, and trains nothing."""
     files = {f"{label}/{n}.png": image for n, (label, image) in enumerate(digits()[:400])}
     data = write(tmp_path / "own-flow", files)
     try_rate = example.try_rate
-    scores = {}
+    calls = []
 
     def try_and_record(dataset, lr):
-        scores[lr] = try_rate(dataset, lr)
-        return scores[lr]
+        score = try_rate(dataset, lr)
+        calls.append((lr, score))
+        if len(calls) == 2:
+            label, image = digits()[400]
+            write(data, {f"{label}/400.png": image})
+            raise RuntimeError("The first try fails.")
+        return score
 
     example.try_rate = try_and_record
-    best = example.best_rate(str(data))
+    best = example.best_rate.with_options(retries=1)(str(data))
+    assert calls[2:] == calls[:2]
+    scores = dict(calls)
     assert scores[best] == max(scores.values())
 
     mlflow = site.mlflow()

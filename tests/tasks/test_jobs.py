@@ -18,9 +18,15 @@ from tests.support.images import write
 pytestmark = pytest.mark.usefixtures("home")
 
 
-def claim(run_id, job_id=None, fresh=False, **settings):
+def claim(run_id, job_id=None, fresh=False, run_count=1, lr=1, **data):
+    """`lr` stands for the run's parameters, and `data` for the settings that follow the data."""
     return claiming.claim(
-        {"name": "m", "lr": 1} | settings, job_id=job_id, flow_run_id=run_id, fresh=fresh
+        {"name": "m", "lr": lr} | data,
+        job_id=job_id,
+        flow_run_id=run_id,
+        fresh=fresh,
+        run_count=run_count,
+        parameters_digest=f"lr {lr}",
     )
 
 
@@ -43,6 +49,44 @@ def test_a_finished_job_is_taken_only_by_a_retry_of_its_own_run():
     first = job_key("a", finish=True)
     assert job_key("a") == first
     assert job_key("b") != first
+
+
+@pytest.mark.parametrize("difference", [{"lr": 2}, {"images": 200}])
+def test_each_training_of_a_flow_run_gets_its_own_job_and_a_retry_finds_both(difference):
+    first = job_key("a", finish=True)
+    second = job_key("a", **difference)
+    assert second != first
+    assert job_key("a", run_count=2) == first
+    assert job_key("a", run_count=2, **difference) == second
+
+
+def test_a_retry_keeps_its_finished_jobs_when_the_data_has_changed():
+    keys = [job_key("a", finish=True, lr=lr, images=100) for lr in (1, 2)]
+    assert job_key("a", run_count=2, lr=3, images=101) not in keys
+    assert job_key("a", run_count=2, lr=2, images=101) == keys[1]
+    assert job_key("a", run_count=2, lr=1, images=101) == keys[0]
+
+
+def test_a_retry_does_not_resume_an_unfinished_job_on_changed_data():
+    job_key("a", images=100)
+    with pytest.raises(InputError, match="images was 100, is 101"):
+        job_key("a", run_count=2, images=101)
+
+
+def test_a_retry_finds_the_finished_job_that_the_release_stored(home):
+    first = job_key("a", job_id="old", finish=True, images=100)
+    path = home / "jobs/old/record.json"
+    record = json.loads(path.read_text())
+    del record["claims"]
+    path.write_text(json.dumps(record))
+    assert job_key("a", run_count=2, images=101) == first
+    assert job_key("a", run_count=2, lr=2) != first
+
+
+def test_one_job_id_for_two_trainings_of_a_flow_run_is_refused():
+    job_key("a", job_id="named", finish=True)
+    with pytest.raises(InputError, match="lr was 1, is 2"):
+        job_key("a", job_id="named", lr=2)
 
 
 def test_fresh_starts_a_new_job_but_its_retry_does_not():
