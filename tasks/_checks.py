@@ -2,8 +2,9 @@
 
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._prefect.deployment_defaults import stored_deployment
 from pixkiln.tasks._prefect.steps import log, step
-from pixkiln.tasks._preflight import history
+from pixkiln.tasks._preflight import history, naming
 from pixkiln.tasks._preflight.request import Request, check_request, prechecked
 
 
@@ -11,9 +12,10 @@ from pixkiln.tasks._preflight.request import Request, check_request, prechecked
 def check_parameters(given: TrainParameters) -> Request:
     """Check the target, recipe, network, paths and registry."""
     request = prechecked.get()
-    if request and request.params == given:
-        return request
-    return check_request(given)
+    if request is None or request.params != given:
+        request = check_request(given)
+    deployment = stored_deployment() if naming.may_be_misnamed(given) else None
+    return naming.without_inherited_name(request, *deployment) if deployment else request
 
 
 @step

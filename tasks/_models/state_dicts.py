@@ -11,14 +11,14 @@ from pixkiln.tasks._storage.paths import local_path
 from pixkiln.tasks._storage.store import describe_file
 from pixkiln.tasks._system.home import cached_folder, fingerprint
 
+CIFAR10_CLASSES = (
+    *("airplane", "automobile", "bird", "cat", "deer"),
+    *("dog", "frog", "horse", "ship", "truck"),
+)
+
 _SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt")
 _TUTORIAL_CARD = ModelCard(
-    network="simple_cnn",
-    classes=(
-        *("airplane", "automobile", "bird", "cat", "deer"),
-        *("dog", "frog", "horse", "ship", "truck"),
-    ),
-    preprocessing=Preprocessing(size=32),
+    network="simple_cnn", classes=CIFAR10_CLASSES, preprocessing=Preprocessing(size=32)
 )
 
 

@@ -80,4 +80,4 @@ def test_the_deployment_runs_beside_a_decoy(tmp_path):
         }
         flow_run = site.api("POST", f"/deployments/{deployment}/create_flow_run", request)["id"]
         assert site.finish(flow_run)["type"] == "COMPLETED", site.log(flow_run)
-        assert site.mlflow().get_model_version_by_alias("cifar10", "champion").version == "1"
+        assert site.mlflow().get_model_version_by_alias("paints", "champion").version == "1"
