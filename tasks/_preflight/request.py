@@ -18,7 +18,7 @@ from pixkiln.tasks._models.plan import network_name
 from pixkiln.tasks._storage.paths import local_path
 from pixkiln.tasks._storage.store import describe_file
 from pixkiln.tasks._system.home import fingerprint
-from pixkiln.tasks._tracking.address import tracking_uri
+from pixkiln.tasks._tracking.address import registry_uri, tracking_uri
 
 # These parameters decide neither the model nor its promotion, so the settings digest omits them.
 _NOT_IN_SETTINGS_DIGEST = {
@@ -71,6 +71,7 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
         references.check_model_target(local_path(params.output) / "model")
     weights_stamp = _weights_file_stamp(params)
     tracking_uri()
+    registry_uri()
     # This imports torch, which a run that ends as Skipped should not wait for.
     if params.model and not params.skip_unchanged:
         network_name(params.model, settings)

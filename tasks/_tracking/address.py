@@ -7,6 +7,9 @@ from pathlib import Path
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._system.home import home
 
+TRACKING_VARIABLE = "MLFLOW_TRACKING_URI"
+REGISTRY_VARIABLE = "MLFLOW_REGISTRY_URI"
+
 
 def local_store() -> Path:
     return home() / "mlflow"
@@ -21,11 +24,31 @@ def local_uri() -> str:
 
 
 def tracking_uri() -> str:
-    uri = os.environ.get("MLFLOW_TRACKING_URI") or local_uri()
+    """The store of runs, with their metrics and artifacts."""
+    return _read_uri(TRACKING_VARIABLE) or local_uri()
+
+
+def registry_uri() -> str:
+    """The store of registered versions and aliases. As in MLflow, it defaults to that of runs."""
+    return _read_uri(REGISTRY_VARIABLE) or tracking_uri()
+
+
+def has_separate_registry() -> bool:
+    return registry_uri().rstrip("/") != tracking_uri().rstrip("/")
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
+
+
+def _read_uri(variable: str) -> str | None:
+    uri = os.environ.get(variable)
+    if not uri:
+        return None
     is_plain_path = "://" not in uri and uri != "databricks"
     if is_plain_path or uri.startswith("file:"):
         raise InputError(
-            f'MLFLOW_TRACKING_URI is "{uri}", a plain folder, which cannot hold a model registry. '
+            f'{variable} is "{uri}", a plain folder, which cannot hold a model registry. '
             f"Use a server's http:// address or sqlite:////path/mlflow.db, or unset it."
         )
     return uri

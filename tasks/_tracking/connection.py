@@ -11,8 +11,12 @@ from mlflow.exceptions import MlflowException
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._system.home import lock
 from pixkiln.tasks._tracking.address import (
+    REGISTRY_VARIABLE,
+    TRACKING_VARIABLE,
+    has_separate_registry,
     local_store,
     local_uri,
+    registry_uri,
     tracking_uri,
     without_credentials,
 )
@@ -22,7 +26,7 @@ T = TypeVar("T")
 
 SHORT_TIMEOUT_SECONDS = 3.0
 _OUTAGE_CODES = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
-_clients: dict[str, MlflowClient] = {}
+_clients: dict[tuple[str, str], MlflowClient] = {}
 
 
 class RegistryDownError(PixkilnError):
@@ -30,13 +34,13 @@ class RegistryDownError(PixkilnError):
 
 
 def client() -> MlflowClient:
-    uri = tracking_uri()
-    if uri not in _clients:
-        if uri == local_uri():
+    uris = tracking_uri(), registry_uri()
+    if uris not in _clients:
+        if local_uri() in uris:
             local_store().mkdir(parents=True, exist_ok=True)
         with lock("mlflow"):  # The first client creates a new database's tables.
-            _clients[uri] = MlflowClient(uri, uri)
-    return _clients[uri]
+            _clients[uris] = MlflowClient(*uris)
+    return _clients[uris]
 
 
 def with_retries(
@@ -44,6 +48,10 @@ def with_retries(
 ) -> T:
     """Repeat `call`, which must be idempotent, while MLflow is down and the timeout lasts."""
     address = without_credentials(tracking_uri())
+    variables = TRACKING_VARIABLE
+    if has_separate_registry():
+        address += f" or its registry at {without_credentials(registry_uri())}"
+        variables += f" or {REGISTRY_VARIABLE}"
 
     def warn_once(state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
@@ -65,7 +73,7 @@ def with_retries(
             raise PixkilnError(f"MLflow at {address} failed: {error}") from None
         raise RegistryDownError(
             f"MLflow at {address} cannot be reached ({_root_cause(error)}). "
-            "Start it, or correct MLFLOW_TRACKING_URI."
+            f"Start it, or correct {variables}."
         ) from None
 
 
@@ -90,6 +98,8 @@ def create_if_missing(create: Callable[[], object]) -> None:
 
 def check_reachable() -> None:
     with_retries(lambda mlflow: mlflow.search_registered_models(max_results=1))
+    if has_separate_registry():
+        with_retries(lambda mlflow: mlflow.search_experiments(max_results=1))
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.tasks._storage.store import describe_file
 from pixkiln.tasks._system.home import cache, cache_entry, protect_from_pruning
-from pixkiln.tasks._tracking.address import local_database, local_uri, tracking_uri
+from pixkiln.tasks._tracking.address import is_server, local_database, local_uri, registry_uri
 from pixkiln.tasks._tracking.version import ModelVersion
 
 _SNAPSHOT_FILE = "registry.json"
@@ -23,12 +23,12 @@ _SNAPSHOT_FILE = "registry.json"
 
 def find_cached(name: str, which: str | int) -> tuple[ModelVersion, Path] | None:
     """The version with this alias or number, and its model folder, if the cache has that."""
-    uri = tracking_uri()
+    uri = registry_uri()
     if which == "latest" or os.environ.get("MLFLOW_WORKSPACE"):
         return None
     if uri == local_uri():
         version = _from_snapshot(name, which)
-    elif uri.startswith(("http://", "https://")):
+    elif is_server(uri):
         version = _from_server(uri, name, which)
     else:
         return None

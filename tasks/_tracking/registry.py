@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.tasks._system.home import cache_entry, cached_folder
 from pixkiln.tasks._tracking import lookup
-from pixkiln.tasks._tracking.address import local_database, local_uri, tracking_uri
+from pixkiln.tasks._tracking.address import (
+    has_separate_registry,
+    local_database,
+    local_uri,
+    registry_uri,
+)
 from pixkiln.tasks._tracking.connection import (
     SHORT_TIMEOUT_SECONDS,
     create_if_missing,
@@ -113,9 +119,21 @@ def fetch_artifact(
     version: ModelVersion, path: str, into: Path, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
 ) -> Path:
     def call(mlflow: MlflowClient) -> Path:
+        if has_separate_registry() and not none_if_missing(lambda: mlflow.get_run(version.run_id)):
+            return _fetch_beside_source(mlflow, version, path, into)
         return Path(mlflow.download_artifacts(version.run_id, path, str(into)))
 
     return with_retries(call, timeout_seconds)
+
+
+def _fetch_beside_source(
+    mlflow: MlflowClient, version: ModelVersion, path: str, into: Path
+) -> Path:
+    """A shared registry also holds versions whose runs are in somebody else's tracking store."""
+    source = mlflow.get_model_version_download_uri(version.name, str(version.number))
+    uri = f"{source.removesuffix(_MLFLOW_MODEL)}{path}"
+    # An address that starts with mlflow-artifacts: means the server that the version is on.
+    return Path(download_artifacts(uri, dst_path=str(into), tracking_uri=registry_uri()))
 
 
 def set_alias(
@@ -152,7 +170,7 @@ def make_champion(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_
 
 def refresh_snapshot() -> None:
     """Save what the local registry holds now, so that `lookup` can answer without mlflow."""
-    if tracking_uri() != local_uri() or os.environ.get("MLFLOW_WORKSPACE"):
+    if registry_uri() != local_uri() or os.environ.get("MLFLOW_WORKSPACE"):
         return
     if local_database().stat().st_mtime_ns % 10**9 == 0:
         return  # This file system keeps whole seconds only, so a later write could go unnoticed.

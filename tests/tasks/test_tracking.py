@@ -1,7 +1,10 @@
 """The local registry, without a server."""
 
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from mlflow.exceptions import MlflowException
@@ -10,9 +13,11 @@ from mlflow.protos.databricks_pb2 import PERMISSION_DENIED, TEMPORARILY_UNAVAILA
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._system.home import cache
-from pixkiln.tasks._tracking import connection, lookup
+from pixkiln.tasks._tracking import address, connection, lookup, registry
 from pixkiln.tasks._tracking.version import WEIGHTS_TAG
 from tests.support.models import make_model
+from tests.support.servers import web_server
+from tests.support.site import DEAD_ADDRESS
 
 RESOLVE = """
 import sys
@@ -62,6 +67,44 @@ def test_a_damaged_snapshot_is_rebuilt(mlflow, damage):
     (cache() / "registry.json").write_text(damage)
     assert resolve_model("tiles/2").version == "2"
     assert lookup.find_cached("tiles", 2)[0].number == 2
+
+
+def test_versions_are_read_from_the_registry_that_mlflow_registry_uri_names(
+    mlflow, tmp_path, monkeypatch
+):
+    """This worker has a home and a tracking store of its own, which do not know the runs."""
+    mlflow.set_registered_model_alias("tiles", "champion", "1")
+    shared_uri = address.local_uri()
+    monkeypatch.setenv("PIXKILN_HOME", str(tmp_path))
+    address.local_store().mkdir()
+    shutil.copy(shared_uri.removeprefix("sqlite:///"), address.local_database())
+    with closing(sqlite3.connect(address.local_database())) as database, database:
+        database.execute("UPDATE registered_model_aliases SET version = 2")
+        database.execute("DELETE FROM runs")
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", shared_uri)
+
+    assert resolve_model("tiles").version == "1"
+    registry.set_alias(registry.require("tiles", 2), "champion")
+    assert str(mlflow.get_model_version_by_alias("tiles", "champion").version) == "2"
+
+
+def test_the_local_snapshot_does_not_answer_for_another_registry(mlflow, monkeypatch):
+    resolve_model("tiles/1")
+    with web_server({}) as (server, requests):
+        monkeypatch.setenv("MLFLOW_REGISTRY_URI", server)
+        assert lookup.find_cached("tiles", 1) is None
+    assert "model-versions/get" in requests[0][0]
+
+
+def test_the_local_registry_keeps_its_snapshot_when_runs_go_elsewhere(mlflow, monkeypatch):
+    resolve_model("tiles/1")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", DEAD_ADDRESS)
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", address.local_uri())
+    (cache() / "registry.json").unlink()
+    registry.refresh_snapshot()
+    assert lookup.find_cached("tiles", 1)[0].number == 1
+    with pytest.raises(connection.RegistryDownError, match="or MLFLOW_REGISTRY_URI"):
+        connection.with_retries(lambda client: client.search_experiments(), 0)
 
 
 def failing(*errors):
