@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
@@ -10,11 +11,11 @@ from pixkiln.deployments._cli.output import format_columns, show
 from pixkiln.model_zoo._errors import InputError, PixkilnError, suggest
 from pixkiln.model_zoo._events import strip_control_characters
 from pixkiln.tasks._launch import housekeeping
-from pixkiln.tasks._launch.backends.clore.ledger import Rental, rentals
+from pixkiln.tasks._launch.backends.clore.ledger import Rental, ledger_errors, rentals
 from pixkiln.tasks._launch.backends.clore.reaper import reap
 from pixkiln.tasks._launch.backends.registry import launcher_for_job
 from pixkiln.tasks._launch.claiming import leave_target
-from pixkiln.tasks._launch.jobs import Job, all_jobs, try_lock_job
+from pixkiln.tasks._launch.jobs import Job, all_jobs, read_job, try_lock_job
 from pixkiln.tasks._launch.usage import job_usage
 from pixkiln.tasks._system.home import cache
 
@@ -23,13 +24,16 @@ log = logging.getLogger(__name__)
 
 def find_job(job_id: str | None) -> Job:
     """Without an id, this returns the newest job."""
-    jobs = all_jobs()
-    for job in jobs:
-        if not job_id or job.id == job_id:
-            return job
     if not job_id:
-        raise InputError("There is no job.")
-    raise InputError(f"There is no job {job_id}.{suggest(job_id, [job.id for job in jobs])}")
+        jobs = all_jobs()
+        if not jobs:
+            raise InputError("There is no job.")
+        return jobs[0]
+    job = read_job(job_id) if job_id == Path(job_id).name else None
+    if job is None:
+        hint = suggest(job_id, [job.id for job in all_jobs()])
+        raise InputError(f"There is no job {job_id}.{hint}")
+    return job
 
 
 def list_jobs(prune_after_days: float | None, *, as_json: bool) -> int:
@@ -98,6 +102,9 @@ def stop(job: Job, *, as_json: bool) -> None:
         if record.state == "running":
             record.state = "stopped"
         job.save()
+    errors = ledger_errors(record.key)
+    if errors:
+        raise PixkilnError(" ".join(errors))
     if any(not rental.ended for rental in rentals(record.key)):
         raise PixkilnError(f"The rental of job {job.id} has not ended yet. Try again.")
     show(as_json, {"id": job.id, "state": record.state}, f"Job {job.id} is {record.state}.")

@@ -12,7 +12,16 @@ from typing import Any
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._launch.backends.registry import launcher_for_job
-from pixkiln.tasks._launch.jobs import Job, JobLock, JobRecord, all_jobs, read_job, try_lock_job
+from pixkiln.tasks._launch.jobs import (
+    Job,
+    JobLock,
+    JobRecord,
+    all_jobs,
+    jobs_folder,
+    read_job,
+    try_lock_job,
+)
+from pixkiln.tasks._launch.records import DamagedRecordError
 from pixkiln.tasks._system.home import lock
 
 log = logging.getLogger(__name__)
@@ -122,7 +131,13 @@ def _wait_for_lock(job_id: str) -> JobLock:
 
 def _open_job(job_id: str, training: _Training, *, fresh: bool) -> Job:
     """Read or create the job, and add this flow run to it. The caller holds the job's lock."""
-    job = read_job(job_id)
+    try:
+        job = read_job(job_id)
+    except DamagedRecordError:
+        if not fresh:
+            raise
+        shutil.rmtree(jobs_folder() / job_id)
+        job = None
     is_retry = job is not None and (training.is_repeat_of(job) or training.is_retry_of(job))
     if job and fresh and not is_retry:
         leave_target(job)  # Its ranks may still be writing their last checkpoint.
@@ -149,11 +164,12 @@ def _check_same_settings(job: Job, settings: dict[str, Any]) -> None:
     stored = job.record.settings
     if stored == settings:
         return
-    changes = [
-        f"{key} was {stored.get(key)}, is {value}"
-        for key, value in settings.items()
-        if stored.get(key) != value
-    ]
+    changes = []
+    for key in settings | stored:
+        before = stored.get(key, "unset")
+        now = settings.get(key, "unset")
+        if before != now:
+            changes.append(f"{key} was {before}, is {now}")
     raise InputError(
         f"Job {job.id} has other data or settings: {'; '.join(changes)}. "
         "Start a new run with another job_id, or set fresh."

@@ -105,9 +105,9 @@ def _prune_finished_job(job: Job) -> int:
 def _cache_entries_of(job: Job) -> set[Path]:
     try:
         spec = json.loads((job.folder / JOB_FILE).read_bytes())
-    except FileNotFoundError:
+        return {Path(pack).parent for pack in spec["packs"]}
+    except (OSError, ValueError, KeyError, TypeError):  # Each attempt writes this file anew.
         return set()
-    return {Path(pack).parent for pack in spec["packs"]}
 
 
 def _remove_if_unused(entry: Path, cutoff: float) -> int:

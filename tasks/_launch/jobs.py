@@ -4,16 +4,20 @@ A job is the training of one model. Each start of its ranks is an attempt, with 
 """
 
 import fcntl
-import json
+import logging
 import time
 import uuid
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, Literal
 
 from pixkiln.model_zoo._atomic import write_json
-from pixkiln.model_zoo._card import check_version
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._launch.records import read_record
 from pixkiln.tasks._system.home import home
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _RECORD_FILE = "record.json"
@@ -76,19 +80,33 @@ def jobs_folder() -> Path:
 
 
 def read_job(job_id: str) -> Job | None:
+    """Returns None if there is no such job. Raises InputError if its record cannot be used."""
+    folder = jobs_folder() / job_id
+    advice = f"Job {job_id} cannot be resumed or shown. Delete its folder, or run it with fresh."
     try:
-        stored = json.loads((jobs_folder() / job_id / _RECORD_FILE).read_bytes())
+        return Job(job_id, read_record(folder / _RECORD_FILE, JobRecord, FORMAT_VERSION, advice))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    check_version("job", stored.pop("format_version"), FORMAT_VERSION)
-    return Job(job_id, JobRecord(**stored))
 
 
 def all_jobs() -> list[Job]:
-    """This worker's jobs, newest first."""
-    candidates = [read_job(folder.name) for folder in jobs_folder().glob("[!.]*")]
-    jobs = [job for job in candidates if job]
+    """This worker's jobs, newest first. One whose record cannot be used is left out."""
+    jobs = []
+    for folder in jobs_folder().glob("[!.]*"):
+        try:
+            job = read_job(folder.name)
+        except InputError as error:
+            _warn_once(str(error))
+            continue
+        if job:
+            jobs.append(job)
     return sorted(jobs, key=lambda job: job.record.created, reverse=True)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """One command lists the jobs several times."""
+    log.warning(message)
 
 
 def try_lock_job(job_id: str) -> JobLock | None:

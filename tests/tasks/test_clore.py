@@ -4,16 +4,20 @@ After each test, the `market` fixture checks that two orders were never open at 
 """
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.backends.clore import api
+from pixkiln.tasks._config.targets.clore import CloreTarget
+from pixkiln.tasks._launch.backends.clore import api, reaper
 from pixkiln.tasks._launch.backends.clore.ledger import read_rental, rentals
+from pixkiln.tasks._launch.backends.clore.renting import rent_server
 from pixkiln.tasks._launch.results import newest_checkpoint
 from pixkiln.tasks._launch.usage import job_usage
 from tests.support.clore import server
@@ -36,6 +40,13 @@ run_job(staged_job(pathlib.Path(sys.argv[1])), json.loads(sys.argv[2]))
 def rent_without_training(market, folder, **settings):
     with pytest.raises(PixkilnError, match="This setup line failed"):
         run_job(staged_job(folder / "job"), market.target | NO_TRAINING | settings)
+
+
+def rent(market, job_key, **settings):
+    """Only place the order, with no guard, for a server that never boots."""
+    market.unbootable = {1, 2, 3}
+    target = CloreTarget.model_validate(market.target | settings)
+    return rent_server(target, job_id=job_key, job_key=job_key, on_recorded=lambda _: None)
 
 
 def rented_servers(market):
@@ -177,3 +188,39 @@ def test_the_guard_ends_the_rental_of_a_flow_that_is_killed(quick_market, tmp_pa
     wait_for(lambda: read_rental(rental.id).ended, 120)
     assert len(market.ours()) == 1
     assert not market.open()
+
+
+@pytest.mark.parametrize("damage", [lambda _: "", lambda text: text.replace('"kind"', '"kin"')])
+def test_a_damaged_rental_is_reported_and_stops_only_its_own_job(quick_market, run_log, damage):
+    market = quick_market
+    record = rent(market, "damaged").folder / "rental.json"
+    record.write_text(damage(record.read_text()))
+
+    with pytest.raises(PixkilnError, match=r"rental.json is damaged.*Clore's console"):
+        rent(market, "damaged")
+    market.end(market.ours()[0])  # The fixture allows only one open order.
+
+    other = rent(market, "other", reattach_seconds=5)
+    assert any("may still be rented" in line for line in run_log)
+    os.utime(other.folder, (0, 0))
+    ended, errors = reaper.reap()
+    assert [rental.id for rental in ended] == [other.id]
+    assert len(errors) == 1 and str(record) in errors[0]
+    assert not market.open()
+
+
+def test_the_guard_restores_a_damaged_record_and_ends_its_rental(quick_market, monkeypatch):
+    rental = rent(quick_market, "job", reattach_seconds=5)
+    faults = [
+        lambda: (rental.folder / "rental.json").write_text(""),
+        lambda: os.utime(rental.folder, (0, 0)),  # The flow's heartbeats have stopped.
+    ]
+
+    def next_fault(_seconds):
+        if faults:
+            faults.pop(0)()
+
+    monkeypatch.setattr(reaper, "time", SimpleNamespace(sleep=next_fault))
+    reaper._run_guard(rental.id)
+    assert read_rental(rental.id).ended
+    assert not quick_market.open()

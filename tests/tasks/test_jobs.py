@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from pixkiln.deployments._cli import job_actions
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._launch import claiming, housekeeping
 from pixkiln.tasks._system.cores import cores
@@ -114,6 +115,46 @@ def test_changed_settings_are_refused_by_name_unless_fresh():
     with pytest.raises(InputError, match="lr was 1, is 2"):
         job_key("b", job_id="named", lr=2)
     assert job_key("b", job_id="named", lr=2, fresh=True) != first
+
+
+def test_a_setting_that_only_the_stored_job_has_is_named():
+    job_key("a", job_id="named", dropped=None)
+    with pytest.raises(InputError, match="settings: dropped was None, is unset"):
+        job_key("b", job_id="named")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\0" * 9,
+        b"[]",
+        b"null",
+        b"{}",
+        b'{"format_version": 1, "settings": {}, "created": []}',
+    ],
+)
+def test_a_damaged_record_harms_no_other_job(home, run_log, content):
+    job_key("a", job_id="damaged")
+    healthy = job_key("b", job_id="healthy")
+    write(home, {"jobs/damaged/record.json": content, "jobs/healthy/job.json": content})
+
+    assert job_key("c") == healthy
+    assert housekeeping.prune(14) == 0
+    assert [job.id for job in housekeeping.list_jobs()] == ["healthy"]
+    assert sum("damaged/record.json is damaged" in line for line in run_log) == 1
+    with pytest.raises(InputError, match=r"record.json is damaged.*fresh"):
+        job_key("d", job_id="damaged")
+    with pytest.raises(InputError, match=r"record.json is damaged"):
+        job_actions.find_job("damaged")
+    assert job_key("d", job_id="damaged", fresh=True) != healthy
+
+
+def test_the_job_of_a_newer_release_harms_no_other_and_is_never_replaced(home):
+    write(home, {"jobs/newer/record.json": b'{"format_version": 99}'})
+    assert job_key("a")
+    with pytest.raises(InputError, match="Upgrade pixkiln"):
+        job_key("b", job_id="newer", fresh=True)
 
 
 def test_pruning_keeps_all_that_is_needed(home):

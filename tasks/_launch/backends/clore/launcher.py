@@ -12,7 +12,7 @@ from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.targets.clore import CloreTarget
 from pixkiln.tasks._launch.backends.clore import orders, reaper
 from pixkiln.tasks._launch.backends.clore.api import api_key
-from pixkiln.tasks._launch.backends.clore.ledger import Rental, rentals
+from pixkiln.tasks._launch.backends.clore.ledger import Rental, ledger_errors, rentals
 from pixkiln.tasks._launch.backends.clore.renting import over_budget_message, rent_server
 from pixkiln.tasks._launch.backends.clore.server import ssh_launcher, wait_for_ssh
 from pixkiln.tasks._launch.backends.common.shell import UnreachableError
@@ -171,6 +171,8 @@ class CloreLauncher(Launcher):
             for rental in rentals(job.record.key):
                 if not rental.ended:
                     self._end_rental(rental, job)
+            for error in ledger_errors(job.record.key):
+                log.warning(error)
         finally:
             self._stop_heartbeats.set()
             self._stop_heartbeats = threading.Event()

@@ -4,15 +4,16 @@ A record is written before its order is sent, so that a crash cannot leave an or
 knows nothing about. It is kept after the job has ended.
 """
 
-import json
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pixkiln.model_zoo._atomic import write_json
-from pixkiln.model_zoo._card import check_version
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.targets.clore import CloreTarget
+from pixkiln.tasks._launch.records import read_record
 from pixkiln.tasks._system.home import home, lock
 
 FORMAT_VERSION = 1
@@ -58,6 +59,9 @@ class Rental:
     """Whether the server failed to start or was lost. The job does not rent it again."""
     ended: float | None = None
     """When the cancellation was confirmed, or when it became clear that there is no order."""
+
+    def __post_init__(self) -> None:
+        CloreTarget.model_validate(self.settings)  # Otherwise damage would show only in `target`.
 
     @property
     def folder(self) -> Path:
@@ -111,14 +115,37 @@ class Rental:
 
 
 def read_rental(rental_id: str) -> Rental:
-    stored = json.loads((home() / "rentals" / rental_id / _RECORD_FILE).read_bytes())
-    check_version("rental", stored.pop("format_version"), FORMAT_VERSION)
-    return Rental(**stored)
+    folder = home() / "rentals" / rental_id
+    advice = (
+        "Its server may still be rented, and cost money. "
+        f"Cancel its order in Clore's console if it is open, and then delete {folder}."
+    )
+    return read_record(folder / _RECORD_FILE, Rental, FORMAT_VERSION, advice)
 
 
 def rentals(job_key: str | None = None) -> list[Rental]:
-    """The rentals of one job, or of all jobs, oldest first."""
-    id_prefix = job_key or ""  # A rental's id starts with its job's key.
-    paths = (home() / "rentals").glob(f"{id_prefix}*/{_RECORD_FILE}")
-    records = [read_rental(path.parent.name) for path in paths]
+    """The rentals of one job, or of all jobs, oldest first.
+
+    Records that cannot be read are left out. Whatever rents or reaps must report `ledger_errors`.
+    """
+    records = []
+    for rental_id in _rental_ids(job_key):
+        with suppress(InputError):
+            records.append(read_rental(rental_id))
     return sorted(records, key=lambda rental: rental.began)
+
+
+def ledger_errors(job_key: str | None = None) -> list[str]:
+    """A message for each record that `rentals` leaves out."""
+    errors = []
+    for rental_id in _rental_ids(job_key):
+        try:
+            read_rental(rental_id)
+        except InputError as error:
+            errors.append(str(error))
+    return errors
+
+
+def _rental_ids(job_key: str | None) -> list[str]:
+    id_prefix = job_key or ""  # A rental's id starts with its job's key.
+    return [path.parent.name for path in (home() / "rentals").glob(f"{id_prefix}*/{_RECORD_FILE}")]

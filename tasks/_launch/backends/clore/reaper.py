@@ -15,9 +15,11 @@ import time
 from contextlib import suppress
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.backends.clore.ledger import Rental, read_rental, rentals
+from pixkiln.tasks._launch.backends.clore.ledger import Rental, ledger_errors, read_rental, rentals
 from pixkiln.tasks._launch.backends.clore.orders import end_rental
 from pixkiln.tasks._launch.backends.clore.server import rescue_results
+from pixkiln.tasks._launch.records import DamagedRecordError
+from pixkiln.tasks._system.home import lock
 
 log = logging.getLogger(__name__)
 _SHORT_TIMEOUT_SECONDS = 10
@@ -29,11 +31,18 @@ def start_heartbeat(rental: Rental, stop: threading.Event) -> None:
 
     def send_heartbeats() -> None:
         with suppress(OSError):
-            while not read_rental(rental.id).ended and not stop.is_set():
+            while not _has_ended(rental) and not stop.is_set():
                 os.utime(rental.folder)
                 stop.wait(1)
 
     threading.Thread(target=send_heartbeats, daemon=True).start()
+
+
+def _has_ended(rental: Rental) -> bool:
+    try:
+        return bool(read_rental(rental.id).ended)
+    except DamagedRecordError:  # Its guard restores the record.
+        return False
 
 
 def start_guard(rental: Rental) -> None:
@@ -91,7 +100,7 @@ def rescue_and_end(rental: Rental) -> Rental:
 def reap() -> tuple[list[Rental], list[str]]:
     """Returns the rentals that were ended, and an error message for each that could not be."""
     ended = []
-    errors = []
+    errors = ledger_errors()
     for rental in rentals():
         if not _should_reap(rental):
             continue
@@ -110,13 +119,27 @@ def still_open_message(rental: Rental, error: PixkilnError) -> str:
 
 
 def _run_guard(rental_id: str) -> None:
-    while not (rental := read_rental(rental_id)).ended:
+    rental = read_rental(rental_id)
+    while not rental.ended:
         try:
             if _should_reap(rental):
                 rescue_and_end(rental)
         except PixkilnError as error:
             log.warning(still_open_message(rental, error))
         time.sleep(1)
+        rental = _read_or_restore(rental)
+
+
+def _read_or_restore(last_read: Rental) -> Rental:
+    """Replace a damaged record with the guard's own copy, so that the order can be cancelled."""
+    with lock("rentals"):
+        try:
+            return read_rental(last_read.id)
+        except DamagedRecordError:
+            log.warning("The rental's record was damaged, and is restored.")
+            with suppress(OSError):
+                last_read.save()
+            return last_read
 
 
 if __name__ == "__main__":

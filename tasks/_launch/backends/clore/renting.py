@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.targets.clore import CloreTarget
 from pixkiln.tasks._launch.backends.clore.api import CloreClient, RateLimitError, RefusalError
-from pixkiln.tasks._launch.backends.clore.ledger import Rental, rentals
+from pixkiln.tasks._launch.backends.clore.ledger import Rental, ledger_errors, rentals
 from pixkiln.tasks._launch.backends.clore.offers import Offer, matching_offers
 from pixkiln.tasks._launch.backends.clore.orders import place_order
 
@@ -21,6 +21,7 @@ def rent_server(
 
     `on_recorded` is called for each try, after the ledger is written and before the order is sent.
     """
+    _check_ledger(job_key)
     earlier_rentals = rentals(job_key)
     budget_left = (target.budget or 0) - sum(rental.cost for rental in earlier_rentals)
     failed_servers = {rental.server for rental in earlier_rentals if rental.failed}
@@ -60,6 +61,15 @@ def rent_server(
             )
             return rental
     raise PixkilnError(last_error)
+
+
+def _check_ledger(job_key: str) -> None:
+    """A damaged record of this job may hide an open order, and hides what the job has spent."""
+    own_errors = ledger_errors(job_key)
+    if own_errors:
+        raise PixkilnError(f"This job rents no other server for now. {' '.join(own_errors)}")
+    for error in ledger_errors():
+        log.warning(error)
 
 
 def _min_budget(offer: Offer, target: CloreTarget) -> float:
