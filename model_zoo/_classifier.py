@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ._card import read_card
-from ._images import ImageInput, read_pixels
+from ._images import ImageInput, max_pixels, read_pixels
 from ._inputs import Normalize, scoring_batch_size, tta_logits
 from ._networks.build import build_network
 from ._networks.custom import code_digest, trust
@@ -34,6 +34,7 @@ class Classifier:
     """A trained network with its own classes and preprocessing. Make one with `load`."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
+        max_pixels()  # A bad limit fails here, and not in a decoder process or at each request.
         self._card, weights = read_model(folder)
         self._device = device
         network = build_network(self._card)

@@ -1,6 +1,7 @@
 """The image decoder. Training, evaluation, prediction and the served model all use this one."""
 
 import io
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -80,6 +81,20 @@ def looks_like_image(first_bytes: bytes) -> bool:
     return any(name not in ("BMP", "PPM") for name, _ in _decoders_for(first_bytes))
 
 
+def max_pixels() -> int:
+    """The limit on one image. A bad value raises no ImageError, since no image is at fault."""
+    text = os.environ.get("PIXKILN_MAX_PIXELS", "").strip()
+    if not text:
+        return DEFAULT_MAX_PIXELS
+    with suppress(ValueError):
+        limit = float(text)
+        if 1 <= limit < math.inf:
+            return int(limit)
+    raise InputError(
+        f'PIXKILN_MAX_PIXELS is "{text}". Set it to a number of pixels, such as 1e9, or unset it.'
+    )
+
+
 def _decode(image: Image.Image) -> Image.Image:
     """Load the pixels, convert them to RGB, and apply the EXIF orientation."""
     try:
@@ -110,7 +125,7 @@ def _open(source: str | os.PathLike[str] | bytes) -> ImageFile.ImageFile:
     if not content:
         raise ImageError("empty file")
     image = _read_header(content)
-    limit = int(os.environ.get("PIXKILN_MAX_PIXELS", DEFAULT_MAX_PIXELS))
+    limit = max_pixels()
     if image.width * image.height > limit:
         raise ImageLimitError(
             f"{image.width}x{image.height} is over the limit of {limit:,} pixels "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._images import max_pixels
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.settings import Settings, load_settings
 from pixkiln.tasks._config.targets import Target
@@ -56,6 +57,7 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
     """`typed_dataset` is the dataset before its path was made absolute, for error messages."""
     settings = load_settings()
     settings.trust_networks()
+    max_pixels()
 
     rental_overrides = params.model_dump(include=RUN_KEYS, exclude_none=True)
     target = settings.target(params.target).for_run(params.target, rental_overrides)

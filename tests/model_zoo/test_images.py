@@ -12,10 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from pixkiln.model_zoo import read_image
+from pixkiln.model_zoo import Classifier, read_image
 from pixkiln.model_zoo._card import Preprocessing
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._images import ImageError, read_pixels
 from tests.support.images import encode
+from tests.support.models import make_model
 
 RED = Image.new("RGB", (40, 24), (255, 0, 0))
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
@@ -99,6 +101,23 @@ def test_a_200_megapixel_photo_is_read_and_the_limit_is_settable(monkeypatch):
     monkeypatch.setenv("PIXKILN_MAX_PIXELS", "100000000")
     with pytest.raises(ValueError, match="16320x12240 is over the limit"):
         read_pixels(content[:1000], Preprocessing(size=64))
+
+
+@pytest.mark.parametrize("limit", ["1e9", "1_000_000", " 5000.0 ", ""])
+def test_the_pixel_limit_may_be_written_as_any_number(monkeypatch, limit):
+    monkeypatch.setenv("PIXKILN_MAX_PIXELS", limit)
+    assert read_image(encode(RED)).size == RED.size
+
+
+@pytest.mark.parametrize("limit", ["lots", "0", "-1", "nan", "inf"])
+def test_a_bad_pixel_limit_is_named_and_not_blamed_on_an_image(monkeypatch, tmp_path, limit):
+    monkeypatch.setenv("PIXKILN_MAX_PIXELS", limit)
+    message = f'PIXKILN_MAX_PIXELS is "{limit}"'
+    with pytest.raises(InputError, match=message) as refusal:
+        read_image(encode(RED))
+    assert not isinstance(refusal.value, ImageError)
+    with pytest.raises(InputError, match=message):
+        Classifier.load(make_model(tmp_path))
 
 
 def test_a_header_that_claims_too_much_is_refused_unread():
