@@ -158,8 +158,9 @@ def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> N
 
 
 def _open_mlflow_run(job: Job, request: Request, data: Dataset, flow_run_url: str) -> str:
-    from pixkiln.tasks._tracking import runs  # Imports mlflow.
+    from pixkiln.tasks._tracking import artifact_check, runs  # Imports mlflow.
 
+    timeout_seconds = request.settings.jobs.outage_seconds
     job.record.mlflow_open = True
     job.record.mlflow_run_id = runs.open_run(
         model=request.name,
@@ -172,9 +173,12 @@ def _open_mlflow_run(job: Job, request: Request, data: Dataset, flow_run_url: st
             "pixkiln.job_id": job.id,
         },
         artifact_root=request.settings.artifact_root,
-        timeout_seconds=request.settings.jobs.outage_seconds,
+        timeout_seconds=timeout_seconds,
     )
     job.save()
+    artifact_check.check_artifact_store(
+        job.record.mlflow_run_id, job.record.settings, timeout_seconds
+    )
     return job.record.mlflow_run_id
 
 

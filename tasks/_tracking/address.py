@@ -9,6 +9,9 @@ from pixkiln.tasks._system.home import home
 
 TRACKING_VARIABLE = "MLFLOW_TRACKING_URI"
 REGISTRY_VARIABLE = "MLFLOW_REGISTRY_URI"
+_DATABRICKS_URI = re.compile(
+    r"databricks(-uc)?($|:)|uc:|https://[^/]*\.(databricks\.com|azuredatabricks\.net)($|[:/])"
+)
 
 
 def local_store() -> Path:
@@ -45,13 +48,17 @@ def _read_uri(variable: str) -> str | None:
     uri = os.environ.get(variable)
     if not uri:
         return None
-    is_plain_path = "://" not in uri and uri != "databricks"
-    if is_plain_path or uri.startswith("file:"):
-        raise InputError(
-            f'{variable} is "{uri}", a plain folder, which cannot hold a model registry. '
-            f"Use a server's http:// address or sqlite:////path/mlflow.db, or unset it."
-        )
-    return uri
+    if _DATABRICKS_URI.match(uri):
+        # Its experiments need absolute paths, and its registry refuses the searches used here.
+        problem = "but pixkiln supports neither Databricks nor Unity Catalog"
+    elif "://" not in uri or uri.startswith("file:"):
+        problem = "a plain folder, which cannot hold a model registry"
+    else:
+        return uri
+    raise InputError(
+        f'{variable} is "{without_credentials(uri)}", {problem}. '
+        "Use a server's http:// address or sqlite:////path/mlflow.db, or unset it."
+    )
 
 
 def without_credentials(uri: str) -> str:

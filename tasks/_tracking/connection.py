@@ -25,7 +25,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SHORT_TIMEOUT_SECONDS = 3.0
-_OUTAGE_CODES = {"INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"}
+_OUTAGE_CODES = {
+    "INTERNAL_ERROR",  # Also a broken connection, and HTTP 408 and 502.
+    "TEMPORARILY_UNAVAILABLE",
+    "DEADLINE_EXCEEDED",  # HTTP 504.
+    "REQUEST_LIMIT_EXCEEDED",
+    "RESOURCE_EXHAUSTED",  # HTTP 429.
+}
+_OUTAGE_STATUSES = {408, 429, 500, 502, 503, 504}
+_BUCKET_PACKAGES = ("boto3", "botocore", "s3transfer")
 _clients: dict[tuple[str, str], MlflowClient] = {}
 
 
@@ -68,7 +76,14 @@ def with_retries(
     )
     try:
         return retrying(lambda: call(client()))
-    except (MlflowException, OSError) as error:
+    except Exception as error:
+        if _is_bucket_error(error):
+            raise PixkilnError(
+                f"The bucket with MLflow's artifacts cannot be used ({error}). "
+                "Check this worker's credentials for it, such as AWS_ACCESS_KEY_ID."
+            ) from None
+        if not isinstance(error, MlflowException | OSError):
+            raise
         if not _is_outage(error):
             raise PixkilnError(f"MLflow at {address} failed: {error}") from None
         raise RegistryDownError(
@@ -105,8 +120,17 @@ def check_reachable() -> None:
 def _is_outage(error: BaseException) -> bool:
     if isinstance(error, MlflowException):
         return error.error_code in _OUTAGE_CODES
+    # A transfer of artifacts through the server raises the HTTPError of `requests`.
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status is not None:
+        return status in _OUTAGE_STATUSES
     # The errors of `requests` are OSErrors too. A built-in one, such as a full disk, is local.
     return isinstance(error, OSError) and type(error).__module__ != "builtins"
+
+
+def _is_bucket_error(error: BaseException) -> bool:
+    """MLflow passes on the errors of boto3, which has made its own retries by then."""
+    return type(error).__module__.partition(".")[0] in _BUCKET_PACKAGES
 
 
 def _root_cause(error: BaseException) -> str:

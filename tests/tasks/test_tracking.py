@@ -5,12 +5,21 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from mlflow.exceptions import MlflowException
-from mlflow.protos.databricks_pb2 import PERMISSION_DENIED, TEMPORARILY_UNAVAILABLE
+from mlflow.protos.databricks_pb2 import (
+    PERMISSION_DENIED,
+    RESOURCE_DOES_NOT_EXIST,
+    TEMPORARILY_UNAVAILABLE,
+)
+from requests import HTTPError, Response
 
-from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks import _training
+from pixkiln.tasks._config.settings import Settings
+from pixkiln.tasks._launch.jobs import Job, JobRecord
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._system.home import cache
 from pixkiln.tasks._tracking import address, connection, lookup, registry
@@ -130,3 +139,71 @@ def test_an_outage_is_waited_out_with_one_warning(mlflow, run_log):
 def test_a_refusal_or_a_local_error_is_not_retried(mlflow, error):
     with pytest.raises(PixkilnError, match="failed: no"):
         connection.with_retries(failing(error), 60)
+
+
+@pytest.mark.parametrize("status", [408, 429, 504])
+def test_a_timeout_or_a_rate_limit_is_retried(mlflow, monkeypatch, status):
+    answers = {"/api/2.0/mlflow/registered-models/search": b"{}"}
+    with web_server(answers, [status]) as (server, requests):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
+        connection.check_reachable()
+    assert len(requests) == 2
+
+
+def test_a_forbidden_upload_is_no_outage(mlflow):
+    def http_error(status):
+        response = Response()
+        response.status_code = status
+        return HTTPError(str(status), response=response)
+
+    assert connection.with_retries(failing(http_error(429)), 60) == "answer"
+    with pytest.raises(PixkilnError, match="failed: 403"):
+        connection.with_retries(failing(http_error(403)), 60)
+
+
+@pytest.mark.parametrize("variable", ["MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"])
+@pytest.mark.parametrize(
+    "uri", ["databricks", "databricks://profile", "databricks-uc", "https://a.cloud.databricks.com"]
+)
+def test_databricks_is_refused_as_unsupported(monkeypatch, variable, uri):
+    monkeypatch.setenv(variable, uri)
+    with pytest.raises(InputError, match=f"{variable} is .* supports neither Databricks"):
+        address.registry_uri()
+
+
+def open_run(folder, name, artifact_root=None):
+    """The last thing that `train_model` does before it starts the job, or rents a server."""
+    job = Job("job", JobRecord(settings={"lr": 1}), folder)
+    request = SimpleNamespace(name=name, settings=Settings(artifact_root=artifact_root))
+    return _training._open_mlflow_run(job, request, SimpleNamespace(title="data"), "")
+
+
+def test_a_bucket_without_credentials_is_refused_before_training(mlflow, tmp_path, monkeypatch):
+    """mlflow/mlflow issue 2150"""
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / "absent"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", DEAD_ADDRESS)
+    monkeypatch.setattr("boto3.DEFAULT_SESSION", None)  # It keeps the credentials of other tests.
+    with pytest.raises(PixkilnError, match=r"s3://photos/mlflow.*credentials.*AWS_ACCESS_KEY_ID"):
+        open_run(tmp_path, "in-a-bucket", "s3://photos/mlflow")
+
+
+def test_a_registry_that_would_refuse_local_files_is_found_before_training(
+    mlflow, tmp_path, monkeypatch
+):
+    run_id = open_run(tmp_path, "local-files")
+    assert [file.path for file in mlflow.list_artifacts(run_id)] == ["settings.json"]
+
+    def get_run(client, run_id):
+        if client.tracking_uri == DEAD_ADDRESS:
+            raise MlflowException("no such run", RESOURCE_DOES_NOT_EXIST)
+        return real_get_run(client, run_id)
+
+    real_get_run = type(mlflow).get_run
+    monkeypatch.setattr(type(mlflow), "get_run", get_run)
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", DEAD_ADDRESS)
+    with pytest.raises(InputError, match="MLFLOW_REGISTRY_URI would refuse"):
+        open_run(tmp_path, "local-files")
