@@ -2,6 +2,7 @@
 
 import base64
 import importlib.util
+import re
 import sys
 import uuid
 from pathlib import Path
@@ -10,6 +11,9 @@ from typing import Any
 import pandas
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
+
+# No image file is like this: even a plain-text PPM has white space among its first bytes.
+_BASE64 = re.compile(rb"[A-Za-z0-9+/]{8}[A-Za-z0-9+/=\r\n]*")
 
 
 class ImageClassifier(PythonModel):
@@ -37,8 +41,15 @@ class ImageClassifier(PythonModel):
 
 
 def _as_bytes(image: Any) -> bytes:
-    """JSON requests carry an image as base64 text."""
-    return base64.b64decode(image) if isinstance(image, str) else bytes(image)
+    """JSON requests carry an image as base64 text.
+
+    MLflow decodes that for `dataframe_records`. For `inputs` and `instances` it only turns the text
+    into bytes.
+    """
+    if isinstance(image, str):
+        return base64.b64decode(image)
+    content = bytes(image)
+    return base64.b64decode(content) if _BASE64.fullmatch(content) else content
 
 
 set_model(ImageClassifier())

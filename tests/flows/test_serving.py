@@ -1,6 +1,7 @@
 """The flow, evaluate, the served model and the exports give one answer."""
 
 import base64
+import json
 import os
 import subprocess
 import tarfile
@@ -9,13 +10,15 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from pixkiln import flows
 from pixkiln.deployments._stack.services import is_healthy
 from tests.support.commands import run_command
 from tests.support.environments import without_pixkiln
 from tests.support.exports import onnx_predictions
-from tests.support.images import write
+from tests.support.images import picture, write
+from tests.support.models import make_model
 from tests.support.predictions import rows_in
 from tests.support.site import free_port, wait_for
 from tests.support.team import kill_with_children
@@ -34,16 +37,45 @@ def served(site, uri, folder):
     command = [scripts / "mlflow", "models", "serve", "-m", uri, "--env-manager", "local"]
     process = psutil.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=environment)
 
-    def ask(paths):
+    def ask(paths, form="dataframe_records"):
         records = [{"image": base64.b64encode(Path(p).read_bytes()).decode()} for p in paths]
         url = f"http://127.0.0.1:{port}/invocations"
-        return httpx.post(url, json={"dataframe_records": records}, timeout=300, trust_env=False)
+        return httpx.post(url, json={form: records}, timeout=300, trust_env=False)
 
     try:
         wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}/ping"), what="model server")
         yield ask
     finally:
         kill_with_children(process)
+
+
+@pytest.mark.full
+def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
+    """mlflow/mlflow issue 11170"""
+    # These are slow to import.
+    from mlflow.pyfunc import load_model, scoring_server
+
+    from pixkiln.tasks._tracking.packaging import save_mlflow_model
+
+    model = load_model(str(save_mlflow_model(make_model(tmp_path / "model"), tmp_path / "packed")))
+
+    def answer(body):
+        schema = model.metadata.get_input_schema()
+        reply = scoring_server.invocations(json.dumps(body), "application/json", model, schema)
+        return json.loads(reply.response)["predictions"]
+
+    plain_text_image = b"P2\n2\n2\n255\n0\n90\n180\n255\n"
+    texts = [
+        base64.b64encode(picture(0)).decode(),
+        base64.encodebytes(picture(1, "blue")).decode(),  # In lines, as the base64 command writes.
+        base64.b64encode(plain_text_image).decode(),
+    ]
+    records = [{"image": text} for text in texts]
+    expected = answer({"dataframe_records": records})
+    assert len(expected) == 3
+    for form in ("inputs", "instances"):
+        for content in (texts, records, {"image": texts}):
+            assert answer({form: content}) == expected
 
 
 def test_all_four_agree_on_cifars_test_files_and_the_odd_images(site, real_data, tmp_path):
@@ -66,6 +98,8 @@ def test_all_four_agree_on_cifars_test_files_and_the_odd_images(site, real_data,
     run_command("export", "--model", "agreed", "--output", tmp_path / "agreed.onnx")
     with served(site, "models:/agreed@champion", tmp_path / "bare") as ask:
         from_server = [row["label"] for row in ask(paths).raise_for_status().json()["predictions"]]
+        for form in ("inputs", "instances"):
+            assert ask(paths[-3:], form).json() == ask(paths[-3:]).json()
         refusal = ask([__file__])
         assert refusal.status_code == 400 and "not an image" in refusal.text
     from_onnx, _ = onnx_predictions(tmp_path / "agreed.onnx", paths)
