@@ -1,5 +1,6 @@
 """Writing a model folder, and reading its weights without running any pickled code."""
 
+import argparse
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from ._atomic import atomic_folder, write_json
 from ._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE, ModelCard, read_card
 from ._errors import InputError
-from ._networks.build import head_name
+from ._networks import timm_models
+from ._networks.build import all_head_names, image_size_hint
 
 Weights = Mapping[str, Tensor]
 
@@ -43,7 +45,9 @@ def write_model(folder: Path, card: ModelCard, weights: Weights, seen: bytes) ->
 def read_weights_file(path: Path) -> dict[str, Tensor]:
     """Read a state dict. It may be inside a training checkpoint, or come from a wrapped network."""
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        # timm's checkpoints hold their training options in a Namespace, which runs no code.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except Exception:  # The unpickler raises many types of exception.
@@ -71,14 +75,15 @@ def read_model(folder: Path) -> tuple[ModelCard, dict[str, Tensor]]:
 @torch.no_grad()
 def load_start_weights(network: nn.Module, card: ModelCard, folder: Path) -> None:
     """Load the body of the model in `folder`, and its head's rows for classes with equal names."""
-    source_card, source_weights = read_model(folder)
-    head_prefix = head_name(network) + "."
+    source_card, stored_weights = read_model(folder)
+    head_prefixes = tuple(f"{name}." for name in all_head_names(network))
+    source_weights = _adapt_to(network, head_prefixes, stored_weights)
     shared_classes = [name for name in card.classes if name in source_card.classes]
     rows = [card.classes.index(name) for name in shared_classes]
     source_rows = [source_card.classes.index(name) for name in shared_classes]
     for name, tensor in network.state_dict().items():
         source = source_weights.get(name)
-        if name.startswith(head_prefix):
+        if name.startswith(head_prefixes):
             if shared_classes and source is not None and source.shape[1:] == tensor.shape[1:]:
                 tensor[rows] = source[source_rows].to(tensor)
         elif source is not None and source.shape == tensor.shape:
@@ -88,8 +93,36 @@ def load_start_weights(network: nn.Module, card: ModelCard, folder: Path) -> Non
             raise InputError(
                 f"The starting weights do not fit {card.network} at {card.preprocessing.size} px: "
                 f'"{name}" {problem}, and the network needs {list(tensor.shape)}. '
-                "Give the model and image size that they were made for."
+                f"Give the model and image size that they were made for.{image_size_hint(card)}"
             )
+
+
+def _adapt_to(network: nn.Module, head_prefixes: tuple[str, ...], weights: Weights) -> Weights:
+    """Rename and resample the weights for the network. Those that fit it already stay the same."""
+    shapes = {
+        name: tensor.shape
+        for name, tensor in network.state_dict().items()
+        if not name.startswith(head_prefixes) and not name.endswith("num_batches_tracked")
+    }
+    weights = _without_outer_module(weights, list(shapes))
+    if all(name in weights and weights[name].shape == shape for name, shape in shapes.items()):
+        return weights
+    return timm_models.adapt_weights(weights, network)
+
+
+def _without_outer_module(weights: Weights, needed: list[str]) -> Weights:
+    """Remove a prefix such as the `model.` of a Lightning module that holds the network.
+
+    This needs the network's own names, because a custom network may have that prefix itself.
+    """
+    if not needed or needed[0] in weights:
+        return weights
+    prefixes = [name.removesuffix(needed[0]) for name in weights if name.endswith(f".{needed[0]}")]
+    for prefix in prefixes:
+        if all(prefix + name in weights for name in needed):
+            inner_names = [name for name in weights if name.startswith(prefix)]
+            return {name.removeprefix(prefix): weights[name] for name in inner_names}
+    return weights
 
 
 def _is_state_dict(content: object) -> bool:

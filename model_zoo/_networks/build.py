@@ -25,6 +25,7 @@ def full_name(name: str) -> str:
         )
     timm_name = name.removeprefix(TIMM_PREFIX)
     if timm_models.has_network(timm_name):
+        timm_models.check_tag(timm_name)
         return TIMM_PREFIX + timm_name
     hint = suggest(name, known_names) or suggest(timm_name, timm_models.list_names())
     raise InputError(f'There is no network "{name}".{hint}')
@@ -59,3 +60,21 @@ def head_name(network: nn.Module) -> str:
     if not names:
         raise InputError("A network must end in an nn.Linear or an nn.Conv2d.")
     return str(names[-1])
+
+
+def all_head_names(network: nn.Module) -> list[str]:
+    """Like `head_name`, but a distilled network of timm has two heads, and averages them."""
+    layers = dict(network.named_modules())
+    names = [
+        name
+        for name in timm_models.classifier_names(network)
+        if isinstance(layers.get(name), nn.Linear | nn.Conv2d)
+    ]
+    return names or [head_name(network)]
+
+
+def image_size_hint(card: ModelCard) -> str:
+    """A sentence to append to an error that the image size may have caused. It may be empty."""
+    if card.code or not card.network.startswith(TIMM_PREFIX):
+        return ""
+    return timm_models.fixed_size_hint(card.network.removeprefix(TIMM_PREFIX))

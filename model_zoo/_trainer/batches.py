@@ -87,7 +87,7 @@ class FeatureBatches:
 def extract_features(
     batches: PixelBatches,
     network: nn.Module,
-    head: nn.Linear,
+    heads: list[nn.Linear],
     *,
     with_flips: bool,
     ranks: Ranks,
@@ -96,22 +96,32 @@ def extract_features(
     """Each rank computes its shard. The result is incomplete if `should_continue` returns False."""
     num_images = len(batches.labels)
     num_views = 2 if with_flips else 1
-    features = torch.zeros(num_images, num_views, head.in_features, device=ranks.device)
-    head_inputs: list[Tensor] = []
-    hook = head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0]))
+    width = sum(head.in_features for head in heads)
+    features = torch.zeros(num_images, num_views, width, device=ranks.device)
     network.eval()
     for part in chunks(ranks.shard(num_images), batches.eval_batch_size):
         if not should_continue():
             break
         images = batches.eval_batch(part)
-        network(images)
-        features[part.start : part.stop, 0] = head_inputs.pop()
+        features[part.start : part.stop, 0] = _head_inputs(network, heads, images)
         if with_flips:
-            network(images.flip(3))
-            features[part.start : part.stop, 1] = head_inputs.pop()
-    hook.remove()
+            features[part.start : part.stop, 1] = _head_inputs(network, heads, images.flip(3))
     # The other ranks' rows are zero here, so the sum gives every rank all the rows.
     return FeatureBatches(batches.labels, ranks.sum(features))
+
+
+def _head_inputs(network: nn.Module, heads: list[nn.Linear], images: Tensor) -> Tensor:
+    """Run the network, and return the inputs of its heads side by side."""
+    inputs_by_head: dict[nn.Module, Tensor] = {}
+
+    def keep(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        inputs_by_head[head] = inputs[0]
+
+    hooks = [head.register_forward_pre_hook(keep) for head in heads]
+    network(images)
+    for hook in hooks:
+        hook.remove()
+    return torch.cat([inputs_by_head[head] for head in heads], dim=1)
 
 
 def chunks(indices: range, size: int) -> list[range]:

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._errors import InputError
 from .._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
-from .._networks.build import build_network, head_name
+from .._networks.build import build_network
 from .._networks.custom import code_digest, trust
 from .._networks.whitened import WhitenedNet
 from .._packs import PackedImages
 from .._weights import load_start_weights
 from .batches import Batches, FeatureBatches, PixelBatches, extract_features
+from .heads import as_one_module, linear_heads
 from .ranks import Ranks
 
 _WHITENING_SAMPLE_PIXELS = 2000 * 32 * 32
@@ -40,15 +40,13 @@ def load_inputs(
     if not job.recipe.head_only:
         return TrainInputs(network=network, trainable=network, train=train, val=val)
 
-    head = network.get_submodule(head_name(network))
-    if not isinstance(head, nn.Linear) or isinstance(network, WhitenedNet):
-        raise InputError(f"{job.card.network} has no plain linear head to train by itself.")
+    heads = linear_heads(network, job.card.network)
 
     def features(images: PixelBatches, *, with_flips: bool) -> FeatureBatches:
         return extract_features(
             images,
             network,
-            head,
+            heads,
             with_flips=with_flips,
             ranks=ranks,
             should_continue=should_continue,
@@ -56,7 +54,7 @@ def load_inputs(
 
     return TrainInputs(
         network=network,
-        trainable=head,
+        trainable=as_one_module(heads),
         train=features(train, with_flips=job.recipe.mirror != "never"),
         val=features(val, with_flips=False),
     )

@@ -136,7 +136,7 @@ def _check_network(card: ModelCard, start: Path | None) -> None:
     """Build the network and run one image, so that it fails here and not on a paid node."""
     import torch
 
-    from pixkiln.model_zoo._networks.build import build_network, head_name
+    from pixkiln.model_zoo._networks.build import build_network, head_name, image_size_hint
     from pixkiln.model_zoo._weights import load_start_weights
 
     size = card.preprocessing.size
@@ -147,7 +147,8 @@ def _check_network(card: ModelCard, start: Path | None) -> None:
     except InputError:
         raise
     except Exception as error:  # A custom network may raise anything.
-        raise InputError(f"{card.network} cannot take image_size {size}: {error}") from None
+        problem = f"{card.network} cannot take image_size {size}: {str(error).rstrip('.')}."
+        raise InputError(problem + image_size_hint(card)) from None
     classes = len(card.classes)
     if getattr(logits, "shape", None) != (1, classes):
         raise InputError(f"{card.network} must give one row of {classes} logits an image.")

@@ -68,7 +68,8 @@ def _hub_repository(network: str) -> str | None:
         raise InputError(f"{network} has no pretrained weights. Try model resnet18.")
     if not network.startswith(TIMM_PREFIX):
         return _HUB_REPOSITORIES.get(network)
-    repository: str | None = _timm_config(network).hf_hub_id
+    config = _timm_config(network)
+    repository: str | None = config.hf_hub_id if config else None
     if not repository:
         raise InputError(f"timm has no pretrained weights for {network}.")
     return repository

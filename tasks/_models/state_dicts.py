@@ -16,7 +16,7 @@ CIFAR10_CLASSES = (
     *("dog", "frog", "horse", "ship", "truck"),
 )
 
-_SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt")
+_SUFFIXES = (".pth", ".pth.tar", ".pt", ".safetensors", ".bin", ".ckpt")
 _TUTORIAL_CARD = ModelCard(
     network="simple_cnn", classes=CIFAR10_CLASSES, preprocessing=Preprocessing(size=32)
 )

@@ -1,0 +1,34 @@
+"""The part of a network that `head_only` trains."""
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import InputError
+from .._networks.build import all_head_names
+from .._networks.whitened import WhitenedNet
+
+
+class AveragedHeads(nn.Module):
+    """The heads of a distilled network. It takes their inputs side by side, in one row."""
+
+    def __init__(self, heads: list[nn.Linear]) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(heads)
+        self._widths = [head.in_features for head in heads]
+
+    def forward(self, features: Tensor) -> Tensor:
+        inputs = torch.split(features, self._widths, dim=1)
+        logits = [head(part) for head, part in zip(self.heads, inputs, strict=True)]
+        return torch.stack(logits).mean(0)
+
+
+def linear_heads(network: nn.Module, network_name: str) -> list[nn.Linear]:
+    layers = [network.get_submodule(name) for name in all_head_names(network)]
+    heads = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    if heads != layers or isinstance(network, WhitenedNet):
+        raise InputError(f"{network_name} has no plain linear head to train by itself.")
+    return heads
+
+
+def as_one_module(heads: list[nn.Linear]) -> nn.Module:
+    return heads[0] if len(heads) == 1 else AveragedHeads(heads)
