@@ -14,6 +14,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "began": {"node": int},  # The job occupies this node from now on.
     "fetched": {},  # A pod has downloaded one more of its files.
     "rank": {"rank": int, "pid": int},
+    "features": {"done": int, "total": int},  # The progress of `head_only`, in images.
     "start": {
         "step": int,
         "steps": int,
@@ -34,6 +35,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
 }
 _MAX_TIME = 2**32
 _MAX_STEP = 2**40
+_MAX_IMAGES = 2**32
 _METRIC_NAME = re.compile(r"[a-z0-9_]{1,40}")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -79,4 +81,5 @@ def _is_valid(event: Event) -> bool:
     is_step_valid = isinstance(step, int) and 0 <= step < _MAX_STEP
     is_time_valid: bool = 0 <= event["time"] < _MAX_TIME
     has_steps: bool = min(event.get("steps", 1), event.get("steps_per_epoch", 1)) > 0
-    return is_step_valid and is_time_valid and has_steps
+    is_count_valid: bool = 0 <= event.get("done", 0) <= event.get("total", 0) < _MAX_IMAGES
+    return is_step_valid and is_time_valid and has_steps and is_count_valid

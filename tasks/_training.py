@@ -14,6 +14,7 @@ from pixkiln.model_zoo._errors import CancelledError
 from pixkiln.model_zoo._job import MODEL_FOLDER, JobSpec, TrainingPlan
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch import claiming, mlflow_runs
+from pixkiln.tasks._launch.feature_log import show_feature_progress
 from pixkiln.tasks._launch.job_files import job_files
 from pixkiln.tasks._launch.jobs import Job, JobRecord
 from pixkiln.tasks._launch.launcher import ResourceRequest
@@ -143,14 +144,17 @@ def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> N
     if launcher.is_rented:
         enable_reaper_schedule()
 
-    with LiveReport(job.id, mlflow_run_id, job_policy.outage_seconds) as report:
+    with (
+        LiveReport(job.id, mlflow_run_id, job_policy.outage_seconds) as report,
+        show_feature_progress(report.on_event) as on_event,
+    ):
         Supervisor(
             job=job,
             launcher=launcher,
             spec=spec,
             resources=_resources(request, spec),
             policy=job_policy,
-            on_event=report.on_event,
+            on_event=on_event,
             is_cancelled=report.is_cancelled,
         ).run()
         if launcher.is_remote:

@@ -92,6 +92,7 @@ def extract_features(
     with_flips: bool,
     ranks: Ranks,
     should_continue: Callable[[], bool],
+    on_batch: Callable[[int], None],
 ) -> FeatureBatches:
     """Each rank computes its shard. The result is incomplete if `should_continue` returns False."""
     num_images = len(batches.labels)
@@ -106,6 +107,7 @@ def extract_features(
         features[part.start : part.stop, 0] = _head_inputs(network, heads, images)
         if with_flips:
             features[part.start : part.stop, 1] = _head_inputs(network, heads, images.flip(3))
+        on_batch(len(part))
     # The other ranks' rows are zero here, so the sum gives every rank all the rows.
     return FeatureBatches(batches.labels, ranks.sum(features))
 

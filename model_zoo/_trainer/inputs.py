@@ -15,6 +15,7 @@ from .._networks.whitened import WhitenedNet
 from .._packs import PackedImages
 from .._weights import load_start_weights
 from .batches import Batches, FeatureBatches, PixelBatches, extract_features
+from .feature_progress import FeatureProgress
 from .heads import as_one_module, linear_heads
 from .ranks import Ranks
 
@@ -41,6 +42,7 @@ def load_inputs(
         return TrainInputs(network=network, trainable=network, train=train, val=val)
 
     heads = linear_heads(network, job.card.network)
+    progress = FeatureProgress(len(train.labels) + len(val.labels), ranks)
 
     def features(images: PixelBatches, *, with_flips: bool) -> FeatureBatches:
         return extract_features(
@@ -50,6 +52,7 @@ def load_inputs(
             with_flips=with_flips,
             ranks=ranks,
             should_continue=should_continue,
+            on_batch=progress.add,
         )
 
     return TrainInputs(

@@ -54,6 +54,7 @@ class Trainer:
         self._learner = Learner(self._inputs.trainable, job, self._sampler, ranks, learner_state)
         self._resumed_from_step = self._progress.step
         self._heartbeat.last_step = self._progress.step
+        self._heartbeat.last_time = time.monotonic()  # Computing features is no part of a step.
 
         compile_mode = job.recipe.compile if job.strategy == "ddp" else "never"
         self._may_compile = compile_mode == "auto" and job.use_gpu
