@@ -59,6 +59,7 @@ def rented_servers(market):
         pytest.param(
             {"marketplace": ["429", "502"], "my_orders": ["busy", "lost"]}, 2, 1, id="listing-fails"
         ),
+        pytest.param({"my_orders": [None, "taken"]}, 2, 1, id="listing-is-refused-after-the-order"),
         pytest.param({"create_order": ["taken"]}, 1, 2, id="server-is-taken"),
         pytest.param({"create_order": ["429", "busy"]}, 2, 3, id="rate-limit"),
         pytest.param({"create_order": [lambda: time.sleep(3)]}, 2, 1, id="reply-times-out"),
@@ -110,6 +111,25 @@ def test_an_order_that_somebody_else_makes_at_the_same_moment_is_left_open(
     assert rented_servers(market) == [1]
     (their_order,) = their_orders
     assert not their_order["expired"]
+
+
+def test_an_order_whose_listing_stays_refused_is_cancelled_and_not_repeated(
+    quick_market, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(api, "_MAX_TRIES", 1)
+    market = quick_market
+    market.faults = {"my_orders": [None, "taken"]}
+    with pytest.raises(PixkilnError, match="Clore refused my_orders"):
+        run_job(staged_job(tmp_path / "job"), market.target | NO_TRAINING)
+    assert rented_servers(market) == [2]
+    assert not market.open()
+
+
+def test_an_accepted_order_that_is_not_listed_is_not_followed_by_another(quick_market):
+    quick_market.faults = {"create_order": ["ignored"]}
+    with pytest.raises(PixkilnError, match=r"accepted an order for server 2.*Clore's console"):
+        rent(quick_market, "job", order_seconds=1)
+    assert quick_market.count_requests("create_order") == 1
 
 
 def test_three_servers_that_never_start_are_cancelled_and_fail_the_job(quick_market, tmp_path):

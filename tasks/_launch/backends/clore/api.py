@@ -112,14 +112,14 @@ class CloreClient:
             return items
 
         retrying = Retrying(
-            retry=retry_if_exception_type((NoAnswerError, RateLimitError)),
+            retry=retry_if_exception_type((NoAnswerError, RefusalError)),
             stop=stop_after_attempt(_MAX_TRIES),
             wait=wait_incrementing(start=0, increment=1),
             reraise=True,
         )
         try:
             return retrying(get_once)
-        except RateLimitError as error:
+        except RefusalError as error:
             # A caller would take a RefusalError to mean that its order was refused.
             raise NoAnswerError(str(error)) from None
 

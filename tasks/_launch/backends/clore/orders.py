@@ -45,7 +45,8 @@ def place_order(
 ) -> Rental:
     """Record the rental in the ledger, call `on_recorded`, and only then send the order.
 
-    Raises RefusalError if Clore refuses. Returns an ended rental if no order appears.
+    Raises RefusalError only if Clore refuses the order itself. Returns an ended rental if the
+    request got no answer and no order appears. Only in these two cases may another order follow.
     """
     client = CloreClient(target.api_url)
     with lock("clore-orders"):  # Otherwise two jobs of this home could claim the same order.
@@ -74,10 +75,23 @@ def place_order(
             client.create(request, before_sending=record_rental)
         except NoAnswerError as error:
             log.warning(f"{error} Looking for the order; it is not sent again.")
+            return wait_for_order(read_rental(rental.id))
         except RefusalError:  # An order that appears on this server now is somebody else's.
             _mark_ended(rental)
             raise
-        return wait_for_order(read_rental(rental.id))
+        return _wait_for_accepted_order(read_rental(rental.id))
+
+
+def _wait_for_accepted_order(rental: Rental) -> Rental:
+    """An order that Clore has accepted may be open even if its list does not show it as ours."""
+    rental = wait_for_order(rental)
+    if rental.order is None:
+        raise PixkilnError(
+            f"Clore accepted an order for server {rental.server}, but did not list it within "
+            f"{rental.target.order_seconds:g} s. It may cost money: look for it in Clore's "
+            "console, and cancel it there. No other server was ordered."
+        )
+    return rental
 
 
 def _order_request(offer: Offer, target: CloreTarget, public_key: str) -> Order:
