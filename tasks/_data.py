@@ -38,7 +38,8 @@ def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluatePar
     card = read_card(model.folder)
     scan = scan_dataset(source, given, lambda _: card.preprocessing, load_settings().limits)
     errors = checks.too_many_bad(scan, given.max_skipped)
-    unknown = [name for name in scan.classes if name not in card.classes]
+    known_classes = set(card.classes)
+    unknown = [name for name in scan.classes if name not in known_classes]
     if not errors and unknown == scan.classes:
         known = format_list(card.classes)
         raise InputError(f"{model.title} knows {known}, but the data has {format_list(unknown)}.")

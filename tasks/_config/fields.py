@@ -5,6 +5,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+_LIST_FIELDS = ("include", "exclude", "images", "label_column", "extra_dataset")
+
 
 class Parameters(BaseModel):
     model_config = ConfigDict(
@@ -16,7 +18,7 @@ class Parameters(BaseModel):
         defer_build=True,
     )
 
-    @field_validator("group_by", check_fields=False)
+    @field_validator("group_by", "label_from", check_fields=False)
     @classmethod
     def _check_capture_group(cls, pattern: str | None) -> str | None:
         if not pattern:
@@ -26,20 +28,31 @@ class Parameters(BaseModel):
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"not a regular expression ({error})") from None
         if not compiled.groups:
-            raise ValueError("put the part that names the object in parentheses")
+            raise ValueError("put the part that names the object or the class in parentheses")
         return pattern
 
-    @field_validator("include", "exclude", "images", mode="before", check_fields=False)
+    @field_validator("encoding", check_fields=False)
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        if not encoding:
+            return None
+        try:
+            "a".encode(encoding)
+        except (LookupError, ValueError):
+            raise ValueError("not a text encoding, such as utf-8, cp1251 or cp932") from None
+        return encoding
+
+    @field_validator(*_LIST_FIELDS, mode="before", check_fields=False)
     @classmethod
     def _wrap_string_in_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str | int) else value
 
 
 Dataset = Annotated[
     str,
     Field(
-        description="cifar10, cifar100, fashion-mnist, digits, or a folder, archive, CSV, "
-        "https:// archive or s3:// prefix."
+        description="cifar10, cifar100, fashion-mnist, digits, or a folder, archive, label table "
+        "or labelling tool's export: local, s3:// or, for an archive, https://."
     ),
 ]
 Include = Annotated[
@@ -65,6 +78,50 @@ MaxSkipped = Annotated[
         description="Fail if more than this fraction of the files is unusable, overall or in any "
         "one class.",
     ),
+]
+PathColumn = Annotated[
+    str | None,
+    Field(description="The table's column of image paths or ids: a heading, or a number from 1."),
+]
+LabelColumn = Annotated[
+    list[str] | None,
+    Field(
+        description="The table's column of labels: a heading, or a number from 1. Several label "
+        "columns hold 0 or 1, one column per class."
+    ),
+]
+ImageFolder = Annotated[
+    str | None,
+    Field(description="Where a table's images are. By default, in or below the table's folder."),
+]
+LabelSeparator = Annotated[
+    str | None,
+    Field(description="The text between several labels in one cell, such as | or a space."),
+]
+MultiLabel = Annotated[
+    bool | None,
+    Field(
+        description="An image has any number of labels, and one without is a negative. By default "
+        "the labels decide."
+    ),
+]
+LabelFrom = Annotated[
+    str | None,
+    Field(
+        description="A regular expression over the relative path. Its first capture group is the "
+        "label."
+    ),
+]
+ExtraDataset = Annotated[
+    list[str] | None,
+    Field(
+        description="More labelled images, such as a table of corrections. Where an image is in "
+        "both, the later label wins. No image moves to another split."
+    ),
+]
+Encoding = Annotated[
+    str | None,
+    Field(description="The text encoding of a table and of the names in a zip file, as in cp1251."),
 ]
 Model = Annotated[
     str | None,

@@ -12,14 +12,22 @@ from pixkiln.model_zoo._job import Strategy
 from pixkiln.model_zoo._recipes import Metric, Optimizer, Precision, Schedule
 from pixkiln.tasks._config.fields import (
     Dataset,
+    Encoding,
     Exclude,
+    ExtraDataset,
     GpuType,
     GroupBy,
+    ImageFolder,
     Include,
+    LabelColumn,
+    LabelFrom,
+    LabelSeparator,
     MaxPrice,
     MaxSkipped,
     Model,
+    MultiLabel,
     Parameters,
+    PathColumn,
     Spot,
     TutorialWeights,
 )
@@ -35,6 +43,14 @@ class InspectParameters(Parameters):
     exclude: Exclude = None
     group_by: GroupBy = None
     max_skipped: MaxSkipped = 0.1
+    path_column: PathColumn = None
+    label_column: LabelColumn = None
+    image_folder: ImageFolder = None
+    label_separator: LabelSeparator = None
+    multi_label: MultiLabel = None
+    label_from: LabelFrom = None
+    extra_dataset: ExtraDataset = None
+    encoding: Encoding = None
     manifest: str | None = None
     """Write each file's label, split, group, status and reason to this CSV file."""
 
@@ -98,6 +114,14 @@ class TrainParameters(Parameters):
     exclude: Exclude = None
     group_by: GroupBy = None
     max_skipped: MaxSkipped = 0.1
+    path_column: PathColumn = None
+    label_column: LabelColumn = None
+    image_folder: ImageFolder = None
+    label_separator: LabelSeparator = None
+    multi_label: MultiLabel = None
+    label_from: LabelFrom = None
+    extra_dataset: ExtraDataset = None
+    encoding: Encoding = None
     skip_unchanged: bool = False
     """End as Skipped if the data and settings are the same as for the newest model version."""
     min_new_images: Annotated[int, Field(ge=0)] = 0
@@ -160,6 +184,14 @@ class EvaluateParameters(_UsesModel):
     exclude: Exclude = None
     group_by: GroupBy = None
     max_skipped: MaxSkipped = 0.1
+    path_column: PathColumn = None
+    label_column: LabelColumn = None
+    image_folder: ImageFolder = None
+    label_separator: LabelSeparator = None
+    multi_label: MultiLabel = None
+    label_from: LabelFrom = None
+    extra_dataset: ExtraDataset = None
+    encoding: Encoding = None
 
 
 class PredictParameters(_UsesModel):

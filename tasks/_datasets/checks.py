@@ -15,6 +15,7 @@ from pixkiln.tasks._datasets.scan import DatasetScan
 from pixkiln.tasks._system.text import format_list
 
 _MIN_TEST_IMAGES = 5
+_MAX_HINTS = 5
 _LEAKAGE_KINDS = (ReasonKind.GROUP_HELD_OUT, ReasonKind.IMAGE_HELD_OUT)
 _MISPLACED_KINDS = (ReasonKind.OUTSIDE_SPLIT_FOLDERS, ReasonKind.OUTSIDE_CLASS_FOLDERS)
 
@@ -31,7 +32,7 @@ _MAX_FLAT_IMAGE_SHARE = 0.75
 
 def counts_by_class(scan: DatasetScan) -> dict[str, dict[str, int]]:
     """The number of used images, by class and then by split."""
-    counts = Counter((entry.label, entry.split) for entry in used(scan.entries))
+    counts = Counter((name, entry.split) for entry in used(scan.entries) for name in entry.labels)
     return {name: {split: counts[name, split] for split in SPLITS} for name in scan.classes}
 
 
@@ -44,13 +45,14 @@ def bad_files(scan: DatasetScan) -> list[Entry]:
 def too_many_bad(scan: DatasetScan, max_skipped: float) -> list[str]:
     """An error for the whole dataset, and for each class, whose share of bad files is too high."""
     bad = bad_files(scan)
-    totals = Counter(entry.label for entry in scan.entries if entry.status != "ignored")
+    meant = [entry for entry in scan.entries if entry.status != "ignored"]
+    totals = Counter(name for entry in meant for name in entry.labels)
     bad_by_class = defaultdict(list)
     for entry in bad:
-        if entry.label:
-            bad_by_class[entry.label].append(entry)
+        for name in entry.labels:
+            bad_by_class[name].append(entry)
 
-    subsets = [(scan.title, bad, totals.total())]
+    subsets = [(scan.title, bad, len(meant))]
     subsets += [(f'class "{name}"', files, totals[name]) for name, files in bad_by_class.items()]
     errors = []
     for title, files, total in subsets:
@@ -80,10 +82,11 @@ def _classes_missing_from_train(scan: DatasetScan) -> list[str]:
     train_classes = scan.user_splits.get("train")
     if not train_classes:
         return []
-    errors = []
+    errors: list[str] = []
     for split, classes in scan.user_splits.items():
         for name in sorted(classes - train_classes):
-            hint = suggest(name, train_classes)
+            # A hint compares the name with every class, so only the first errors get one.
+            hint = suggest(name, train_classes) if len(errors) < _MAX_HINTS else ""
             errors.append(f'{split} has class "{name}", but train does not.{hint}')
     return errors
 

@@ -3,7 +3,7 @@
 import gzip
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,8 @@ from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._storage.outputs import OutputKind, starts_with
 from pixkiln.tasks._system.text import write_csv
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds lists of labels. A single-label manifest is still written as version 1."""
 MANIFEST_FILE = "manifest.jsonl.gz"
 SPLITS = ("train", "val", "test")
 _CSV_COLUMNS = ("path", "label", "split", "group", "status", "reason")
@@ -28,7 +29,8 @@ class Entry:
     """One listed file."""
 
     file: StoredFile
-    label: str = ""
+    labels: tuple[str, ...] = ()
+    """Sorted class names. In a single-label dataset, a used image has exactly one."""
     split: str = ""
     group: str = ""
     """Images with the same group, such as photos of one object, stay in the same split."""
@@ -38,6 +40,15 @@ class Entry:
     """Why the file is ignored or skipped. None if it is used."""
     digest: bytes = b""
     """A hash of the file's content. Empty until the file has been decoded."""
+    multi_label: bool = False
+    """Whether its dataset is multi-label. A used image without labels is then a negative."""
+
+    @property
+    def label(self) -> str:
+        """`labels` as text: the class, or in a multi-label dataset a JSON list of the classes."""
+        if self.multi_label:
+            return json.dumps(self.labels, ensure_ascii=False)
+        return self.labels[0] if self.labels else ""
 
     @property
     def reason(self) -> str:
@@ -65,15 +76,18 @@ def version_digest(entries: Iterable[Entry]) -> str:
     return digest.hexdigest()
 
 
-def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
+def write_manifest(path: Path, entries: Sequence[Entry]) -> None:
     """Write gzipped JSON Lines: a header, and then a list of values for each entry."""
-    header = {"format_version": FORMAT_VERSION, "columns": _MANIFEST_COLUMNS}
+    version = FORMAT_VERSION if any(entry.multi_label for entry in entries) else 1
+    header = {"format_version": version, "columns": _MANIFEST_COLUMNS}
     with gzip.open(path, "wt", compresslevel=1) as out:
         out.write(json.dumps(header) + "\n")
         for entry in entries:
             file = entry.file
             file_fields = (file.location, file.size, file.stamp, file.offset)
-            out.write(json.dumps([*_csv_row(entry), entry.digest.hex(), *file_fields]) + "\n")
+            label = entry.labels if entry.multi_label else entry.label
+            fields = (file.name, label, entry.split, entry.group, entry.status, entry.reason)
+            out.write(json.dumps([*fields, entry.digest.hex(), *file_fields]) + "\n")
 
 
 def read_manifest(path: Path) -> Iterator[Entry]:
@@ -84,7 +98,13 @@ def read_manifest(path: Path) -> Iterator[Entry]:
             name, label, split, group, status, reason, digest, *file_fields = json.loads(line)
             file = StoredFile(name, *file_fields)
             cause = Reason(ReasonKind.STORED, {"text": reason}) if reason else None
-            yield Entry(file, label, split, group, status, cause, bytes.fromhex(digest))
+            entry = Entry(file, (), split, group, status, cause, bytes.fromhex(digest))
+            if isinstance(label, list):
+                entry.labels = tuple(label)
+                entry.multi_label = True
+            elif label:
+                entry.labels = (label,)
+            yield entry
 
 
 def export_csv(path: Path, entries: Iterable[Entry]) -> None:

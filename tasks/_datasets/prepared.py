@@ -19,9 +19,12 @@ from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.pixel_cache import PixelCache
 from pixkiln.tasks._datasets.scan import DatasetScan
+from pixkiln.tasks._datasets.splits import group_numbers
 from pixkiln.tasks._system.home import cached_folder, fingerprint
 
 log = logging.getLogger(__name__)
+_LAYOUT_VERSION = 2
+"""Increase this whenever the files in a dataset's cache folder change."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,8 @@ class Dataset:
     """Whether the test split came from the user."""
     folder: Path
     """The cache folder with the manifest, the list of packs, and each split's rows and digests."""
+    multi_label: bool = False
+    """Whether an image has any number of labels. `label_sets` says what its row then holds."""
 
 
 def build_dataset(scan: DatasetScan) -> Dataset:
@@ -50,19 +55,28 @@ def build_dataset(scan: DatasetScan) -> Dataset:
     images = sorted(manifest.used(scan.entries), key=lambda entry: entry.digest)
     packs, rows = scan.pixels.locate([entry.digest for entry in images])
     class_indices = {name: index for index, name in enumerate(scan.classes)}
-    rows["label"] = [class_indices[entry.label] for entry in images]
+    if scan.multi_label:
+        label_sets = sorted({entry.labels for entry in images})
+    else:
+        label_sets = [(name,) for name in scan.classes]
+    set_indices = {labels: index for index, labels in enumerate(label_sets)}
+    rows["label"] = [set_indices[entry.labels] for entry in images]
 
     def fill(folder: Path) -> None:
         manifest.write_manifest(folder / manifest.MANIFEST_FILE, scan.entries)
         (folder / "packs.json").write_text(json.dumps(packs))
+        indexed_sets = [sorted(class_indices[name] for name in labels) for labels in label_sets]
+        (folder / "label_sets.json").write_text(json.dumps(indexed_sets))
+        groups = np.array(group_numbers(images), np.int64)
         for split in manifest.SPLITS:
             in_split = np.array([entry.split == split for entry in images], bool)
             np.save(folder / f"{split}.npy", rows[in_split])
+            np.save(folder / f"{split}.groups.npy", groups[in_split])
             digests = b"".join(entry.digest for entry in images if entry.split == split)
             (folder / f"{split}.digests").write_bytes(digests)
 
     digest = manifest.version_digest(scan.entries)
-    cache_key = fingerprint(digest, packs, _listing_digest(scan.entries))
+    cache_key = fingerprint(digest, packs, _listing_digest(scan.entries), _LAYOUT_VERSION)
     return Dataset(
         title=scan.title,
         digest=digest,
@@ -72,6 +86,7 @@ def build_dataset(scan: DatasetScan) -> Dataset:
         side=scan.side,
         has_test_split=any(split != "train" for split in scan.user_splits),
         folder=cached_folder("datasets", cache_key, fill),
+        multi_label=scan.multi_label,
     )
 
 
@@ -80,7 +95,7 @@ def _listing_digest(entries: Iterable[Entry]) -> str:
     digest = hashlib.sha256()
     for entry in entries:
         file = entry.file
-        fields = (file.location, file.name, file.stamp, entry.group, entry.reason)
+        fields = (file.location, file.name, file.stamp, entry.labels, entry.group, entry.reason)
         digest.update(ascii(fields).encode())
     return digest.hexdigest()
 
@@ -97,6 +112,34 @@ def pack_paths(dataset: Dataset) -> list[str]:
 def split_rows(dataset: Dataset, *splits: str) -> NDArray[np.void]:
     """The pack, row and label of each image in these splits."""
     return np.concatenate([np.load(dataset.folder / f"{split}.npy") for split in splits])
+
+
+def label_sets(dataset: Dataset) -> list[tuple[int, ...]]:
+    """The class indices that each value of a row's `label` stands for.
+
+    In a multi-label dataset, `label` numbers the distinct sets of classes, of which one may be
+    empty. In a single-label dataset, set `i` holds only class `i`.
+    """
+    stored = json.loads((dataset.folder / "label_sets.json").read_bytes())
+    return [tuple(indices) for indices in stored]
+
+
+def label_matrix(dataset: Dataset) -> NDArray[np.bool_]:
+    """`label_sets` as sets x classes. Indexing it with the rows' labels gives multi-hot targets."""
+    sets = label_sets(dataset)
+    matrix = np.zeros((len(sets), len(dataset.classes)), bool)
+    for row, indices in zip(matrix, sets, strict=True):
+        row[list(indices)] = True
+    return matrix
+
+
+def split_groups(dataset: Dataset, *splits: str) -> NDArray[np.int64]:
+    """A number for each image, in the order of `split_rows`.
+
+    Copies of an image and the images of one group share a number. Cross-validation must keep them
+    in one fold.
+    """
+    return np.concatenate([np.load(dataset.folder / f"{split}.groups.npy") for split in splits])
 
 
 def split_digests(dataset: Dataset, *splits: str) -> list[bytes]:

@@ -25,6 +25,7 @@ class DatasetScan:
     title: str
     entries: list[Entry]
     classes: list[str]
+    multi_label: bool
     user_splits: dict[str, set[str]]
     """The classes in each split that the user defined, with folders or in a table."""
     side: int
@@ -45,6 +46,9 @@ def scan_dataset(
     entries = FORMATS[source.kind].read(source.location)
     # The globs come after the labels, so that they cannot change how the folder layout is read.
     _apply_globs(entries, GlobFilter(params.include, params.exclude))
+    multi_label = bool(params.multi_label)
+    for entry in entries:
+        entry.multi_label = multi_label
     images = used(entries)
     if not images:
         raise _no_images_error(source, entries)
@@ -62,7 +66,8 @@ def scan_dataset(
     return DatasetScan(
         title=source.title,
         entries=entries,
-        classes=sorted({entry.label for entry in used(entries)}, key=_natural_sort_key),
+        classes=sorted(_class_names(used(entries)), key=_natural_sort_key),
+        multi_label=multi_label,
         user_splits=user_splits,
         side=side,
         preprocessing=preprocessing,
@@ -73,7 +78,7 @@ def scan_dataset(
 
 def _apply_globs(entries: Sequence[Entry], globs: GlobFilter) -> None:
     for entry in entries:
-        if entry.label:
+        if entry.labels:
             reason = globs.why_rejected(entry.file.name)
             if reason:
                 entry.ignore(reason)
@@ -104,8 +109,12 @@ def _assign_groups(images: Sequence[Entry], group_by: str) -> None:
         raise InputError(f'group_by matches no path; one is "{images[0].file.name}".')
 
 
+def _class_names(images: Sequence[Entry]) -> set[str]:
+    return {name for entry in images for name in entry.labels}
+
+
 def _check_class_count(source: Source, images: Sequence[Entry], limits: Limits) -> None:
-    count = len({entry.label for entry in images})
+    count = len(_class_names(images))
     if count > limits.classes:
         raise InputError(f"{source.title} has {count} classes; limits.classes is {limits.classes}.")
 
@@ -114,7 +123,7 @@ def _classes_by_split(images: Sequence[Entry]) -> dict[str, set[str]]:
     classes: dict[str, set[str]] = {}
     for entry in images:
         if entry.split:
-            classes.setdefault(entry.split, set()).add(entry.label)
+            classes.setdefault(entry.split, set()).update(entry.labels)
     return classes
 
 

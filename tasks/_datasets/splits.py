@@ -67,6 +67,10 @@ def _keep_groups_in_one_split(entries: Sequence[Entry]) -> None:
 
 def _resolve_copies(copies: Sequence[Entry]) -> None:
     """Decide which of several files with the same content are used."""
+    if copies[0].multi_label:  # As when an image with two tags is exported to two class folders.
+        all_labels = tuple(sorted({name for copy in copies for name in copy.labels}))
+        for copy in copies:
+            copy.labels = all_labels
     quoted_labels = sorted({f'"{copy.label}"' for copy in copies})
     if len(quoted_labels) > 1:
         conflict = Reason(ReasonKind.CONFLICTING_LABELS, {"labels": " and ".join(quoted_labels)})
@@ -79,6 +83,24 @@ def _resolve_copies(copies: Sequence[Entry]) -> None:
             other.skip(_leak_reason(ReasonKind.IMAGE_HELD_OUT, kept))
         elif other.split != "train":  # A score must count each image once.
             other.ignore(Reason(ReasonKind.DUPLICATE, {"name": kept.file.name}))
+
+
+def group_numbers(images: Sequence[Entry]) -> list[int]:
+    """A number for each image. Images share one if they have the same group or the same content."""
+    parents = list(range(len(images)))
+
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    first_with: dict[str | bytes, int] = {}
+    for index, entry in enumerate(images):
+        for key in (entry.digest, entry.group):
+            if key:
+                parents[root(index)] = root(first_with.setdefault(key, index))
+    return [root(index) for index in range(len(images))]
 
 
 def _test_first(entry: Entry) -> int:

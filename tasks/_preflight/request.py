@@ -25,6 +25,8 @@ from pixkiln.tasks._tracking.address import registry_uri, tracking_uri
 _NOT_IN_SETTINGS_DIGEST = {
     # The dataset digest covers these.
     *("dataset", "include", "exclude", "group_by", "max_skipped"),
+    *("path_column", "label_column", "image_folder", "label_separator", "multi_label"),
+    *("label_from", "extra_dataset", "encoding"),
     # Where the results go, and whether the run starts at all.
     *("name", "output", "wandb_project", "skip_unchanged", "min_new_images", "dry_run"),
     # Where and how the job runs.

@@ -14,7 +14,7 @@ from tests.support.images import picture, write
 
 def make_entry(content, label="a", split="", group="", name="x"):
     digest = hashlib.sha256(str(content).encode()).digest()[:16]
-    return Entry(StoredFile(name, name, 1, "1"), label, split, group, digest=digest)
+    return Entry(StoredFile(name, name, 1, "1"), (label,), split, group, digest=digest)
 
 
 def with_splits(entries):

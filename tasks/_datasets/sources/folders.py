@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pixkiln.tasks._datasets.filters import why_not_an_image
 from pixkiln.tasks._datasets.manifest import Entry, used
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
-from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, class_name
+from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._storage.store import list_files
 
@@ -41,7 +41,7 @@ def _label_images(images: Sequence[Entry]) -> None:
                 continue
             entry.split = split
         if parts:
-            entry.label = class_name(entry.file.label or parts[0])
+            entry.labels = label_set(entry.file.label or parts[0])
         else:
             entry.ignore(Reason(ReasonKind.OUTSIDE_CLASS_FOLDERS))
 

@@ -18,7 +18,7 @@ from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._datasets.sources.csv_records import QUOTE_REMEDY, Record, read_records
-from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, class_name
+from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.paths import is_s3
 from pixkiln.tasks._storage.store import describe_file, read_file
@@ -72,7 +72,7 @@ def _make_entry(row: _Row, file: StoredFile, location: str) -> Entry:
     if row.split and not split:
         hint = suggest(row.split, SPLITS)
         raise InputError(f'{location}, line {row.line}: "{row.split}" is not a split.{hint}')
-    entry = Entry(file, class_name(row.label), split, row.group)
+    entry = Entry(file, label_set(row.label), split, row.group)
     if row.status in _LEFT_OUT_STATUSES:
         entry.ignore(Reason(ReasonKind.MARKED_IN_TABLE, {"status": row.status, "line": row.line}))
     elif not row.path:
@@ -122,7 +122,7 @@ def _parse_rows(text: str, location: str, delimiter: str, header: Record) -> Ite
 
 
 def _check_quotes(record: Record, location: str, delimiter: str, path_column: int) -> None:
-    """A note may span lines. But if one of its lines names a file, two stray quotes enclose rows."""
+    """A note may span lines. But if one of them names a file, two stray quotes enclose rows."""
     folder = posixpath.dirname(location)
     for line in delimiter.join(record.cells).split("\n"):
         path = _cell_text(line.split(delimiter), path_column)
