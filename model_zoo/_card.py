@@ -9,7 +9,8 @@ from typing import Any
 from ._errors import InputError
 from ._recipes import Views
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A field that version 1 lacks has a default, with which such a model predicts as it always did."""
 CARD_FILE = "model.json"
 WEIGHTS_FILE = "weights.pt"
 SEEN_FILE = "seen.bin"
@@ -51,6 +52,8 @@ class ModelCard:
     code: str = ""
     """The source code of a custom network."""
     classes: tuple[str, ...]
+    multi_label: bool = False
+    """Whether any number of classes can apply to an image. Each logit then gets a sigmoid."""
     preprocessing: Preprocessing
     weights_sha256: str = ""
     provenance: dict[str, Any] = field(default_factory=dict)
@@ -67,6 +70,7 @@ class ModelCard:
             small_stem=stored["small_stem"],
             code=stored.get("code", ""),
             classes=tuple(stored["classes"]),
+            multi_label=stored.get("multi_label", False),
             preprocessing=Preprocessing(
                 size=preprocessing["size"],
                 mean=tuple(preprocessing["mean"]),

@@ -1,10 +1,10 @@
 """From what the user typed as a model, or as weights, to a model folder on this machine."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from pixkiln.model_zoo._card import CARD_FILE, read_card
+from pixkiln.model_zoo._card import CARD_FILE, ModelCard, read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import MODEL_NAME
 from pixkiln.tasks._config.settings import load_settings
@@ -17,6 +17,7 @@ from pixkiln.tasks._tracking.version import ModelVersion
 _REGISTRY_REFERENCE = re.compile(
     rf"(?:models:/)?(?P<name>{MODEL_NAME})(?:@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))?"
 )
+_FORMAT_1_PREPROCESSING = ("size", "mean", "std", "views")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,5 +111,15 @@ def _unregistered(folder: Path, title: str) -> ResolvedModel:
         version=f"sha256:{card.weights_sha256[:12]}",
         folder=folder,
         name=None,
-        key=fingerprint(card.weights_sha256, card.classes, vars(card.preprocessing))[:12],
+        key=_folder_key(card),
     )
+
+
+def _folder_key(card: ModelCard) -> str:
+    """Stored rows hold this key, so a field that format 1 lacks counts only where it is set."""
+    preprocessing = {}
+    for field in fields(card.preprocessing):
+        value = getattr(card.preprocessing, field.name)
+        if field.name in _FORMAT_1_PREPROCESSING or value != field.default:
+            preprocessing[field.name] = value
+    return fingerprint(card.weights_sha256, card.classes, preprocessing)[:12]
