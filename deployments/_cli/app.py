@@ -24,6 +24,7 @@ from pixkiln.deployments._cli import (
     stack,
 )
 from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks._system.failures import expected_failures, mask_passwords
 
 _EXIT_FAILURE = 1
 _EXIT_BAD_INPUT = 2
@@ -81,8 +82,12 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        with suppress(OSError):
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        _print_on_stderr(prefix + record.getMessage())
+
+
+def _print_on_stderr(text: str) -> None:
+    with suppress(OSError):
+        print(mask_passwords(text), file=sys.stderr, flush=True)
 
 
 def show_log() -> None:
@@ -100,14 +105,15 @@ def main() -> int:
     # Skip the garbage collection at exit, which takes up to a second once torch is imported.
     atexit.register(gc.freeze)
     try:
-        status = app(sys.argv[1:], exit_on_error=False, print_error=False)
+        with expected_failures():
+            status = app(sys.argv[1:], exit_on_error=False, print_error=False)
     except (CycloptsError, InputError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        _print_on_stderr(f"Error: {error}")
         return _EXIT_BAD_INPUT
     except PixkilnError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        _print_on_stderr(f"Error: {error}")
         return _EXIT_FAILURE
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _print_on_stderr("Interrupted.")
         return _EXIT_INTERRUPTED
     return 0 if status is None else int(status)

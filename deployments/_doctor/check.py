@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._system.failures import expected_failures
 
 MIN_DISK_GB = 2
 
@@ -24,7 +25,8 @@ def make_check(name: str, finding: str, *, ok: bool, advice: str) -> Check:
 def run_check(name: str, probe: Callable[[], str]) -> Check:
     """`probe` returns what it found, or raises PixkilnError if the check fails."""
     try:
-        return Check(name, True, probe())
+        with expected_failures():
+            return Check(name, True, probe())
     except PixkilnError as error:
         return Check(name, False, str(error))
 
