@@ -1,34 +1,79 @@
-"""Calls to the Prefect server that must cope with an outage."""
+"""Calls to the Prefect server that must cope with an outage, or with a rate limit."""
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import TypeVar
 
+import httpx
+import tenacity
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-
-def without_retries() -> AbstractContextManager[object]:
-    """Prefect's client would otherwise spend a minute on each call to a server that is down."""
-    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0})
+_RATE_LIMIT_TIMEOUT_SECONDS = 90  # Prefect Cloud counts requests by the minute.
+_backoff = tenacity.wait_exponential_jitter(max=15)
 
 
 @contextmanager
 def client_without_retries() -> Iterator[SyncPrefectClient]:
-    with without_retries(), get_client(sync_client=True) as client:
+    """For polling. Prefect's client would spend a minute on each call to a server that is down."""
+    with (
+        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+        get_client(sync_client=True) as client,
+    ):
         yield client
+
+
+def call_prefect(call: Callable[[SyncPrefectClient], T]) -> T:
+    """Fail at once if the server is down, but wait and try again if it answers 429."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_rate_limit),
+        stop=tenacity.stop_before_delay(_RATE_LIMIT_TIMEOUT_SECONDS),
+        wait=_seconds_to_wait,
+        reraise=True,
+    )
+    with client_without_retries() as client:
+        return retrying(call, client)
+
+
+def _is_rate_limit(error: BaseException) -> bool:
+    if not isinstance(error, httpx.HTTPStatusError):
+        return False
+    return error.response.status_code == HTTPStatus.TOO_MANY_REQUESTS
+
+
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    if isinstance(error, httpx.HTTPStatusError):
+        retry_after = error.response.headers.get("Retry-After", "")
+        if retry_after.isdecimal():
+            return max(1, int(retry_after))
+    return _backoff(state)
 
 
 def wait_for_prefect(timeout_seconds: float) -> None:
     """Return once the server answers, or after the timeout."""
     deadline = time.monotonic() + timeout_seconds
     with client_without_retries() as client:
-        if client.api_healthcheck() is None:
+        if not _is_down(client):
             return
         log.warning(f"Prefect does not answer. Waiting up to {timeout_seconds:g} s.")
-        while client.api_healthcheck() is not None and time.monotonic() < deadline:
+        while _is_down(client) and time.monotonic() < deadline:
             time.sleep(1)
+
+
+def _is_down(client: SyncPrefectClient) -> bool:
+    """A server that answers 401 or 429 is up, and asking it every second would not help."""
+    error = client.api_healthcheck()
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code not in (
+            HTTPStatus.UNAUTHORIZED,
+            HTTPStatus.TOO_MANY_REQUESTS,
+        )
+    return error is not None

@@ -13,7 +13,6 @@ from contextlib import ExitStack, suppress
 from typing import Self, cast
 from uuid import UUID
 
-from prefect import get_client
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import flow_run
@@ -21,13 +20,14 @@ from prefect.states import Running
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._events import Event
-from pixkiln.tasks._prefect.client import without_retries
+from pixkiln.tasks._prefect.client import call_prefect
 from pixkiln.tasks._prefect.events import SILENT_RUN_MESSAGE
 from pixkiln.tasks._reports.training_log import TrainingLog
 from pixkiln.tasks._system.progress import progress
 from pixkiln.tasks._tracking.runs import Point, log_points
 
-_SYNC_SECONDS = 2.0
+_METRICS_SECONDS = 2.0
+_PREFECT_POLL_SECONDS = 5.0  # Prefect Cloud allows 250 requests a minute, for all runs together.
 _ARTIFACT_UPDATE_SECONDS = 10.0
 _JOIN_SECONDS = 2.0
 
@@ -58,8 +58,8 @@ class LiveReport:
 
     def __enter__(self) -> Self:
         self._threads = [
-            self._repeat_in_thread(self._send_metrics),
-            self._repeat_in_thread(self._sync_with_prefect),
+            self._repeat_in_thread(self._send_metrics, _METRICS_SECONDS),
+            self._repeat_in_thread(lambda: call_prefect(self._sync), _PREFECT_POLL_SECONDS),
         ]
         return self
 
@@ -102,13 +102,13 @@ class LiveReport:
             bar = progress("Training", self._log.total_steps, "steps")
             self._update_progress_bar = self._progress_bar.enter_context(bar)
 
-    def _repeat_in_thread(self, action: Callable[[], None]) -> threading.Thread:
-        """Call `action` every few seconds, and once more when the job has ended."""
+    def _repeat_in_thread(self, action: Callable[[], None], seconds: float) -> threading.Thread:
+        """Call `action` at this interval, and once more when the job has ended."""
 
         def loop() -> None:
             has_ended = False
             while not has_ended:
-                has_ended = self._ended.wait(_SYNC_SECONDS)
+                has_ended = self._ended.wait(seconds)
                 with suppress(Exception):  # The server is down. The next round tries again.
                     action()
 
@@ -123,14 +123,13 @@ class LiveReport:
         log_points(self._mlflow_run_id, self._points[self._points_sent : end], timeout_seconds)
         self._points_sent = end
 
-    def _sync_with_prefect(self) -> None:
-        with without_retries(), get_client(sync_client=True) as client:
-            if flow_run.id:
-                self._check_flow_run_state(client, UUID(flow_run.id))
-            seconds_since_update = time.monotonic() - self._last_artifact_update
-            if self._ended.is_set() or seconds_since_update >= _ARTIFACT_UPDATE_SECONDS:
-                self._last_artifact_update = time.monotonic()
-                self._update_artifact()
+    def _sync(self, client: SyncPrefectClient) -> None:
+        if flow_run.id:
+            self._check_flow_run_state(client, UUID(flow_run.id))
+        seconds_since_update = time.monotonic() - self._last_artifact_update
+        if self._ended.is_set() or seconds_since_update >= _ARTIFACT_UPDATE_SECONDS:
+            self._last_artifact_update = time.monotonic()
+            self._update_artifact()
 
     def _check_flow_run_state(self, client: SyncPrefectClient, run_id: UUID) -> None:
         state = client.read_flow_run(run_id).state
