@@ -2,6 +2,7 @@
 
 import random
 import re
+import textwrap
 import time
 from contextlib import suppress
 from typing import Any
@@ -10,28 +11,77 @@ import coolname
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 
-from pixkiln.tasks._prefect.client import client_without_retries
+from pixkiln.tasks._prefect.artifacts import publish_page, remove_page
+from pixkiln.tasks._prefect.client import call_prefect
+from pixkiln.tasks._reports.pages import escape_markdown
+from pixkiln.tasks._system.failures import mask_passwords
 
-_OUTCOME_TAG = re.compile(r"promoted|rejected|accuracy [\d.]+%")
+_OUTCOME_TAG = re.compile(r"promoted|rejected|accuracy [\d.]+%|error: .*")
+_OUR_NAME = re.compile(r"(?P<name>\S+-\d{8}-\d{6})(?: failed: .*)?")
 _GENERATED_SHAPE = re.compile(r"(?:[a-z]+-){1,2}(?P<noun>[a-z]+)")
 _MAX_DRAWS = 20_000
+_MAX_REASON_IN_NAME = 300
+_MAX_REASON_IN_TAG = 60  # Prefect's UI hides all tags if one of them does not fit.
+_ERROR_PAGE = "error"
 
 
 def name_run(subject: str) -> None:
     """Replace a name that Prefect generated. A user's name stays, and so does a retried run's."""
-    run = _current_run()
+    run = current_run()
     if run and is_generated_name(run.name):
         slug = re.sub(r"[^\w.+]+", "-", subject)[:60].strip("-")
-        _update_run(run, name=f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}")
+        update_run(run, name=f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}")
+
+
+def clear_outcome() -> None:
+    """Remove the outcome of an earlier attempt, or of the run that this one was copied from."""
+    run = current_run()
+    if not run:
+        return
+    if _other_tags(run) != run.tags:
+        update_run(run, tags=_other_tags(run))
+    ours = _OUR_NAME.fullmatch(run.name)
+    if ours and ours["name"] != run.name:
+        update_run(run, name=ours["name"])
+    if run.run_count > 1:
+        remove_page(_ERROR_PAGE, run.id)
 
 
 def tag_run(*, promoted: bool, accuracy: float) -> None:
-    """Tag the run with its outcome, in place of any tags that it copied from an earlier run."""
-    run = _current_run()
+    """Tag the run with its outcome, in place of any earlier one."""
+    run = current_run()
     if run:
-        other_tags = [tag for tag in run.tags if not _OUTCOME_TAG.fullmatch(tag)]
         verdict = "promoted" if promoted else "rejected"
-        _update_run(run, tags=[*other_tags, verdict, f"accuracy {accuracy:.1%}"])
+        update_run(run, tags=[*_other_tags(run), verdict, f"accuracy {accuracy:.1%}"])
+
+
+def show_failure(message: str) -> None:
+    """Put the reason on the run's first screen, and the whole message in an artifact.
+
+    The only text on that screen that can be long is the run's name. A name that the user gave
+    stays, because programs may look for it, so such a run gets a tag instead.
+    """
+    run = current_run()
+    if not run:
+        return
+    printable = mask_passwords(message).encode(errors="backslashreplace").decode()
+    reason, _, details = printable.strip().partition("\n")
+    ours = _OUR_NAME.fullmatch(run.name)
+    if ours:
+        update_run(run, name=f"{ours['name']} failed: {_shorten(reason, _MAX_REASON_IN_NAME)}")
+    else:
+        update_run(run, tags=[*run.tags, f"error: {_shorten(reason, _MAX_REASON_IN_TAG)}"])
+    summary = escape_markdown(reason)
+    blocks = "# The run failed", summary, textwrap.indent(details, "    ")
+    publish_page(_ERROR_PAGE, *blocks, description=summary)
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def _other_tags(run: FlowRun) -> list[str]:
+    return [tag for tag in run.tags if not _OUTCOME_TAG.fullmatch(tag)]
 
 
 def is_generated_name(name: str) -> bool:
@@ -51,14 +101,14 @@ def is_generated_name(name: str) -> bool:
         random.setstate(state)
 
 
-def _current_run() -> FlowRun | None:
+def current_run() -> FlowRun | None:
     context = FlowRunContext.get()
     return context.flow_run if context else None
 
 
-def _update_run(run: FlowRun, **fields: Any) -> None:
-    """A failure here must not fail the run: its report has the same facts."""
-    with suppress(Exception), client_without_retries() as client:
-        client.update_flow_run(run.id, **fields)
+def update_run(run: FlowRun, **fields: Any) -> None:
+    """A failure here must not fail the run: its log and its report have the same facts."""
+    with suppress(Exception):
+        call_prefect(lambda client: client.update_flow_run(run.id, **fields))
         for name, value in fields.items():
             setattr(run, name, value)

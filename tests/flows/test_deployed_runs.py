@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.support import cifar
-from tests.support.images import encode, write
+from tests.support.images import colours, encode, write
 from tests.support.servers import web_server
 from tests.support.site import TRAIN_STEPS, wait_for
 
@@ -71,11 +71,27 @@ def test_cifar_from_the_download_to_predictions(site, tmp_path):
     assert site.log_with(evaluating, f"Test accuracy {result['accuracy']:.2%}")
 
 
-def test_a_relative_path_is_refused_with_the_reason_and_no_traceback(site):
-    run = site.submit("train/cifar", dataset="photos/cats")
+def test_a_failed_copy_of_a_promoted_run_shows_only_its_own_outcome_until_a_retry(site, tmp_path):
+    """The UI's "Copy to new run" sends the old run's tags."""
+    path = f"/deployments/{site.deployment('train/cifar')['id']}/create_flow_run"
+    parameters = {"dataset": str(tmp_path / "later"), "name": "later", "dry_run": True}
+    copy = {"parameters": parameters, "tags": ["mine", "promoted", "accuracy 97.0%"]}
+    run = site.api("POST", path, copy)["id"]
     state = site.finish(run)
-    assert state["type"] == "FAILED" and "must be absolute" in state["message"]
-    assert "Traceback" not in site.log_with(run, "must be absolute")
+    assert state["type"] == "FAILED" and "does not exist" in state["message"]
+    assert sorted(site.run(run)["tags"]) == ["mine", "pixkiln"]
+    name, reason = site.run(run)["name"].split(" failed: ")
+    assert reason.startswith("There is no dataset")
+    (page,) = site.of_run("artifacts", run)
+    assert page["key"] == "error" and "does not exist" in page["data"]
+    log = site.log_with(run, "Finished in state Failed")
+    assert "Traceback" not in log and "encountered an exception" not in log
+
+    write(tmp_path / "later", colours())
+    site.retry(run)
+    assert site.finish(run)["type"] == "COMPLETED"
+    assert site.run(run)["name"] == name
+    assert "error" not in [page["key"] for page in site.of_run("artifacts", run)]
 
 
 @pytest.mark.parametrize("parameters", [{"epochs": 0}, {"optimizer": "lion"}, {"epoch": 3}])

@@ -1,5 +1,6 @@
 """Cancels, kills and outages, against the real servers and worker."""
 
+import logging
 import signal
 import subprocess
 import sys
@@ -33,6 +34,17 @@ def cancel_and_check(site, run, job):
     wait_for(lambda: mlflow_status(site, job) == "KILLED", 20)
 
 
+def check_nothing_looks_like_a_crash(site, run, since):
+    wait_for(lambda: not site.flows(), 60, "end of the flow")
+    lines = [line for line in site.of_run("logs", run) if line["timestamp"] > since]
+    assert any("Stopped at step" in line["message"] for line in lines)
+    assert [line["message"] for line in lines if line["level"] >= logging.ERROR] == []
+    history = site.api("GET", f"/flow_run_states/?flow_run_id={run}")
+    later_states = {state["type"] for state in history if state["timestamp"] > since}
+    assert later_states == {"CANCELLING", "CANCELLED"}
+    wait_for(lambda: "CANCELLED" in {t["state_type"] for t in site.of_run("task_runs", run)}, 30)
+
+
 def test_a_killed_flow_leaves_no_rank_and_a_retry_resumes_and_a_cancel_checkpoints(site):
     """PrefectHQ/prefect issue 20979."""
     job = "killed"
@@ -49,7 +61,9 @@ def test_a_killed_flow_leaves_no_rank_and_a_retry_resumes_and_a_cancel_checkpoin
     site.retry(run)
     wait_for_steps(site, job)
     assert site.events(job, "start")[1]["step"] == site.events(job, "stopped")[0]["step"] > 0
+    running_since = site.state(run)["timestamp"]
     cancel_and_check(site, run, job)
+    check_nothing_looks_like_a_crash(site, run, running_since)
 
 
 def test_ctrl_c_and_a_preemption_leave_one_run_with_each_step_once(site):
@@ -62,6 +76,10 @@ def test_ctrl_c_and_a_preemption_leave_one_run_with_each_step_once(site):
     first.send_signal(signal.SIGINT)
     assert "Traceback" not in first.communicate()[1] and first.returncode == 130
     assert not site.trainers(job)
+    named = {"flow_runs": {"name": {"like_": "train-resumed-"}}}
+    assert [run["state_type"] for run in site.api("POST", "/flow_runs/filter", named)] == [
+        "CANCELLED"
+    ]
 
     second = site.spawn("pixkiln", *flags)
     wait_for(lambda: len(site.events(job, "start")) == 2)
