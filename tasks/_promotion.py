@@ -1,6 +1,7 @@
 """The step that decides whether a new version becomes the champion."""
 
 import shlex
+from dataclasses import replace
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -28,12 +29,13 @@ def promote_model(
     """Make the version `champion` if it earns it, and otherwise `challenger`."""
     from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
+    timeout_seconds = request.settings.jobs.outage_seconds
     if VERDICT_TAG in version.tags:  # This is a retry, which must not undo a later rollback.
-        return Verdict.from_json(version.tags[VERDICT_TAG])
+        champion = registry.find(version.name, "champion", timeout_seconds)
+        return _verdict_now(version, champion)
 
     # Scoring can take minutes, so it happens outside the lock. If another run changes the
     # champion meanwhile, the comparison is made again.
-    timeout_seconds = request.settings.jobs.outage_seconds
     while True:
         champion = registry.find(version.name, "champion", timeout_seconds)
         verdict = _judge(request, data, version, champion, scores)
@@ -44,6 +46,21 @@ def promote_model(
     event: EventKind = "promoted" if verdict.promoted else "rejected"
     emit_model_event(event, version.name, version.number, verdict.reason)
     return verdict
+
+
+def _verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdict:
+    """The version's stored verdict, corrected if the champion has changed since."""
+    verdict = Verdict.from_json(version.tags[VERDICT_TAG])
+    is_champion = _number(champion) == version.number
+    if verdict.promoted == is_champion:
+        return verdict
+    if is_champion:
+        change = "It was rejected at first, and has been made the champion since."
+    elif champion:
+        change = f"It was promoted at first, but version {champion.number} is the champion now."
+    else:
+        change = "It was promoted at first, but the model has no champion now."
+    return replace(verdict, promoted=is_champion, reason=f"{change} At that time: {verdict.reason}")
 
 
 def _apply_verdict(

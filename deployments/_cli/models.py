@@ -1,6 +1,7 @@
 """The commands that change a model's champion manually."""
 
 import re
+import shlex
 
 from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
@@ -35,6 +36,13 @@ def _set_champion(name: str, number_or_alias: int | str, json: bool) -> None:
 
     with promotion_lock(name, timeout_seconds=0):
         version = registry.require(name, number_or_alias)
+        champion = registry.find(name, "champion")
+        if number_or_alias == "previous" and champion and champion.number == version.number:
+            raise InputError(
+                f"Version {version.number} is already the champion of {name}, and also the "
+                "previous one: the alias was moved in MLflow. Nothing was changed. To choose "
+                f"another version, run: pixkiln promote {shlex.quote(name)} VERSION"
+            )
         registry.make_champion(version)
     registry.refresh_snapshot()
 

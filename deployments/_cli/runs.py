@@ -61,12 +61,12 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
     if result.skipped:
         return [result.dry_run or f"Skipped. {result.reason}"]
     cost = "" if result.cost_usd is None else f", for ${result.cost_usd:.2f}"
-    alias = "champion" if result.promoted else "challenger"
+    outcome = "It is the champion." if result.promoted else "It is not the champion."
     folder = Path(params.output) if params.output else jobs_folder() / str(result.job_id)
     return [
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
         f"trained in {result.train_seconds:.1f} s{cost}.",
-        f"It is the {alias}. {result.reason}",
+        f"{outcome} {result.reason}",
         f"Report: {folder / 'report.html'}",
     ]
 

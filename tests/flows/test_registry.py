@@ -16,7 +16,7 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._card import read_card, read_seen
 from pixkiln.tasks._prefect.locks import promotion_lock
 from pixkiln.tasks._tracking import connection, registry
-from tests.support.commands import command_json
+from tests.support.commands import command_json, run_command
 from tests.support.images import colours, encode, picture, write
 from tests.support.site import DEAD_ADDRESS
 
@@ -97,8 +97,13 @@ def test_the_life_of_a_champion(site, tmp_path):
     assert command_json("rollback", "paints") == {"name": "paints", "version": 1}
     again = flows.train(str(data), **QUICK, weights="paints/1", image_size=24, job_id=wider.job_id)
     assert again.version == 3 and aliases(site, "paints")["champion"] == 1
+    assert not again.promoted and "version 1 is the champion now" in again.reason
     assert command_json("promote", "paints", 4) == {"name": "paints", "version": 4}
     assert aliases(site, "paints") == {"champion": 4, "previous": 1}
+
+    site.mlflow().set_registered_model_alias("paints", "champion", "1")
+    assert "the alias was moved in MLflow" in run_command("rollback", "paints", status=2).stderr
+    command_json("promote", "paints", 4)
 
     # Two folders' names are swapped. By the new labels, the candidate is perfect.
     swapped = write(tmp_path / "swapped", colours(each=60))
