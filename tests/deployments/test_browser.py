@@ -1,4 +1,4 @@
-"""The way in that most people take: Prefect's form, in a real Chromium."""
+"""The way in that most people take: Prefect's forms and pages, in a real Chromium."""
 
 import os
 import re
@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from pixkiln.model_zoo._card import read_card
+from tests.support.images import colours, write
 from tests.support.site import wait_for
 
 # Neither the browser nor a page may look for anything but our servers.
@@ -67,3 +69,49 @@ def test_from_the_form_to_the_report_and_the_version_in_mlflow(site, page, tmp_p
     expect(page.get_by_role("heading", name="Version 1")).to_be_visible()
     expect(page.get_by_text("champion").first).to_be_visible()
     page.screenshot(path=shots / "mlflow.png")
+
+
+def test_a_schedule_from_the_dialog_keeps_the_deployments_parameters(site, page, tmp_path):
+    ui = site.addresses["PREFECT_API_URL"].removesuffix("/api")
+    shown = {
+        "dataset": str(write(tmp_path / "data", colours())),
+        "name": "by_schedule",
+        "model": "simple_cnn",
+        "image_size": 24,
+        "epochs": 1,
+        "output": str(tmp_path / "out"),
+    }
+    before = site.deployment("train/retrain")
+    path = f"/deployments/{before['id']}"
+    site.api("PATCH", path, {"parameters": shown})
+    page.goto(f"{ui}/v2/deployments/deployment/{before['id']}")
+    page.get_by_role("button", name="Schedule", exact=True).click()
+    expect(page.get_by_text("Passes over the training images")).to_be_attached()
+    page.get_by_role("button", name="Save").click()
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    page.goto("about:blank")
+    (schedule,) = (each for each in site.api("GET", f"{path}/schedules") if each["active"])
+    try:
+        assert schedule["parameters"]["model"] is None, "The dialog no longer stores nulls."
+        # The scheduler makes its runs an hour ahead. Start the first of them now.
+        site.api("POST", f"{path}/schedule", {})
+        query = {"deployments": {"id": {"any_": [before["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
+        query["flow_runs"] = {"state": {"type": {"any_": ["SCHEDULED"]}}}
+        run = site.api("POST", "/flow_runs/filter", query)[0]["id"]
+        site.retry(run)
+        assert site.finish(run)["type"] == "COMPLETED", site.log(run)
+    finally:
+        site.api("DELETE", f"{path}/schedules/{schedule['id']}")
+        site.api("PATCH", path, {"parameters": before["parameters"]})
+    card = read_card(tmp_path / "out/model")
+    assert (card.network, card.preprocessing.size) == ("simple_cnn", 24)
+    assert site.run(run)["parameters"] == shown
+
+
+def test_a_failed_runs_first_screen_has_the_reason_and_the_remedy(site, page):
+    run = site.submit("train/cifar", dataset="photos/cats")
+    assert site.finish(run)["type"] == "FAILED"
+    ui = site.addresses["PREFECT_API_URL"].removesuffix("/api")
+    for version in ("", "/v2"):
+        page.goto(f"{ui}{version}/runs/flow-run/{run}")
+        expect(page.get_by_text(re.compile("failed: .*must be absolute")).first).to_be_in_viewport()
