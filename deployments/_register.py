@@ -19,44 +19,62 @@ from prefect.client.schemas.actions import (
     DeploymentUpdate,
     WorkPoolCreate,
 )
-from prefect.client.schemas.objects import DeploymentSchedule, StateType
+from prefect.client.schemas.objects import StateType
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.utilities.importtools import import_object
 from prefect.workers.process import ProcessWorker
-from pydantic import ValidationError
 
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.deployments._clashes import check_names, others_on_queue
+from pixkiln.deployments._retraining import retrain_deployment
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._launch.backends.clore.api import KEY_VARIABLE
 from pixkiln.tasks._launch.backends.clore.ledger import rentals
 from pixkiln.tasks._prefect.events import SILENT_RUN_MESSAGE
+from pixkiln.tasks._prefect.name_prefix import PREFIX_VARIABLE, name_prefix, prefixed
 from pixkiln.tasks._prefect.schedules import enable_reaper_schedule
 
 _POOLS = ("gpu", "cpu")
-_RETRAIN_DEPLOYMENT = "train/retrain"
 _AUTOMATION_NAME = "pixkiln: mark silent runs as crashed"
 
 
-def register_all(worker_python: str | None) -> list[str]:
+def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str]:
     """Register all that is in `prefect.yaml`. Returns the deployments' names, as FLOW/NAME.
 
     Give `worker_python` only if every worker has that interpreter. Runs then start sooner.
     """
-    document = yaml.safe_load(files("pixkiln.deployments").joinpath("prefect.yaml").read_text())
+    specs = _read_specs()
     with get_client(sync_client=True) as client:
+        check_names(client, specs, starts_workers=starts_workers)
         for pool in _POOLS:
-            _create_work_pool(client, pool)
-        names = [_deploy(client, spec, worker_python) for spec in document["deployments"]]
+            _create_work_pool(client, prefixed(pool))
+        for name, spec in specs.items():
+            _deploy(client, name, spec, worker_python)
         _limit_retraining_to_one_run(client)
         _register_crash_automation(client)
 
     has_clore_key = bool(os.environ.get(KEY_VARIABLE))
     if has_clore_key or any(not rental.ended for rental in rentals()):
         enable_reaper_schedule()
-    return names
+    return list(specs)
+
+
+def _read_specs() -> dict[str, dict[str, Any]]:
+    """The entries of `prefect.yaml` by FLOW/NAME, with the names that they have on the server."""
+    document = yaml.safe_load(files("pixkiln.deployments").joinpath("prefect.yaml").read_text())
+    specs = {}
+    for spec in document["deployments"]:
+        spec["name"] = prefixed(spec["name"])
+        pool = spec["work_pool"]
+        for key in pool.keys() & {"name", "work_queue_name"}:
+            pool[key] = prefixed(pool[key])
+        if name_prefix():  # A run looks up other deployments, and its worker may lack the prefix.
+            pool["job_variables"]["env"][PREFIX_VARIABLE] = name_prefix()
+        flow = import_object(spec["entrypoint"])
+        specs[f"{flow.name}/{spec['name']}"] = spec
+    return specs
 
 
 def _create_work_pool(client: SyncPrefectClient, name: str) -> None:
@@ -67,10 +85,11 @@ def _create_work_pool(client: SyncPrefectClient, name: str) -> None:
         client.create_work_pool(pool)
 
 
-def _deploy(client: SyncPrefectClient, spec: dict[str, Any], worker_python: str | None) -> str:
+def _deploy(
+    client: SyncPrefectClient, name: str, spec: dict[str, Any], worker_python: str | None
+) -> None:
     """Create or update one deployment. `spec` is its entry in `prefect.yaml`."""
     flow = import_object(spec["entrypoint"])
-    name = f"{flow.name}/{spec['name']}"
     schema = flow.parameters.model_dump_for_openapi()
     # These must match the installed code, so they also replace an existing deployment's values.
     code_fields: dict[str, Any] = {
@@ -105,7 +124,6 @@ def _deploy(client: SyncPrefectClient, spec: dict[str, Any], worker_python: str 
         job_variables = (existing.job_variables or {}) | job_overrides
         update = DeploymentUpdate(job_variables=job_variables, **code_fields)
         client.update_deployment(existing.id, update)
-    return name
 
 
 def _parse_schedule(entry: dict[str, Any]) -> DeploymentScheduleCreate:
@@ -116,11 +134,16 @@ def _parse_schedule(entry: dict[str, Any]) -> DeploymentScheduleCreate:
 
 def _limit_retraining_to_one_run(client: SyncPrefectClient) -> None:
     """`prefect.yaml` says why the limit is on the work queue, and not on the deployment."""
-    queue_id = client.read_deployment_by_name(_RETRAIN_DEPLOYMENT).work_queue_id
+    deployment = client.read_deployment_by_name(retrain_deployment())
+    pool = deployment.work_pool_name
+    queue = prefixed("retrain")
+    # The user may have moved the deployment to a queue that others use.
+    if not pool or deployment.work_queue_name != queue or others_on_queue(client, pool, queue):
+        return
     client.request(
         "PATCH",
         "/work_queues/{id}",
-        path_params={"id": str(queue_id)},
+        path_params={"id": str(deployment.work_queue_id)},
         json={"concurrency_limit": 1},
     )
 
@@ -160,50 +183,3 @@ def _crash_automation(timeout: timedelta) -> AutomationCore:
         name=None, state=StateType.CRASHED, message=SILENT_RUN_MESSAGE, force=False
     )
     return AutomationCore(name=_AUTOMATION_NAME, trigger=trigger, actions=[action])
-
-
-def parse_cron(cron: str) -> CronSchedule:
-    try:
-        return CronSchedule(cron=cron)
-    except ValidationError:
-        raise InputError(f'"{cron}" is not a cron expression, such as "0 3 * * 1".') from None
-
-
-def schedule_retraining(dataset: str | None, cron: CronSchedule | None) -> str:
-    """Set the dataset of train/retrain, its schedule or both, and switch the schedule on.
-
-    Returns a description of the schedule that is now active.
-    """
-    with get_client(sync_client=True) as client:
-        deployment = client.read_deployment_by_name(_RETRAIN_DEPLOYMENT)
-        if dataset:
-            parameters = deployment.parameters | {"dataset": dataset}
-            client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters))
-        elif not deployment.parameters.get("dataset"):
-            raise InputError("train/retrain has no dataset yet: give --retrain-dataset too.")
-
-        if not deployment.schedules:
-            if cron is None:
-                raise InputError("train/retrain has no schedule: give --cron too.")
-            new_schedule = DeploymentScheduleCreate(schedule=cron)
-            client.create_deployment_schedules(deployment.id, [new_schedule])
-            return cron.cron
-
-        existing = _retraining_schedule(deployment.schedules)
-        schedule = existing.schedule
-        if cron:
-            cron.timezone = getattr(existing.schedule, "timezone", None)
-            schedule = cron
-        client.update_deployment_schedule(
-            deployment.id, existing.id, active=True, schedule=schedule
-        )
-        # The user may have replaced the cron schedule with another kind in Prefect's UI.
-        return schedule.cron if isinstance(schedule, CronSchedule) else str(schedule)
-
-
-def _retraining_schedule(schedules: list[DeploymentSchedule]) -> DeploymentSchedule:
-    """The schedule that pixkiln created, or the first one if the user has deleted that."""
-    for schedule in schedules:
-        if schedule.slug == "retrain":
-            return schedule
-    return schedules[0]

@@ -7,6 +7,7 @@ from pixkiln.deployments._doctor.check import MIN_DISK_GB, Check, run_check
 from pixkiln.deployments._stack import connect
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.settings import load_settings, settings_path
+from pixkiln.tasks._prefect.name_prefix import prefixed
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._system.home import home
 from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
@@ -41,7 +42,7 @@ def _probe_prefect() -> str:
     connect.check_prefect()
     with get_client(sync_client=True) as client:
         statuses = {pool.name: pool.status for pool in client.read_work_pools()}
-    for pool in ("gpu", "cpu"):
+    for pool in (prefixed("gpu"), prefixed("cpu")):
         if pool not in statuses:
             raise PixkilnError(f"There is no work pool {pool}. Run: pixkiln deploy")
         if statuses[pool] != "READY":

@@ -2,7 +2,11 @@
 
 import logging
 
-from pixkiln.tasks._prefect.client import client_without_retries
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.responses import DeploymentResponse
+
+from pixkiln.tasks._prefect.client import call_prefect
+from pixkiln.tasks._prefect.ownership import read_own_deployment
 
 log = logging.getLogger(__name__)
 
@@ -10,10 +14,13 @@ log = logging.getLogger(__name__)
 def enable_reaper_schedule() -> None:
     """The schedule is off until the first rental, so that it clutters no other site's run list."""
     try:
-        with client_without_retries() as client:
-            deployment = client.read_deployment_by_name("sweep/rentals")
-            for schedule in deployment.schedules:
-                if not schedule.active:
-                    client.update_deployment_schedule(deployment.id, schedule.id, active=True)
+        deployment = read_own_deployment("sweep", "rentals")
+        call_prefect(lambda client: _activate_schedules(client, deployment))
     except Exception:
         log.warning("No sweep is scheduled. If this machine restarts, run: pixkiln jobs")
+
+
+def _activate_schedules(client: SyncPrefectClient, deployment: DeploymentResponse) -> None:
+    for schedule in deployment.schedules:
+        if not schedule.active:
+            client.update_deployment_schedule(deployment.id, schedule.id, active=True)

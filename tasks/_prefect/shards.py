@@ -13,23 +13,26 @@ from typing import Any, Self, cast
 from uuid import UUID
 
 import httpx
-from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Cancelling, Crashed
 
+from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.parameters import PredictParameters
 from pixkiln.tasks._config.settings import JobSettings
 from pixkiln.tasks._inference.pending import PendingChunk, pending_by_shard
 from pixkiln.tasks._inference.planning import PredictionPlan
-from pixkiln.tasks._prefect.client import without_retries
+from pixkiln.tasks._prefect.client import call_prefect, client_without_retries
+from pixkiln.tasks._prefect.ownership import read_own_deployment
 from pixkiln.tasks._prefect.steps import log
 
 _MAX_RETRIES = 2
 _POLL_SECONDS = 2.0
-_API_ERRORS = (httpx.HTTPError, ObjectNotFound)
+_RUNS_PER_REQUEST = 200  # The most that Prefect returns.
+_API_ERRORS = (httpx.HTTPError, ObjectNotFound, PixkilnError)
 
 
 @dataclass(kw_only=True)
@@ -52,13 +55,19 @@ class _ShardRun:
     def has_failed(self) -> bool:
         return self.state is not None and (self.state.is_failed() or self.state.is_crashed())
 
-    def refresh_state(self) -> None:
-        with suppress(*_API_ERRORS), without_retries(), get_client(sync_client=True) as client:
-            self.state = client.read_flow_run(self.id).state
-
     def request_state(self, state: State[Any]) -> None:
-        with suppress(*_API_ERRORS), without_retries(), get_client(sync_client=True) as client:
-            client.set_flow_run_state(self.id, state)
+        with suppress(*_API_ERRORS):
+            call_prefect(lambda client: client.set_flow_run_state(self.id, state))
+
+
+def _refresh_states(runs: list[_ShardRun]) -> None:
+    """Read many runs with each request, to stay within Prefect Cloud's 250 requests a minute."""
+    for start in range(0, len(runs), _RUNS_PER_REQUEST):
+        by_id = {run.id: run for run in runs[start : start + _RUNS_PER_REQUEST]}
+        these_runs = FlowRunFilter(id=FlowRunFilterId(any_=list(by_id)))
+        with suppress(*_API_ERRORS), client_without_retries() as client:
+            for found in client.read_flow_runs(flow_run_filter=these_runs):
+                by_id[found.id].state = found.state
 
 
 class ShardCoordinator:
@@ -115,8 +124,8 @@ class ShardCoordinator:
         """Find out which chunks are still pending, and what state each shard's run is in."""
         self._pending = pending_by_shard(self._plan.output, self._plan.attempt)
         self._last_poll = time.monotonic()
+        _refresh_states(list(self._runs.values()))
         for shard, run in list(self._runs.items()):
-            run.refresh_state()
             chunks_left = len(self._pending.get(shard, []))
             if chunks_left != run.chunks_left or run.is_scheduled():
                 run.chunks_left = chunks_left
@@ -153,7 +162,7 @@ class ShardCoordinator:
         self._runs.pop(shard, None)
         try:
             submitted = run_deployment(
-                deployment.id or "predict/folder",
+                deployment.id or read_own_deployment("predict", "folder").id,
                 parameters=parameters,
                 flow_run_name=f"{flow_run.name}-shard-{shard}",
                 timeout=0,

@@ -1,0 +1,58 @@
+"""`deploy` on a Prefect server where others already use pixkiln's names."""
+
+import pytest
+
+from tests.support.commands import run_command
+
+
+def add_strangers_deployment(site, flow, name, **fields):
+    flow_id = site.api("POST", "/flows/", {"name": flow})["id"]
+    body = {"name": name, "flow_id": flow_id, "entrypoint": "theirs.py:train", **fields}
+    return site.api("POST", "/deployments/", body)
+
+
+def names(site):
+    listings = (site.api("POST", f"/{kind}/filter", {}) for kind in ("deployments", "work_pools"))
+    return {entry["name"] for listing in listings for entry in listing}
+
+
+@pytest.fixture
+def shared_site(site):
+    """The stack has the plain names, so these tests clash under the prefix "team"."""
+    before = names(site)
+    yield site
+    for deployment in site.api("POST", "/deployments/filter", {}):
+        if deployment["name"] not in before:
+            site.api("DELETE", f"/deployments/{deployment['id']}")
+    for pool in names(site) - before:
+        site.api("DELETE", f"/work_pools/{pool}")
+
+
+def test_deploy_names_each_clash_changes_nothing_and_offers_other_names(shared_site):
+    site = shared_site
+    site.api("POST", "/work_pools/", {"name": "team-cpu", "type": "kubernetes"})
+    theirs = add_strangers_deployment(site, "train", "team-retrain")
+    before = names(site)
+
+    message = run_command("deploy", status=2, PIXKILN_NAME_PREFIX="team").stderr
+    assert "train/team-retrain is someone else's" in message
+    assert "team-cpu has the type kubernetes" in message
+    assert message.endswith("set PIXKILN_NAME_PREFIX=team-2\n")
+    assert names(site) == before
+
+    printed = run_command("deploy", PIXKILN_NAME_PREFIX="team-2").stdout
+    assert "train/team-2-retrain" in printed and "--pool team-2-gpu" in printed
+    ours = site.deployment("train/team-2-retrain")
+    assert site.api("GET", f"/work_queues/{ours['work_queue_id']}")["concurrency_limit"] == 1
+    assert ours["job_variables"]["env"]["PIXKILN_NAME_PREFIX"] == "team-2"
+    assert site.deployment("train/team-retrain") == theirs
+
+
+def test_deploy_limits_no_queue_that_others_use(shared_site):
+    site = shared_site
+    site.api("POST", "/work_pools/", {"name": "team-gpu", "type": "process"})
+    queue = {"work_pool_name": "team-gpu", "work_queue_name": "team-retrain"}
+    theirs = add_strangers_deployment(site, "forecast", "nightly", **queue)
+    message = run_command("deploy", status=2, PIXKILN_NAME_PREFIX="team").stderr
+    assert "team-retrain of the pool team-gpu is used by nightly" in message
+    assert site.api("GET", f"/work_queues/{theirs['work_queue_id']}")["concurrency_limit"] is None
