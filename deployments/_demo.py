@@ -12,15 +12,17 @@ from typing import Any
 
 from pixkiln.deployments._cli.app import show_log
 from pixkiln.deployments._stack import lifecycle
-from pixkiln.deployments._stack.state import Stack
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._images import read_image
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets.sources import builtin
 from pixkiln.tasks._datasets.sources.fetch import fetch_source
+from pixkiln.tasks._prefect.local.state import Stack
+from pixkiln.tasks._prefect.name_prefix import prefixed
 from pixkiln.tasks._storage import downloads
 from pixkiln.tasks._storage.archives import list_unpacked
 from pixkiln.tasks._storage.store import read_file
+from pixkiln.tasks._system.failures import expected_failures
 from pixkiln.tasks._system.home import home
 
 log = logging.getLogger("pixkiln")
@@ -34,12 +36,14 @@ def main() -> None:
     stack = lifecycle.up()
     folder = home() / "demo" / dataset
 
-    _run_deployment("train/cifar", dataset=dataset, name=dataset, output=str(folder))
+    training = f"train/{prefixed('cifar')}"
+    _run_deployment(training, dataset=dataset, name=dataset, output=str(folder))
     result = json.loads((folder / "result.json").read_bytes())
 
     images = _write_test_images(dataset, folder)
     output = folder / "predictions.csv"
-    _run_deployment("predict/folder", images=[str(images)], model=dataset, output=str(output))
+    prediction = f"predict/{prefixed('folder')}"
+    _run_deployment(prediction, images=[str(images)], model=dataset, output=str(output))
     _print_summary(stack, dataset, result, output)
 
 
@@ -134,6 +138,7 @@ To stop: {scripts}/pixkiln down"""
 if __name__ == "__main__":
     show_log()
     try:
-        main()
+        with expected_failures():
+            main()
     except PixkilnError as error:
         sys.exit(f"Error: {error}")

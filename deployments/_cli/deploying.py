@@ -6,11 +6,13 @@ import shlex
 from prefect.settings import get_current_settings
 
 from pixkiln.deployments._cli.output import show
-from pixkiln.deployments._register import parse_cron, register_all, schedule_retraining
+from pixkiln.deployments._register import register_all
+from pixkiln.deployments._retraining import parse_cron, retrain_deployment, schedule_retraining
 from pixkiln.deployments._stack.connect import check_prefect
-from pixkiln.deployments._stack.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.sources.fetch import absolute_dataset
+from pixkiln.tasks._prefect.local.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
+from pixkiln.tasks._prefect.name_prefix import prefixed
 from pixkiln.tasks._tracking.address import without_credentials
 
 
@@ -21,12 +23,12 @@ def register_and_schedule(retrain_dataset: str | None, cron: str | None, json: b
         raise InputError(f"No Prefect server is known. Set {PREFECT_VARIABLE}, or run: pixkiln up")
     check_prefect()
 
-    names = register_all(worker_python=None)
+    names = register_all(worker_python=None, starts_workers=False)
     lines = [f"Registered {', '.join(names)}."]
     if retrain_dataset or cron:
         dataset = absolute_dataset(retrain_dataset) if retrain_dataset else None
         active_schedule = schedule_retraining(dataset, schedule)
-        lines.append(f'train/retrain runs at "{active_schedule}".')
+        lines.append(f'{retrain_deployment()} runs at "{active_schedule}".')
 
     worker_command = _worker_command(prefect_url)
     lines += ["To join a GPU machine, install pixkiln there and run:", f"  {worker_command}"]
@@ -41,5 +43,5 @@ def _worker_command(prefect_url: str) -> str:
     return (
         f"{PREFECT_VARIABLE}={shlex.quote(without_credentials(prefect_url))} "
         f"{MLFLOW_VARIABLE}={shlex.quote(without_credentials(mlflow_url))} "
-        "prefect worker start --pool gpu --type process"
+        f"prefect worker start --pool {prefixed('gpu')} --type process"
     )

@@ -10,7 +10,7 @@ from pixkiln.deployments._cli.output import Json, show
 from pixkiln.tasks._tracking.address import without_credentials
 
 if TYPE_CHECKING:
-    from pixkiln.deployments._stack.state import Stack
+    from pixkiln.tasks._prefect.local.state import Stack
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def down(*, json: Json = False) -> None:
     """Stop all that `up` started. Running jobs checkpoint first; all data is kept."""
     # These import httpx and psutil.
     from pixkiln.deployments._stack import lifecycle
-    from pixkiln.deployments._stack.state import Stack
+    from pixkiln.tasks._prefect.local.state import Stack
 
     stopped_processes = lifecycle.down()
     message = "The stack is down." if stopped_processes else "No stack was up."
@@ -92,6 +92,8 @@ def deploy(
     json: Json = False,
 ) -> None:
     """Register the work pools, deployments and automation on the configured Prefect server.
+
+    If others use the same names there, set PIXKILN_NAME_PREFIX.
 
     Example:
       pixkiln deploy --retrain-dataset s3://photos/tiles --cron "0 3 * * 1"

@@ -2,15 +2,15 @@
 
 import os
 
-from pixkiln.deployments._stack.state import (
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._prefect.local.state import (
     ADDRESS_VARIABLES,
-    CLIENT_AUTH_VARIABLE,
     NO_TELEMETRY,
     PREFECT_VARIABLE,
     Stack,
     local_prefect_environment,
 )
-from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._system.failures import expected_failures
 
 
 def use_servers() -> bool:
@@ -36,15 +36,15 @@ def use_servers() -> bool:
 
 def check_prefect() -> None:
     """Fail at once if the Prefect server is down, or if it refuses the credentials."""
-    from pixkiln.tasks._prefect.client import client_without_retries  # Imports Prefect.
+    from pixkiln.tasks._prefect.client import call_prefect  # Imports Prefect.
 
-    with client_without_retries() as client:
-        try:
-            client.read_work_pools(limit=1)
-        except Exception as error:
-            address = client.api_url.copy_with(userinfo=b"")
-            reason = str(error).splitlines()[0]
-            raise PixkilnError(
-                f"Prefect at {address} cannot be used ({reason}). Start it, or correct "
-                f"{PREFECT_VARIABLE} or {CLIENT_AUTH_VARIABLE}."
-            ) from None
+    try:
+        with expected_failures():
+            call_prefect(lambda client: client.read_work_pools(limit=1))
+    except PixkilnError:
+        raise
+    except Exception as error:  # Another program has answered, or the address is malformed.
+        reason = str(error).partition("\n")[0]
+        raise PixkilnError(
+            f"Prefect cannot be used ({reason}). Correct {PREFECT_VARIABLE}."
+        ) from None

@@ -10,7 +10,10 @@ from ipaddress import IPv4Address
 
 from pixkiln.deployments._stack import services
 from pixkiln.deployments._stack.connect import check_prefect
-from pixkiln.deployments._stack.state import (
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._config.settings import load_settings, settings_path
+from pixkiln.tasks._prefect.local import startup
+from pixkiln.tasks._prefect.local.state import (
     ADDRESS_VARIABLES,
     LOOPBACK,
     MLFLOW_VARIABLE,
@@ -21,8 +24,7 @@ from pixkiln.deployments._stack.state import (
     Stack,
     local_prefect_environment,
 )
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.settings import load_settings, settings_path
+from pixkiln.tasks._prefect.name_prefix import prefixed
 from pixkiln.tasks._system.home import home, lock
 from pixkiln.tasks._tracking.address import local_store, local_uri, without_credentials
 
@@ -168,19 +170,20 @@ def _start_servers_and_register(
         from pixkiln.deployments._register import register_all
 
         for server in local_servers:
-            services.wait_until_ready(
+            startup.wait_until_ready(
                 server,
-                is_ready=partial(services.is_healthy, f"{stack.local_address(server)}/health"),
+                is_ready=partial(startup.is_healthy, f"{stack.local_address(server)}/health"),
                 is_alive=partial(stack.is_running, server),
             )
     # An external server may have workers on other machines, with other interpreters.
-    register_all(worker_python=sys.executable if "prefect" in local_servers else None)
+    worker_python = sys.executable if "prefect" in local_servers else None
+    register_all(worker_python, starts_workers=True)
 
 
 def _start_prefect(stack: Stack) -> None:
     port = str(stack.ports["prefect"])
     log.info(f"Starting prefect on port {port}.")
-    services.start(stack, "prefect", [services.PREFECT_SERVER_MODULE, stack.host, port], {})
+    services.start(stack, "prefect", [startup.PREFECT_SERVER_MODULE, stack.host, port], {})
 
 
 def _start_mlflow(stack: Stack) -> None:
@@ -202,7 +205,7 @@ def _start_workers(stack: Stack, to_start: list[str]) -> None:
         if worker in to_start:
             _start_worker(stack, worker)
     for worker in WORKERS:
-        services.wait_until_ready(
+        startup.wait_until_ready(
             worker,
             is_ready=partial(_log_says_started, worker),
             is_alive=partial(stack.is_running, worker),
@@ -210,15 +213,18 @@ def _start_workers(stack: Stack, to_start: list[str]) -> None:
 
 
 def _start_worker(stack: Stack, worker: str) -> None:
-    pool = worker.removesuffix("-worker")
+    pool = prefixed(worker.removesuffix("-worker"))
     arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
     arguments += ["--install-policy", "never"]
-    # Unless the user has set these, poll every second, so that a run starts at once.
-    variables = {name: os.environ.get(name, "1") for name in _WORKER_POLLING_VARIABLES}
-    services.log_path(worker).write_bytes(b"")  # An earlier worker's log also says "started".
+    # Unless the user has set these, poll every second, so that a run starts at once. An external
+    # server may limit the rate of requests, so there the workers keep Prefect's own interval.
+    variables = {}
+    if stack.is_local_address("prefect", stack.saved_address("prefect")):
+        variables = {name: os.environ.get(name, "1") for name in _WORKER_POLLING_VARIABLES}
+    startup.log_path(worker).write_bytes(b"")  # An earlier worker's log also says "started".
     services.start(stack, worker, arguments, variables)
 
 
 def _log_says_started(worker: str) -> bool:
-    with services.log_path(worker).open("rb") as file:
+    with startup.log_path(worker).open("rb") as file:
         return b"started" in file.read(2**16)

@@ -6,29 +6,20 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import psutil
 
-from pixkiln.deployments._stack.state import NO_TELEMETRY, Stack
-from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._prefect.local.startup import log_path
+from pixkiln.tasks._prefect.local.state import NO_TELEMETRY, Stack
 from pixkiln.tasks._system.home import home
 
-PREFECT_SERVER_MODULE = "pixkiln.deployments._stack.prefect_server"
 _SERVICE_VARIABLE = "PIXKILN_SERVICE"
-_START_TIMEOUT_SECONDS = 240
 _KILL_TIMEOUT_SECONDS = 10
 _POLL_SECONDS = 0.2
-_LOG_TAIL_CHARACTERS = 1500
-
-
-def log_path(service: str) -> Path:
-    folder = home() / "logs"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{service}.log"
 
 
 def check_port_is_free(host: str, port: int, flag: str) -> None:
@@ -74,27 +65,6 @@ def start(stack: Stack, service: str, arguments: list[str], variables: Mapping[s
     stack.write()
 
 
-def is_healthy(url: str) -> bool:
-    """Whether a GET request to `url` succeeds. It uses no proxy."""
-    try:
-        return httpx.get(url, timeout=5, trust_env=False).is_success
-    except httpx.HTTPError:
-        return False
-
-
-def wait_until_ready(
-    service: str, *, is_ready: Callable[[], bool], is_alive: Callable[[], bool]
-) -> None:
-    """Fail with the end of the service's log if it dies, or takes too long to start."""
-    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
-    while not is_ready():
-        if not is_alive() or time.monotonic() > deadline:
-            path = log_path(service)
-            tail = path.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
-            raise PixkilnError(f"{service} did not start. The end of {path}:\n{tail}")
-        time.sleep(_POLL_SECONDS)
-
-
 def stop(stack: Stack, services: Collection[str], *, grace_seconds: float) -> int:
     """Stop these services and every process that they started. Returns the number of processes.
 
@@ -110,9 +80,11 @@ def stop(stack: Stack, services: Collection[str], *, grace_seconds: float) -> in
             _send_signal(remaining, signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
 
-    for service in services:
-        stack.processes.pop(service, None)
-    stack.write()
+    recorded = stack.processes.keys() & services
+    for service in recorded:
+        del stack.processes[service]
+    if recorded:
+        stack.write()
     return len(processes)
 
 

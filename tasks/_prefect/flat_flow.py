@@ -5,26 +5,56 @@ nested object would silently reset the others.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, ParamSpec, TypeVar, cast
 
-from prefect import Flow
+from prefect import Flow, State
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import deployment
-from prefect.states import Cancelled, Completed
+from prefect.states import Cancelled, Completed, Failed
 from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 
-from pixkiln.model_zoo._errors import CancelledError
+from pixkiln.model_zoo._errors import CancelledError, PixkilnError
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._prefect.cancellation import CANCELLED_MESSAGE, is_cancellation, is_workers_run
 from pixkiln.tasks._prefect.client import wait_for_prefect
-from pixkiln.tasks._prefect.run_names import name_run
+from pixkiln.tasks._prefect.local.defaults import default_servers
+from pixkiln.tasks._prefect.run_names import clear_outcome, name_run, show_failure
+from pixkiln.tasks._prefect.scheduled_runs import with_deployment_values
 from pixkiln.tasks._storage.paths import in_deployment
+from pixkiln.tasks._system.failures import expected_failures, mask_passwords
 
 P = ParamSpec("P")
 Params = TypeVar("Params", bound=BaseModel)
 R = TypeVar("R")
+
+_INTERRUPTED_MESSAGE = "The run was stopped with Ctrl-C."
+
+
+class _InterruptedError(CancelledError):
+    """Stands for Ctrl-C inside Prefect's engine, which would take that for a crash."""
+
+
+class _PixkilnFlow(Flow[P, R]):
+    """A flow that finds its servers when it is called from Python."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with expected_failures(), default_servers():
+                result = super().__call__(*args, **kwargs)
+        except _InterruptedError:
+            raise KeyboardInterrupt from None
+        if isinstance(result, State) and result.message == _INTERRUPTED_MESSAGE:
+            raise KeyboardInterrupt
+        return result
+
+    def with_options(self, **options: Any) -> Flow[P, R]:
+        copy = super().with_options(**options)
+        copy.__class__ = type(self)  # Prefect makes a plain Flow.
+        return copy
 
 
 def flat_flow(
@@ -35,38 +65,64 @@ def flat_flow(
     signature = _signature(model)
 
     def decorate(body: Callable[[Params], R]) -> Flow[P, R]:
+        def start(arguments: Mapping[str, Any]) -> R:
+            clear_outcome()
+            params = validate_model(model, with_deployment_values(model, arguments))
+            subject_words = PurePath(mask_passwords(subject(params))).parts[-2:]
+            name_run("-".join((body.__name__, *subject_words)))
+            return body(params)
+
         def run(*args: Any, **kwargs: Any) -> Any:
-            params = validate_model(model, signature.bind(*args, **kwargs).arguments)
-            return _run_body(body, params, subject)
+            arguments = signature.bind(*args, **kwargs).arguments
+            return _run_to_final_state(body.__name__, lambda: start(arguments))
 
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(run, name, getattr(body, name))
         run.__signature__ = signature  # type: ignore[attr-defined]
         run.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
-        return Flow(run, name=body.__name__, persist_result=False, validate_parameters=False)
+        return _PixkilnFlow(
+            run, name=body.__name__, persist_result=False, validate_parameters=False
+        )
 
     return decorate
 
 
-def _run_body(
-    body: Callable[[Params], Any], params: Params, subject: Callable[[Params], str]
-) -> Any:
+def _run_to_final_state(flow_name: str, body: Callable[[], Any]) -> Any:
     """Run the flow, and wait out a Prefect outage so that its final state is not lost."""
-    timeout_seconds = load_settings().jobs.outage_seconds
+    timeout_seconds = 0.0
     token = in_deployment.set(deployment.id is not None)
     try:
-        subject_words = PurePath(subject(params)).parts[-2:]
-        name_run("-".join((body.__name__, *subject_words)))
-        result = body(params)
-    except CancelledError as error:
-        return Cancelled(message=str(error))
-    except Exception:
+        with expected_failures():
+            timeout_seconds = load_settings().jobs.outage_seconds
+            result = body()
+    except (CancelledError, KeyboardInterrupt, TerminationSignal) as error:
+        state = _cancelled_state(error)
+        if state is None:
+            raise
+        return state
+    except Exception as error:
         wait_for_prefect(timeout_seconds)
+        name_run(flow_name)  # A run with invalid parameters has not been named yet.
+        if isinstance(error, PixkilnError):
+            show_failure(str(error))
+            return Failed(message=str(error), data=error)
+        show_failure(f"{type(error).__name__}: {error}")
         raise
     finally:
         in_deployment.reset(token)
     wait_for_prefect(timeout_seconds)
     return _with_final_state(result)
+
+
+def _cancelled_state(error: BaseException) -> State[Any] | None:
+    """None if the error must go on to Prefect's engine."""
+    if not is_cancellation(error):
+        return None
+    if isinstance(error, KeyboardInterrupt):
+        return Cancelled(message=_INTERRUPTED_MESSAGE, data=_InterruptedError())
+    if isinstance(error, TerminationSignal) and not is_workers_run():
+        return None  # This is a subflow, and the signal must stop its parent too.
+    return Cancelled(message=CANCELLED_MESSAGE)
 
 
 def _with_final_state(result: Any) -> Any:

@@ -9,7 +9,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from pixkiln.deployments._stack.prefect_server import RetryWhenBusy
+from pixkiln.tasks._prefect.local.prefect_server import RetryWhenBusy
+from tests.support.commands import run_command
 from tests.support.images import colours, write
 from tests.support.site import DEAD_ADDRESS, TRAIN_STEPS, Site, wait_for
 
@@ -87,6 +88,11 @@ def test_a_request_that_sqlite_refuses_is_repeated(refusals, status, tries):
     reply = client.post("/runs", json={"name": "mine"})
     assert (reply.status_code, bodies) == (status, [{"name": "mine"}] * tries)
     assert reply.json() == {"name": "mine" if status == 201 else "busy"}
+
+
+def test_down_in_a_new_home_leaves_no_state(home):
+    assert run_command("down").stdout == "No stack was up.\n"
+    assert not (home / "stack.json").exists()
 
 
 def test_a_busy_port_is_named_and_nothing_starts(tmp_path):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pixkiln import flows
-from pixkiln.deployments._stack.services import is_healthy
+from pixkiln.tasks._prefect.local.startup import is_healthy
 from tests.support.commands import run_command
 from tests.support.environments import without_pixkiln
 from tests.support.exports import onnx_predictions

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from pixkiln.deployments._stack.state import NO_TELEMETRY
+from pixkiln.tasks._prefect.local.state import NO_TELEMETRY
 
 SCRIPTS = Path(sys.executable).parent
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
@@ -38,6 +38,7 @@ _UNSAFE_PREFIXES = (
     "KUBE",
     "PIXKILN_HOME",
     "PIXKILN_CONFIG",
+    "PIXKILN_NAME_PREFIX",
 )
 
 # This socket never listens, and while it is bound no other program can take its port.
@@ -186,8 +187,11 @@ class Site:
         path = f"/deployments/{self.deployment(deployment)['id']}/create_flow_run"
         return self.api("POST", path, {"parameters": parameters})["id"]
 
+    def run(self, run):
+        return self.api("GET", f"/flow_runs/{run}")
+
     def state(self, run):
-        return self.api("GET", f"/flow_runs/{run}")["state"]
+        return self.run(run)["state"]
 
     def finish(self, run, seconds=600):
         """Wait for the run's final state, and return it."""
