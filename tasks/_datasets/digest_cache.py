@@ -1,49 +1,86 @@
 """A SQLite cache of each file's digest and image size, so an unchanged file is not read again."""
 
+import hashlib
 import sqlite3
-from collections.abc import Iterable, Iterator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+from pixkiln.model_zoo._card import DIGEST_BYTES
 from pixkiln.tasks._storage.base import StoredFile
+
+_RECORD = struct.Struct(f"<{DIGEST_BYTES}sI")
+_CHECK_BYTES = 12
+_NOT_DAMAGE = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
 
 
 class DigestCache:
-    """A record is valid for as long as the file's stamp and size stay the same."""
+    """A record is valid for as long as the file's stamp and size stay the same.
+
+    A damaged database is replaced by an empty one, and a damaged record counts as missing.
+    """
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self._open(path)
-        except sqlite3.OperationalError:  # The database is locked, or the disk is full.
-            raise
-        except sqlite3.DatabaseError:  # The file is damaged. It is only a cache, so start again.
-            path.unlink()
-            self._open(path)
+        self._path = path
+        with self._replacing_if_damaged():
+            self._open()
 
-    def _open(self, path: Path) -> None:
-        self._database = sqlite3.connect(path, timeout=120)
-        self._database.execute(
-            "CREATE TABLE IF NOT EXISTS files (place PRIMARY KEY, stamp, size, digest, side) "
-            "WITHOUT ROWID"
-        )
-
-    def lookup(self, files: Iterable[StoredFile]) -> Iterator[tuple[bytes, int] | None]:
-        """Yield each file's digest and longer side in pixels, or None if it is new or changed."""
-        query = "SELECT digest, side FROM files WHERE place = ? AND stamp = ? AND size = ?"
-        with self._database as database:
+    def lookup(self, files: Sequence[StoredFile]) -> list[tuple[bytes, int] | None]:
+        """Each file's digest and longer side in pixels, or None if it is new or changed."""
+        query = "SELECT CAST(record AS BLOB) FROM images WHERE place = ?"
+        with self._replacing_if_damaged(), self._database as database:
             database.execute("BEGIN")  # In one transaction, the file is locked only once.
-            for file in files:
-                yield database.execute(query, (_key(file), file.stamp, file.size)).fetchone()
+            rows = (database.execute(query, (_key(file),)).fetchone() for file in files)
+            return [row and _unpack(file, row[0]) for file, row in zip(files, rows, strict=True)]
+        return [None] * len(files)
 
     def update(self, records: Iterable[tuple[StoredFile, bytes, int]]) -> None:
         """Each record is a file, its digest and its longer side."""
-        rows = ((_key(file), file.stamp, file.size, digest, side) for file, digest, side in records)
-        with self._database as database:
-            database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
+        rows = ((_key(file), _pack(file, digest, side)) for file, digest, side in records)
+        with self._replacing_if_damaged(), self._database as database:
+            database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", rows)
 
     def close(self) -> None:
         self._database.close()
 
+    def _open(self) -> None:
+        self._database = sqlite3.connect(self._path, timeout=120)
+        self._database.execute(
+            "CREATE TABLE IF NOT EXISTS images (place PRIMARY KEY, record) WITHOUT ROWID"
+        )
+
+    @contextmanager
+    def _replacing_if_damaged(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            if getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE):
+                raise
+            self.close()
+            for suffix in ("", "-journal", "-wal", "-shm"):
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+            self._open()
+
 
 def _key(file: StoredFile) -> bytes:
     return f"{file.location}\0{file.offset}".encode(errors="surrogatepass")
+
+
+def _pack(file: StoredFile, digest: bytes, side: int) -> bytes:
+    fields = _RECORD.pack(digest, side)
+    return fields + _check_value(file, fields)
+
+
+def _unpack(file: StoredFile, record: bytes | None) -> tuple[bytes, int] | None:
+    fields = (record or b"")[: _RECORD.size]
+    if record != fields + _check_value(file, fields):
+        return None
+    return _RECORD.unpack(fields)
+
+
+def _check_value(file: StoredFile, fields: bytes) -> bytes:
+    """Differs if the file has changed, and also if the record is damaged."""
+    version = f"{file.stamp}\0{file.size}".encode(errors="surrogatepass")
+    return hashlib.blake2b(version + fields, digest_size=_CHECK_BYTES).digest()

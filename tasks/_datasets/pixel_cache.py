@@ -1,8 +1,8 @@
 """The pixel cache: each distinct image is decoded once for each size, into memory-mapped packs.
 
 A pack is a folder with two files: `pixels` holds the raw images one after another, and
-`digests.npy` holds their digests in the same order. A pack never changes. Any pack may be deleted,
-because its images are decoded again when they are next needed.
+`digests.npy` holds their digests in the same order. A pack never changes. If one is deleted
+or damaged, its images are decoded again when they are next needed.
 """
 
 import hashlib
@@ -25,6 +25,7 @@ from pixkiln.tasks._datasets.decoding import decode_files
 from pixkiln.tasks._datasets.digest_cache import DigestCache
 from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.reasons import Reason
+from pixkiln.tasks._system.checksums import checksum_file, is_intact, record_checksums
 from pixkiln.tasks._system.home import cache, lock, protect_from_pruning
 from pixkiln.tasks._system.progress import progress
 
@@ -75,7 +76,7 @@ class PixelCache:
         Returns the number of images that had to be decoded.
         """
         with lock(self._name), _open_digest_cache() as digest_cache:
-            records = digest_cache.lookup(entry.file for entry in entries)
+            records = digest_cache.lookup([entry.file for entry in entries])
             for entry, record in zip(entries, records, strict=True):
                 entry.digest = record[0] if record else b""
             self._read_index()
@@ -130,6 +131,9 @@ class PixelCache:
 
     def _read_digests(self, pack: Path) -> NDArray[np.bytes_] | None:
         """None if the pack is damaged, or has just been deleted."""
+        # A pack from release 0.1 has no checksums, so only its size can be checked.
+        if checksum_file(pack).exists() and not is_intact(pack):
+            return None
         try:
             digests: NDArray[np.bytes_] = np.load(pack / "digests.npy")
             size = (pack / "pixels").stat().st_size
@@ -182,6 +186,9 @@ class PixelCache:
                     written[digest] = None
                     out.write(pixels)
             np.save(draft / "digests.npy", np.array(list(written), _DIGEST_DTYPE))
+            out.flush()
+            if written:
+                record_checksums(pack, draft)
         if written:
             protect_from_pruning(pack)
         else:

@@ -14,6 +14,7 @@ from pixkiln.tasks._launch.claiming import may_still_be_running
 from pixkiln.tasks._launch.jobs import Job, all_jobs, try_lock_job
 from pixkiln.tasks._launch.results import newest_checkpoint
 from pixkiln.tasks._launch.staging import PIXELS_FILE
+from pixkiln.tasks._system.checksums import checksum_file
 from pixkiln.tasks._system.home import cache
 
 _SECONDS_PER_DAY = 86400
@@ -120,6 +121,7 @@ def _remove_if_unused(entry: Path, cutoff: float) -> int:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if os.fstat(descriptor).st_mtime > cutoff:
             return 0
+        checksum_file(entry).unlink(missing_ok=True)
         # Rename it first, so that no reader finds an entry that is partly removed.
         hidden = entry.rename(entry.with_name(f".{entry.name}.partial"))
         return _remove(hidden)

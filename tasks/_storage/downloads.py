@@ -9,7 +9,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incr
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._storage.base import UnreadableFileError
-from pixkiln.tasks._storage.paths import is_s3, is_url, redact_url
+from pixkiln.tasks._storage.paths import is_url, redact_url
 from pixkiln.tasks._storage.remotes import (
     TIMEOUT,
     ChecksumError,
@@ -18,8 +18,9 @@ from pixkiln.tasks._storage.remotes import (
     current_stamp,
     verify,
 )
-from pixkiln.tasks._storage.store import store_for
-from pixkiln.tasks._system.home import cache, cached_folder, protect_from_pruning
+from pixkiln.tasks._storage.store import describe_file, store_for
+from pixkiln.tasks._system.checksums import record_checksums
+from pixkiln.tasks._system.home import cache, cached_folder, is_cached
 from pixkiln.tasks._system.progress import progress
 
 log = logging.getLogger(__name__)
@@ -32,9 +33,19 @@ def already_fetched(remotes: Sequence[Remote]) -> Path | None:
     for remote in remotes:
         if remote.checksum:
             folder = cache() / "downloads" / cache_key(remote)
-            if protect_from_pruning(folder):
+            if is_cached(folder) or _adopt(folder, remote):
                 return folder / "file"
     return None
+
+
+def _adopt(folder: Path, remote: Remote) -> bool:
+    """Keep a download whose record is lost or damaged, if the file itself is right."""
+    try:
+        verify(str(folder / "file"), remote)
+    except (ChecksumError, OSError):
+        return False
+    record_checksums(folder)
+    return True
 
 
 def fetch(remotes: Sequence[Remote]) -> Path:
@@ -104,7 +115,7 @@ def _download_and_verify(remote: Remote, path: Path) -> None:
 def _download(location: str, path: Path) -> None:
     if is_url(location):
         _download_url(location, path)
-    elif is_s3(location) or Path(location).is_file():
+    elif describe_file(location, "").stamp:
         store_for(location).download(location, path)
     else:
         raise UnreadableFileError("no such file")

@@ -12,6 +12,7 @@ from filelock import FileLock
 from platformdirs import user_data_path
 
 from pixkiln.model_zoo._atomic import atomic_folder
+from pixkiln.tasks._system.checksums import is_intact, record_checksums
 
 _locked_entries: dict[Path, int] = {}
 """The open file descriptor of each cache entry that this process protects from pruning."""
@@ -69,13 +70,19 @@ def cache_entry(kind: str, key: str) -> Path:
     return cache() / kind / key[:32]
 
 
+def is_cached(entry: Path) -> bool:
+    """Whether the entry exists and is undamaged. If it exists, it is protected from pruning."""
+    return protect_from_pruning(entry) and is_intact(entry)
+
+
 def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
-    """The cache entry for `key`. If it is missing, one process calls `fill` to write it."""
+    """The cache entry for `key`. If it is missing or damaged, one process calls `fill`."""
     entry = cache_entry(kind, key)
     # There is a lock for each key prefix, so that a slow entry holds up few others.
     with lock(f"{kind}-{key[:2]}"):
-        if not protect_from_pruning(entry):
+        if not is_cached(entry):
             with atomic_folder(entry) as draft:
                 fill(draft)
+                record_checksums(entry, draft)
             protect_from_pruning(entry)
     return entry

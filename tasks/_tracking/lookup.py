@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.tasks._storage.store import describe_file
-from pixkiln.tasks._system.home import cache, cache_entry, protect_from_pruning
+from pixkiln.tasks._system.home import cache, cache_entry, is_cached
 from pixkiln.tasks._tracking.address import is_server, local_database, local_uri, registry_uri
 from pixkiln.tasks._tracking.version import ModelVersion
 
@@ -35,7 +35,7 @@ def find_cached(name: str, which: str | int) -> tuple[ModelVersion, Path] | None
     if version is None:
         return None
     folder = cache_entry("models", version.cache_key)
-    return (version, folder) if protect_from_pruning(folder) else None
+    return (version, folder) if is_cached(folder) else None
 
 
 def database_stamp() -> str:

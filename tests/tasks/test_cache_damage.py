@@ -1,0 +1,114 @@
+"""Every cache can be damaged or deleted, and is then rebuilt."""
+
+import hashlib
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._launch import housekeeping
+from pixkiln.tasks._storage.downloads import fetch
+from pixkiln.tasks._storage.remotes import Remote
+from pixkiln.tasks._system import checksums
+from pixkiln.tasks._system import home as home_module
+from pixkiln.tasks._system.home import cached_folder
+from tests.support.cifar import tar
+from tests.support.data import labels, look
+from tests.support.images import colours, write
+from tests.support.servers import web_server
+
+ARCHIVE = tar(colours(each=8))
+
+
+def invert_the_middle(path):
+    content = np.frombuffer(path.read_bytes(), np.uint8).copy()
+    content[len(content) // 3 : len(content) // 2 + 1] ^= 0xFF
+    path.write_bytes(content.tobytes())
+
+
+DAMAGES = {
+    "deleted": lambda path: path.unlink(),
+    "emptied": lambda path: path.write_bytes(b""),
+    "halved": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "overwritten": invert_the_middle,
+}
+
+
+def all_that_training_reads(dataset):
+    scan = look(dataset)
+    data = prepared.build_dataset(scan)
+    splits = ("train", "val", "test")
+    images, digests = prepared.load_images(data, splits, data.preprocessing, Limits())
+    pixels = images.take(np.arange(len(images))).tobytes()
+    manifest = prepared.manifest.read_manifest(data.folder / prepared.manifest.MANIFEST_FILE)
+    names = [entry.file.name for entry in manifest]
+    return data.digest, data.side, labels(scan), names, digests, images.labels.tolist(), pixels
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("kind", ["files.db", "downloads", "archives", "pixels", "datasets"])
+def test_damage_to_any_one_file_changes_no_result(home, tmp_path, kind, damage):
+    def cached_files():
+        paths = [home / "cache" / kind, *(home / "cache" / kind).rglob("*")]
+        return sorted((path for path in paths if path.is_file()), key=lambda path: path.suffix)
+
+    with web_server({"/a.tar.gz": ARCHIVE}) as (address, _):
+        # Restoring a download changes its stamp, which would hide damage in the caches after it.
+        source = address if kind == "downloads" else write(tmp_path, {"a.tar.gz": ARCHIVE})
+        expected = all_that_training_reads(f"{source}/a.tar.gz")
+        assert cached_files()
+        shutil.copytree(home / "cache", home / "saved")
+        for path in cached_files():
+            if path.stat().st_size:
+                DAMAGES[damage](path)
+            assert all_that_training_reads(f"{source}/a.tar.gz") == expected, path
+            shutil.rmtree(home / "cache")
+            shutil.copytree(home / "saved", home / "cache")
+
+
+def test_damage_to_any_page_of_the_file_database_is_mended(home, tmp_path):
+    folder = write(tmp_path / "data", colours(each=40))
+    digests = [entry.digest for entry in look(folder).entries]
+    database = home / "cache/files.db"
+    intact = database.read_bytes()
+    for start in (18, 104, 4000, *range(4096, len(intact), 2040)):
+        database.write_bytes(intact[:start] + b"\xa5" * 40 + intact[start + 40 :])
+        scan = look(folder)
+        assert [entry.digest for entry in scan.entries] == digests, start
+        assert (scan.side, scan.decoded) == (16, 0)
+
+
+def test_a_large_file_is_read_only_when_its_time_has_changed(home, monkeypatch):
+    monkeypatch.setattr(checksums, "_ALWAYS_READ_BYTES", 0)
+    entry = cached_folder("models", "key", lambda draft: (draft / "a").write_text("weights"))
+    reads = []
+    crc = checksums._crc
+    monkeypatch.setattr(checksums, "_crc", lambda path: reads.append(path) or crc(path))
+    assert checksums.is_intact(entry) and not reads
+    os.utime(entry / "a", (1, 1))
+    assert checksums.is_intact(entry) and checksums.is_intact(entry) and len(reads) == 1
+    (entry / "a").write_text("WEIGHTS")
+    assert not checksums.is_intact(entry)
+
+
+def test_a_cache_from_the_first_release_is_still_used(home, tmp_path):
+    """It has no checksum files."""
+    folder = write(tmp_path / "data", colours(each=4))
+    with web_server({"/a": ARCHIVE}) as (address, _):
+        remote = Remote(f"{address}/a", f"sha256:{hashlib.sha256(ARCHIVE).hexdigest()}")
+        fetch([remote])
+    look(folder)
+    for path in list(home.rglob("*.checksums")):
+        path.unlink()
+    assert fetch([remote]).read_bytes() == ARCHIVE
+    assert look(folder).decoded == 0
+
+
+def test_pruning_removes_the_checksums_too(home):
+    entry = cached_folder("models", "key", lambda draft: (draft / "a").write_text("weights"))
+    os.close(home_module._locked_entries.pop(entry))
+    housekeeping.prune(unused_days=-1)
+    assert not list(entry.parent.iterdir())
