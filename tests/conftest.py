@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from pixkiln.tasks import _tracking
 from tests.support import scheduling
 from tests.support.environments import STARTUP, without_pixkiln
 from tests.support.images import REAL_DATA
@@ -19,7 +20,7 @@ _scratch = tempfile.TemporaryDirectory()
 _environment = isolated(os.environ)
 os.environ.clear()
 os.environ.update(
-    _environment,
+    _environment | _tracking.DEFAULT_ENVIRONMENT,  # These were set when it was imported.
     PIXKILN_HOME=f"{_scratch.name}/home",
     PREFECT_HOME=f"{_scratch.name}/prefect",
     PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false",

@@ -8,7 +8,7 @@ from typing import TypeVar
 from pixkiln.model_zoo._images import ImageError
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
-from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.base import RefusedError, StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.paths import is_s3
 from pixkiln.tasks._storage.store import read_file
 from pixkiln.tasks._system.cores import cores
@@ -31,6 +31,8 @@ def decode_files(
             return decode(read_file(file))
         except (ImageError, UnreadableFileError) as error:
             return Reason(ReasonKind.UNREADABLE, {"error": str(error)})
+        except RefusedError as error:
+            return Reason(ReasonKind.UNREADABLE, {"error": str(error).rstrip(".")})
 
     if any(is_s3(file.location) for file in files):
         return _map_in_threads(read_and_decode, files, max(cores(), _MIN_S3_THREADS))

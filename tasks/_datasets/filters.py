@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pixkiln.model_zoo._images import looks_like_image
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
-from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.base import RefusedError, StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.store import read_file
 
 _IMAGE_SUFFIX = re.compile(
@@ -52,6 +52,8 @@ def starts_like_an_image(file: StoredFile) -> bool:
         return looks_like_image(read_file(file, _SIGNATURE_BYTES))
     except UnreadableFileError:
         return False
+    except RefusedError:  # It may be one, so it must be reported as skipped, with this cause.
+        return True
 
 
 def why_not_an_image(file: StoredFile) -> Reason | None:

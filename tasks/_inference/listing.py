@@ -20,9 +20,9 @@ from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._inference.source_lists import expand_stored_lists
 from pixkiln.tasks._storage.archives import Member, is_archive, read_archive
-from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._storage.base import RefusedError, StoredFile
 from pixkiln.tasks._storage.paths import is_s3, local_path
-from pixkiln.tasks._storage.store import describe_file, walk_files
+from pixkiln.tasks._storage.store import find_file, walk_files
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -106,7 +106,7 @@ def _member_stamp(member: Member) -> str:
 
 def _open_source(source: str) -> Iterator[StoredFile]:
     """A source is taken as a glob only if no file or folder has that exact name."""
-    file = describe_file(source, "")
+    file = find_file(source, "")  # With rights to `new/*` alone, asking for `new` is refused.
     if file.stamp:  # A missing file has no stamp.
         return iter([file])
     if _is_folder(source):
@@ -114,6 +114,8 @@ def _open_source(source: str) -> Iterator[StoredFile]:
 
     base, patterns = _split_glob(source)
     if not patterns:
+        if file.refusal:
+            raise RefusedError(file.refusal)
         problem = "is empty" if is_s3(source) else "does not exist"
         raise InputError(f"{source} {problem}.")
     can_list_base = is_s3(base) or Path(base).is_dir()

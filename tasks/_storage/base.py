@@ -28,6 +28,8 @@ class StoredFile:
     """Where the content starts in `location`. An unpacked archive keeps many files in one."""
     label: str | None = None
     """The class, from a source whose class names cannot be folder names, such as "T-shirt/top"."""
+    refusal: str = ""
+    """Why the store would not describe the file, which then has no stamp: see `find_file`."""
 
 
 class UnreadableFileError(Exception):
@@ -39,7 +41,7 @@ class RefusedError(PixkilnError):
 
 
 class Store(ABC):
-    """A place that holds files. Every `location` is a full path or URI, so a store has no state."""
+    """A place that holds files. Every `location` is a full path or URI."""
 
     @abstractmethod
     def describe(self, location: str, name: str) -> StoredFile:
@@ -47,7 +49,7 @@ class Store(ABC):
 
     @abstractmethod
     def walk(self, folder: str, enter: FolderFilter) -> Iterator[StoredFile]:
-        """Yield every file under `folder`. A subfolder that `enter` refuses may be left out."""
+        """Yield every file under `folder`, by name. What `enter` refuses may be left out."""
 
     @abstractmethod
     def names_in(self, folder: str) -> list[str]:

@@ -1,20 +1,16 @@
 """The store for s3:// URIs, on AWS or on any S3-compatible service."""
 
 import io
-import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any
 
-import boto3
-from boto3.exceptions import S3UploadFailedError
-from botocore.config import Config
 from botocore.exceptions import (
-    BotoCoreError,
     ClientError,
     IncompleteReadError,
     ReadTimeoutError,
@@ -22,30 +18,33 @@ from botocore.exceptions import (
 )
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._storage.base import (
-    FolderFilter,
-    RefusedError,
-    Store,
-    StoredFile,
-    UnreadableFileError,
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._storage.base import FolderFilter, Store, StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.s3_client import (
+    BusyError,
+    DeniedError,
+    client,
+    split_uri,
+    translate_errors,
 )
 
-_GONE_CODES = {"NoSuchKey", "404", "PreconditionFailed", "InvalidObjectState"}
-_REFUSED_CODES = {"AccessDenied", "SlowDown", "SlowDownRead", "ServiceUnavailable", "InternalError"}
 _BODY_ERRORS = (IncompleteReadError, ReadTimeoutError, ResponseStreamingError)
 _MAX_BODY_ATTEMPTS = 4
+_MAX_BUSY_IN_A_ROW = 32
 _DELETE_THREADS = 16
-_PRESIGNED_URL_SECONDS = 7 * 86400  # The longest that S3 allows.
 _WINDOW_BYTES = 2**23  # How much of a streamed object one request reads.
+_DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")
 
 
 class S3Store(Store):
+    def __init__(self) -> None:
+        self._busy_in_a_row = 0
+
     def describe(self, location: str, name: str) -> StoredFile:
-        bucket, key = _split_uri(location)
+        bucket, key = split_uri(location)
         if key and not key.endswith("/"):
-            with suppress(UnreadableFileError), _translate_errors(location):
-                head = _client().head_object(Bucket=bucket, Key=key)
+            with self._unless_missing(location), translate_errors(location):
+                head = client().head_object(Bucket=bucket, Key=key)
                 return StoredFile(name, location, head["ContentLength"], head["ETag"])
         return StoredFile(name, location, 0, "")
 
@@ -54,29 +53,29 @@ class S3Store(Store):
         return _list_objects(folder, recursive=True)
 
     def names_in(self, folder: str) -> list[str]:
-        return sorted(file.name for file in _list_objects(folder, recursive=False))
+        return [file.name for file in _list_objects(folder, recursive=False)]
 
     def read_file(self, file: StoredFile, max_bytes: int | None) -> bytes:
-        return _read_range(file, 0, max_bytes)
+        with self._stopping_in_an_outage():
+            return _read_range(file, 0, max_bytes)
 
     def open_file(self, file: StoredFile) -> IO[bytes]:
         return io.BufferedReader(_RangeReader(file), _WINDOW_BYTES)
 
     def read(self, location: str) -> bytes | None:
-        try:
+        with self._unless_missing(location):
             return _get_object(location)
-        except UnreadableFileError:
-            return None
+        return None
 
     def download(self, location: str, path: Path) -> None:
-        bucket, key = _split_uri(location)
-        with _translate_errors(location):
-            _client().download_file(bucket, key, str(path))
+        bucket, key = split_uri(location)
+        with translate_errors(location):
+            client().download_file(bucket, key, str(path))
 
     def upload(self, path: Path, location: str) -> None:
-        bucket, key = _split_uri(location)
-        with _translate_errors(location, "write"):
-            _client().upload_file(str(path), bucket, key)
+        bucket, key = split_uri(location)
+        with translate_errors(location, "write"):
+            client().upload_file(str(path), bucket, key)
 
     def remove(self, folder: str, names: Iterable[str]) -> None:
         with ThreadPoolExecutor(_DELETE_THREADS) as pool:
@@ -89,73 +88,68 @@ class S3Store(Store):
             yield draft
             self.upload(draft, location)
 
+    @contextmanager
+    def _unless_missing(self, location: str) -> Iterator[None]:
+        """Leave the block without an error if there is no such object."""
+        try:
+            with suppress(UnreadableFileError), self._stopping_in_an_outage():
+                yield
+        except DeniedError:
+            if not _listing_lacks(location):
+                raise
 
-def presign(uri: str, *, put: bool, endpoint: str | None) -> str:
-    """A URL with which anyone can download the object, or upload it if `put` is set."""
-    bucket, key = _split_uri(uri)
-    method = "put_object" if put else "get_object"
-    arguments = {"Bucket": bucket, "Key": key}
-    with _translate_errors(uri, "share"):
-        url = _client(endpoint).generate_presigned_url(method, arguments, _PRESIGNED_URL_SECONDS)
-    return str(url)
-
-
-def _client(endpoint: str | None = None) -> Any:
-    aws_variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _cached_client(aws_variables, endpoint)
-
-
-@cache
-def _cached_client(_aws_variables: object, endpoint: str | None) -> Any:
-    """The variables are part of the cache key, so that changing one gives a new client."""
-    config = Config(
-        retries={"mode": "standard", "max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", 6))},
-        max_pool_connections=64,
-        connect_timeout=10,
-        signature_version="s3v4",
-        # Many S3-compatible stores refuse the checksum headers that boto3 sends by default.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    return boto3.Session().client("s3", endpoint_url=endpoint, config=config)
+    @contextmanager
+    def _stopping_in_an_outage(self) -> Iterator[None]:
+        """Callers skip a refused object. In an outage they would retry every one, for hours."""
+        busy = False
+        try:
+            yield
+        except BusyError as error:
+            busy = True
+            if self._busy_in_a_row >= _MAX_BUSY_IN_A_ROW:
+                raise PixkilnError(str(error)) from None
+            raise
+        finally:
+            self._busy_in_a_row = self._busy_in_a_row + 1 if busy else 0
 
 
-def _split_uri(uri: str) -> tuple[str, str]:
-    """The bucket and the key."""
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key
-
-
-@contextmanager
-def _translate_errors(uri: str, verb: str = "read") -> Iterator[None]:
-    """Turn boto3's exceptions into pixkiln's, with a message that names the object."""
-    try:
-        yield
-    except ClientError as error:
-        code = error.response["Error"].get("Code", "")
-        if code in _GONE_CODES:
-            raise UnreadableFileError(f"gone or changed since it was listed ({code})") from None
-        if code == "NoSuchBucket":
-            bucket, _ = _split_uri(uri)
-            raise InputError(f'Cannot {verb} {uri}: there is no bucket "{bucket}".') from None
-        error_type = RefusedError if code in _REFUSED_CODES else PixkilnError
-        raise error_type(f"Cannot {verb} {uri}: {error}. Check the AWS_* variables.") from None
-    except (BotoCoreError, S3UploadFailedError) as error:
-        raise PixkilnError(f"Cannot {verb} {uri}: {error}. Check the AWS_* variables.") from None
+def _listing_lacks(uri: str) -> bool:
+    """Whether a listing shows that the object does not exist. False if it may not be listed."""
+    bucket, key = split_uri(uri)
+    with translate_errors(uri), suppress(ClientError):
+        page = client().list_objects_v2(Bucket=bucket, Prefix=key, MaxKeys=1)
+        return all(item["Key"] != key for item in page.get("Contents", ()))
+    return False
 
 
 def _list_objects(uri: str, *, recursive: bool) -> Iterator[StoredFile]:
-    bucket, folder = _split_uri(uri)
+    """Sorted by name. A listing that arrives in another order has to be held in memory."""
+    bucket, _ = split_uri(uri)
+    pages = _list_pages(uri, recursive=recursive)
+    first_page = next(pages, [])
+    files = chain(first_page, chain.from_iterable(pages))
+    names = [file.name for file in first_page]
+    if bucket.endswith(_DIRECTORY_BUCKET_SUFFIXES) or names != sorted(names):
+        yield from sorted(files, key=attrgetter("name"))
+    else:
+        yield from files
+
+
+def _list_pages(uri: str, *, recursive: bool) -> Iterator[list[StoredFile]]:
+    bucket, folder = split_uri(uri)
     prefix = folder.rstrip("/") + "/" if folder else ""  # So that "cats" does not match "cats2".
     options = {} if recursive else {"Delimiter": "/"}
-    with _translate_errors(uri):
-        paginator = _client().get_paginator("list_objects_v2")
+    with translate_errors(uri, "list"):
+        paginator = client().get_paginator("list_objects_v2")
         for page in paginator.paginate(Bucket=bucket, Prefix=prefix, **options):
+            files = []
             for item in page.get("Contents", ()):
                 key = item["Key"]
                 if not key.endswith("/"):  # Such a key only marks a folder.
+                    location = f"s3://{bucket}/{key}"
                     name = key[len(prefix) :]
-                    yield StoredFile(name, f"s3://{bucket}/{key}", item["Size"], item["ETag"])
+                    files.append(StoredFile(name, location, item["Size"], item["ETag"]))
+            yield files
 
 
 def _read_range(file: StoredFile, start: int, max_bytes: int | None) -> bytes:
@@ -167,8 +161,8 @@ def _read_range(file: StoredFile, start: int, max_bytes: int | None) -> bytes:
 
 
 def _get_object(uri: str, **options: str) -> bytes:
-    bucket, key = _split_uri(uri)
-    with _translate_errors(uri):
+    bucket, key = split_uri(uri)
+    with translate_errors(uri):
         return _get_body(bucket, key, options)
 
 
@@ -179,14 +173,14 @@ def _get_object(uri: str, **options: str) -> bytes:
     reraise=True,
 )
 def _get_body(bucket: str, key: str, options: dict[str, str]) -> bytes:
-    response = _client().get_object(Bucket=bucket, Key=key, **options)
+    response = client().get_object(Bucket=bucket, Key=key, **options)
     return bytes(response["Body"].read())
 
 
 def _delete_object(uri: str) -> None:
-    bucket, key = _split_uri(uri)
-    with suppress(UnreadableFileError), _translate_errors(uri, "delete"):
-        _client().delete_object(Bucket=bucket, Key=key)
+    bucket, key = split_uri(uri)
+    with suppress(UnreadableFileError), translate_errors(uri, "delete"):
+        client().delete_object(Bucket=bucket, Key=key)
 
 
 class _RangeReader(io.RawIOBase):

@@ -9,7 +9,13 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from pixkiln.tasks._storage.base import FolderFilter, Store, StoredFile, UnreadableFileError
+from pixkiln.tasks._storage.base import (
+    FolderFilter,
+    RefusedError,
+    Store,
+    StoredFile,
+    UnreadableFileError,
+)
 from pixkiln.tasks._storage.local import LocalStore
 from pixkiln.tasks._storage.paths import is_s3
 
@@ -32,6 +38,14 @@ def describe_file(location: str, name: str) -> StoredFile:
     return store_for(location).describe(location, name)
 
 
+def find_file(location: str, name: str) -> StoredFile:
+    """Like `describe_file`, for an input: a refusal is raised only when the file is read."""
+    try:
+        return describe_file(location, name)
+    except RefusedError as error:
+        return StoredFile(name, location, 0, "", refusal=str(error))
+
+
 def list_files(location: str) -> list[StoredFile]:
     """Every file under a folder or prefix, sorted by name."""
     return sorted(walk_files(location), key=lambda file: file.name)
@@ -49,6 +63,8 @@ def names_in(folder: str) -> list[str]:
 
 def read_file(file: StoredFile, max_bytes: int | None = None) -> bytes:
     """A listed file's content, or its first `max_bytes`."""
+    if file.refusal:
+        raise RefusedError(file.refusal)
     if not file.stamp:
         raise UnreadableFileError("no such file")
     return store_for(file.location).read_file(file, max_bytes)

@@ -2,7 +2,7 @@
 
 import os
 
-_DEFAULT_ENVIRONMENT = {
+DEFAULT_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -11,9 +11,6 @@ _DEFAULT_ENVIRONMENT = {
     # MLflow's own retries take minutes to give up, and could register a version twice.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
-    # Many S3-compatible stores refuse the checksum headers that boto3 sends unasked.
-    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
-    "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
 }
-for _name, _value in _DEFAULT_ENVIRONMENT.items():
+for _name, _value in DEFAULT_ENVIRONMENT.items():
     os.environ.setdefault(_name, _value)

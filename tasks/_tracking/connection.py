@@ -1,6 +1,7 @@
 """The MLflow client, and retries that tell an outage from a refused request."""
 
 import logging
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._storage.s3_config import checksum_defaults
 from pixkiln.tasks._system.home import lock
 from pixkiln.tasks._tracking.address import (
     REGISTRY_VARIABLE,
@@ -44,6 +46,9 @@ class RegistryDownError(PixkilnError):
 def client() -> MlflowClient:
     uris = tracking_uri(), registry_uri()
     if uris not in _clients:
+        # MLflow makes its own boto3 client, which only variables can configure.
+        for name, value in checksum_defaults(os.environ.get("MLFLOW_S3_ENDPOINT_URL")).items():
+            os.environ[f"AWS_{name.upper()}"] = value
         if local_uri() in uris:
             local_store().mkdir(parents=True, exist_ok=True)
         with lock("mlflow"):  # The first client creates a new database's tables.
@@ -84,6 +89,11 @@ def with_retries(
             ) from None
         if not isinstance(error, MlflowException | OSError):
             raise
+        if "Invalid Host header" in str(error):
+            raise PixkilnError(
+                f"MLflow at {address} refuses this host name. Add it, with its port, to the "
+                "server's --allowed-hosts."
+            ) from None
         if not _is_outage(error):
             raise PixkilnError(f"MLflow at {address} failed: {error}") from None
         raise RegistryDownError(

@@ -8,7 +8,7 @@ import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._storage import s3, store
+from pixkiln.tasks._storage import s3_client, store
 from pixkiln.tasks._storage.base import UnreadableFileError
 from tests.support.cifar import tar
 from tests.support.data import labels, look
@@ -48,7 +48,7 @@ def test_only_new_and_changed_objects_are_read_and_deletions_count(bucket, tmp_p
     images = colours(each=6) | {"red/a b+c%20é.JPG": picture(50)}
     upload(bucket, images, "week/")
     calls = []
-    s3._client().meta.events.register(
+    s3_client.client().meta.events.register(
         "before-call.s3.*", lambda model, **_: calls.append(model.name)
     )
     first = prepared.build_dataset(look("s3://photos/week"))

@@ -1,10 +1,12 @@
 """The local registry, without a server."""
 
+import re
 import shutil
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +16,7 @@ from mlflow.protos.databricks_pb2 import (
     RESOURCE_DOES_NOT_EXIST,
     TEMPORARILY_UNAVAILABLE,
 )
+from mlflow.server.security_utils import INVALID_HOST_MSG, is_allowed_host_header
 from requests import HTTPError, Response
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
@@ -25,6 +28,7 @@ from pixkiln.tasks._system.home import cache
 from pixkiln.tasks._tracking import address, connection, lookup, registry
 from pixkiln.tasks._tracking.version import WEIGHTS_TAG
 from tests.support.models import make_model
+from tests.support.s3_mock import s3_mock
 from tests.support.servers import web_server
 from tests.support.site import DEAD_ADDRESS
 
@@ -68,6 +72,14 @@ def test_an_alias_that_was_moved_outside_pixkiln_is_noticed_at_once(mlflow):
         assert lookup.find_cached("tiles", "champion") is None
         assert resolve_model("tiles").version == number
         assert lookup.find_cached("tiles", "champion")[0].number == int(number)
+
+
+@pytest.mark.parametrize("name", ["model.json", "weights.pt", "seen.bin"])
+def test_a_damaged_copy_of_a_model_is_fetched_again(mlflow, name):
+    path = resolve_model("tiles/2").folder / name
+    intact = path.read_bytes()
+    path.write_bytes(intact[:-16] + b"sixteen bad byte")
+    assert (resolve_model("tiles/2").folder / name).read_bytes() == intact
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"stamp": 1'])
@@ -148,6 +160,18 @@ def test_a_timeout_or_a_rate_limit_is_retried(mlflow, monkeypatch, status):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
         connection.check_reachable()
     assert len(requests) == 2
+
+
+def test_the_manuals_server_accepts_its_host_name_and_a_refusal_names_the_flag(mlflow, monkeypatch):
+    """mlflow/mlflow issue 18574"""
+    manual = (Path(__file__).parents[2] / "docs/team.md").read_text()
+    allowed = re.search(r"--allowed-hosts (\S+)", manual)[1].split(",")
+    host = re.search(r"MLFLOW_TRACKING_URI=http://(\S+)", manual)[1]
+    assert is_allowed_host_header(allowed, host)
+    with s3_mock({}, lambda _: (403, INVALID_HOST_MSG.encode(), {})) as (server, _):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
+        with pytest.raises(PixkilnError, match="server's --allowed-hosts"):
+            connection.check_reachable()
 
 
 def test_a_forbidden_upload_is_no_outage(mlflow):

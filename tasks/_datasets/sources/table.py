@@ -21,7 +21,7 @@ from pixkiln.tasks._datasets.sources.csv_records import QUOTE_REMEDY, Record, re
 from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.paths import is_s3
-from pixkiln.tasks._storage.store import describe_file, read_file
+from pixkiln.tasks._storage.store import describe_file, find_file, read_file
 from pixkiln.tasks._system.text import decode
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,7 @@ def _find_file(folder: str, path: str) -> StoredFile:
     """The file that a row names. Its accents may be in another Unicode form than the table's."""
     name = path.replace("\\", "/").removeprefix("./")
     for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
-        file = describe_file(_resolve_path(folder, spelling), name)
+        file = find_file(_resolve_path(folder, spelling), name)
         if file.stamp or name.isascii():
             break
     return file

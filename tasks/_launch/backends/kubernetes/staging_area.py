@@ -94,7 +94,7 @@ class StagingArea:
         """The URL by which a pod reaches `location`: a file on its volume, or a presigned link."""
         if not is_s3(location):
             return Path(SHARED_PATH + location.removeprefix(self._root)).as_uri()
-        from pixkiln.tasks._storage.s3 import presign  # Imports boto3.
+        from pixkiln.tasks._storage.s3_client import presign  # Imports boto3.
 
         return presign(location, put=writable, endpoint=self._s3_endpoint)
 
