@@ -14,6 +14,7 @@ from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.text import format_list
 
 _MAX_ERRORS_SHOWN = 3
+_MAX_CLASSES_SHOWN = 30
 
 
 @step
@@ -27,17 +28,21 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     """List the source once, decode the new images into the cache, and split them."""
     params = request.params
     scan = scan_dataset(source, params, request.recipes.preprocessing, request.settings.limits)
+    _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
     _raise_if_any(checks.cannot_train(scan))
-    return _build_and_log(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
+    return _build_and_log(scan)
 
 
 @step
 def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluateParameters) -> Dataset:
     """Like `prepare_dataset`, with the preprocessing of a trained model."""
     card = read_card(model.folder)
+    if given.multi_label is None:
+        given = given.model_copy(update={"multi_label": card.multi_label})
     scan = scan_dataset(source, given, lambda _: card.preprocessing, load_settings().limits)
-    errors = checks.too_many_bad(scan, given.max_skipped)
+    _log_understood(scan, checks.file_warnings(scan))
+    errors = scan.findings.errors + checks.too_many_bad(scan, given.max_skipped)
     known_classes = set(card.classes)
     unknown = [name for name in scan.classes if name not in known_classes]
     if not errors and unknown == scan.classes:
@@ -46,7 +51,7 @@ def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluatePar
     if unknown:
         log.warning(f"The model does not know {format_list(unknown)}: those count as wrong.")
     _raise_if_any(errors)
-    return _build_and_log(scan, checks.file_warnings(scan))
+    return _build_and_log(scan)
 
 
 def _raise_if_any(errors: list[str]) -> None:
@@ -54,13 +59,21 @@ def _raise_if_any(errors: list[str]) -> None:
         raise InputError(" ".join(errors[:_MAX_ERRORS_SHOWN]))
 
 
-def _build_and_log(scan: DatasetScan, warnings: list[str]) -> Dataset:
+def _log_understood(scan: DatasetScan, warnings: list[str]) -> None:
+    """This comes before any error, which it may explain."""
+    counts = checks.counts_by_class(scan)
+    classes = (f"{name} ({sum(counts[name].values()):,})" for name in scan.classes)
+    log.info(" ".join(checks.describe(scan)))
+    log.info(f"Classes: {format_list(classes, _MAX_CLASSES_SHOWN)}.")
+    for warning in warnings:
+        log.warning(warning)
+
+
+def _build_and_log(scan: DatasetScan) -> Dataset:
     data = build_dataset(scan)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in data.counts.items())
     log.info(
         f"{data.title}: {len(data.classes)} classes; {counts}. "
         f"Decoded {scan.decoded:,} at {data.preprocessing.size} px; the cache had the rest."
     )
-    for warning in warnings:
-        log.warning(warning)
     return data

@@ -1,5 +1,6 @@
 """Each parser gets a valid sample with random edits, and must succeed or raise `InputError`."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from pixkiln.model_zoo._events import parse
 from pixkiln.tasks._config.documents import read_document, validate_model
 from pixkiln.tasks._config.hostfile import read_hostfile
 from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import load_settings
-from pixkiln.tasks._datasets.sources.table import read_table
+from pixkiln.tasks._config.settings import Settings, load_settings
+from pixkiln.tasks._datasets.reading import read_dataset
+from pixkiln.tasks._datasets.sources.fetch import fetch_source
 from pixkiln.tasks._launch.diagnosis import diagnose
+from tests.support.images import write
+from tests.support.label_formats import annotation, hugging_face_parquet, workbook
 
 INSERTIONS = [
     b"",
@@ -51,6 +55,12 @@ def read_config(path):
     return validate_model(TrainParameters, read_document(path))
 
 
+def read_labels(path):
+    write(path.parent, dict.fromkeys(["a/1.png", "b/2,.png"], b"image"))
+    site = Settings()
+    return read_dataset(fetch_source(str(path), site), TrainParameters(), site.limits)
+
+
 def read_log(path):
     text = path.read_text(errors="replace")
     return diagnose(text, 1), parse(text)
@@ -58,9 +68,24 @@ def read_log(path):
 
 SAMPLES = {
     "labels.csv": (
-        lambda path: read_table(str(path)),
+        read_labels,
         b'path,label,group,split\na/1.png,cat,g1,train\n"b/2,.png",dog,,test\n',
     ),
+    "classes.csv": (read_labels, b"id;cat;dog\n1;1;0\n2,;0;1\n"),
+    "list.txt": (read_labels, b"a/1.png cat\na/1.png cat\n"),
+    "choices.csv": (read_labels, b'annotator,choice,image\n1,"{""choices"": [""a""]}",a/1.png\n'),
+    "labels.jsonl": (read_labels, b'{"file": "a/1.png", "tags": ["a", 2], "split": "val"}\n' * 2),
+    "tasks.json": (
+        read_labels,
+        json.dumps([{"data": {"image": "/x/1.png"}, "annotations": [annotation("a")]}]).encode(),
+    ),
+    "annotations.xml": (
+        read_labels,
+        b'<?xml version="1.0" encoding="utf-8"?><annotations><image name="a/1.png" subset="val">'
+        b'<tag label="cat"/></image></annotations>',
+    ),
+    "labels.xlsx": (read_labels, workbook(Labels=[["path", "label"], ["a/1.png", "cat"]])),
+    "train.parquet": (read_labels, hugging_face_parquet("{}")["train"]),
     "run.json": (
         read_config,
         b'{"dataset": "digits", "lr": 0.1, "include": ["*"], "group_by": "(a)"}',
@@ -95,9 +120,11 @@ def test_each_sample_is_valid_before_it_is_edited(home, name):
     assert read(home / name)
 
 
-# PyYAML is slow on deeply nested input.
+# PyYAML is slow on deeply nested input, and the other two are slow to open.
 FUZZ_CASES = [
-    pytest.param(name, marks=pytest.mark.full) if name.endswith(".yaml") else name
+    pytest.param(name, marks=pytest.mark.full)
+    if name.endswith((".yaml", ".xlsx", ".parquet"))
+    else name
     for name in SAMPLES
 ]
 

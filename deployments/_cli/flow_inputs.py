@@ -9,7 +9,11 @@ from pydantic import BaseModel
 
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.parameters import EvaluateParameters, PredictParameters, TrainParameters
-from pixkiln.tasks._datasets.sources.fetch import absolute_dataset, check_dataset
+from pixkiln.tasks._datasets.sources.fetch import (
+    absolute_dataset,
+    absolute_image_folder,
+    check_dataset,
+)
 from pixkiln.tasks._inference.listing import open_sources
 from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.source_lists import store_if_long
@@ -54,6 +58,11 @@ def with_absolute_paths(params: BaseModel) -> dict[str, Any]:
     values = params.model_dump(exclude_unset=True)
     if "dataset" in values:
         values["dataset"] = absolute_dataset(values["dataset"])
+    if values.get("extra_dataset"):
+        values["extra_dataset"] = [absolute_dataset(name) for name in values["extra_dataset"]]
+    if values.get("image_folder"):
+        dataset = values.get("dataset", "")
+        values["image_folder"] = absolute_image_folder(values["image_folder"], dataset)
     if "images" in values:
         values["images"] = [_absolute_source(source) for source in values["images"]]
     for key in ("output", "weights", "model"):

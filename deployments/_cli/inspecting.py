@@ -25,13 +25,14 @@ def inspect(*, json: Json = False, **values: Any) -> None:
     params = validate_model(InspectParameters, values)
     scan = _scan_and_export(params)
     summary = _summarize(scan, params.max_skipped)
+    summary["warnings"] = _warnings(scan, summary)
     totals = (
         f"{summary['listed']:,} files: {summary['used']:,} used, {summary['ignored']:,} ignored, "
         f"{len(summary['skipped']):,} skipped."
     )
-    warnings = [f"Warning: {warning}" for warning in _warnings(scan, summary)]
+    warnings = [f"Warning: {warning}" for warning in summary["warnings"]]
     errors = [f"Training would fail: {error}" for error in summary["errors"]]
-    show(json, summary, *_class_table(summary), totals, *warnings, *errors)
+    show(json, summary, *summary["understood"], *_class_table(summary), totals, *warnings, *errors)
 
 
 def _scan_and_export(params: InspectParameters) -> "DatasetScan":
@@ -39,7 +40,7 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
     from pixkiln.tasks._config.settings import load_settings
     from pixkiln.tasks._datasets import manifest
     from pixkiln.tasks._datasets.scan import scan_dataset
-    from pixkiln.tasks._datasets.sources.fetch import fetch_source
+    from pixkiln.tasks._datasets.sources.fetch import absolute_image_folder, fetch_source
     from pixkiln.tasks._models.choice import RecipeChooser
     from pixkiln.tasks._storage.outputs import check_output, writing_output
     from pixkiln.tasks._storage.paths import local_path
@@ -49,6 +50,9 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
     if csv_path:
         check_output(csv_path, manifest.MANIFEST_CSV)
     source = fetch_source(params.dataset, settings)
+    if params.image_folder:
+        image_folder = absolute_image_folder(params.image_folder, params.dataset)
+        params = params.model_copy(update={"image_folder": image_folder})
     # Decode at the size that a default run would use, so that training reuses the cached pixels.
     recipes = RecipeChooser(TrainParameters(), settings)
     scan = scan_dataset(source, params, recipes.preprocessing, settings.limits)
@@ -91,6 +95,8 @@ def _summarize(scan: "DatasetScan", max_skipped: float) -> dict[str, Any]:
         "masks": checks.likely_masks(scan),
         "errors": checks.too_many_bad(scan, max_skipped) + checks.cannot_train(scan),
         "digest": manifest.version_digest(scan.entries),
+        "multi_label": scan.multi_label,
+        "understood": checks.describe(scan),
     }
 
 

@@ -1,8 +1,10 @@
 """Checks on a scanned dataset: the errors that stop a run, and the warnings."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +18,15 @@ from pixkiln.tasks._system.text import format_list
 
 _MIN_TEST_IMAGES = 5
 _MAX_HINTS = 5
+_MAX_NOTES = 12
 _LEAKAGE_KINDS = (ReasonKind.GROUP_HELD_OUT, ReasonKind.IMAGE_HELD_OUT)
 _MISPLACED_KINDS = (ReasonKind.OUTSIDE_SPLIT_FOLDERS, ReasonKind.OUTSIDE_CLASS_FOLDERS)
 
 # A dash or a dot beside a digit is not a separator, so that "1.5" and "15" stay different.
 _SEPARATORS = re.compile(r"[\s_]|(?<=\D)[-.](?=\D)")
 _PLURAL_ENDING = re.compile(r"(?<=\w\w\w)(es|e|s)$")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+_PLACEHOLDERS = ("n/a", "na", "nan", "null", "?", "-", "unlabeled", "unlabelled")
 
 _MASK_NAME = re.compile(r"(^|[\W_])(masks?|seg|segmentation|gt|ground.?truth)([\W_]|$)", re.I)
 _SAMPLES_PER_SIDE = 32
@@ -34,6 +39,18 @@ def counts_by_class(scan: DatasetScan) -> dict[str, dict[str, int]]:
     """The number of used images, by class and then by split."""
     counts = Counter((name, entry.split) for entry in used(scan.entries) for name in entry.labels)
     return {name: {split: counts[name, split] for split in SPLITS} for name in scan.classes}
+
+
+def describe(scan: DatasetScan) -> list[str]:
+    """What was understood: the format, the kind of labels, and the columns."""
+    kind = "one label for each image"
+    if scan.multi_label:
+        negatives = sum(not entry.labels for entry in used(scan.entries))
+        kind = f"multi-label, with {negatives:,} image(s) to which no class applies"
+    notes = list(dict.fromkeys(scan.findings.notes))
+    if len(notes) > _MAX_NOTES:
+        notes[_MAX_NOTES:-1] = ["..."]
+    return [f"Format: {scan.format}; {kind}.", *notes]
 
 
 def bad_files(scan: DatasetScan) -> list[Entry]:
@@ -59,14 +76,27 @@ def too_many_bad(scan: DatasetScan, max_skipped: float) -> list[str]:
         if len(files) > max_skipped * total:
             errors.append(
                 f"{len(files)} of {total} files in {title} are bad, and max_skipped is "
-                f"{max_skipped:g}: {_names_with_reasons(files)}. Mend them, or raise max_skipped."
+                f"{max_skipped:g}: {_names_with_reasons(files)}. {_remedy(files)}"
             )
     return errors
 
 
+def _remedy(files: Sequence[Entry]) -> str:
+    """What to do about these bad files, by the most common cause."""
+    kinds = Counter(entry.cause.kind for entry in files if entry.cause)
+    kind, _ = kinds.most_common(1)[0]
+    if kind is ReasonKind.CONFLICTING_LABELS:
+        return "If an image can have several labels, give --multi-label. Otherwise mend them."
+    if kind is ReasonKind.SEVERAL_FILES:
+        return "Name the images' folder with --image-folder."
+    if kind is ReasonKind.NO_LABEL:
+        return "Label them, or raise max_skipped. If no class applies to them, give --multi-label."
+    return "Mend them, or raise max_skipped."
+
+
 def cannot_train(scan: DatasetScan) -> list[str]:
     """The errors that would make training on this dataset fail."""
-    errors = _classes_missing_from_train(scan)
+    errors = scan.findings.errors + _classes_missing_from_train(scan)
     if len(scan.classes) < 2:
         errors.append(f"Training needs two classes, and {scan.title} has only {scan.classes}.")
     sizes = Counter(entry.split for entry in used(scan.entries))
@@ -92,7 +122,11 @@ def _classes_missing_from_train(scan: DatasetScan) -> list[str]:
 
 
 def file_warnings(scan: DatasetScan) -> list[str]:
-    warnings = []
+    warnings = list(dict.fromkeys(scan.findings.warnings))
+    unlabelled = [entry for entry in scan.entries if entry.is_unlabelled]
+    if unlabelled:
+        names = _names_with_reasons(unlabelled)
+        warnings.append(f"Ignored {len(unlabelled)} image(s) without a label: {names}.")
     bad = bad_files(scan)
     if bad:
         warnings.append(f"Skipped {len(bad)} file(s): {_names_with_reasons(bad)}.")
@@ -115,6 +149,12 @@ def class_warnings(scan: DatasetScan) -> list[str]:
     warnings = []
     for names in similar_names(scan.classes):
         warnings.append(f"These classes may be one: {format_list(map(repr, names))}.")
+    placeholders = [name for name in scan.classes if name.lower() in _PLACEHOLDERS]
+    if placeholders:
+        warnings.append(
+            f"These classes may stand for a missing label: {format_list(map(repr, placeholders))}. "
+            "If so, empty those cells or leave those files out."
+        )
     counts = counts_by_class(scan)
     barely_tested = classes_with_few_test_images(counts)
     if barely_tested:
@@ -133,11 +173,17 @@ def classes_with_few_test_images(counts: dict[str, dict[str, int]]) -> list[str]
 
 
 def similar_names(classes: Iterable[str]) -> list[list[str]]:
-    """Groups of names that differ only in case, spacing, punctuation or a plural ending."""
-    names_by_stem = defaultdict(list)
+    """Groups of names that differ only in case, spacing, punctuation or a plural ending.
+
+    Invisible characters do not count either, and neither does how a number is written.
+    """
+    names_by_stem: dict[str | Decimal, list[str]] = defaultdict(list)
     for name in classes:
-        letters = _SEPARATORS.sub("", name.casefold())
-        stem = _PLURAL_ENDING.sub("", letters)
+        folded = unicodedata.normalize("NFKC", name).casefold()
+        visible = "".join(char for char in folded if unicodedata.category(char) != "Cf").strip()
+        letters = _SEPARATORS.sub("", visible)
+        is_number = _NUMBER.fullmatch(visible)
+        stem = Decimal(visible.replace(",", ".")) if is_number else _PLURAL_ENDING.sub("", letters)
         names_by_stem[stem].append(name)
     return [names for names in names_by_stem.values() if len(names) > 1]
 

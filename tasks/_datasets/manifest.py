@@ -55,6 +55,19 @@ class Entry:
         """`cause` as text. Empty if the file is used."""
         return self.cause.text if self.cause else ""
 
+    @property
+    def is_unlabelled(self) -> bool:
+        return self.cause is not None and self.cause.is_unlabelled
+
+    def use(self) -> None:
+        self.status = "used"
+        self.cause = None
+
+    def leave_out(self, cause: Reason) -> None:
+        """Ignore the file if that was meant, and otherwise skip it."""
+        self.status = "ignored" if cause.is_unlabelled or cause.is_by_choice else "skipped"
+        self.cause = cause
+
     def ignore(self, cause: Reason) -> None:
         self.status = "ignored"
         self.cause = cause

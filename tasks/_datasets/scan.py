@@ -8,14 +8,13 @@ from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import DatasetSelection
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.filters import GlobFilter
+from pixkiln.tasks._datasets.joining import join
 from pixkiln.tasks._datasets.manifest import Entry, used
 from pixkiln.tasks._datasets.pixel_cache import PixelCache, typical_side
+from pixkiln.tasks._datasets.reading import read_dataset
 from pixkiln.tasks._datasets.sources.fetch import Source
-from pixkiln.tasks._datasets.sources.formats import FORMATS
+from pixkiln.tasks._datasets.sources.records import Findings
 from pixkiln.tasks._datasets.splits import assign_splits, remove_leaks_and_duplicates
-
-_MAX_REASONS_SHOWN = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +25,9 @@ class DatasetScan:
     entries: list[Entry]
     classes: list[str]
     multi_label: bool
+    format: str
+    """Where the labels came from, in words."""
+    findings: Findings
     user_splits: dict[str, set[str]]
     """The classes in each split that the user defined, with folders or in a table."""
     side: int
@@ -43,70 +45,38 @@ def scan_dataset(
     limits: Limits,
 ) -> DatasetScan:
     """`preprocessing_for` takes the typical longer side of the images, and picks their size."""
-    entries = FORMATS[source.kind].read(source.location)
-    # The globs come after the labels, so that they cannot change how the folder layout is read.
-    _apply_globs(entries, GlobFilter(params.include, params.exclude))
-    multi_label = bool(params.multi_label)
-    for entry in entries:
-        entry.multi_label = multi_label
+    main, *extras = read_dataset(source, params, limits)
+    main_images = used(main.entries)
+    entries = [entry for listing in (main, *extras) for entry in listing.entries]
     images = used(entries)
-    if not images:
-        raise _no_images_error(source, entries)
-    if params.group_by:
-        _assign_groups(images, params.group_by)
     _check_class_count(source, images, limits)
-    user_splits = _classes_by_split(images)
 
     side = typical_side(images, limits)
     preprocessing = preprocessing_for(side)
     pixels = PixelCache(preprocessing)
     decoded = pixels.fill(images, limits)
-    assign_splits(entries)
+    earlier = list(main.entries)
+    for extra in extras:
+        join(earlier, extra)
+        earlier += extra.entries
+        main.findings.add(extra.findings)
+    extra_images = used(entries[len(main.entries) :])
+    user_splits = _classes_by_split(main_images, extra_images)
+    assign_splits(main.entries, extra_images)
     remove_leaks_and_duplicates(entries)
     return DatasetScan(
         title=source.title,
         entries=entries,
         classes=sorted(_class_names(used(entries)), key=_natural_sort_key),
-        multi_label=multi_label,
+        multi_label=images[0].multi_label,
+        format=main.format,
+        findings=main.findings,
         user_splits=user_splits,
         side=side,
         preprocessing=preprocessing,
         pixels=pixels,
         decoded=decoded,
     )
-
-
-def _apply_globs(entries: Sequence[Entry], globs: GlobFilter) -> None:
-    for entry in entries:
-        if entry.labels:
-            reason = globs.why_rejected(entry.file.name)
-            if reason:
-                entry.ignore(reason)
-
-
-def _no_images_error(source: Source, entries: Sequence[Entry]) -> InputError:
-    if entries:
-        reasons = sorted({entry.reason for entry in entries})[:_MAX_REASONS_SHOWN]
-        detail = f"its {len(entries)} file(s) are: {'; '.join(reasons)}"
-    else:
-        detail = "it is empty"
-    return InputError(
-        f"{source.title} has no labelled images: {detail}. "
-        "Put the images of each class in a folder named after it."
-    )
-
-
-def _assign_groups(images: Sequence[Entry], group_by: str) -> None:
-    """An image's group is what the pattern's first capture group matches in its path."""
-    pattern = re.compile(group_by)
-    any_matched = False
-    for entry in images:
-        match = pattern.search(entry.file.name)
-        if match and match[1]:
-            entry.group = match[1]
-            any_matched = True
-    if not any_matched:
-        raise InputError(f'group_by matches no path; one is "{images[0].file.name}".')
 
 
 def _class_names(images: Sequence[Entry]) -> set[str]:
@@ -119,11 +89,13 @@ def _check_class_count(source: Source, images: Sequence[Entry], limits: Limits) 
         raise InputError(f"{source.title} has {count} classes; limits.classes is {limits.classes}.")
 
 
-def _classes_by_split(images: Sequence[Entry]) -> dict[str, set[str]]:
+def _classes_by_split(images: Sequence[Entry], extra: Sequence[Entry]) -> dict[str, set[str]]:
     classes: dict[str, set[str]] = {}
     for entry in images:
         if entry.split:
             classes.setdefault(entry.split, set()).update(entry.labels)
+    if "train" in classes:
+        classes["train"] |= _class_names([entry for entry in extra if entry.split in ("", "train")])
     return classes
 
 

@@ -16,20 +16,23 @@ _TEST_BELOW = 0.2
 _VAL_BELOW = 0.3
 
 
-def assign_splits(entries: Sequence[Entry]) -> None:
-    """Keep the user's splits, and take any that are missing out of the training images."""
+def assign_splits(entries: Sequence[Entry], extra: Sequence[Entry] = ()) -> None:
+    """Keep the user's splits, and take any that are missing out of the training images.
+
+    The `extra` images follow the same rule, but have no say in it, so they move no other image.
+    """
     images = used(entries)
     user_splits = {entry.split for entry in images}
     has_val = "val" in user_splits
     has_test = "test" in user_splits
     if has_val and not has_test:  # The user's only held-out split becomes the test split.
-        for entry in entries:
+        for entry in (*entries, *extra):
             if entry.split == "val":
                 entry.split = "test"
         has_val = False
         has_test = True
 
-    for entry in images:
+    for entry in (*images, *extra):
         if entry.split in ("", "train"):
             fraction = _hash_fraction(entry)
             if fraction < _TEST_BELOW and not has_test:
@@ -81,7 +84,8 @@ def _resolve_copies(copies: Sequence[Entry]) -> None:
     for other in others:
         if other.split != kept.split:
             other.skip(_leak_reason(ReasonKind.IMAGE_HELD_OUT, kept))
-        elif other.split != "train":  # A score must count each image once.
+        elif other.split != "train" or other.multi_label:
+            # A score must count each image once, and so must an image with a row for each label.
             other.ignore(Reason(ReasonKind.DUPLICATE, {"name": kept.file.name}))
 
 

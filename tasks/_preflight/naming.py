@@ -5,8 +5,8 @@ from typing import Any
 
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._datasets.manifest import used
+from pixkiln.tasks._datasets.reading import read_dataset
 from pixkiln.tasks._datasets.sources.fetch import default_name, fetch_source
-from pixkiln.tasks._datasets.sources.formats import FORMATS
 from pixkiln.tasks._models.state_dicts import CIFAR10_CLASSES
 from pixkiln.tasks._preflight.request import Request, check_request
 
@@ -42,5 +42,6 @@ def without_inherited_name(request: Request, deployment: str, defaults: dict[str
 
 def _has_cifar10_classes(request: Request) -> bool:
     source = fetch_source(request.dataset, request.settings)
-    entries = FORMATS[source.kind].read(source.location)
-    return {entry.label for entry in used(entries)} == set(CIFAR10_CLASSES)
+    listings = read_dataset(source, request.params, request.settings.limits)
+    labels = {entry.label for listing in listings for entry in used(listing.entries)}
+    return labels == set(CIFAR10_CLASSES)

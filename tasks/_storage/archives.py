@@ -7,7 +7,6 @@ index, and never a path, so no archive can write outside the cache.
 import gzip
 import json
 import lzma
-import posixpath
 import tarfile
 import zipfile
 import zlib
@@ -17,6 +16,7 @@ from typing import IO, NamedTuple, NoReturn
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._storage import zip_names
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.store import describe_file, open_file
 from pixkiln.tasks._system.home import cached_folder
@@ -27,7 +27,7 @@ _ALWAYS_ALLOWED_BYTES = 2**26  # `limits.archive_expansion` applies only above t
 _MAX_LINK_TARGETS = 100_000
 _TAR_BLOCK_BYTES = 512
 _READ_BYTES = 2**20
-_ZIP_UTF8_FLAG = 0x800
+_PACKED_STAMP = "packed"
 _DAMAGE_ERRORS = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -48,6 +48,11 @@ class Member(NamedTuple):
 
 def is_archive(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
+
+
+def is_packed(file: StoredFile) -> bool:
+    """Whether the file is one of `list_unpacked`, and so only a part of its `location`."""
+    return file.stamp == _PACKED_STAMP
 
 
 def unpack(key: str, members: Callable[[], Iterable[Member]]) -> Path:
@@ -74,7 +79,7 @@ def list_unpacked(folder: Path) -> list[StoredFile]:
     files = {}
     with (folder / "index.jsonl").open() as index:
         for name, offset, size, label in map(json.loads, index):
-            stamp = "" if size is None else "packed"
+            stamp = "" if size is None else _PACKED_STAMP
             files[name] = StoredFile(name, blob, size or 0, stamp, offset, label)
     return sorted(files.values(), key=lambda file: file.name)
 
@@ -89,7 +94,9 @@ def read_archive(
     target is among the first `_MAX_LINK_TARGETS` members.
     """
     archive = describe_file(str(location), "")
-    guard = _SizeGuard(title, archive.size, limits, allow_large_files=best_effort)
+    if archive.stamp and not archive.size:
+        raise InputError(f"{title} is an empty file, of 0 bytes. Copy or download it again.")
+    guard = SizeGuard(title, archive.size, limits, allow_large_files=best_effort)
     try:
         with open_file(archive) as stream:
             is_zip = stream.read(2) == b"PK" and zipfile.is_zipfile(stream)
@@ -103,11 +110,11 @@ def read_archive(
         raise InputError(f"{title} is not a whole tar or zip archive ({detail}).") from None
 
 
-class _SizeGuard:
+class SizeGuard:
     """Adds up the unpacked sizes and enforces the site's limits, which stop decompression bombs."""
 
     def __init__(
-        self, title: str, archive_bytes: int, limits: Limits, *, allow_large_files: bool
+        self, title: str, archive_bytes: int, limits: Limits, *, allow_large_files: bool = False
     ) -> None:
         self.max_file_bytes = limits.file_mb * 2**20
         self._max_total_bytes = limits.archive_gb * 2**30
@@ -119,8 +126,8 @@ class _SizeGuard:
         self._allow_large_files = allow_large_files
         self._total_bytes = 0
 
-    def add(self, name: str, size: int) -> None:
-        self._total_bytes += size + _TAR_BLOCK_BYTES  # With a header, empty files count too.
+    def add(self, name: str, size: int, header_bytes: int = _TAR_BLOCK_BYTES) -> None:
+        self._total_bytes += size + header_bytes  # With a header, empty files count too.
         if size > self.max_file_bytes and not self._allow_large_files:
             self._refuse("file_mb", name)
         if self._total_bytes > self._max_total_bytes:
@@ -136,15 +143,10 @@ class _SizeGuard:
         )
 
 
-def _normalize_name(name: str) -> str:
-    """A relative path with forward slashes and without `..`."""
-    return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
-
-
-def _read_zip(stream: IO[bytes], guard: _SizeGuard, best_effort: bool) -> Iterator[Member]:
+def _read_zip(stream: IO[bytes], guard: SizeGuard, best_effort: bool) -> Iterator[Member]:
     with zipfile.ZipFile(stream) as archive:
-        files = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
-        names = [_zip_name(info) for info in files]
+        files = zip_names.files_in(archive)
+        names = zip_names.member_names(files)
         # A zip file lists its sizes, so the limits are checked before anything is decompressed.
         for name, info in zip(names, files, strict=True):
             guard.add(name, info.file_size)
@@ -155,27 +157,17 @@ def _read_zip(stream: IO[bytes], guard: _SizeGuard, best_effort: bool) -> Iterat
                 if not best_effort:
                     raise
                 content = None
-            yield Member(_normalize_name(name), content)
+            yield Member(name, content)
 
 
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 names without setting the flag, so zipfile reads them as CP437."""
-    if info.flag_bits & _ZIP_UTF8_FLAG:
-        return info.filename
-    try:
-        return info.filename.encode("cp437").decode()
-    except UnicodeError:
-        return info.filename
-
-
-def _read_tar(stream: IO[bytes], guard: _SizeGuard, best_effort: bool) -> Iterator[Member]:
+def _read_tar(stream: IO[bytes], guard: SizeGuard, best_effort: bool) -> Iterator[Member]:
     with tarfile.open(fileobj=stream) as archive:
         links = []
         for info in iter(archive.next, None):
             if best_effort:  # tarfile keeps every header that it has read.
                 del archive.members[_MAX_LINK_TARGETS:]  # type: ignore[attr-defined]
             guard.add(info.name, info.size)
-            name = _normalize_name(info.name)
+            name = zip_names.normalize(info.name)
             file = archive.extractfile(info) if info.isfile() else None
             if file:
                 yield Member(name, file.read() if info.size <= guard.max_file_bytes else None)
@@ -188,7 +180,7 @@ def _read_tar(stream: IO[bytes], guard: _SizeGuard, best_effort: bool) -> Iterat
             yield Member(name, content)
 
 
-def _check_tar_end(archive: tarfile.TarFile, guard: _SizeGuard) -> None:
+def _check_tar_end(archive: tarfile.TarFile, guard: SizeGuard) -> None:
     """tarfile accepts an archive that is cut between two members. A whole one ends in zeros."""
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(_TAR_BLOCK_BYTES) != bytes(_TAR_BLOCK_BYTES):

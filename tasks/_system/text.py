@@ -1,7 +1,7 @@
 """Reading text in common encodings, writing CSV that is safe to open, and formatting lists."""
 
-import codecs
 import csv
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,31 +9,44 @@ from pathlib import Path
 from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.model_zoo._errors import InputError
 
+ENCODING_REMEDY = "To name its encoding, give --encoding, such as cp1251, cp932 or gbk."
+# Among more encodings than these, a guess from a short table is too often wrong.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
-def decode(content: bytes) -> str:
-    """Decode UTF-8 or UTF-16, with or without a byte-order mark, or else Windows-1252.
+def decode(content: bytes, encoding: str | None = None) -> tuple[str, str | None]:
+    """The text, and the encoding that was assumed if it is neither given nor Unicode.
 
-    Line endings become newlines, and a DOS end-of-file character is dropped.
+    Line endings become newlines, and a DOS end-of-file character is dropped. Raises `UnicodeError`.
     """
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    elif b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-        text = content.decode(encoding, errors="replace")
-    else:
+    assumed = None
+    if encoding:
         try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+            text = content.decode(encoding)
+        except UnicodeDecodeError as error:
+            line = content.count(b"\n", 0, error.start) + 1
+            raise UnicodeError(f"line {line} is not {encoding}") from None
+    else:
+        from charset_normalizer import from_bytes  # Slow to import.
+
+        matches = from_bytes(
+            content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        # Matches rank by how natural they look, which can put Windows-1252 above valid UTF-8.
+        is_utf8 = any("utf_8" in match.could_be_from_charset for match in matches)
+        best = next((m for m in matches if not (is_utf8 and m.encoding == "cp1252")), None)
+        if best is None:
+            raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252")
+        text = str(best)
+        assumed = "Windows-1252" if best.encoding == "cp1252" else None
+    return re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a"), assumed
 
 
 def read_text(path: Path) -> str:
     try:
-        return decode(path.read_bytes())
+        return decode(path.read_bytes())[0]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:

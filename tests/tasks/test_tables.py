@@ -50,7 +50,7 @@ def test_groups_and_splits_are_read_and_unusable_rows_get_a_reason(table):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("img/1.png,cat\n", 'needs a header row with the columns "path" and "label"'),
+        ("img/1.png,cat\n", r"columns 1 \(img/1.png\), 2 \(cat\).* --label-column 2"),
         ("path,label,split\nimg/1.png,a,trian\n", 'line 2: "trian" is not a split. Did you mean'),
         ("path,label\nimg/1.png,big, red\n", "line 2 has more cells"),
     ],

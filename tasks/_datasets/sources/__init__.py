@@ -1,4 +1,5 @@
-"""One reader for each dataset format. All of them return the same manifest entries.
+"""One reader for each dataset format. All of them lead to the same manifest entries.
 
-`formats.py` lists the readers. `fetch.py` downloads and unpacks a dataset, and picks its format.
+`fetch.py` downloads and unpacks a dataset, and `discovery.py` finds where its labels are: in class
+folders, in parquet files, or in label files, whose readers `formats.py` lists.
 """

@@ -1,17 +1,19 @@
-"""Resolving the `dataset` parameter: check it, download and unpack it, and pick its format."""
+"""Resolving the `dataset` parameter: check it, download and unpack it, and say what kind it is."""
 
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.tasks._config.settings import Settings
 from pixkiln.tasks._datasets.sources import builtin
-from pixkiln.tasks._datasets.sources.formats import FORMATS, format_by_suffix
+from pixkiln.tasks._datasets.sources.formats import READERS, is_label_file, suffix_of
 from pixkiln.tasks._datasets.sources.official.cifar import expand_cifar
 from pixkiln.tasks._datasets.sources.official.digits import digit_images
 from pixkiln.tasks._datasets.sources.official.fashion_mnist import FASHION_FILES, fashion_images
-from pixkiln.tasks._storage import archives, downloads
+from pixkiln.tasks._storage import archives, downloads, zip_names
 from pixkiln.tasks._storage.paths import (
     RELATIVE_PATH_REASON,
     in_deployment,
@@ -34,10 +36,13 @@ class Source:
 
     title: str
     """The name for logs and errors. It holds no password or token."""
-    kind: str
-    """The dataset's format: a key of `FORMATS`."""
+    kind: Literal["folder", "file", "unpacked"]
     location: str
-    """What that format's reader takes."""
+    """A folder or s3:// prefix, a label or parquet file, or an unpacked archive's cache folder."""
+    file_name: str = ""
+    """The name of a downloaded file, whose location has none."""
+    archive: Path | None = None
+    """The archive that was unpacked."""
 
 
 class CheckedDataset(str):
@@ -87,7 +92,7 @@ def _check_checksum(remote: Remote) -> None:
 
 def _is_folder(location: str) -> bool:
     if is_s3(location):
-        return not archives.is_archive(location) and not format_by_suffix(location)
+        return not archives.is_archive(location) and not is_label_file(location)
     return local_path(location).is_dir()
 
 
@@ -98,14 +103,24 @@ def absolute_dataset(dataset: str) -> str:
     return str(local_path(dataset))
 
 
+def absolute_image_folder(folder: str, dataset: str) -> str:
+    """A relative path starts at the dataset, unless only the working folder has it."""
+    if "://" in folder:
+        return folder
+    location = Path(split_checksum(dataset).location)
+    root = location if location.is_dir() else location.parent
+    is_in_dataset = not folder.startswith("~") and (root / folder).is_dir()
+    is_elsewhere = folder.startswith("~") or not (
+        is_in_dataset or archives.is_archive(location.name)
+    )
+    return str(local_path(folder)) if is_elsewhere and expand_home(folder).is_dir() else folder
+
+
 def default_name(dataset: str) -> str:
     """The default name of the registered model: the dataset's file name, without its suffix."""
     location = split_checksum(absolute_dataset(dataset)).location
     name = redact_url(location).rstrip("/").rpartition("/")[2]
-    suffixes = list(archives.SUFFIXES)
-    for dataset_format in FORMATS.values():
-        suffixes.extend(dataset_format.suffixes)
-    for suffix in suffixes:
+    for suffix in (*archives.SUFFIXES, *READERS):
         if name.lower().endswith(suffix):
             name = name[: -len(suffix)]
     name = re.sub(r"[^\w.+-]+", "-", name).strip(".+-")
@@ -113,7 +128,7 @@ def default_name(dataset: str) -> str:
 
 
 def fetch_source(dataset: str, settings: Settings) -> Source:
-    """Download and unpack the dataset if it needs that, and pick its format."""
+    """Download and unpack the dataset if it needs that, and say what kind it is."""
     dataset = str(check_dataset(dataset))
     if dataset in builtin.BUILT_IN:
         return _built_in_source(dataset, settings)
@@ -133,14 +148,19 @@ def _built_in_source(name: str, settings: Settings) -> Source:
 
 
 def _remote_source(remote: Remote, settings: Settings) -> Source:
-    """An archive is downloaded, and every URL must be one. Other data on S3 is read in place."""
+    """A URL must be an archive or a parquet file. On S3, all but an archive is read in place."""
     location = remote.location
     title = redact_url(location)
+    if is_url(location) and suffix_of(title) == ".parquet":
+        path = downloads.fetch([remote])
+        return Source(title=title, kind="file", location=str(path), file_name=Path(title).name)
     if is_url(location) or archives.is_archive(location):
         return _unpack_archive(title, downloads.fetch([remote]), settings)
     if remote.checksum and describe_file(location, "").stamp:  # Its reader reports a missing table.
         verify(location, remote)
-    return Source(title=title, kind=format_by_suffix(location) or "folder", location=location)
+    return Source(
+        title=title, kind="file" if is_label_file(location) else "folder", location=location
+    )
 
 
 def _local_source(remote: Remote, settings: Settings) -> Source:
@@ -152,18 +172,21 @@ def _local_source(remote: Remote, settings: Settings) -> Source:
             return _unpack_fashion_mnist(title, fashion_paths)
         return Source(title=title, kind="folder", location=str(path))
     verify(str(path), remote)
-    kind = format_by_suffix(path.suffix)
-    if kind:
-        return Source(title=title, kind=kind, location=str(path))
+    if is_label_file(path.name):
+        return Source(title=title, kind="file", location=str(path))
+    if suffix_of(path.name) in (".xls", ".ods", ".numbers"):
+        raise InputError(f"{title} is not a format that pixkiln reads. Save it as .xlsx or CSV.")
     return _unpack_archive(title, path, settings)
 
 
 def _unpack_archive(title: str, path: Path, settings: Settings) -> Source:
+    key = _cache_key([path])
+    if zipfile.is_zipfile(path):
+        key = fingerprint(key, zip_names.VERSION)
     folder = archives.unpack(
-        _cache_key([path]),
-        lambda: expand_cifar(archives.read_archive(path, title, settings.limits)),
+        key, lambda: expand_cifar(archives.read_archive(path, title, settings.limits))
     )
-    return _unpacked_source(title, folder)
+    return Source(title=title, kind="unpacked", location=str(folder), archive=path)
 
 
 def _unpack_fashion_mnist(title: str, paths: list[Path]) -> Source:

@@ -1,49 +1,99 @@
-"""The reader for a folder or an s3:// prefix, laid out as `[wrapper/][split/]class/.../file`."""
+"""The reader for labels in paths: `[wrapper/][split/]class/.../file`, or the user's pattern."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.filters import why_not_an_image
 from pixkiln.tasks._datasets.manifest import Entry, used
-from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
-from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set
+from pixkiln.tasks._datasets.reasons import UNTAGGED, Reason, ReasonKind
+from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set, splits_among
+from pixkiln.tasks._datasets.sources.records import Findings, Listing
 from pixkiln.tasks._storage.base import StoredFile
-from pixkiln.tasks._storage.store import list_files
+from pixkiln.tasks._system.text import format_list
 
 _Folder = tuple[str, ...]
 """The parts of a folder's relative path."""
+_UNTAGGED_FOLDER = "no_label"  # CVAT's name for it.
 
 
-def read_folder(location: str) -> list[Entry]:
-    return label_by_folders(list_files(location))
-
-
-def label_by_folders(files: Iterable[StoredFile]) -> list[Entry]:
-    """An entry for each file, with the label and split that its path gives."""
+def list_entries(files: Iterable[StoredFile]) -> list[Entry]:
+    """An entry for each file, with those that are not images ignored."""
     entries = [Entry(file) for file in files]
     for entry in entries:
         reason = why_not_an_image(entry.file)
         if reason:
             entry.ignore(reason)
-    _label_images(used(entries))
     return entries
 
 
-def _label_images(images: Sequence[Entry]) -> None:
-    folders = {tuple(entry.file.name.split("/")[:-1]) for entry in images}
+def label_by_folders(entries: list[Entry]) -> Listing:
+    images = used(entries)
+    folders = {_folder_of(entry) for entry in images}
     depth = _wrapper_depth(folders)
-    has_splits = _has_split_folders(folders, depth)
+    splits = _split_folders(folders, depth)
+    class_depths = _class_depths(folders, depth, splits)
+    subfolders: dict[str, set[str]] = defaultdict(set)
     for entry in images:
-        parts = entry.file.name.split("/")[depth:-1]
-        if has_splits and parts:
-            split = SPLIT_NAMES.get(parts.pop(0).lower())
-            if split is None:
+        folder = _folder_of(entry)
+        class_depth = depth
+        if splits and len(folder) > depth:
+            if folder[depth] not in splits:
                 entry.ignore(Reason(ReasonKind.OUTSIDE_SPLIT_FOLDERS))
                 continue
-            entry.split = split
-        if parts:
-            entry.labels = label_set(entry.file.label or parts[0])
-        else:
+            entry.split = splits[folder[depth]]
+            class_depth = class_depths[folder[depth]]
+        if len(folder) <= class_depth:
             entry.ignore(Reason(ReasonKind.OUTSIDE_CLASS_FOLDERS))
+        else:
+            entry.labels = label_set(entry.file.label or folder[class_depth])
+            subfolders[entry.label].add("".join(folder[class_depth + 1 : class_depth + 2]))
+
+    has_untagged = subfolders.pop(_UNTAGGED_FOLDER, None) is not None
+    findings = _check_classes(subfolders)
+    if has_untagged and len(subfolders) == 1:
+        findings.warnings.append(f'"{_UNTAGGED_FOLDER}" counts as a class, as there is one other.')
+    elif has_untagged:
+        for entry in images:
+            if entry.label == _UNTAGGED_FOLDER:
+                entry.labels = ()
+                entry.ignore(UNTAGGED)
+    if splits:
+        findings.notes.append(f"Splits from the folders {format_list(sorted(splits))}.")
+    return Listing(format="class folders", entries=entries, findings=findings)
+
+
+def label_by_pattern(entries: Sequence[Entry], label_from: str) -> None:
+    """An image's label is what the pattern's first capture group matches in its path."""
+    pattern = re.compile(label_from)
+    images = [entry for entry in entries if not entry.cause or entry.cause.allows_negative]
+    for entry in images:
+        match = pattern.search(entry.file.name)
+        entry.labels = label_set(match[1] or "") if match else ()
+        entry.use()
+        if not entry.labels:
+            entry.ignore(Reason(ReasonKind.NO_LABEL_IN_PATH))
+    if images and not used(images):
+        raise InputError(f'label_from matches no path; one is "{images[0].file.name}".')
+
+
+def assign_split_folders(images: Sequence[Entry]) -> None:
+    """Take the splits from the outermost folders, for images that get their labels elsewhere."""
+    folders = {_folder_of(entry) for entry in images}
+    depth = _wrapper_depth(folders)
+    names = _names_at(folders, depth)
+    splits = splits_among(names)
+    if splits.keys() != names:
+        splits = _split_folders(folders, depth)
+    for entry in images:
+        folder = _folder_of(entry)
+        if not entry.split and len(folder) > depth:
+            entry.split = splits.get(folder[depth], "")
+
+
+def _folder_of(entry: Entry) -> _Folder:
+    return tuple(entry.file.name.split("/")[:-1])
 
 
 def _wrapper_depth(folders: set[_Folder]) -> int:
@@ -57,19 +107,73 @@ def _wrapper_depth(folders: set[_Folder]) -> int:
         depth += 1
 
 
-def _has_split_folders(folders: set[_Folder], depth: int) -> bool:
-    """Whether the folders at this depth are splits rather than classes.
+def _split_folders(folders: set[_Folder], depth: int) -> dict[str, str]:
+    """The split of each folder at this depth that is one. Empty if the folders are classes.
 
     They are splits if a "train" folder has subfolders, or if all of them have a split's name and
     one has subfolders. Otherwise "test" or "valid" is a class, and so is a "train" folder that
-    holds pictures of trains.
+    holds pictures of trains. Names such as "training_set" count only where the plain ones do not.
     """
+    names = _names_at(folders, depth)
     parents = _names_with_subfolders(folders, depth)
-    if not parents:
-        return False
-    if any(SPLIT_NAMES.get(name.lower()) == "train" for name in parents):
-        return True
-    return all(name.lower() in SPLIT_NAMES for name in _names_at(folders, depth))
+    plain = {name: SPLIT_NAMES[name.lower()] for name in names if name.lower() in SPLIT_NAMES}
+    for splits in (plain, splits_among(names)):
+        has_train = any(splits.get(name) == "train" for name in parents)
+        if has_train or (parents and splits.keys() == names):
+            return splits
+    return {}
+
+
+def _class_depths(folders: set[_Folder], depth: int, splits: dict[str, str]) -> dict[str, int]:
+    """Where each split's classes are. In `train/train/CLASS` or `train/images/CLASS`, deeper."""
+    depths = {}
+    train_wrappers: set[str] = set()
+    for name in sorted(splits, key=lambda name: splits[name] != "train"):
+        inside = {folder for folder in folders if folder[depth : depth + 1] == (name,)}
+        level = depth + 1
+        while len(_names_at(inside, level)) == 1:
+            (only,) = _names_at(inside, level)
+            is_repeat = only == name and splits[name] != "train"
+            is_wrapper = is_repeat or only in train_wrappers
+            if splits[name] == "train" and len(_names_at(inside, level + 1)) > 1:
+                train_wrappers.add(only)
+            elif not is_wrapper:
+                break
+            level += 1
+        depths[name] = level
+    return depths
+
+
+def _check_classes(subfolders: dict[str, set[str]]) -> Findings:
+    """`subfolders` has the folders in each class's folder, and "" if it holds images itself."""
+    findings = Findings()
+    like_splits = sorted(splits_among(subfolders))
+    if like_splits and len(like_splits) == len(subfolders):
+        findings.errors.append(
+            f"The folders {format_list(like_splits)} look like splits, and there are no labels in "
+            "them. Add class folders or a label table, or give --label-from with a pattern for the "
+            "class in a path. If they are classes, give --label-from '([^/]+)/[^/]+$'."
+        )
+    elif len(like_splits) > 1 or any(name.lower() not in SPLIT_NAMES for name in like_splits):
+        findings.warnings.append(
+            f"These classes look like splits: {format_list(like_splits)}. If they are, put class "
+            "folders in them, or leave them out with --exclude."
+        )
+    inner = sorted({name for names in subfolders.values() for name in names})
+    has_several = any(len(names) > 1 for names in subfolders.values())
+    if has_several and "" not in inner:
+        if splits_among(inner).keys() == set(inner):
+            advice = "They are not used as splits: for that, the layout must be SPLIT/CLASS."
+        else:
+            advice = (
+                "If those are the classes, give --label-from '([^/]+)/[^/]+$'. If each holds the "
+                "photos of one object, give that pattern to --group-by."
+            )
+        findings.warnings.append(
+            f"The classes {format_list(subfolders)} hold only other folders, such as "
+            f"{format_list(inner)}. {advice}"
+        )
+    return findings
 
 
 def _names_at(folders: set[_Folder], depth: int) -> set[str]:

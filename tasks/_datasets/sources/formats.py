@@ -1,36 +1,41 @@
-"""The dataset formats. To add one, write its reader in a new file and add a line to `FORMATS`."""
+"""The formats of label files. To add one, write its reader and add a line to `READERS`."""
 
+import posixpath
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from pixkiln.tasks._datasets.manifest import Entry
-from pixkiln.tasks._datasets.sources.folders import read_folder
-from pixkiln.tasks._datasets.sources.table import read_table
-from pixkiln.tasks._datasets.sources.unpacked import read_unpacked
+from pixkiln.tasks._datasets.sources import cvat, label_studio, parquet
+from pixkiln.tasks._datasets.sources.records import LabelFile, Labels
+from pixkiln.tasks._datasets.sources.tables import json_records, reader, spreadsheet
 
 
-@dataclass(frozen=True)
-class Format:
-    read: Callable[[str], list[Entry]]
-    """Takes a location, and returns an entry for each file, sorted by name.
-
-    A reader sets the label, and the split and group if the format has them. It marks the entries
-    that cannot be used, and decodes no image.
-    """
-    suffixes: tuple[str, ...] = ()
-    """A local or s3:// file that ends in one of these lower-case suffixes has this format."""
+def _read_json(source: LabelFile) -> Labels:
+    records = json_records.load_records(source)
+    if label_studio.is_export(records):
+        return label_studio.read_tasks(source, records)
+    return reader.read_table(source, json_records.as_table(records))
 
 
-FORMATS = {
-    "folder": Format(read_folder),
-    "unpacked": Format(read_unpacked),
-    "table": Format(read_table, suffixes=(".csv", ".tsv", ".txt")),
+READERS: dict[str, Callable[[LabelFile], Labels]] = {
+    ".csv": reader.read_delimited,
+    ".tsv": reader.read_delimited,
+    ".txt": reader.read_delimited,
+    ".xlsx": spreadsheet.read_workbook,
+    ".json": _read_json,
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
+    ".xml": cvat.read_annotations,
+    ".parquet": parquet.read_label_table,
 }
+"""The reader for each lower-case suffix. It returns a row for each image, and opens no image."""
 
 
-def format_by_suffix(name: str) -> str | None:
-    """The key in `FORMATS` for a file with this name, or None if no format has its suffix."""
-    for kind, dataset_format in FORMATS.items():
-        if name.lower().endswith(dataset_format.suffixes):
-            return kind
-    return None
+def suffix_of(name: str) -> str:
+    return posixpath.splitext(name)[1].lower()
+
+
+def is_label_file(name: str) -> bool:
+    return suffix_of(name) in READERS
+
+
+def read_labels(source: LabelFile) -> Labels:
+    return READERS[suffix_of(source.file.name)](source)

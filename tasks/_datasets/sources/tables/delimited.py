@@ -2,12 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pixkiln.model_zoo._errors import InputError
 
 QUOTE_REMEDY = 'Remove the quote, or close it. Inside quotes, write a quote as "".'
+_ESCAPED_FORMULAS = ("'=", "'+", "'-", "'@")  # With the apostrophe that `write_csv` adds.
 
 
 class Record(NamedTuple):
@@ -36,3 +37,23 @@ def read_records(text: str, location: str, delimiter: str) -> Iterator[Record]:
         raise InputError(
             f"{location}, line {record.first_line} opens a quote that is not closed. {QUOTE_REMEDY}"
         )
+
+
+def enclosed_paths(records: Iterable[Record], delimiter: str, path_column: int) -> dict[str, int]:
+    """What would be other rows' paths if a cell of several lines came from two stray quotes."""
+    paths = {}
+    for first_line, last_line, cells in records:
+        if last_line > first_line:
+            for line in delimiter.join(cells).split("\n"):
+                path = cell_at(line.split(delimiter), path_column)
+                if path and delimiter in line and path != cell_at(cells, path_column):
+                    paths[path] = first_line
+    return paths
+
+
+def cell_at(cells: Sequence[str], index: int | None) -> str:
+    """The cell's text without outer spaces. Empty if the row has no such column."""
+    if index is None or index >= len(cells):
+        return ""
+    text = cells[index].strip()
+    return text[1:] if text.startswith(_ESCAPED_FORMULAS) else text

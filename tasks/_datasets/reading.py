@@ -1,0 +1,120 @@
+"""From a source to the labelled images that a run wants. This is the same for every format."""
+
+import re
+from collections.abc import Sequence
+
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._config.parameters import DatasetSelection
+from pixkiln.tasks._config.settings import Limits, load_settings
+from pixkiln.tasks._datasets.filters import GlobFilter
+from pixkiln.tasks._datasets.manifest import Entry, used
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
+from pixkiln.tasks._datasets.sources import roboflow
+from pixkiln.tasks._datasets.sources.discovery import SourceReader
+from pixkiln.tasks._datasets.sources.fetch import Source, fetch_source
+from pixkiln.tasks._datasets.sources.records import Listing
+
+_MAX_REASONS_SHOWN = 4
+_TABLE_PARAMETERS = ("path_column", "label_column", "image_folder")
+
+
+def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> list[Listing]:
+    """The listing of the dataset, and then that of each extra dataset."""
+    sources = [
+        source,
+        *(fetch_source(name, load_settings()) for name in params.extra_dataset or ()),
+    ]
+    listings = [SourceReader(source, params, limits).read()]
+    for extra in sources[1:]:
+        listings.append(_read_extra(extra, params, limits, listings))
+    multi_label = params.multi_label
+    if multi_label is None:
+        multi_label = any(map(_needs_multi_label, listings))
+    for each_source, listing in zip(sources, listings, strict=True):
+        _set_kind(listing.entries, multi_label)
+        # The globs come after the labels, so that they cannot change how the layout is read.
+        _apply_globs(listing.entries, GlobFilter(params.include, params.exclude))
+        # A table of corrections may be empty, and they may be the only labels that there are.
+        is_optional = each_source.kind == "file" if each_source is not source else len(sources) > 1
+        if not is_optional and not used(listing.entries):
+            raise _no_images_error(each_source, listing.entries)
+
+    images = [entry for listing in listings for entry in used(listing.entries)]
+    if not images:
+        raise _no_images_error(source, listings[0].entries)
+    if params.group_by:
+        _assign_groups(images, params.group_by)
+    for listing in listings:
+        photos = roboflow.group_variants(used(listing.entries))
+        if photos:
+            note = f"{photos:,} photo(s) have variants from Roboflow, which stay in one split."
+            listing.findings.notes.append(note)
+    return listings
+
+
+def _read_extra(
+    source: Source, params: DatasetSelection, limits: Limits, earlier: Sequence[Listing]
+) -> Listing:
+    """The flags that describe the main dataset's table apply only if this source needs them too."""
+    files = [entry.file for listing in earlier for entry in listing.entries if entry.file.stamp]
+    unset = dict.fromkeys(_TABLE_PARAMETERS)
+    if source.kind == "file":
+        unset["label_from"] = None
+    try:
+        return SourceReader(source, params.model_copy(update=unset), limits, files).read()
+    except InputError:
+        if not any(getattr(params, name) for name in unset):
+            raise
+    return SourceReader(source, params, limits, files).read()
+
+
+def _needs_multi_label(listing: Listing) -> bool:
+    return listing.has_negatives or any(len(entry.labels) > 1 for entry in listing.entries)
+
+
+def _set_kind(entries: Sequence[Entry], multi_label: bool) -> None:
+    for entry in entries:
+        entry.multi_label = multi_label
+        if multi_label and entry.cause and entry.cause.allows_negative:
+            entry.use()
+        elif not multi_label and len(entry.labels) > 1:
+            if not entry.cause:
+                labels = " and ".join(f'"{name}"' for name in entry.labels)
+                entry.skip(Reason(ReasonKind.CONFLICTING_LABELS, {"labels": labels}))
+            entry.labels = ()
+
+
+def _apply_globs(entries: Sequence[Entry], globs: GlobFilter) -> None:
+    for entry in entries:
+        if entry.labels or entry.status != "ignored" or entry.is_unlabelled:
+            reason = globs.why_rejected(entry.file.name)
+            if reason:
+                entry.ignore(reason)
+
+
+def _no_images_error(source: Source, entries: Sequence[Entry]) -> InputError:
+    if not entries:
+        what = "rows" if source.kind == "file" else "files"
+        return InputError(f"{source.title} has no labelled images: it is empty, with no {what}.")
+    reasons = sorted({entry.reason for entry in entries})[:_MAX_REASONS_SHOWN]
+    advice = (
+        " Put the images of each class in a folder named after it, add a label table, or give "
+        "--label-from with a pattern for the class in a file's name."
+    )
+    return InputError(
+        f"{source.title} has no labelled images: its {len(entries)} file(s) are: "
+        f"{'; '.join(reasons)}.{'' if source.kind == 'file' else advice}"
+    )
+
+
+def _assign_groups(images: Sequence[Entry], group_by: str) -> None:
+    """An image's group is what the pattern's first capture group matches in its path."""
+    pattern = re.compile(group_by)
+    any_matched = False
+    for entry in images:
+        match = pattern.search(entry.file.name)
+        if match and match[1]:
+            entry.group = match[1]
+            any_matched = True
+    if not any_matched:
+        raise InputError(f'group_by matches no path; one is "{images[0].file.name}".')

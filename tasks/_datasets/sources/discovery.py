@@ -1,0 +1,217 @@
+"""Reading one source: find where its labels are, and give them to that format's reader."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks._config.parameters import DatasetSelection
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._datasets.filters import GlobFilter, is_system_file
+from pixkiln.tasks._datasets.manifest import Entry, used
+from pixkiln.tasks._datasets.reasons import NOT_IN_TABLE, ReasonKind
+from pixkiln.tasks._datasets.sources import folders, label_files, parquet, shards
+from pixkiln.tasks._datasets.sources.fetch import Source
+from pixkiln.tasks._datasets.sources.formats import read_labels, suffix_of
+from pixkiln.tasks._datasets.sources.label_files import Candidate
+from pixkiln.tasks._datasets.sources.locating import ImageLocator
+from pixkiln.tasks._datasets.sources.names import splits_among
+from pixkiln.tasks._datasets.sources.records import Findings, LabelFile, Listing
+from pixkiln.tasks._datasets.sources.tree import FileTree
+from pixkiln.tasks._storage import archives, zip_names
+from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._storage.store import describe_file, list_files
+from pixkiln.tasks._system.text import ENCODING_REMEDY, format_list
+
+_MAX_STRAY_TABLE_BYTES = 2**25
+"""Beside class folders, a table is read only to warn that it differs, which must not take long."""
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    source: Source
+    params: DatasetSelection
+    limits: Limits
+    earlier: Sequence[StoredFile] = ()
+    """The images of the dataset that this source is joined to."""
+
+    def read(self) -> Listing:
+        """An entry for each file, sorted by name. No image is decoded."""
+        if self.source.kind == "file":
+            listing = self._read_file()
+        elif self.source.kind == "folder":
+            location = self.source.location
+            listing = self._read_tree(FileTree(location, list_files(location)))
+        else:
+            findings = Findings()
+            listing = self._read_tree(FileTree(None, self._list_archive(findings)))
+            listing.findings.add(findings)
+        if self.params.label_from:
+            folders.label_by_pattern(listing.entries, self.params.label_from)
+        listing.entries.sort(key=lambda entry: entry.file.name)
+        return listing
+
+    def _read_file(self) -> Listing:
+        folder, name = posixpath.split(self.source.location)
+        file = describe_file(self.source.location, self.source.file_name or name)
+        table = LabelFile(file, self.source.title, self.params, self.limits)
+        locator = self._locator(FileTree(folder))
+        if suffix_of(file.name) == ".parquet" and parquet.image_column(table):
+            return shards.read_shards([table], locator)
+        labels = read_labels(table)
+        entries = locator.entries(table, labels)
+        return Listing(
+            format=labels.format,
+            entries=entries,
+            findings=table.findings,
+            has_negatives=labels.has_negatives,
+        )
+
+    def _list_archive(self, findings: Findings) -> list[StoredFile]:
+        files = archives.list_unpacked(Path(self.source.location))
+        if self.source.archive is None or all(file.name.isascii() for file in files):
+            return files
+        encoding = self.params.encoding
+        renamed = zip_names.legacy_names(self.source.archive, self.source.title, encoding)
+        if renamed and not encoding:
+            findings.warnings.append(
+                f"The names in {self.source.title} are not Unicode, and were read as cp437, as in "
+                f'"{next(iter(renamed))}". {ENCODING_REMEDY}'
+            )
+        return [replace(file, name=renamed.get(file.name, file.name)) for file in files]
+
+    def _read_tree(self, tree: FileTree) -> Listing:
+        entries = folders.list_entries(tree.files())
+        images = used(entries)
+        if self.params.label_from and images:
+            folders.assign_split_folders(images)
+            return Listing(format="labels in paths", entries=entries)
+        tables = self._label_files(label_files.possible_label_files(entries))
+        by_folders = folders.label_by_folders(entries)
+        _warn_of_dangling_links(by_folders)
+        classes = {entry.label for entry in used(images)}
+        params = self.params
+        names_columns = params.label_column or params.path_column or params.image_folder
+        if len(classes) > 1 and len(splits_among(classes)) < 2 and not names_columns:
+            return self._prefer_folders(tree, by_folders, images, tables, classes)
+
+        parquet_files = self._label_files(_parquet_files(entries))
+        image_shards = [table for table in parquet_files if parquet.image_column(table)]
+        if image_shards:
+            return shards.read_shards(image_shards, self._locator(tree))
+        candidates, errors = label_files.read_candidates(tables)
+        if classes and not by_folders.findings.errors and not names_columns:
+            candidates = [item for item in candidates if not item.labels.is_own_output]
+        if candidates:
+            return self._read_candidates(tree, entries, images, candidates, errors)
+        likeliest = next(iter(label_files.damaged(errors) or errors.values()), None)
+        if likeliest and (names_columns or not classes or by_folders.findings.errors):
+            raise likeliest
+        if names_columns:
+            raise InputError(
+                f"{self.source.title} has no label table, so path_column, label_column and "
+                "image_folder do not apply."
+            )
+        if likeliest:
+            by_folders.findings.warnings.append(str(likeliest))
+        return by_folders
+
+    def _prefer_folders(
+        self,
+        tree: FileTree,
+        by_folders: Listing,
+        images: list[Entry],
+        tables: list[LabelFile],
+        classes: set[str],
+    ) -> Listing:
+        """Class folders give the labels, unless a tool's own label file lies among them."""
+        tables = [
+            table
+            for table in tables
+            if label_files.is_export_file(table.file) or table.file.size <= _MAX_STRAY_TABLE_BYTES
+        ]
+        candidates, errors = label_files.read_candidates(tables)
+        candidates = [item for item in candidates if not item.labels.is_own_output]
+        exports = [item for item in candidates if label_files.is_export_file(item.source.file)]
+        if any(not item.labels.is_inferred for item in exports):
+            return self._read_candidates(tree, by_folders.entries, images, exports, errors)
+        read = {item.name for item in candidates}
+        unused = [
+            item.name
+            for item in candidates
+            if any(not classes.issuperset(row.labels) for row in item.labels.rows)
+        ]
+        unused += [
+            table.file.name
+            for table in tables
+            if label_files.is_metadata_file(table.file) and table.file.name not in read
+        ]
+        if unused:
+            by_folders.findings.warnings.append(
+                f"The folders give the classes, and {format_list(unused)} was not used. To take "
+                "the labels from a table, name its column with --label-column."
+            )
+        return by_folders
+
+    def _read_candidates(
+        self,
+        tree: FileTree,
+        entries: list[Entry],
+        images: list[Entry],
+        candidates: list[Candidate],
+        errors: dict[str, PixkilnError],
+    ) -> Listing:
+        chosen = label_files.choose(candidates)
+        first, _ = chosen[0]
+        is_metadata = label_files.is_metadata_file(first.source.file)
+        kind = "Hugging Face image folder" if is_metadata else first.labels.format
+        listing = Listing(format=kind, entries=[])
+        listing.findings.errors += map(str, label_files.damaged(errors, like=first.name))
+        locator = self._locator(tree)
+        for (table, labels), split in chosen:
+            listing.entries += locator.entries(table, labels, split)
+            listing.findings.add(table.findings)
+            listing.has_negatives |= labels.has_negatives
+        if not any(entry.split for entry in listing.entries):
+            folders.assign_split_folders([entry for entry in listing.entries if entry.file.stamp])
+
+        unread = {item.name for item in candidates if not item.labels.is_own_output}
+        unread -= {item.name for item, _ in chosen}
+        if unread:
+            listing.findings.warnings.append(
+                f"These may also hold labels, and were not read: {format_list(sorted(unread))}."
+            )
+        for entry in images:
+            entry.labels = ()
+            entry.split = ""
+            entry.ignore(NOT_IN_TABLE)
+        named = {entry.file.name for entry in listing.entries}
+        listing.entries += [entry for entry in entries if entry.file.name not in named]
+        return listing
+
+    def _label_files(self, files: Sequence[StoredFile]) -> list[LabelFile]:
+        globs = GlobFilter(None, self.params.exclude)
+        wanted = [file for file in files if not globs.why_rejected(file.name)]
+        return [LabelFile(file, file.name, self.params, self.limits) for file in wanted]
+
+    def _locator(self, tree: FileTree) -> ImageLocator:
+        return ImageLocator(tree, self.params.image_folder, self.earlier)
+
+
+def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:
+    files = (entry.file for entry in entries if entry.cause)
+    return [f for f in files if suffix_of(f.name) == ".parquet" and not is_system_file(f.name)]
+
+
+def _warn_of_dangling_links(listing: Listing) -> None:
+    """A link to a folder on a disk that is not mounted would silently take a class away."""
+    names = [
+        entry.file.name
+        for entry in listing.entries
+        if not entry.file.stamp and entry.cause and entry.cause.kind is ReasonKind.NOT_AN_IMAGE
+    ]
+    if names:
+        listing.findings.warnings.append(
+            f"These links lead nowhere, so a class or a split may be missing: {format_list(names)}."
+        )

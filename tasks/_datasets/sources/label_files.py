@@ -1,0 +1,118 @@
+"""Choosing which of a folder's files hold its labels."""
+
+import posixpath
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks._datasets.filters import is_system_file
+from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._datasets.sources import roboflow
+from pixkiln.tasks._datasets.sources.formats import is_label_file, read_labels, suffix_of
+from pixkiln.tasks._datasets.sources.names import splits_of_paths
+from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, NoLabelsError
+from pixkiln.tasks._storage.base import RefusedError, StoredFile
+from pixkiln.tasks._system.text import format_list
+
+_METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_EXPORT_FILES = (*_METADATA_FILES, roboflow.CLASSES_FILE, "annotations.xml")
+"""A tool's own names for its label files. A dataset may have one in each folder."""
+_NEVER_LABELS = ("readme", "licen", "sample_submission", "samplesubmission", "submission", "~$")
+_MAX_CANDIDATES = 24
+
+
+class Candidate(NamedTuple):
+    source: LabelFile
+    labels: Labels
+
+    @property
+    def name(self) -> str:
+        return self.source.file.name
+
+
+def is_export_file(file: StoredFile) -> bool:
+    return posixpath.basename(file.name) in _EXPORT_FILES
+
+
+def is_metadata_file(file: StoredFile) -> bool:
+    return posixpath.basename(file.name) in _METADATA_FILES
+
+
+def possible_label_files(entries: Sequence[Entry]) -> list[StoredFile]:
+    """The tools' label files, and the outermost few others that are not one image's sidecar."""
+    files = [entry.file for entry in entries if entry.cause and is_label_file(entry.file.name)]
+    if not files:
+        return []
+    images = {_without_suffix(entry.file.name) for entry in entries if not entry.cause}
+    files = [
+        file
+        for file in files
+        if not is_system_file(file.name)
+        and not posixpath.basename(file.name).lower().startswith(_NEVER_LABELS)
+        and _without_suffix(file.name) not in images
+    ]
+    others = [file for file in files if not is_export_file(file)]
+    others.sort(key=lambda file: file.name.count("/"))
+    return [file for file in files if is_export_file(file)] + others[:_MAX_CANDIDATES]
+
+
+def read_candidates(
+    sources: Sequence[LabelFile],
+) -> tuple[list[Candidate], dict[str, PixkilnError]]:
+    """The files that hold labels, and why the others could not be read, the likeliest first."""
+    candidates = []
+    errors: dict[str, PixkilnError] = {}
+    for source in sorted(sources, key=_likeliest_first):
+        try:
+            labels = read_labels(source)
+        except (InputError, RefusedError) as error:
+            errors[source.file.name] = error
+        else:
+            if labels.rows:
+                candidates.append(Candidate(source, labels))
+    return sorted(candidates, key=lambda candidate: candidate.name), errors
+
+
+def damaged(errors: dict[str, PixkilnError], like: str | None = None) -> list[PixkilnError]:
+    """The errors of files that have more wrong with them than a lack of labels.
+
+    With `like`, only those of files with that file's suffix, which may belong to the same export.
+    """
+    return [
+        error
+        for name, error in errors.items()
+        if not isinstance(error, NoLabelsError) and (not like or suffix_of(name) == suffix_of(like))
+    ]
+
+
+def choose(candidates: Sequence[Candidate]) -> list[tuple[Candidate, str]]:
+    """The label files to read, each with the split that its name gives."""
+    best = min(map(_rank, candidates))
+    chosen = [candidate for candidate in candidates if _rank(candidate) == best]
+    stems = [_without_suffix(candidate.name) for candidate in chosen]
+    splits = splits_of_paths(stems)
+    pairs = [(item, splits.get(stem, "")) for item, stem in zip(chosen, stems, strict=True)]
+    folders = {posixpath.dirname(stem) for stem in stems}
+    if len(chosen) == 1 or (is_export_file(chosen[0].source.file) and len(folders) == len(chosen)):
+        return pairs
+    named = [split for _, split in pairs if split]
+    if "train" in named and len(set(named)) == len(named) > 1:
+        return [pair for pair in pairs if pair[1]]
+    raise NoLabelsError(
+        f"Several files hold labels: {format_list((item.name for item in chosen), 10)}. Give one "
+        "of them as the dataset, or leave the others out with --exclude."
+    )
+
+
+def _rank(candidate: Candidate) -> tuple[bool, bool, bool]:
+    labels = candidate.labels
+    return labels.is_own_output, labels.is_inferred, not is_export_file(candidate.source.file)
+
+
+def _likeliest_first(source: LabelFile) -> tuple[bool, int]:
+    is_table = suffix_of(source.file.name) in (".csv", ".tsv", ".xlsx")
+    return not (is_export_file(source.file) or is_table), -source.file.size
+
+
+def _without_suffix(name: str) -> str:
+    return posixpath.splitext(name)[0]

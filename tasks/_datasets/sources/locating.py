@@ -1,0 +1,136 @@
+"""Turning a label file's rows into entries, by finding the image that each row names."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
+from pixkiln.tasks._datasets.sources.image_search import ImageSearch
+from pixkiln.tasks._datasets.sources.names import split_in
+from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, Row
+from pixkiln.tasks._datasets.sources.tables.delimited import QUOTE_REMEDY
+from pixkiln.tasks._datasets.sources.tree import FileTree
+from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._storage.paths import is_s3
+from pixkiln.tasks._system.text import format_list
+
+_SAMPLE_ROWS = 50
+
+
+@dataclass
+class ImageLocator:
+    tree: FileTree
+    """The dataset's files, or those in and below a table's folder."""
+    image_folder: str | None
+    earlier: Sequence[StoredFile] = ()
+    """The images of the dataset that this one is joined to, which its rows may also name."""
+
+    def __post_init__(self) -> None:
+        folder = self.image_folder or ""
+        if is_s3(folder) or folder.startswith("/"):
+            self.tree = FileTree(folder)
+            self.image_folder = "."
+
+    def entries(
+        self, source: LabelFile, labels: Labels, split: str = "", *, required: bool = True
+    ) -> list[Entry]:
+        """An entry for each row. `split` is for the rows that name none.
+
+        If `required`, it is an error that none of the images can be found.
+        """
+        folder = self.image_folder or posixpath.join(
+            posixpath.dirname(source.file.name), labels.image_folder
+        )
+        self._check_quotes(source, labels, folder)
+        rows = labels.rows
+        # If any path is right as it stands, a file that is not there is missing, and no other file
+        # of that name may take its place.
+        sample = rows[:: max(1, len(rows) // _SAMPLE_ROWS)]
+        if any(file.stamp or file.refusal for file in self._look_up(sample, folder)):
+            entries = [Entry(file) for file in self._look_up(rows, folder)]
+        else:
+            table_split = split or split_in(posixpath.splitext(source.file.name)[0])
+            entries = [self._search_for(row, table_split) for row in rows]
+            if required:
+                _check_found(source, rows, entries)
+        for entry, row in zip(entries, rows, strict=True):
+            entry.labels = row.labels
+            entry.split = row.split or split
+            entry.group = row.group
+            if row.problem and not (entry.cause and row.problem.allows_negative):
+                entry.leave_out(row.problem)
+        return entries
+
+    def _look_up(self, rows: Sequence[Row], folder: str) -> list[StoredFile]:
+        files = self.tree.get_all([_join(folder, row.path) for row in rows])
+        return [
+            file if file.stamp else self._earlier_by_name.get(file.name, file) for file in files
+        ]
+
+    def _search_for(self, row: Row, table_split: str) -> Entry:
+        path = _join("", row.path)
+        matches = self._search.find(path, table_split) or self._earlier_search.find(path, "")
+        if len(matches) > 1 and row.split:
+            matches = self._search.find(path, row.split) or matches
+        if len(matches) == 1:
+            return Entry(matches[0])
+        entry = Entry(StoredFile(path, "", 0, ""))
+        if matches:
+            names = format_list((file.name for file in matches), 3)
+            entry.skip(Reason(ReasonKind.SEVERAL_FILES, {"names": names}))
+        return entry
+
+    def _check_quotes(self, source: LabelFile, labels: Labels, folder: str) -> None:
+        """A note may span lines. But if one of them names an image, stray quotes enclose rows."""
+        paths = labels.enclosed_paths
+        if not paths:
+            return
+        is_direct = any(file.stamp for file in self._look_up(labels.rows[:_SAMPLE_ROWS], folder))
+        for path, line in paths.items():
+            if self.tree.get(_join(folder, path)).stamp or (
+                not is_direct and self._search.find(_join("", path), "")
+            ):
+                raise InputError(
+                    f"{source.title}, line {line} opens a quote that takes in the row of {path}. "
+                    f"{QUOTE_REMEDY}"
+                )
+
+    @cached_property
+    def _search(self) -> ImageSearch:
+        folder = posixpath.normpath(self.image_folder or ".")
+        prefix = "" if folder == "." else f"{folder}/"
+        return ImageSearch(file for file in self.tree.files() if file.name.startswith(prefix))
+
+    @cached_property
+    def _earlier_search(self) -> ImageSearch:
+        return ImageSearch(self.earlier)
+
+    @cached_property
+    def _earlier_by_name(self) -> dict[str, StoredFile]:
+        return {file.name: file for file in self.earlier}
+
+
+def _join(folder: str, path: str) -> str:
+    name = path.replace("\\", "/").removeprefix("./")
+    return name if is_s3(name) or folder in ("", ".") else posixpath.join(folder, name)
+
+
+def _check_found(source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry]) -> None:
+    """Say where the images were found, or fail if none was."""
+    pairs = [(row, entry) for row, entry in zip(rows, entries, strict=True) if row.path]
+    for row, entry in pairs:
+        if entry.file.stamp:
+            source.findings.notes.append(
+                f'Found its images by name, such as "{row.path}" at {entry.file.name}.'
+            )
+            return
+    if pairs:
+        row, entry = pairs[0]
+        detail = f": it {entry.reason}" if entry.cause else ""
+        raise InputError(
+            f'Found none of the images in {source.title}, such as "{row.path}"{detail}. Give their '
+            "folder with --image-folder, or another column with --path-column."
+        )
