@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pixkiln import tasks
-from pixkiln.tasks._inference.evaluation import Scores
+from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._prefect.flat_flow import flat_flow
 
 __all__ = ["EvaluateResult", "evaluate"]

@@ -34,6 +34,7 @@ def train(params: tasks.TrainParameters) -> TrainResult:
         return TrainResult(name=request.name, skipped=True, reason="A dry run.", dry_run=dry_run)
     with tasks.claim_job(request, plan, data) as job:
         trained = tasks.train_model(job, request, plan, data)
+        tasks.calibrate_model(job, request, data)
         scores = tasks.score_model(trained.folder, data)
         version = tasks.register_model(request, data, trained, scores)
         verdict = tasks.promote_model(request, data, version, scores)

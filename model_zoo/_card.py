@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ._errors import InputError
 from ._recipes import Views
@@ -17,12 +17,18 @@ SEEN_FILE = "seen.bin"
 """The digests of the images that the model has seen: see `read_seen`."""
 SCORES_FILE = "scores.json"
 """The model's scores on its test split. This file is optional."""
+REFERENCE_FILE = "reference.npy"
+"""The embeddings of some training images. Only a model that can say `unknown` has this file."""
 DIGEST_BYTES = 16
 """An image is identified by this many leading bytes of its file's SHA-256."""
 
 # A stored model refers to its network by name, so these architectures must never change.
 BUILT_IN_NETWORKS = ("simple_cnn", "sprint_net", "speedrun_net")
 TIMM_PREFIX = "timm/"
+
+Decision = Literal["accept", "review", "unknown"]
+DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")
+"""An exported model gives a decision as its index here, so the order must never change."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +49,27 @@ class Preprocessing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """How logits become probabilities and decisions. It is fitted on held-out images."""
+
+    temperature: float
+    """The logits are divided by this."""
+    target_accuracy: float
+    accept_threshold: float | None
+    """The lowest confidence that is accepted. None if the images could not support the target."""
+    held_out_count: int
+    class_thresholds: tuple[float, ...] = ()
+    """For a multi-label model: the probability from which each class applies."""
+    unknown_threshold: float | None = None
+    """An image that is less similar than this to the reference is `unknown`."""
+    reference_sha256: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.temperature > 0:
+            raise ValueError("The temperature must be above zero.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelCard:
     """The content of `model.json`: everything about a model but its weights."""
 
@@ -55,6 +82,8 @@ class ModelCard:
     multi_label: bool = False
     """Whether any number of classes can apply to an image. Each logit then gets a sigmoid."""
     preprocessing: Preprocessing
+    calibration: Calibration | None = None
+    """Without it, probabilities are the network's own, and the model makes no decisions."""
     weights_sha256: str = ""
     provenance: dict[str, Any] = field(default_factory=dict)
 
@@ -77,9 +106,16 @@ class ModelCard:
                 std=tuple(preprocessing["std"]),
                 views=preprocessing["views"],
             ),
+            calibration=_read_calibration(stored.get("calibration")),
             weights_sha256=stored["weights_sha256"],
             provenance=stored["provenance"],
         )
+
+
+def _read_calibration(stored: dict[str, Any] | None) -> Calibration | None:
+    if stored is None:
+        return None
+    return replace(Calibration(**stored), class_thresholds=tuple(stored["class_thresholds"]))
 
 
 def check_version(kind: str, version: int, max_version: int) -> None:

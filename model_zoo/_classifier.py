@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
 
-from ._card import read_card
+from ._card import DECISIONS, Decision, read_card
+from ._end_to_end import NO_DECISION, EndToEndModel
 from ._images import ImageInput, max_pixels, read_pixels
-from ._inputs import Normalize, scoring_batch_size, tta_logits
-from ._networks.build import build_network
+from ._inputs import scoring_batch_size
 from ._networks.custom import code_digest, trust
 from ._networks.folding import fold_batch_norm
-from ._weights import read_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,21 @@ class Prediction:
     confidence: float
     top_k: list[tuple[str, float]]
     """The most probable labels with their confidences, in descending order."""
+    decision: Decision | None = None
+    """`accept`, `review` or `unknown`. None if the model was stored without thresholds."""
+    labels: list[str] = field(default_factory=list)
+    """Every label that applies, the most confident first. A multi-label model may give none."""
+
+
+class TopK(NamedTuple):
+    """A `Prediction` with the indices of the classes, which is faster to make."""
+
+    class_indices: list[int]
+    confidences: list[float]
+    label_indices: list[int]
+    certainty: float
+    """The probability that all of `label_indices` is right."""
+    decision: Decision | None
 
 
 class Classifier:
@@ -35,13 +51,11 @@ class Classifier:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         max_pixels()  # A bad limit fails here, and not in a decoder process or at each request.
-        self._card, weights = read_model(folder)
+        model = EndToEndModel(folder)
+        fold_batch_norm(model.network)
+        self._model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._card = model.card
         self._device = device
-        network = build_network(self._card)
-        network.load_state_dict(weights)
-        fold_batch_norm(network.eval())
-        self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._normalize = Normalize(self._card.preprocessing).to(device)
         self._batch_size = scoring_batch_size(self._card.preprocessing.size, device)
 
     @classmethod
@@ -76,29 +90,49 @@ class Classifier:
         return predictions
 
     def _predict_pixels(self, pixels: NDArray[np.uint8], top_k: int) -> list[Prediction]:
-        all_indices, all_confidences = self._top_k(pixels, top_k)
+        classes = self._card.classes
         predictions = []
-        for indices, confidences in zip(all_indices, all_confidences, strict=True):
-            labels = [self._card.classes[index] for index in indices]
-            ranked = list(zip(labels, confidences, strict=True))
-            predictions.append(Prediction(label=labels[0], confidence=confidences[0], top_k=ranked))
+        for result in self._top_k(pixels, top_k):
+            names = [classes[index] for index in result.class_indices]
+            prediction = Prediction(
+                label=names[0],
+                confidence=result.confidences[0],
+                top_k=list(zip(names, result.confidences, strict=True)),
+                decision=result.decision,
+                labels=[classes[index] for index in result.label_indices],
+            )
+            predictions.append(prediction)
         return predictions
 
-    def _top_k(
-        self, pixels: NDArray[np.uint8], top_k: int
-    ) -> tuple[list[list[int]], list[list[float]]]:
-        """For each image, the indices of its most probable classes, and their confidences."""
-        probabilities = self._probabilities(pixels)
+    def _top_k(self, pixels: NDArray[np.uint8], top_k: int) -> list[TopK]:
+        probabilities, applies, certainties, decisions = self._outputs(pixels)
         ranking = np.argsort(-probabilities, axis=1, kind="stable")
         indices = ranking[:, : max(1, top_k)]
         confidences = np.take_along_axis(probabilities, indices, axis=1)
-        return indices.tolist(), confidences.tolist()
+        if self._card.multi_label:
+            rows = zip(ranking, applies, strict=True)
+            label_indices = [ranked[is_on[ranked]].tolist() for ranked, is_on in rows]
+        else:
+            label_indices = ranking[:, :1].tolist()
+        names = [None if index == NO_DECISION else DECISIONS[index] for index in decisions.tolist()]
+        columns = (indices.tolist(), confidences.tolist(), label_indices, certainties.tolist())
+        return list(map(TopK, *columns, names))
+
+    def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        return self._outputs(pixels)[0]
 
     @torch.inference_mode()
-    def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        views = self._card.preprocessing.views
-        logits = []
+    def _outputs(self, pixels: NDArray[np.uint8]) -> list[NDArray[Any]]:
+        """The fields of `Outputs`."""
+        outputs = self._model.outputs(*self._run_network(pixels))
+        return [tensor.cpu().numpy() for tensor in outputs]
+
+    @torch.inference_mode()
+    def _run_network(self, pixels: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
+        """The uncalibrated logits, and the embeddings."""
+        results = []
         for batch in torch.from_numpy(pixels).split(self._batch_size):
-            images = self._normalize(batch.to(self._device))
-            logits.append(tta_logits(self._network, images, views))
-        return torch.cat(logits).softmax(1).cpu().numpy()
+            images = self._model.normalize(batch.to(self._device))
+            results.append(self._model.logits_and_embedding(images))
+        logits, embeddings = zip(*results, strict=True)
+        return torch.cat(logits), torch.cat(embeddings)

@@ -44,3 +44,31 @@ def summarize(counts: NDArray[Any]) -> dict[str, float]:
         "macro_f1": float(scores["f1"][support + predicted > 0].mean()),
         "balanced_accuracy": float(scores["recall"][support > 0].mean()),
     }
+
+
+def count_multi_label(
+    labels: NDArray[np.bool_], predictions: NDArray[np.bool_], repeats: NDArray[Any] | None = None
+) -> NDArray[np.int64]:
+    """Like `count_per_class`, from two matrices with a row per image and a column per class."""
+    if repeats is None:
+        repeats = np.ones(len(labels))
+    counts = [repeats @ matrix for matrix in (labels, predictions, labels & predictions)]
+    return np.stack(counts).astype(np.int64)
+
+
+def summarize_multi_label(
+    labels: NDArray[np.bool_], predictions: NDArray[np.bool_], repeats: NDArray[Any] | None = None
+) -> dict[str, float]:
+    """Like `summarize`. Accuracy is the share of images with all of their labels right."""
+    counts = count_multi_label(labels, predictions, repeats)
+    support, predicted, _ = counts
+    scores = per_class(counts)
+    accuracy = float(np.average((labels == predictions).all(1), weights=repeats))
+    # Where no image has a label, there is nothing to average over.
+    f1 = scores["f1"][support + predicted > 0]
+    recall = scores["recall"][support > 0]
+    return {
+        "accuracy": accuracy,
+        "macro_f1": float(f1.mean()) if len(f1) else accuracy,
+        "balanced_accuracy": float(recall.mean()) if len(recall) else accuracy,
+    }

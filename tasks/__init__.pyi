@@ -1,3 +1,4 @@
+from ._calibration import calibrate_model as calibrate_model
 from ._checks import check_history as check_history
 from ._checks import check_parameters as check_parameters
 from ._config.parameters import EvaluateParameters as EvaluateParameters

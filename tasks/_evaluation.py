@@ -6,12 +6,13 @@ from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets.manifest import SPLITS
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, Scores, evaluate_model
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model, predictions_in
+from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._models import references
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.steps import log, step
-from pixkiln.tasks._reports.scores import evaluation_page
+from pixkiln.tasks._reports.evaluation import evaluation_page
 
 
 @step
@@ -43,5 +44,6 @@ def score_model(model: Path, data: Dataset, *, whole: bool = False) -> Scores:
 def report_scores(model: ResolvedModel, data: Dataset, scores: Scores) -> None:
     """Publish a model's scores on the run's page."""
     title = f"{model.title} on {data.title}"
-    page = evaluation_page(title, scores, read_card(model.folder).classes, data.counts["skipped"])
+    images = list(predictions_in(scores).values())
+    page = evaluation_page(title, scores, read_card(model.folder), data.counts["skipped"], images)
     publish_page("scores", *page)

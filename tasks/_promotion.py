@@ -5,21 +5,18 @@ from dataclasses import replace
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._inference.evaluation import (
-    TEST_SPLIT,
-    Scores,
-    predict_unseen,
-    predictions_behind,
-)
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, predict_unseen, predictions_behind
+from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._models import gate
 from pixkiln.tasks._models.gate import Outcome, Relabelling, Verdict
+from pixkiln.tasks._models.label_sets import classes_in
 from pixkiln.tasks._prefect.events import EventKind, emit_model_event
 from pixkiln.tasks._prefect.locks import promotion_lock
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.history import labels_at_training
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.text import format_list
-from pixkiln.tasks._tracking.version import VERDICT_TAG, ModelVersion
+from pixkiln.tasks._tracking.version import TARGET_TAG, VERDICT_TAG, WEIGHTS_TAG, ModelVersion
 
 
 @step
@@ -101,7 +98,18 @@ def _judge(
     )
     if champion is None:
         return Verdict(promoted=not low_recall, reason=low_recall or "There was no champion yet.")
+    if _differs_only_in_target(version, champion) and not low_recall:
+        reason = f"It has the weights of version {champion.number}, with a new target accuracy."
+        return Verdict(promoted=True, reason=reason)
     return _judge_against_champion(request, data, version, champion, scores, low_recall)
+
+
+def _differs_only_in_target(version: ModelVersion, champion: ModelVersion) -> bool:
+    """Such a version would tie with the champion, and the new target would never take effect."""
+    new_target = version.tags.get(TARGET_TAG)
+    old_target = champion.tags.get(TARGET_TAG)
+    has_same_weights = version.tags.get(WEIGHTS_TAG) == champion.tags.get(WEIGHTS_TAG)
+    return has_same_weights and None not in (new_target, old_target) and new_target != old_target
 
 
 def _judge_against_champion(
@@ -135,10 +143,12 @@ def _judge_against_champion(
     added = [name for name in new_card.classes if name not in old_classes]
     removed = [name for name in old_classes if name not in new_card.classes]
     old_labels = labels_at_training(champion, timeout_seconds)
+    known = set(old_classes)
     tested_before = [
         Relabelling(old_labels[digest], *outcome)
         for digest, outcome in outcomes.items()
-        if digest in old_labels and outcome.label in old_classes
+        if digest in old_labels
+        and known.issuperset(classes_in(outcome.label, multi_label=data.multi_label))
     ]
     label_drift = gate.check_label_drift(tested_before, champion.number, same_classes=not added)
     if removed:
@@ -147,6 +157,8 @@ def _judge_against_champion(
         objection = f"{label_drift} {override}."
 
     metric = new_card.provenance["recipe"]["metric"]
-    comparison = gate.compare(list(outcomes.values()), metric, champion.number)
+    comparison = gate.compare(
+        list(outcomes.values()), metric, champion.number, multi_label=data.multi_label
+    )
     min_gain = request.params.min_gain
     return gate.judge(comparison, min_gain=min_gain, added=added, objection=objection)

@@ -10,7 +10,8 @@ from prefect.runtime import flow_run
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._inference.evaluation import Scores, predictions_behind
+from pixkiln.tasks._inference.evaluation import predictions_behind
+from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.usage import job_usage
 from pixkiln.tasks._models.gate import Comparison, Verdict
@@ -44,6 +45,11 @@ class TrainResult:
     accuracy: float | None = None
     top5_accuracy: float | None = None
     macro_f1: float | None = None
+    calibration_error: float | None = None
+    accepted_share: float | None = None
+    accepted_accuracy: float | None = None
+    unknown_share: float | None = None
+    mean_average_precision: float | None = None
     comparison: Comparison | None = None
     train_seconds: float | None = None
     gpu_hours: float | None = None
@@ -86,7 +92,7 @@ def report_training(
     if request.params.output:
         output = local_path(request.params.output)
         _write_output(output, trained.folder, data, result, scores, Path(report))
-    runs.log_file(trained.mlflow_run_id, report, settings.jobs.outage_seconds)
+    runs.log_file(version.run_id, report, settings.jobs.outage_seconds)
     return result
 
 
@@ -103,6 +109,11 @@ def _train_result(
         accuracy=scores.accuracy,
         top5_accuracy=scores.top5_accuracy,
         macro_f1=scores.macro_f1,
+        calibration_error=scores.calibration_error,
+        accepted_share=scores.accepted_share,
+        accepted_accuracy=scores.accepted_accuracy,
+        unknown_share=scores.unknown_share,
+        mean_average_precision=scores.mean_average_precision,
         comparison=verdict.comparison,
         train_seconds=trained.train_seconds,
         gpu_hours=usage.gpu_hours,

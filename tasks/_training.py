@@ -86,6 +86,7 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
         fresh=params.fresh,
         run_count=flow_run.run_count,
         parameters_digest=fingerprint(params.model_dump(exclude_defaults=True)),
+        target_accuracy=params.target_accuracy,
     ) as job:
         mlflow_runs.close_abandoned_runs()
         if job.record.state == "done":

@@ -17,6 +17,8 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.tasks import TrainParameters
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets import manifest
+from pixkiln.tasks._inference.output import Output
+from pixkiln.tasks._inference.parts import list_parts, require_part
 from pixkiln.tasks._launch import jobs
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._preflight.request import check_request
@@ -24,7 +26,7 @@ from pixkiln.tasks._tracking import connection
 from tests.support import interface
 from tests.support.data import look
 from tests.support.jobs import train_in_process
-from tests.support.predictions import counts, predict
+from tests.support.predictions import counts, predict, rows_in
 from tests.support.servers import s3_server, upload
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/formats.tar.xz"))
@@ -180,8 +182,23 @@ def test_a_released_prediction_output_is_reused(sample, tmp_path, monkeypatch):
         model = resolve_model(str(sample / "model"))
         result = predict(model, "s3://photos/new", "s3://photos/rows.csv")
         rows = client.get_object(Bucket="photos", Key="rows.csv")["Body"].read()
+        upload(client, {"z.png": intact_images(sample)[0]}, "new/")
+        extended = predict(model, "s3://photos/new", "s3://photos/rows.csv")
+        more_rows = client.get_object(Bucket="photos", Key="rows.csv")["Body"].read()
     assert counts(result) == (0, 6, 0, 1)
     assert rows == released["rows.csv"]
+    assert counts(extended) == (1, 6, 0, 1)
+    for old_line, line in zip(rows.splitlines(), more_rows.splitlines()[:-1], strict=True):
+        assert line.startswith(old_line + b",")
+
+
+def test_the_rows_of_a_released_sidecar_get_the_new_columns(sample):
+    output = Output(str(sample / "predictions/rows.csv"))
+    rows = [row.record() for part in list_parts(output) for row in require_part(output, part)]
+    released = rows_in(output.location)
+    assert [row["path"] for row in rows] == [row["path"] for row in released]
+    expected = [(None, [row["label"]] if row["label"] else None) for row in released]
+    assert [(row["decision"], row["labels"]) for row in rows] == expected
 
 
 def test_images_keep_the_digests_and_splits_of_a_released_manifest(sample):

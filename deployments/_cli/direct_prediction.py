@@ -43,4 +43,8 @@ def print_predictions(params: PredictParameters, json: bool) -> int:
 def _label_or_error(row: Row) -> str:
     if row.error:
         return f"error: {row.error}"
-    return f"{row.label} ({row.confidence:.1%})"
+    labels = row.record()["labels"]
+    text = f"{row.label} ({row.confidence:.1%})"
+    if labels != [row.label]:  # The model is multi-label.
+        text = ", ".join(labels) or "no label"
+    return f"{text}  {row.decision}" if row.decision else text

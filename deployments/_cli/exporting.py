@@ -37,7 +37,9 @@ def export(*, json: Json = False, **values: Any) -> None:
         from pixkiln.tasks._models import exporting  # Imports torch.
 
         with writing_output(output, kind) as draft:
-            difference = exporting.export(model.folder, export_format, draft.path)
+            difference = exporting.export(
+                model.folder, export_format, draft.path, with_decision=params.with_decision
+            )
 
     output = draft.destination
     record = {

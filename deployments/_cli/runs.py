@@ -66,6 +66,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
     return [
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
         f"trained in {result.train_seconds:.1f} s{cost}.",
+        *_decision_summary(result),
         f"{outcome} {result.reason}",
         f"Report: {folder / 'report.html'}",
     ]
@@ -87,15 +88,29 @@ def evaluate(*, json: Json = False, **values: Any) -> None:
 
 
 def _evaluation_summary(result: "EvaluateResult") -> list[str]:
-    table: list[list[object]] = [["class", "images", "precision", "recall", "F1"]]
+    headings = {"precision": "precision", "recall": "recall", "f1": "F1"}
+    if result.multi_label:
+        headings["average_precision"] = "average precision"
+    table: list[list[object]] = [["class", "images", *headings.values()]]
     for name, scores in result.per_class.items():
-        percentages = [f"{scores[metric]:.1%}" for metric in ("precision", "recall", "f1")]
+        percentages = [f"{scores[metric]:.1%}" for metric in headings]
         table.append([name, scores["count"], *percentages])
     totals = (
         f"Accuracy {result.accuracy:.2%}, top-5 {result.top5_accuracy:.2%}, "
         f"macro-F1 {result.macro_f1:.2%} on {result.count:,} images."
     )
-    return [*format_columns(table), totals]
+    return [*format_columns(table), totals, *_decision_summary(result)]
+
+
+def _decision_summary(result: "TrainResult | EvaluateResult") -> list[str]:
+    if result.accepted_share is None:
+        return []
+    if result.accepted_accuracy is None:
+        return ["No test image is marked accept."]
+    return [
+        f"{result.accepted_share:.1%} of the test images are marked accept, and "
+        f"{result.accepted_accuracy:.1%} of those are right."
+    ]
 
 
 @flags_from(PredictParameters)

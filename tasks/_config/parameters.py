@@ -106,6 +106,9 @@ class TrainParameters(Parameters):
     """Metric for choosing the best epoch, early stopping and promotion. By default accuracy."""
     patience: Annotated[int, Field(ge=1)] | None = None
     """Early stopping: stop after this many epochs without a better validation score."""
+    target_accuracy: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    """The accuracy that predictions marked accept should reach. Changing only this trains nothing
+    again."""
     min_gain: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Promote only if the metric beats the champion's by at least this much."""
     min_recall: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -223,6 +226,8 @@ class ExportParameters(_UsesModel):
     format: Literal["onnx", "pt2", "folder"] | None = None
     """Export format. pt2 is a torch.export file. By default the output's suffix decides."""
     weights: TutorialWeights = None
+    with_decision: bool = False
+    """Give an ONNX or pt2 file a second output: 0 for accept, 1 for review and 2 for unknown."""
 
 
 class OffersParameters(Parameters):

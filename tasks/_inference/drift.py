@@ -3,8 +3,9 @@
 import json
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 _MAX_CLASS_SHIFT = 0.1
 _MAX_CONFIDENCE_DROP = 0.05
 _CONFIDENCE_NOISE = 0.6  # Three times the usual standard deviation of one confidence.
+_MAX_UNKNOWN_RISE = 0.02
+_MIN_UNKNOWN_IMAGES = 3  # Fewer are too easily chance, however small the run.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,8 @@ class ClassDistribution:
     """How often each class was predicted."""
     confidence: float
     """The mean confidence."""
+    decisions: dict[str, int] = field(default_factory=dict)
+    """How often each decision was made. Empty for a model that makes none."""
 
     def __post_init__(self) -> None:
         if self.count <= 0 or min(self.labels.values()) < 0:
@@ -39,6 +44,9 @@ class ClassDistribution:
     def share(self, label: str) -> float:
         return self.labels.get(label, 0) / self.count
 
+    def decision_share(self, decision: str) -> float:
+        return self.decisions.get(decision, 0) / self.count
+
 
 def read_test_distribution(model_folder: Path, model_key: str) -> ClassDistribution | None:
     """The distribution of a model's predictions on its test split, if its folder has scores."""
@@ -47,12 +55,30 @@ def read_test_distribution(model_folder: Path, model_key: str) -> ClassDistribut
         return None
     try:
         scores = json.loads(scores_file.read_bytes())
-        labels = {name: metrics["predicted"] for name, metrics in scores["per_class"].items()}
-        fields = {"model": model_key, "labels": labels, "confidence": scores["mean_confidence"]}
+        # Rows are counted by `label`, which is the most confident of an image's labels.
+        labels = {
+            name: metrics.get("most_confident", metrics["predicted"])
+            for name, metrics in scores["per_class"].items()
+        }
+        fields = {
+            "model": model_key,
+            "labels": labels,
+            "confidence": scores["mean_confidence"],
+            "decisions": _decision_counts(scores),
+        }
         return TypeAdapter(ClassDistribution).validate_python(fields)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         log.warning(f"{scores_file} is damaged, so drift from the test split is not checked.")
         return None
+
+
+def _decision_counts(scores: dict[str, Any]) -> dict[str, int]:
+    if scores.get("accepted_share") is None:
+        return {}
+    count = scores["count"]
+    accepted = round(scores["accepted_share"] * count)
+    unknown = round(scores["unknown_share"] * count)
+    return {"accept": accepted, "review": count - accepted - unknown, "unknown": unknown}
 
 
 def detect_drift(current: ClassDistribution, baseline: ClassDistribution, title: str) -> list[str]:
@@ -63,6 +89,7 @@ def detect_drift(current: ClassDistribution, baseline: ClassDistribution, title:
     findings = (
         _check_class_shift(current, baseline, title),
         _check_confidence_drop(current, baseline, title),
+        _check_unknown_rise(current, baseline, title),
     )
     return [finding for finding in findings if finding]
 
@@ -107,6 +134,25 @@ def _check_confidence_drop(
         return (
             f"Mean confidence is {current.confidence:.0%}, "
             f"and was {baseline.confidence:.0%} in {title}."
+        )
+    return None
+
+
+def _check_unknown_rise(
+    current: ClassDistribution, baseline: ClassDistribution, title: str
+) -> str | None:
+    unknown = current.decisions.get("unknown", 0)
+    if current.model != baseline.model or not baseline.decisions or unknown < _MIN_UNKNOWN_IMAGES:
+        return None
+    share = current.decision_share("unknown")
+    share_before = baseline.decision_share("unknown")
+    pooled = (unknown + baseline.decisions.get("unknown", 0)) / (current.count + baseline.count)
+    deviation = math.sqrt(max(0, pooled * (1 - pooled)))
+    rise_by_chance = 3 * deviation * _sampling_error(current, baseline)
+    if share - share_before > _MAX_UNKNOWN_RISE + rise_by_chance:
+        return (
+            f"{share:.0%} of the images are unknown, which means unlike those in training. "
+            f"That share was {share_before:.0%} in {title}."
         )
     return None
 

@@ -1,50 +1,27 @@
-"""A model's predictions on held-out images, and the scores that follow from them."""
+"""Running a model on held-out images, for its scores, the promotion gate and the report."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._metrics import count_per_class, per_class, summarize
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.prepared import Dataset, load_images
+from pixkiln.tasks._datasets.prepared import Dataset, label_sets, load_images
 from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._system.cores import cores
+from pixkiln.tasks._inference.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
+from pixkiln.tasks._models.label_sets import as_text, kind_name
 from pixkiln.tasks._system.progress import progress
+
+if TYPE_CHECKING:
+    from pixkiln.model_zoo._classifier import TopK
 
 TEST_SPLIT = ("test",)
 
-
-@dataclass(frozen=True, slots=True)
-class ScoredImage:
-    label: str
-    predicted: str
-    in_top5: bool
-    confidence: float
-
-
 Predictions = dict[bytes, ScoredImage]
 """By the image's digest."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scores:
-    """A model's metrics, as fractions, on images that it was not trained on."""
-
-    accuracy: float
-    top5_accuracy: float
-    macro_f1: float
-    balanced_accuracy: float
-    mean_confidence: float
-    count: int
-    left_out: int
-    """Images that were not scored because the model, or an ancestor, was trained on them."""
-    per_class: dict[str, dict[str, float]]
-    """`precision`, `recall`, `f1`, `count` and `predicted`, for each class that occurs."""
 
 
 class Evaluation(Scores):
@@ -71,6 +48,11 @@ def evaluate_model(
     return evaluation
 
 
+def predictions_in(scores: Scores) -> Predictions:
+    """The predictions that came with `scores`. A copy of the scores has none."""
+    return getattr(scores, "predictions", {})
+
+
 def predictions_behind(scores: Scores, model: Path, data: Dataset, limits: Limits) -> Predictions:
     """The model's predictions on the test split: those that came with `scores`, if they fit.
 
@@ -87,59 +69,62 @@ def predict_unseen(
 ) -> Predictions:
     """Predict the images that the model was not trained on, with its own preprocessing."""
     scorer = Scorer(model)
+    card = scorer.card
+    if card.multi_label != data.multi_label:
+        raise InputError(
+            f"The model is {kind_name(card.multi_label)}, but {data.title} is "
+            f"{kind_name(data.multi_label)}."
+        )
     seen = read_seen(model)
-    images, digests = load_images(data, splits, scorer.card.preprocessing, limits)
+    images, digests = load_images(data, splits, card.preprocessing, limits)
     unseen = np.flatnonzero([digest not in seen for digest in digests])
-    starts = range(0, len(unseen), scorer.batch_size)
-    batches = [unseen[start : start + scorer.batch_size] for start in starts]
-    threads = max(1, min(cores(), len(batches)))
+    batches, threads = scorer.split(unseen)
+    top_k = len(card.classes) if card.multi_label else 5
+    scored_image = _MultiLabelImages(card, data) if card.multi_label else _Images(card, data)
 
     def load(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
         return indices, images.take(indices)
 
     predictions = {}
     with progress("Scoring", len(unseen), "images") as report:
-        for indices, results in scorer.score(batches, load, top_k=5, threads=threads):
-            for index, top5 in zip(indices, results, strict=True):
-                label = data.classes[images.labels[index]]
-                names = [scorer.card.classes[number] for number in top5.class_indices]
-                predictions[digests[index]] = ScoredImage(
-                    label=label,
-                    predicted=names[0],
-                    in_top5=label in names,
-                    confidence=top5.confidences[0],
-                )
+        for indices, results in scorer.score(batches, load, top_k=top_k, threads=threads):
+            for index, result in zip(indices, results, strict=True):
+                predictions[digests[index]] = scored_image(images.labels[index], result)
             report(len(predictions))
     return predictions
 
 
-def compute_scores(images: Sequence[ScoredImage], classes: Sequence[str], listed: int) -> Scores:
-    """`listed` counts the images that were asked for, including those that were left out."""
-    if not images:
-        raise InputError(f"The model was trained on all {listed} images that could test it.")
-    # The model may predict a class that the dataset does not have.
-    other_classes = sorted({image.predicted for image in images} - set(classes))
-    names = [*classes, *other_classes]
-    class_index = {name: index for index, name in enumerate(names)}
-    labels = np.array([class_index[image.label] for image in images])
-    predicted = np.array([class_index[image.predicted] for image in images])
-    counts = count_per_class(labels, predicted, len(names))
-    return Scores(
-        **summarize(counts),
-        top5_accuracy=sum(image.in_top5 for image in images) / len(images),
-        mean_confidence=sum(image.confidence for image in images) / len(images),
-        count=len(images),
-        left_out=listed - len(images),
-        per_class=_per_class_rows(counts, names),
-    )
+class _Images:
+    """Joins an image's label, as the dataset numbers it, with the model's prediction."""
+
+    def __init__(self, card: ModelCard, data: Dataset) -> None:
+        self._model_classes = card.classes
+        self._data_classes = data.classes
+
+    def __call__(self, label_number: int, result: "TopK") -> ScoredImage:
+        label = self._data_classes[label_number]
+        names = [self._model_classes[index] for index in result.class_indices]
+        return ScoredImage(label, names[0], label in names, result.confidences[0], result.decision)
 
 
-def _per_class_rows(counts: NDArray[np.int64], names: list[str]) -> dict[str, dict[str, float]]:
-    metrics = per_class(counts)
-    labelled, predicted, _ = counts
-    rows = {}
-    for index, name in enumerate(names):
-        if labelled[index] or predicted[index]:
-            row = {metric: float(values[index]) for metric, values in metrics.items()}
-            rows[name] = row | {"count": int(labelled[index]), "predicted": int(predicted[index])}
-    return rows
+class _MultiLabelImages:
+    """The same for a multi-label model, whose prediction must rank all of its classes."""
+
+    def __init__(self, card: ModelCard, data: Dataset) -> None:
+        self._model_classes = card.classes
+        self._data_classes = data.classes
+        self._label_sets = label_sets(data)
+
+    def __call__(self, label_number: int, result: "TopK") -> ScoredImage:
+        labels = {self._data_classes[index] for index in self._label_sets[label_number]}
+        names = [self._model_classes[index] for index in result.class_indices]
+        by_name = dict(zip(names, result.confidences, strict=True))
+        probabilities = np.array([by_name.get(name, 0) for name in self._data_classes], np.float32)
+        return ScoredImage(
+            label=as_text(labels),
+            predicted=as_text(self._model_classes[index] for index in result.label_indices),
+            in_top5=labels.issubset(names[:5]),
+            confidence=result.confidences[0],
+            decision=result.decision,
+            multi_label=MultiLabelDetails(names[0], result.certainty, probabilities),
+        )

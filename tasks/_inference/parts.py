@@ -3,6 +3,7 @@
 A part's file name holds everything that planning needs, so planning never opens an unchanged part.
 """
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,10 +60,19 @@ def read_part(output: Output, part: Part) -> list[Row] | None:
     try:
         file = parquet.ParquetFile(pyarrow.BufferReader(content), page_checksum_verification=True)
         table = file.read(use_threads=False)
-        columns = [table[name].to_pylist() for name in Row._fields]
+        columns = table.to_pydict()
+        if "labels" not in columns:
+            columns |= _columns_that_version_1_lacks(columns["label"])
+        return list(map(Row, *(columns[name] for name in Row._fields)))
     except (pyarrow.ArrowException, OSError, KeyError, UnicodeError):
         return None
-    return list(map(Row, *columns))
+
+
+def _columns_that_version_1_lacks(labels: list[str | None]) -> dict[str, list[str | None]]:
+    """Its models gave one label, and made no decisions."""
+    as_list = {label: json.dumps([label], ensure_ascii=False) for label in set(labels) if label}
+    lists = [as_list[label] if label else None for label in labels]
+    return {"decision": [None] * len(labels), "labels": lists}
 
 
 def require_part(output: Output, part: Part) -> list[Row]:

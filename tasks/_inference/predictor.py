@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,14 @@ from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._inference.decoder import DecodeBatch, decode, decoder_pool
 from pixkiln.tasks._inference.fetching import FileBatch, batch_files, download, is_remote
 from pixkiln.tasks._inference.rows import Row, as_valid_utf8, row_key
-from pixkiln.tasks._inference.scorer import Scorer, TopK
+from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._inference.status import SkipReason
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.cores import cores
+
+if TYPE_CHECKING:
+    from pixkiln.model_zoo._classifier import TopK
 
 LoadedFiles = list[tuple[StoredFile, SkipReason | None]]
 """Each file of a batch, with the reason why it has no pixels, if it has none."""
@@ -89,7 +93,7 @@ class FilePredictor:
         size = self._preprocessing.size
         return loaded, np.frombuffer(pixels, np.uint8).reshape(-1, size, size, 3)
 
-    def _rows(self, loaded: LoadedFiles, predictions: Iterator[TopK]) -> Iterator[Row]:
+    def _rows(self, loaded: LoadedFiles, predictions: Iterator["TopK"]) -> Iterator[Row]:
         version = self._model.version
         for file, skipped in loaded:
             path, stamp = row_key(file)
@@ -101,9 +105,11 @@ class FilePredictor:
             top_k = next(predictions)
             label = self._classes[top_k.class_indices[0]]
             confidence = round(top_k.confidences[0], 6)
-            yield Row(path, label, confidence, self._as_json(top_k), version, "ok", None, *origin)
+            labels = ", ".join(self._json_classes[index] for index in top_k.label_indices)
+            cells = (path, label, confidence, self._as_json(top_k), version)
+            yield Row(*cells, "ok", None, *origin, top_k.decision, f"[{labels}]")
 
-    def _as_json(self, top_k: TopK) -> str:
+    def _as_json(self, top_k: "TopK") -> str:
         """Written by hand, because json.dumps would take longer than scoring a small image."""
         entries = ", ".join(
             f'{{"label": {self._json_classes[index]}, "confidence": {confidence:.6f}}}'

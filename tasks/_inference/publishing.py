@@ -48,6 +48,10 @@ def publish(plan: PredictionPlan) -> PredictionReport:
     dropped = None
     if not _is_up_to_date(output, parts, index):
         dropped = _update_output(plan, parts, index, stats)
+    elif not index.describes_rows():
+        for part in parts:
+            stats.add(require_part(output, part))
+        _describe_rows(index, stats)
 
     distributions = {}
     drift = []
@@ -70,6 +74,7 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         reused=index.counts["ok"] - scored,
         ignored=index.counts["ignored"],
         failed=index.counts["failed"],
+        decisions=stats.decisions(),
         dropped=dropped.total if dropped else 0,
         model_version=plan.model.version,
         output=output.location,
@@ -113,8 +118,6 @@ def _parts_to_publish(plan: PredictionPlan) -> list[Part]:
 
 
 def _is_up_to_date(output: Output, parts: list[Part], index: Index) -> bool:
-    if not index.describes_rows():
-        return False
     return index.parts == fingerprint(parts) and index.stamps == output.published_stamps()
 
 
@@ -134,10 +137,14 @@ def _update_output(
 
     index.parts = fingerprint(parts)
     index.stamps = output.published_stamps()
+    _describe_rows(index, stats)
+    return dropped
+
+
+def _describe_rows(index: Index, stats: RowStats) -> None:
     index.counts = dict(stats.counts)
     index.versions = dict(stats.versions)
     index.failures = {row.path: row.error or "" for row in stats.failures}
-    return dropped
 
 
 def _back_up_unless_reproducible(plan: PredictionPlan, index: Index) -> None:

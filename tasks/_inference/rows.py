@@ -1,14 +1,18 @@
 """The row that each listed file gets, and the result of a prediction run."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pixkiln.model_zoo._card import Decision
 from pixkiln.tasks._inference.listing import path_of
 from pixkiln.tasks._inference.status import Status
 from pixkiln.tasks._storage.base import StoredFile
 
-COLUMNS = ("path", "label", "confidence", "top_k", "model_version", "status", "error")
+COLUMNS = (
+    *("path", "label", "confidence", "top_k", "model_version", "status", "error"),
+    *("decision", "labels"),
+)
 """The columns that users see."""
 
 
@@ -29,18 +33,22 @@ class Row(NamedTuple):
     """The model's key, which tells apart two models that have the same version number."""
     run: str
     """The flow run that made the row."""
+    decision: Decision | None = None
+    labels: str | None = None
+    """A JSON list of every label that applies."""
 
     def cells(self) -> tuple[Any, ...]:
         """The values of `COLUMNS`. Users see every status other than `ok` as `error`."""
-        path, label, confidence, top_k, model_version, status, error, _, _, _ = self
+        path, label, confidence, top_k, model_version, status, error, *_, decision, labels = self
         public_status = "ok" if status == "ok" else "error"
-        return path, label, confidence, top_k, model_version, public_status, error
+        return path, label, confidence, top_k, model_version, public_status, error, decision, labels
 
     def record(self) -> dict[str, Any]:
         """The row as users see it in JSON."""
         record = dict(zip(COLUMNS, self.cells(), strict=True))
-        if self.top_k:
-            record["top_k"] = json.loads(self.top_k)
+        for column in ("top_k", "labels"):
+            if record[column]:
+                record[column] = json.loads(record[column])
         return record
 
 
@@ -70,6 +78,8 @@ class PredictResult:
     model_version: str
     output: str | None = None
     images_per_second: float | None = None
+    decisions: dict[str, int] = field(default_factory=dict)
+    """How many of the scored images are `accept`, `review` and `unknown`, if the model decides."""
     drift: tuple[str, ...] = ()
     """A sentence for each sign that the new images differ from earlier ones."""
     to_label: str | None = None

@@ -1,4 +1,4 @@
-"""The one scorer, which evaluation, the promotion gate and batch prediction share.
+"""The one scorer, which calibration, evaluation, the gate and batch prediction share.
 
 It chooses the devices and the batch size, and runs the network in several threads. Each thread
 loads its own batch and then runs the network on it. The threads drift apart, so loading overlaps
@@ -13,33 +13,29 @@ from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._allocator import keep_freed_memory
 from pixkiln.model_zoo._card import Preprocessing, read_card
+from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._system.cores import cores
 from pixkiln.tasks._system.drivers import has_gpu_driver
 
 if TYPE_CHECKING:
-    from pixkiln.model_zoo import Classifier
+    from pixkiln.model_zoo._classifier import Classifier, TopK
 
 Batch = TypeVar("Batch")
 Context = TypeVar("Context")
+Result = TypeVar("Result")
 
 _CPU_BATCH_PIXELS = 2**19
 _GPU_BATCH_PIXELS = 2**22
 _MIN_BATCH_SIZE = 8
 _MAX_CPU_BATCH_SIZE = 256
 _MAX_GPU_BATCH_SIZE = 2048
-
-
-class TopK(NamedTuple):
-    """One image's most likely classes, best first."""
-
-    class_indices: list[int]
-    confidences: list[float]
 
 
 class Scorer:
@@ -57,29 +53,58 @@ class Scorer:
         *,
         top_k: int,
         threads: int,
-    ) -> Generator[tuple[Context, list[TopK]], None, None]:
+    ) -> Generator[tuple[Context, "list[TopK]"], None, None]:
         """Score each batch, in order, working a few batches ahead.
 
         `load` runs in one of the threads. It returns a batch's pixels, and a context that comes
         back with the predictions.
         """
+
+        def predict(classifier: "Classifier", pixels: NDArray[np.uint8]) -> "list[TopK]":
+            return classifier._top_k(pixels, top_k) if len(pixels) else []
+
+        return self._run(batches, load, predict, threads)
+
+    def logits_and_embeddings(
+        self, images: PackedImages
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The network's uncalibrated outputs, with a row for each image."""
+
+        def run(classifier: "Classifier", pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
+            return [tensor.float().cpu().numpy() for tensor in classifier._run_network(pixels)]
+
+        batches, threads = self.split(np.arange(len(images)))
+        results = self._run(batches, lambda indices: (None, images.take(indices)), run, threads)
+        logits, embeddings = zip(*(result for _, result in results), strict=True)
+        return np.concatenate(logits), np.concatenate(embeddings)
+
+    def split(self, indices: NDArray[np.int64]) -> tuple[list[NDArray[np.int64]], int]:
+        """Split indices into batches. Also returns the number of threads that suits them."""
+        starts = range(0, len(indices), self.batch_size)
+        batches = [indices[start : start + self.batch_size] for start in starts]
+        return batches, max(1, min(cores(), len(batches)))
+
+    def _run(
+        self,
+        batches: Iterable[Batch],
+        load: Callable[[Batch], tuple[Context, NDArray[np.uint8]]],
+        compute: "Callable[[Classifier, NDArray[np.uint8]], Result]",
+        threads: int,
+    ) -> Generator[tuple[Context, Result], None, None]:
         idle_classifiers: SimpleQueue[Classifier] = SimpleQueue()
         for classifier in islice(cycle(self._classifiers), threads):
             idle_classifiers.put(classifier)
 
-        def score_batch(batch: Batch) -> tuple[Context, list[TopK]]:
+        def score_batch(batch: Batch) -> tuple[Context, Result]:
             context, pixels = load(batch)
-            if not len(pixels):
-                return context, []
             classifier = idle_classifiers.get()
             try:
-                class_indices, confidences = classifier._top_k(pixels, top_k)
+                return context, compute(classifier, pixels)
             finally:
                 idle_classifiers.put(classifier)
-            return context, list(map(TopK, class_indices, confidences))
 
         with _thread_pool(threads) as pool:
-            running: deque[Future[tuple[Context, list[TopK]]]] = deque()
+            running: deque[Future[tuple[Context, Result]]] = deque()
             for batch in batches:
                 running.append(pool.submit(score_batch, batch))
                 if len(running) > 2 * threads:

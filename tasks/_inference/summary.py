@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from pixkiln.model_zoo._card import DECISIONS
 from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._inference.rows import PredictResult, Row
 
@@ -24,6 +25,7 @@ class RowStats:
         self.least_confident: list[Row] = []
         self._run = run
         self._label_counts: Counter[str] = Counter()
+        self._decision_counts: Counter[str] = Counter()
         self._confidence_sum = 0.0
 
     def add(self, rows: list[Row]) -> None:
@@ -37,6 +39,7 @@ class RowStats:
 
         new_rows = [row for row in ok_rows if row.run == self._run]
         self._label_counts.update(row.label or "" for row in new_rows)
+        self._decision_counts.update(row.decision for row in new_rows if row.decision)
         self._confidence_sum += sum(map(_confidence, new_rows))
         candidates = self.least_confident + new_rows
         self.least_confident = heapq.nsmallest(_MAX_LEAST_CONFIDENT, candidates, key=_confidence)
@@ -55,7 +58,14 @@ class RowStats:
             ignored=self.counts["ignored"],
             failed=self.counts["failed"],
             model_version=model_version,
+            decisions=self.decisions(),
         )
+
+    def decisions(self) -> dict[str, int]:
+        """The count of each decision in this run. Empty if it made none."""
+        if not self._decision_counts:
+            return {}
+        return {decision: self._decision_counts[decision] for decision in DECISIONS}
 
     def class_distribution(self, model_key: str) -> ClassDistribution | None:
         """The distribution of the images that this run scored, or None if it scored none."""
@@ -66,6 +76,7 @@ class RowStats:
             model=model_key,
             labels=dict(self._label_counts),
             confidence=self._confidence_sum / count,
+            decisions=self.decisions(),
         )
 
 

@@ -10,7 +10,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.model_zoo._job import MODEL_FOLDER
 from pixkiln.tasks._launch.backends.registry import launcher_for_job
 from pixkiln.tasks._launch.jobs import (
     Job,
@@ -37,6 +39,17 @@ class _Training:
     flow_run_id: str
     run_count: int
     parameters_digest: str
+    target_accuracy: float | None
+
+    def only_recalibrates(self, job: Job) -> bool:
+        """Whether the job has made this model already, and only its target accuracy differs."""
+        if self.target_accuracy is None or job.record.state != "done":
+            return False
+        try:
+            calibration = read_card(job.folder / MODEL_FOLDER).calibration
+        except InputError:  # The model may have been deleted.
+            return False
+        return calibration is not None and calibration.target_accuracy != self.target_accuracy
 
     def is_repeat_of(self, job: Job) -> bool:
         """Whether this flow run has had the job already, with the same data and settings."""
@@ -65,6 +78,7 @@ def claim(
     fresh: bool,
     run_count: int = 1,
     parameters_digest: str = "",
+    target_accuracy: float | None = None,
 ) -> Iterator[Job]:
     """Lock the job of one training. That is the first of these that applies:
 
@@ -72,7 +86,8 @@ def claim(
     2. a job of this flow run with the same settings;
     3. the job that this flow run had for the same parameters, before it was retried;
     4. an unfinished job with the same settings that no process holds, unless `fresh` is set;
-    5. a new job.
+    5. the newest such job if it is finished, but for another `target_accuracy`;
+    6. a new job.
 
     `run_count` is Prefect's, and grows with each retry of the flow run.
     """
@@ -81,6 +96,7 @@ def claim(
         flow_run_id=flow_run_id,
         run_count=run_count,
         parameters_digest=parameters_digest,
+        target_accuracy=target_accuracy,
     )
     with ExitStack() as stack:
         with lock("jobs"):
@@ -117,6 +133,11 @@ def _choose_job(
         if job_lock:
             log.info(f"Job {job.id} is unfinished, with the same data and settings: resuming it.")
             return job.id, job_lock
+
+    newest = next((job for job in jobs if job.record.settings == training.settings), None)
+    if newest and not fresh and training.only_recalibrates(newest):
+        log.info(f"Job {newest.id} has the same data and settings, for another target accuracy.")
+        return newest.id, try_lock_job(newest.id)
 
     new_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     return new_id, try_lock_job(new_id)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._metrics import count_per_class, summarize
+from pixkiln.model_zoo._metrics import count_per_class, summarize, summarize_multi_label
+from pixkiln.tasks._models.label_sets import classes_in, label_matrix
 
 _BOOTSTRAP_SAMPLES = 1000
 _MIN_RELABELLED = 3
@@ -18,7 +19,10 @@ _MAX_CLASSES_SHOWN = 5
 
 
 class Outcome(NamedTuple):
-    """One test image: its label, and the class that each model predicts."""
+    """One test image: its label, and the class that each model predicts.
+
+    For multi-label models, each field is a set of classes as text: see `label_sets`.
+    """
 
     label: str
     champion: str
@@ -67,18 +71,26 @@ class Verdict:
         return cls(**stored)
 
 
-def compare(outcomes: Sequence[Outcome], metric: str, champion_version: int) -> Comparison:
+def compare(
+    outcomes: Sequence[Outcome], metric: str, champion_version: int, *, multi_label: bool = False
+) -> Comparison:
     """Score both models, and bootstrap the difference."""
     # Resampling the counts of the distinct outcomes equals resampling the images, and is faster.
     counter = Counter(outcomes)
     distinct = sorted(counter)
     observed = np.array([counter[outcome] for outcome in distinct])
-    names = sorted({name for outcome in distinct for name in outcome})
-    class_index = {name: index for index, name in enumerate(names)}
-    rows = [[class_index[name] for name in outcome] for outcome in distinct]
-    labels, champion_predicted, candidate_predicted = np.array(rows).T
+    texts = {text for outcome in distinct for text in outcome}
+    names = sorted({name for text in texts for name in classes_in(text, multi_label=multi_label)})
+    if multi_label:
+        columns = [label_matrix(column, names) for column in zip(*distinct, strict=True)]
+    else:
+        class_index = {name: index for index, name in enumerate(names)}
+        columns = list(np.array([[class_index[name] for name in row] for row in distinct]).T)
+    labels, champion_predicted, candidate_predicted = columns
 
     def score(predicted: NDArray[Any], repeats: NDArray[Any]) -> float:
+        if multi_label:
+            return summarize_multi_label(labels, predicted, repeats)[metric]
         return summarize(count_per_class(labels, predicted, len(names), repeats))[metric]
 
     rng = np.random.default_rng(0)

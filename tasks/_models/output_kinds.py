@@ -3,11 +3,11 @@
 import mmap
 from pathlib import Path
 
-from pixkiln.model_zoo._card import CARD_FILE, SCORES_FILE, SEEN_FILE, WEIGHTS_FILE
+from pixkiln.model_zoo._card import CARD_FILE, REFERENCE_FILE, SCORES_FILE, SEEN_FILE, WEIGHTS_FILE
 from pixkiln.tasks._datasets.manifest import MANIFEST_CSV
 from pixkiln.tasks._storage.outputs import OutputKind, check_output, starts_with
 
-_MODEL_FILES = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE, SCORES_FILE}
+_MODEL_FILES = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE, SCORES_FILE, REFERENCE_FILE}
 _RESULT_START = b'{\n "format_version": 1,\n "name": '
 _REPORT_START = (
     b'<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'

@@ -7,19 +7,26 @@ from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE, read_manifest, used
 from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._models.label_sets import kind_name
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.text import format_list
 from pixkiln.tasks._tracking.version import DATASET_TAG, SETTINGS_TAG, VERDICT_TAG, ModelVersion
 
 
 def check_shares_a_class(name: str, data: Dataset) -> None:
-    """Refuse data that has no class in common with the champion of that name."""
+    """Refuse data of another kind than that name's champion, or with none of its classes."""
     from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
     champion = registry.find(name, "champion")
     if champion is None:
         return
-    known = read_card(registry.model_folder(champion)).classes
+    card = read_card(registry.model_folder(champion))
+    if card.multi_label != data.multi_label:
+        raise InputError(
+            f'"{name}" is a {kind_name(card.multi_label)} model, but this data is '
+            f"{kind_name(data.multi_label)}. Register it under another name, or set multi_label."
+        )
+    known = card.classes
     if set(known).isdisjoint(data.classes):
         raise InputError(
             f'"{name}" tells {format_list(known)} apart, but this data has '

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
+from pixkiln.tasks._inference.scores import ScoredImage, Scores
 from pixkiln.tasks._reports.pages import inline_image, table
 from pixkiln.tasks._reports.scores import class_numbers, table_names
 

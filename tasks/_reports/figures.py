@@ -128,6 +128,26 @@ def calibration(bins: Sequence[tuple[float, float, int]]) -> bytes:
         return _as_png(figure)
 
 
+def accuracy_by_share(
+    curve: Sequence[tuple[float, float]], accepted: tuple[float, float] | None, target: float | None
+) -> bytes:
+    """Each point is a share of the images, and their accuracy. `accepted` is the model's own."""
+    with _new_figure(6, 2.6) as figure:
+        axes = figure.subplots()
+        axes.plot(*np.array(curve).T, color=_BLUE, label="most confident first", clip_on=False)
+        if target is not None:
+            axes.axhline(target, linestyle="--", color=_GREY, label="target")
+        if accepted:
+            axes.plot(*accepted, "o", color=_ORANGE, label="accepted", clip_on=False)
+        axes.set(xlabel="share of test images accepted", ylabel="accuracy", xlim=(0, 1))
+        axes.set_ylim(top=1)
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.25)
+        axes.legend()
+        return _as_png(figure)
+
+
 def thumbnail(pixels: NDArray[np.uint8]) -> bytes:
     image = Image.fromarray(pixels).resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
     png = io.BytesIO()

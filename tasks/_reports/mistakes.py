@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
+from pixkiln.tasks._inference.scores import ScoredImage, Scores
+from pixkiln.tasks._models.label_sets import classes_in
 from pixkiln.tasks._reports.names import display_width
 from pixkiln.tasks._reports.pages import escape_markdown, inline_image, table
 from pixkiln.tasks._reports.scores import table_names
@@ -22,8 +23,11 @@ class Mistake(NamedTuple):
 
 
 def mistaken_classes(mistakes: Sequence[Mistake]) -> list[str]:
-    labels = [mistake.image.label for mistake in mistakes]
-    return labels + [mistake.image.predicted for mistake in mistakes]
+    classes = []
+    for image, _, _ in mistakes:
+        for label in (image.label, image.predicted):
+            classes += classes_in(label, multi_label=bool(image.multi_label))
+    return classes
 
 
 def mistakes_section(scores: Scores, mistakes: Sequence[Mistake]) -> list[str]:
@@ -33,14 +37,19 @@ def mistakes_section(scores: Scores, mistakes: Sequence[Mistake]) -> list[str]:
     if not mistakes:
         return [_HEADING, "There is none."]
     names = table_names(scores, mistaken_classes(mistakes))
-    labels = [names[mistake.image.label] for mistake in mistakes]
-    predicted = [names[mistake.image.predicted] for mistake in mistakes]
+
+    def shown(label: str) -> str:
+        classes = classes_in(label, multi_label=scores.multi_label)
+        return ", ".join(names[name] for name in classes) or "(no label)"
+
+    labels = [shown(mistake.image.label) for mistake in mistakes]
+    predicted = [shown(mistake.image.predicted) for mistake in mistakes]
     files = [mistake.file_name for mistake in mistakes]
     columns: dict[str, Sequence[object]] = {
         "Image": [inline_image("Thumbnail", figures.thumbnail(item.pixels)) for item in mistakes],
         "Label": labels,
         "Predicted": predicted,
-        "Confidence": [f"{mistake.image.confidence:.1%}" for mistake in mistakes],
+        "Confidence": [f"{mistake.image.certainty:.1%}" for mistake in mistakes],
         "File": files,
     }
 

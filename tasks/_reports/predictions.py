@@ -1,5 +1,6 @@
 """A prediction run's page."""
 
+from pixkiln.model_zoo._card import DECISIONS
 from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._inference.dropped_rows import DroppedRows
 from pixkiln.tasks._inference.publishing import PredictionReport
@@ -24,6 +25,7 @@ def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
     if report.failures:
         blocks += _failures_section(report)
     if report.distributions:
+        blocks += _decisions_section(report.distributions) if result.decisions else []
         blocks += _distribution_section(report.distributions)
         blocks += _least_confident_section(report)
     return blocks
@@ -58,6 +60,18 @@ def _failures_section(report: PredictionReport) -> list[str]:
             "has the status `error` and its reason."
         )
     return blocks + files_by_reason(report.failures.items())
+
+
+def _decisions_section(distributions: dict[str, ClassDistribution]) -> list[str]:
+    columns = {title: column for title, column in distributions.items() if column.decisions}
+    rows = []
+    for decision in DECISIONS:
+        cells = [
+            f"{column.decisions.get(decision, 0):,} ({column.decision_share(decision):.1%})"
+            for column in columns.values()
+        ]
+        rows.append([decision, *cells])
+    return ["## Decisions", table(["", *(title.capitalize() for title in columns)], rows)]
 
 
 def _distribution_section(distributions: dict[str, ClassDistribution]) -> list[str]:

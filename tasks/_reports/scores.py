@@ -1,50 +1,21 @@
 """The sections of a page that show a model's test scores."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
-import numpy as np
-
-from pixkiln.tasks._inference.evaluation import ScoredImage, Scores
+from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._reports.names import numbered_name, shorten
 from pixkiln.tasks._reports.pages import (
     Markup,
     bullet_list,
     escape_markdown,
-    inline_image,
     one_row_table,
     table,
 )
 from pixkiln.tasks._system.text import format_list
 
 _MAX_CLASSES_SHOWN = 100
-_CALIBRATION_BINS = 10
 _Z_95 = 1.96
-
-
-class _CalibrationBin(NamedTuple):
-    mean_confidence: float
-    accuracy: float
-    images: int
-
-
-def evaluation_page(
-    title: str, scores: Scores, model_classes: Collection[str], skipped_files: int
-) -> list[str]:
-    caveats = score_caveats(scores, model_classes)
-    if skipped_files:
-        caveats.append(
-            f"**Skipped.** {skipped_files:,} file(s) of the dataset could not be used. "
-            "`pixkiln inspect` gives the reasons."
-        )
-    return [
-        f"# {escape_markdown(title)}",
-        headline_table(scores),
-        *caveats,
-        *class_section(scores),
-        *full_names_section(scores, weakest_classes(scores)),
-    ]
 
 
 def format_with_interval(share: float, count: float) -> str:
@@ -62,6 +33,16 @@ def format_with_interval(share: float, count: float) -> str:
 
 def headline_table(scores: Scores) -> str:
     """A table of the main metrics."""
+    if scores.multi_label:
+        all_right = format_with_interval(scores.accuracy, scores.count)
+        return one_row_table(
+            {
+                "Macro-F1": f"{scores.macro_f1:.1%}",
+                "Mean average precision": f"{scores.mean_average_precision:.1%}",
+                "All labels right (95% interval)": all_right,
+                "Test images": f"{scores.count:,}",
+            }
+        )
     largest_class_size = max(metrics["count"] for metrics in scores.per_class.values())
     cells = {
         "Accuracy (95% interval)": format_with_interval(scores.accuracy, scores.count),
@@ -89,12 +70,13 @@ def score_caveats(scores: Scores, model_classes: Collection[str]) -> list[str]:
     if unknown_classes:
         unknown_images = sum(scores.per_class[name]["count"] for name in unknown_classes)
         names = escape_markdown(format_list(map(shorten, unknown_classes)))
+        unit = "label(s)" if scores.multi_label else "image(s)"
         caveat = (
             f"**Unknown classes.** The model does not know {names}. Their {unknown_images:,} "
-            "image(s) all count as wrong."
+            f"{unit} all count as wrong."
         )
         known_images = scores.count - unknown_images
-        if known_images:
+        if known_images and not scores.multi_label:
             accuracy = scores.accuracy * scores.count / known_images
             caveat += f" On the other {known_images:,}, accuracy is {accuracy:.1%}."
         caveats.append(caveat)
@@ -128,20 +110,25 @@ def class_section(scores: Scores) -> list[str]:
     rows = []
     for name, short_name in table_names(scores, weakest_classes(scores)).items():
         metrics = scores.per_class[name]
-        row = (
+        row = [
             short_name,
             f"{metrics['count']:,}",
             format_with_interval(metrics["recall"], metrics["count"]),
             format_with_interval(metrics["precision"], metrics["predicted"]),
             f"{metrics['f1']:.1%}",
-            f"{metrics['count'] / scores.count:.1%}",
-        )
-        rows.append(row)
+        ]
+        if scores.multi_label:
+            row.append(f"{metrics['average_precision']:.1%}")
+        rows.append([*row, f"{metrics['count'] / scores.count:.1%}"])
+    header = ["Class", "Images", "Recall", "Precision", "F1"]
+    if scores.multi_label:
+        header.append("Average precision")
+    baseline = "precision" if scores.multi_label else "accuracy"
     return [
         "## Classes",
         f"Weakest first, {len(rows)} of {len(scores.per_class):,}, with 95% intervals. Baseline is "
-        "the accuracy of always predicting that class.",
-        table(("Class", "Images", "Recall", "Precision", "F1", "Baseline"), rows),
+        f"the {baseline} of always predicting that class.",
+        table([*header, "Baseline"], rows),
     ]
 
 
@@ -154,35 +141,3 @@ def full_names_section(scores: Scores, classes: Iterable[str]) -> list[str]:
         if short_name != name:
             items.append(Markup(f"**({numbers[name]})** {escape_markdown(name)}"))
     return ["## Full class names", bullet_list(items)] if items else []
-
-
-def calibration_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str]:
-    from pixkiln.tasks._reports import figures  # Imports matplotlib.
-
-    bins = _calibration_bins(images)
-    # Divided by the number of images, this is the expected calibration error.
-    total_gap = sum(abs(confidence - accuracy) * count for confidence, accuracy, count in bins)
-    return [
-        "## Calibration",
-        f"Mean confidence is {scores.mean_confidence:.1%} and accuracy {scores.accuracy:.1%}. Over "
-        f"ten bins, the two lie {100 * total_gap / scores.count:.1f} points apart on average.",
-        inline_image("Calibration", figures.calibration(bins)),
-    ]
-
-
-def _calibration_bins(images: Sequence[ScoredImage]) -> list[_CalibrationBin]:
-    """Group the images by confidence into bins of equal width. Empty bins are left out."""
-    confidences = np.array([image.confidence for image in images])
-    is_correct = np.array([image.label == image.predicted for image in images])
-    bin_indices = np.minimum(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    bins = []
-    for index in np.unique(bin_indices):
-        in_bin = bin_indices == index
-        bins.append(
-            _CalibrationBin(
-                mean_confidence=confidences[in_bin].mean(),
-                accuracy=is_correct[in_bin].mean(),
-                images=in_bin.sum(),
-            )
-        )
-    return bins

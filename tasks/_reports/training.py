@@ -7,15 +7,17 @@ from urllib.parse import quote
 
 import numpy as np
 
-from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._card import Calibration, read_card
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset, load_images
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, Predictions, ScoredImage, Scores
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, Predictions
+from pixkiln.tasks._inference.scores import ScoredImage, Scores
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.results import read_result
 from pixkiln.tasks._launch.usage import job_usage, read_curves
 from pixkiln.tasks._models.gate import Comparison, Verdict
+from pixkiln.tasks._reports.confidence import confidence_sections
 from pixkiln.tasks._reports.confusion import confusion_section, drawn_classes
 from pixkiln.tasks._reports.mistakes import Mistake, mistaken_classes, mistakes_section
 from pixkiln.tasks._reports.pages import (
@@ -25,7 +27,6 @@ from pixkiln.tasks._reports.pages import (
     one_row_table,
 )
 from pixkiln.tasks._reports.scores import (
-    calibration_section,
     class_section,
     full_names_section,
     headline_table,
@@ -68,21 +69,28 @@ def training_page(
     if verdict.comparison:
         blocks.append(_comparison_table(version, verdict.comparison))
     blocks += _job_section(job, recipe)
-    blocks += class_sections(scores, list(predictions.values()), mistakes)
+    blocks += class_sections(scores, list(predictions.values()), mistakes, card.calibration)
     blocks += _data_section(job, data, recipe)
     blocks += _skipped_files_section(entries)
     return blocks
 
 
 def class_sections(
-    scores: Scores, images: Sequence[ScoredImage], mistakes: Sequence[Mistake]
+    scores: Scores,
+    images: Sequence[ScoredImage],
+    mistakes: Sequence[Mistake],
+    calibration: Calibration | None = None,
 ) -> list[str]:
     """The sections that show where the model is wrong, and the full names of their classes."""
-    classes = drawn_classes(scores, images) + weakest_classes(scores) + mistaken_classes(mistakes)
+    classes = weakest_classes(scores) + mistaken_classes(mistakes)
+    confusion = []
+    if not scores.multi_label:  # Among several labels, no one class is taken for another.
+        classes += drawn_classes(scores, images)
+        confusion = confusion_section(scores, images)
     return [
-        *confusion_section(scores, images),
+        *confusion,
         *class_section(scores),
-        *calibration_section(scores, images),
+        *confidence_sections(scores, images, calibration),
         *mistakes_section(scores, mistakes),
         *full_names_section(scores, classes),
     ]
@@ -131,7 +139,7 @@ def _most_confident_mistakes(
     digests = [digest for digest, image in predictions.items() if image.label != image.predicted]
     if not digests:
         return []
-    digests.sort(key=lambda digest: -predictions[digest].confidence)
+    digests.sort(key=lambda digest: -predictions[digest].certainty)
 
     file_names = {entry.digest: entry.file.name for entry in manifest.used(entries)}
     test_images, test_digests = load_images(data, TEST_SPLIT, data.preprocessing, limits)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas
 from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, Schema
+from mlflow.types import ColSpec, DataType, Schema
+from mlflow.types.schema import Array
 from PIL import Image
 
 from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard, read_card
@@ -26,7 +27,14 @@ def save_mlflow_model(model_folder: Path, scratch: Path) -> Path:
         from mlflow.pyfunc import save_model
 
         inputs = Schema([ColSpec("binary", "image")])
-        outputs = Schema([ColSpec("string", "label"), ColSpec("double", "confidence")])
+        outputs = Schema(
+            [
+                ColSpec("string", "label"),
+                ColSpec("double", "confidence"),
+                ColSpec("string", "decision", required=False),
+                ColSpec(Array(DataType.string), "labels"),
+            ]
+        )
         save_model(
             str(scratch / "mlflow"),
             python_model=str(Path(__file__).with_name("served.py")),

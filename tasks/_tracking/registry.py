@@ -71,6 +71,15 @@ def require(name: str, which: str | int) -> ModelVersion:
     raise InputError(f'"{name}" has no alias "{which}"; {newest}.{suggest(which, aliases)}')
 
 
+def find_by_run(name: str, run_id: str, timeout_seconds: float) -> ModelVersion | None:
+    existing = with_retries(lambda mlflow: _versions_of_run(mlflow, name, run_id), timeout_seconds)
+    return _as_record(existing[0]) if existing else None
+
+
+def _versions_of_run(mlflow: MlflowClient, name: str, run_id: str) -> list[Any]:
+    return list(mlflow.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'"))
+
+
 def register(
     name: str,
     run_id: str,
@@ -86,7 +95,7 @@ def register(
     all_tags = {**tags, WEIGHTS_TAG: read_card(model_folder).weights_sha256}
 
     def call(mlflow: MlflowClient) -> Any:
-        existing = mlflow.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")
+        existing = _versions_of_run(mlflow, name, run_id)
         if existing:
             return existing[0]
         with tempfile.TemporaryDirectory() as scratch:

@@ -12,12 +12,13 @@ import pandas
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
 
+_COLUMNS = ["label", "confidence", "decision", "labels"]
 # No image file is like this: even a plain-text PPM has white space among its first bytes.
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]{8}[A-Za-z0-9+/=\r\n]*")
 
 
 class ImageClassifier(PythonModel):
-    """A column `image` of file contents in; columns `label` and `confidence` out."""
+    """A column `image` of file contents in; `label`, `confidence`, `decision` and `labels` out."""
 
     def load_context(self, context: Any) -> None:
         # Import the model's own copy of model_zoo under a unique name, without changing sys.path.
@@ -36,8 +37,8 @@ class ImageClassifier(PythonModel):
         self, context: Any, model_input: pandas.DataFrame, params: dict[str, Any] | None = None
     ) -> pandas.DataFrame:
         predictions = self._classifier.predict(map(_as_bytes, model_input["image"]))
-        rows = [(prediction.label, prediction.confidence) for prediction in predictions]
-        return pandas.DataFrame(rows, columns=["label", "confidence"])
+        rows = [[getattr(prediction, name) for name in _COLUMNS] for prediction in predictions]
+        return pandas.DataFrame(rows, columns=_COLUMNS)
 
 
 def _as_bytes(image: Any) -> bytes:

@@ -7,6 +7,8 @@ from pixkiln.tasks._system.home import fingerprint
 WEIGHTS_TAG = "pixkiln.weights_sha256"
 DATASET_TAG = "pixkiln.dataset_digest"
 SETTINGS_TAG = "pixkiln.settings_digest"
+TARGET_TAG = "pixkiln.target_accuracy"
+"""Only a calibrated model has this."""
 VERDICT_TAG = "pixkiln.verdict"
 
 

@@ -43,6 +43,23 @@ def aliases(site, name):
     return {k: int(v) for k, v in site.mlflow().get_registered_model(name).aliases.items()}
 
 
+def test_a_new_target_accuracy_makes_a_new_champion_without_training(site, tmp_path):
+    import mlflow.pyfunc
+
+    data = str(write(tmp_path / "inks", colours(each=100)))
+    strict = flows.train(data, **QUICK, target_accuracy=0.999)
+    assert (strict.accepted_share, strict.accepted_accuracy) == (0, None)
+    loose = flows.train(data, **QUICK, target_accuracy=0.7)
+    assert (loose.job_id, loose.version, loose.promoted) == (strict.job_id, 2, True)
+    assert loose.accepted_share > 0.7 and loose.accepted_accuracy == 1
+    assert flows.train(data, **QUICK, target_accuracy=0.7, job_id=loose.job_id).version == 2
+
+    images = pandas.DataFrame({"image": [picture(seed, "red") for seed in range(900, 905)]})
+    old, new = (mlflow.pyfunc.load_model(f"models:/inks/{n}").predict(images) for n in (1, 2))
+    assert "accept" in set(new["decision"]) - set(old["decision"])
+    assert list(old["confidence"]) == list(new["confidence"])
+
+
 def test_the_life_of_a_champion(site, tmp_path):
     """Also mlflow/mlflow issue 12395 and issue 10766, and fastai/fastai issue 3565."""
     import mlflow.pyfunc

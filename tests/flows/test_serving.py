@@ -72,6 +72,9 @@ def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
     ]
     records = [{"image": text} for text in texts]
     expected = answer({"dataframe_records": records})
+    assert [(row["decision"], row["labels"]) for row in expected] == [
+        (None, [row["label"]]) for row in expected
+    ]
     assert len(expected) == 3
     for form in ("inputs", "instances"):
         for content in (texts, records, {"image": texts}):
@@ -97,11 +100,15 @@ def test_all_four_agree_on_cifars_test_files_and_the_odd_images(site, real_data,
 
     run_command("export", "--model", "agreed", "--output", tmp_path / "agreed.onnx")
     with served(site, "models:/agreed@champion", tmp_path / "bare") as ask:
-        from_server = [row["label"] for row in ask(paths).raise_for_status().json()["predictions"]]
+        answers = ask(paths).raise_for_status().json()["predictions"]
+        from_server = [answer["label"] for answer in answers]
         for form in ("inputs", "instances"):
             assert ask(paths[-3:], form).json() == ask(paths[-3:]).json()
         refusal = ask([__file__])
         assert refusal.status_code == 400 and "not an image" in refusal.text
+    # Rounding can move an image that lies on a threshold.
+    differing = [a["decision"] != row["decision"] for a, row in zip(answers, rows, strict=True)]
+    assert sum(differing) <= 2 and {"review", "unknown"} <= {row["decision"] for row in rows}
     from_onnx, _ = onnx_predictions(tmp_path / "agreed.onnx", paths)
     for labels in (from_server, from_onnx):
         pairs = zip(rows, labels, clear, strict=True)

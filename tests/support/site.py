@@ -24,6 +24,7 @@ TRAIN_STEPS = {
     "check-history",
     "plan-training",
     "train-model",
+    "calibrate-model",
     "score-model",
     "register-model",
     "promote-model",

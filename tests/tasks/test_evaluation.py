@@ -12,13 +12,9 @@ from pixkiln.tasks import _evaluation as steps
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import build_dataset, split_digests
-from pixkiln.tasks._inference.evaluation import (
-    TEST_SPLIT,
-    Scores,
-    evaluate_model,
-    predictions_behind,
-)
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model, predictions_behind
 from pixkiln.tasks._inference.scorer import Scorer
+from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._models.references import resolve_model
 from tests.support.data import look
 from tests.support.images import colours, write

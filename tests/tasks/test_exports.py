@@ -39,7 +39,8 @@ def test_exports_predict_as_the_original(tmp_path, network, views):
 
 
 def test_an_export_that_predicts_otherwise_is_not_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "tta_logits", lambda net, images, _: -net(images))
+    forward = exporting._ExportedModel.forward
+    monkeypatch.setattr(exporting._ExportedModel, "forward", lambda *args: forward(*args).flip(1))
     with pytest.raises(PixkilnError, match="differs from the original"):
         exporting.export(make_model(tmp_path / "model"), "pt2", tmp_path / "copy.pt2")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -25,6 +25,7 @@ from tests.support.predictions import counts, predict, rows_in
 pytestmark = pytest.mark.usefixtures("home")
 
 COLUMNS = ["path", "label", "confidence", "top_k", "model_version", "status", "error"]
+COLUMNS += ["decision", "labels"]
 ODD_FILES = {
     "bad.jpg": b"<html>",  # Fails.
     ".DS_Store": b"x",  # Is ignored.

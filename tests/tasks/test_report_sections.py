@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from pixkiln.tasks._inference.evaluation import ScoredImage, compute_scores
+from pixkiln.tasks._inference.scores import ScoredImage, compute_scores
 from pixkiln.tasks._reports import scores as sections
+from pixkiln.tasks._reports.confidence import calibration_section
 from pixkiln.tasks._reports.confusion import confusion_section
 from pixkiln.tasks._reports.mistakes import Mistake
 from pixkiln.tasks._reports.names import shorten
@@ -41,7 +42,7 @@ def test_intervals_and_calibration_against_figures_worked_out_by_hand():
     scored.append(ScoredImage("b", "b", True, 0.5))
     scores = compute_scores(scored, ("a", "b"), 4)
     assert "| 75.0% |" in sections.headline_table(scores)  # Always "a".
-    assert "35.0 points apart" in sections.calibration_section(scores, scored)[1]
+    assert "35.0 points apart" in calibration_section(scores, scored)[1]
 
 
 @pytest.fixture
@@ -112,7 +113,7 @@ def test_long_names_are_short_in_tables_and_whole_below_them(page_of_100_classes
 def test_a_heading_follows_each_picture_so_that_no_caption_is_ambiguous(page_of_100_classes):
     _, blocks = page_of_100_classes
     after_pictures = [after for block, after in pairwise(blocks) if block.startswith("![")]
-    assert after_pictures == ["## Confused pairs", "## Most confident mistakes"]
+    assert after_pictures == ["## Confused pairs", "## Decisions", "## Most confident mistakes"]
 
 
 @pytest.mark.full

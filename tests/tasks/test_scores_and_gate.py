@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from pixkiln.tasks._inference.evaluation import ScoredImage, compute_scores
+from pixkiln.tasks._inference.scores import ScoredImage, compute_scores
 from pixkiln.tasks._models.gate import (
     Relabelling,
     check_label_drift,

@@ -1,0 +1,111 @@
+"""What calibration needs: a model's outputs on images that did not train it, and embeddings."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.model_zoo._card import ModelCard
+from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._inference.scorer import Scorer
+
+HELD_OUT_FILE = "held_out.npz"
+"""A recipe that cross-validates leaves its out-of-fold logits in the job's folder, in this file."""
+
+_MAX_VALIDATION_IMAGES = 3000
+_MIN_REFERENCE_SIZE = 1000
+_MAX_REFERENCE_SIZE = 5000
+_REFERENCE_IMAGES_PER_CLASS = 5
+
+
+class Embeddings(NamedTuple):
+    vectors: NDArray[Any]
+    groups: NDArray[np.int64]
+    """Copies of an image, and photos of one object, have the same number."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOut:
+    logits: NDArray[np.float32]
+    labels: NDArray[Any]
+    """A class's index for each image. For a multi-label model, a row of 0 and 1."""
+    training: Embeddings
+    """Of a sample of the training images."""
+    validation: Embeddings | None = None
+
+
+def reference_size(card: ModelCard) -> int:
+    """The most training images whose embeddings a model stores."""
+    wanted = _REFERENCE_IMAGES_PER_CLASS * len(card.classes)
+    return min(_MAX_REFERENCE_SIZE, max(_MIN_REFERENCE_SIZE, wanted))
+
+
+def sample(indices: NDArray[np.int64], limit: int) -> NDArray[np.int64]:
+    """At most `limit` of the indices, chosen at random, and the same ones every time."""
+    return np.sort(np.random.default_rng(0).permutation(indices)[:limit])
+
+
+def read_held_out(path: Path, card: ModelCard) -> HeldOut:
+    """The file may come from an untrusted node, so all of it is checked."""
+    try:
+        with np.load(path) as stored:
+            held_out = HeldOut(
+                logits=stored["logits"].astype(np.float32),
+                labels=stored["labels"].astype(np.int64),
+                training=Embeddings(
+                    stored["embeddings"].astype(np.float32), stored["groups"].astype(np.int64)
+                ),
+            )
+        _check(held_out, card)
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise PixkilnError(f"{path} is damaged ({error}). Train again, with fresh set.") from None
+    return held_out
+
+
+def _check(held_out: HeldOut, card: ModelCard) -> None:
+    logits, labels = held_out.logits, held_out.labels
+    vectors, groups = held_out.training
+    classes = len(card.classes)
+    label_shape = logits.shape if card.multi_label else logits.shape[:1]
+    if logits.shape[1:] != (classes,) or labels.shape != label_shape:
+        raise ValueError("its logits and labels do not fit the model")
+    if ((labels < 0) | (labels >= (2 if card.multi_label else classes))).any():
+        raise ValueError("a label is out of range")
+    if vectors.ndim != 2 or groups.shape != vectors.shape[:1]:
+        raise ValueError("its embeddings and groups do not match")
+    if not (np.isfinite(logits).all() and np.isfinite(vectors).all()):
+        raise ValueError("a value is not finite")
+
+
+def score_validation(model: Path, data: Dataset, left_out: set[bytes]) -> HeldOut | None:
+    """Run the model on samples of the validation and training images.
+
+    `left_out` has digests of images that cannot count as held out. None if no other is left.
+    """
+    is_usable = [digest not in left_out for digest in prepared.split_digests(data, "val")]
+    validation = sample(np.flatnonzero(is_usable), _MAX_VALIDATION_IMAGES)
+    if not len(validation):
+        return None
+    scorer = Scorer(model)
+    training = sample(np.arange(data.counts["train"]), reference_size(scorer.card))
+
+    chosen = np.concatenate([validation, data.counts["val"] + training])
+    rows = prepared.split_rows(data, "val", "train")[chosen]
+    groups = prepared.split_groups(data, "val", "train")[chosen]
+    images = PackedImages(prepared.pack_paths(data), rows, scorer.card.preprocessing)
+    logits, vectors = scorer.logits_and_embeddings(images)
+
+    count = len(validation)
+    labels = images.labels[:count]
+    return HeldOut(
+        logits=logits[:count],
+        labels=prepared.label_matrix(data)[labels] if data.multi_label else labels,
+        training=Embeddings(vectors[count:], groups[count:]),
+        validation=Embeddings(vectors[:count], groups[:count]),
+    )

@@ -1,0 +1,192 @@
+"""The scores that follow from a model's predictions on labelled images."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.model_zoo._card import Decision
+from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._metrics import (
+    count_multi_label,
+    count_per_class,
+    per_class,
+    summarize,
+    summarize_multi_label,
+)
+from pixkiln.tasks._models.label_sets import label_matrix
+
+_CALIBRATION_BINS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredImage:
+    """For a multi-label model, `label` and `predicted` are sorted JSON lists of classes."""
+
+    label: str
+    predicted: str
+    in_top5: bool
+    confidence: float
+    """The probability of the most probable class."""
+    decision: Decision | None = None
+    multi_label: "MultiLabelDetails | None" = field(default=None, compare=False)
+
+    @property
+    def certainty(self) -> float:
+        """The probability that the model gives to all of `predicted` being right."""
+        return self.multi_label.certainty if self.multi_label else self.confidence
+
+    @property
+    def is_top_class_right(self) -> bool:
+        if self.multi_label:
+            return self.multi_label.top_class in json.loads(self.label)
+        return self.label == self.predicted
+
+
+class MultiLabelDetails(NamedTuple):
+    top_class: str
+    certainty: float
+    probabilities: NDArray[np.float32]
+    """In the order of the dataset's classes. A class that the model does not know has 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """A model's metrics, as fractions, on images that it was not trained on."""
+
+    accuracy: float
+    """For a multi-label model: the share of images with all of their labels right."""
+    top5_accuracy: float
+    macro_f1: float
+    balanced_accuracy: float
+    mean_confidence: float
+    count: int
+    left_out: int
+    """Images that were not scored because the model, or an ancestor, was trained on them."""
+    per_class: dict[str, dict[str, float]]
+    """`precision`, `recall`, `f1`, `count` and `predicted`, for each class that occurs.
+
+    A multi-label model also has `average_precision`, and `most_confident`, which counts the images
+    on which the class is the most probable one.
+    """
+    calibration_error: float | None = None
+    """The expected calibration error of the most probable class, over ten bins of equal width."""
+    accepted_share: float | None = None
+    """The share of images marked `accept`. None if the model makes no decisions."""
+    accepted_accuracy: float | None = None
+    """The accuracy on those images. None if there are none."""
+    unknown_share: float | None = None
+    mean_average_precision: float | None = None
+    """Only a multi-label model has this."""
+
+    @property
+    def multi_label(self) -> bool:
+        return self.mean_average_precision is not None
+
+
+class CalibrationBin(NamedTuple):
+    mean_confidence: float
+    accuracy: float
+    images: int
+
+
+def compute_scores(images: Sequence[ScoredImage], classes: Sequence[str], listed: int) -> Scores:
+    """`listed` counts the images that were asked for, including those that were left out."""
+    if not images:
+        raise InputError(f"The model was trained on all {listed} images that could test it.")
+    class_scores = _multi_label_scores if images[0].multi_label else _single_label_scores
+    bins = calibration_bins(images)
+    total_gap = sum(abs(confidence - accuracy) * count for confidence, accuracy, count in bins)
+    return Scores(
+        **class_scores(images, classes),
+        **_decision_scores(images),
+        top5_accuracy=sum(image.in_top5 for image in images) / len(images),
+        mean_confidence=sum(image.confidence for image in images) / len(images),
+        calibration_error=total_gap / len(images),
+        count=len(images),
+        left_out=listed - len(images),
+    )
+
+
+def _single_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -> dict[str, Any]:
+    # The model may predict a class that the dataset does not have.
+    other_classes = sorted({image.predicted for image in images} - set(classes))
+    names = [*classes, *other_classes]
+    class_index = {name: index for index, name in enumerate(names)}
+    labels = np.array([class_index[image.label] for image in images])
+    predicted = np.array([class_index[image.predicted] for image in images])
+    counts = count_per_class(labels, predicted, len(names))
+    rows = _per_class_rows(counts, names)
+    occurring = {name: row for name, row in rows.items() if row["count"] or row["predicted"]}
+    return {**summarize(counts), "per_class": occurring}
+
+
+def _multi_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -> dict[str, Any]:
+    from sklearn.metrics import average_precision_score  # Slow to import.
+
+    details = [image.multi_label for image in images if image.multi_label]
+    top_counts = Counter(detail.top_class for detail in details)
+    predicted_classes = {name for image in images for name in json.loads(image.predicted)}
+    names = [*classes, *sorted((predicted_classes | top_counts.keys()) - set(classes))]
+    labels = label_matrix([image.label for image in images], names)
+    predicted = label_matrix([image.predicted for image in images], names)
+    probabilities = np.stack([detail.probabilities for detail in details])
+
+    occurring = {}
+    rows = _per_class_rows(count_multi_label(labels, predicted), names)
+    for index, (name, row) in enumerate(rows.items()):
+        row |= {"average_precision": 0.0, "most_confident": top_counts[name]}
+        if row["count"]:
+            precision = average_precision_score(labels[:, index], probabilities[:, index])
+            row["average_precision"] = float(precision)
+        if row["count"] or row["predicted"] or row["most_confident"]:
+            occurring[name] = row
+    precisions = [row["average_precision"] for row in rows.values() if row["count"]]
+    return {
+        **summarize_multi_label(labels, predicted),
+        "per_class": occurring,
+        "mean_average_precision": sum(precisions) / max(1, len(precisions)),
+    }
+
+
+def _per_class_rows(counts: NDArray[np.int64], names: list[str]) -> dict[str, dict[str, float]]:
+    metrics = per_class(counts)
+    labelled, predicted, _ = counts
+    rows = {}
+    for index, name in enumerate(names):
+        row = {metric: float(values[index]) for metric, values in metrics.items()}
+        rows[name] = row | {"count": int(labelled[index]), "predicted": int(predicted[index])}
+    return rows
+
+
+def _decision_scores(images: Sequence[ScoredImage]) -> dict[str, Any]:
+    if images[0].decision is None:
+        return {}
+    accepted = [image.label == image.predicted for image in images if image.decision == "accept"]
+    return {
+        "accepted_share": len(accepted) / len(images),
+        "accepted_accuracy": sum(accepted) / len(accepted) if accepted else None,
+        "unknown_share": sum(image.decision == "unknown" for image in images) / len(images),
+    }
+
+
+def calibration_bins(images: Sequence[ScoredImage]) -> list[CalibrationBin]:
+    """Group the images by confidence into bins of equal width. Empty bins are left out."""
+    confidences = np.array([image.confidence for image in images])
+    is_correct = np.array([image.is_top_class_right for image in images])
+    bin_indices = np.minimum(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    bins = []
+    for index in np.unique(bin_indices):
+        in_bin = bin_indices == index
+        bins.append(
+            CalibrationBin(
+                mean_confidence=float(confidences[in_bin].mean()),
+                accuracy=float(is_correct[in_bin].mean()),
+                images=int(in_bin.sum()),
+            )
+        )
+    return bins
