@@ -46,9 +46,9 @@ def write_part(
     from pyarrow import parquet  # pyarrow is slow to import.
 
     part = Part(family, chunk_digest, _model_field(rows), attempt)
-    with store.writing(f"{output.parts}/{part.name}") as draft:
+    with store.writing(f"{output.parts}/{part.name}") as draft, draft.open("wb") as file:
         table = as_arrow_table(Row._fields, rows)
-        parquet.write_table(table, draft, compression="zstd", write_page_checksum=True)
+        parquet.write_table(table, file, compression="zstd", write_page_checksum=True)
 
 
 def read_part(output: Output, part: Part) -> list[Row] | None:

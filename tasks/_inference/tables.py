@@ -42,7 +42,8 @@ def _write_parquet(path: Path, rows: Iterator[Row]) -> None:
 
     empty_table = as_arrow_table(COLUMNS, [])
     schema = empty_table.schema.with_metadata({"format_version": str(FORMAT_VERSION)})
-    with parquet.ParquetWriter(path, schema) as writer:
+    # pyarrow cannot open a path that is not UTF-8.
+    with path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
         while row_group := [row.cells() for row in islice(rows, _ROWS_PER_GROUP)]:
             writer.write_table(as_arrow_table(COLUMNS, row_group))
 
