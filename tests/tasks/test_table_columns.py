@@ -36,6 +36,7 @@ def label_sets(scan):
     ("content", "flags"),
     [
         ("id,breed\n0,a\n1,b\n2,a\n3,b\n", {}),
+        ("id,label\n0.0,a\n1.0,b\n2.0,a\n3.0,b\n", {}),
         ("img/0.png a\nimg/1.png b\nimg/2.png a\nimg/3.png b\n", {}),
         ("id,Foto,label\n9,0.png,a\n8,1.png,b\n7,2.png,a\n6,3.png,b\n", {}),
         ("id,a,b\n0,1,0\n1,,x\n2,TRUE,FALSE\n3,0.0,1.0\n", {}),
@@ -55,6 +56,7 @@ def test_other_headings_and_none_and_bare_ids_are_read(read, content, flags):
     ("content", "flags", "message"),
     [
         ("id,a,b,size\n0,1,0,7\n", {}, r'4 "size" \(7\).* --label-column a --label-column b\.'),
+        ("id,split,notes\n0,val,ok\n1,val,ok\n", {}, "None holds labels"),
         ("Nr,label\n0,a\n", {}, r'1 "Nr" \(0\).* --path-column 1'),
         ("id,label\n0,a\n", {"label_column": "kind"}, 'None of them is "kind"'),
         ("id,a,b\n0,1,-1\n", {"label_column": ["a", "b"]}, 'line 2: "b" is "-1"'),
@@ -103,6 +105,24 @@ def test_a_row_of_zeros_is_a_negative_unless_the_user_says_otherwise(read):
     table = "id,a,b\n0,1,0\n1,0,0\n2,1,1\n"
     assert label_sets(read(table)) == ["a", "", "a+b"]
     assert label_sets(read(table, multi_label=False)) == ["a"]
+
+
+def test_an_empty_row_is_no_negative_in_a_table_that_writes_its_zeros(read):
+    scan = read("id,a,b\n0,1,1\n1,,\n2,0,0\n3,1,\n")
+    assert label_sets(scan) == ["a+b", "", "a"]
+    assert "empty label cells count as 0, on line 5" in scan.findings.warnings[0]
+    assert label_sets(read("id,a,b\n0,x,x\n1,,\n")) == ["a+b", ""]
+
+
+def test_a_label_column_with_an_unusual_heading_is_not_taken_in_silence(read):
+    table = "id,breed\n0,a\n1,b\n2,a\n3,b\n"
+    assert '"breed" was taken' in read(table).findings.warnings[0]
+    assert read(table, label_column="breed").findings.warnings == []
+
+
+def test_an_id_that_lost_its_leading_zeros_finds_its_image(read, tmp_path):
+    write(tmp_path / "data", {"img/0070.png": picture(70)})
+    assert labels(read("id,label\n70,a\n")) == {"img/0070.png": "a"}
 
 
 def test_a_row_for_each_label_needs_multi_label_and_the_error_says_so(read):

@@ -13,6 +13,7 @@ from pixkiln.tasks._datasets.filters import has_image_suffix, is_system_file
 from pixkiln.tasks._datasets.sources.names import split_in
 from pixkiln.tasks._storage.base import StoredFile
 
+_WHOLE_NUMBER = re.compile(r"(\d+)(\.0+)?")
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio adds this to a name.
 
 
@@ -21,6 +22,7 @@ class ImageSearch:
 
     def __init__(self, files: Iterable[StoredFile]) -> None:
         self._by_name: dict[str, list[StoredFile]] = defaultdict(list)
+        self._by_number: dict[str, list[StoredFile]] = defaultdict(list)
         self._folder_names = set()
         self._split_in = cache(split_in)
         for file in files:
@@ -28,20 +30,26 @@ class ImageSearch:
                 continue
             *folders, name = _parts(file.name)
             self._folder_names.update(folders)
-            for key in {name, posixpath.splitext(name)[0]}:
+            stem = posixpath.splitext(name)[0]
+            for key in {name, stem}:
                 self._by_name[key].append(file)
+            if stem.startswith("0") and stem.isdecimal():
+                self._by_number[stem.lstrip("0")].append(file)
 
     def find(self, path: str, split: str) -> list[StoredFile]:
         """The files that match best. `split` is that of the row or its table, and may be empty."""
-        for spelling in dict.fromkeys((path, unquote(path), _UPLOAD_PREFIX.sub("", unquote(path)))):
-            matches = self._find(_parts(spelling), split)
-            if matches:
-                return matches
-        return []
+        return (
+            self._find(_parts(path), split)
+            or self._find(_parts(unquote(path)), split)
+            or self._find(_parts(_UPLOAD_PREFIX.sub("", unquote(path))), split)
+        )
 
     def _find(self, parts: list[str], split: str) -> list[StoredFile]:
         *folders, name = parts
         matches = self._by_name.get(name, [])
+        number = None if matches else _WHOLE_NUMBER.fullmatch(name)
+        if number:  # A spreadsheet turns the id 007 into 7, and pandas may turn it into 7.0.
+            matches = self._by_name.get(number[1]) or self._by_number.get(number[1].lstrip("0"), [])
         # Otherwise a missing cat/1.png would be taken for dog/1.png.
         if folders and folders[-1] in self._folder_names:
             shared = [_shared_folders(folders, file) for file in matches]

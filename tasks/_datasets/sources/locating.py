@@ -14,7 +14,7 @@ from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, Row
 from pixkiln.tasks._datasets.sources.tables.delimited import QUOTE_REMEDY
 from pixkiln.tasks._datasets.sources.tree import FileTree
 from pixkiln.tasks._storage.base import StoredFile
-from pixkiln.tasks._storage.paths import is_s3
+from pixkiln.tasks._storage.paths import is_s3, local_path
 from pixkiln.tasks._system.text import format_list
 
 _SAMPLE_ROWS = 50
@@ -30,8 +30,8 @@ class ImageLocator:
 
     def __post_init__(self) -> None:
         folder = self.image_folder or ""
-        if is_s3(folder) or folder.startswith("/"):
-            self.tree = FileTree(folder)
+        if is_s3(folder) or folder.startswith(("/", "~")):
+            self.tree = FileTree(folder if is_s3(folder) else str(local_path(folder)))
             self.image_folder = "."
 
     def entries(

@@ -45,6 +45,8 @@ class LabelFile:
     def read_bytes(self) -> bytes:
         if self.file.size > self.limits.file_mb * 2**20:
             raise InputError(f"{self.title} is over limits.file_mb = {self.limits.file_mb:g}.")
+        if self.file.stamp and not self.file.size:
+            raise NoLabelsError(f"{self.title} is an empty file.")
         try:
             return read_file(self.file)
         except UnreadableFileError as error:

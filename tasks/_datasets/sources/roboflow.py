@@ -5,11 +5,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._datasets.reasons import NOT_ANNOTATED
+from pixkiln.tasks._datasets.sources.records import Row
 
 CLASSES_FILE = "_classes.csv"
 """Every column after the first is a class, whatever its heading."""
-UNLABELLED_COLUMN = "Unlabeled"
+_UNLABELLED_COLUMN = "Unlabeled"
 _VARIANT = re.compile(r"([^/]+)\.rf\.[0-9A-Za-z]+\.\w+$")
+
+
+def without_placeholder(row: Row) -> Row:
+    """The table has a column for the images that nobody has labelled, which is no class."""
+    if _UNLABELLED_COLUMN in row.labels:
+        return row._replace(labels=(), problem=NOT_ANNOTATED)
+    return row
 
 
 def group_variants(images: Sequence[Entry]) -> int:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pixkiln.tasks._datasets.sources.names import label_set
 from pixkiln.tasks._datasets.sources.records import LabelFile
 
-_TRUE = re.compile(r"1([.,]0+)?|true|yes|x", re.IGNORECASE)
-_FALSE = re.compile(r"0([.,]0+)?|false|no|", re.IGNORECASE)
+_TRUE = re.compile(r"1([.,]0+)?(e\+?0+)?|true|yes|x", re.IGNORECASE)
+_FALSE = re.compile(r"0([.,]0+)?(e\+?0+)?|false|no|", re.IGNORECASE)
 _ERROR_VALUE = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|ERROR!)|<NA>")
 _SEPARATORS = "|;, "
 _PLURAL_HEADINGS = ("labels", "tags")

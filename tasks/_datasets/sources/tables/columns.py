@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -18,9 +19,11 @@ ID_HEADINGS = ("imageid", "imagename", "imgid", "imgname", "img", "idcode", "id"
 LABEL_HEADINGS = ("label", "class", "category", "labels", "target", "choice", "tags", "classname")
 _NEVER_LABELS = {
     *("", "id", "group", "split", "status", "reason"),
+    *("note", "notes", "comment", "comments", "remarks"),
     *("annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement"),
 }
 _SAMPLE_ROWS = 100
+_MAX_SLIP_SHARE = 0.2
 _MAX_COLUMNS_SHOWN = 20
 _MAX_EXAMPLE_LENGTH = 40
 
@@ -111,15 +114,21 @@ def infer_label_columns(source: LabelFile, table: Table, path_column: int) -> li
         for index, heading in enumerate(table.header)
         if index != path_column and not (has_header and plain(heading) in _NEVER_LABELS)
     ]
-    distinct = {index: set(table.values(index)) - {""} for index in others}
-    flags = [index for index in others if None not in map(flag_value, distinct[index])]
+    counts = {index: Counter(filter(None, table.values(index))) for index in others}
+    flags = [index for index in others if _mostly_flags(counts[index])]
     if has_header and len(others) > 1 and flags == others:
         return others
-    repeating = [index for index in others if 0 < len(distinct[index]) * 2 <= len(table.records)]
+    repeating = [index for index in others if 0 < len(counts[index]) <= len(table.records) / 2]
     if len(others) == 1 and repeating:
         return others
     likely = flags if has_header and len(flags) > 1 else (repeating or others)[:1]
     raise _unclear_labels(source, table, likely)
+
+
+def _mostly_flags(counts: Counter[str]) -> bool:
+    """A slip in a few cells is later reported with its line."""
+    unclear = sum(count for text, count in counts.items() if flag_value(text) is None)
+    return unclear <= _MAX_SLIP_SHARE * counts.total()
 
 
 def _named_columns(source: LabelFile, table: Table, wanted: Iterable[str]) -> list[int]:

@@ -3,15 +3,15 @@
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 
 from pixkiln.model_zoo._errors import InputError, suggest
 from pixkiln.tasks._datasets.manifest import SPLITS
 from pixkiln.tasks._datasets.reasons import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
 from pixkiln.tasks._datasets.sources import label_studio, roboflow
-from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set
+from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES
 from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, Row
 from pixkiln.tasks._datasets.sources.tables import cells, columns, delimited, header
+from pixkiln.tasks._datasets.sources.tables.class_columns import Parsed, read_class_columns
 from pixkiln.tasks._datasets.sources.tables.columns import Table
 from pixkiln.tasks._datasets.sources.tables.delimited import cell_at
 from pixkiln.tasks._system.text import format_list
@@ -19,9 +19,6 @@ from pixkiln.tasks._system.text import format_list
 _LEFT_OUT_STATUSES = ("ignored", "skipped")
 _MANIFEST_HEADINGS = ("group", "split", "status", "reason")
 _MAX_COLUMNS_SHOWN = 12
-
-_Parsed = tuple[tuple[str, ...], Reason | None]
-"""A record's labels, and the reason if it has none."""
 
 
 def read_delimited(source: LabelFile) -> Labels:
@@ -54,7 +51,7 @@ def read_table(source: LabelFile, table: Table) -> Labels:
     _describe(source, table, path_column, label_columns)
 
     if len(label_columns) > 1:
-        parsed = list(_from_class_columns(source, table, label_columns, is_roboflow))
+        parsed = read_class_columns(source, table, label_columns)
     else:
         parsed = list(_from_one_column(source, table, next(iter(label_columns), None)))
     is_manifest = _is_manifest(source, table)
@@ -64,6 +61,13 @@ def read_table(source: LabelFile, table: Table) -> Labels:
     )
     if is_label_studio:
         rows = label_studio.combine_annotations(source, map(_as_annotation, rows))
+    elif is_roboflow:
+        rows = list(map(roboflow.without_placeholder, rows))
+    elif is_inferred and len(label_columns) == 1 and any(table.header):
+        source.findings.warnings.append(
+            f"{source.title} has no usual heading for labels, so {table.name(label_columns[0])} "
+            "was taken. Confirm that with --label-column."
+        )
     tool = "Label Studio " if is_label_studio else "Roboflow " if is_roboflow else ""
     return Labels(
         format=tool + table.format,
@@ -86,7 +90,7 @@ def _describe(source: LabelFile, table: Table, path_column: int, labels: Sequenc
     source.findings.notes.append(f"{source.title}: {'; '.join(parts)}.")
 
 
-def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Iterator[_Parsed]:
+def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Iterator[Parsed]:
     texts = [cell_at(record.cells, column) for record in table.records]
     heading = "" if column is None else columns.plain(table.header[column])
     labels = cells.parse_labels(source, heading, set(texts))
@@ -106,35 +110,12 @@ def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Ite
             yield (), table.no_label or Reason(ReasonKind.NO_LABEL, {"place": place})
 
 
-def _from_class_columns(
-    source: LabelFile, table: Table, class_columns: Sequence[int], is_roboflow: bool
-) -> Iterator[_Parsed]:
-    names = {index: table.header[index].strip() or str(index + 1) for index in class_columns}
-    flag_value = cache(cells.flag_value)
-    for record in table.records:
-        place = f"{table.unit} {record.first_line}"
-        texts = {index: cell_at(record.cells, index) for index in class_columns}
-        unclear = next((i for i, text in texts.items() if flag_value(text) is None), None)
-        labels = label_set(*(names[index] for index, text in texts.items() if flag_value(text)))
-        if unclear is not None and cells.is_error_value(texts[unclear]):
-            yield (), Reason(ReasonKind.ERROR_VALUE, {"value": texts[unclear], "place": place})
-        elif unclear is not None:
-            raise InputError(
-                f'{source.title}, {place}: {table.name(unclear)} is "{texts[unclear]}". With '
-                "several label columns, each must hold 0 or 1."
-            )
-        elif is_roboflow and roboflow.UNLABELLED_COLUMN in labels:
-            yield (), NOT_ANNOTATED
-        else:
-            yield labels, None if labels else UNTAGGED
-
-
 def _rows(
     source: LabelFile,
     table: Table,
     path_column: int,
     label_columns: Sequence[int],
-    parsed: Sequence[_Parsed],
+    parsed: Sequence[Parsed],
     is_manifest: bool,
 ) -> Iterator[Row]:
     split_column, group_column, status_column = (
