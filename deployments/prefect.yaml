@@ -20,6 +20,16 @@ deployments:
       name: gpu
       job_variables: *job_variables
 
+  # This has a short form, which _short_form.py defines.
+  - name: custom
+    entrypoint: pixkiln.flows.train
+    description: Train on your own images. The form of train/retrain has all the other parameters.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: gpu
+      job_variables: *job_variables
+
   - name: retrain
     entrypoint: pixkiln.flows.train
     description: >-
@@ -56,6 +66,15 @@ deployments:
     tags: [pixkiln]
     parameters:
       model: cifar10
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
+  - name: version
+    entrypoint: pixkiln.flows.promote
+    description: Make a version the champion, or roll back to the previous one.
+    tags: [pixkiln]
+    parameters: {}
     work_pool:
       name: cpu
       job_variables: *job_variables

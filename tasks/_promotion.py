@@ -12,11 +12,18 @@ from pixkiln.tasks._models.gate import Outcome, Relabelling, Verdict
 from pixkiln.tasks._models.label_sets import classes_in
 from pixkiln.tasks._prefect.events import EventKind, emit_model_event
 from pixkiln.tasks._prefect.locks import promotion_lock
+from pixkiln.tasks._prefect.run_names import OutcomeTag, tag_run
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.history import labels_at_training
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.text import format_list
-from pixkiln.tasks._tracking.version import TARGET_TAG, VERDICT_TAG, WEIGHTS_TAG, ModelVersion
+from pixkiln.tasks._tracking.version import (
+    EXPERIMENT_TAG,
+    TARGET_TAG,
+    VERDICT_TAG,
+    WEIGHTS_TAG,
+    ModelVersion,
+)
 
 
 @step
@@ -27,10 +34,25 @@ def promote_model(
     from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
     timeout_seconds = request.settings.jobs.outage_seconds
-    if VERDICT_TAG in version.tags:  # This is a retry, which must not undo a later rollback.
+    no_promote = request.params.no_promote
+    # A retry must not undo a later rollback. But an experiment may be repeated for real.
+    if VERDICT_TAG in version.tags and (no_promote or not version.is_experiment):
         champion = registry.find(version.name, "champion", timeout_seconds)
-        return _verdict_now(version, champion)
+        verdict = _verdict_now(version, champion)
+    elif no_promote:
+        verdict = _judge_experiment(request, data, version, scores)
+    else:
+        verdict = _judge_and_apply(request, data, version, scores)
+    tag_run(_outcome_tag(version, verdict, no_promote), scores.accuracy)
+    return verdict
 
+
+def _judge_and_apply(
+    request: Request, data: Dataset, version: ModelVersion, scores: Scores
+) -> Verdict:
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    timeout_seconds = request.settings.jobs.outage_seconds
     # Scoring can take minutes, so it happens outside the lock. If another run changes the
     # champion meanwhile, the comparison is made again.
     while True:
@@ -45,6 +67,32 @@ def promote_model(
     return verdict
 
 
+def _judge_experiment(
+    request: Request, data: Dataset, version: ModelVersion, scores: Scores
+) -> Verdict:
+    """Record what the gate would decide, and move no alias."""
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    timeout_seconds = request.settings.jobs.outage_seconds
+    champion = registry.find(version.name, "champion", timeout_seconds)
+    judged = _judge(request, data, version, champion, scores)
+    decision = "promoted" if judged.promoted else "rejected"
+    reason = f"An experiment, so no alias was moved. It would have been {decision}. {judged.reason}"
+    verdict = replace(judged, promoted=False, reason=reason)
+    registry.set_tag(version, EXPERIMENT_TAG, "true", timeout_seconds)
+    registry.set_tag(version, VERDICT_TAG, verdict.to_json(), timeout_seconds)
+    log.info(reason)
+    return verdict
+
+
+def _outcome_tag(version: ModelVersion, verdict: Verdict, no_promote: bool) -> OutcomeTag:
+    if verdict.promoted:
+        return "promoted"
+    if version.was_promoted:
+        return "former champion"
+    return "not promoted" if no_promote else "rejected"
+
+
 def _verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdict:
     """The version's stored verdict, corrected if the champion has changed since."""
     verdict = Verdict.from_json(version.tags[VERDICT_TAG])
@@ -52,7 +100,7 @@ def _verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdic
     if verdict.promoted == is_champion:
         return verdict
     if is_champion:
-        change = "It was rejected at first, and has been made the champion since."
+        change = "It was not promoted at first, and has been made the champion since."
     elif champion:
         change = f"It was promoted at first, but version {champion.number} is the champion now."
     else:
@@ -74,6 +122,8 @@ def _apply_verdict(
             registry.make_champion(version, timeout_seconds)
         else:
             registry.set_alias(version, "challenger", timeout_seconds)
+        if version.is_experiment:
+            registry.set_tag(version, EXPERIMENT_TAG, "false", timeout_seconds)
         registry.set_tag(version, VERDICT_TAG, verdict.to_json(), timeout_seconds)
     return True
 

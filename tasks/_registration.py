@@ -4,12 +4,21 @@ from dataclasses import asdict
 
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._card import FORMAT_VERSION, SCORES_FILE, read_card
+from pixkiln.tasks._config.command_line import train_command
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.request import Request
-from pixkiln.tasks._tracking.version import DATASET_TAG, SETTINGS_TAG, TARGET_TAG, ModelVersion
+from pixkiln.tasks._tracking.version import (
+    ACCURACY_TAG,
+    COMMAND_TAG,
+    DATASET_TAG,
+    RECIPE_TAG,
+    SETTINGS_TAG,
+    TARGET_TAG,
+    ModelVersion,
+)
 from pixkiln.tasks._training import TrainedModel
 
 
@@ -44,10 +53,11 @@ def register_model(
         tags={
             DATASET_TAG: data.digest,
             SETTINGS_TAG: request.settings_digest,
-            "pixkiln.recipe": provenance["recipe"]["name"],
+            RECIPE_TAG: provenance["recipe"]["name"],
+            COMMAND_TAG: train_command(request.params),
             "pixkiln.code_version": provenance["code_version"],
             "pixkiln.flow_run_url": provenance["flow_run_url"],
-            "pixkiln.test_accuracy": str(scores.accuracy),
+            ACCURACY_TAG: str(scores.accuracy),
             **target_tag,
         },
         timeout_seconds=timeout_seconds,

@@ -17,7 +17,6 @@ from pixkiln.tasks._launch.usage import job_usage
 from pixkiln.tasks._models.gate import Comparison, Verdict
 from pixkiln.tasks._models.output_kinds import TRAIN_OUTPUTS
 from pixkiln.tasks._prefect.artifacts import publish_page
-from pixkiln.tasks._prefect.run_names import tag_run
 from pixkiln.tasks._prefect.steps import step
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._reports.pages import as_html, escape_markdown
@@ -85,7 +84,6 @@ def report_training(
         job, trained.folder, data, scores, predictions, version, verdict, settings.limits
     )
     publish_page("report", *page, description=escape_markdown(title))
-    tag_run(promoted=verdict.promoted, accuracy=scores.accuracy)
 
     report = str(job.folder / _REPORT_FILE)
     store.write(report, as_html(title, page).encode())

@@ -64,6 +64,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     runs.evaluate,
     runs.predict,
     inspecting.inspect,
+    models.models,
     models.promote,
     models.rollback,
     exporting.export,

@@ -51,7 +51,8 @@ def _keyword_only_parameters(command: Callable[..., Any]) -> list[inspect.Parame
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     value_type = _base_type(field.annotation)
-    negative = f"--no-{name.replace('_', '-')}" if value_type is bool else ()
+    has_negative = value_type is bool and not name.startswith("no_")
+    negative = f"--no-{name.replace('_', '-')}" if has_negative else ()
     if field.default is None:
         value_type = value_type | None
     return inspect.Parameter(

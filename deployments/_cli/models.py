@@ -1,11 +1,31 @@
-"""The commands that change a model's champion manually."""
+"""The commands that list the registered models, and change a model's champion manually."""
 
 import re
-import shlex
 
 from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import MODEL_NAME
+
+
+def models(name: str | None = None, /, *, json: Json = False) -> None:
+    """List the registered models, or one model's versions and how each was made.
+
+    Examples:
+      pixkiln models
+      pixkiln models tiles
+    """
+    from pixkiln.deployments._stack import connect  # Imports psutil.
+
+    if name is not None:
+        _check_name(name)
+    connect.use_servers()
+
+    from pixkiln.deployments._cli import model_listing  # Imports mlflow.
+
+    if name is None:
+        model_listing.show_models(json)
+    else:
+        model_listing.show_versions(name, json)
 
 
 def promote(name: str, version: int, /, *, json: Json = False) -> None:
@@ -22,33 +42,24 @@ def rollback(name: str, /, *, json: Json = False) -> None:
     _set_champion(name, "previous", json)
 
 
-def _set_champion(name: str, number_or_alias: int | str, json: bool) -> None:
-    from pixkiln.deployments._stack import connect  # Imports psutil.
-
+def _check_name(name: str) -> None:
     if not re.fullmatch(MODEL_NAME, name):
         raise InputError(f'"{name}" is not the name of a model.')
+
+
+def _set_champion(name: str, number_or_alias: int | str, json: bool) -> None:
+    from pixkiln.deployments._stack import connect  # Imports psutil.
+    from pixkiln.tasks._prefect.manual_promotion import MANUAL_REASON, set_champion
+
+    _check_name(name)
     has_prefect = connect.use_servers()
     if has_prefect:
         connect.check_prefect()
 
-    from pixkiln.tasks._prefect.locks import promotion_lock  # Can import Prefect.
-    from pixkiln.tasks._tracking import registry  # Imports mlflow.
-
-    with promotion_lock(name, timeout_seconds=0):
-        version = registry.require(name, number_or_alias)
-        champion = registry.find(name, "champion")
-        if number_or_alias == "previous" and champion and champion.number == version.number:
-            raise InputError(
-                f"Version {version.number} is already the champion of {name}, and also the "
-                "previous one: the alias was moved in MLflow. Nothing was changed. To choose "
-                f"another version, run: pixkiln promote {shlex.quote(name)} VERSION"
-            )
-        registry.make_champion(version)
-    registry.refresh_snapshot()
-
+    version = set_champion(name, number_or_alias)
     if has_prefect:
         from pixkiln.tasks._prefect.events import emit_model_event  # Imports Prefect.
 
-        emit_model_event("promoted", name, version.number, "By hand.")
+        emit_model_event("promoted", name, version.number, MANUAL_REASON)
     record = {"name": name, "version": version.number}
     show(json, record, f"Version {version.number} is the champion of {name}.")

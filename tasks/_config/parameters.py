@@ -113,6 +113,8 @@ class TrainParameters(Parameters):
     """Promote only if the metric beats the champion's by at least this much."""
     min_recall: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Promote only if every class has at least this recall."""
+    no_promote: bool = False
+    """An experiment: register the model and compare it with the champion, but move no alias."""
     include: Include = None
     exclude: Exclude = None
     group_by: GroupBy = None
@@ -228,6 +230,15 @@ class ExportParameters(_UsesModel):
     weights: TutorialWeights = None
     with_decision: bool = False
     """Give an ONNX or pt2 file a second output: 0 for accept, 1 for review and 2 for unknown."""
+
+
+class PromoteParameters(Parameters):
+    """The parameters of the promote flow."""
+
+    name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")]
+    """Name of the registered model."""
+    version: Annotated[int, Field(ge=1)] | Literal["previous", "challenger"]
+    """The number or the alias of the new champion. previous is a rollback."""
 
 
 class OffersParameters(Parameters):

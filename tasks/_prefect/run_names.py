@@ -5,7 +5,7 @@ import re
 import textwrap
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, get_args
 
 import coolname
 from prefect.client.schemas.objects import FlowRun
@@ -16,7 +16,9 @@ from pixkiln.tasks._prefect.client import call_prefect
 from pixkiln.tasks._reports.pages import escape_markdown
 from pixkiln.tasks._system.failures import mask_passwords
 
-_OUTCOME_TAG = re.compile(r"promoted|rejected|accuracy [\d.]+%|error: .*")
+OutcomeTag = Literal["promoted", "rejected", "not promoted", "former champion"]
+
+_OUTCOME_TAG = re.compile("|".join([*get_args(OutcomeTag), r"accuracy [\d.]+%", "error: .*"]))
 _OUR_NAME = re.compile(r"(?P<name>\S+-\d{8}-\d{6})(?: failed: .*)?")
 _GENERATED_SHAPE = re.compile(r"(?:[a-z]+-){1,2}(?P<noun>[a-z]+)")
 _MAX_DRAWS = 20_000
@@ -47,12 +49,11 @@ def clear_outcome() -> None:
         remove_page(_ERROR_PAGE, run.id)
 
 
-def tag_run(*, promoted: bool, accuracy: float) -> None:
+def tag_run(outcome: OutcomeTag, accuracy: float) -> None:
     """Tag the run with its outcome, in place of any earlier one."""
     run = current_run()
     if run:
-        verdict = "promoted" if promoted else "rejected"
-        update_run(run, tags=[*_other_tags(run), verdict, f"accuracy {accuracy:.1%}"])
+        update_run(run, tags=[*_other_tags(run), outcome, f"accuracy {accuracy:.1%}"])
 
 
 def show_failure(message: str) -> None:

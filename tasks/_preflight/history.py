@@ -36,11 +36,9 @@ def check_shares_a_class(name: str, data: Dataset) -> None:
 
 def reason_to_skip(request: Request, data: Dataset) -> str | None:
     """Why this run would add nothing to the newest version, or None if it should train."""
-    from pixkiln.tasks._tracking import registry  # Imports mlflow.
-
     if not request.params.skip_unchanged:
         return None
-    newest = registry.find(request.name, "latest")
+    newest = _newest_version(request)
     # A version without a verdict is from a run that died before promotion.
     if newest is None or VERDICT_TAG not in newest.tags:
         return None
@@ -61,6 +59,16 @@ def reason_to_skip(request: Request, data: Dataset) -> str | None:
         f"{new_images} image(s) are new since version {newest.number}, "
         f"and min_new_images is {min_new_images}."
     )
+
+
+def _newest_version(request: Request) -> ModelVersion | None:
+    """An experiment neither makes a regular run skip, nor makes it train again."""
+    from pixkiln.tasks._tracking import catalog  # Imports mlflow.
+
+    for version in catalog.list_versions(request.name):
+        if request.params.no_promote or not version.is_experiment:
+            return version
+    return None
 
 
 def labels_at_training(version: ModelVersion, timeout_seconds: float) -> dict[bytes, str]:

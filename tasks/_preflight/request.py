@@ -29,6 +29,7 @@ _NOT_IN_SETTINGS_DIGEST = {
     *("label_from", "extra_dataset", "encoding"),
     # Where the results go, and whether the run starts at all.
     *("name", "output", "wandb_project", "skip_unchanged", "min_new_images", "dry_run"),
+    "no_promote",
     # Where and how the job runs.
     *("target", "nodes", "processes", "accumulation", "strategy", "zero_stage", *RUN_KEYS),
     *("job_id", "fresh", "checkpoint_seconds", "checkpoint_epochs", "log_every"),

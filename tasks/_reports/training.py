@@ -41,7 +41,12 @@ _MAX_SKIPPED_SHOWN = 20
 
 
 def report_title(version: ModelVersion, verdict: Verdict) -> str:
-    outcome = "is the champion" if verdict.promoted else "was not promoted"
+    if verdict.promoted:
+        outcome = "is the champion"
+    elif version.was_promoted:
+        outcome = "is no longer the champion"
+    else:
+        outcome = "was not promoted"
     return f"{version.name} version {version.number} {outcome}"
 
 

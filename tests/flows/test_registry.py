@@ -115,6 +115,8 @@ def test_the_life_of_a_champion(site, tmp_path):
     again = flows.train(str(data), **QUICK, weights="paints/1", image_size=24, job_id=wider.job_id)
     assert again.version == 3 and aliases(site, "paints")["champion"] == 1
     assert not again.promoted and "version 1 is the champion now" in again.reason
+    report = (site.home / "jobs" / again.job_id / "report.html").read_text()
+    assert "paints version 3 is no longer the champion" in report
     assert command_json("promote", "paints", 4) == {"name": "paints", "version": 4}
     assert aliases(site, "paints") == {"champion": 4, "previous": 1}
 
