@@ -24,7 +24,10 @@ def confusion_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str
     if not classes:
         return ["## Confusion", "Every test image was classified correctly."]
 
-    caption = "Each row counts the images of one label. Darker cells hold a larger share of them."
+    caption = (
+        "Each row counts the images of one label: correct ones in blue, and mistakes in orange. "
+        "Darker cells hold a larger share of them."
+    )
     if len(classes) < len(scores.per_class):
         total = len(scores.per_class)
         caption = f"The {len(classes)} of {total:,} classes that are confused most often. {caption}"

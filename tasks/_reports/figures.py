@@ -76,7 +76,10 @@ def confusion_matrix(
     with _new_figure(width, grid_side + 0.8 * names_margin) as figure:
         axes = figure.subplots()
         # The colour follows the square root of the share, or mistakes would be too faint to see.
-        axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, vmin=0, vmax=1), aspect="auto")
+        norm = PowerNorm(0.5, vmin=0, vmax=1)
+        is_mistake = (counts > 0) & ~np.eye(*counts.shape, dtype=np.bool_)
+        for colours, hidden in (("Blues", is_mistake), ("Oranges", ~is_mistake)):
+            axes.imshow(np.ma.array(shares, mask=hidden), cmap=colours, norm=norm, aspect="auto")
 
         slant = _SLANTED if max(map(len, column_names)) > 2 else {}
         axes.set_xticks(range(len(column_names)), column_names, **slant)
