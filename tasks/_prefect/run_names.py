@@ -19,7 +19,8 @@ from pixkiln.tasks._system.failures import mask_passwords
 OutcomeTag = Literal["promoted", "rejected", "not promoted", "former champion"]
 
 _OUTCOME_TAG = re.compile("|".join([*get_args(OutcomeTag), r"accuracy [\d.]+%", "error: .*"]))
-_OUR_NAME = re.compile(r"(?P<name>\S+-\d{8}-\d{6})(?: failed: .*)?")
+_OUR_NAME = re.compile(r"\S+-\d{8}-\d{6}")
+_FAILED = " failed: "
 _GENERATED_SHAPE = re.compile(r"(?:[a-z]+-){1,2}(?P<noun>[a-z]+)")
 _MAX_DRAWS = 20_000
 _MAX_REASON_IN_NAME = 300
@@ -42,9 +43,8 @@ def clear_outcome() -> None:
         return
     if _other_tags(run) != run.tags:
         update_run(run, tags=_other_tags(run))
-    ours = _OUR_NAME.fullmatch(run.name)
-    if ours and ours["name"] != run.name:
-        update_run(run, name=ours["name"])
+    if _FAILED in run.name and _may_change_name(run):
+        update_run(run, name=_name_without_failure(run))
     if run.run_count > 1:
         remove_page(_ERROR_PAGE, run.id)
 
@@ -59,22 +59,39 @@ def tag_run(outcome: OutcomeTag, accuracy: float) -> None:
 def show_failure(message: str) -> None:
     """Put the reason on the run's first screen, and the whole message in an artifact.
 
-    The only text on that screen that can be long is the run's name. A name that the user gave
-    stays, because programs may look for it, so such a run gets a tag instead.
+    The only text on that screen that can be long is the run's name. A name that a program gave
+    stays, because the program may look for it, so such a run gets a tag instead.
     """
     run = current_run()
     if not run:
         return
     printable = mask_passwords(message).encode(errors="backslashreplace").decode()
     reason, _, details = printable.strip().partition("\n")
-    ours = _OUR_NAME.fullmatch(run.name)
-    if ours:
-        update_run(run, name=f"{ours['name']} failed: {_shorten(reason, _MAX_REASON_IN_NAME)}")
+    if _may_change_name(run):
+        name = _name_without_failure(run)
+        update_run(run, name=f"{name}{_FAILED}{_shorten(reason, _MAX_REASON_IN_NAME)}")
     else:
         update_run(run, tags=[*run.tags, f"error: {_shorten(reason, _MAX_REASON_IN_TAG)}"])
     summary = escape_markdown(reason)
     blocks = "# The run failed", summary, textwrap.indent(details, "    ")
     publish_page(_ERROR_PAGE, *blocks, description=summary)
+
+
+def _name_without_failure(run: FlowRun) -> str:
+    return run.name.partition(_FAILED)[0]
+
+
+def _may_change_name(run: FlowRun) -> bool:
+    return bool(_OUR_NAME.fullmatch(_name_without_failure(run))) or _was_started_in_ui(run)
+
+
+def _was_started_in_ui(run: FlowRun) -> bool:
+    """The UI gives a run's first state a message, if only an empty one. Other clients do not."""
+    with suppress(Exception):
+        states = call_prefect(lambda client: client.read_flow_run_states(run.id))
+        first = min(states, key=lambda state: state.timestamp)
+        return first.is_scheduled() and first.message is not None
+    return False
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -108,10 +108,17 @@ def test_a_schedule_from_the_dialog_keeps_the_deployments_parameters(site, page,
     assert site.run(run)["parameters"] == shown
 
 
-def test_a_failed_runs_first_screen_has_the_reason_and_the_remedy(site, page):
-    run = site.submit("train/cifar", dataset="photos/cats")
-    assert site.finish(run)["type"] == "FAILED"
+def test_a_mistake_in_the_short_form_is_explained_on_the_runs_first_screen(site, page, tmp_path):
     ui = site.addresses["PREFECT_API_URL"].removesuffix("/api")
+    unsorted = write(tmp_path / "data", colours()) / "red"
+    page.goto(f"{ui}/v2/deployments/deployment/{site.deployment('train/custom')['id']}/run")
+    page.get_by_role("textbox", name="dataset").fill(str(unsorted))
+    expect(page.get_by_text("Peak learning rate")).to_have_count(0)
+    with page.expect_response("**/create_flow_run") as response:
+        page.get_by_role("button", name="Submit").click()
+    run = response.value.json()["id"]
+    page.goto("about:blank")
+    assert site.finish(run)["type"] == "FAILED"
     for version in ("", "/v2"):
         page.goto(f"{ui}{version}/runs/flow-run/{run}")
-        expect(page.get_by_text(re.compile("failed: .*must be absolute")).first).to_be_in_viewport()
+        expect(page.get_by_text(re.compile("failed: .*in a folder")).first).to_be_in_viewport()

@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 from PIL import Image
+from prefect.deployments import run_deployment
 
 from tests.support import cifar
 from tests.support.images import colours, encode, write
@@ -92,6 +93,17 @@ def test_a_failed_copy_of_a_promoted_run_shows_only_its_own_outcome_until_a_retr
     assert site.finish(run)["type"] == "COMPLETED"
     assert site.run(run)["name"] == name
     assert "error" not in [page["key"] for page in site.of_run("artifacts", run)]
+
+
+def test_a_relative_path_is_refused_and_a_run_that_a_script_named_keeps_its_name(site):
+    deployment = site.deployment("train/cifar")["id"]
+    parameters = {"dataset": "photos/cats"}
+    run = str(run_deployment(deployment, parameters=parameters, flow_run_name="mine", timeout=0).id)
+    state = site.finish(run)
+    assert state["type"] == "FAILED" and "must be absolute" in state["message"]
+    assert site.run(run)["name"] == "mine"
+    assert any(tag.startswith("error: ") for tag in site.run(run)["tags"])
+    assert "Traceback" not in site.log_with(run, "must be absolute")
 
 
 @pytest.mark.parametrize("parameters", [{"epochs": 0}, {"optimizer": "lion"}, {"epoch": 3}])
