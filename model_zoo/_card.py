@@ -30,6 +30,10 @@ Decision = Literal["accept", "review", "unknown"]
 DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")
 """An exported model gives a decision as its index here, so the order must never change."""
 
+DECODER_VERSION = 2
+"""The decoder that new models get. Any change to the pixels of a file needs a new version."""
+ValueRange = tuple[float, float]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
@@ -41,6 +45,14 @@ class Preprocessing:
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     views: Views = "plain"
     """Test-time augmentation: see `Recipe.views`."""
+    value_range: ValueRange | None = None
+    """The samples that become black and white, in an image that is deeper than 8 bits."""
+    decoder_version: int = 1
+
+    @property
+    def decoding(self) -> tuple[int, int, ValueRange | None]:
+        """The fields that decide the decoded pixels."""
+        return self.size, self.decoder_version, self.value_range
 
     @property
     def image_bytes(self) -> int:
@@ -94,6 +106,7 @@ class ModelCard:
     def from_json(cls, stored: dict[str, Any]) -> "ModelCard":
         check_version("model", stored["format_version"], FORMAT_VERSION)
         preprocessing = stored["preprocessing"]
+        check_version("model's decoder", preprocessing.get("decoder_version", 1), DECODER_VERSION)
         return cls(
             network=stored["network"],
             small_stem=stored["small_stem"],
@@ -105,6 +118,8 @@ class ModelCard:
                 mean=tuple(preprocessing["mean"]),
                 std=tuple(preprocessing["std"]),
                 views=preprocessing["views"],
+                value_range=_read_value_range(preprocessing.get("value_range")),
+                decoder_version=preprocessing.get("decoder_version", 1),
             ),
             calibration=_read_calibration(stored.get("calibration")),
             weights_sha256=stored["weights_sha256"],
@@ -116,6 +131,15 @@ def _read_calibration(stored: dict[str, Any] | None) -> Calibration | None:
     if stored is None:
         return None
     return replace(Calibration(**stored), class_thresholds=tuple(stored["class_thresholds"]))
+
+
+def _read_value_range(stored: list[float] | None) -> ValueRange | None:
+    if stored is None:
+        return None
+    low, high = map(float, stored)
+    if not 0 < high - low < float("inf"):
+        raise ValueError(f"value_range is {stored}")
+    return low, high
 
 
 def check_version(kind: str, version: int, max_version: int) -> None:

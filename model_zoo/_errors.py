@@ -14,6 +14,14 @@ class InputError(PixkilnError, ValueError):
     """The user's parameters, settings or data are not valid. The exit status is 2."""
 
 
+class ImageError(InputError):
+    """The file is damaged, or is not an image in a format that pixkiln reads."""
+
+
+class ImageLimitError(ImageError):
+    """The image is larger than a limit, which the user can raise."""
+
+
 class CancelledError(PixkilnError):
     """The run was cancelled."""
 

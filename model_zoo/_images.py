@@ -1,27 +1,33 @@
-"""The image decoder. Training, evaluation, prediction and the served model all use this one."""
+"""The image decoder. Training, evaluation, prediction and the served model all use this one.
 
-import io
-import math
+A model records the version of the decoder that it was trained with, and is always given that one.
+Version 1 leaves every file to Pillow. Version 2 adds value ranges, and reads the TIFF files that
+Pillow gets wrong.
+"""
+
 import os
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache
+from contextlib import contextmanager, suppress
+from enum import IntFlag
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
-from ._card import Preprocessing
-from ._errors import InputError
+from . import _deep_colour
+from ._card import DECODER_VERSION, Preprocessing, ValueRange
+from ._errors import ImageError, ImageLimitError, InputError
+from ._headers import check_size, looks_like_image, max_pixels, read_header
+from ._samples import Samples, no_meaning_error
+from ._tiff import SIGNATURES as TIFF_SIGNATURES
+from ._tiff import TiffPage
+
+# The callers of the decoder get these from here too.
+__all__ = ["ImageError", "ImageLimitError", "looks_like_image", "max_pixels"]
 
 ImageInput = str | os.PathLike[str] | bytes | Image.Image
 
-DEFAULT_MAX_PIXELS = 300_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
-_COMMON_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"P6")
-"""JPEG, PNG and PPM, which Pillow reads without loading all of its plugins."""
 _METADATA_WITH_ORIENTATION = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif")
 _EXIF_ORIENTATION_TAG = 0x0112
 _TRANSPOSE_BY_ORIENTATION = {
@@ -35,151 +41,178 @@ _TRANSPOSE_BY_ORIENTATION = {
 }
 
 
-class ImageError(InputError):
-    """The file is damaged, or is not an image in a format that pixkiln reads."""
+class Traits(IntFlag):
+    """What an image's header says about how it is decoded."""
+
+    DEEP = 1
+    """Its samples are signed, floats or longer than 8 bits, so a value range applies to them."""
+    TIFF = 2
+    MORE_PAGES = 4
+    UNUSED_BANDS = 8
 
 
-class ImageLimitError(ImageError):
-    """The image is larger than a limit, which the user can raise."""
-
-
-def read_image(path_or_bytes: str | os.PathLike[str] | bytes) -> Image.Image:
+def read_image(
+    path_or_bytes: str | os.PathLike[str] | bytes, *, value_range: ValueRange | None = None
+) -> Image.Image:
     """Decode an image, by its content, to upright 8-bit RGB. Raises ValueError with the reason.
 
-    Transparency is composited on white, 16-bit samples keep their high byte, and an animation
-    gives its first frame.
+    Transparency is composited on white, and an animation gives its first frame. In an image deeper
+    than 8 bits, the two ends of `value_range` become black and white. Without it, 16-bit samples
+    keep their high byte.
     """
-    return _decode(_open(path_or_bytes))
+    if value_range and not value_range[0] < value_range[1]:
+        raise InputError(f"value_range is {value_range}, but its lower end must come first.")
+    return OpenedImage(path_or_bytes).to_rgb(value_range)
 
 
 def read_pixels(source: ImageInput, preprocessing: Preprocessing) -> NDArray[np.uint8]:
     """The whole image, resized to `size` x `size` x 3 whatever its aspect ratio."""
-    return read_pixels_and_side(source, preprocessing)[0]
-
-
-def read_pixels_and_side(
-    source: ImageInput, preprocessing: Preprocessing
-) -> tuple[NDArray[np.uint8], int]:
-    """The result of `read_pixels`, and the longer side of the original image."""
-    size = (preprocessing.size, preprocessing.size)
-    image = source if isinstance(source, Image.Image) else _open(source)
-    original_side = max(image.size)
-    is_callers_image = image is source
-    if not is_callers_image and image.format in ("JPEG", "MPO"):
-        image.draft(None, size)  # A JPEG decodes faster at a reduced size.
-    resized = _decode(image).resize(size, Image.Resampling.BILINEAR, reducing_gap=3.0)
-    return np.asarray(resized), original_side
+    return OpenedImage(source, preprocessing.decoder_version).pixels(preprocessing)
 
 
 def longer_side(content: bytes) -> int:
     """The image's longer side in pixels. Only the header is decoded."""
-    return max(_open(content).size)
+    return OpenedImage(content).side
 
 
-def looks_like_image(first_bytes: bytes) -> bool:
-    # The signatures of BMP and PPM are so short that plain text can start with them.
-    return any(name not in ("BMP", "PPM") for name, _ in _decoders_for(first_bytes))
+class OpenedImage:
+    """An image of which only the header has been read and checked."""
 
+    def __init__(self, source: ImageInput, decoder_version: int = DECODER_VERSION) -> None:
+        self._content = _content_of(source, decoder_version)
+        self._tiff: TiffPage | None = None
+        self._image: Image.Image | None = None
+        """Pillow's image, unless the file is a TIFF that Pillow would get wrong."""
+        self._samples: Samples | None = None
+        if self._content.startswith(TIFF_SIGNATURES):
+            with suppress(Exception):  # Pillow then says what is wrong with the header.
+                self._tiff = TiffPage(self._content)
 
-def max_pixels() -> int:
-    """The limit on one image. A bad value raises no ImageError, since no image is at fault."""
-    text = os.environ.get("PIXKILN_MAX_PIXELS", "").strip()
-    if not text:
-        return DEFAULT_MAX_PIXELS
-    with suppress(ValueError):
-        limit = float(text)
-        if 1 <= limit < math.inf:
-            return int(limit)
-    raise InputError(
-        f'PIXKILN_MAX_PIXELS is "{text}". Set it to a number of pixels, such as 1e9, or unset it.'
-    )
+        if self._tiff and self._tiff.needs_tifffile and decoder_version > 1:
+            size = self._tiff.size
+        elif isinstance(source, Image.Image) and not self._content:
+            self._image = source
+            size = source.size
+        else:
+            self._image = self._read_header()
+            size = self._image.size
+        if self._content:
+            check_size(size)
+        self.side = max(size)
+        self._is_deep_colour = bool(self._content) and _deep_colour.is_deep_colour(self._image)
+        self.traits = self._find_traits()
 
+    def pixels(self, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+        size = (preprocessing.size, preprocessing.size)
+        if self._content and self._image and self._image.format in ("JPEG", "MPO"):
+            self._image.draft(None, size)  # A JPEG decodes faster at a reduced size.
+        image = self.to_rgb(preprocessing.value_range)
+        return np.asarray(image.resize(size, Image.Resampling.BILINEAR, reducing_gap=3.0))
 
-def _decode(image: Image.Image) -> Image.Image:
-    """Load the pixels, convert them to RGB, and apply the EXIF orientation."""
-    try:
-        image.load()
-    except MemoryError:
-        raise
-    except Exception as error:  # Decoders raise many types of exception for a damaged file.
-        raise ImageError(f"damaged or cut short ({error})") from None
-    transpose = _TRANSPOSE_BY_ORIENTATION.get(_orientation(image))
-    image = _to_rgb(image)
-    if transpose is not None:
-        image = image.transpose(transpose)
-        for key in _METADATA_WITH_ORIENTATION:
-            image.info.pop(key, None)  # Otherwise, decoding the result would rotate it again.
-    return image
+    def to_rgb(self, value_range: ValueRange | None) -> Image.Image:
+        """Load the pixels, convert them to RGB, and apply the EXIF orientation."""
+        if Traits.DEEP not in self.traits:
+            value_range = None
+        if value_range or not self._image:
+            image = self.samples().to_image(value_range)
+        else:
+            image = self._load(self._image)
+        transpose = _TRANSPOSE_BY_ORIENTATION.get(self._orientation())
+        image = _to_rgb(image)
+        if transpose is not None:
+            image = image.transpose(transpose)
+            for key in _METADATA_WITH_ORIENTATION:
+                image.info.pop(key, None)  # Otherwise, decoding the result would rotate it again.
+        return image
 
+    def samples(self) -> Samples:
+        """The values of a deep image, or of a TIFF that Pillow would get wrong."""
+        if self._samples is None:
+            with _reporting_damage():
+                self._samples = self._read_samples()
+        return self._samples
 
-def _read_file(path: str | os.PathLike[str]) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise ImageError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+    def _read_samples(self) -> Samples:
+        if not self._image:
+            assert self._tiff
+            return self._tiff.read_samples(max_pixels())
+        if self._is_deep_colour:
+            return _deep_colour.read_samples(self._content)
+        return Samples(np.atleast_3d(np.asarray(self._load(self._image))))
 
-
-def _open(source: str | os.PathLike[str] | bytes) -> ImageFile.ImageFile:
-    """Read the header, and check the image's size. No pixels are decoded yet."""
-    content = source if isinstance(source, bytes) else _read_file(source)
-    if not content:
-        raise ImageError("empty file")
-    image = _read_header(content)
-    limit = max_pixels()
-    if image.width * image.height > limit:
-        raise ImageLimitError(
-            f"{image.width}x{image.height} is over the limit of {limit:,} pixels "
-            "(PIXKILN_MAX_PIXELS)"
-        )
-    return image
-
-
-def _decoders_for(content: bytes) -> Iterator[tuple[str, Any]]:
-    """The name and Pillow's decoder of each supported format whose signature `content` has."""
-    Image.preinit()
-    if not content.startswith(_COMMON_SIGNATURES):
-        _load_rare_decoders()
-    if len(content) < 8:
-        return
-    for name in _FORMATS:
-        factory, accepts = Image.OPEN.get(name, (None, None))
-        # `accepts` returns a message for a format that this build of Pillow cannot decode.
-        if accepts and accepts(content[:16]) is True:
-            yield name, factory
-
-
-def _read_header(content: bytes) -> ImageFile.ImageFile:
-    reason = "not an image (JPEG, PNG, WebP, TIFF, BMP, GIF, PPM, AVIF or HEIC)"
-    # Image.open would refuse a 200-megapixel phone photo, and its limit is global to the process.
-    for name, factory in _decoders_for(content):
+    def _read_header(self) -> ImageFile.ImageFile:
+        if not self._content:
+            raise ImageError("empty file")
         try:
-            image: ImageFile.ImageFile = factory(io.BytesIO(content), "")
-            return image
-        except Exception as error:  # AVIF and HEIC share a signature, so try the next decoder.
-            reason = f"damaged {name} header ({error})"
-    if content[4:8] == b"ftyp" and "HEIF" not in Image.OPEN:
-        reason = "reading HEIC needs the pillow-heif package"
-    raise ImageError(reason)
+            return read_header(self._content)
+        except ImageError as error:
+            if self._tiff and "unknown pixel mode" in str(error):
+                raise self._tiff.unsupported() from None
+            raise
 
+    def _load(self, image: Image.Image) -> Image.Image:
+        with _reporting_damage():
+            if self._tiff and getattr(image, "tile", None):
+                # Pillow applies its own, lower pixel limit to a TIFF whose memory it must allocate.
+                image.im = Image.new(image.mode, self._tiff.size).im
+            image.load()
+        return image
 
-@cache
-def _load_rare_decoders() -> None:
-    Image.init()
-    with suppress(ImportError):
-        import pillow_heif  # It is optional on a node.
+    def _find_traits(self) -> Traits:
+        if self._tiff:
+            traits = Traits.TIFF
+            traits |= Traits.DEEP * self._tiff.is_deep
+            traits |= Traits.MORE_PAGES * self._tiff.has_more_pages
+            return traits | Traits.UNUSED_BANDS * self._tiff.has_unused_bands
+        is_deep = self._is_deep_colour or (self._image and _is_deep_grey(self._image))
+        return Traits.DEEP if is_deep else Traits(0)
 
-        pillow_heif.register_heif_opener()
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        return int(image.getexif().get(_EXIF_ORIENTATION_TAG, 1))
-    except Exception:  # The pixels can be used even if the metadata is damaged.
+    def _orientation(self) -> int:
+        """Call this after loading: Pillow turns a TIFF upright itself, and then drops the tag."""
+        if self._image:
+            with suppress(Exception):  # The pixels can be used even if the metadata is damaged.
+                return int(self._image.getexif().get(_EXIF_ORIENTATION_TAG, 1))
+        elif self._tiff:
+            return self._tiff.orientation
         return 1
 
 
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, InputError):
+        raise
+    except Exception as error:  # Decoders raise many types of exception for a damaged file.
+        raise ImageError(f"damaged or cut short ({error})") from None
+
+
+def _content_of(source: ImageInput, decoder_version: int) -> bytes:
+    """The file's bytes. Empty for a Pillow image that is to be used as it is."""
+    if isinstance(source, bytes):
+        return source
+    if not isinstance(source, Image.Image):
+        try:
+            return Path(source).read_bytes()
+        except OSError as error:
+            raise ImageError(f"cannot read {os.fspath(source)}: {error.strerror}") from None
+    # Loading would lose a deep image's low bytes. Until then, its file can still be read.
+    stream = getattr(source, "fp", None)
+    if decoder_version == 1 or source.format not in ("PNG", "PPM", "TIFF"):
+        return b""
+    if not stream or not getattr(source, "tile", None) or source.tell() > 0:
+        return b""
+    with _reporting_damage():
+        stream.seek(0)
+        return bytes(stream.read())
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
+    if _is_deep_grey(image):
         image = _to_8_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -191,12 +224,12 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Convert a greyscale image of 16-bit integers, or of floats from 0 to 1."""
+    """Convert a greyscale image of 16-bit integers, or of floats from 0 to 1, without a range."""
     samples = np.asarray(image)
     is_float = image.mode == "F"
     max_value = 1 if is_float else 65535
     is_in_range = samples.min() >= 0 and samples.max() <= max_value  # False if there is a NaN.
     if not is_in_range:
-        raise ImageError(f"samples outside 0 to {max_value} have no 8-bit meaning")
+        raise no_meaning_error(max_value)
     scaled = np.rint(samples * 255) if is_float else samples >> 8
     return Image.fromarray(scaled.astype(np.uint8))

@@ -8,6 +8,7 @@ from pixkiln.tasks._datasets import checks
 from pixkiln.tasks._datasets.prepared import Dataset, build_dataset
 from pixkiln.tasks._datasets.scan import DatasetScan, scan_dataset
 from pixkiln.tasks._datasets.sources.fetch import Source, fetch_source
+from pixkiln.tasks._datasets.value_range import check_model_has_range
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.request import Request
@@ -27,7 +28,11 @@ def fetch_dataset(dataset: str) -> Source:
 def prepare_dataset(source: Source, request: Request) -> Dataset:
     """List the source once, decode the new images into the cache, and split them."""
     params = request.params
-    scan = scan_dataset(source, params, request.recipes.preprocessing, request.settings.limits)
+    start_range = read_card(request.start).preprocessing.value_range if request.start else None
+    limits = request.settings.limits
+    scan = scan_dataset(
+        source, params, request.recipes.preprocessing, limits, start_range=start_range
+    )
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
     _raise_if_any(checks.cannot_train(scan))
@@ -40,7 +45,9 @@ def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluatePar
     card = read_card(model.folder)
     if given.multi_label is None:
         given = given.model_copy(update={"multi_label": card.multi_label})
-    scan = scan_dataset(source, given, lambda _: card.preprocessing, load_settings().limits)
+    check_model_has_range(model.title, card.preprocessing.value_range, given.value_range)
+    limits = load_settings().limits
+    scan = scan_dataset(source, given, lambda _: card.preprocessing, limits, for_trained_model=True)
     _log_understood(scan, checks.file_warnings(scan))
     errors = scan.findings.errors + checks.too_many_bad(scan, given.max_skipped)
     known_classes = set(card.classes)

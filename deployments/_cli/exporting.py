@@ -7,6 +7,7 @@ from typing import Any
 
 from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, show
+from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.documents import validate_model
 from pixkiln.tasks._config.parameters import ExportParameters
@@ -42,13 +43,19 @@ def export(*, json: Json = False, **values: Any) -> None:
             )
 
     output = draft.destination
+    value_range = read_card(model.folder).preprocessing.value_range
     record = {
         "output": str(output),
         "format": export_format,
         "model_version": model.version,
         "largest_difference": difference,
+        "value_range": value_range,
     }
-    show(json, record, f"{output} is {model.title}, to within {difference:.1g} in a probability.")
+    lines = [f"{output} is {model.title}, to within {difference:.1g} in a probability."]
+    if value_range and export_format != "folder":
+        low, high = value_range
+        lines.append(f"It takes 8-bit pixels: first scale {low:.10g} to 0 and {high:.10g} to 255.")
+    show(json, record, *lines)
 
 
 def _format_from_suffix(output: Path) -> str:

@@ -96,6 +96,7 @@ def _summarize(scan: "DatasetScan", max_skipped: float) -> dict[str, Any]:
         "errors": checks.too_many_bad(scan, max_skipped) + checks.cannot_train(scan),
         "digest": manifest.version_digest(scan.entries),
         "multi_label": scan.multi_label,
+        "value_range": scan.preprocessing.value_range,
         "understood": checks.describe(scan),
     }
 

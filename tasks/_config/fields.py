@@ -1,9 +1,10 @@
 """The base class of the parameter models, and the fields that several of them share."""
 
+import math
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validator
 
 _LIST_FIELDS = ("include", "exclude", "images", "label_column", "extra_dataset")
 
@@ -41,6 +42,13 @@ class Parameters(BaseModel):
         except (LookupError, ValueError):
             raise ValueError("not a text encoding, such as utf-8, cp1251 or cp932") from None
         return encoding
+
+    @field_validator("value_range", check_fields=False)
+    @classmethod
+    def _check_order(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends and not 0 < ends[1] - ends[0] < math.inf:
+            raise ValueError("give the lower value first, and then a higher one")
+        return ends
 
     @field_validator(*_LIST_FIELDS, mode="before", check_fields=False)
     @classmethod
@@ -122,6 +130,15 @@ ExtraDataset = Annotated[
 Encoding = Annotated[
     str | None,
     Field(description="The text encoding of a table and of the names in a zip file, as in cp1251."),
+]
+# A form shows a list of numbers better than the schema of a tuple.
+_TWO_NUMBERS = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
+ValueRange = Annotated[
+    Annotated[tuple[float, float], WithJsonSchema(_TWO_NUMBERS)] | None,
+    Field(
+        description="LOW HIGH: the values that become black and white, in images deeper than 8 "
+        "bits. By default it is found on the training images, and stored in the model."
+    ),
 ]
 Model = Annotated[
     str | None,

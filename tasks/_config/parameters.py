@@ -30,6 +30,7 @@ from pixkiln.tasks._config.fields import (
     PathColumn,
     Spot,
     TutorialWeights,
+    ValueRange,
 )
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
@@ -51,6 +52,7 @@ class InspectParameters(Parameters):
     label_from: LabelFrom = None
     extra_dataset: ExtraDataset = None
     encoding: Encoding = None
+    value_range: ValueRange = None
     manifest: str | None = None
     """Write each file's label, split, group, status and reason to this CSV file."""
 
@@ -127,6 +129,7 @@ class TrainParameters(Parameters):
     label_from: LabelFrom = None
     extra_dataset: ExtraDataset = None
     encoding: Encoding = None
+    value_range: ValueRange = None
     skip_unchanged: bool = False
     """End as Skipped if the data and settings are the same as for the newest model version."""
     min_new_images: Annotated[int, Field(ge=0)] = 0
@@ -197,6 +200,7 @@ class EvaluateParameters(_UsesModel):
     label_from: LabelFrom = None
     extra_dataset: ExtraDataset = None
     encoding: Encoding = None
+    value_range: ValueRange = None
 
 
 class PredictParameters(_UsesModel):

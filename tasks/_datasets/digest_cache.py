@@ -1,4 +1,4 @@
-"""A SQLite cache of each file's digest and image size, so an unchanged file is not read again."""
+"""A SQLite cache of what is known of each image file, so an unchanged file is not read again."""
 
 import hashlib
 import sqlite3
@@ -6,13 +6,33 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from pixkiln.model_zoo._card import DIGEST_BYTES
+from pixkiln.model_zoo._images import Traits
+from pixkiln.model_zoo._samples import Spread
 from pixkiln.tasks._storage.base import StoredFile
 
-_RECORD = struct.Struct(f"<{DIGEST_BYTES}sI")
+_RECORD = struct.Struct(f"<{DIGEST_BYTES}sIB")
+_SPREAD = struct.Struct("<4d")
 _CHECK_BYTES = 12
+_LAYOUT = b"2"
+"""Change this whenever a record's fields or their meaning change. Old records then miss."""
 _NOT_DAMAGE = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
+
+
+class ImageRecord(NamedTuple):
+    digest: bytes
+    side: int
+    """The longer side, in pixels."""
+    traits: int
+    """The bits of the decoder's `Traits`. They are 0 for an ordinary image."""
+    spread: Spread | None = None
+    """The values of a deep image."""
+
+    @property
+    def is_deep(self) -> bool:
+        return bool(self.traits and self.traits & Traits.DEEP)
 
 
 class DigestCache:
@@ -27,8 +47,8 @@ class DigestCache:
         with self._replacing_if_damaged():
             self._open()
 
-    def lookup(self, files: Sequence[StoredFile]) -> list[tuple[bytes, int] | None]:
-        """Each file's digest and longer side in pixels, or None if it is new or changed."""
+    def lookup(self, files: Sequence[StoredFile]) -> list[ImageRecord | None]:
+        """Each file's record, or None if it is new or changed."""
         query = "SELECT CAST(record AS BLOB) FROM images WHERE place = ?"
         with self._replacing_if_damaged(), self._database as database:
             database.execute("BEGIN")  # In one transaction, the file is locked only once.
@@ -36,9 +56,8 @@ class DigestCache:
             return [row and _unpack(file, row[0]) for file, row in zip(files, rows, strict=True)]
         return [None] * len(files)
 
-    def update(self, records: Iterable[tuple[StoredFile, bytes, int]]) -> None:
-        """Each record is a file, its digest and its longer side."""
-        rows = ((_key(file), _pack(file, digest, side)) for file, digest, side in records)
+    def update(self, records: Iterable[tuple[StoredFile, ImageRecord]]) -> None:
+        rows = ((_key(file), _pack(file, record)) for file, record in records)
         with self._replacing_if_damaged(), self._database as database:
             database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", rows)
 
@@ -68,19 +87,24 @@ def _key(file: StoredFile) -> bytes:
     return f"{file.location}\0{file.offset}".encode(errors="surrogatepass")
 
 
-def _pack(file: StoredFile, digest: bytes, side: int) -> bytes:
-    fields = _RECORD.pack(digest, side)
+def _pack(file: StoredFile, record: ImageRecord) -> bytes:
+    fields = _RECORD.pack(record.digest, record.side, record.traits)
+    if record.spread:
+        fields += _SPREAD.pack(*record.spread)
     return fields + _check_value(file, fields)
 
 
-def _unpack(file: StoredFile, record: bytes | None) -> tuple[bytes, int] | None:
-    fields = (record or b"")[: _RECORD.size]
-    if record != fields + _check_value(file, fields):
+def _unpack(file: StoredFile, packed: bytes | None) -> ImageRecord | None:
+    fields = (packed or b"")[:-_CHECK_BYTES]
+    if packed != fields + _check_value(file, fields):
         return None
-    return _RECORD.unpack(fields)
+    digest, side, traits = _RECORD.unpack_from(fields)
+    has_spread = len(fields) > _RECORD.size
+    spread = Spread(*_SPREAD.unpack_from(fields, _RECORD.size)) if has_spread else None
+    return ImageRecord(digest, side, traits, spread)
 
 
 def _check_value(file: StoredFile, fields: bytes) -> bytes:
     """Differs if the file has changed, and also if the record is damaged."""
     version = f"{file.stamp}\0{file.size}".encode(errors="surrogatepass")
-    return hashlib.blake2b(version + fields, digest_size=_CHECK_BYTES).digest()
+    return hashlib.blake2b(version + fields, digest_size=_CHECK_BYTES, salt=_LAYOUT).digest()

@@ -1,8 +1,11 @@
 """The pixel cache: each distinct image is decoded once for each size, into memory-mapped packs.
 
 A pack is a folder with two files: `pixels` holds the raw images one after another, and
-`digests.npy` holds their digests in the same order. A pack never changes. If one is deleted
+`digests.npy` holds their keys in the same order. A pack never changes. If one is deleted
 or damaged, its images are decoded again when they are next needed.
+
+An ordinary image's key is the digest of its file. For a TIFF or a deep image, the key also covers
+the decoder's version and the value range. So a new range decodes only the images that it changes.
 """
 
 import hashlib
@@ -11,6 +14,7 @@ import statistics
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -18,19 +22,17 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo._atomic import atomic_folder, remove_temporary_files
 from pixkiln.model_zoo._card import DIGEST_BYTES, Preprocessing
-from pixkiln.model_zoo._images import longer_side, read_pixels_and_side
+from pixkiln.model_zoo._images import OpenedImage, longer_side
 from pixkiln.model_zoo._packs import ROW
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.decoding import decode_files
-from pixkiln.tasks._datasets.digest_cache import DigestCache
+from pixkiln.tasks._datasets.digest_cache import DigestCache, ImageRecord
 from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.reasons import Reason
 from pixkiln.tasks._system.checksums import checksum_file, is_intact, record_checksums
 from pixkiln.tasks._system.home import cache, lock, protect_from_pruning
 from pixkiln.tasks._system.progress import progress
 
-_DECODER_VERSION = 1
-"""Increase this whenever the same file would decode to different pixels."""
 _MAX_PACK_BYTES = 2**30
 _SIDE_SAMPLES = 31
 _DIGEST_DTYPE = np.dtype(f"S{DIGEST_BYTES}")
@@ -49,8 +51,7 @@ def typical_side(entries: Sequence[Entry], limits: Limits) -> int:
     with _open_digest_cache() as digest_cache:
         for file, record in zip(files, digest_cache.lookup(files), strict=True):
             if record:
-                _, side = record
-                sides.append(side)
+                sides.append(record.side)
             else:
                 uncached.append(file)
     results = decode_files(uncached, longer_side, limits)
@@ -63,12 +64,21 @@ def _open_digest_cache() -> closing[DigestCache]:
 
 
 class PixelCache:
-    """The packs of one image size, with an index from an image's digest to its pack and row."""
+    """The packs of one image size, with an index from an image's key to its pack and row.
 
-    def __init__(self, preprocessing: Preprocessing) -> None:
+    With `only_measure_deep`, deep images are measured but not stored, since their value range is
+    not known yet.
+    """
+
+    def __init__(self, preprocessing: Preprocessing, *, only_measure_deep: bool = False) -> None:
         self._preprocessing = preprocessing
-        self._name = f"{preprocessing.size}px-v{_DECODER_VERSION}"
+        self._only_measure_deep = only_measure_deep
+        # The first decoder misreads some deep images, so its records of them are not kept.
+        self._measures = preprocessing.decoder_version > 1
+        self._name = f"{preprocessing.size}px-v1"
         self._folder = cache() / "pixels" / self._name
+        self.unusual: dict[bytes, ImageRecord] = {}
+        """By digest, the record of each TIFF or deep image that `fill` was given."""
 
     def fill(self, entries: Sequence[Entry], limits: Limits) -> int:
         """Set each entry's digest and cache its pixels, or mark it as skipped.
@@ -77,11 +87,14 @@ class PixelCache:
         """
         with lock(self._name), _open_digest_cache() as digest_cache:
             records = digest_cache.lookup([entry.file for entry in entries])
+            needing_pixels = []
             for entry, record in zip(entries, records, strict=True):
-                entry.digest = record[0] if record else b""
+                self._note(entry, record)
+                if not record or self._is_stored(record):
+                    needing_pixels.append(entry)
             self._read_index()
-            _, rows = self.locate([entry.digest for entry in entries])
-            missing = [entries[index] for index in np.flatnonzero(rows["pack"] < 0).tolist()]
+            _, rows = self.locate([entry.digest for entry in needing_pixels])
+            missing = list(compress(needing_pixels, rows["pack"] < 0))
             remove_temporary_files(self._folder)
             return self._write_packs(missing, digest_cache, limits)
 
@@ -91,7 +104,9 @@ class PixelCache:
         A row's `pack` is an index into those paths, or -1 if the image is not cached. Call `fill`
         first.
         """
-        wanted = np.array(digests, _DIGEST_DTYPE)
+        unusual = self.unusual
+        keys = [self._key(unusual[digest]) if digest in unusual else digest for digest in digests]
+        wanted = np.array(keys, _DIGEST_DTYPE)
         positions = np.searchsorted(self._digests[:-1], wanted)
         is_cached = (self._digests[positions] == wanted) & (self._rows["pack"][positions] >= 0)
         rows = np.full(len(digests), -1, ROW)
@@ -168,22 +183,24 @@ class PixelCache:
         *,
         done_before: int,
     ) -> int:
-        written: dict[bytes, None] = {}  # An ordered set of digests.
-        sides = np.zeros(len(entries), np.int64)
+        written: dict[bytes, None] = {}  # An ordered set of keys.
+        records = []
         pack = self._folder / uuid.uuid4().hex
         with atomic_folder(pack) as draft, (draft / "pixels").open("wb") as out:
             results = decode_files([entry.file for entry in entries], self._decode, limits)
             for index, (entry, result) in enumerate(zip(entries, results, strict=True)):
                 report(done_before + index)
                 if isinstance(result, Reason):
-                    entry.digest = b""
+                    self._note(entry, None)
                     entry.skip(result)
                     continue
-                digest, side, pixels = result
-                entry.digest = digest
-                sides[index] = side
-                if pixels is not None and digest not in written:
-                    written[digest] = None
+                record, pixels = result
+                self._note(entry, record)
+                if not record.is_deep or self._measures:
+                    records.append((entry.file, record))
+                key = self._key(record)
+                if pixels is not None and key not in written:
+                    written[key] = None
                     out.write(pixels)
             np.save(draft / "digests.npy", np.array(list(written), _DIGEST_DTYPE))
             out.flush()
@@ -193,17 +210,31 @@ class PixelCache:
             protect_from_pruning(pack)
         else:
             shutil.rmtree(pack)
-        digest_cache.update(
-            (entry.file, entry.digest, int(side))
-            for entry, side in zip(entries, sides, strict=True)
-            if entry.digest
-        )
+        digest_cache.update(records)
         return len(written)
 
-    def _decode(self, content: bytes) -> tuple[bytes, int, bytes | None]:
-        """The digest, the longer side, and the pixels unless a pack already holds them."""
-        digest = content_digest(content)
-        if self._contains(digest):  # The file was renamed, moved or copied.
-            return digest, longer_side(content), None
-        pixels, side = read_pixels_and_side(content, self._preprocessing)
-        return digest, side, pixels.tobytes()
+    def _decode(self, content: bytes) -> tuple[ImageRecord, bytes | None]:
+        """The image's record, and its pixels if they are to be written."""
+        image = OpenedImage(content, self._preprocessing.decoder_version)
+        record = ImageRecord(content_digest(content), image.side, int(image.traits))
+        if record.is_deep and self._measures:
+            record = record._replace(spread=image.samples().spread())
+        # A pack may already hold a file that was renamed, moved or copied.
+        if not self._is_stored(record) or self._contains(self._key(record)):
+            return record, None
+        return record, image.pixels(self._preprocessing).tobytes()
+
+    def _note(self, entry: Entry, record: ImageRecord | None) -> None:
+        entry.digest = record.digest if record else b""
+        if record and record.traits:
+            self.unusual[record.digest] = record
+
+    def _is_stored(self, record: ImageRecord) -> bool:
+        return not (self._only_measure_deep and record.is_deep)
+
+    def _key(self, record: ImageRecord) -> bytes:
+        version = self._preprocessing.decoder_version
+        if not record.traits or version == 1:
+            return record.digest
+        value_range = self._preprocessing.value_range if record.is_deep else None
+        return content_digest(record.digest + repr((version, value_range)).encode())

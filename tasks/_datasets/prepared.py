@@ -76,7 +76,8 @@ def build_dataset(scan: DatasetScan) -> Dataset:
             (folder / f"{split}.digests").write_bytes(digests)
 
     digest = manifest.version_digest(scan.entries)
-    cache_key = fingerprint(digest, packs, _listing_digest(scan.entries), _LAYOUT_VERSION)
+    listing = _listing_digest(scan.entries)
+    cache_key = fingerprint(digest, packs, listing, scan.preprocessing.decoding, _LAYOUT_VERSION)
     return Dataset(
         title=scan.title,
         digest=digest,
@@ -153,12 +154,12 @@ def load_images(
 ) -> tuple[PackedImages, list[bytes]]:
     """The images of these splits, and their digests.
 
-    At another size than the dataset's, the images may have to be decoded from their files again.
-    A file that has changed since the dataset was prepared is then left out.
+    With another size, decoder or value range than the dataset's, the images may have to be decoded
+    again. A file that has changed since the dataset was prepared is then left out.
     """
     rows = split_rows(dataset, *splits)
     digests = split_digests(dataset, *splits)
-    if preprocessing.size == dataset.preprocessing.size:
+    if preprocessing.decoding == dataset.preprocessing.decoding:
         return PackedImages(pack_paths(dataset), rows, preprocessing), digests
 
     entries = manifest.read_manifest(dataset.folder / manifest.MANIFEST_FILE)

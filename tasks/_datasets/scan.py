@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pixkiln.model_zoo._card import Preprocessing
+from pixkiln.model_zoo._card import Preprocessing, ValueRange
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import DatasetSelection
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._datasets.dataset_pixels import DatasetPixels
 from pixkiln.tasks._datasets.joining import join
 from pixkiln.tasks._datasets.manifest import Entry, used
 from pixkiln.tasks._datasets.pixel_cache import PixelCache, typical_side
@@ -43,8 +44,14 @@ def scan_dataset(
     params: DatasetSelection,
     preprocessing_for: Callable[[int], Preprocessing],
     limits: Limits,
+    *,
+    for_trained_model: bool = False,
+    start_range: ValueRange | None = None,
 ) -> DatasetScan:
-    """`preprocessing_for` takes the typical longer side of the images, and picks their size."""
+    """`preprocessing_for` takes the typical longer side of the images, and picks their size.
+
+    `DatasetPixels` explains the last two arguments.
+    """
     main, *extras = read_dataset(source, params, limits)
     main_images = used(main.entries)
     entries = [entry for listing in (main, *extras) for entry in listing.entries]
@@ -53,8 +60,10 @@ def scan_dataset(
 
     side = typical_side(images, limits)
     preprocessing = preprocessing_for(side)
-    pixels = PixelCache(preprocessing)
-    decoded = pixels.fill(images, limits)
+    pixels = DatasetPixels(
+        preprocessing, params.value_range, limits, for_trained_model=for_trained_model
+    )
+    pixels.read_files(images)
     earlier = list(main.entries)
     for extra in extras:
         join(earlier, extra)
@@ -64,6 +73,7 @@ def scan_dataset(
     user_splits = _classes_by_split(main_images, extra_images)
     assign_splits(main.entries, extra_images)
     remove_leaks_and_duplicates(entries)
+    main.findings.add(pixels.finish(entries, start_range))
     return DatasetScan(
         title=source.title,
         entries=entries,
@@ -73,9 +83,9 @@ def scan_dataset(
         findings=main.findings,
         user_splits=user_splits,
         side=side,
-        preprocessing=preprocessing,
-        pixels=pixels,
-        decoded=decoded,
+        preprocessing=pixels.preprocessing,
+        pixels=pixels.cache,
+        decoded=pixels.decoded,
     )
 
 

@@ -43,6 +43,7 @@ def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]
         "dataset_digest": data.digest,
         "images": sum(data.counts[split] for split in ("train", "val", "test")),
         "image_size": data.preprocessing.size,
+        **_value_range_setting(data),
         "network_code": code_digest(code) if code else code,
         "start_weights": read_card(plan.start).weights_sha256 if plan.start else None,
     }
@@ -85,6 +86,12 @@ def stage(
         strategy=params.strategy,
         zero_stage=params.zero_stage,
     )
+
+
+def _value_range_setting(data: Dataset) -> dict[str, list[float]]:
+    """Empty without a range, so that a job from release 0.1 can be resumed."""
+    value_range = data.preprocessing.value_range
+    return {"value_range": list(value_range)} if value_range else {}
 
 
 def write_code(folder: Path) -> None:

@@ -128,7 +128,12 @@ def _new_card(
         code=code,
         small_stem=start_card.small_stem or is_new_small_resnet,
         classes=data.classes,
-        preprocessing=replace(start_card.preprocessing, size=size, views=recipe.views),
+        preprocessing=replace(
+            data.preprocessing,
+            mean=start_card.preprocessing.mean,
+            std=start_card.preprocessing.std,
+            views=recipe.views,
+        ),
     )
 
 

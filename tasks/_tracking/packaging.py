@@ -63,6 +63,7 @@ def _input_example() -> pandas.DataFrame:
 
 def _requirements(card: ModelCard) -> list[str]:
     packages = ["mlflow", "numpy", "pandas", "pillow", "pillow-heif", "torch"]
+    packages += ["imagecodecs", "tifffile"]  # For deep and multi-band TIFF files.
     if card.network not in BUILT_IN_NETWORKS:
         packages.append("torchvision")
     if card.network.startswith(TIMM_PREFIX):

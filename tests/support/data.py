@@ -8,12 +8,16 @@ from pixkiln.tasks._datasets.scan import scan_dataset
 from pixkiln.tasks._datasets.sources.fetch import fetch_source
 
 
-def look(dataset, size=16, **parameters):
+def look(dataset, size=16, scan_options=None, **parameters):
     """Fetch and scan a dataset, as a training run with these parameters would."""
     settings = load_settings()
     source = fetch_source(str(dataset), settings)
     return scan_dataset(
-        source, TrainParameters(**parameters), lambda _: Preprocessing(size=size), settings.limits
+        source,
+        TrainParameters(**parameters),
+        lambda _: Preprocessing(size=size),
+        settings.limits,
+        **(scan_options or {}),
     )
 
 

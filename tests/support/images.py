@@ -42,6 +42,17 @@ def colours(classes=("red", "blue"), each=30, prefix="", first=0, side=16):
     return files
 
 
+def deep_images(each=12, prefix="", first=0):
+    """Like `colours`, from a 10-bit camera that saves 16-bit files. The values are 100 to 900."""
+    files = {}
+    for name, lowest in (("dark", 100), ("bright", 700)):
+        for number in range(first, first + each):
+            rng = np.random.default_rng([number, lowest])
+            samples = rng.integers(lowest, lowest + 201, (16, 16), np.uint16)
+            files[f"{prefix}{name}/{number}.png"] = encode(Image.fromarray(samples))
+    return files
+
+
 @cache
 def digits():
     """scikit-learn's digits, as pairs of a class and a PNG file."""
