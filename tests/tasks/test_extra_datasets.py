@@ -60,6 +60,17 @@ def test_a_correction_replaces_all_labels_and_needs_none_of_the_main_tables_flag
     assert labels(scan) == {"img/0.png": '["scab"]', "img/1.png": "[]"}
 
 
+def test_a_bare_id_that_may_name_an_old_or_a_new_image_relabels_neither(tmp_path):
+    write(tmp_path / "data", {"a/1.png": picture(1), "b/2.png": picture(2)})
+    write(tmp_path / "new", {"1.png": picture(3, side=20)})
+    scan = look(tmp_path / "data", extra_dataset=table(tmp_path, "fix.csv", [2, "c"]))
+    assert labels(scan) == {"a/1.png": "a", "b/2.png": "c"}
+    with pytest.raises(ValueError, match=r"matches several files: a/1\.png, 1\.png"):
+        look(tmp_path / "data", extra_dataset=table(tmp_path / "new", "labels.csv", [1, "c"]))
+    scan = look(tmp_path / "data", extra_dataset=str(tmp_path / "new"))
+    assert labels(scan) == {"a/1.png": "a", "b/2.png": "b", "1.png": "c"}
+
+
 def test_the_command_takes_relative_paths_and_a_table_without_corrections(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, colours(each=2, prefix="photos/")))
     table(tmp_path / "tables", "all.csv", ["red/0.png", "a"], ["blue/0.png", "b"])

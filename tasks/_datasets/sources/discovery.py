@@ -196,7 +196,8 @@ class SourceReader:
         return [LabelFile(file, file.name, self.params, self.limits) for file in wanted]
 
     def _locator(self, tree: FileTree) -> ImageLocator:
-        return ImageLocator(tree, self.params.image_folder, self.earlier)
+        is_bare_table = self.source.kind == "file"
+        return ImageLocator(tree, self.params.image_folder, self.earlier, is_bare_table)
 
 
 def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:

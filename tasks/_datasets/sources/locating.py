@@ -27,6 +27,8 @@ class ImageLocator:
     image_folder: str | None
     earlier: Sequence[StoredFile] = ()
     """The images of the dataset that this one is joined to, which its rows may also name."""
+    is_bare_table: bool = False
+    """Whether the user gave only a table, so that the files around it may be unrelated."""
 
     def __post_init__(self) -> None:
         folder = self.image_folder or ""
@@ -72,9 +74,11 @@ class ImageLocator:
 
     def _search_for(self, row: Row, table_split: str) -> Entry:
         path = _join("", row.path)
-        matches = self._search.find(path, table_split) or self._earlier_search.find(path, "")
+        matches = self._search.find(path, table_split)
         if len(matches) > 1 and row.split:
             matches = self._search.find(path, row.split) or matches
+        if self.earlier and (self.is_bare_table or not matches):
+            matches = _either(matches, self._earlier_search.find(path, ""))
         if len(matches) == 1:
             return Entry(matches[0])
         entry = Entry(StoredFile(path, "", 0, ""))
@@ -118,6 +122,13 @@ def _join(folder: str, path: str) -> str:
     return name if is_s3(name) or folder in ("", ".") else posixpath.join(folder, name)
 
 
+def _either(nearby: list[StoredFile], earlier: list[StoredFile]) -> list[StoredFile]:
+    """A correction names an earlier image, which may also be nearby. Any other match is a rival."""
+    if len(earlier) == 1 and any(file.size == earlier[0].size for file in nearby):
+        return earlier
+    return earlier + nearby
+
+
 def _check_found(source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry]) -> None:
     """Say where the images were found, or fail if none was."""
     pairs = [(row, entry) for row, entry in zip(rows, entries, strict=True) if row.path]
@@ -132,5 +143,5 @@ def _check_found(source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry
         detail = f": it {entry.reason}" if entry.cause else ""
         raise InputError(
             f'Found none of the images in {source.title}, such as "{row.path}"{detail}. Give their '
-            "folder with --image-folder, or another column with --path-column."
+            "folder with --image-folder, or another column with --path-column, or write full paths."
         )
