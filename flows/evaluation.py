@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from pixkiln import tasks
 from pixkiln.tasks._inference.scores import Scores
+from pixkiln.tasks._models.output_kinds import check_evaluate_output
 from pixkiln.tasks._prefect.flat_flow import flat_flow
+from pixkiln.tasks._storage.paths import local_path
 
 __all__ = ["EvaluateResult", "evaluate"]
 
@@ -19,9 +21,11 @@ class EvaluateResult(Scores):
 @flat_flow(tasks.EvaluateParameters, lambda params: params.model or "weights")
 def evaluate(params: tasks.EvaluateParameters) -> EvaluateResult:
     """Score a model on a dataset's test split or, if it has none, on all that it has not seen."""
+    if params.output:
+        check_evaluate_output(local_path(params.output))
     model = tasks.resolve_model(params.model, params.weights)
     source = tasks.fetch_dataset(params.dataset)
     data = tasks.prepare_test_images(source, model, params)
     scores = tasks.score_model(model.folder, data, whole=not data.has_test_split)
-    tasks.report_scores(model, data, scores)
+    tasks.report_scores(model, data, scores, output=params.output)
     return EvaluateResult(**vars(scores), model_version=model.version)

@@ -17,6 +17,7 @@ from pixkiln.tasks._datasets.sources.fetch import (
 from pixkiln.tasks._inference.listing import open_sources
 from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.source_lists import store_if_long
+from pixkiln.tasks._models.output_kinds import check_evaluate_output
 from pixkiln.tasks._models.references import resolve
 from pixkiln.tasks._models.state_dicts import is_weights_file
 from pixkiln.tasks._preflight.request import check_request, prechecked
@@ -31,6 +32,8 @@ def check_train(params: TrainParameters) -> None:
 
 def check_evaluate(params: EvaluateParameters) -> None:
     check_dataset(params.dataset)
+    if params.output:
+        check_evaluate_output(local_path(params.output))
     resolve(params.model, params.weights)
 
 

@@ -201,6 +201,8 @@ class EvaluateParameters(_UsesModel):
     extra_dataset: ExtraDataset = None
     encoding: Encoding = None
     value_range: ValueRange = None
+    output: str | None = None
+    """Also write report.html, and predictions.csv with a row for each image, to this folder."""
 
 
 class PredictParameters(_UsesModel):

@@ -1,12 +1,16 @@
-"""What `train --output` and `export` write, and how each is known when it has no digest."""
+"""What `train`, `evaluate` and `export` write, and how each is known when it has no digest."""
 
 import mmap
 from pathlib import Path
 
 from pixkiln.model_zoo._card import CARD_FILE, REFERENCE_FILE, SCORES_FILE, SEEN_FILE, WEIGHTS_FILE
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.manifest import MANIFEST_CSV
 from pixkiln.tasks._storage.outputs import OutputKind, check_output, starts_with
 
+SCORED_COLUMNS = ("path", "label", "predicted", "confidence", "decision", "correct")
+
+_SCORED_START = ",".join(SCORED_COLUMNS).encode()
 _MODEL_FILES = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE, SCORES_FILE, REFERENCE_FILE}
 _RESULT_START = b'{\n "format_version": 1,\n "name": '
 _REPORT_START = (
@@ -47,6 +51,19 @@ TRAIN_OUTPUTS = {
     "result.json": OutputKind("a result", _is_result),
     "report.html": OutputKind("a report", lambda path: starts_with(path, _REPORT_START)),
 }
+EVALUATE_OUTPUTS = {
+    "predictions.csv": OutputKind("an evaluation", lambda path: starts_with(path, _SCORED_START)),
+    "report.html": TRAIN_OUTPUTS["report.html"],
+}
+
+
+def check_evaluate_output(folder: Path) -> None:
+    if _is_result(folder / "result.json"):
+        raise InputError(
+            f"{folder} is a train run's output, whose report would be lost. Choose another folder."
+        )
+    for name, kind in EVALUATE_OUTPUTS.items():
+        check_output(folder / name, kind)
 
 
 def check_train_output(folder: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, fields, replace
 import pytest
 
 from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._networks.build import build_network
 from pixkiln.model_zoo._weights import write_model
 from pixkiln.tasks import _evaluation as steps
@@ -15,6 +16,7 @@ from pixkiln.tasks._datasets.prepared import build_dataset, split_digests
 from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model, predictions_behind
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._inference.scores import Scores
+from pixkiln.tasks._models.output_kinds import check_evaluate_output
 from pixkiln.tasks._models.references import resolve_model
 from tests.support.data import look
 from tests.support.images import colours, write
@@ -66,6 +68,24 @@ def test_evaluation_and_batch_prediction_agree(model, tmp_path, scored_cards):
         evaluated = evaluation.predictions[digests[row["path"]]]
         assert row["label"] == evaluated.predicted
         assert row["confidence"] == pytest.approx(evaluated.confidence, abs=1e-5)
+
+
+def test_the_output_has_the_report_and_a_row_for_each_scored_image(
+    model, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(steps, "publish_page", lambda *_: None)
+    scores = steps.score_model.fn(model, data, whole=True)
+    steps.report_scores.fn(resolve_model(str(model)), data, scores, output=str(tmp_path / "out"))
+    rows = rows_in(tmp_path / "out/predictions.csv")
+    assert len(rows) == scores.count == 60
+    assert all(row["path"].startswith(row["label"] + "/") for row in rows)
+    assert sum(int(row["correct"]) for row in rows) == round(60 * scores.accuracy)
+    assert "<h2>Calibration</h2>" in (tmp_path / "out/report.html").read_text()
+
+    check_evaluate_output(tmp_path / "out")
+    (tmp_path / "out/predictions.csv").write_text("my notes")
+    with pytest.raises(InputError, match="was changed after pixkiln wrote it"):
+        check_evaluate_output(tmp_path / "out")
 
 
 def test_the_predictions_that_came_with_the_scores_are_reused(model, data, tmp_path, scored_cards):
