@@ -22,10 +22,14 @@ if TYPE_CHECKING:
     import httpx
 
 _FREE_SPACE = "Free some space, for example with: pixkiln jobs --prune"
+_FREE_SPACE_ELSEWHERE = "Free some space there, or choose another path."
+_FREE_SPACE_ANYWHERE = (
+    "Free some space for the output, or in PIXKILN_HOME with: pixkiln jobs --prune"
+)
 _MOVE_HOME = "Set PIXKILN_HOME to a folder that you can write in."
 _REMEDIES = {
-    errno.ENOSPC: _FREE_SPACE,
-    errno.EDQUOT: _FREE_SPACE,
+    errno.ENOSPC: _FREE_SPACE_ELSEWHERE,
+    errno.EDQUOT: _FREE_SPACE_ELSEWHERE,
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk.",
     errno.EACCES: "Check its permissions, or choose another path.",
     errno.EPERM: "Check its permissions, or choose another path.",
@@ -35,6 +39,7 @@ _REMEDIES = {
     errno.EIO: "Check the disk, or its mount.",
     errno.ESTALE: "Check the disk, or its mount.",
 }
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _UNUSABLE_FOLDER = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 _SQLITE_REMEDIES = {
     sqlite3.SQLITE_FULL: _FREE_SPACE,
@@ -104,11 +109,13 @@ def _explain_file_error(code: int, filename: object) -> str:
     reason = os.strerror(code)
     remedy = _REMEDIES[code]
     if not isinstance(filename, str | Path):
-        return f"{reason}. {remedy}"
+        return f"{reason}. {_FREE_SPACE_ANYWHERE if code in _FULL_DISK else remedy}"
     path = Path(filename)
     is_home = path.is_relative_to(home()) or home().is_relative_to(path)
     if is_home and code in _UNUSABLE_FOLDER:
         remedy = _MOVE_HOME
+    elif is_home and code in _FULL_DISK:
+        remedy = _FREE_SPACE
     return f"Cannot use {path}: {reason}. {remedy}"
 
 

@@ -51,13 +51,16 @@ def test_a_full_disk_is_one_line_with_a_remedy(action, tmp_path):
     assert "\n" not in str(failure.value)
 
 
-@pytest.mark.parametrize("code", [errno.EACCES, errno.EROFS])
-def test_only_a_failure_in_the_home_advises_another_home(code, home, tmp_path):
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [(errno.EACCES, "PIXKILN_HOME"), (errno.EROFS, "PIXKILN_HOME"), (errno.ENOSPC, "--prune")],
+)
+def test_only_a_failure_in_the_home_gets_advice_about_the_home(code, advice, home, tmp_path):
     for folder, is_home in ((home / "cache", True), (tmp_path / "out", False)):
         with pytest.raises(PixkilnError) as failure, expected_failures():
             raise OSError(code, "refused", str(folder))
         assert str(folder) in str(failure.value)
-        assert ("PIXKILN_HOME" in str(failure.value)) == is_home
+        assert (advice in str(failure.value)) == is_home
 
 
 def test_a_command_whose_home_cannot_be_made_prints_one_line(tmp_path):
