@@ -12,9 +12,9 @@ from pixkiln.model_zoo._embeddings import NEIGHBOURS, cosine_similarities, mean_
 _MIN_TEMPERATURE = 0.02
 _MAX_TEMPERATURE = 50
 _BISECTIONS = 14
-_ACCEPT_Z = 1.28
-"""The accuracy of accepted images must reach the target with a confidence of 90%."""
-_UNKNOWN_SHARE = 0.02
+_ACCEPT_Z = 1.645
+"""The accuracy of accepted images must reach the target with a confidence of 95%."""
+_UNKNOWN_SHARE = 0.01
 """The share of the model's own kind of images that may be called unknown."""
 _MIN_SIMILARITIES = 30
 """With fewer, more than 3% of the model's own kind of images would lie below the lowest one."""

@@ -29,7 +29,7 @@ def test_a_few_correct_images_do_not_make_a_model_certain():
     assert (logits[0] / temperature).softmax(0)[0] == pytest.approx(0.9, abs=0.01)
 
 
-@pytest.mark.parametrize("count", [100, 1000])
+@pytest.mark.parametrize("count", [200, 1000])
 def test_accepted_predictions_seldom_miss_the_target(count):
     """Confidence is uniform from 0.8 to 1, so the accuracy above a threshold t is (1 + t) / 2."""
     accuracies = []
