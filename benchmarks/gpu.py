@@ -27,6 +27,7 @@ from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._packs import ROW
 from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.model_zoo._trainer.loop import Trainer
+from pixkiln.model_zoo._trainer.session import Session
 from pixkiln.model_zoo._trainer.stopping import StopRequest
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -69,7 +70,7 @@ def write_job(scratch, classes, arrays, recipe):
 
 def train_and_test(folder, arrays):
     """Return the training time in seconds, and the test accuracy."""
-    Trainer(folder, StopRequest()).run()
+    Trainer(Session(folder, StopRequest())).run()
     seconds = json.loads((folder / "result.json").read_text())["train_seconds"]
     predictions = Classifier.load(folder / "model")._probabilities(arrays["test"]).argmax(1)
     return seconds, (predictions == arrays["test_labels"]).mean()

@@ -14,6 +14,7 @@ import torch
 
 from pixkiln.model_zoo._allocator import keep_freed_memory
 from pixkiln.model_zoo._trainer.loop import Trainer
+from pixkiln.model_zoo._trainer.session import Session
 from pixkiln.model_zoo._trainer.stopping import StopRequest
 
 WARM_UP_ROUNDS = 2
@@ -45,8 +46,8 @@ def share_of_the_limit(folder):
     machine's speed drifts by more than they differ.
     """
     keep_freed_memory(unlimited=True)
-    trainer = Trainer(Path(folder), StopRequest())
-    bare_trainer = Trainer(Path(folder), StopRequest())
+    trainer = Trainer(Session(Path(folder), StopRequest()))
+    bare_trainer = Trainer(Session(Path(folder), StopRequest()))
     repeated_batch = RepeatedBatch(bare_trainer._inputs.train, bare_trainer._sampler.batch_size)
     real_step = trainer._learner.step
     # Reading the clock waits for the GPU, so it is done less often there.
@@ -73,7 +74,7 @@ def share_of_the_limit(folder):
 def photo_epoch(folder):
     """The seconds per image of loading and augmenting training batches."""
     keep_freed_memory(unlimited=True)
-    trainer = Trainer(Path(folder), StopRequest())
+    trainer = Trainer(Session(Path(folder), StopRequest()))
     sampler = trainer._sampler
     batch_size = sampler.batch_size
 

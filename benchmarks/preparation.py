@@ -41,7 +41,7 @@ def prepare(folder):
             peak_kib = max(peak_kib, anonymous_memory_kib())
             time.sleep(0.02)
 
-    def preprocessing_for(side):
+    def preprocessing_for(side, images):
         return Preprocessing(size=min(side, 224))
 
     threading.Thread(target=track_peak_memory, daemon=True).start()

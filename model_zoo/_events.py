@@ -14,7 +14,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "began": {"node": int},  # The job occupies this node from now on.
     "fetched": {},  # A pod has downloaded one more of its files.
     "rank": {"rank": int, "pid": int},
-    "features": {"done": int, "total": int},  # The progress of `head_only`, in images.
+    "features": {"done": int, "total": int},  # Progress of the features, in images.
     "start": {
         "step": int,
         "steps": int,
@@ -27,6 +27,8 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "pulse": {},  # The heartbeat, about once a second.
     "metrics": {"step": int, "values": dict},
     "checkpoint": {"step": int},
+    "plan": {"steps": int},  # A time limit has changed the number of steps.
+    "note": {"message": str},
     "warning": {"message": str},
     "stopped": {"step": int},
     "failure": {"message": str, "traceback": str, "out_of_memory": bool},  # Of a rank or a node.

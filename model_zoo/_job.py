@@ -17,6 +17,19 @@ MODEL_FOLDER = "model"
 START_FOLDER = "start"
 CHECKPOINT_FOLDER = "checkpoints"
 
+LABEL_SETS_FILE = "label_sets.npy"
+"""Of a multi-label job: one row of booleans per set of labels. An image's label is its row."""
+PROBE_ROWS = "probe.npy"
+"""One `PROBE_ROW` for each training image, and then for each validation image."""
+CACHED_FEATURES_FILE = "cached_features.npy"
+OPTIONAL_INPUTS = (LABEL_SETS_FILE, PROBE_ROWS, CACHED_FEATURES_FILE)
+
+NEW_FEATURES_FILE = "new_features.npy"
+"""The features that a probe computed, for the worker's cache."""
+HELD_OUT_FILE = "held_out.npz"
+"""A probe's out-of-fold logits and a sample of embeddings, from which the model is calibrated."""
+OPTIONAL_OUTPUTS = (NEW_FEATURES_FILE, HELD_OUT_FILE)
+
 Strategy = Literal["ddp", "fsdp", "deepspeed"]
 
 
@@ -29,6 +42,11 @@ class TrainingPlan:
     start: Path | None
     """The model folder to start from."""
     gpu: bool
+    backbone_digest: str = ""
+    """For a probe: identifies the starting weights without their head."""
+    backbone_was_trained: bool = False
+    """Whether the starting weights' backbone may have been trained on the user's images."""
+    time_limit_minutes: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +71,8 @@ class JobSpec:
     checkpoint_epochs: int | None = None
     strategy: Strategy = "ddp"
     zero_stage: int = 2
+    time_limit_seconds: float | None = None
+    """The time that the ranks may take. The recipe's epochs are then only an upper limit."""
     checkup: bool = False
     """Check the nodes and their network for `pixkiln doctor`, and do not train."""
 

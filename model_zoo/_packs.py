@@ -13,6 +13,8 @@ from ._card import Preprocessing
 
 ROW = np.dtype([("pack", "<i4"), ("row", "<i4"), ("label", "<i4")])
 """One image: the index of its pack, its index in that pack, and the index of its class."""
+PROBE_ROW = np.dtype([("fold", "i1"), ("group", "<i8"), ("is_cached", "?")])
+"""One image of a probe: its fold or -1, its group, and whether its features come with the job."""
 
 
 class PackedImages:

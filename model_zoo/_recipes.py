@@ -9,6 +9,10 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Metric = Literal["accuracy", "macro_f1", "balanced_accuracy"]
 Views = Literal["plain", "mirror", "mirror_shift"]
 
+DINOV2_WIDTHS = {"dinov2_small": 384, "dinov2_base": 768}
+"""The backbones of the probe recipe. Stored models name them, so they must never change."""
+DINOV2_PATCH_SIZE = 14
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -58,6 +62,16 @@ class Recipe:
     """Class-balanced sampling: every class is sampled equally often."""
     head_only: bool = False
     """Freeze the backbone and train only the head, on features that are computed once."""
+    probe: bool = False
+    """First fit the head to the frozen backbone's features, by logistic regression.
+
+    With `head_only`, that is all. Otherwise the network is then fine-tuned, and the result is kept
+    only if it is clearly better on the validation images.
+    """
+    frozen_blocks: int = 0
+    """Of a DINOv2 network: this many of its 12 blocks, from the input on, are not trained."""
+    layer_decay: float = 1.0
+    """Of a DINOv2 network: each block's learning rate is this fraction of the next block's."""
     keep: Literal["best", "last"] = "best"
     """Keep the epoch with the best validation `metric`, or the last one.
 
@@ -153,6 +167,22 @@ RECIPES = {
             schedule="cosine",
             warmup=0.1,
             label_smoothing=0.1,
+            crop_area=0.5,
+        ),
+        Recipe(
+            name="probe",
+            network="dinov2_small",
+            probe=True,
+            head_only=True,
+            # The rest applies to fine-tuning, when head_only is turned off.
+            epochs=10,
+            batch_size=32,
+            optimizer="adamw",
+            lr=3e-5,
+            weight_decay=0.05,
+            layer_decay=0.8,
+            schedule="cosine",
+            warmup=0.1,
             crop_area=0.5,
         ),
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ._atomic import atomic_folder, write_json
 from ._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE, ModelCard, read_card
 from ._errors import InputError
-from ._networks import timm_models
+from ._networks import dinov2, timm_models
 from ._networks.build import all_head_names, image_size_hint
 
 Weights = Mapping[str, Tensor]
@@ -107,6 +107,8 @@ def _adapt_to(network: nn.Module, head_prefixes: tuple[str, ...], weights: Weigh
     weights = _without_outer_module(weights, list(shapes))
     if all(name in weights and weights[name].shape == shape for name, shape in shapes.items()):
         return weights
+    if isinstance(network, dinov2.Dinov2):
+        return dinov2.adapt_weights(weights, network)
     return timm_models.adapt_weights(weights, network)
 
 

@@ -47,7 +47,9 @@ def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluatePar
         given = given.model_copy(update={"multi_label": card.multi_label})
     check_model_has_range(model.title, card.preprocessing.value_range, given.value_range)
     limits = load_settings().limits
-    scan = scan_dataset(source, given, lambda _: card.preprocessing, limits, for_trained_model=True)
+    scan = scan_dataset(
+        source, given, lambda *_: card.preprocessing, limits, for_trained_model=True
+    )
     _log_understood(scan, checks.file_warnings(scan))
     errors = scan.findings.errors + checks.too_many_bad(scan, given.max_skipped)
     known_classes = set(card.classes)

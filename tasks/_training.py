@@ -2,10 +2,11 @@
 
 import tempfile
 import textwrap
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prefect.runtime import flow_run
@@ -19,14 +20,17 @@ from pixkiln.tasks._launch.job_files import job_files
 from pixkiln.tasks._launch.jobs import Job, JobRecord
 from pixkiln.tasks._launch.launcher import ResourceRequest
 from pixkiln.tasks._launch.mirror import mirror_to_wandb
+from pixkiln.tasks._launch.probe_files import collect_features
 from pixkiln.tasks._launch.results import check_returned_model, read_result
 from pixkiln.tasks._launch.staging import job_settings, stage
 from pixkiln.tasks._launch.supervisor import Supervisor
 from pixkiln.tasks._launch.usage import job_usage
 from pixkiln.tasks._models.plan import describe_plan, make_plan
+from pixkiln.tasks._models.time_limit import closing_seconds
 from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.schedules import enable_reaper_schedule
 from pixkiln.tasks._prefect.steps import log, step
+from pixkiln.tasks._preflight import history
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.code import code_version
 from pixkiln.tasks._system.home import fingerprint
@@ -41,7 +45,7 @@ class TrainedModel:
     mlflow_run_id: str
     steps: int
     validation: dict[str, float] | None
-    """The validation scores of the epoch that was kept, if the recipe validates."""
+    """The validation scores of the epoch that was kept, or a probe's out-of-fold scores."""
     train_seconds: float
     resumed_from_step: int
     weights_sha256: str
@@ -51,7 +55,11 @@ class TrainedModel:
 def plan_training(request: Request, data: Dataset) -> TrainingPlan:
     """Fit the recipe to the data and the target, and fetch the weights to start from."""
     has_gpu = request.launcher.gpus > 0
+    if history.has_released_photo_job(request, data):
+        request.recipes.choose_as_released()
     plan = make_plan(request.recipes, data, request.start, gpu=has_gpu)
+    if plan.recipe.probe and request.params.recipe == "auto":
+        log.info(request.recipes.explain(plan.recipe, gpu=has_gpu))
     log.info(describe_plan(plan))
     if not has_gpu:
         log.info("There is no GPU, so this trains on the CPU.")
@@ -114,9 +122,10 @@ def train_model(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -
             _run_job(job, request, plan, data)
         finally:
             _log_usage(job)
+        collect_features(job.folder, plan, data, rented=request.launcher.is_rented)
     result = read_result(job.folder)
     metric = plan.recipe.metric
-    if result.validation and metric in result.validation:
+    if result.kept_epoch and result.validation and metric in result.validation:
         score = result.validation[metric]
         log.info(f"Kept epoch {result.kept_epoch:.3g}, with validation {metric} {score:.2%}.")
     return TrainedModel(
@@ -140,6 +149,7 @@ def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> N
         claiming.leave_target(job)
     run_url = without_credentials(flow_run.ui_url or "")
     spec = stage(job, plan, data, request.params, flow_run_url=run_url, rented=launcher.is_rented)
+    spec = replace(spec, time_limit_seconds=_seconds_for_ranks(request, plan, data))
     job.record.target = target
     mlflow_run_id = _open_mlflow_run(job, request, data, run_url)
     if launcher.is_rented:
@@ -160,6 +170,15 @@ def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> N
         ).run()
         if launcher.is_remote:
             check_returned_model(job.folder, spec)
+
+
+def _seconds_for_ranks(request: Request, plan: TrainingPlan, data: Dataset) -> float | None:
+    """The time limit, less what this run has used and what it needs after training."""
+    if plan.time_limit_minutes is None:
+        return None
+    closing = closing_seconds(plan.card, data.counts, has_champion=history.has_champion(request))
+    used = time.monotonic() - request.start_time
+    return max(0.0, 60 * plan.time_limit_minutes - used - closing)
 
 
 def _open_mlflow_run(job: Job, request: Request, data: Dataset, flow_run_url: str) -> str:

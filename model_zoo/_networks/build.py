@@ -4,16 +4,18 @@ from torch import nn
 
 from .._card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard
 from .._errors import InputError, suggest
+from .._recipes import DINOV2_WIDTHS
 from . import timm_models, torchvision_models, whitened
 from .custom import build_custom_network
+from .dinov2 import Dinov2
 from .simple_cnn import SimpleCNN
 
 
 def full_name(name: str) -> str:
     """The name as a model stores it: a network that only timm has gets the prefix `timm/`."""
-    if name in BUILT_IN_NETWORKS:
+    if name in BUILT_IN_NETWORKS or name in DINOV2_WIDTHS:
         return name
-    known_names = list(BUILT_IN_NETWORKS)
+    known_names = [*BUILT_IN_NETWORKS, *DINOV2_WIDTHS]
     if not name.startswith(TIMM_PREFIX):
         known_names += torchvision_models.list_names()
         if name in known_names:
@@ -47,6 +49,8 @@ def build_network(card: ModelCard) -> nn.Module:
         return whitened.sprint_net(num_classes)
     if name == "speedrun_net":
         return whitened.speedrun_net(num_classes)
+    if name in DINOV2_WIDTHS:
+        return Dinov2(name, num_classes, image_size)
     if name.startswith(TIMM_PREFIX):
         return timm_models.build(name.removeprefix(TIMM_PREFIX), num_classes, image_size)
     return torchvision_models.build(name, num_classes, image_size, small_stem=card.small_stem)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .._events import emit
-from .._job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE
+from .._job import CHECKPOINT_FOLDER, MODEL_FOLDER, OPTIONAL_OUTPUTS, RESULT_FILE
 from .._trainer.stopping import STOPPED_STATUS
 from .transfer import TRANSFER_ERRORS, download, read_url, upload
 
@@ -132,6 +132,7 @@ class Pod:
         folder = self._job_folder
         if (folder / RESULT_FILE).exists():
             files = [folder / RESULT_FILE, *folder.glob(f"{MODEL_FOLDER}/*")]
+            files += [folder / name for name in OPTIONAL_OUTPUTS if (folder / name).exists()]
         else:
             files = sorted(folder.glob(f"{CHECKPOINT_FOLDER}/step-*.pt"))[-1:]
         if not files or files[0].name == self._last_uploaded_name:

@@ -34,12 +34,12 @@ def _run_job(folder: Path, stop: StopRequest) -> int:
         run_checkup(folder)
         return 0
 
-    from .loop import Trainer  # Imports torch.
+    from .job import run_job  # Imports torch.
 
     keep_freed_memory(unlimited=True)
     if stop.requested:
         return STOPPED_STATUS
-    finished = Trainer(folder, stop).run()
+    finished = run_job(folder, stop)
     return 0 if finished else STOPPED_STATUS
 
 

@@ -104,15 +104,15 @@ def extract_features(
         if not should_continue():
             break
         images = batches.eval_batch(part)
-        features[part.start : part.stop, 0] = _head_inputs(network, heads, images)
+        features[part.start : part.stop, 0] = head_inputs(network, heads, images)
         if with_flips:
-            features[part.start : part.stop, 1] = _head_inputs(network, heads, images.flip(3))
+            features[part.start : part.stop, 1] = head_inputs(network, heads, images.flip(3))
         on_batch(len(part))
     # The other ranks' rows are zero here, so the sum gives every rank all the rows.
     return FeatureBatches(batches.labels, ranks.sum(features))
 
 
-def _head_inputs(network: nn.Module, heads: list[nn.Linear], images: Tensor) -> Tensor:
+def head_inputs(network: nn.Module, heads: list[nn.Linear], images: Tensor) -> Tensor:
     """Run the network, and return the inputs of its heads side by side."""
     inputs_by_head: dict[nn.Module, Tensor] = {}
 

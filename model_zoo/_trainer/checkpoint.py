@@ -66,5 +66,5 @@ def _read_verified(path: Path) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:  # torch.load does not check the zip file's CRCs.
         if archive.testzip() is not None:
             raise ValueError("wrong checksum")
-    checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     return checkpoint

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .._job import JobSpec
+from .objective import Objective
 from .ranks import Ranks
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -14,6 +15,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class TrainContext:
     job: JobSpec
     ranks: Ranks
+    objective: Objective
     dtype: torch.dtype
     """The type that the forward pass computes in. The weights stay float32."""
     accumulation_steps: int

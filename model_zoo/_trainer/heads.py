@@ -1,4 +1,4 @@
-"""The part of a network that `head_only` trains."""
+"""The part of a network that `head_only` and the probe train."""
 
 import torch
 from torch import Tensor, nn
@@ -32,3 +32,13 @@ def linear_heads(network: nn.Module, network_name: str) -> list[nn.Linear]:
 
 def as_one_module(heads: list[nn.Linear]) -> nn.Module:
     return heads[0] if len(heads) == 1 else AveragedHeads(heads)
+
+
+@torch.no_grad()
+def set_head(network: nn.Module, network_name: str, head: dict[str, Tensor]) -> None:
+    """Give the network a head that was fitted to the inputs of its heads, side by side."""
+    heads = linear_heads(network, network_name)
+    weights = head["weight"].split([layer.in_features for layer in heads], dim=1)
+    for layer, weight in zip(heads, weights, strict=True):
+        layer.weight.copy_(weight * len(heads))  # The network averages its heads.
+        layer.bias.copy_(head["bias"])

@@ -11,6 +11,7 @@ from torch import nn
 from .._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
 from .._networks.build import build_network
 from .._networks.custom import code_digest, trust
+from .._networks.dinov2 import Dinov2
 from .._networks.whitened import WhitenedNet
 from .._packs import PackedImages
 from .._weights import load_start_weights
@@ -70,16 +71,24 @@ def _load_split(folder: Path, rows_file: str, job: JobSpec, device: torch.device
     return PixelBatches(images, preprocessing, job.recipe, device)
 
 
-def _initial_network(
-    folder: Path, job: JobSpec, train: PixelBatches, device: torch.device
-) -> nn.Module:
-    """The network as it is before the first step. Every rank builds the same one."""
+def starting_network(folder: Path, job: JobSpec, device: torch.device) -> nn.Module:
+    """The network with its starting weights. Every rank builds the same one."""
     torch.manual_seed(job.recipe.seed)
     trust([code_digest(job.card.code)])  # A custom network came from the worker, as this file did.
     network = build_network(job.card)
     if job.has_start:
         load_start_weights(network, job.card, folder / START_FOLDER)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network
+
+
+def _initial_network(
+    folder: Path, job: JobSpec, train: PixelBatches, device: torch.device
+) -> nn.Module:
+    """The network as it is before the first step."""
+    network = starting_network(folder, job, device)
+    if isinstance(network, Dinov2):
+        network.freeze_blocks(job.recipe.frozen_blocks)
     if isinstance(network, WhitenedNet) and not job.has_start:
         num_images = len(train.labels)
         num_pixels = num_images * job.card.preprocessing.size**2

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from .._errors import InputError
 from .._job import JobSpec
@@ -17,6 +16,7 @@ from .context import TrainContext, compute_dtype
 from .ddp import DdpStrategy
 from .ema import ExponentialMovingAverage
 from .lr_scheduler import lr_factor, set_learning_rates
+from .objective import Objective
 from .ranks import Ranks
 from .sampler import Sampler
 from .zero import ZeroStrategy
@@ -29,6 +29,7 @@ class Learner:
         job: JobSpec,
         sampler: Sampler,
         ranks: Ranks,
+        objective: Objective,
         state: dict[str, Any] | None,
     ) -> None:
         """`state` is the result of an earlier `state_dict`, to resume from."""
@@ -49,6 +50,7 @@ class Learner:
         self.context = TrainContext(
             job=job,
             ranks=ranks,
+            objective=objective,
             dtype=compute_dtype(job, ranks.device),
             accumulation_steps=accumulation_steps,
         )
@@ -123,9 +125,9 @@ class Learner:
         return loss, correct
 
     def _loss_and_correct(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        smoothing = self._recipe.label_smoothing
-        loss = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-        correct = (logits.argmax(1) == labels).sum().float()
+        objective = self.context.objective
+        loss = objective.summed_loss(logits, labels, self._recipe.label_smoothing)
+        correct = objective.is_correct(logits, labels).sum().float()
         return loss, correct
 
     def _update_learning_rate(self, step: int) -> None:

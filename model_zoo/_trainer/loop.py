@@ -1,25 +1,22 @@
 """The training loop: step, log, validate, checkpoint, and write the model at the end."""
 
 import time
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._atomic import write_json
-from .._card import SEEN_FILE
-from .._errors import PixkilnError
-from .._events import emit
-from .._job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE, JobSpec
-from .._weights import write_model
-from .checkpoint import Checkpointer
+from .._job import JobSpec
+from .heads import set_head
 from .heartbeat import Heartbeat
 from .inputs import load_inputs
 from .learner import Learner
+from .outputs import Outcome, write_outputs
 from .progress import Progress
-from .ranks import Ranks
 from .sampler import Sampler
-from .stopping import StopRequest
+from .session import Session
+from .time_limit import StepPlanner
 from .train_metrics import TrainMetrics
 from .validation import validate
 
@@ -28,30 +25,40 @@ _STEPS_BEFORE_TIMING = 20
 _MIN_SECONDS_TO_COMPILE = 600
 
 
+@dataclass(frozen=True, kw_only=True)
+class WarmHead:
+    """A head that the probe fitted earlier in this job."""
+
+    weights: dict[str, Tensor]
+    steps: int
+    """The job's steps before this training. Checkpoints count on from there."""
+    state: dict[str, Any]
+    """Every checkpoint carries this, so that a resumed job need not fit the probe again."""
+
+
 class Trainer:
     """One rank's part of a job. It resumes from the newest checkpoint, if there is one."""
 
-    def __init__(self, folder: Path, stop: StopRequest) -> None:
-        job = JobSpec.read(folder)
-        ranks = Ranks(job.use_gpu, needs_group=job.strategy != "ddp")
-        self._folder = folder
-        self._stop = stop
+    def __init__(self, session: Session, warm_head: WarmHead | None = None) -> None:
+        job = session.job
+        ranks = session.ranks
+        self._session = session
+        self._warm_head = warm_head
+        self._stop = session.stop
         self._job = job
         self._ranks = ranks
-        self._start_time = time.monotonic()
         self._heartbeat = Heartbeat(ranks)
         self._progress = Progress()  # Loading the inputs may send heartbeats, which give the step.
-        self._inputs = load_inputs(folder, job, ranks, self._should_continue)
+        self._inputs = load_inputs(session.folder, job, ranks, self._should_continue)
+        if warm_head:
+            set_head(self._inputs.network, job.card.network, warm_head.weights)
         self._sampler = Sampler(self._inputs.train.labels.cpu().numpy(), job.recipe, ranks.device)
 
-        self._checkpointer = Checkpointer(folder / CHECKPOINT_FOLDER, job.identity)
-        # Only the first rank reads the checkpoint, so the nodes need no shared disk.
-        checkpoint = ranks.broadcast(self._checkpointer.load() if ranks.is_first else None)
-        learner_state = None
-        if checkpoint is not None:
-            self._progress = Progress(**checkpoint["progress"])
-            learner_state = checkpoint["learner"]
-        self._learner = Learner(self._inputs.trainable, job, self._sampler, ranks, learner_state)
+        learner_state = self._restore_progress()
+        self._learner = Learner(
+            self._inputs.trainable, job, self._sampler, ranks, session.objective, learner_state
+        )
+        self._planner = self._step_planner()
         self._resumed_from_step = self._progress.step
         self._heartbeat.last_step = self._progress.step
         self._heartbeat.last_time = time.monotonic()  # Computing features is no part of a step.
@@ -66,24 +73,70 @@ class Trainer:
         self._metrics = TrainMetrics(self._progress, self._inputs.train, batch_size, ranks)
         self._last_save_time = time.monotonic()
 
+    def _restore_progress(self) -> dict[str, Any] | None:
+        """Resume from the newest checkpoint of training. Returns the learner's state in it."""
+        checkpoint = self._session.load_checkpoint()
+        has_progress = checkpoint is not None and "progress" in checkpoint
+        checkpoint = self._ranks.broadcast(checkpoint if has_progress else None)
+        if checkpoint is None:
+            return None
+        self._progress = Progress(**checkpoint["progress"])
+        self._session.earlier_seconds = self._progress.seconds
+        learner_state: dict[str, Any] = checkpoint["learner"]
+        return learner_state
+
+    def _step_planner(self) -> StepPlanner | None:
+        if self._progress.planned_steps is not None:  # A resumed job keeps its plan.
+            self._sampler.total_steps = self._progress.planned_steps
+            return None
+        if self._job.time_limit_seconds is None:
+            return None
+        # Scoring an image takes about half as long as training on it.
+        closing_steps = len(self._inputs.val.labels) / self._sampler.batch_size / 2
+        return StepPlanner(self._job.time_limit_seconds, self._sampler.total_steps, closing_steps)
+
     def run(self) -> bool:
-        """Return True if training finished, and False if it stopped early on request."""
+        """Train, and write the model. Returns False if training stopped early on request."""
+        finished = self.train()
+        if finished:
+            self.finish()
+        return finished
+
+    def train(self) -> bool:
+        """Like `run`, but it writes no model."""
         if self._ranks.any(self._stop.requested):
             return False
         self._emit_start()
-        finished = self._train()
-        if finished:
-            with self._learner.eval_network() as network:
-                if self._ranks.is_first:
-                    self._write_outputs(self._progress.best_weights or network.state_dict())
-        else:
-            self._save_checkpoint()
-            self._ranks.emit_from_first("stopped", step=self._progress.step)
+        if self._run_steps():
+            return True
+        self._save_checkpoint()
+        self._ranks.emit_from_first("stopped", step=self._progress.step)
         # torchrun ends the other ranks when one exits, so wait until the first has its files saved.
         self._ranks.barrier()
-        return finished
+        return False
 
-    def _train(self) -> bool:
+    def outcome(self) -> Outcome:
+        progress = self._progress
+        earlier_steps = self._warm_head.steps if self._warm_head else 0
+        resumed_from_step = self._resumed_from_step
+        return Outcome(
+            steps=earlier_steps + progress.step,
+            steps_per_epoch=self._sampler.steps_per_epoch,
+            kept_epoch=(progress.best_step or progress.step) / self._sampler.steps_per_epoch,
+            validation=progress.best,
+            resumed_from_step=earlier_steps + resumed_from_step if resumed_from_step else 0,
+        )
+
+    def finish(self) -> None:
+        """Write the model of the epoch that is kept. All ranks must call this together."""
+        with self._learner.eval_network() as network:
+            if self._ranks.is_first:
+                weights = self._progress.best_weights or network.state_dict()
+                self._inputs.trainable.load_state_dict(weights)
+                write_outputs(self._session, self._inputs.network, self.outcome())
+        self._ranks.barrier()
+
+    def _run_steps(self) -> bool:
         """Run the remaining steps. This and the `_if_due` methods return False to stop."""
         progress = self._progress
         if not self._validate_if_due():  # An earlier attempt may have stopped during validation.
@@ -153,9 +206,12 @@ class Trainer:
         self._metrics.synchronize()
         now = time.monotonic()
         wants_save = now - self._last_save_time >= self._job.checkpoint_seconds
-        local_values = torch.tensor([self._stop.requested, wants_save, now - heartbeat.last_time])
-        stop_votes, save_votes, summed_seconds = self._ranks.sum(local_values).tolist()
-        step_seconds = summed_seconds / self._ranks.world_size / (step - heartbeat.last_step)
+        votes = [self._stop.requested, wants_save]
+        times = [now - heartbeat.last_time, self._session.seconds()]
+        means = self._ranks.sum(torch.tensor(votes + times)) / self._ranks.world_size
+        stop_votes, save_votes, interval_seconds, job_seconds = means.tolist()
+        step_seconds = interval_seconds / (step - heartbeat.last_step)
+        self._revise_plan(job_seconds)
         self._compile_if_worthwhile(step_seconds)
         heartbeat.send(step, now, step_seconds)
         if stop_votes:
@@ -163,6 +219,16 @@ class Trainer:
         if save_votes:
             self._save_checkpoint()
         return True
+
+    def _revise_plan(self, job_seconds: float) -> None:
+        progress = self._progress
+        if self._planner is None:
+            return
+        steps = self._planner.revise(progress.step, job_seconds, progress.planned_steps)
+        if steps is not None:
+            progress.planned_steps = steps
+            self._sampler.total_steps = steps
+            self._ranks.emit_from_first("plan", steps=steps)
 
     def _compile_if_worthwhile(self, step_seconds: float) -> None:
         """This is decided once, from numbers that are equal on all ranks."""
@@ -194,37 +260,12 @@ class Trainer:
         self._metrics.synchronize()
         learner_state = self._learner.state_dict()
         if self._ranks.is_first:
-            progress_state = {**vars(self._progress), "seconds": self._train_seconds()}
+            progress_state = {**vars(self._progress), "seconds": self._session.seconds()}
             state = {"progress": progress_state, "learner": learner_state}
-            self._checkpointer.save(self._progress.step, state)
+            if self._warm_head:
+                state["probe"] = self._warm_head.state
+            self._session.checkpointer.save(self.outcome().steps, state)
         self._last_save_time = time.monotonic()
-
-    def _write_outputs(self, trained_weights: dict[str, Tensor]) -> None:
-        """Write the model folder, and then `result.json`."""
-        progress = self._progress
-        train_seconds = self._train_seconds()
-        self._inputs.trainable.load_state_dict(trained_weights)
-        weights = self._inputs.network.state_dict()
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise PixkilnError("The weights are not finite. Lower lr, or set precision to fp32.")
-        seen = (self._folder / SEEN_FILE).read_bytes()
-        card = write_model(self._folder / MODEL_FOLDER, self._job.card, weights, seen)
-        kept_step = progress.best_step or progress.step
-        result = {
-            "steps": progress.step,
-            "steps_per_epoch": self._sampler.steps_per_epoch,
-            "kept_epoch": kept_step / self._sampler.steps_per_epoch,
-            "validation": progress.best,
-            "train_seconds": train_seconds,
-            "resumed_from_step": self._resumed_from_step,
-            "weights_sha256": card.weights_sha256,
-        }
-        write_json(self._folder / RESULT_FILE, result)
-        emit("done", step=progress.step)
-
-    def _train_seconds(self) -> float:
-        """The time of this attempt and of all earlier ones."""
-        return self._progress.seconds + time.monotonic() - self._start_time
 
 
 def _log_interval(job: JobSpec, total_steps: int) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._networks.build import head_name
+from .._networks.dinov2 import Dinov2
 from .._networks.whitened import WhitenedNet
 from .._recipes import Recipe
 from .muon import Muon
@@ -24,7 +25,7 @@ def build_optimizers(network: nn.Module, recipe: Recipe, *, fused: bool) -> list
     body, head = _split_body_and_head(network)
     optimizers: list[Optimizer]
     if recipe.optimizer != "muon":
-        optimizers = [_sgd_or_adam(body, head, recipe, fused=fused)]
+        optimizers = [_sgd_or_adam(_layers(network, body, recipe), head, recipe, fused=fused)]
     elif isinstance(network, WhitenedNet):
         optimizers = [_airbench_muon(body, head, recipe)]
     else:
@@ -65,15 +66,28 @@ def _biases(body: dict[str, Tensor]) -> list[Tensor]:
     return [parameter for parameter in body.values() if parameter.ndim <= 1]
 
 
+def _layers(
+    network: nn.Module, body: dict[str, Tensor], recipe: Recipe
+) -> dict[float, dict[str, Tensor]]:
+    """The body's parameters, by their learning rate under layer-wise decay."""
+    if not isinstance(network, Dinov2):
+        return {recipe.lr: body}
+    layers: dict[float, dict[str, Tensor]] = {}
+    for name, parameter in body.items():
+        lr = recipe.lr * recipe.layer_decay ** network.blocks_after(name)
+        layers.setdefault(lr, {})[name] = parameter
+    return layers
+
+
 def _sgd_or_adam(
-    body: dict[str, Tensor], head: list[Tensor], recipe: Recipe, *, fused: bool
+    layers: dict[float, dict[str, Tensor]], head: list[Tensor], recipe: Recipe, *, fused: bool
 ) -> torch.optim.Optimizer:
     head_lr = recipe.lr * recipe.head_lr_factor
-    groups: list[dict[str, Any]] = [
-        {"params": _weights(body), "weight_decay": recipe.weight_decay},
-        {"params": _biases(body), "weight_decay": 0.0},
-        {"params": head, "weight_decay": recipe.weight_decay, "lr": head_lr},
-    ]
+    groups: list[dict[str, Any]] = []
+    for lr, body in layers.items():
+        groups.append({"params": _weights(body), "weight_decay": recipe.weight_decay, "lr": lr})
+        groups.append({"params": _biases(body), "weight_decay": 0.0, "lr": lr})
+    groups.append({"params": head, "weight_decay": recipe.weight_decay, "lr": head_lr})
     groups = [group for group in groups if group["params"]]
     use_fused = True if fused else None  # False would also turn off torch's foreach kernels.
     if recipe.optimizer == "sgd":

@@ -27,6 +27,8 @@ class Progress:
     best_weights: dict[str, Tensor] | None = None
     epochs_without_gain: int = 0
     """For early stopping."""
+    planned_steps: int | None = None
+    """The number of steps that fit in the time limit."""
 
     def record_validation(self, network: nn.Module, scores: dict[str, float], metric: str) -> None:
         """Keep a copy of the weights if they are the best so far."""

@@ -5,9 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
-from .._metrics import count_per_class, summarize
 from .batches import Batches, chunks
 from .context import TrainContext
 
@@ -18,12 +16,14 @@ def validate(
 ) -> dict[str, float] | None:
     """The scores, without test-time augmentation. None if any rank was asked to stop."""
     ranks = context.ranks
-    num_classes = len(context.job.card.classes)
+    objective = context.objective
+    num_classes = objective.num_classes
     num_images = len(batches.labels)
     ranks.broadcast_buffers(network)  # The saved model has the first rank's batch norm statistics.
     network.eval()
     counts = np.zeros((3, num_classes), np.int64)
     loss = 0.0
+    correct = 0
     stopped = False
     for part in chunks(ranks.shard(num_images), batches.eval_batch_size):
         if not should_continue():
@@ -32,16 +32,17 @@ def validate(
         labels = batches.labels[part.start : part.stop]
         with context.autocast():
             logits = network(batches.eval_batch(part)).float()
-        loss += functional.cross_entropy(logits, labels, reduction="sum").item()
-        predictions = logits.argmax(1)
-        counts += count_per_class(labels.cpu().numpy(), predictions.cpu().numpy(), num_classes)
+        loss += objective.summed_loss(logits, labels).item()
+        correct += int(objective.is_correct(logits, labels).sum())
+        counts += objective.counts(logits, labels)
     network.train()
 
     # Everything goes in one tensor, so that one all-reduce is enough.
-    local_totals = torch.tensor([stopped, loss, *counts.flat], dtype=torch.float64)
+    local_totals = torch.tensor([stopped, loss, correct, *counts.flat], dtype=torch.float64)
     totals = ranks.sum(local_totals).cpu()
-    stopped_ranks, total_loss = totals[:2].tolist()
+    stopped_ranks, total_loss, total_correct = totals[:3].tolist()
     if stopped_ranks:
         return None
-    total_counts = totals[2:].view(3, num_classes).numpy()
-    return {**summarize(total_counts), "loss": total_loss / num_images}
+    total_counts = totals[3:].view(3, num_classes).numpy()
+    scores = objective.scores(total_counts, total_correct / num_images)
+    return {**scores, "loss": total_loss / num_images}

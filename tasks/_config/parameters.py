@@ -64,11 +64,11 @@ class TrainParameters(Parameters):
     name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")] | None = None
     """Name of the registered model. By default it is named after the dataset."""
     recipe: str = "auto"
-    """Training recipe: auto, tutorial, sprint, speedrun, resnet, finetune, or one from
+    """Training recipe: auto, probe, tutorial, sprint, speedrun, resnet, finetune, or one from
     pixkiln.toml."""
     model: str | None = None
-    """Network architecture: simple_cnn, sprint_net, speedrun_net, one from torchvision or timm, or
-    your own."""
+    """Network architecture: simple_cnn, sprint_net, speedrun_net, dinov2_small, dinov2_base, one
+    from torchvision or timm, or your own."""
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
     """Passes over the training images. Fractions are allowed."""
     target: str = "local"
@@ -82,7 +82,7 @@ class TrainParameters(Parameters):
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """Random seed for weight initialization, shuffling and augmentation."""
     pretrained: bool | None = None
-    """Start from the network's ImageNet weights."""
+    """Start from the network's pretrained weights."""
     weights: str | None = None
     """Start from a state dict (.pth, .safetensors), a model folder or a registered model."""
     warm_start: bool = False
@@ -163,6 +163,8 @@ class TrainParameters(Parameters):
     """Also write the model folder, the report, the result and the manifest to this folder."""
     wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
     """Also log settings and metrics to this Weights & Biases project."""
+    time_limit_minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None
+    """Train the best model that fits in this time, counted over the whole run."""
 
     @model_validator(mode="after")
     def _check_starting_weights(self) -> Self:

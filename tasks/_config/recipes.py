@@ -22,6 +22,8 @@ class _RecipeBounds(SettingsTable):
     shift: int = Field(default=0, ge=0, le=15)
     crop_area: float = Field(default=1, gt=0, le=1)
     jitter: float = Field(default=0, ge=0, le=1)
+    frozen_blocks: int = Field(default=0, ge=0, le=12)
+    layer_decay: float = Field(default=1, gt=0, le=1)
     average_decay: float = Field(default=0, ge=0, lt=1)
 
 

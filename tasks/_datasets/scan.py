@@ -42,13 +42,13 @@ class DatasetScan:
 def scan_dataset(
     source: Source,
     params: DatasetSelection,
-    preprocessing_for: Callable[[int], Preprocessing],
+    preprocessing_for: Callable[[int, int], Preprocessing],
     limits: Limits,
     *,
     for_trained_model: bool = False,
     start_range: ValueRange | None = None,
 ) -> DatasetScan:
-    """`preprocessing_for` takes the typical longer side of the images, and picks their size.
+    """`preprocessing_for` picks the images' size from their typical longer side and number.
 
     `DatasetPixels` explains the last two arguments.
     """
@@ -59,7 +59,7 @@ def scan_dataset(
     _check_class_count(source, images, limits)
 
     side = typical_side(images, limits)
-    preprocessing = preprocessing_for(side)
+    preprocessing = preprocessing_for(side, len(images))
     pixels = DatasetPixels(
         preprocessing, params.value_range, limits, for_trained_model=for_trained_model
     )

@@ -1,4 +1,4 @@
-"""Showing the progress of the features that `head_only` computes before its first step."""
+"""Showing the progress of the features that `head_only` and the probe compute."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from pixkiln.tasks._system.progress import progress
 log = logging.getLogger(__name__)
 
 OnEvent = Callable[[Event], None]
-_ENDS_OF_THE_PHASE = ("start", "failure")
+_ENDS_OF_THE_PHASE = ("start", "note", "failure")
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def show_feature_progress(on_event: OnEvent) -> Iterator[OnEvent]:
             if report is None or event["done"] == 0:  # Each attempt computes them anew.
                 display.close()
                 total = event["total"]
-                log.info(f"Computing the features of {total:,} images, before the first step.")
+                log.info(f"Computing the features of {total:,} images.")
                 report = display.enter_context(progress("Computing features", total, "images"))
             report(event["done"])
         on_event(event)

@@ -20,7 +20,16 @@ from pixkiln.tasks._system.home import cache
 _SECONDS_PER_DAY = 86400
 _NEEDED_ONLY_FOR_TRAINING = (CHECKPOINT_FOLDER, START_FOLDER, PIXELS_FILE)
 # Only release 0.1 wrote "answers", which held a model's predictions on test images.
-_CACHE_FOLDERS = ("downloads", "archives", "datasets", "models", "answers", "pixels/*")
+_CACHE_FOLDERS = (
+    "downloads",
+    "archives",
+    "datasets",
+    "models",
+    "features",
+    "speeds",
+    "answers",
+    "pixels/*",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from pixkiln.model_zoo._card import SEEN_FILE
-from pixkiln.model_zoo._job import JOB_FILE, START_FOLDER, TRAIN_ROWS, VAL_ROWS
+from pixkiln.model_zoo._job import JOB_FILE, OPTIONAL_INPUTS, START_FOLDER, TRAIN_ROWS, VAL_ROWS
 from pixkiln.tasks._launch.command import CODE_FILE
 from pixkiln.tasks._storage.store import describe_file
 
@@ -25,6 +25,7 @@ def job_files(folder: Path) -> tuple[list[JobFile], str]:
     """Returns the files, and the text of a `job.json` that has the packs' names on the node."""
     spec = json.loads((folder / JOB_FILE).read_bytes())
     paths = {name: folder / name for name in (CODE_FILE, TRAIN_ROWS, VAL_ROWS, SEEN_FILE)}
+    paths.update({name: folder / name for name in OPTIONAL_INPUTS if (folder / name).exists()})
     for path in sorted(folder.glob(f"{START_FOLDER}/*")):
         paths[f"{START_FOLDER}/{path.name}"] = path
     packs = {f"pack-{number}": folder / pack for number, pack in enumerate(spec["packs"])}

@@ -5,7 +5,7 @@ A node may be untrusted. So it cannot choose where a file is stored, and nothing
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -13,7 +13,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE, JobSpec
+from pixkiln.model_zoo._job import (
+    CHECKPOINT_FOLDER,
+    MODEL_FOLDER,
+    OPTIONAL_OUTPUTS,
+    RESULT_FILE,
+    JobSpec,
+)
 
 _CHECKPOINT_NAME = re.compile(r"step-[0-9]{9}\.pt")
 _CHECKPOINTS_KEPT = 2
@@ -76,10 +82,14 @@ def fetch_checkpoint(folder: Path, name: str, fetch: Callable[[Path], object]) -
 
 
 def fetch_result(
-    folder: Path, result: bytes, has_model: bool, fetch: Callable[[str, Path], object]
+    folder: Path, result: bytes, names: Collection[str], fetch: Callable[[str, Path], object]
 ) -> None:
-    """Fetch the model, and store the result. The job of `pixkiln doctor` may have no model."""
-    if has_model:
+    """Fetch the job's outputs, and store the result. `names` lists the job's folder on the node."""
+    for name in OPTIONAL_OUTPUTS:
+        if name in names:
+            with atomic_file(folder / name) as draft:
+                fetch(name, draft)
+    if MODEL_FOLDER in names:  # The job of `pixkiln doctor` may have no model.
         with atomic_folder(folder / MODEL_FOLDER) as draft:
             for name in (CARD_FILE, WEIGHTS_FILE, SEEN_FILE):
                 fetch(f"{MODEL_FOLDER}/{name}", draft / name)

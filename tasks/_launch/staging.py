@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import SEEN_FILE, Preprocessing, pack_seen, read_card, read_seen
-from pixkiln.model_zoo._job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec, TrainingPlan
+from pixkiln.model_zoo._job import (
+    LABEL_SETS_FILE,
+    START_FOLDER,
+    TRAIN_ROWS,
+    VAL_ROWS,
+    JobSpec,
+    TrainingPlan,
+)
 from pixkiln.model_zoo._networks.custom import code_digest
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._config.parameters import TrainParameters
@@ -19,11 +26,14 @@ from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch.command import CODE_FILE
 from pixkiln.tasks._launch.jobs import Job
+from pixkiln.tasks._launch.probe_files import stage_probe
 from pixkiln.tasks._system.code import code_version, model_zoo_files
 from pixkiln.tasks._system.home import fingerprint
 
 PIXELS_FILE = "pixels"
 _COPY_CHUNK_BYTES = 2**24
+_OMITTED_SETTINGS = {"probe": False, "frozen_blocks": 0, "layer_decay": 1.0, "time_limit": None}
+"""Release 0.1 lacks these. They are left out at these values, so that its jobs still resume."""
 
 Rows = NDArray[np.void]
 """One row per image, with its label and its position in a pack of pixels."""
@@ -36,7 +46,7 @@ def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]
     for key in ("accumulation", "micro_batch_size", "compile"):
         del recipe[key]
     code = plan.card.code
-    return {
+    settings = {
         **recipe,
         "recipe": recipe["name"],
         "name": name,
@@ -46,7 +56,12 @@ def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]
         **_value_range_setting(data),
         "network_code": code_digest(code) if code else code,
         "start_weights": read_card(plan.start).weights_sha256 if plan.start else None,
+        "time_limit": plan.time_limit_minutes,
     }
+    for key, default in _OMITTED_SETTINGS.items():
+        if settings[key] == default:
+            del settings[key]
+    return settings
 
 
 def stage(
@@ -62,6 +77,10 @@ def stage(
     packs = _stage_images(job.folder, plan, data, rented=rented)
     if plan.start:
         _copy_start_weights(plan.start, job.folder / START_FOLDER)
+    if plan.recipe.probe:
+        stage_probe(job.folder, plan, data)
+    if data.multi_label:
+        _save_array(job.folder / LABEL_SETS_FILE, prepared.label_matrix(data))
     _write_seen_images(job.folder, plan, data)
     write_code(job.folder)
     provenance = {
@@ -69,6 +88,7 @@ def stage(
         "dataset_digest": data.digest,
         "recipe": asdict(plan.recipe),
         "start_weights_sha256": job.record.settings["start_weights"],
+        "backbone_was_trained": plan.backbone_was_trained or not plan.recipe.head_only,
         "code_version": code_version(),
         "job_id": job.id,
         "flow_run_url": flow_run_url,
@@ -116,9 +136,13 @@ def _stage_images(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bo
         tables = _repack(folder / PIXELS_FILE, packs, tables, data.preprocessing)
         packs = [PIXELS_FILE]
     for name, rows in tables.items():
-        with atomic_file(folder / name) as draft, draft.open("wb") as file:
-            np.save(file, rows)
+        _save_array(folder / name, rows)
     return packs
+
+
+def _save_array(path: Path, array: NDArray[Any]) -> None:
+    with atomic_file(path) as draft, draft.open("wb") as file:
+        np.save(file, array)
 
 
 def _repack(

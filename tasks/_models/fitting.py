@@ -8,6 +8,7 @@ from typing import Any
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._recipes import Recipe
 from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.tasks._models.time_limit import CPU_FROZEN_BLOCKS
 
 _DEFAULT_LR = {"sgd": 0.05, "adam": 1e-3, "adamw": 1e-3, "muon": 0.2}
 _HEAD_ONLY_SETTINGS: dict[str, Any] = {
@@ -25,6 +26,8 @@ _OVERRIDABLE_KEYS = {
 _SMALL_DATASET_IMAGES = 40_000
 _SMALL_DATASET_MIN_STEPS = 300
 _SMALL_DATASET_MAX_EPOCHS = 30
+_MAX_EPOCHS_IN_TIME_LIMIT = 40
+"""The ranks lower this to what fits. More epochs would need other regularization to pay off."""
 _LONG_RUN_EPOCHS = 50
 _LONG_RUN_STEPS = 5000
 
@@ -38,17 +41,32 @@ def fit_recipe(
     images: int,
     gpu: bool,
     has_start: bool,
+    has_time_to_fine_tune: bool = False,
 ) -> Recipe:
     """`images` counts the training images. `has_start` is whether there are starting weights."""
     recipe = replace(base, network=network)
-    if not base.head_only and _wants_head_only(base, params, gpu=gpu, has_start=has_start):
+    if base.probe:
+        recipe = _fit_probe(recipe, params, gpu=gpu, has_time=has_time_to_fine_tune)
+    elif not base.head_only and _wants_head_only(base, params, gpu=gpu, has_start=has_start):
         recipe = replace(recipe, **_HEAD_ONLY_SETTINGS)
     if params.recipe == "auto":
         recipe = _fit_to_dataset(recipe, params, classes, images)
     recipe = _apply_overrides(recipe, params, images)
     recipe = _regularize_long_run(recipe, params, images)
+    if params.recipe == "auto" and params.time_limit_minutes and not params.epochs:
+        recipe = replace(recipe, epochs=max(recipe.epochs, _MAX_EPOCHS_IN_TIME_LIMIT))
     _check_strategy(recipe, params.strategy)
     return _apply_augment_level(recipe, params.augment)
+
+
+def _fit_probe(recipe: Recipe, params: TrainParameters, *, gpu: bool, has_time: bool) -> Recipe:
+    """`auto` fine-tunes from the probe when there is a GPU or the time for it."""
+    recipe = replace(recipe, keep="best")  # The validation images decide whether fine-tuning won.
+    if params.recipe != "auto":
+        return recipe
+    if gpu:
+        return replace(recipe, head_only=False)
+    return replace(recipe, head_only=not has_time, frozen_blocks=CPU_FROZEN_BLOCKS, batch_size=16)
 
 
 def _wants_head_only(base: Recipe, params: TrainParameters, *, gpu: bool, has_start: bool) -> bool:
@@ -65,7 +83,7 @@ def _fit_to_dataset(
     """A small dataset gets smaller batches and more epochs, so that it has enough steps."""
     batch_size = params.batch_size or min(recipe.batch_size, max(16, images // 20))
     recipe = replace(recipe, batch_size=batch_size)
-    if images < _SMALL_DATASET_IMAGES:
+    if images < _SMALL_DATASET_IMAGES and not recipe.probe:
         steps_per_epoch = math.ceil(images / batch_size)
         epochs_needed = math.ceil(_SMALL_DATASET_MIN_STEPS / steps_per_epoch)
         epochs = max(recipe.epochs, min(epochs_needed, _SMALL_DATASET_MAX_EPOCHS))
@@ -102,6 +120,8 @@ def _check_strategy(recipe: Recipe, strategy: str) -> None:
         return
     if recipe.optimizer == "muon":
         problem = "the muon optimizer needs whole filters; try recipe resnet"
+    elif recipe.probe:
+        problem = "the probe leaves too little to shard; try recipe finetune"
     elif recipe.head_only:
         problem = "head_only leaves too little to shard"
     elif recipe.average_decay:

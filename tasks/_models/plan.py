@@ -7,13 +7,14 @@ from pathlib import Path
 from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, ModelCard, read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._job import TrainingPlan
-from pixkiln.model_zoo._recipes import RECIPES, Recipe
+from pixkiln.model_zoo._recipes import DINOV2_WIDTHS, RECIPES, Recipe
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.settings import Settings
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._models import pretrained, state_dicts
 from pixkiln.tasks._models.choice import SMALL_SIDE, RecipeChooser
 from pixkiln.tasks._models.fitting import fit_recipe
+from pixkiln.tasks._models.network_check import checked_network, digest_without_head
 from pixkiln.tasks._models.state_dicts import WeightsFile
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def network_name(name: str, settings: Settings) -> str:
     """The name as a model stores it. Raises InputError if there is no such network."""
-    if name in BUILT_IN_NETWORKS or settings.network_code(name):
+    if name in BUILT_IN_NETWORKS or name in DINOV2_WIDTHS or settings.network_code(name):
         return name
     from pixkiln.model_zoo._networks.build import full_name  # Imports torch.
 
@@ -70,25 +71,44 @@ def make_plan(
         images=data.counts["train"],
         gpu=gpu,
         has_start=start is not None,
+        has_time_to_fine_tune=chooser.has_time_to_fine_tune,
     )
     if recipe.head_only and not start:
         raise InputError("head_only needs something to start from: pretrained, or weights.")
+    if recipe.probe and not start:
+        raise InputError("The probe needs something to start from: pretrained, or weights.")
     card = _new_card(start_card, code, recipe, data, from_scratch=start is None)
+    backbone_digest = ""
     if start or card.network not in BUILT_IN_NETWORKS:
-        _check_network(card, start)
-    return TrainingPlan(recipe=recipe, card=card, start=start, gpu=gpu)
+        network_with_weights = checked_network(card, start)
+        if recipe.probe:
+            backbone_digest = digest_without_head(network_with_weights, card)
+    return TrainingPlan(
+        recipe=recipe,
+        card=card,
+        start=start,
+        gpu=gpu,
+        backbone_digest=backbone_digest,
+        backbone_was_trained=start is not None and _was_trained_here(start),
+        time_limit_minutes=params.time_limit_minutes,
+    )
 
 
 def describe_plan(plan: TrainingPlan) -> str:
     """One sentence for the run's log."""
     recipe = plan.recipe
+    network = f"{recipe.network} at {plan.card.preprocessing.size} px"
+    if recipe.probe and recipe.head_only:
+        return f"Recipe {recipe.name}: a head that is fitted to the features of {network}."
     parts = [
-        f"{recipe.network} at {plan.card.preprocessing.size} px",
-        f"{recipe.epochs:g} epochs",
+        network,
+        f"{'up to ' if plan.time_limit_minutes else ''}{recipe.epochs:g} epochs",
         f"batch {recipe.batch_size}",
         f"{recipe.optimizer} at {recipe.lr:g}",
     ]
     notes = {
+        "after a head is fitted to its frozen features": recipe.probe,
+        f"the first {recipe.frozen_blocks} blocks frozen": recipe.frozen_blocks,
         "only the head, on features computed once": recipe.head_only,
         "from given or pretrained weights": plan.start,
         "no horizontal flips": recipe.mirror == "never",
@@ -108,11 +128,17 @@ def _read_given_weights(reference: str) -> WeightsFile:
     return weights
 
 
+def _was_trained_here(start: Path) -> bool:
+    """Bare weights have no provenance. A model of release 0.1 does not say, so it may have been."""
+    provenance = read_card(start).provenance
+    return bool(provenance and provenance.get("backbone_was_trained", True))
+
+
 def _wants_pretrained(
     base: Recipe, params: TrainParameters, network: str, *, is_custom: bool
 ) -> bool:
     if params.pretrained is None:
-        return base.name == "finetune" and not is_custom
+        return (base.name == "finetune" or base.probe) and not is_custom
     if params.pretrained and is_custom:
         raise InputError(f"{network} is your own network, and has no pretrained weights.")
     return params.pretrained
@@ -128,6 +154,7 @@ def _new_card(
         code=code,
         small_stem=start_card.small_stem or is_new_small_resnet,
         classes=data.classes,
+        multi_label=data.multi_label,
         preprocessing=replace(
             data.preprocessing,
             mean=start_card.preprocessing.mean,
@@ -135,28 +162,3 @@ def _new_card(
             views=recipe.views,
         ),
     )
-
-
-def _check_network(card: ModelCard, start: Path | None) -> None:
-    """Build the network and run one image, so that it fails here and not on a paid node."""
-    import torch
-
-    from pixkiln.model_zoo._networks.build import build_network, head_name, image_size_hint
-    from pixkiln.model_zoo._weights import load_start_weights
-
-    size = card.preprocessing.size
-    try:
-        network = build_network(card).eval()
-        with torch.no_grad():
-            logits = network(torch.zeros(1, 3, size, size))
-    except InputError:
-        raise
-    except Exception as error:  # A custom network may raise anything.
-        problem = f"{card.network} cannot take image_size {size}: {str(error).rstrip('.')}."
-        raise InputError(problem + image_size_hint(card)) from None
-    classes = len(card.classes)
-    if getattr(logits, "shape", None) != (1, classes):
-        raise InputError(f"{card.network} must give one row of {classes} logits an image.")
-    head_name(network)
-    if start:
-        load_start_weights(network, card, start)

@@ -1,4 +1,4 @@
-"""ImageNet weights for a network, fetched on the worker."""
+"""Pretrained weights for a network, fetched on the worker."""
 
 import os
 import re
@@ -16,9 +16,11 @@ _IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _MINUS_ONE_TO_ONE: Normalization = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 
 _GOOGLE_VIT = "google/vit-base-patch16-224"
-# torchvision's networks whose weights are on the Hugging Face Hub.
+# The networks, other than timm's, whose weights are on the Hugging Face Hub.
 _HUB_REPOSITORIES = {f"resnet{n}": f"timm/resnet{n}.a1_in1k" for n in (18, 34, 50, 101, 152)}
 _HUB_REPOSITORIES["vit_b_16"] = _GOOGLE_VIT
+_HUB_REPOSITORIES["dinov2_small"] = "timm/vit_small_patch14_dinov2.lvd142m"
+_HUB_REPOSITORIES["dinov2_base"] = "facebook/dinov2-base"
 # From the parameter names of Hugging Face's ViT to those of torchvision's.
 _VIT_RENAMES = (
     (r"vit\.embeddings\.cls_token", "class_token"),
@@ -50,9 +52,12 @@ def fetch_pretrained(network: str) -> WeightsFile:
     try:
         path = _download_from_hub(repository) if repository else _download_from_torchvision(network)
     except Exception as error:  # Each download client raises its own types.
+        address = f"https://huggingface.co/{repository}/resolve/main/model.safetensors"
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise PixkilnError(
-            f"Cannot fetch the weights of {network} from {repository or 'torchvision'} "
-            f"({str(error).splitlines()[0]}). Download them elsewhere and give them as weights."
+            f"Cannot fetch the weights of {network} from {repository or 'torchvision'} ({cause}). "
+            f"Download {address if repository else 'them'} on another machine, and give "
+            f"--model {network} --weights FILE."
         ) from None
     tensors = read_state_dict(path).tensors
     if repository == _GOOGLE_VIT:

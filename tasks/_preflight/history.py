@@ -7,10 +7,32 @@ from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE, read_manifest, used
 from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._launch.jobs import all_jobs
 from pixkiln.tasks._models.label_sets import kind_name
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.text import format_list
 from pixkiln.tasks._tracking.version import DATASET_TAG, SETTINGS_TAG, VERDICT_TAG, ModelVersion
+
+
+def has_champion(request: Request) -> bool:
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    return registry.find(request.name, "champion") is not None
+
+
+def has_released_photo_job(request: Request, data: Dataset) -> bool:
+    """Whether this run may continue a job for which release 0.1's `auto` chose a ResNet-50."""
+    params = request.params
+    if params.recipe != "auto" or params.fresh:
+        return False
+    wanted = {"name": request.name, "dataset_digest": data.digest, "network": "resnet50"}
+    for job in all_jobs():
+        record = job.record
+        is_released = any(run not in record.claims for run in record.flow_run_ids)
+        is_this_runs = job.id == params.job_id if params.job_id else record.state != "done"
+        if is_released and is_this_runs and wanted.items() <= record.settings.items():
+            return True
+    return False
 
 
 def check_shares_a_class(name: str, data: Dataset) -> None:

@@ -1,5 +1,6 @@
 """Everything about a train run that can be checked before any data is read."""
 
+import time
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,8 @@ class Request:
     start: Path | None
     """The model folder to start from, if the user named one or asked for a warm start."""
     settings_digest: str
+    start_time: float
+    """When the run began, by `time.monotonic`."""
 
 
 prechecked: ContextVar[Request | None] = ContextVar("prechecked", default=None)
@@ -58,6 +61,7 @@ prechecked: ContextVar[Request | None] = ContextVar("prechecked", default=None)
 
 def check_request(params: TrainParameters, typed_dataset: str | None = None) -> Request:
     """`typed_dataset` is the dataset before its path was made absolute, for error messages."""
+    start_time = time.monotonic()
     settings = load_settings()
     settings.trust_networks()
     max_pixels()
@@ -86,6 +90,7 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
     connection.check_reachable()
     name = params.name or default_name(params.dataset)
     start = None if weights_stamp else _start_model(params, name)
+    start_card = read_card(start) if start else None
     return Request(
         params=params,
         name=name,
@@ -93,7 +98,8 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
         settings=settings,
         target=target,
         launcher=launcher,
-        recipes=RecipeChooser(params, settings, read_card(start) if start else None),
+        recipes=RecipeChooser(params, settings, start_card, has_gpu=lambda: launcher.gpus > 0),
+        start_time=start_time,
         start=start,
         settings_digest=_settings_digest(params, settings, weights_stamp),
     )

@@ -129,13 +129,22 @@ def _job_section(job: Job, recipe: dict[str, Any]) -> list[str]:
     from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
     result = read_result(job.folder)
+    if not result.kept_epoch:
+        usage = {"Training": f"{result.train_seconds:,.0f} s", **job_usage(job).formatted()}
+        method = "The backbone is frozen, and the head was fitted to its features."
+        return ["## Training", method, one_row_table(usage)]
     usage = {
         "Training": f"{result.train_seconds:,.0f} s",
-        "Epoch kept": f"{result.kept_epoch:.3g} of {recipe['epochs']:g}",
+        "Epoch kept": f"{result.kept_epoch:.3g} of {_epochs_planned(job, recipe)}",
         **job_usage(job).formatted(),
     }
     png = figures.learning_curves(read_curves(job), 1 / result.steps_per_epoch)
     return ["## Training", one_row_table(usage), inline_image("Learning curves", png)]
+
+
+def _epochs_planned(job: Job, recipe: dict[str, Any]) -> str:
+    has_time_limit = "time_limit" in job.record.settings
+    return "those that fit the time limit" if has_time_limit else f"{recipe['epochs']:g}"
 
 
 def _most_confident_mistakes(

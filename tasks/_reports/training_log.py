@@ -28,6 +28,10 @@ class TrainingLog:
         if event["kind"] == "start":
             self.total_steps = event["steps"]
             self._steps_per_epoch = event["steps_per_epoch"]
+        elif event["kind"] == "plan":
+            self.total_steps = event["steps"]
+        elif event["kind"] == "features" and "step" in event:  # A probe's step is one image.
+            self.total_steps = max(1, event["total"])
         self.step = event.get("step", self.step)
 
     def write(self, event: Event) -> None:
@@ -36,6 +40,15 @@ class TrainingLog:
             self._rate = ProgressRate(self.total_steps, "steps")
             self._rate(self.step)  # The rate is measured from this first call.
             self._write_start(event)
+        elif kind == "plan":
+            self._rate = ProgressRate(self.total_steps, "steps")
+            epochs = self.total_steps / self._steps_per_epoch
+            log.info(
+                f"At the measured speed, the plan is {self.total_steps:,} steps "
+                f"({epochs:.3g} epochs) within the time limit."
+            )
+        elif kind == "note":
+            log.info(str(event["message"]))
         elif kind == "stopped":
             log.info(f"Stopped at step {self.step:,}.")
         elif kind == "warning":

@@ -1,6 +1,7 @@
 """Real pretrained weights, on a few real photos."""
 
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -31,7 +32,6 @@ def insects(real_data, tmp_path):
             "resnet18",
             {"model": "timm/resnet18.a1_in1k", "head_only": False, "epochs": 12, "image_size": 128},
         ),
-        ("resnet50", {"processes": 2}),
         ("vit_b_16", {"model": "vit_b_16"}),
     ],
 )
@@ -42,6 +42,23 @@ def test_weights_from_the_hub_tell_ants_from_bees(
     result = flows.train(insects, name=tmp_path.name, output=str(tmp_path), **parameters)
     assert result.accuracy >= 0.75
     assert network in read_card(tmp_path / "model").network
+
+
+def test_the_default_for_photos_is_a_probe_and_retraining_computes_only_new_features(
+    site, need, insects, tmp_path
+):
+    need(weights.cached("dinov2_small"), "weights from: python -m tests.support.weights")
+    new_image = min(Path(insects).rglob("train/ants/*.jpg"))
+    held_back = new_image.rename(tmp_path / "held_back")
+    common = {"name": tmp_path.name, "image_size": 112}
+    first = flows.train(insects, output=str(tmp_path), processes=2, **common)
+    assert first.accuracy >= 0.85
+    assert read_card(tmp_path / "model").network == "dinov2_small"
+
+    held_back.rename(new_image)
+    second = flows.train(insects, warm_start=True, **common)
+    assert (first.steps, second.steps) == (39, 1)
+    assert second.comparison.champion == first.accuracy
 
 
 def test_weights_from_a_file_and_upright_photos(site, need, insects, real_data, tmp_path):

@@ -15,7 +15,7 @@ def look(dataset, size=16, scan_options=None, **parameters):
     return scan_dataset(
         source,
         TrainParameters(**parameters),
-        lambda _: Preprocessing(size=size),
+        lambda *_: Preprocessing(size=size),
         settings.limits,
         **(scan_options or {}),
     )

@@ -10,9 +10,9 @@ import numpy as np
 from pixkiln.model_zoo._card import ModelCard, Preprocessing
 from pixkiln.model_zoo._events import parse
 from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._packs import ROW
+from pixkiln.model_zoo._packs import PROBE_ROW, ROW
 from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._trainer.loop import Trainer
+from pixkiln.model_zoo._trainer.job import run_job
 from pixkiln.model_zoo._trainer.stopping import StopRequest
 
 
@@ -32,6 +32,11 @@ def make_job(folder, recipe="sprint", *, images=96, val=24, size=16, job=None, *
     np.save(folder / "val.npy", rows[images:])
     (folder / "seen.bin").write_bytes(b"")
     recipe = replace(RECIPES[recipe], **{"epochs": 2, "batch_size": 24, **changes})
+    if recipe.probe:
+        probe_rows = np.zeros(len(rows), PROBE_ROW)
+        probe_rows["group"] = rows["row"]
+        probe_rows["fold"] = rows["row"] % 5
+        np.save(folder / "probe.npy", probe_rows)
     preprocessing = Preprocessing(size=size, views=recipe.views)
     card = ModelCard(network=recipe.network, classes=("r", "g", "b"), preprocessing=preprocessing)
     spec = JobSpec(recipe=recipe, card=card, packs=["pixels"], identity="test", **(job or {}))
@@ -53,7 +58,7 @@ class StopAfter(StopRequest):
 
 def train_in_process(folder, stop=None):
     """Train in this process. Return the result, or None if training was stopped."""
-    finished = Trainer(folder, stop or StopRequest()).run()
+    finished = run_job(folder, stop or StopRequest())
     return result(folder) if finished else None
 
 

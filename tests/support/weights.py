@@ -4,7 +4,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 REPOSITORIES = {
     "resnet18": "timm/resnet18.a1_in1k",
-    "resnet50": "timm/resnet50.a1_in1k",
+    "dinov2_small": "timm/vit_small_patch14_dinov2.lvd142m",
     "vit_b_16": "google/vit-base-patch16-224",
 }
 

@@ -3,17 +3,20 @@ import pytest
 from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.settings import Settings, load_settings
+from pixkiln.tasks._models import speed
 from pixkiln.tasks._models.choice import RecipeChooser
 from pixkiln.tasks._models.fitting import fit_recipe
 
 
 def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **parameters):
     params, settings = TrainParameters(**parameters), Settings()
-    chooser = RecipeChooser(params, settings)
+    chooser = RecipeChooser(params, settings, has_gpu=lambda: gpu)
+    size = chooser.preprocessing(side, images).size
     base = chooser.base_recipe(side, gpu=gpu)
     facts = {"classes": classes, "images": images, "gpu": gpu, "has_start": base.name == "finetune"}
+    facts["has_time_to_fine_tune"] = chooser.has_time_to_fine_tune
     recipe = fit_recipe(base, params, network=params.model or base.network, **facts)
-    return recipe, chooser.preprocessing(side).size
+    return recipe, size
 
 
 @pytest.mark.parametrize(
@@ -22,9 +25,14 @@ def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **paramete
         ({}, "sprint", 32, False),
         ({"gpu": True}, "speedrun", 32, False),
         ({"side": 8}, "sprint", 16, False),
-        ({"side": 500}, "finetune", 224, True),
-        ({"side": 500, "gpu": True}, "finetune", 224, False),
-        ({"side": 500, "head_only": False}, "finetune", 224, False),
+        ({"side": 500}, "probe", 224, True),
+        ({"side": 500, "gpu": True}, "probe", 224, False),
+        ({"side": 500, "gpu": True, "head_only": True}, "probe", 224, True),
+        ({"side": 500, "gpu": True, "recipe": "probe"}, "probe", 224, True),
+        ({"side": 500, "head_only": False}, "probe", 224, False),
+        ({"side": 500, "model": "resnet50"}, "finetune", 224, True),
+        ({"side": 500, "gpu": True, "strategy": "fsdp"}, "finetune", 224, False),
+        ({"model": "dinov2_base"}, "probe", 112, True),
         ({"side": 500, "pretrained": False}, "resnet", 224, False),
         ({"model": "resnet50"}, "resnet", 32, False),
         ({"model": "resnet18", "pretrained": True, "gpu": True}, "finetune", 96, False),
@@ -34,6 +42,40 @@ def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **paramete
 def test_what_is_chosen(case, name, size, head_only):
     recipe, found = choose(**case)
     assert (recipe.name, found, recipe.head_only) == (name, size, head_only)
+
+
+@pytest.mark.parametrize(
+    ("case", "network", "size", "head_only"),
+    [
+        ({"time_limit_minutes": 0.1}, "dinov2_small", 56, True),
+        ({"time_limit_minutes": 1.5}, "dinov2_small", 112, True),
+        ({"time_limit_minutes": 4}, "dinov2_small", 224, True),
+        ({"time_limit_minutes": 12}, "dinov2_base", 224, True),
+        ({"time_limit_minutes": 30}, "dinov2_base", 224, False),
+        ({"time_limit_minutes": 12, "model": "dinov2_small"}, "dinov2_small", 224, False),
+        ({"time_limit_minutes": 1, "image_size": 280}, "dinov2_small", 280, True),
+        ({"time_limit_minutes": 1, "gpu": True}, "dinov2_base", 224, False),
+    ],
+)
+def test_a_time_limit_gives_the_best_probe_that_fits(
+    home, monkeypatch, case, network, size, head_only
+):
+    monkeypatch.setattr(speed, "seconds_per_image", lambda card: 0.1)
+    recipe, found = choose(side=500, images=1200, **case)
+    assert (recipe.network, found, recipe.head_only) == (network, size, head_only)
+
+
+def test_a_run_that_resumes_chooses_the_same_on_a_busier_machine(home, monkeypatch):
+    speeds = iter([0.1, 10])
+    monkeypatch.setattr(speed, "seconds_per_image", lambda card: next(speeds))
+    case = {"side": 500, "images": 1200, "time_limit_minutes": 30}
+    assert choose(**case) == choose(**case)
+
+
+def test_a_time_limit_lengthens_only_auto():
+    assert choose(time_limit_minutes=30)[0].epochs > RECIPES["sprint"].epochs
+    assert choose(time_limit_minutes=30, epochs=2)[0].epochs == 2
+    assert choose(time_limit_minutes=30, recipe="sprint")[0] == RECIPES["sprint"]
 
 
 def test_auto_leaves_cifar_to_the_recipe_and_fits_small_data():

@@ -26,7 +26,6 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import (
     CHECKPOINT_FOLDER,
     JOB_FILE,
-    MODEL_FOLDER,
     RESULT_FILE,
     START_FOLDER,
 )
@@ -215,8 +214,8 @@ class RemoteJob:
         if not result:
             self._fetch_checkpoint(self.run(_NEWEST_CHECKPOINT).strip())
             return False
-        has_model = bool(self.run(f"ls {MODEL_FOLDER} 2>/dev/null; true"))
-        results.fetch_result(self._local_folder, result, has_model, self._download)
+        names = self.run("ls").decode(errors="replace").splitlines()
+        results.fetch_result(self._local_folder, result, names, self._download)
         return True
 
     def remove(self) -> None:

@@ -19,7 +19,7 @@ import zipfile
 from pathlib import Path
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, MODEL_FOLDER, RESULT_FILE
+from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, RESULT_FILE
 from pixkiln.model_zoo._node import pod
 from pixkiln.tasks._launch import results
 from pixkiln.tasks._launch.backends.kubernetes.manifests import SHARED_PATH
@@ -144,8 +144,8 @@ class StagingArea:
 
         first, *others = archive.namelist()
         if first == RESULT_FILE:
-            has_model = any(name.startswith(MODEL_FOLDER) for name in others)
-            results.fetch_result(self._job_folder, archive.read(first), has_model, extract)
+            names = {name.partition("/")[0] for name in others}
+            results.fetch_result(self._job_folder, archive.read(first), names, extract)
         else:
             name = Path(first).name
             results.fetch_checkpoint(self._job_folder, name, lambda path: extract(first, path))

@@ -1,0 +1,112 @@
+"""From the features of all images to a fitted head and its held-out predictions."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..._errors import PixkilnError
+from ..._recipes import Recipe
+from ..objective import Objective, score
+from .cross_validation import cross_validate
+from .features import Features
+from .regression import LinearHead, Regression
+
+_MAX_HELD_OUT_IMAGES = 20_000
+_MAX_EMBEDDINGS = 5_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeData:
+    features: Features
+    labels: Tensor
+    rows: NDArray[np.void]
+    """Each image's `PROBE_ROW`."""
+    num_train: int
+    """The images after the first `num_train` are the validation split."""
+    embedding_width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedProbe:
+    """Checkpoints store these fields by name, so the names cannot change."""
+
+    head: dict[str, Tensor]
+    """Fitted on the training and the validation images."""
+    penalty: float
+    scores: dict[str, float] | None
+    """The out-of-fold scores."""
+    held_out: dict[str, Tensor]
+    """The arrays of `HELD_OUT_FILE`."""
+    train_head: dict[str, Tensor] | None
+    """Fitted on the training images alone. Fine-tuning starts from it."""
+    val_scores: dict[str, float] | None
+    """The validation scores of `train_head`, which fine-tuning has to beat."""
+    steps: int
+    """The number of images whose features this job computed."""
+
+
+def fit_probe(
+    data: ProbeData, objective: Objective, recipe: Recipe, on_chunk: Callable[[], None]
+) -> FittedProbe:
+    labels = data.labels
+    torch.manual_seed(recipe.seed)
+    regression = Regression(data.features, labels, objective, on_chunk)
+    folds = torch.from_numpy(data.rows["fold"].astype(np.int64)).to(labels.device)
+    balance = _class_balance(labels) if recipe.balance else torch.ones_like(labels).float()
+    chosen = cross_validate(regression, objective, labels, folds, balance)
+    weights = regression.fit(chosen.mean_weights, balance[:, None], chosen.penalty)
+    held_out_labels = labels[folds >= 0]
+
+    train_head = None
+    val_scores = None
+    is_val = torch.arange(len(labels), device=labels.device) >= data.num_train
+    if not recipe.head_only and is_val.any():
+        # From zero, since a start from `weights` would leave a trace of the validation labels.
+        start = regression.zero_weights(1)
+        train_weights = regression.fit(start, (balance * ~is_val)[:, None], chosen.penalty)
+        val_logits = regression.held_out_logits(train_weights, is_val.long() - 1)
+        train_head = vars(regression.head(train_weights[..., 0]))
+        val_scores = score(objective, val_logits, labels[is_val])
+
+    return FittedProbe(
+        head=vars(_checked(regression.head(weights[..., 0]))),
+        penalty=chosen.penalty,
+        scores=score(objective, chosen.logits, held_out_labels) if len(chosen.logits) else None,
+        held_out=_held_out_arrays(data, chosen.logits, objective.targets(held_out_labels)),
+        train_head=train_head,
+        val_scores=val_scores,
+        steps=len(data.features.new),
+    )
+
+
+def _class_balance(labels: Tensor) -> Tensor:
+    """A weight for each image, with a mean of one, that gives every class the same sum."""
+    inverse_counts = 1 / labels.bincount()[labels]
+    return inverse_counts / inverse_counts.mean()
+
+
+def _checked(head: LinearHead) -> LinearHead:
+    if not head.weight.isfinite().all():
+        raise PixkilnError("The backbone's features are not finite. Set precision to fp32.")
+    return head
+
+
+def _held_out_arrays(data: ProbeData, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """Images are in the order of their digests, so every n-th one is a random sample."""
+    scored = _every_nth(len(logits), _MAX_HELD_OUT_IMAGES)
+    embedded = _every_nth(len(data.labels), _MAX_EMBEDDINGS)
+    return {
+        "logits": logits[scored].cpu().clone(),
+        "labels": targets[scored].cpu().long().clone(),
+        "embeddings": data.features.take(embedded)[:, : data.embedding_width].clone(),
+        "groups": torch.from_numpy(data.rows["group"][embedded].copy()),
+    }
+
+
+def _every_nth(count: int, limit: int) -> slice:
+    return slice(None, None, max(1, math.ceil(count / limit)))

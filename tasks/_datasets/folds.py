@@ -1,0 +1,31 @@
+"""The folds of a probe's cross-validation. All images of a group are in one fold."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+NOT_HELD_OUT = -1
+_FOLDS = 5
+_MIN_IMAGES_FOR_ONE_FOLD = 5_000
+"""From here on, one fold has enough images to choose and calibrate by, at a fifth of the cost."""
+_MAX_FOLD_IMAGES = 20_000
+
+
+def assign_folds(
+    labels: NDArray[np.int32], groups: NDArray[np.int64], seed: int
+) -> NDArray[np.int8]:
+    """Each image's fold. The groups of each class are dealt out to the folds in turn."""
+    _, first_images, group_indices = np.unique(groups, return_index=True, return_inverse=True)
+    num_groups = len(first_images)
+    if num_groups < 2:
+        return np.full(len(labels), NOT_HELD_OUT, np.int8)
+
+    shuffled = np.random.default_rng(seed).permutation(num_groups)
+    by_class = shuffled[np.argsort(labels[first_images[shuffled]], kind="stable")]
+    num_parts = max(_FOLDS, math.ceil(len(labels) / _MAX_FOLD_IMAGES))
+    parts = np.empty(num_groups, np.int64)
+    parts[by_class] = np.arange(num_groups) % num_parts
+    if len(labels) >= _MIN_IMAGES_FOR_ONE_FOLD:
+        parts[parts > 0] = NOT_HELD_OUT
+    return parts[group_indices].astype(np.int8)

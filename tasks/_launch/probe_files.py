@@ -1,0 +1,53 @@
+"""The files that only a probe's job has: its folds, and features to and from the cache."""
+
+import logging
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.model_zoo._atomic import atomic_file
+from pixkiln.model_zoo._job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, PROBE_ROWS, TrainingPlan
+from pixkiln.model_zoo._packs import PROBE_ROW
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.folds import NOT_HELD_OUT, assign_folds
+from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._launch.feature_cache import FeatureCache
+
+log = logging.getLogger(__name__)
+
+_SPLITS = ("train", "val")
+
+
+def stage_probe(folder: Path, plan: TrainingPlan, data: Dataset) -> None:
+    """A resumed job keeps these files, because its checkpoint counts the images not cached then."""
+    if (folder / PROBE_ROWS).exists():
+        return
+    digests = prepared.split_digests(data, *_SPLITS)
+    rows = np.zeros(len(digests), PROBE_ROW)
+    rows["group"] = prepared.split_groups(data, *_SPLITS)
+    rows["fold"] = _folds(plan, data, rows["group"])
+    rows["is_cached"] = FeatureCache(plan).export(digests, folder / CACHED_FEATURES_FILE)
+    with atomic_file(folder / PROBE_ROWS) as draft, draft.open("wb") as file:
+        np.save(file, rows)
+    log.info(f"The cache has the features of {rows['is_cached'].sum():,} of {len(rows):,} images.")
+
+
+def collect_features(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bool) -> None:
+    """Move a finished job's features to the cache. Those of a rented server are not trusted."""
+    new_features = folder / NEW_FEATURES_FILE
+    if new_features.exists() and not rented:
+        is_new = ~np.load(folder / PROBE_ROWS)["is_cached"]
+        digests = compress(prepared.split_digests(data, *_SPLITS), is_new)
+        FeatureCache(plan).add(list(digests), new_features)
+    new_features.unlink(missing_ok=True)
+    (folder / CACHED_FEATURES_FILE).unlink(missing_ok=True)
+
+
+def _folds(plan: TrainingPlan, data: Dataset, groups: NDArray[np.int64]) -> NDArray[np.int8]:
+    if plan.backbone_was_trained:
+        # Its features give away the labels of its training images, which would inflate the scores.
+        is_val = np.arange(len(groups)) >= data.counts["train"]
+        return np.where(is_val, 0, NOT_HELD_OUT).astype(np.int8)
+    return assign_folds(prepared.split_rows(data, *_SPLITS)["label"], groups, plan.recipe.seed)

@@ -1,0 +1,213 @@
+"""The probe's job on a node. A small random network stands in for the pretrained backbone."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._job import JobSpec
+from pixkiln.model_zoo._packs import PROBE_ROW
+from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo._trainer.objective import Objective
+from pixkiln.model_zoo._trainer.probe import cross_validation, regression
+from pixkiln.model_zoo._trainer.probe import features as features_module
+from pixkiln.model_zoo._trainer.probe import job as job_module
+from pixkiln.model_zoo._trainer.probe.features import Features
+from pixkiln.model_zoo._trainer.probe.fitting import ProbeData, fit_probe
+from pixkiln.model_zoo._weights import read_model
+from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
+
+FINE_TUNING = {"head_only": False, "lr": 1e-4, "crop_area": 1.0}
+
+
+def make_probe_job(folder, **changes):
+    return make_job(folder, "probe", network="simple_cnn", **changes)
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(features_module, "scoring_batch_size", lambda *_: 16)
+
+
+def stored_features(folder, values):
+    features = Features(folder, np.zeros(len(values), bool), values.shape[1])
+    features.new[:] = values
+    return features
+
+
+def clusters(images, classes, width=40, noise=1.0):
+    rng = np.random.default_rng(0)
+    labels = np.arange(images) % classes
+    centres = rng.normal(size=(classes, width))
+    return 5 + centres[labels] + noise * rng.normal(size=(images, width)), labels
+
+
+def fit(folder, values, labels, folds, **changes):
+    rows = np.zeros(len(labels), PROBE_ROW)
+    rows["fold"] = folds
+    data = ProbeData(
+        features=stored_features(folder, values),
+        labels=torch.from_numpy(labels),
+        rows=rows,
+        num_train=len(labels),
+        embedding_width=4,
+    )
+    recipe = replace(RECIPES["probe"], **changes)
+    return fit_probe(data, Objective(int(labels.max()) + 1), recipe, lambda: None)
+
+
+def predicted(probe, values):
+    logits = torch.tensor(values).float() @ probe.head["weight"].T + probe.head["bias"]
+    return logits.argmax(1).numpy()
+
+
+@pytest.mark.parametrize("fits_in_memory", [True, False])
+def test_the_regression_finds_the_optimum_that_scikit_learn_finds(
+    tmp_path, monkeypatch, fits_in_memory
+):
+    monkeypatch.setattr(regression, "_CHUNK_IMAGES", 64)
+    monkeypatch.setattr(regression, "MAX_RESIDENT_BYTES", 2**30 * fits_in_memory)
+    values, labels = clusters(200, 4, noise=4)
+    features = stored_features(tmp_path, values)
+    fitter = regression.Regression(features, torch.from_numpy(labels), Objective(4), lambda: None)
+    head = fitter.head(fitter.fit(fitter.zero_weights(1), torch.ones(200, 1), 0.04)[..., 0])
+
+    stored = features.take(slice(None)).float()
+    standardized = (stored - stored.mean(0)) / stored.std(0, correction=0) / 40**0.5
+    inputs = np.column_stack([standardized, np.full(200, regression._BIAS_FEATURE)])
+    reference = LogisticRegression(C=25, fit_intercept=False, tol=1e-8).fit(inputs, labels)
+    ours = (stored @ head.weight.T + head.bias).softmax(1)
+    assert np.abs(ours.numpy() - reference.predict_proba(inputs)).max() < 0.01
+
+
+def test_held_out_scores_do_not_flatter_a_head_that_has_memorized_noise(tmp_path):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(100, 500))
+    labels = np.arange(100) % 2
+    probe = fit(tmp_path, values, labels, np.arange(100) % 5)
+    assert (predicted(probe, values) == labels).mean() > 0.95
+    assert probe.scores["accuracy"] < 0.65
+
+
+def test_a_thousand_classes_of_two_images(tmp_path, monkeypatch):
+    monkeypatch.setattr(cross_validation, "_PENALTIES", [0.0016])
+    values, labels = clusters(2000, 1000, width=24, noise=0.1)
+    folds = np.where(np.arange(2000) < 200, 0, -1)
+    probe = fit(tmp_path, values, labels, folds)
+    assert probe.held_out["logits"].shape == (200, 1000)
+    assert probe.scores["accuracy"] > 0.9
+    assert (predicted(probe, values) == labels).mean() > 0.99
+
+
+def test_without_folds_a_head_is_fitted_and_nothing_is_scored(tmp_path):
+    values, labels = clusters(6, 3)
+    probe = fit(tmp_path, values, labels, -1)
+    assert probe.scores is None
+    assert len(probe.held_out["logits"]) == 0
+    assert (predicted(probe, values) == labels).all()
+
+
+def test_balance_raises_the_recall_of_a_rare_class(tmp_path):
+    values, labels = clusters(400, 2, width=4, noise=2)
+    is_kept = (labels == 0) | (np.arange(400) < 40)
+    data = (values[is_kept], labels[is_kept], np.arange(is_kept.sum()) % 5)
+    plain = fit(tmp_path, *data).scores
+    balanced = fit(tmp_path, *data, balance=True).scores
+    assert balanced["balanced_accuracy"] > plain["balanced_accuracy"] + 0.05
+
+
+def test_the_stored_model_predicts_what_the_head_learned(tmp_path):
+    outcome = train_in_process(make_probe_job(tmp_path))
+    assert outcome["validation"]["accuracy"] > 0.9
+    pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 16, 16, 3)
+    probabilities = Classifier.load(tmp_path / "model")._probabilities(pixels)
+    assert (probabilities.argmax(1) == np.arange(120) % 3).all()
+    held_out = np.load(tmp_path / "held_out.npz")
+    assert (held_out["logits"].argmax(1) == held_out["labels"]).mean() == pytest.approx(
+        outcome["validation"]["accuracy"]
+    )
+
+
+def test_cached_features_are_not_computed_again_and_give_the_same_model(tmp_path, small_batches):
+    first = train_in_process(make_probe_job(tmp_path / "first"))
+    second = make_probe_job(tmp_path / "second")
+    rows = np.load(second / "probe.npy")
+    rows["is_cached"][16:] = True
+    np.save(second / "probe.npy", rows)
+    np.save(second / "cached_features.npy", np.load(tmp_path / "first/new_features.npy")[16:])
+    outcome = train_in_process(second)
+    assert (first["steps"], outcome["steps"]) == (120, 16)
+    assert outcome["weights_sha256"] == first["weights_sha256"]
+
+
+@pytest.mark.parametrize(("checks", "images_done"), [(2, 48), (8, 120)])
+def test_a_stopped_probe_resumes_on_another_node_from_its_checkpoint_alone(
+    tmp_path, small_batches, checks, images_done
+):
+    whole = train_in_process(make_probe_job(tmp_path / "whole"))
+    assert train_in_process(make_probe_job(tmp_path / "stopped"), StopAfter(checks)) is None
+    other = make_probe_job(tmp_path / "other")
+    shutil.copytree(tmp_path / "stopped/checkpoints", other / "checkpoints")
+    resumed = train_in_process(other)
+    assert resumed["resumed_from_step"] == images_done
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+
+
+@pytest.mark.full
+def test_two_ranks_share_the_features_and_then_fine_tune(tmp_path):
+    sizes = {"images": 600, "size": 32}
+    train_in_process(make_probe_job(tmp_path / "one", **sizes))
+    train_ranks(make_probe_job(tmp_path / "two", **sizes, **FINE_TUNING, epochs=0.2), 2)
+    one, two = (np.load(tmp_path / name / "new_features.npy") for name in ("one", "two"))
+    assert np.abs(one).sum(1).all()
+    assert np.allclose(one, two, atol=1e-3)
+    assert result(tmp_path / "two")["steps"] == 624 + 5
+
+
+def test_the_probe_is_kept_unless_fine_tuning_is_clearly_better(tmp_path, capfd):
+    probe = train_in_process(make_probe_job(tmp_path / "probe"))
+    both = train_in_process(make_probe_job(tmp_path / "both", **FINE_TUNING))
+    assert both["steps"] == 120 + 8
+    assert both["weights_sha256"] == probe["weights_sha256"]
+    assert (tmp_path / "both/held_out.npz").exists()
+    assert events_in(capfd.readouterr().out, "note")[-1]["message"].endswith("Keeping the probe.")
+
+
+@pytest.mark.usefixtures("heartbeat_at_each_step")
+def test_a_better_fine_tuned_network_is_kept_also_after_a_resume(tmp_path, monkeypatch):
+    def weak_probe(*arguments):
+        probe = fit_probe(*arguments)
+        return replace(probe, val_scores={**probe.val_scores, "accuracy": 0.5})
+
+    train_in_process(make_probe_job(tmp_path / "probe"))
+    monkeypatch.setattr(job_module, "fit_probe", weak_probe)
+    whole = train_in_process(make_probe_job(tmp_path / "whole", **FINE_TUNING))
+    assert whole["kept_epoch"] > 0
+    assert not (tmp_path / "whole/held_out.npz").exists()
+    frozen, tuned = (read_model(tmp_path / name / "model")[1] for name in ("probe", "whole"))
+    first_layer = next(iter(frozen))
+    assert not frozen[first_layer].equal(tuned[first_layer])
+
+    monkeypatch.setattr(job_module, "_HEARTBEAT_SECONDS", 3600)
+    stopped = make_probe_job(tmp_path / "stopped", **FINE_TUNING)
+    assert train_in_process(stopped, StopAfter(5)) is None
+    monkeypatch.setattr(job_module, "fit_probe", None)
+    resumed = train_in_process(stopped)
+    assert resumed["resumed_from_step"] > 120
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+
+
+@pytest.mark.parametrize("recipe", ["probe", "resnet"])
+def test_multi_label_training_learns_sets_of_labels_and_the_empty_set(tmp_path, recipe):
+    make_job(tmp_path, recipe, network="simple_cnn", epochs=8, lr=0.02)
+    label_sets = np.array([[0, 0, 0], [1, 1, 0], [0, 1, 1]], bool)
+    np.save(tmp_path / "label_sets.npy", label_sets)
+    spec = JobSpec.read(tmp_path)
+    replace(spec, card=replace(spec.card, multi_label=True)).write(tmp_path)
+    scores = train_in_process(tmp_path)["validation"]
+    assert scores["accuracy"] > 0.9
+    assert scores["macro_f1"] > 0.9

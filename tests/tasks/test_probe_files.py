@@ -1,0 +1,115 @@
+"""The worker's side of a probe: its folds, and the cache of features."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pixkiln.model_zoo._card import ModelCard, Preprocessing
+from pixkiln.model_zoo._job import TrainingPlan
+from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.folds import assign_folds
+from pixkiln.tasks._launch.feature_cache import FeatureCache
+from pixkiln.tasks._launch.probe_files import collect_features, stage_probe
+from pixkiln.tasks._launch.staging import job_settings
+from tests.support.data import look
+
+pytestmark = pytest.mark.usefixtures("home")
+CARD = ModelCard(network="dinov2_small", classes=("a", "b"), preprocessing=Preprocessing(size=28))
+PLAN = TrainingPlan(recipe=RECIPES["probe"], card=CARD, start=None, gpu=False, backbone_digest="1")
+
+
+@pytest.fixture
+def digits():
+    return prepared.build_dataset(look("digits"))
+
+
+def digests(*numbers):
+    return [bytes([number]) * 16 for number in numbers]
+
+
+def add(folder, *numbers):
+    np.save(folder / "new.npy", np.array([[number] * 3 for number in numbers], np.float16))
+    FeatureCache(PLAN).add(digests(*numbers), folder / "new.npy")
+
+
+def test_folds_keep_groups_together_and_spread_each_class():
+    groups = np.arange(200) // 4
+    labels = groups % 5
+    folds = assign_folds(labels, groups, 0)
+    assert all(len(set(folds[groups == group])) == 1 for group in range(50))
+    assert all(np.bincount(labels[folds == fold]).tolist() == [8] * 5 for fold in range(5))
+
+
+def test_the_two_images_of_a_class_are_in_different_folds():
+    folds = assign_folds(np.arange(2000) // 2, np.arange(2000), 0)
+    assert (folds[::2] != folds[1::2]).all()
+
+
+@pytest.mark.parametrize(
+    ("groups", "held_out"),
+    [(np.zeros(9), 0), (np.arange(6000), 1200), (np.arange(400_000), 20_000)],
+)
+def test_one_group_gives_no_fold_and_a_large_dataset_gives_one(groups, held_out):
+    folds = assign_folds(np.zeros(len(groups), int), groups, 0)
+    assert folds.max() <= 0
+    assert (folds == 0).sum() == held_out
+
+
+def test_features_are_found_by_content_across_the_entries_of_several_jobs(tmp_path):
+    add(tmp_path, 1, 2, 3)
+    add(tmp_path, 3, 4)
+    is_cached = FeatureCache(PLAN).export(digests(4, 9, 3, 1, 1), tmp_path / "cached.npy")
+    assert is_cached.tolist() == [True, False, True, True, True]
+    assert np.load(tmp_path / "cached.npy")[:, 0].tolist() == [4, 3, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"backbone_digest": "2"},
+        {"gpu": True},
+        {"card": replace(CARD, preprocessing=Preprocessing(size=56))},
+    ],
+)
+def test_other_weights_precision_or_preprocessing_share_no_features(tmp_path, change):
+    add(tmp_path, 1)
+    assert not FeatureCache(replace(PLAN, **change)).export(digests(1), tmp_path / "x.npy").any()
+
+
+def test_damaged_features_are_computed_again(tmp_path, home):
+    add(tmp_path, 1, 2)
+    (file,) = home.glob("cache/features/*/features.npy")
+    os.truncate(file, file.stat().st_size - 2)
+    assert not FeatureCache(PLAN).export(digests(1, 2), tmp_path / "cached.npy").any()
+    add(tmp_path, 1, 2)
+    assert FeatureCache(PLAN).export(digests(1, 2), tmp_path / "cached.npy").all()
+
+
+@pytest.mark.parametrize("rented", [False, True])
+def test_a_jobs_features_are_cached_unless_a_rented_server_made_them(tmp_path, digits, rented):
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.mkdir()
+    second.mkdir()
+    stage_probe(first, PLAN, digits)
+    images = digits.counts["train"] + digits.counts["val"]
+    np.save(first / "new_features.npy", np.ones((images, 3), np.float16))
+    collect_features(first, PLAN, digits, rented=rented)
+    stage_probe(second, PLAN, digits)
+    assert np.load(second / "probe.npy")["is_cached"].sum() == (0 if rented else images)
+
+
+def test_a_backbone_that_was_fine_tuned_is_scored_on_validation_images_alone(tmp_path, digits):
+    stage_probe(tmp_path, replace(PLAN, backbone_was_trained=True), digits)
+    folds = np.load(tmp_path / "probe.npy")["fold"].tolist()
+    assert folds == [-1] * digits.counts["train"] + [0] * digits.counts["val"]
+
+
+def test_a_job_of_a_released_recipe_has_no_setting_that_the_release_lacked(digits):
+    """Otherwise a job that the release began would not resume."""
+    settings = job_settings("a", replace(PLAN, recipe=RECIPES["sprint"]), digits)
+    assert settings.keys().isdisjoint({"probe", "frozen_blocks", "layer_decay", "time_limit"})
+    limited = job_settings("a", replace(PLAN, time_limit_minutes=5), digits)
+    assert (limited["probe"], limited["time_limit"]) == (True, 5)
