@@ -1,6 +1,7 @@
 """`model.json`, and the other parts of a model folder that can be read without torch."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -77,8 +78,10 @@ class Calibration:
     reference_sha256: str = ""
 
     def __post_init__(self) -> None:
-        if not self.temperature > 0:
-            raise ValueError("The temperature must be above zero.")
+        thresholds = (self.accept_threshold, self.unknown_threshold)
+        numbers = [*self.class_thresholds, *(value for value in thresholds if value is not None)]
+        if not (0 < self.temperature < math.inf and all(map(math.isfinite, numbers))):
+            raise ValueError("The temperature must be positive, and each threshold finite.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +101,11 @@ class ModelCard:
     """Without it, probabilities are the network's own, and the model makes no decisions."""
     weights_sha256: str = ""
     provenance: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        thresholds = self.calibration.class_thresholds if self.calibration else ()
+        if thresholds and len(thresholds) != len(self.classes):
+            raise ValueError("Each class needs one threshold.")
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

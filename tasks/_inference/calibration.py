@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,60 +13,94 @@ from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._card import CARD_FILE, Calibration, ModelCard, read_card, read_seen
 from pixkiln.model_zoo._embeddings import write_reference
 from pixkiln.model_zoo._end_to_end import multi_label_outputs, single_label_outputs
-from pixkiln.model_zoo._job import MODEL_FOLDER, START_FOLDER
-from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.model_zoo._job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
+from pixkiln.tasks._datasets.prepared import Dataset, split_digests
 from pixkiln.tasks._inference.held_out import (
-    HELD_OUT_FILE,
     HeldOut,
     read_held_out,
     reference_size,
     sample,
     score_validation,
+    write_logits,
 )
 from pixkiln.tasks._models import thresholds
 
-_TRAINED_ON_VALIDATION = "trained_on_validation"
-"""In a card's provenance: whether the model, or an ancestor, was fitted on validation images."""
+_FITTED_ON_VALIDATION = "fitted_on_validation"
+"""In a card's provenance: the `_Part` that validation images fitted, here or in an ancestor."""
+_LOGITS_FILE = "calibration.npz"
+"""In the job's folder: the held-out logits, from which a new target gets its threshold."""
 _MAX_LOGITS = 20_000_000
+
+_Part = Literal["nothing", "head", "network"]
 
 
 def calibrate(job_folder: Path, data: Dataset, target_accuracy: float) -> Calibration | None:
     """Returns None if the model has no held-out images. It is safe to interrupt and to repeat."""
     model = job_folder / MODEL_FOLDER
     card = read_card(model)
-    if card.calibration and card.calibration.target_accuracy == target_accuracy:
-        return card.calibration
-
-    start = job_folder / START_FOLDER
-    start_used_validation = start.exists() and _trained_on_validation(read_card(start))
-    is_cross_validated = (job_folder / HELD_OUT_FILE).exists()
-    used_validation = is_cross_validated or _keeps_last_epoch(card)
-    held_out = None
-    if is_cross_validated:
-        held_out = read_held_out(job_folder / HELD_OUT_FILE, card)
-    elif not used_validation:
-        left_out = read_seen(start) if start_used_validation else set()
-        held_out = score_validation(model, data, left_out)
-
-    calibration = None
-    if held_out and len(held_out.logits):
-        calibration = fit_calibration(held_out, target_accuracy)
-        calibration = _with_unknown(calibration, held_out, model, card)
+    if card.calibration is None:
+        card = _calibrated(job_folder, card, data, target_accuracy)
+    elif card.calibration.target_accuracy != target_accuracy:
+        refitted = fit_calibration(read_held_out(job_folder / _LOGITS_FILE, card), target_accuracy)
+        calibration = replace(
+            card.calibration,
+            target_accuracy=target_accuracy,
+            accept_threshold=refitted.accept_threshold,
+        )
+        card = replace(card, calibration=calibration)
     # The card is written last and in one step, so it never describes a file that is not there.
-    provenance = card.provenance | {
-        _TRAINED_ON_VALIDATION: used_validation or start_used_validation
-    }
-    card = replace(card, calibration=calibration, provenance=provenance)
     write_json(model / CARD_FILE, card.to_json())
-    return calibration
+    return card.calibration
 
 
-def _keeps_last_epoch(card: ModelCard) -> bool:
-    return bool(card.provenance.get("recipe", {}).get("keep") == "last")
+def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float) -> ModelCard:
+    held_out, fitted_part = _find_held_out(job_folder, card, data)
+    card = replace(card, provenance=card.provenance | {_FITTED_ON_VALIDATION: fitted_part})
+    if held_out is None or not len(held_out.logits):
+        return card
+    write_logits(job_folder / _LOGITS_FILE, held_out)
+    calibration = fit_calibration(held_out, target)
+    reference, threshold = fit_unknown(held_out, reference_size(card))
+    if threshold is not None:
+        sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
+        calibration = replace(calibration, unknown_threshold=threshold, reference_sha256=sha256)
+    return replace(card, calibration=calibration)
 
 
-def _trained_on_validation(card: ModelCard) -> bool:
-    return bool(card.provenance.get(_TRAINED_ON_VALIDATION)) or _keeps_last_epoch(card)
+def _find_held_out(
+    job_folder: Path, card: ModelCard, data: Dataset
+) -> tuple[HeldOut | None, _Part]:
+    """Outputs on images that fitted no part of the model, and the part that validation fitted."""
+    start = job_folder / START_FOLDER
+    inherited = _fitted_part(read_card(start)) if start.exists() else "nothing"
+    if inherited == "head":  # A probe replaces the head. Any other recipe trains on from it.
+        inherited = "nothing" if _recipe(card).get("probe") else "network"
+    left_out = set() if inherited == "nothing" else read_seen(start)
+
+    if (job_folder / HELD_OUT_FILE).exists():
+        held_out = None
+        if left_out.isdisjoint(split_digests(data, "val")):
+            held_out = read_held_out(job_folder / HELD_OUT_FILE, card)
+        return held_out, "head" if inherited == "nothing" else "network"
+    if _recipe(card).get("keep") == "last":
+        return None, "network"
+    return score_validation(job_folder / MODEL_FOLDER, data, left_out), inherited
+
+
+def _recipe(card: ModelCard) -> dict[str, Any]:
+    return dict(card.provenance.get("recipe", {}))
+
+
+def _fitted_part(card: ModelCard) -> _Part:
+    """A model that never went through calibration does not say, so its recipe decides."""
+    part: _Part = "nothing"
+    if _FITTED_ON_VALIDATION in card.provenance:
+        part = card.provenance[_FITTED_ON_VALIDATION]
+    elif _recipe(card).get("keep") == "last":
+        part = "network"
+    elif _recipe(card).get("probe"):
+        part = "head"
+    return part
 
 
 def fit_calibration(held_out: HeldOut, target_accuracy: float) -> Calibration:
@@ -92,19 +127,6 @@ def fit_calibration(held_out: HeldOut, target_accuracy: float) -> Calibration:
         held_out_count=len(labels),
         class_thresholds=class_thresholds,
     )
-
-
-def _with_unknown(
-    calibration: Calibration, held_out: HeldOut, model: Path, card: ModelCard
-) -> Calibration:
-    """Add the threshold for `unknown`, and store its reference in the model's folder."""
-    if card.calibration:  # Only the target has changed, and the reference is in use.
-        threshold = card.calibration.unknown_threshold
-        sha256 = card.calibration.reference_sha256
-    else:
-        reference, threshold = fit_unknown(held_out, reference_size(card))
-        sha256 = "" if threshold is None else write_reference(model, reference.numpy())
-    return replace(calibration, unknown_threshold=threshold, reference_sha256=sha256)
 
 
 def fit_unknown(held_out: HeldOut, size: int) -> tuple[Tensor, float | None]:

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.model_zoo._card import ModelCard
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.scorer import Scorer
-
-HELD_OUT_FILE = "held_out.npz"
-"""A recipe that cross-validates leaves its out-of-fold logits in the job's folder, in this file."""
 
 _MAX_VALIDATION_IMAGES = 3000
 _MIN_REFERENCE_SIZE = 1000
@@ -66,6 +64,18 @@ def read_held_out(path: Path, card: ModelCard) -> HeldOut:
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise PixkilnError(f"{path} is damaged ({error}). Train again, with fresh set.") from None
     return held_out
+
+
+def write_logits(path: Path, held_out: HeldOut) -> None:
+    """Write a file for `read_held_out`, without the embeddings."""
+    with atomic_file(path) as draft, draft.open("wb") as file:
+        np.savez(
+            file,
+            logits=held_out.logits,
+            labels=held_out.labels,
+            embeddings=np.zeros((0, 0)),
+            groups=np.zeros(0),
+        )
 
 
 def _check(held_out: HeldOut, card: ModelCard) -> None:

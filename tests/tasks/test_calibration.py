@@ -71,12 +71,11 @@ def test_calibration_mends_the_confidence_and_adds_decisions(job, data):
 def test_a_new_target_changes_only_the_threshold_and_the_key(job, data, monkeypatch):
     first = calibrate(job, data, 0.9)
     first_key = resolve_model(str(job / "model")).key
+    monkeypatch.delattr(Scorer, "logits_and_embeddings")
     second = calibrate(job, data, 0.999)
     assert asdict(second) == asdict(first) | {"target_accuracy": 0.999, "accept_threshold": None}
     assert decisions(job) == ["review", "unknown"]
     assert resolve_model(str(job / "model")).key != first_key
-
-    monkeypatch.delattr(Scorer, "logits_and_embeddings")
     assert calibrate(job, data, 0.999) == second
 
 
@@ -92,6 +91,35 @@ def test_images_that_trained_a_model_or_an_ancestor_never_calibrate_it(tmp_path,
     job = finished_job(tmp_path / "clean", data)
     finished_job(job, data, name="start", provenance={"recipe": {"keep": "best"}})
     assert calibrate(job, data, 0.9).held_out_count == data.counts["val"]
+
+
+@pytest.mark.parametrize(("recipe", "is_calibrated"), [({"probe": True}, True), ({}, False)])
+def test_a_head_fitted_on_validation_spoils_it_unless_a_probe_replaces_that_head(
+    job, data, tmp_path, recipe, is_calibrated
+):
+    save_held_out(job)
+    calibrate(job, data, 0.9)
+    child = finished_job(tmp_path / "child", data, provenance={"recipe": recipe})
+    (job / "model").rename(child / "start")
+    assert bool(calibrate(child, data, 0.9)) == is_calibrated
+
+
+def test_a_probe_is_not_calibrated_on_images_that_trained_its_backbone(job, data):
+    save_held_out(job)
+    finished_job(job, data, name="start", provenance={"recipe": {"keep": "last"}})
+    assert calibrate(job, data, 0.9) is None
+
+
+@pytest.mark.parametrize(
+    "damage", [{"temperature": 0}, {"accept_threshold": "high"}, {"class_thresholds": [0.5]}]
+)
+def test_a_damaged_calibration_is_refused(job, data, damage):
+    calibrate(job, data, 0.9)
+    card = read_card(job / "model").to_json()
+    card["calibration"] |= damage
+    (job / "model/model.json").write_text(json.dumps(card))
+    with pytest.raises(InputError, match="is damaged"):
+        decisions(job)
 
 
 def test_out_of_fold_logits_are_used_without_running_the_network(job, data, monkeypatch):
