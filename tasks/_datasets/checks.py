@@ -19,6 +19,7 @@ from pixkiln.tasks._system.text import format_list
 _MIN_TEST_IMAGES = 5
 _MAX_HINTS = 5
 _MAX_NOTES = 12
+_MULTI_LABEL_HINT = "If an image can have several labels, give --multi-label."
 _LEAKAGE_KINDS = (ReasonKind.GROUP_HELD_OUT, ReasonKind.IMAGE_HELD_OUT)
 _MISPLACED_KINDS = (ReasonKind.OUTSIDE_SPLIT_FOLDERS, ReasonKind.OUTSIDE_CLASS_FOLDERS)
 
@@ -86,7 +87,7 @@ def _remedy(files: Sequence[Entry]) -> str:
     kinds = Counter(entry.cause.kind for entry in files if entry.cause)
     kind, _ = kinds.most_common(1)[0]
     if kind is ReasonKind.CONFLICTING_LABELS:
-        return "If an image can have several labels, give --multi-label. Otherwise mend them."
+        return f"{_MULTI_LABEL_HINT} Otherwise mend them."
     if kind is ReasonKind.SEVERAL_FILES:
         return "Name the images' folder with --image-folder."
     if kind is ReasonKind.NO_LABEL:
@@ -129,7 +130,9 @@ def file_warnings(scan: DatasetScan) -> list[str]:
         warnings.append(f"Ignored {len(unlabelled)} image(s) without a label: {names}.")
     bad = bad_files(scan)
     if bad:
-        warnings.append(f"Skipped {len(bad)} file(s): {_names_with_reasons(bad)}.")
+        has_conflicts = any(_has_cause(entry, (ReasonKind.CONFLICTING_LABELS,)) for entry in bad)
+        hint = f" {_MULTI_LABEL_HINT}" if has_conflicts else ""
+        warnings.append(f"Skipped {len(bad)} file(s): {_names_with_reasons(bad)}.{hint}")
     leaked = [entry.file.name for entry in scan.entries if _has_cause(entry, _LEAKAGE_KINDS)]
     if leaked:
         warnings.append(

@@ -25,7 +25,7 @@ from pixkiln.tasks._storage.store import describe_file, list_files
 from pixkiln.tasks._system.text import ENCODING_REMEDY, format_list
 
 _MAX_STRAY_TABLE_BYTES = 2**25
-"""Beside class folders, a table is read only to warn that it differs, which must not take long."""
+"""Beside class folders, a table is read only to warn that it is unused, which must be quick."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class SourceReader:
         params = self.params
         names_columns = params.label_column or params.path_column or params.image_folder
         if len(classes) > 1 and len(splits_among(classes)) < 2 and not names_columns:
-            return self._prefer_folders(tree, by_folders, images, tables, classes)
+            return self._prefer_folders(tree, by_folders, images, tables)
 
         parquet_files = self._label_files(_parquet_files(entries))
         image_shards = [table for table in parquet_files if parquet.image_column(table)]
@@ -123,7 +123,6 @@ class SourceReader:
         by_folders: Listing,
         images: list[Entry],
         tables: list[LabelFile],
-        classes: set[str],
     ) -> Listing:
         """Class folders give the labels, unless a tool's own label file lies among them."""
         tables = [
@@ -136,17 +135,8 @@ class SourceReader:
         exports = [item for item in candidates if label_files.is_export_file(item.source.file)]
         if any(not item.labels.is_inferred for item in exports):
             return self._read_candidates(tree, by_folders.entries, images, exports, errors)
-        read = {item.name for item in candidates}
-        unused = [
-            item.name
-            for item in candidates
-            if any(not classes.issuperset(row.labels) for row in item.labels.rows)
-        ]
-        unused += [
-            table.file.name
-            for table in tables
-            if label_files.is_metadata_file(table.file) and table.file.name not in read
-        ]
+        metadata = {table.file.name for table in tables if label_files.is_metadata_file(table.file)}
+        unused = sorted(metadata | {item.name for item in candidates})
         if unused:
             by_folders.findings.warnings.append(
                 f"The folders give the classes, and {format_list(unused)} was not used. To take "

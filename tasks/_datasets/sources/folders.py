@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.filters import why_not_an_image
@@ -30,13 +31,13 @@ def list_entries(files: Iterable[StoredFile]) -> list[Entry]:
 
 def label_by_folders(entries: list[Entry]) -> Listing:
     images = used(entries)
-    folders = {_folder_of(entry) for entry in images}
+    image_folders = [_folder_of(entry) for entry in images]
+    folders = set(image_folders)
     depth = _wrapper_depth(folders)
     splits = _split_folders(folders, depth)
     class_depths = _class_depths(folders, depth, splits)
     subfolders: dict[str, set[str]] = defaultdict(set)
-    for entry in images:
-        folder = _folder_of(entry)
+    for entry, folder in zip(images, image_folders, strict=True):
         class_depth = depth
         if splits and len(folder) > depth:
             if folder[depth] not in splits:
@@ -93,7 +94,12 @@ def assign_split_folders(images: Sequence[Entry]) -> None:
 
 
 def _folder_of(entry: Entry) -> _Folder:
-    return tuple(entry.file.name.split("/")[:-1])
+    return _folder_parts(entry.file.name.rpartition("/")[0])
+
+
+@lru_cache(maxsize=1024)  # All files of a folder share one tuple.
+def _folder_parts(path: str) -> _Folder:
+    return tuple(path.split("/")) if path else ()
 
 
 def _wrapper_depth(folders: set[_Folder]) -> int:

@@ -23,6 +23,7 @@ class ImageSearch:
     def __init__(self, files: Iterable[StoredFile]) -> None:
         self._by_name: dict[str, list[StoredFile]] = defaultdict(list)
         self._by_number: dict[str, list[StoredFile]] = defaultdict(list)
+        self._by_name_and_folder: dict[str, dict[str, list[StoredFile]]] = {}
         self._folder_names = set()
         self._split_in = cache(split_in)
         for file in files:
@@ -52,6 +53,7 @@ class ImageSearch:
             matches = self._by_name.get(number[1]) or self._by_number.get(number[1].lstrip("0"), [])
         # Otherwise a missing cat/1.png would be taken for dog/1.png.
         if folders and folders[-1] in self._folder_names:
+            matches = self._in_folder(name, matches, folders[-1])
             shared = [_shared_folders(folders, file) for file in matches]
             most = max([1, *shared])
             return [file for file, count in zip(matches, shared, strict=True) if count == most]
@@ -61,6 +63,16 @@ class ImageSearch:
         # Validation images often lie among the training images, but test images have their own ids.
         allowed = [split] if split in splits else ["", "train" if split == "val" else ""]
         return [file for file, found in zip(matches, splits, strict=True) if found in allowed]
+
+    def _in_folder(self, name: str, matches: list[StoredFile], folder: str) -> list[StoredFile]:
+        """Each class may have its own 1.png, so those are sorted by folder only once."""
+        if len(matches) < 2:
+            return matches
+        if name not in self._by_name_and_folder:
+            by_folder = self._by_name_and_folder[name] = defaultdict(list)
+            for file in matches:
+                by_folder[_parts(posixpath.dirname(file.name))[-1]].append(file)
+        return self._by_name_and_folder[name][folder]
 
 
 def _parts(path: str) -> list[str]:

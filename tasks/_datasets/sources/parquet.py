@@ -5,6 +5,7 @@ Images are copied into the cache a few at a time, so a file may be larger than m
 
 import json
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -22,8 +23,9 @@ from pixkiln.tasks._storage.store import open_file
 from pixkiln.tasks._system.home import fingerprint
 
 FORMAT = "Hugging Face parquet"
+_BULKY_TYPE = re.compile(r"binary|list<.*(float|double)")  # Images and embeddings.
 _IMAGES_PER_BATCH = 16
-_ROWS_PER_BATCH = 256
+_ROWS_PER_BATCH = 64
 _BUFFER_BYTES = 2**20
 _BYTES_PER_ROW = 16  # Millions of equal rows take almost no space, and must count too.
 
@@ -94,16 +96,23 @@ def _read_records(
 ) -> Iterator[Record]:
     _check_sizes(source, file)
     schema = file.schema_arrow
-    wanted = [field.name for field in schema if not _holds_bytes(field.type)]
+    wanted = [field.name for field in schema if not _BULKY_TYPE.search(str(field.type))]
     stored_paths = images and str(schema.field(images).type).startswith("struct")
     if stored_paths and schema.field(images).type.get_field_index("path") >= 0:
         wanted.append(f"{images}.path")
-    batches = file.iter_batches(_ROWS_PER_BATCH, columns=wanted, use_threads=False)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+    for number, row in enumerate(_rows(source, file, wanted), 1):
         if images:
             row[images] = _image_name(source, number, _bytes_and_path(row.get(images))[1])
         cells = [_cell(row.get(name), class_names[name]) for name in schema.names]
         yield Record(number, number, cells)
+
+
+def _rows(source: LabelFile, file: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
+    """A value that repeats is stored once, so the sizes that the file lists can be far too low."""
+    guard = archives.SizeGuard(source.title, source.file.size, source.limits)
+    for batch in file.iter_batches(_ROWS_PER_BATCH, columns=columns, use_threads=False):
+        guard.add("its text", batch.nbytes)
+        yield from batch.to_pylist()
 
 
 def _image_name(source: LabelFile, number: int, path: str) -> str:
