@@ -17,7 +17,7 @@ from .._recipes import DINOV2_PATCH_SIZE, DINOV2_WIDTHS
 _DEPTH = 12
 _POOLED_BLOCKS = (6, 9, 12)
 """The head sees these blocks, counted from 1. Middle blocks keep texture, which shows defects."""
-_POOLINGS = 3
+_POOLINGS = 5
 _ATTENTION_HEAD_WIDTH = 64
 _NORM_EPSILON = 1e-6
 _TRANSFORMERS_RENAMES = (
@@ -134,7 +134,7 @@ class Dinov2(nn.Module):
         return logits, features[:, : self.embedding_width]
 
     def _features(self, images: Tensor) -> Tensor:
-        """Of each pooled block, last first: the class token, and the patches' mean and maximum."""
+        """The pooled tokens of each pooled block, last block first."""
         if images.shape[-1] != self._input_size:  # The patches must cover the whole image.
             images = functional.interpolate(images, self._input_size, mode="bilinear")
         patches = self.patch_embed(images)
@@ -144,9 +144,7 @@ class Dinov2(nn.Module):
         for number, block in enumerate(self.blocks, start=1):
             tokens = block(tokens)
             if number in _POOLED_BLOCKS:
-                normalized = self.norm(tokens)
-                patches = normalized[:, 1:]
-                features = [normalized[:, 0], patches.mean(1), patches.amax(1), *features]
+                features = [*_pooled(self.norm(tokens)), *features]
         return torch.cat(features, 1)
 
     def freeze_blocks(self, count: int) -> None:
@@ -161,6 +159,15 @@ class Dinov2(nn.Module):
         if layer == "blocks":
             return _DEPTH - 1 - int(rest.partition(".")[0])
         return 0 if layer in ("norm", "head") else _DEPTH
+
+
+def _pooled(tokens: Tensor) -> list[Tensor]:
+    """The class token, and the patches' mean, maximum, minimum and standard deviation."""
+    patches = tokens[:, 1:]
+    mean = patches.mean(1)
+    variance = (patches - mean[:, None]).square().mean(1)
+    deviation = (variance + _NORM_EPSILON).sqrt()  # The root of zero has no gradient.
+    return [tokens[:, 0], mean, patches.amax(1), patches.amin(1), deviation]
 
 
 def adapt_weights(weights: Mapping[str, Tensor], network: Dinov2) -> Mapping[str, Tensor]:
