@@ -13,6 +13,10 @@ from .progress import Progress, empty_window
 from .ranks import Ranks
 
 
+class DivergedError(PixkilnError):
+    """The loss is not finite. All ranks raise this together."""
+
+
 class TrainMetrics:
     """Each step's totals are summed on the device, so that a step never waits for the device.
 
@@ -43,7 +47,7 @@ class TrainMetrics:
         progress = self._progress
         loss, correct = self._ranks.sum(self._device_totals).tolist()
         if not math.isfinite(loss):
-            raise PixkilnError(
+            raise DivergedError(
                 f"The loss is {loss} by step {progress.step}. Lower lr, or set precision to fp32."
             )
         steps = progress.step - self._synced_step

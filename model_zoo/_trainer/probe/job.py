@@ -17,6 +17,7 @@ from ..loop import Trainer, WarmHead
 from ..outputs import Outcome, write_outputs
 from ..ranks import Ranks
 from ..session import Session
+from ..train_metrics import DivergedError
 from .features import FeatureExtractor, Features, restore
 from .fitting import FittedProbe, ProbeData, fit_probe
 
@@ -55,8 +56,11 @@ def run_probe_job(session: Session) -> bool:
         assert probe.train_head is not None
         warm_head = WarmHead(weights=probe.train_head, steps=probe.steps, state=vars(probe))
         trainer = Trainer(session, warm_head)
-        if not trainer.train():
-            return False
+        try:
+            if not trainer.train():
+                return False
+        except DivergedError as error:
+            session.note(f"Fine-tuning ended early. {error}")
         tuned = trainer.outcome()
         if _prefers_fine_tuned(session, probe, tuned):
             (session.folder / HELD_OUT_FILE).unlink(missing_ok=True)
@@ -167,7 +171,9 @@ def _can_fine_tune(session: Session, probe: FittedProbe) -> bool:
 
 def _prefers_fine_tuned(session: Session, probe: FittedProbe, tuned: Outcome) -> bool:
     """The best of several epochs looks better than it is, so it must win by a standard error."""
-    assert probe.val_scores is not None and tuned.validation is not None
+    if probe.val_scores is None or tuned.validation is None:
+        session.note("Keeping the probe.")
+        return False
     metric = session.job.recipe.metric
     before = probe.val_scores[metric]
     after = tuned.validation[metric]
