@@ -4,7 +4,10 @@ from typing import Any
 
 from pixkiln.tasks._datasets.sources.builtin import BUILT_IN
 
-_SHOWN = ("dataset", "name", "recipe", "epochs", "image_size", "group_by", "target", "no_promote")
+_SHOWN = (
+    *("dataset", "name", "recipe", "time_limit_minutes", "epochs", "image_size"),
+    *("group_by", "target", "no_promote"),
+)
 _DATASET_HELP = (
     "Your labelled images: a folder with a subfolder for each class, an archive or a label table. "
     "Give an absolute path on the worker, or an s3:// or https:// address."

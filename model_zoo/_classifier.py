@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from ._card import DECISIONS, Decision, read_card
 from ._end_to_end import NO_DECISION, EndToEndModel
 from ._images import ImageInput, max_pixels, read_pixels
-from ._inputs import scoring_batch_size
 from ._networks.custom import code_digest, trust
 from ._networks.folding import fold_batch_norm
+from ._runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +55,7 @@ class Classifier:
         self._model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._card = model.card
         self._device = device
-        self._batch_size = scoring_batch_size(self._card.preprocessing.size, device)
+        self._runner = Runner(self._model, device)
 
     @classmethod
     def load(
@@ -84,7 +83,7 @@ class Classifier:
             images = [images]
         remaining = iter(images)
         predictions = []
-        while batch := list(islice(remaining, self._batch_size)):
+        while batch := list(islice(remaining, self._runner.batch_size)):
             pixels = np.stack([read_pixels(image, self._card.preprocessing) for image in batch])
             predictions += self._predict_pixels(pixels, top_k)
         return predictions
@@ -121,18 +120,10 @@ class Classifier:
     def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         return self._outputs(pixels)[0]
 
-    @torch.inference_mode()
     def _outputs(self, pixels: NDArray[np.uint8]) -> list[NDArray[Any]]:
         """The fields of `Outputs`."""
-        outputs = self._model.outputs(*self._run_network(pixels))
-        return [tensor.cpu().numpy() for tensor in outputs]
+        return self._runner.run(pixels, self._model.outputs)
 
-    @torch.inference_mode()
-    def _run_network(self, pixels: NDArray[np.uint8]) -> tuple[Tensor, Tensor]:
-        """The uncalibrated logits, and the embeddings."""
-        results = []
-        for batch in torch.from_numpy(pixels).split(self._batch_size):
-            images = self._model.normalize(batch.to(self._device))
-            results.append(self._model.logits_and_embedding(images))
-        logits, embeddings = zip(*results, strict=True)
-        return torch.cat(logits), torch.cat(embeddings)
+    def _logits_and_embeddings(self, pixels: NDArray[np.uint8]) -> list[NDArray[Any]]:
+        """The logits are not calibrated."""
+        return self._runner.run(pixels, lambda logits, embeddings: (logits, embeddings.float()))

@@ -54,5 +54,5 @@ def scoring_batch_size(image_size: int, device: torch.device) -> int:
         amortizes_weights = min(8, 2**19 // image_pixels)
         batch_size = max(fits_in_cache, amortizes_weights)
     else:
-        batch_size = 2**22 // image_pixels
+        batch_size = 2**23 // image_pixels
     return max(4, min(2048, batch_size))

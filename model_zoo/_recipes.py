@@ -93,7 +93,7 @@ class Recipe:
     An older GPU uses fp16 with the `ddp` strategy, and otherwise fp32.
     """
     compile: Literal["auto", "always", "never"] = "auto"
-    """`auto` uses torch.compile on a GPU, if the rest of the run would take over ten minutes."""
+    """On a GPU, `auto` uses CUDA graphs if over a minute remains, and torch.compile if ten do."""
     seed: int = 0
     """Seeds the initial weights, the order of the images, augmentation and dropout."""
 

@@ -14,6 +14,7 @@ from prefect.runtime import flow_run
 from pixkiln.model_zoo._errors import CancelledError
 from pixkiln.model_zoo._job import MODEL_FOLDER, JobSpec, TrainingPlan
 from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._inference.devices import scoring_on
 from pixkiln.tasks._launch import claiming, mlflow_runs
 from pixkiln.tasks._launch.feature_log import show_feature_progress
 from pixkiln.tasks._launch.job_files import job_files
@@ -87,7 +88,7 @@ def describe_job(request: Request, plan: TrainingPlan, data: Dataset) -> str:
 def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[Job]:
     """Lock this run's job, new or resumed. Training, registering and promoting go inside."""
     params = request.params
-    with claiming.claim(
+    claim = claiming.claim(
         job_settings(request.name, plan, data),
         job_id=params.job_id,
         flow_run_id=flow_run.id or uuid.uuid4().hex,
@@ -95,7 +96,8 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
         run_count=flow_run.run_count,
         parameters_digest=fingerprint(params.model_dump(exclude_defaults=True)),
         target_accuracy=params.target_accuracy,
-    ) as job:
+    )
+    with claim as job, scoring_on(request.target):
         mlflow_runs.close_abandoned_runs()
         if job.record.state == "done":
             log.info(f"Job {job.id} is finished already, so nothing is trained again.")

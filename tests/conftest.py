@@ -189,3 +189,11 @@ def kubernetes(need, node_python, monkeypatch):
         for name, value in cluster.variables.items():
             monkeypatch.setenv(name, value)
         yield cluster
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    from tests.support.pretend_gpu import pretend_gpus
+
+    with pretend_gpus(monkeypatch) as found:
+        yield found

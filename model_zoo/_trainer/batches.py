@@ -6,10 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from .._card import Preprocessing
 from .._inputs import Normalize, scoring_batch_size
+from .._job import JobSpec
 from .._packs import PackedImages
-from .._recipes import Recipe
 from .augment import augment, is_flipped
 from .prefetcher import Prefetcher
 from .ranks import Ranks
@@ -32,19 +31,18 @@ class Batches(Protocol):
         """The total time that training has waited for data."""
 
 
+def eval_batch_size(job: JobSpec, device: torch.device) -> int:
+    """For validation and for features. It is halved after each out-of-memory error."""
+    return max(1, scoring_batch_size(job.card.preprocessing.size, device) // job.batch_splits)
+
+
 class PixelBatches:
-    def __init__(
-        self,
-        images: PackedImages,
-        preprocessing: Preprocessing,
-        recipe: Recipe,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, images: PackedImages, job: JobSpec, device: torch.device) -> None:
         self.labels = torch.from_numpy(images.labels).to(device)
-        self.eval_batch_size = scoring_batch_size(images.size, device)
+        self.eval_batch_size = eval_batch_size(job, device)
         self._prefetcher = Prefetcher(images, device)
-        self._recipe = recipe
-        self._normalize = Normalize(preprocessing).to(device)
+        self._recipe = job.recipe
+        self._normalize = Normalize(job.card.preprocessing).to(device)
 
     def eval_batch(self, part: range) -> Tensor:
         images: Tensor = self._normalize(self._prefetcher.in_order(part))

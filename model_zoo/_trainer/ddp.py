@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .compiling import CompileOptions
 from .context import TrainContext
 from .optimizers import build_optimizers, parameters_of
 
@@ -51,10 +52,10 @@ class DdpStrategy:
             **_no_buffer_broadcast(),
         )
 
-    def compile(self) -> None:
+    def compile(self, options: CompileOptions) -> None:
         """Compile the training steps. If that fails, as without a C compiler, they run eagerly."""
         import_module("torch._dynamo").config.suppress_errors = True
-        self._forward = torch.compile(self._wrapped, dynamic=False)
+        self._forward = torch.compile(self._wrapped, dynamic=False, **options)
 
     def forward(self, inputs: Tensor, *, is_last: bool) -> Tensor:
         """`is_last` marks a step's last micro-batch, after which gradients are all-reduced."""

@@ -65,10 +65,9 @@ def load_inputs(
 
 
 def _load_split(folder: Path, rows_file: str, job: JobSpec, device: torch.device) -> PixelBatches:
-    preprocessing = job.card.preprocessing
     packs = [folder / pack for pack in job.packs]
-    images = PackedImages(packs, np.load(folder / rows_file), preprocessing)
-    return PixelBatches(images, preprocessing, job.recipe, device)
+    images = PackedImages(packs, np.load(folder / rows_file), job.card.preprocessing)
+    return PixelBatches(images, job, device)
 
 
 def starting_network(folder: Path, job: JobSpec, device: torch.device) -> nn.Module:

@@ -12,6 +12,7 @@ from .._errors import InputError
 from .._job import JobSpec
 from .augment import mixup_or_cutmix
 from .batches import Batches
+from .compiling import CompileOptions
 from .context import TrainContext, compute_dtype
 from .ddp import DdpStrategy
 from .ema import ExponentialMovingAverage
@@ -68,8 +69,10 @@ class Learner:
             if state["scaler"]:
                 self._strategy.scaler.load_state_dict(state["scaler"])
 
-    def compile(self) -> None:
-        self._strategy.compile()
+    def compile(self, options: CompileOptions | None) -> None:
+        """None leaves the step as it is."""
+        if options is not None:
+            self._strategy.compile(options)
 
     def eval_network(self) -> AbstractContextManager[nn.Module]:
         """The network to validate and to save. All ranks must call this together."""

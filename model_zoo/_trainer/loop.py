@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._job import JobSpec
+from .compiling import CompilePlanner
 from .heads import set_head
 from .heartbeat import Heartbeat
 from .inputs import load_inputs
@@ -20,9 +21,7 @@ from .time_limit import StepPlanner
 from .train_metrics import TrainMetrics
 from .validation import validate
 
-_STEPS_BEFORE_TIMING = 20
-"""The first steps are slow, so the decision to compile does not time them."""
-_MIN_SECONDS_TO_COMPILE = 600
+_MIN_IMAGES_PER_GPU = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +62,9 @@ class Trainer:
         self._heartbeat.last_step = self._progress.step
         self._heartbeat.last_time = time.monotonic()  # Computing features is no part of a step.
 
-        compile_mode = job.recipe.compile if job.strategy == "ddp" else "never"
-        self._may_compile = compile_mode == "auto" and job.use_gpu
-        if compile_mode == "always":
-            self._learner.compile()
+        accumulation_steps = self._learner.context.accumulation_steps
+        self._compile_planner = CompilePlanner(job, self._progress.step, accumulation_steps)
+        self._learner.compile(self._compile_planner.at_start())
 
         self._log_every = _log_interval(job, self._sampler.total_steps)
         batch_size = self._sampler.batch_size
@@ -212,7 +210,8 @@ class Trainer:
         stop_votes, save_votes, interval_seconds, job_seconds = means.tolist()
         step_seconds = interval_seconds / (step - heartbeat.last_step)
         self._revise_plan(job_seconds)
-        self._compile_if_worthwhile(step_seconds)
+        seconds_left = step_seconds * (self._sampler.total_steps - step)
+        self._learner.compile(self._compile_planner.after_timing(heartbeat.last_step, seconds_left))
         heartbeat.send(step, now, step_seconds)
         if stop_votes:
             return False
@@ -230,15 +229,6 @@ class Trainer:
             self._sampler.total_steps = steps
             self._ranks.emit_from_first("plan", steps=steps)
 
-    def _compile_if_worthwhile(self, step_seconds: float) -> None:
-        """This is decided once, from numbers that are equal on all ranks."""
-        is_warm = self._heartbeat.last_step >= self._resumed_from_step + _STEPS_BEFORE_TIMING
-        if self._may_compile and is_warm:
-            self._may_compile = False
-            steps_left = self._sampler.total_steps - self._progress.step
-            if step_seconds * steps_left > _MIN_SECONDS_TO_COMPILE:
-                self._learner.compile()
-
     def _should_continue(self) -> bool:
         """Called during long work between steps. It also keeps the heartbeat going."""
         self._heartbeat.send_if_overdue(self._progress.step)
@@ -255,6 +245,12 @@ class Trainer:
             precision=str(self._learner.context.dtype).removeprefix("torch."),
             micro_batch_size=self._learner.micro_batch_size,
         )
+        per_rank = self._sampler.batch_size // self._ranks.world_size
+        if self._job.use_gpu and self._ranks.world_size > 1 and per_rank < _MIN_IMAGES_PER_GPU:
+            self._session.note(
+                f"Each GPU gets only {per_rank} images a step, and will mostly wait. "
+                "Raise batch_size, or use fewer GPUs."
+            )
 
     def _save_checkpoint(self) -> None:
         self._metrics.synchronize()

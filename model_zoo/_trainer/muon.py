@@ -37,6 +37,12 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Muon:
     """A parameter group without `use_muon` gets SGD with Nesterov momentum and weight decay."""
 
+    # torch's loss scaler then leaves unscaling to `step`, and need not wait for the GPU to learn
+    # whether the gradients overflowed. It sets the two tensors for the length of a step.
+    _step_supports_amp_scaling = True
+    grad_scale: Tensor
+    found_inf: Tensor
+
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         self.param_groups = groups
         self._parameters: list[Tensor] = []
@@ -51,6 +57,8 @@ class Muon:
             if not parameters:
                 continue
             updates = [parameter.grad for parameter in parameters]
+            if hasattr(self, "found_inf"):
+                self._unscale(updates)
             velocities = [self._velocity[parameter] for parameter in parameters]
             weight_decay = group.get("weight_decay")
             if weight_decay:
@@ -62,6 +70,12 @@ class Muon:
                 _orthogonalize_in_place(updates)
                 _normalize_in_place(parameters)
             torch._foreach_add_(parameters, updates, alpha=-group["lr"])
+
+    def _unscale(self, gradients: list[Tensor]) -> None:
+        """If any gradient overflowed, all become zero, and the step follows the momentum alone."""
+        for gradient in gradients:
+            gradient.nan_to_num_()
+        torch._foreach_mul_(gradients, ((self.found_inf == 0) / self.grad_scale).squeeze())
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:

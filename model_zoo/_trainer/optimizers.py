@@ -91,10 +91,19 @@ def _sgd_or_adam(
     groups = [group for group in groups if group["params"]]
     use_fused = True if fused else None  # False would also turn off torch's foreach kernels.
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=use_fused)
+        sgd = torch.optim.SGD(groups, recipe.lr, momentum=0.9, nesterov=True, fused=use_fused)
+        if fused:
+            _zero_momentum(sgd)
+        return sgd
     if recipe.optimizer == "adam":
         return torch.optim.Adam(groups, recipe.lr, fused=use_fused)
     return torch.optim.AdamW(groups, recipe.lr, fused=use_fused)
+
+
+def _zero_momentum(sgd: torch.optim.SGD) -> None:
+    """Fused SGD leaves its buffers uninitialized if the loss scaler skips the first step."""
+    for parameter in parameters_of(sgd):
+        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _muon_group(weights: list[Tensor], recipe: Recipe) -> dict[str, Any]:

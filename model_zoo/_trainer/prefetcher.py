@@ -91,6 +91,7 @@ class Prefetcher:
         pixels = torch.from_numpy(self._images.take(indices.numpy().astype(np.int64)))
         if self._copy_stream is None:
             return pixels
+        torch.cuda.set_device(self._device)  # A new thread would open a context on the first GPU.
         # On its own CUDA stream, the copy overlaps with the previous step.
         with torch.cuda.stream(self._copy_stream):
             return pixels.pin_memory().to(self._device, non_blocking=True)

@@ -5,6 +5,7 @@ loads its own batch and then runs the network on it. The threads drift apart, so
 with compute, and no thread spins while it waits for another.
 """
 
+import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,18 +22,21 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo._allocator import keep_freed_memory
 from pixkiln.model_zoo._card import Preprocessing, read_card
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._inference.devices import reserved_gpus
 from pixkiln.tasks._system.cores import cores
-from pixkiln.tasks._system.drivers import has_gpu_driver
+from pixkiln.tasks._system.gpus import has_gpu_driver
 
 if TYPE_CHECKING:
     from pixkiln.model_zoo._classifier import Classifier, TopK
+
+log = logging.getLogger(__name__)
 
 Batch = TypeVar("Batch")
 Context = TypeVar("Context")
 Result = TypeVar("Result")
 
 _CPU_BATCH_PIXELS = 2**19
-_GPU_BATCH_PIXELS = 2**22
+_GPU_BATCH_PIXELS = 2**23
 _MIN_BATCH_SIZE = 8
 _MAX_CPU_BATCH_SIZE = 256
 _MAX_GPU_BATCH_SIZE = 2048
@@ -71,7 +75,7 @@ class Scorer:
         """The network's uncalibrated outputs, with a row for each image."""
 
         def run(classifier: "Classifier", pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
-            return [tensor.float().cpu().numpy() for tensor in classifier._run_network(pixels)]
+            return classifier._logits_and_embeddings(pixels)
 
         batches, threads = self.split(np.arange(len(images)))
         results = self._run(batches, lambda indices: (None, images.take(indices)), run, threads)
@@ -91,19 +95,26 @@ class Scorer:
         compute: "Callable[[Classifier, NDArray[np.uint8]], Result]",
         threads: int,
     ) -> Generator[tuple[Context, Result], None, None]:
+        from torch import OutOfMemoryError  # torch is slow to import.
+
         idle_classifiers: SimpleQueue[Classifier] = SimpleQueue()
-        for classifier in islice(cycle(self._classifiers), threads):
-            idle_classifiers.put(classifier)
 
         def score_batch(batch: Batch) -> tuple[Context, Result]:
             context, pixels = load(batch)
             classifier = idle_classifiers.get()
             try:
                 return context, compute(classifier, pixels)
+            except OutOfMemoryError:
+                _warn_of_full_gpu()
+                classifier = self._cpu_classifier
+                return context, compute(classifier, pixels)
             finally:
                 idle_classifiers.put(classifier)
 
-        with _thread_pool(threads) as pool:
+        keep_freed_memory(unlimited=False)
+        with self._classifiers() as classifiers, _thread_pool(threads) as pool:
+            for classifier in islice(cycle(classifiers), threads):
+                idle_classifiers.put(classifier)
             running: deque[Future[tuple[Context, Result]]] = deque()
             for batch in batches:
                 running.append(pool.submit(score_batch, batch))
@@ -112,17 +123,34 @@ class Scorer:
             while running:
                 yield running.popleft().result()
 
-    @cached_property
-    def _classifiers(self) -> "list[Classifier]":
-        """One copy of the model on each GPU, or one on the CPU."""
+    @contextmanager
+    def _classifiers(self) -> "Iterator[list[Classifier]]":
+        """One copy of the model on each free GPU, or else one on the CPU."""
         import torch  # torch is slow to import.
 
         from pixkiln.model_zoo import Classifier  # Imports torch.
 
-        keep_freed_memory(unlimited=False)
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        devices = gpus if gpus else ["cpu"]
-        return [Classifier.load(self._folder, device=device) for device in devices]
+        with reserved_gpus() as devices:
+            on_gpus = []
+            for device in devices:
+                try:
+                    on_gpus.append(Classifier.load(self._folder, device=device))
+                except torch.OutOfMemoryError:
+                    _warn_of_full_gpu()
+            try:
+                yield on_gpus or [self._cpu_classifier]
+            finally:
+                torch.cuda.empty_cache()  # A training job may be waiting for these GPUs.
+
+    @cached_property
+    def _cpu_classifier(self) -> "Classifier":
+        from pixkiln.model_zoo import Classifier  # Imports torch.
+
+        return Classifier.load(self._folder, device="cpu")
+
+
+def _warn_of_full_gpu() -> None:
+    log.warning("A GPU has no memory left for scoring, so its work goes elsewhere.")
 
 
 def _batch_size(preprocessing: Preprocessing) -> int:

@@ -28,6 +28,8 @@ _SMALL_DATASET_MIN_STEPS = 300
 _SMALL_DATASET_MAX_EPOCHS = 30
 _MAX_EPOCHS_IN_TIME_LIMIT = 40
 """The ranks lower this to what fits. More epochs would need other regularization to pay off."""
+_GPU_FINE_TUNING_BATCH_SIZE = 128
+"""It keeps eight GPUs busy. It does not depend on their number, so a job can resume on fewer."""
 _LONG_RUN_EPOCHS = 50
 _LONG_RUN_STEPS = 5000
 
@@ -51,6 +53,8 @@ def fit_recipe(
         recipe = replace(recipe, **_HEAD_ONLY_SETTINGS)
     if params.recipe == "auto":
         recipe = _fit_to_dataset(recipe, params, classes, images)
+        if base.probe and gpu:
+            recipe = replace(recipe, lr=base.lr * math.sqrt(recipe.batch_size / base.batch_size))
     recipe = _apply_overrides(recipe, params, images)
     recipe = _regularize_long_run(recipe, params, images)
     if params.recipe == "auto" and params.time_limit_minutes and not params.epochs:
@@ -65,7 +69,7 @@ def _fit_probe(recipe: Recipe, params: TrainParameters, *, gpu: bool, has_time: 
     if params.recipe != "auto":
         return recipe
     if gpu:
-        return replace(recipe, head_only=False)
+        return replace(recipe, head_only=False, batch_size=_GPU_FINE_TUNING_BATCH_SIZE)
     return replace(recipe, head_only=not has_time, frozen_blocks=CPU_FROZEN_BLOCKS, batch_size=16)
 
 

@@ -1,10 +1,14 @@
 """These need only torch and pytest: `PYTHONPATH=.src pytest --noconftest` and this file."""
 
+from importlib.util import find_spec
+
+import numpy as np
 import pytest
 import torch
 
+from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._trainer import heartbeat, loop
+from pixkiln.model_zoo._trainer import compiling, heartbeat, loop
 from pixkiln.model_zoo._trainer.session import Session
 from pixkiln.model_zoo._trainer.stopping import StopRequest
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
@@ -30,9 +34,10 @@ def test_it_learns_and_resumes(tmp_path, monkeypatch, data_path, recipe, precisi
     assert train_in_process(tmp_path)["validation"]["accuracy"] > 0.9
 
 
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize("recipe", TRAINED_BY_STEPS)
-def test_a_step_never_waits_for_the_device(tmp_path, data_path, recipe):
-    make_job(tmp_path, recipe, precision="bf16", accumulation=2, **ON_GPU)
+def test_a_step_never_waits_for_the_device(tmp_path, data_path, recipe, precision):
+    make_job(tmp_path, recipe, precision=precision, accumulation=2, **ON_GPU)
     trainer = loop.Trainer(Session(tmp_path, StopRequest()))
     first = trainer._learner.step(0, trainer._inputs.train)  # It uploads the epoch's order.
     torch.cuda.set_sync_debug_mode("error")
@@ -52,14 +57,42 @@ def test_the_probe_learns_and_resumes(tmp_path, precision, head_only):
     assert train_in_process(tmp_path)["validation"]["accuracy"] > 0.9
 
 
-def test_a_long_run_compiles_and_reports_how_busy_the_gpu_was(tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(loop, "_MIN_SECONDS_TO_COMPILE", 0)
-    trainer = loop.Trainer(Session(make_job(tmp_path, **ON_GPU | {"epochs": 500}), StopRequest()))
-    assert trainer.run()
-    assert result(tmp_path)["validation"]["accuracy"] > 0.9
-    assert trainer._learner._strategy._forward is not trainer._inputs.network
+@pytest.mark.parametrize("threshold", ["_MIN_SECONDS_FOR_INDUCTOR", "_MIN_SECONDS_FOR_CUDA_GRAPHS"])
+def test_a_long_run_compiles_into_cuda_graphs(tmp_path, monkeypatch, threshold):
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    monkeypatch.setattr(compiling, threshold, 0)
+    monkeypatch.setattr(heartbeat, "_INTERVAL_SECONDS", 0)
+    assert train_in_process(make_job(tmp_path, **ON_GPU))["validation"]["accuracy"] > 0.9
+    assert counters["aot_autograd"]["ok"]
+    assert counters["frames"]["ok"] == counters["frames"]["total"]
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_run_reports_how_busy_the_gpu_was(tmp_path, capfd):
+    train_in_process(make_job(tmp_path, **ON_GPU | {"epochs": 200}))
     points = events_in(capfd.readouterr().out, "metrics")
     assert any(point["values"].get("gpu_busy") for point in points)
+
+
+@pytest.mark.parametrize("recipe", ["resnet", "probe"])
+def test_a_gpu_predicts_what_a_cpu_predicts(tmp_path, recipe):
+    train_in_process(make_job(tmp_path, recipe, **ON_GPU))
+    pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 32, 32, 3)
+    on_gpu = Classifier.load(tmp_path / "model")._probabilities(pixels)
+    on_cpu = Classifier.load(tmp_path / "model", device="cpu")._probabilities(pixels)
+    assert np.abs(on_gpu - on_cpu).max() < 0.02
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
+def test_a_sharded_strategy_learns(tmp_path, strategy):
+    if strategy == "deepspeed" and not find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    make_job(tmp_path, "resnet", **ON_GPU | {"job": {"use_gpu": True, "strategy": strategy}})
+    train_ranks(tmp_path, min(2, torch.cuda.device_count()))
+    assert result(tmp_path)["validation"]["accuracy"] > 0.9
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -30,7 +30,7 @@ def make_probe_job(folder, **changes):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(features_module, "scoring_batch_size", lambda *_: 16)
+    monkeypatch.setattr(features_module, "eval_batch_size", lambda *_: 16)
 
 
 def stored_features(folder, values):
@@ -175,6 +175,13 @@ def test_the_probe_is_kept_unless_fine_tuning_is_clearly_better(tmp_path, capfd)
     assert both["weights_sha256"] == probe["weights_sha256"]
     assert (tmp_path / "both/held_out.npz").exists()
     assert events_in(capfd.readouterr().out, "note")[-1]["message"].endswith("Keeping the probe.")
+
+
+def test_the_probe_is_kept_when_fine_tuning_diverges(tmp_path, capfd):
+    probe = train_in_process(make_probe_job(tmp_path / "probe"))
+    both = train_in_process(make_probe_job(tmp_path / "both", **FINE_TUNING | {"lr": 1e30}))
+    assert both["weights_sha256"] == probe["weights_sha256"]
+    assert "Fine-tuning ended early. The loss is" in capfd.readouterr().out
 
 
 @pytest.mark.usefixtures("heartbeat_at_each_step")

@@ -65,6 +65,13 @@ def test_a_time_limit_gives_the_best_probe_that_fits(
     assert (recipe.network, found, recipe.head_only) == (network, size, head_only)
 
 
+def test_fine_tuning_on_gpus_takes_batches_that_eight_can_share():
+    many, _ = choose(side=500, gpu=True, images=5000)
+    few, _ = choose(side=500, gpu=True, images=640)
+    assert (many.batch_size, many.lr) == (128, 2 * RECIPES["probe"].lr)
+    assert (few.batch_size, few.lr) == (32, RECIPES["probe"].lr)
+
+
 def test_a_run_that_resumes_chooses_the_same_on_a_busier_machine(home, monkeypatch):
     speeds = iter([0.1, 10])
     monkeypatch.setattr(speed, "seconds_per_image", lambda card: next(speeds))

@@ -9,11 +9,12 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.tasks._config.settings import JobSettings
 from pixkiln.tasks._config.targets.base import LocalTarget
-from pixkiln.tasks._launch import claiming, gpus, jobs
+from pixkiln.tasks._launch import claiming, jobs
 from pixkiln.tasks._launch.backends.local import LocalLauncher
 from pixkiln.tasks._launch.diagnosis import diagnose
 from pixkiln.tasks._launch.launcher import ResourceRequest
 from pixkiln.tasks._launch.supervisor import Supervisor
+from pixkiln.tasks._system import gpus
 from tests.support.jobs import make_job, result, train_in_process
 from tests.support.launching import is_alive, run_before_each_step
 

@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ..._inputs import Normalize, scoring_batch_size
+from ..._inputs import Normalize
 from ..._job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, JobSpec
 from ..._packs import PackedImages
-from ..batches import head_inputs
+from ..batches import eval_batch_size, head_inputs
 from ..context import compute_dtype
 from ..heads import linear_heads
 from ..session import Session
@@ -64,7 +64,7 @@ class FeatureExtractor:
         self._heads = linear_heads(network, job.card.network)
         self._images = images
         self._normalize = Normalize(job.card.preprocessing).to(device)
-        self._batch_size = scoring_batch_size(images.size, device)
+        self._batch_size = eval_batch_size(job, device)
         self._dtype = compute_dtype(job, device)
         self._next_event_time = 0.0
         self._next_save_time = time.monotonic() + job.checkpoint_seconds

@@ -22,11 +22,11 @@ from pixkiln.model_zoo import _events
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE
 from pixkiln.tasks._config.targets.base import LocalTarget
-from pixkiln.tasks._launch import gpus
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
 from pixkiln.tasks._launch.event_reader import parse_events
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
+from pixkiln.tasks._system import gpus
 from pixkiln.tasks._system.cores import cores
 
 _KILL_AFTER_SECONDS = GRACE_SECONDS + 1

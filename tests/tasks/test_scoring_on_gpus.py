@@ -1,0 +1,127 @@
+"""Which GPUs the scorer takes, and what it does when one cannot be used. The GPUs are pretend."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from pixkiln.model_zoo._runner import Runner
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._config.targets.base import LocalTarget
+from pixkiln.tasks._inference import devices
+from pixkiln.tasks._inference.calibration import calibrate
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
+from pixkiln.tasks._inference.scorer import Scorer
+from pixkiln.tasks._system import gpu_check
+from pixkiln.tasks._system import gpus as machine
+from tests.support.calibrated import finished_job, swatch_dataset
+from tests.support.models import make_model
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 16, 16, 3), np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def driver(home, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(machine, "_DRIVER_DEVICES", [tmp_path])
+
+
+@pytest.fixture
+def model(tmp_path):
+    return make_model(tmp_path / "model")
+
+
+def score(model):
+    scored = Scorer(model).score(PIXELS, lambda pixels: (None, pixels), top_k=1, threads=2)
+    return [result.confidences[0] for _, results in scored for result in results]
+
+
+@pytest.mark.parametrize("label_sets", [[("red",), ("blue",)], [("red",), ("green", "blue")]])
+def test_a_model_is_calibrated_and_scored_on_a_gpu(gpus, tmp_path, label_sets):
+    data = swatch_dataset(tmp_path / "swatches", (*label_sets, ("green",)), each=60)
+    job = finished_job(tmp_path / "job", data, views="mirror")
+    assert calibrate(job, data, 0.7).unknown_threshold
+    scores = evaluate_model(job / "model", data, TEST_SPLIT, Limits())
+    assert scores.accuracy == 1
+    assert scores.accepted_share > 0.5
+    assert gpus.contexts == {0, 1}
+
+
+def test_scoring_uses_every_free_gpu_and_keeps_training_off_them(gpus, model):
+    scored = Scorer(model).score(PIXELS, lambda pixels: (None, pixels), top_k=1, threads=2)
+    next(scored)
+    assert machine.reserve(gpu_check.list_uuids(), 1) is None
+    assert len(list(scored)) == 3
+    assert gpus.contexts == {0, 1}
+    for descriptor in machine.reserve(gpu_check.list_uuids(), 2).values():
+        os.close(descriptor)
+
+
+@pytest.mark.parametrize(("held", "used"), [(1, {1}), (2, set())])
+def test_a_gpu_that_a_training_job_holds_is_left_alone(gpus, model, run_log, held, used):
+    locks = machine.reserve(gpu_check.list_uuids(), held)
+    assert len(score(model)) == 20
+    assert gpus.contexts == used
+    assert "A training job holds GPU 0" in run_log[0]
+    for descriptor in locks.values():
+        os.close(descriptor)
+
+
+def test_scoring_keeps_to_the_targets_visible_devices(gpus, model, monkeypatch):
+    monkeypatch.setattr(devices, "_uuids_of", lambda visible: [f"GPU-pretend-{visible}"])
+    with devices.scoring_on(LocalTarget(env={"CUDA_VISIBLE_DEVICES": "1"})):
+        score(model)
+    assert gpus.contexts == {1}
+
+
+def test_the_cpu_takes_over_when_a_gpu_has_no_memory_left(gpus, model, monkeypatch, run_log):
+    def fail_on_gpu(runner, pixels):
+        if runner._device.type == "cuda":
+            raise torch.OutOfMemoryError
+        return pixels
+
+    expected = score(model)
+    monkeypatch.setattr(Runner, "_to_device", fail_on_gpu)
+    assert score(model) == pytest.approx(expected, abs=0.01)
+    assert "no memory left" in run_log[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "error"),
+    [
+        (torch.cuda, "get_device_properties", "The NVIDIA driver on your system is too old"),
+        (torch, "ones", "CUDA error: no kernel image is available for execution on the device"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_explained(
+    gpus, monkeypatch, run_log, module, function, error
+):
+    def fail(*_, **__):
+        raise RuntimeError(f"{error}\nCompile with TORCH_USE_CUDA_DSA.")
+
+    monkeypatch.setattr(module, function, fail)
+    with devices.reserved_gpus() as found:
+        assert found == []
+    assert f"{error}. Check that" in run_log[0]
+
+
+@pytest.mark.parametrize(
+    ("program", "usable", "warning"),
+    [
+        ("""print('{"GPU-a": "V100: no kernel", "GPU-b": null}')""", ["GPU-b"], "V100: no kernel"),
+        ("raise RuntimeError('The driver is too old')", [], "The driver is too old"),
+    ],
+)
+def test_the_check_before_training_reports_its_errors(
+    tmp_path, monkeypatch, run_log, program, usable, warning
+):
+    (tmp_path / "check.py").write_text(program)
+    monkeypatch.setattr(gpu_check, "__name__", "check")
+    assert machine.visible_gpus({"PYTHONPATH": str(tmp_path)}) == usable
+    assert warning in run_log[0]
+
+
+def test_a_mig_slice_has_its_own_prefix(gpus):
+    gpus.name = "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
+    assert gpu_check.list_uuids() == ["MIG-pretend-0", "MIG-pretend-1"]
