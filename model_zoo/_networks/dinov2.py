@@ -114,6 +114,7 @@ class Dinov2(nn.Module):
         patches_per_side = round(image_size / DINOV2_PATCH_SIZE)
         num_patches = patches_per_side**2
         self._input_size = patches_per_side * DINOV2_PATCH_SIZE
+        self.class_token_width = width
         self.embedding_width = 2 * width
         """The features start with the embedding: the last block's class token and mean patch."""
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))

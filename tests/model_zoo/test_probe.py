@@ -46,7 +46,7 @@ def clusters(images, classes, width=40, noise=1.0):
     return 5 + centres[labels] + noise * rng.normal(size=(images, width)), labels
 
 
-def fit(folder, values, labels, folds, **changes):
+def fit(folder, values, labels, folds, class_token_width=0, **changes):
     rows = np.zeros(len(labels), PROBE_ROW)
     rows["fold"] = folds
     data = ProbeData(
@@ -55,6 +55,7 @@ def fit(folder, values, labels, folds, **changes):
         rows=rows,
         num_train=len(labels),
         embedding_width=4,
+        class_token_width=class_token_width,
     )
     recipe = replace(RECIPES["probe"], **changes)
     return fit_probe(data, Objective(int(labels.max()) + 1), recipe, lambda: None)
@@ -91,6 +92,20 @@ def test_held_out_scores_do_not_flatter_a_head_that_has_memorized_noise(tmp_path
     probe = fit(tmp_path, values, labels, np.arange(100) % 5)
     assert (predicted(probe, values) == labels).mean() > 0.95
     assert probe.scores["accuracy"] < 0.65
+
+
+def test_the_class_token_gets_more_weight_only_where_that_helps(tmp_path):
+    signal, labels = clusters(60, 3, width=8, noise=0.7)
+    noise = np.random.default_rng(1).normal(size=(60, 400))
+    folds = np.arange(60) % 5
+
+    def accuracy(values, class_token_width):
+        return fit(tmp_path, values, labels, folds, class_token_width).scores["accuracy"]
+
+    in_class_token = np.hstack([signal, noise])
+    assert accuracy(in_class_token, 8) > accuracy(in_class_token, 0) + 0.1
+    elsewhere = np.hstack([noise[:, :8], clusters(60, 3, width=400, noise=6)[0]])
+    assert accuracy(elsewhere, 8) == accuracy(elsewhere, 0)
 
 
 def test_a_thousand_classes_of_two_images(tmp_path, monkeypatch):

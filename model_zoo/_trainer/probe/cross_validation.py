@@ -19,6 +19,7 @@ _TEMPERATURES = tuple(2 ** (step / 4) for step in range(-20, 9))
 @dataclass(frozen=True, kw_only=True)
 class CrossValidation:
     penalty: float
+    loss: float
     mean_weights: Tensor
     """The mean of the folds' models. A fit on all images starts from it."""
     logits: Tensor
@@ -33,7 +34,7 @@ def cross_validate(
     if num_folds == 0:
         no_logits = torch.empty(0, objective.num_classes, device=labels.device)
         start = regression.zero_weights(1)
-        return CrossValidation(penalty=_PENALTIES[2], mean_weights=start, logits=no_logits)
+        return CrossValidation(penalty=_PENALTIES[2], loss=0, mean_weights=start, logits=no_logits)
 
     is_held_out = folds >= 0
     is_trained_on = folds[:, None] != torch.arange(num_folds, device=folds.device)
@@ -47,7 +48,7 @@ def cross_validate(
             break
         best_loss = min(loss, best_loss)
         mean_weights = weights.mean(2, keepdim=True)
-        best = CrossValidation(penalty=penalty, mean_weights=mean_weights, logits=logits)
+        best = CrossValidation(penalty=penalty, loss=loss, mean_weights=mean_weights, logits=logits)
     return best
 
 

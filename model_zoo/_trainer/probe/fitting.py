@@ -29,6 +29,8 @@ class ProbeData:
     num_train: int
     """The images after the first `num_train` are the validation split."""
     embedding_width: int
+    class_token_width: int = 0
+    """The features start with this many values of a transformer's last class token."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +57,17 @@ def fit_probe(
 ) -> FittedProbe:
     labels = data.labels
     torch.manual_seed(recipe.seed)
-    regression = Regression(data.features, labels, objective, on_chunk)
     folds = torch.from_numpy(data.rows["fold"].astype(np.int64)).to(labels.device)
     balance = _class_balance(labels) if recipe.balance else torch.ones_like(labels).float()
-    chosen = cross_validate(regression, objective, labels, folds, balance)
+
+    # The class token knows what an object is, and the other features know its texture. With few
+    # images of objects, they would drown it out. So cross-validation decides how much it counts.
+    candidates = []
+    for emphasized in dict.fromkeys((data.class_token_width, 0)):
+        regression = Regression(data.features, labels, objective, on_chunk, emphasized)
+        validated = cross_validate(regression, objective, labels, folds, balance)
+        candidates.append((validated, regression))
+    chosen, regression = min(candidates, key=lambda candidate: candidate[0].loss)
     weights = regression.fit(chosen.mean_weights, balance[:, None], chosen.penalty)
     held_out_labels = labels[folds >= 0]
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..._atomic import atomic_file
 from ..._job import HELD_OUT_FILE, PROBE_ROWS, TRAIN_ROWS, VAL_ROWS
@@ -103,17 +102,14 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
         labels=torch.from_numpy(image_rows["label"].astype(np.int64)).to(ranks.device),
         rows=rows,
         num_train=len(train_rows),
-        embedding_width=_embedding_width(network, extractor.width),
+        embedding_width=getattr(network, "embedding_width", extractor.width),
+        class_token_width=getattr(network, "class_token_width", 0),
     )
     probe = fit_probe(data, session.objective, job.recipe, _Heartbeat(session, len(new_images)))
     _vote(ranks, stop=False, fitted=True)
     ranks.broadcast(vars(probe))
     _report(session, probe)
     return probe, done
-
-
-def _embedding_width(network: nn.Module, feature_width: int) -> int:
-    return int(getattr(network, "embedding_width", feature_width))
 
 
 class _Heartbeat:

@@ -39,10 +39,16 @@ class Regression:
     """Weights are (width + 1) x classes x models, for standardized features and a constant one.
 
     `on_chunk` is called before each chunk of the features. It may raise to stop the fit.
+    The first `emphasized` features are scaled up until they have half of the total variance.
     """
 
     def __init__(
-        self, features: Features, labels: Tensor, objective: Objective, on_chunk: Callable[[], None]
+        self,
+        features: Features,
+        labels: Tensor,
+        objective: Objective,
+        on_chunk: Callable[[], None],
+        emphasized: int = 0,
     ) -> None:
         self._features = features
         self._labels = labels
@@ -52,6 +58,9 @@ class Regression:
         starts = range(0, len(features), _CHUNK_IMAGES)
         self._parts = [slice(start, start + _CHUNK_IMAGES) for start in starts]
         self._mean, self._scale = self._statistics()
+        if emphasized:
+            for half in (self._scale[:emphasized], self._scale[emphasized:]):
+                half *= math.sqrt(features.width / 2 / len(half))
         self._resident: list[Tensor] | None = None
         if 4 * len(features) * features.width <= MAX_RESIDENT_BYTES:
             self._resident = [self._standardized(part) for part in self._parts]
