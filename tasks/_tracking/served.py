@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import pandas
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
+from mlflow.protos.databricks_pb2 import BAD_REQUEST
 from mlflow.pyfunc.model import PythonModel
 
 _COLUMNS = ["label", "confidence", "decision", "labels"]
 # No image file is like this: even a plain-text PPM has white space among its first bytes.
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]{8}[A-Za-z0-9+/=\r\n]*")
+
+
+class BadImageError(MlflowException, ValueError):
+    """MLflow's server hides the message of any exception but its own."""
 
 
 class ImageClassifier(PythonModel):
@@ -36,7 +42,10 @@ class ImageClassifier(PythonModel):
     def predict(
         self, context: Any, model_input: pandas.DataFrame, params: dict[str, Any] | None = None
     ) -> pandas.DataFrame:
-        predictions = self._classifier.predict(map(_as_bytes, model_input["image"]))
+        try:
+            predictions = self._classifier.predict(map(_as_bytes, model_input["image"]))
+        except ValueError as error:
+            raise BadImageError(str(error), error_code=BAD_REQUEST) from error
         rows = [[getattr(prediction, name) for name in _COLUMNS] for prediction in predictions]
         return pandas.DataFrame(rows, columns=_COLUMNS)
 

@@ -53,6 +53,7 @@ def served(site, uri, folder):
 def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
     """mlflow/mlflow issue 11170"""
     # These are slow to import.
+    from mlflow.exceptions import MlflowException
     from mlflow.pyfunc import load_model, scoring_server
 
     from pixkiln.tasks._tracking.packaging import save_mlflow_model
@@ -79,6 +80,8 @@ def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
     for form in ("inputs", "instances"):
         for content in (texts, records, {"image": texts}):
             assert answer({form: content}) == expected
+    with pytest.raises(MlflowException, match="not an image"):
+        answer({"inputs": [base64.b64encode(b"some text").decode()]})
 
 
 def test_all_four_agree_on_cifars_test_files_and_the_odd_images(site, real_data, tmp_path):
