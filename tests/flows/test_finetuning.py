@@ -10,6 +10,7 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._card import read_card
 from tests.support import weights
 from tests.support.images import write
+from tests.support.jobs import result as job_result
 
 pytestmark = pytest.mark.full
 
@@ -32,7 +33,7 @@ def insects(real_data, tmp_path):
             "resnet18",
             {"model": "timm/resnet18.a1_in1k", "head_only": False, "epochs": 12, "image_size": 128},
         ),
-        ("vit_b_16", {"model": "vit_b_16"}),
+        ("vit_b_16", {"model": "vit_b_16", "augment": "no_flip"}),
     ],
 )
 def test_weights_from_the_hub_tell_ants_from_bees(
@@ -57,7 +58,8 @@ def test_the_default_for_photos_is_a_probe_and_retraining_computes_only_new_feat
 
     held_back.rename(new_image)
     second = flows.train(insects, warm_start=True, **common)
-    assert (first.steps, second.steps) == (39, 1)
+    jobs = [job_result(site.home / "jobs" / run.job_id) for run in (first, second)]
+    assert [job["steps"] for job in jobs] == [39, 1]
     assert second.comparison.champion == first.accuracy
 
 

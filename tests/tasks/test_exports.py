@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.models import vision_transformer
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._images import read_pixels
+from pixkiln.model_zoo._networks import dinov2
 from pixkiln.tasks._models import exporting
 from tests.support.exports import onnx_predictions
 from tests.support.images import picture
@@ -19,9 +21,24 @@ from tests.support.models import make_model
 pytestmark = pytest.mark.full  # Importing torch's exporter alone takes several seconds.
 
 
+@pytest.fixture
+def shallow_transformers(monkeypatch):
+    """An export's time grows with the number of blocks, which are all alike."""
+    encoder = vision_transformer.Encoder
+    monkeypatch.setattr(vision_transformer, "Encoder", lambda n, _, *rest: encoder(n, 2, *rest))
+    monkeypatch.setattr(dinov2, "_DEPTH", 2)
+    monkeypatch.setattr(dinov2, "_POOLED_BLOCKS", (1, 2))
+
+
+@pytest.mark.usefixtures("shallow_transformers")
 @pytest.mark.parametrize(
     ("network", "views"),
-    [("sprint_net", "mirror_shift"), ("resnet18", "plain"), ("vit_b_32", "plain")],
+    [
+        ("sprint_net", "mirror_shift"),
+        ("resnet18", "plain"),
+        ("vit_b_32", "plain"),
+        ("dinov2_small", "plain"),
+    ],
 )
 def test_exports_predict_as_the_original(tmp_path, network, views):
     model = make_model(tmp_path / "model", network=network, size=32, views=views)
@@ -40,7 +57,11 @@ def test_exports_predict_as_the_original(tmp_path, network, views):
 
 def test_an_export_that_predicts_otherwise_is_not_kept(tmp_path, monkeypatch):
     forward = exporting._ExportedModel.forward
-    monkeypatch.setattr(exporting._ExportedModel, "forward", lambda *args: forward(*args).flip(1))
+
+    def flipped(model, pixels):
+        return forward(model, pixels).flip(1)
+
+    monkeypatch.setattr(exporting._ExportedModel, "forward", flipped)
     with pytest.raises(PixkilnError, match="differs from the original"):
         exporting.export(make_model(tmp_path / "model"), "pt2", tmp_path / "copy.pt2")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
