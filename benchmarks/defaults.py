@@ -1,6 +1,6 @@
 """Accuracy and wall-clock time with default parameters and an empty cache.
 
-It trains on CIFAR-10, labels CIFAR-10's test images, and then trains on photos of ants and bees.
+It trains on CIFAR-10, and labels its test images. quality.py does the same for photos.
 """
 
 import csv
@@ -8,10 +8,9 @@ import json
 import time
 from pathlib import Path
 
-from benchmarks.rig import ANTS_BEES, CIFAR, check_targets, scratch_site
+from benchmarks.rig import CIFAR, check_targets, scratch_site
 
 MIN_CIFAR_ACCURACY = 0.78
-MIN_PHOTO_ACCURACY = 0.93
 MAX_SECONDS = 300
 
 
@@ -52,23 +51,10 @@ def check_cifar(site):
     ]
 
 
-def check_photos(site):
-    start = time.monotonic()
-    accuracy = site.json("train", "--dataset", ANTS_BEES)["accuracy"]
-    seconds = time.monotonic() - start
-    return [
-        (
-            f"ants and bees: {accuracy:.2%} ({MIN_PHOTO_ACCURACY:.0%})",
-            accuracy >= MIN_PHOTO_ACCURACY,
-        ),
-        (f"ants and bees: {seconds:.0f} s ({MAX_SECONDS})", seconds < MAX_SECONDS),
-    ]
-
-
 def main():
     with scratch_site() as site:
         site.up()
-        checks = check_cifar(site) + check_photos(site)
+        checks = check_cifar(site)
     check_targets(*checks)
 
 
