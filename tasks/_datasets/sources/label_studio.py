@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
@@ -71,7 +72,9 @@ def read_tasks(source: LabelFile, records: Sequence[dict[str, Any]]) -> Labels:
 
 
 def image_path(address: str) -> str:
-    return address.strip().rpartition(_LOCAL_FILES_PREFIX)[2]
+    """The address of a local file holds its path in a query, where it is percent-encoded."""
+    _, prefix, path = address.strip().rpartition(_LOCAL_FILES_PREFIX)
+    return unquote(path, errors="surrogateescape") if prefix else path
 
 
 def combine_annotations(source: LabelFile, rows: Iterable[Row]) -> list[Row]:

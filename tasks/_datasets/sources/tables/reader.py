@@ -18,6 +18,8 @@ from pixkiln.tasks._system.text import format_list
 
 _LEFT_OUT_STATUSES = ("ignored", "skipped")
 _MANIFEST_HEADINGS = ("group", "split", "status", "reason")
+_TO_LABEL_HEADINGS = ("guess", "confidence")
+"""Of the table of images to label that `predict` writes. Its user may fill in only some rows."""
 _MAX_COLUMNS_SHOWN = 12
 
 
@@ -95,6 +97,7 @@ def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Ite
     heading = "" if column is None else columns.plain(table.header[column])
     labels = cells.parse_labels(source, heading, set(texts))
     annotator = table.column("annotationid", "annotator")
+    is_to_label = None not in map(table.column, _TO_LABEL_HEADINGS)
     for record, text in zip(table.records, texts, strict=True):
         if labels[text]:
             yield labels[text], None
@@ -104,7 +107,7 @@ def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Ite
             yield (), Reason(ReasonKind.ERROR_VALUE, {"value": text, "place": place})
         elif text:  # An empty list.
             yield (), UNTAGGED
-        elif annotator is not None and not cell_at(record.cells, annotator):
+        elif is_to_label or (annotator is not None and not cell_at(record.cells, annotator)):
             yield (), NOT_ANNOTATED
         else:
             yield (), table.no_label or Reason(ReasonKind.NO_LABEL, {"place": place})
