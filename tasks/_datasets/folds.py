@@ -15,17 +15,24 @@ _MAX_FOLD_IMAGES = 20_000
 def assign_folds(
     labels: NDArray[np.int32], groups: NDArray[np.int64], seed: int
 ) -> NDArray[np.int8]:
-    """Each image's fold. The groups of each class are dealt out to the folds in turn."""
-    _, first_images, group_indices = np.unique(groups, return_index=True, return_inverse=True)
-    num_groups = len(first_images)
-    if num_groups < 2:
+    """Each image's fold, or `NOT_HELD_OUT`."""
+    if len(np.unique(groups)) < 2:
         return np.full(len(labels), NOT_HELD_OUT, np.int8)
-
-    shuffled = np.random.default_rng(seed).permutation(num_groups)
-    by_class = shuffled[np.argsort(labels[first_images[shuffled]], kind="stable")]
     num_parts = max(_FOLDS, math.ceil(len(labels) / _MAX_FOLD_IMAGES))
-    parts = np.empty(num_groups, np.int64)
-    parts[by_class] = np.arange(num_groups) % num_parts
+    parts = deal_groups(labels, groups, num_parts, seed)
     if len(labels) >= _MIN_IMAGES_FOR_ONE_FOLD:
         parts[parts > 0] = NOT_HELD_OUT
-    return parts[group_indices].astype(np.int8)
+    return parts.astype(np.int8)
+
+
+def deal_groups(
+    labels: NDArray[np.integer], groups: NDArray[np.int64], num_parts: int, seed: int
+) -> NDArray[np.int64]:
+    """Each image's part. The groups of each class are dealt out to the parts in turn."""
+    _, first_images, group_indices = np.unique(groups, return_index=True, return_inverse=True)
+    num_groups = len(first_images)
+    shuffled = np.random.default_rng(seed).permutation(num_groups)
+    by_class = shuffled[np.argsort(labels[first_images[shuffled]], kind="stable")]
+    parts = np.empty(num_groups, np.int64)
+    parts[by_class] = np.arange(num_groups) % num_parts
+    return parts[group_indices]
