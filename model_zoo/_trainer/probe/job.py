@@ -149,6 +149,7 @@ def _report(session: Session, probe: FittedProbe) -> None:
         f"{probe.scores['accuracy']:.2%}, macro-F1 {probe.scores['macro_f1']:.3f}."
     )
     values = {f"cv_{name}": value for name, value in probe.scores.items()}
+    values |= {f"probe_val_{name}": value for name, value in (probe.val_scores or {}).items()}
     session.ranks.emit_from_first("metrics", step=probe.steps, values=values)
 
 
