@@ -1,6 +1,7 @@
-"""What `train`, `evaluate` and `export` write, and how each is known when it has no digest."""
+"""What the commands write, and how each is known when it has no digest."""
 
 import mmap
+from collections.abc import Sequence
 from pathlib import Path
 
 from pixkiln.model_zoo._card import CARD_FILE, REFERENCE_FILE, SCORES_FILE, SEEN_FILE, WEIGHTS_FILE
@@ -45,16 +46,22 @@ def _is_manifest_of_a_run(path: Path) -> bool:
 
 MODEL_FOLDER = OutputKind("a model folder", _is_model_folder, is_folder=True)
 EXPORTED_MODEL = OutputKind("an exported model", _holds_model_card)
+REPORT = OutputKind("a report", lambda path: starts_with(path, _REPORT_START))
 TRAIN_OUTPUTS = {
     "model": MODEL_FOLDER,
     "manifest.csv": OutputKind("a training run's manifest", _is_manifest_of_a_run),
     "result.json": OutputKind("a result", _is_result),
-    "report.html": OutputKind("a report", lambda path: starts_with(path, _REPORT_START)),
+    "report.html": REPORT,
 }
 EVALUATE_OUTPUTS = {
     "predictions.csv": OutputKind("an evaluation", lambda path: starts_with(path, _SCORED_START)),
-    "report.html": TRAIN_OUTPUTS["report.html"],
+    "report.html": REPORT,
 }
+
+
+def table_kind(columns: Sequence[str]) -> OutputKind:
+    header = ",".join(columns).encode() + b"\r\n"
+    return OutputKind("a table", lambda path: starts_with(path, header))
 
 
 def check_evaluate_output(folder: Path) -> None:
