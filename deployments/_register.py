@@ -29,7 +29,7 @@ from prefect.workers.process import ProcessWorker
 
 from pixkiln.deployments._clashes import check_names, others_on_queue
 from pixkiln.deployments._retraining import retrain_deployment
-from pixkiln.deployments._short_form import short_form
+from pixkiln.deployments._short_form import SHORT_FORMS, short_form
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._launch.backends.clore.api import KEY_VARIABLE
 from pixkiln.tasks._launch.backends.clore.ledger import rentals
@@ -92,8 +92,9 @@ def _deploy(
     """Create or update one deployment. `spec` is its entry in `prefect.yaml`."""
     flow = import_object(spec["entrypoint"])
     schema = flow.parameters.model_dump_for_openapi()
-    if name == f"train/{prefixed('custom')}":
-        schema = short_form(schema)
+    for (flow_name, deployment), shown in SHORT_FORMS.items():
+        if name == f"{flow_name}/{prefixed(deployment)}":
+            schema = short_form(schema, shown)
     # These must match the installed code, so they also replace an existing deployment's values.
     code_fields: dict[str, Any] = {
         "entrypoint": spec["entrypoint"],

@@ -49,6 +49,34 @@ deployments:
       work_queue_name: retrain
       job_variables: *job_variables
 
+  # This has a short form too.
+  - name: search
+    entrypoint: pixkiln.flows.tune
+    description: Search for better hyperparameters, and register the winner.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: gpu
+      job_variables: *job_variables
+
+  - name: labels
+    entrypoint: pixkiln.flows.review
+    description: Find likely wrong labels, near-duplicates and outliers in a dataset.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
+  - name: models
+    entrypoint: pixkiln.flows.compare
+    description: Score two models on the same unseen images, and show how they differ.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
   - name: model
     entrypoint: pixkiln.flows.evaluate
     description: Score a registered model on labelled images.

@@ -1,16 +1,25 @@
 """pixkiln's Prefect flows, and the records that they return."""
 
+from pixkiln.flows.comparison import CompareResult, compare
 from pixkiln.flows.evaluation import EvaluateResult, evaluate
 from pixkiln.flows.prediction import PredictResult, predict
 from pixkiln.flows.promotion import promote
+from pixkiln.flows.reviewing import ReviewResult, review
 from pixkiln.flows.training import TrainResult, train
+from pixkiln.flows.tuning import TuneResult, tune
 
 __all__ = [
+    "CompareResult",
     "EvaluateResult",
     "PredictResult",
+    "ReviewResult",
     "TrainResult",
+    "TuneResult",
+    "compare",
     "evaluate",
     "predict",
     "promote",
+    "review",
     "train",
+    "tune",
 ]

@@ -16,4 +16,7 @@ def predict(params: tasks.PredictParameters) -> PredictResult:
         model = tasks.pin_model(output, params)
         work = tasks.list_images(output, model, params)
         tasks.score_images(work, params)
-        return tasks.write_predictions(work)
+        result = tasks.write_predictions(work)
+        if params.explain:
+            tasks.explain_images(model, params)
+        return result

@@ -1,25 +1,19 @@
 """From labelled images to a registered version, and perhaps a new champion."""
 
-from contextlib import suppress
-
 from prefect.runtime import flow_run
 
 from pixkiln import tasks
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._datasets.sources.fetch import default_name
+from pixkiln.model_zoo._job import TrainingPlan
+from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._prefect.flat_flow import flat_flow
+from pixkiln.tasks._preflight.naming import dataset_subject
+from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._reporting import TrainResult
 
 __all__ = ["TrainResult", "train"]
 
 
-def _subject(params: tasks.TrainParameters) -> str:
-    with suppress(InputError):  # check_parameters reports a bad dataset.
-        return params.name or default_name(params.dataset)
-    return ""
-
-
-@flat_flow(tasks.TrainParameters, _subject)
+@flat_flow(tasks.TrainParameters, lambda params: params.name or dataset_subject(params.dataset))
 def train(params: tasks.TrainParameters) -> TrainResult:
     """Train a classifier, score it on held-out images, register it, and promote it if it wins."""
     request = tasks.check_parameters(params)
@@ -32,6 +26,10 @@ def train(params: tasks.TrainParameters) -> TrainResult:
     if params.dry_run:
         dry_run = tasks.describe_job(request, plan, data)
         return TrainResult(name=request.name, skipped=True, reason="A dry run.", dry_run=dry_run)
+    return train_and_promote(request, plan, data)
+
+
+def train_and_promote(request: Request, plan: TrainingPlan, data: Dataset) -> TrainResult:
     with tasks.claim_job(request, plan, data) as job:
         trained = tasks.train_model(job, request, plan, data)
         tasks.calibrate_model(job, request, data)

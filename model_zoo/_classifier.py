@@ -1,7 +1,7 @@
 """A model folder, loaded and ready to predict."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
 
+from ._arrays import Array, holds_pixels, images_in
 from ._card import DECISIONS, Decision, read_card
 from ._end_to_end import NO_DECISION, EndToEndModel
 from ._images import ImageInput, max_pixels, read_pixels
 from ._networks.custom import code_digest, trust
 from ._networks.folding import fold_batch_norm
 from ._runner import Runner
+from ._sketches import sketch, sketches_as_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,8 @@ class TopK(NamedTuple):
     certainty: float
     """The probability that all of `label_indices` is right."""
     decision: Decision | None
+    sketch: str
+    """A short form of the image's embedding, by which images to label are kept varied."""
 
 
 class Classifier:
@@ -63,7 +68,8 @@ class Classifier:
     ) -> "Classifier":
         """Load a model folder, by default onto a GPU if there is one.
 
-        A model with a custom network contains its code, which runs only with `trust_code`.
+        A model with a custom network contains its code, which runs only with `trust_code`. For a
+        registered name, use `pixkiln.tasks.load_model`.
         """
         if trust_code:
             trust([code_digest(read_card(Path(folder)).code)])
@@ -76,17 +82,28 @@ class Classifier:
         return list(self._card.classes)
 
     def predict(
-        self, images: ImageInput | Iterable[ImageInput], *, top_k: int = 1
+        self, images: ImageInput | Array | Iterable[ImageInput | Array], *, top_k: int = 1
     ) -> list[Prediction]:
-        """One result per path, bytes or Pillow image. A bad image raises ValueError."""
-        if isinstance(images, (str, bytes, os.PathLike, Image.Image)):
+        """One result per path, bytes, Pillow image, NumPy array or tensor.
+
+        An array or a tensor holds one RGB or grey image, or a batch of them, with the channels
+        first or last. It is not normalized. A bad image raises ValueError.
+        """
+        if isinstance(images, (str, bytes, os.PathLike, Image.Image)) or holds_pixels(images):
             images = [images]
-        remaining = iter(images)
+        remaining = self._with_arrays_as_images(images)
         predictions = []
         while batch := list(islice(remaining, self._runner.batch_size)):
             pixels = np.stack([read_pixels(image, self._card.preprocessing) for image in batch])
             predictions += self._predict_pixels(pixels, top_k)
         return predictions
+
+    def _with_arrays_as_images(self, images: Iterable[ImageInput | Array]) -> Iterator[ImageInput]:
+        for image in images:
+            if isinstance(image, (np.ndarray, Tensor)):
+                yield from images_in(image, self._card.preprocessing.value_range)
+            else:
+                yield image
 
     def _predict_pixels(self, pixels: NDArray[np.uint8], top_k: int) -> list[Prediction]:
         classes = self._card.classes
@@ -104,7 +121,8 @@ class Classifier:
         return predictions
 
     def _top_k(self, pixels: NDArray[np.uint8], top_k: int) -> list[TopK]:
-        probabilities, applies, certainties, decisions = self._outputs(pixels)
+        outputs = self._runner.run(pixels, self._outputs_and_sketches)
+        probabilities, applies, certainties, decisions, sketches = outputs
         ranking = np.argsort(-probabilities, axis=1, kind="stable")
         indices = ranking[:, : max(1, top_k)]
         confidences = np.take_along_axis(probabilities, indices, axis=1)
@@ -115,7 +133,12 @@ class Classifier:
             label_indices = ranking[:, :1].tolist()
         names = [None if index == NO_DECISION else DECISIONS[index] for index in decisions.tolist()]
         columns = (indices.tolist(), confidences.tolist(), label_indices, certainties.tolist())
-        return list(map(TopK, *columns, names))
+        return list(map(TopK, *columns, names, sketches_as_text(sketches)))
+
+    def _outputs_and_sketches(self, logits: Tensor, embeddings: Tensor) -> list[Tensor]:
+        # A network that has no embedding to give still has logits that tell images apart.
+        sketches = sketch(embeddings if embeddings.numel() else logits)
+        return [*self._model.outputs(logits, embeddings), sketches]
 
     def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         return self._outputs(pixels)[0]

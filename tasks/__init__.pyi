@@ -10,7 +10,9 @@ from ._data import prepare_test_images as prepare_test_images
 from ._evaluation import report_scores as report_scores
 from ._evaluation import resolve_model as resolve_model
 from ._evaluation import score_model as score_model
+from ._loading import load_model as load_model
 from ._prediction import claim_output as claim_output
+from ._prediction import explain_images as explain_images
 from ._prediction import list_images as list_images
 from ._prediction import pin_model as pin_model
 from ._prediction import score_images as score_images

@@ -1,10 +1,14 @@
 """The steps from a dataset's name to its decoded pixels."""
 
+from dataclasses import replace
+
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.tasks._config.analysis_parameters import CompareParameters, ReviewParameters
 from pixkiln.tasks._config.parameters import EvaluateParameters
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets import checks
+from pixkiln.tasks._datasets.leakage import leakage_warning
 from pixkiln.tasks._datasets.prepared import Dataset, build_dataset
 from pixkiln.tasks._datasets.scan import DatasetScan, scan_dataset
 from pixkiln.tasks._datasets.sources.fetch import Source, fetch_source
@@ -12,6 +16,7 @@ from pixkiln.tasks._datasets.value_range import check_model_has_range
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._review.images import ReviewImages, backbone_chooser
 from pixkiln.tasks._system.text import format_list
 
 _MAX_ERRORS_SHOWN = 3
@@ -36,11 +41,17 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
     _raise_if_any(checks.cannot_train(scan))
-    return _build_and_log(scan)
+    data = _build_and_log(scan)
+    warning = leakage_warning(data)
+    if warning:
+        log.warning(warning)
+    return data
 
 
 @step
-def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluateParameters) -> Dataset:
+def prepare_test_images(
+    source: Source, model: ResolvedModel, given: EvaluateParameters | CompareParameters
+) -> Dataset:
     """Like `prepare_dataset`, with the preprocessing of a trained model."""
     card = read_card(model.folder)
     if given.multi_label is None:
@@ -61,6 +72,19 @@ def prepare_test_images(source: Source, model: ResolvedModel, given: EvaluatePar
         log.warning(f"The model does not know {format_list(unknown)}: those count as wrong.")
     _raise_if_any(errors)
     return _build_and_log(scan)
+
+
+@step
+def prepare_review(source: Source, given: ReviewParameters) -> ReviewImages:
+    """Like `prepare_dataset`, for the backbone that a review looks through. No split is needed."""
+    chooser = backbone_chooser(given, load_settings())
+    scan = scan_dataset(source, given, chooser.preprocessing, chooser.settings.limits)
+    _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
+    # Copies under two labels count as bad files, but to show those is what a review is for.
+    others = [entry for entry in scan.entries if not entry.digest or entry.status != "skipped"]
+    _raise_if_any(checks.too_many_bad(replace(scan, entries=others), given.max_skipped))
+    _raise_if_any(scan.findings.errors)
+    return ReviewImages(scan, _build_and_log(scan), chooser)
 
 
 def _raise_if_any(errors: list[str]) -> None:

@@ -23,6 +23,7 @@ from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._reports.evaluation import evaluation_page
 from pixkiln.tasks._reports.pages import as_html
+from pixkiln.tasks._reports.scores import describe_near_duplicates
 from pixkiln.tasks._storage.outputs import writing_output
 from pixkiln.tasks._storage.paths import local_path
 
@@ -49,6 +50,8 @@ def score_model(model: Path, data: Dataset, *, whole: bool = False) -> Scores:
     )
     if scores.left_out:
         log.warning(f"Left out {scores.left_out:,} image(s) that the model was trained on.")
+    if scores.near_duplicates:
+        log.warning(describe_near_duplicates(scores))
     return scores
 
 

@@ -4,11 +4,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from filelock import Timeout
 from prefect.runtime import flow_run
 
 from pixkiln.tasks._config.parameters import PredictParameters
 from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._inference.heat_map_files import check_heat_map_folder, write_heat_maps
 from pixkiln.tasks._inference.listing import open_sources
 from pixkiln.tasks._inference.output import Output, TakenOverError
 from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
@@ -24,9 +24,10 @@ from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.events import emit_model_event
 from pixkiln.tasks._prefect.shards import ShardCoordinator
 from pixkiln.tasks._prefect.steps import log, step
-from pixkiln.tasks._reports.predictions import describe_dropped, predictions_page
-from pixkiln.tasks._system.home import fingerprint, home, lock
+from pixkiln.tasks._reports.predictions import describe_dropped, heat_maps_page, predictions_page
+from pixkiln.tasks._system.home import fingerprint, home
 from pixkiln.tasks._system.progress import progress
+from pixkiln.tasks._system.waiting import announced_lock
 
 
 @contextmanager
@@ -35,16 +36,11 @@ def claim_output(given: PredictParameters) -> Iterator[Output]:
     output = Output(given.output or str(home() / "predictions" / f"{flow_run.id}.csv"))
     open_sources(given.images)
     output.check()
-    output_lock = lock(f"output-{fingerprint(output.location)[:16]}")
-    try:
-        output_lock.acquire(blocking=False)
-    except Timeout:
-        log.info(f"Waiting: another run is writing {output.location}.")
-        output_lock.acquire()
-    try:
+    if given.explain:
+        check_heat_map_folder(given.explain, given.images)
+    name = f"output-{fingerprint(output.location)[:16]}"
+    with announced_lock(name, f"another run is writing {output.location}"):
         yield output
-    finally:
-        output_lock.release()
 
 
 @step
@@ -133,3 +129,10 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
     publish_page("predictions", *page)
     check_any_image_scored(report)
     return result
+
+
+@step
+def explain_images(model: ResolvedModel, given: PredictParameters) -> None:
+    """Write a heat map over each image into the folder `explain`, unless it is there already."""
+    heat_maps = write_heat_maps(model, given.images, str(given.explain), load_settings().limits)
+    publish_page("heat-maps", *heat_maps_page(heat_maps))

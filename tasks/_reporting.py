@@ -61,6 +61,8 @@ class TrainResult:
     mlflow_run_id: str | None = None
     flow_run_id: str | None = None
     dry_run: str | None = None
+    near_duplicates: int = 0
+    accuracy_without_near_duplicates: float | None = None
 
 
 @step
@@ -112,6 +114,8 @@ def _train_result(
         accepted_accuracy=scores.accepted_accuracy,
         unknown_share=scores.unknown_share,
         mean_average_precision=scores.mean_average_precision,
+        near_duplicates=scores.near_duplicates,
+        accuracy_without_near_duplicates=scores.accuracy_without_near_duplicates,
         comparison=verdict.comparison,
         train_seconds=trained.train_seconds,
         gpu_hours=usage.gpu_hours,

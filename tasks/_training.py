@@ -12,6 +12,7 @@ from pathlib import Path
 from prefect.runtime import flow_run
 
 from pixkiln.model_zoo._errors import CancelledError
+from pixkiln.model_zoo._events import Event
 from pixkiln.model_zoo._job import MODEL_FOLDER, JobSpec, TrainingPlan
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.devices import scoring_on
@@ -36,6 +37,7 @@ from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.code import code_version
 from pixkiln.tasks._system.home import fingerprint
 from pixkiln.tasks._tracking.address import without_credentials
+from pixkiln.tasks._tuning.watcher import TrialWatcher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +121,16 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
 @step
 def train_model(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> TrainedModel:
     """Run the job under torchrun, from its newest checkpoint, and stream its progress."""
+    return train_and_watch(job, request, plan, data, None)
+
+
+def train_and_watch(
+    job: Job, request: Request, plan: TrainingPlan, data: Dataset, watcher: TrialWatcher | None
+) -> TrainedModel:
+    """`watcher` gets every event. If it asks for a stop, this raises `CancelledError`."""
     if job.record.state != "done":
         try:
-            _run_job(job, request, plan, data)
+            _run_job(job, request, plan, data, watcher)
         finally:
             _log_usage(job)
         collect_features(job.folder, plan, data, rented=request.launcher.is_rented)
@@ -141,7 +150,9 @@ def train_model(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -
     )
 
 
-def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> None:
+def _run_job(
+    job: Job, request: Request, plan: TrainingPlan, data: Dataset, watcher: TrialWatcher | None
+) -> None:
     from pixkiln.tasks._prefect.live import LiveReport  # Imports mlflow.
 
     launcher = request.launcher
@@ -159,8 +170,17 @@ def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> N
 
     with (
         LiveReport(job.id, mlflow_run_id, job_policy.outage_seconds) as report,
-        show_feature_progress(report.on_event) as on_event,
+        show_feature_progress(report.on_event) as show_event,
     ):
+
+        def on_event(event: Event) -> None:
+            show_event(event)
+            if watcher:
+                watcher.on_event(event)
+
+        def is_cancelled() -> bool:
+            return report.is_cancelled() or bool(watcher and watcher.should_stop())
+
         Supervisor(
             job=job,
             launcher=launcher,
@@ -168,7 +188,7 @@ def _run_job(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> N
             resources=_resources(request, spec),
             policy=job_policy,
             on_event=on_event,
-            is_cancelled=report.is_cancelled,
+            is_cancelled=is_cancelled,
         ).run()
         if launcher.is_remote:
             check_returned_model(job.folder, spec)
@@ -187,16 +207,18 @@ def _open_mlflow_run(job: Job, request: Request, data: Dataset, flow_run_url: st
     from pixkiln.tasks._tracking import artifact_check, runs  # Imports mlflow.
 
     timeout_seconds = request.settings.jobs.outage_seconds
+    parent = {"mlflow.parentRunId": request.search_run_id} if request.search_run_id else {}
     job.record.mlflow_open = True
     job.record.mlflow_run_id = runs.open_run(
         model=request.name,
         job_key=job.record.key,
-        title=flow_run.name or job.id,
+        title=job.id if parent else flow_run.name or job.id,
         parameters={**job.record.settings, "dataset": data.title},
         tags={
             "pixkiln.flow_run_url": flow_run_url,
             "pixkiln.code_version": code_version(),
             "pixkiln.job_id": job.id,
+            **parent,
         },
         artifact_root=request.settings.artifact_root,
         timeout_seconds=timeout_seconds,

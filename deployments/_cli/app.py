@@ -13,6 +13,7 @@ from typing import Literal
 from cyclopts import App, CycloptsError, Parameter
 
 from pixkiln.deployments._cli import (
+    analysis,
     cluster,
     doctor,
     exporting,
@@ -61,9 +62,12 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     stack.down,
     stack.deploy,
     runs.train,
+    runs.tune,
     runs.evaluate,
+    analysis.compare,
     runs.predict,
     inspecting.inspect,
+    analysis.review,
     models.models,
     models.promote,
     models.rollback,

@@ -9,6 +9,7 @@ from pixkiln.deployments._stack.connect import use_servers
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import PredictParameters
 from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._inference.heat_map_files import check_heat_map_folder, write_heat_maps
 from pixkiln.tasks._inference.listing import stream_files
 from pixkiln.tasks._inference.predictor import FilePredictor
 from pixkiln.tasks._inference.rows import Row
@@ -21,6 +22,8 @@ def print_predictions(params: PredictParameters, json: bool) -> int:
     """Print each image's label. Returns the exit status, which is 1 if no image was scored."""
     if params.shards > 1:
         raise InputError("--shards needs an --output that every worker can reach.")
+    if params.explain:
+        check_heat_map_folder(params.explain, params.images)
     use_servers()
     limits = load_settings().limits
     with redirect_stdout(sys.stderr):
@@ -33,6 +36,10 @@ def print_predictions(params: PredictParameters, json: bool) -> int:
     rows = list(stats.add_and_filter([all_rows]))
     if not rows:
         raise InputError(f"There is no image in {format_list(params.images)}.")
+
+    if params.explain:
+        with redirect_stdout(sys.stderr):
+            write_heat_maps(model, params.images, params.explain, limits)
 
     result = stats.result(model.version)
     record = asdict(result) | {"predictions": [row.record() for row in rows]}

@@ -12,21 +12,19 @@ from pydantic.fields import FieldInfo
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def flags_from(model: type[BaseModel]) -> Callable[[Command], Command]:
-    """Give a command one flag for each field of `model`. The first can also be positional.
+def flags_from(model: type[BaseModel], *, positional: int = 1) -> Callable[[Command], Command]:
+    """Give a command one flag for each field of `model`. The first few can also be `positional`.
 
     The command's `**values` receives only the flags that the user typed. Their bounds are not
     checked here: the command validates them with the model.
     """
 
     def decorate(command: Command) -> Command:
-        flags = _model_flags(model) + _keyword_only_parameters(command)
-        first_name = flags[0].name
+        flags = _model_flags(model, positional) + _keyword_only_parameters(command)
+        names = [flag.name for flag in flags]
 
-        def wrapper(*positional: Any, **named: Any) -> Any:
-            if positional:
-                named = {first_name: positional[0], **named}
-            return command(**named)
+        def wrapper(*arguments: Any, **named: Any) -> Any:
+            return command(**dict(zip(names, arguments, strict=False)) | named)
 
         # cyclopts reads the command's name, help text and flags from these attributes.
         wrapper.__name__ = command.__name__
@@ -38,10 +36,10 @@ def flags_from(model: type[BaseModel]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _model_flags(model: type[BaseModel]) -> list[inspect.Parameter]:
+def _model_flags(model: type[BaseModel], positional: int) -> list[inspect.Parameter]:
     flags = [_flag(name, field) for name, field in model.model_fields.items()]
-    flags[0] = flags[0].replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return flags
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return [flag.replace(kind=kind) for flag in flags[:positional]] + flags[positional:]
 
 
 def _keyword_only_parameters(command: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -7,18 +7,27 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pixkiln.tasks._config.analysis_parameters import CompareParameters
 from pixkiln.tasks._config.documents import validate_model
-from pixkiln.tasks._config.parameters import EvaluateParameters, PredictParameters, TrainParameters
+from pixkiln.tasks._config.parameters import (
+    EvaluateParameters,
+    PredictParameters,
+    TrainParameters,
+    TuneParameters,
+)
+from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets.sources.fetch import (
     absolute_dataset,
     absolute_image_folder,
     check_dataset,
 )
+from pixkiln.tasks._inference.comparison import check_comparable, check_comparison
+from pixkiln.tasks._inference.heat_map_files import check_heat_map_folder
 from pixkiln.tasks._inference.listing import open_sources
 from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.source_lists import store_if_long
 from pixkiln.tasks._models.output_kinds import check_evaluate_output
-from pixkiln.tasks._models.references import resolve
+from pixkiln.tasks._models.references import resolve, resolve_model
 from pixkiln.tasks._models.state_dicts import is_weights_file
 from pixkiln.tasks._preflight.request import check_request, prechecked
 from pixkiln.tasks._storage.paths import local_path
@@ -28,6 +37,17 @@ def check_train(params: TrainParameters) -> None:
     """Check the request, and hand it on so that the flow need not check it again."""
     flow_params = validate_model(TrainParameters, with_absolute_paths(params))
     prechecked.set(check_request(flow_params, typed_dataset=params.dataset))
+
+
+def check_tune(params: TuneParameters) -> None:
+    load_settings().search_space(params.recipe)
+    flow_params = validate_model(TuneParameters, with_absolute_paths(params)).for_training()
+    prechecked.set(check_request(flow_params, typed_dataset=params.dataset))
+
+
+def check_compare(params: CompareParameters) -> None:
+    check_comparison(params)
+    check_comparable(resolve_model(params.baseline), resolve_model(params.candidate))
 
 
 def check_evaluate(params: EvaluateParameters) -> None:
@@ -41,6 +61,8 @@ def check_predict(params: PredictParameters) -> None:
     open_sources(params.images)
     if params.output:
         Output(params.output).check()
+    if params.explain:
+        check_heat_map_folder(params.explain, params.images)
     resolve(params.model, params.weights)
 
 
@@ -68,7 +90,7 @@ def with_absolute_paths(params: BaseModel) -> dict[str, Any]:
         values["image_folder"] = absolute_image_folder(values["image_folder"], dataset)
     if "images" in values:
         values["images"] = [_absolute_source(source) for source in values["images"]]
-    for key in ("output", "weights", "model"):
+    for key in ("output", "explain", "weights", "model", "baseline", "candidate"):
         value = values.get(key)
         if value and _is_local_path(key, value):
             trailing_slash = "/" if value.endswith("/") else ""
@@ -83,7 +105,7 @@ def _absolute_source(source: str) -> str:
 
 def _is_local_path(key: str, value: str) -> bool:
     """`model` and `weights` can also name a registered model, and `output` can be in S3."""
-    if key == "output":
+    if key in ("output", "explain"):
         return not value.startswith("s3://")
     if key == "weights" and is_weights_file(value):
         return True

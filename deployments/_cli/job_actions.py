@@ -36,24 +36,29 @@ def find_job(job_id: str | None) -> Job:
     return job
 
 
-def list_jobs(prune_after_days: float | None, *, as_json: bool) -> int:
+def list_jobs(unused_days: float, *, prune: bool, as_json: bool) -> int:
     """Also ends abandoned rentals. Returns the exit status, which is 1 if that failed."""
     ended_rentals, errors = reap()
-    freed_bytes = 0 if prune_after_days is None else housekeeping.prune(prune_after_days)
+    freed_bytes = housekeeping.prune(unused_days) if prune else 0
+    prunable = housekeeping.prunable_bytes(unused_days)
     summaries = housekeeping.list_jobs()
     cache_bytes = housekeeping.disk_usage(cache())
     open_rentals = [rental for rental in rentals() if not rental.ended]
     shown_rentals = [*ended_rentals, *open_rentals]
 
-    record = {
+    record: dict[str, Any] = {
         "jobs": [asdict(summary) for summary in summaries],
         "rentals": [_rental_record(rental) for rental in shown_rentals],
         "cache_bytes": cache_bytes,
         "freed_bytes": freed_bytes,
+        "prunable_bytes": sum(prunable.values()),
     }
     cache_line = f"The cache holds {decimal(cache_bytes)}."
-    if freed_bytes:
+    if prune:
         cache_line += f" Freed {decimal(freed_bytes)}."
+    elif prunable:
+        kinds = ", ".join(f"{decimal(size)} of {kind}" for kind, size in prunable.items())
+        cache_line += f" --prune would free {decimal(record['prunable_bytes'])}: {kinds}."
     show(as_json, record, *_job_table(summaries), *map(_rental_line, shown_rentals), cache_line)
     for error in errors:
         log.warning(error)

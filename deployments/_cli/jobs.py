@@ -17,7 +17,11 @@ def jobs(
     /,
     *,
     prune: Annotated[
-        bool, Parameter(help="Remove finished jobs' checkpoints, and unused cache entries.")
+        bool,
+        Parameter(
+            help="Remove finished jobs' checkpoints, and unused cache entries. Without this, the "
+            "list says how much that would free."
+        ),
     ] = False,
     unused_days: Annotated[float, Parameter(help="How long an entry must have lain unused.")] = 14,
     json: Json = False,
@@ -31,7 +35,7 @@ def jobs(
     from pixkiln.deployments._cli import job_actions  # Imports numpy and httpx.
 
     if action == "list":
-        return job_actions.list_jobs(unused_days if prune else None, as_json=json)
+        return job_actions.list_jobs(unused_days, prune=prune, as_json=json)
     if action == "stop" and not job:
         raise InputError("Name the job to stop.")
 

@@ -15,7 +15,12 @@ from pixkiln.deployments._cli.flags import flags_from
 from pixkiln.deployments._cli.output import Json, format_columns, show
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.documents import read_document, validate_model
-from pixkiln.tasks._config.parameters import EvaluateParameters, PredictParameters, TrainParameters
+from pixkiln.tasks._config.parameters import (
+    EvaluateParameters,
+    PredictParameters,
+    TrainParameters,
+    TuneParameters,
+)
 
 if TYPE_CHECKING:
     from pixkiln.flows import EvaluateResult, TrainResult
@@ -35,16 +40,41 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
       pixkiln train --dataset ./tiles --model resnet50 --pretrained --output run
       pixkiln train --target clore --gpu-type "RTX 4090" --max-price 0.50 --budget 2
     """
-    if config:
-        merged = _read_config(config) | values
-        params = validate_model(TrainParameters, merged, f"{config} and the flags: ")
-    else:
-        params = validate_model(TrainParameters, values)
+    params = _merge(TrainParameters, config, values)
 
     from pixkiln.deployments._cli import flow_inputs  # Imports numpy and httpx.
 
-    result = _run_flow("train", params, flow_inputs.check_train)
+    result = run_flow("train", params, flow_inputs.check_train)
     show(json, asdict(result), *_training_summary(result, params))
+
+
+@flags_from(TuneParameters)
+def tune(*, config: Config = None, json: Json = False, **values: Any) -> None:
+    """Search for better hyperparameters, and register the winner as train would.
+
+    The same command resumes a search that was stopped. More --trials extend it.
+
+    Examples:
+      pixkiln tune --dataset ./tiles --trials 20
+      pixkiln tune --dataset ./tiles --recipe finetune --time-limit-minutes 120 --no-promote
+    """
+    params = _merge(TuneParameters, config, values)
+
+    # These import numpy and httpx.
+    from pixkiln.deployments._cli import flow_inputs
+    from pixkiln.tasks._reports.search import trial_table
+
+    result = run_flow("tune", params, flow_inputs.check_tune)
+    trials = []
+    if result.trials:
+        trials = [*format_columns(trial_table(result.trials)), f"Trial {result.best_trial} won."]
+    show(json, asdict(result), *trials, *_training_summary(result, params))
+
+
+def _merge(model: type[Params], config: Path | None, flags: dict[str, Any]) -> Params:
+    if not config:
+        return validate_model(model, flags)
+    return validate_model(model, _read_config(config) | flags, f"{config} and the flags: ")
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -66,6 +96,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
     return [
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
         f"trained in {result.train_seconds:.1f} s{cost}.",
+        *_leakage_summary(result),
         *_decision_summary(result),
         f"{outcome} {result.reason}",
         f"Report: {folder / 'report.html'}",
@@ -83,7 +114,7 @@ def evaluate(*, json: Json = False, **values: Any) -> None:
 
     from pixkiln.deployments._cli import flow_inputs  # Imports numpy and httpx.
 
-    result = _run_flow("evaluate", params, flow_inputs.check_evaluate)
+    result = run_flow("evaluate", params, flow_inputs.check_evaluate)
     show(json, asdict(result), *_evaluation_summary(result))
 
 
@@ -99,7 +130,16 @@ def _evaluation_summary(result: "EvaluateResult") -> list[str]:
         f"Accuracy {result.accuracy:.2%}, top-5 {result.top5_accuracy:.2%}, "
         f"macro-F1 {result.macro_f1:.2%} on {result.count:,} images."
     )
-    return [*format_columns(table), totals, *_decision_summary(result)]
+    return [*format_columns(table), totals, *_leakage_summary(result), *_decision_summary(result)]
+
+
+def _leakage_summary(result: "TrainResult | EvaluateResult") -> list[str]:
+    accuracy = result.accuracy_without_near_duplicates
+    if accuracy is None:
+        return []
+    return [
+        f"Without {result.near_duplicates:,} near-duplicates of training images: {accuracy:.2%}."
+    ]
 
 
 def _decision_summary(result: "TrainResult | EvaluateResult") -> list[str]:
@@ -129,17 +169,18 @@ def predict(*, json: Json = False, **values: Any) -> int:
 
     from pixkiln.deployments._cli import flow_inputs  # Imports numpy and httpx.
 
-    result = _run_flow("predict", params, flow_inputs.check_predict)
+    result = run_flow("predict", params, flow_inputs.check_predict)
     dropped = f", {result.dropped:,} dropped" if result.dropped else ""
     summary = (
         f"{result.output}: {result.scored:,} scored, {result.reused:,} reused, "
         f"{result.ignored:,} ignored, {result.failed:,} failed{dropped}."
     )
-    show(json, asdict(result), summary)
+    to_label = [f"Images to label: {result.to_label}"] if result.to_label else []
+    show(json, asdict(result), summary, *to_label)
     return 0
 
 
-def _run_flow(name: str, params: Params, check: Callable[[Params], None]) -> Any:
+def run_flow(name: str, params: Params, check: Callable[[Params], None]) -> Any:
     """Run the flow of this name, and return its result.
 
     `check` runs first. A typing mistake then fails without waiting for a server, and leaves no

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from pixkiln.model_zoo._job import Strategy
 from pixkiln.model_zoo._recipes import Metric, Optimizer, Precision, Schedule
+from pixkiln.tasks._config.analysis_parameters import CompareParameters, ReviewParameters
 from pixkiln.tasks._config.fields import (
     Dataset,
     Encoding,
@@ -173,6 +174,27 @@ class TrainParameters(Parameters):
         return self
 
 
+class TuneParameters(TrainParameters):
+    """The parameters of the tune flow: those of train, and these. One that is set is not tuned."""
+
+    dataset: Dataset
+    budget: Annotated[float, Field(gt=0)] | None = None
+    """On Clore: the spending limit in US dollars for all trials together."""
+    job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,39}$")] | None = None
+    """An id for the search, which keeps it apart from others with the same data and settings."""
+    fresh: bool = False
+    """Start over, even if there is a search to resume."""
+    time_limit_minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None
+    """End the search in time to finish the whole run within this limit."""
+    trials: Annotated[int, Field(ge=1, le=1000)] = 10
+    """The most trials, including the default and those of an earlier run of this search."""
+
+    def for_training(self) -> TrainParameters:
+        """The default trial's parameters, without those that are about the whole search."""
+        of_the_search = {"trials", "job_id", "fresh", "time_limit_minutes"}
+        return TrainParameters(**self.model_dump(exclude=of_the_search))
+
+
 class _UsesModel(Parameters):
     # Each subclass declares `model` and `weights` itself, since field order is the forms' order.
 
@@ -225,6 +247,9 @@ class PredictParameters(_UsesModel):
     weights: TutorialWeights = None
     shard: Annotated[str, Field(pattern=r"^[0-9a-f]{8}/\d+$")] | None = None
     """Leave this empty. A run with shards sets it on the runs that it starts."""
+    explain: str | None = None
+    """Also write a heat map over each image to this local folder. It shows what decided the
+    label."""
 
 
 class ExportParameters(_UsesModel):
@@ -261,5 +286,7 @@ class OffersParameters(Parameters):
     """Minimum number of GPUs."""
 
 
-DatasetSelection = InspectParameters | TrainParameters | EvaluateParameters
+DatasetSelection = (
+    InspectParameters | TrainParameters | EvaluateParameters | CompareParameters | ReviewParameters
+)
 """The parameter models that select images from a dataset."""

@@ -15,6 +15,7 @@ from pixkiln.model_zoo._recipes import RECIPES, Recipe
 from pixkiln.tasks._config.documents import read_document, validate_model
 from pixkiln.tasks._config.hostfile import read_hostfile
 from pixkiln.tasks._config.recipes import recipe_from_table
+from pixkiln.tasks._config.search_spaces import Space, space_from_table
 from pixkiln.tasks._config.targets import KINDS, Target
 from pixkiln.tasks._config.targets.base import LocalTarget, SettingsTable
 from pixkiln.tasks._config.targets.clore import CloreTarget
@@ -72,6 +73,9 @@ class Settings(SettingsTable):
     """For each custom network, the Python file that defines its `build(classes, image_size)`."""
     recipes: dict[str, dict[str, Any]] = {}
     """A table for each custom recipe: `base` names a built-in one, and other keys override it."""
+    tune: dict[str, dict[str, Any]] = {}
+    """A table for each recipe whose search space is changed: for each parameter, a list of values
+    or a table of `low`, `high` and `log`."""
 
     def target(self, name: str) -> Target:
         """A target or cluster from the file, or else the built-in "local" or "clore"."""
@@ -152,6 +156,17 @@ class Settings(SettingsTable):
             return RECIPES[name]
         hint = suggest(name, ["auto", *RECIPES, *self.recipes])
         raise InputError(f'There is no recipe "{name}".{hint}')
+
+    def search_space(self, recipe: str) -> Space:
+        """What `tune` changes in this recipe's default space. Every table there is checked."""
+        spaces = {}
+        for name, table in self.tune.items():
+            error_prefix = f"{settings_path()}: in tune.{name}, "
+            if name not in RECIPES and name not in self.recipes:
+                hint = suggest(name, [*RECIPES, *self.recipes])
+                raise InputError(f'{error_prefix}there is no recipe "{name}".{hint}')
+            spaces[name] = space_from_table(table, error_prefix)
+        return spaces.get(recipe, {})
 
 
 def cluster_folder(name: str) -> Path:

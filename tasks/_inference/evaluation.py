@@ -1,5 +1,7 @@
 """Running a model on held-out images, for its scores, the promotion gate and the report."""
 
+from collections.abc import Set
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo._card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._datasets.leakage import near_duplicates_of
 from pixkiln.tasks._datasets.prepared import Dataset, label_sets, load_images
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._inference.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
@@ -42,10 +45,20 @@ def evaluate_model(
     predictions = predict_unseen(model, data, splits, limits)
     listed = sum(data.counts[split] for split in splits)
     scores = compute_scores(list(predictions.values()), data.classes, listed)
-    evaluation = Evaluation(**vars(scores))
+    evaluation = Evaluation(**vars(_with_leakage(scores, predictions, model, data)))
     evaluation.inputs = (read_card(model), data.folder, splits)
     evaluation.predictions = predictions
     return evaluation
+
+
+def _with_leakage(scores: Scores, predictions: Predictions, model: Path, data: Dataset) -> Scores:
+    """Only those of the model's training images that are in this dataset can be compared."""
+    leaked = near_duplicates_of(read_seen(model), data) & predictions.keys()
+    others = [image for digest, image in predictions.items() if digest not in leaked]
+    accuracy = None
+    if leaked and others:
+        accuracy = sum(image.label == image.predicted for image in others) / len(others)
+    return replace(scores, near_duplicates=len(leaked), accuracy_without_near_duplicates=accuracy)
 
 
 def predictions_in(scores: Scores) -> Predictions:
@@ -65,9 +78,16 @@ def predictions_behind(scores: Scores, model: Path, data: Dataset, limits: Limit
 
 
 def predict_unseen(
-    model: Path, data: Dataset, splits: tuple[str, ...], limits: Limits
+    model: Path,
+    data: Dataset,
+    splits: tuple[str, ...],
+    limits: Limits,
+    left_out: Set[bytes] = frozenset(),
 ) -> Predictions:
-    """Predict the images that the model was not trained on, with its own preprocessing."""
+    """Predict the images that the model was not trained on, with its own preprocessing.
+
+    `left_out` has the digests of more images to skip.
+    """
     scorer = Scorer(model)
     card = scorer.card
     if card.multi_label != data.multi_label:
@@ -75,7 +95,7 @@ def predict_unseen(
             f"The model is {kind_name(card.multi_label)}, but {data.title} is "
             f"{kind_name(data.multi_label)}."
         )
-    seen = read_seen(model)
+    seen = read_seen(model) | left_out
     images, digests = load_images(data, splits, card.preprocessing, limits)
     unseen = np.flatnonzero([digest not in seen for digest in digests])
     batches, threads = scorer.split(unseen)

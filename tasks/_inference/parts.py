@@ -13,6 +13,8 @@ from pixkiln.tasks._storage import store
 
 RETRY = "retry"
 MIXED = "mixed"
+_OPTIONAL_COLUMNS = ("certainty", "sketch")
+_NUMBER_COLUMNS = ("confidence", "certainty")
 
 
 class Part(NamedTuple):
@@ -63,6 +65,8 @@ def read_part(output: Output, part: Part) -> list[Row] | None:
         columns = table.to_pydict()
         if "labels" not in columns:
             columns |= _columns_that_version_1_lacks(columns["label"])
+        for name in _OPTIONAL_COLUMNS:
+            columns.setdefault(name, [None] * len(table))
         return list(map(Row, *(columns[name] for name in Row._fields)))
     except (pyarrow.ArrowException, OSError, KeyError, UnicodeError):
         return None
@@ -96,7 +100,7 @@ def has_lost_parts(output: Output, parts: list[Part], chunk_sizes: dict[str, int
 
 
 def as_arrow_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> Any:
-    """`names` are the columns. All but `confidence` hold strings."""
+    """`names` are the columns. All but `_NUMBER_COLUMNS` hold strings."""
     import pyarrow  # pyarrow is slow to import.
 
     columns = list(zip(*rows, strict=True))
@@ -104,7 +108,7 @@ def as_arrow_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> Any:
         columns = [() for _ in names]
     arrays = []
     for name, values in zip(names, columns, strict=True):
-        column_type = pyarrow.float64() if name == "confidence" else pyarrow.string()
+        column_type = pyarrow.float64() if name in _NUMBER_COLUMNS else pyarrow.string()
         arrays.append(pyarrow.array(values, column_type))
     return pyarrow.table(arrays, names=names)
 

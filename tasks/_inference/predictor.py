@@ -107,7 +107,8 @@ class FilePredictor:
             confidence = round(top_k.confidences[0], 6)
             labels = ", ".join(self._json_classes[index] for index in top_k.label_indices)
             cells = (path, label, confidence, self._as_json(top_k), version)
-            yield Row(*cells, "ok", None, *origin, top_k.decision, f"[{labels}]")
+            for_labelling = (round(top_k.certainty, 6), top_k.sketch)
+            yield Row(*cells, "ok", None, *origin, top_k.decision, f"[{labels}]", *for_labelling)
 
     def _as_json(self, top_k: "TopK") -> str:
         """Written by hand, because json.dumps would take longer than scoring a small image."""

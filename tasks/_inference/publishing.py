@@ -10,6 +10,8 @@ from pixkiln.model_zoo._atomic import remove_temporary_files
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._inference.drift import ClassDistribution, detect_drift, read_test_distribution
 from pixkiln.tasks._inference.dropped_rows import DroppedRows, save_dropped_rows
+from pixkiln.tasks._inference.label_choice import choose_to_label
+from pixkiln.tasks._inference.label_files import write_label_files
 from pixkiln.tasks._inference.output import SUCCESS_FILE, DamagedSidecarError, Index, Output
 from pixkiln.tasks._inference.parts import Part, list_parts, require_part
 from pixkiln.tasks._inference.pending import remove_pending_chunks
@@ -21,7 +23,6 @@ from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._storage.paths import is_s3
 from pixkiln.tasks._system.home import fingerprint
-from pixkiln.tasks._system.text import write_csv
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class PredictionReport:
     result: PredictResult
     distributions: dict[str, ClassDistribution]
     """By title: this run's first, and then its baselines. Empty if the run scored no image."""
-    least_confident: list[Row]
+    to_label: list[Row]
     older_rows: int
     """The number of rows that are kept from other versions of the model."""
     dropped: DroppedRows | None
@@ -55,7 +56,8 @@ def publish(plan: PredictionPlan) -> PredictionReport:
 
     distributions = {}
     drift = []
-    to_label = None
+    to_label = choose_to_label(stats.uncertain)
+    label_table = label_studio_tasks = None
     distribution = stats.class_distribution(plan.model.key)
     if distribution:
         baselines = _drift_baselines(plan.model, index)
@@ -63,7 +65,9 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         for title, baseline in baselines.items():
             drift += detect_drift(distribution, baseline, title)
         index.last_mix = distribution
-        to_label = _write_to_label(plan, stats.least_confident)
+        # Each attempt uses new names, because somebody may still be filling in the last files.
+        stem = f"{output.sidecar}/to-label-{time.strftime('%Y%m%d')}-{plan.attempt}"
+        label_table, label_studio_tasks = write_label_files(stem, to_label, plan.model)
     output.write_index(index)
     _clean_sidecar(output, parts)
 
@@ -80,12 +84,13 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         output=output.location,
         images_per_second=_images_per_second(plan, scored),
         drift=tuple(drift),
-        to_label=to_label,
+        to_label=label_table,
+        label_studio_tasks=label_studio_tasks,
     )
     return PredictionReport(
         result=result,
         distributions=distributions,
-        least_confident=stats.least_confident,
+        to_label=to_label,
         older_rows=index.counts["ok"] - index.versions.get(plan.model.version, 0),
         dropped=dropped,
         failures=index.failures,
@@ -174,18 +179,6 @@ def _drift_baselines(model: ResolvedModel, index: Index) -> dict[str, ClassDistr
     if index.last_mix:
         baselines["the last run"] = index.last_mix
     return baselines
-
-
-def _write_to_label(plan: PredictionPlan, rows: list[Row]) -> str:
-    """Write a CSV file for the user to fill in labels, and return its location.
-
-    Each attempt uses a new name, because somebody may still be filling in the previous file.
-    """
-    location = f"{plan.output.sidecar}/to-label-{time.strftime('%Y%m%d')}-{plan.attempt}.csv"
-    cells = ((row.path, "", row.label, row.confidence) for row in rows)
-    with store.writing(location) as draft:
-        write_csv(draft, ("path", "label", "guess", "confidence"), cells)
-    return location
 
 
 def _clean_sidecar(output: Output, published_parts: list[Part]) -> None:

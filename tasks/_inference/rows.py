@@ -36,12 +36,15 @@ class Row(NamedTuple):
     decision: Decision | None = None
     labels: str | None = None
     """A JSON list of every label that applies."""
+    certainty: float | None = None
+    """The probability that all of `labels` is right. Older parts lack this and `sketch`."""
+    sketch: str | None = None
 
     def cells(self) -> tuple[Any, ...]:
         """The values of `COLUMNS`. Users see every status other than `ok` as `error`."""
-        path, label, confidence, top_k, model_version, status, error, *_, decision, labels = self
-        public_status = "ok" if status == "ok" else "error"
-        return path, label, confidence, top_k, model_version, public_status, error, decision, labels
+        status = "ok" if self.status == "ok" else "error"
+        prediction = (self.label, self.confidence, self.top_k, self.model_version)
+        return self.path, *prediction, status, self.error, self.decision, self.labels
 
     def record(self) -> dict[str, Any]:
         """The row as users see it in JSON."""
@@ -83,4 +86,6 @@ class PredictResult:
     drift: tuple[str, ...] = ()
     """A sentence for each sign that the new images differ from earlier ones."""
     to_label: str | None = None
-    """The location of a CSV file that lists the least confident predictions."""
+    """The location of a CSV file that lists the images that are most worth labelling."""
+    label_studio_tasks: str | None = None
+    """The location of the same list as Label Studio's tasks, with the predictions filled in."""

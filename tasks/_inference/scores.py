@@ -82,6 +82,10 @@ class Scores:
     unknown_share: float | None = None
     mean_average_precision: float | None = None
     """Only a multi-label model has this."""
+    near_duplicates: int = 0
+    """The scored images that have a near-duplicate among those that the model was trained on."""
+    accuracy_without_near_duplicates: float | None = None
+    """None if there is no such image, or no other."""
 
     @property
     def multi_label(self) -> bool:

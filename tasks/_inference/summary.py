@@ -1,14 +1,13 @@
 """Running statistics over prediction rows."""
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pixkiln.model_zoo._card import DECISIONS
 from pixkiln.tasks._inference.drift import ClassDistribution
+from pixkiln.tasks._inference.label_choice import most_uncertain
 from pixkiln.tasks._inference.rows import PredictResult, Row
 
-_MAX_LEAST_CONFIDENT = 100
 _MAX_FAILURES = 20
 
 
@@ -22,7 +21,8 @@ class RowStats:
         """The number of `ok` rows for each version of the model."""
         self.failures: list[Row] = []
         """A few of the failed rows. Those of this run come first."""
-        self.least_confident: list[Row] = []
+        self.uncertain: list[Row] = []
+        """The rows from which the images to label are chosen."""
         self._run = run
         self._label_counts: Counter[str] = Counter()
         self._decision_counts: Counter[str] = Counter()
@@ -41,8 +41,7 @@ class RowStats:
         self._label_counts.update(row.label or "" for row in new_rows)
         self._decision_counts.update(row.decision for row in new_rows if row.decision)
         self._confidence_sum += sum(map(_confidence, new_rows))
-        candidates = self.least_confident + new_rows
-        self.least_confident = heapq.nsmallest(_MAX_LEAST_CONFIDENT, candidates, key=_confidence)
+        self.uncertain = most_uncertain(self.uncertain + new_rows)
 
     def add_and_filter(self, parts: Iterable[list[Row]]) -> Iterator[Row]:
         """Add each part's rows, and yield those that users see: all but the ignored ones."""

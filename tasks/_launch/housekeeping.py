@@ -5,11 +5,22 @@ import json
 import os
 import shutil
 import time
-from contextlib import suppress
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, START_FOLDER
+from pixkiln.model_zoo._job import (
+    CACHED_FEATURES_FILE,
+    CHECKPOINT_FOLDER,
+    JOB_FILE,
+    MODEL_FOLDER,
+    NEW_FEATURES_FILE,
+    RESULT_FILE,
+    START_FOLDER,
+)
 from pixkiln.tasks._launch.claiming import may_still_be_running
 from pixkiln.tasks._launch.jobs import Job, all_jobs, try_lock_job
 from pixkiln.tasks._launch.results import newest_checkpoint
@@ -25,6 +36,7 @@ _CACHE_FOLDERS = (
     "archives",
     "datasets",
     "models",
+    "duplicates",
     "features",
     "speeds",
     "answers",
@@ -88,28 +100,52 @@ def prune(unused_days: float) -> int:
 
     It keeps the registry, unfinished jobs and their pixels, and all that a live process uses.
     """
-    freed = 0
+    return sum(_remove(path) for _, path in _unneeded(unused_days))
+
+
+def prunable_bytes(unused_days: float) -> dict[str, int]:
+    """What `prune` would free, by kind, the largest first."""
+    sizes: Counter[str] = Counter()
+    for kind, path in _unneeded(unused_days):
+        sizes[kind] += disk_usage(path)
+    return {kind: size for kind, size in sizes.most_common() if size}
+
+
+def discard_weights(job: Job) -> None:
+    """Remove the large files of a job whose model will never be used. Its logs stay."""
+    features = (CACHED_FEATURES_FILE, NEW_FEATURES_FILE)
+    for name in (*_NEEDED_ONLY_FOR_TRAINING, *features, MODEL_FOLDER, JOB_FILE):
+        _remove(job.folder / name)
+    if job.record.state != "done":  # Its result could otherwise pass for that of a whole model.
+        _remove(job.folder / RESULT_FILE)
+
+
+def _unneeded(unused_days: float) -> Iterator[tuple[str, Path]]:
+    """Each file or folder to prune, with its kind. It stays locked until the next is asked for."""
     needed: set[Path] = set()
     for job in all_jobs():
-        if job.record.state == "done":
-            freed += _prune_finished_job(job)
-        else:
+        if job.record.state != "done":
             needed |= _cache_entries_of(job)
+            continue
+        job_lock = try_lock_job(job.id)
+        if job_lock:
+            with job_lock:
+                yield from (("jobs", job.folder / name) for name in _NEEDED_ONLY_FOR_TRAINING)
 
     cutoff = time.time() - unused_days * _SECONDS_PER_DAY
     for folder in _CACHE_FOLDERS:
         for entry in list(cache().glob(f"{folder}/[!.]*")):
             if entry.is_dir() and entry not in needed:
-                freed += _remove_if_unused(entry, cutoff)
-    return freed
+                with _lock_if_unused(entry, cutoff) as is_unused:
+                    if is_unused:
+                        yield folder.partition("/")[0], entry
 
-
-def _prune_finished_job(job: Job) -> int:
-    job_lock = try_lock_job(job.id)
-    if not job_lock:
-        return 0
-    with job_lock:
-        return sum(_remove(job.folder / name) for name in _NEEDED_ONLY_FOR_TRAINING)
+    # A killed run leaves its drafts behind. Those of a live run are younger than this.
+    draft_cutoff = min(cutoff, time.time() - _SECONDS_PER_DAY)
+    for folder in (".", *_CACHE_FOLDERS):
+        for draft in list(cache().glob(f"{folder}/.*.partial")):
+            if _last_change(draft) < draft_cutoff:
+                yield "drafts", draft
 
 
 def _cache_entries_of(job: Job) -> set[Path]:
@@ -120,29 +156,34 @@ def _cache_entries_of(job: Job) -> set[Path]:
         return set()
 
 
-def _remove_if_unused(entry: Path, cutoff: float) -> int:
+@contextmanager
+def _lock_if_unused(entry: Path, cutoff: float) -> Iterator[bool]:
     """A process that uses an entry holds a shared lock on it, and updates its modification time."""
+    with ExitStack() as stack:
+        try:
+            descriptor = os.open(entry, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_unused = os.fstat(descriptor).st_mtime <= cutoff
+        except (FileNotFoundError, BlockingIOError):
+            is_unused = False
+        yield is_unused
+
+
+def _last_change(path: Path) -> float:
     try:
-        descriptor = os.open(entry, os.O_RDONLY)
-    except FileNotFoundError:
-        return 0
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.fstat(descriptor).st_mtime > cutoff:
-            return 0
-        checksum_file(entry).unlink(missing_ok=True)
-        # Rename it first, so that no reader finds an entry that is partly removed.
-        hidden = entry.rename(entry.with_name(f".{entry.name}.partial"))
-        return _remove(hidden)
-    except BlockingIOError:
-        return 0
-    finally:
-        os.close(descriptor)
+        return max(item.stat().st_mtime for item in (path, *path.rglob("*")))
+    except FileNotFoundError:  # Its run is still at work.
+        return time.time()
 
 
 def _remove(path: Path) -> int:
     """Remove a file or a folder, if it exists. Returns its size."""
     size = disk_usage(path)
+    checksum_file(path).unlink(missing_ok=True)
+    with suppress(OSError):
+        # Rename it first, so that no reader finds an entry that is partly removed.
+        path = path.rename(path.with_name(f".{uuid.uuid4().hex[:12]}.partial"))
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()

@@ -1,8 +1,10 @@
 """Keeping the default name of the deployment `train/cifar` for models of CIFAR-10's classes."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._datasets.manifest import used
 from pixkiln.tasks._datasets.reading import read_dataset
@@ -15,6 +17,13 @@ log = logging.getLogger(__name__)
 _CIFAR10 = "cifar10"
 """The name of both the built-in dataset and its model."""
 _CIFAR_DEPLOYMENT = "cifar"
+
+
+def dataset_subject(dataset: str) -> str:
+    """What a run's name says of its dataset."""
+    with suppress(InputError):  # The run's first step reports a bad dataset.
+        return default_name(dataset)
+    return ""
 
 
 def may_be_misnamed(params: TrainParameters) -> bool:

@@ -53,6 +53,8 @@ class Request:
     settings_digest: str
     start_time: float
     """When the run began, by `time.monotonic`."""
+    search_run_id: str | None = None
+    """For a job of a search: the MLflow run under which its own is nested."""
 
 
 prechecked: ContextVar[Request | None] = ContextVar("prechecked", default=None)

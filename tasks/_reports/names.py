@@ -4,6 +4,8 @@ import unicodedata
 from collections.abc import Iterable
 from itertools import accumulate
 
+from pixkiln.tasks._models.label_sets import classes_in
+
 MAX_NAME_WIDTH = 30
 
 
@@ -20,6 +22,11 @@ def shorten(name: str, max_width: int = MAX_NAME_WIDTH) -> str:
     start = name[: _count_fitting(name, max_width - end_width - 1)]
     end = name[len(name) - _count_fitting(reversed(name), end_width) :]
     return f"{start}…{end}"
+
+
+def shown_label(label: str, *, multi_label: bool) -> str:
+    """An image's label, or its labels, short enough for a table."""
+    return shorten(", ".join(classes_in(label, multi_label=multi_label)) or "(no label)")
 
 
 def numbered_name(number: int, name: str) -> str:

@@ -2,8 +2,11 @@
 
 import base64
 import html
+import io
 import re
 from collections.abc import Iterable, Sequence
+
+from PIL import Image
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -14,6 +17,8 @@ td { white-space: nowrap; font-variant-numeric: tabular-nums }
 h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2rem }
 """
 _CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+_PHOTO_SIZE = 128
 
 _LINE_BREAK = re.compile(r"[\n\r]")
 _SPECIAL_CHARACTER = re.compile(
@@ -42,6 +47,15 @@ def escape_markdown(value: object) -> str:
 def inline_image(title: str, png: bytes) -> Markup:
     encoded = base64.b64encode(png).decode()
     return Markup(f"![{title}](data:image/png;base64,{encoded})")
+
+
+def inline_photo(title: str, photo: Image.Image, size: int = _PHOTO_SIZE) -> Markup:
+    """A thumbnail, as JPEG, so that a page can hold hundreds."""
+    width, height = (max(1, side * size // max(photo.size)) for side in photo.size)
+    jpeg = io.BytesIO()
+    photo.resize((width, height)).save(jpeg, "JPEG", quality=80)
+    encoded = base64.b64encode(jpeg.getvalue()).decode()
+    return Markup(f"![{title}](data:image/jpeg;base64,{encoded})")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -3,10 +3,17 @@
 from pixkiln.model_zoo._card import DECISIONS
 from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._inference.dropped_rows import DroppedRows
+from pixkiln.tasks._inference.heat_map_files import HeatMapFiles
 from pixkiln.tasks._inference.publishing import PredictionReport
 from pixkiln.tasks._inference.rows import PredictResult
 from pixkiln.tasks._reports.names import shorten
-from pixkiln.tasks._reports.pages import escape_markdown, files_by_reason, one_row_table, table
+from pixkiln.tasks._reports.pages import (
+    escape_markdown,
+    files_by_reason,
+    inline_photo,
+    one_row_table,
+    table,
+)
 
 _MAX_CLASSES_SHOWN = 50
 _MAX_IMAGES_SHOWN = 20
@@ -27,8 +34,21 @@ def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
     if report.distributions:
         blocks += _decisions_section(report.distributions) if result.decisions else []
         blocks += _distribution_section(report.distributions)
-        blocks += _least_confident_section(report)
+        blocks += _to_label_section(report)
     return blocks
+
+
+def heat_maps_page(files: HeatMapFiles) -> list[str]:
+    rows = [
+        (inline_photo("Heat map", example.picture), shorten(example.label), example.path)
+        for example in files.examples
+    ]
+    blocks = [
+        "# Heat maps",
+        f"{files.written:,} were written and {files.kept:,} were up to date, in "
+        f"{escape_markdown(files.folder)}. Red marks what speaks most for the label.",
+    ]
+    return [*blocks, table(("Heat map", "Label", "Image"), rows)] if rows else blocks
 
 
 def describe_dropped(dropped: DroppedRows) -> str:
@@ -99,14 +119,17 @@ def _distribution_section(distributions: dict[str, ClassDistribution]) -> list[s
     return [*blocks, table(header, rows)]
 
 
-def _least_confident_section(report: PredictionReport) -> list[str]:
+def _to_label_section(report: PredictionReport) -> list[str]:
     # The path comes last, where its length cannot push another column off the screen.
     rows = []
-    for row in report.least_confident[:_MAX_IMAGES_SHOWN]:
+    for row in report.to_label[:_MAX_IMAGES_SHOWN]:
         rows.append((f"{row.confidence:.1%}", shorten(row.label or ""), row.path))
+    result = report.result
     return [
-        "## Least confident",
-        f"These are {len(rows)} of the {len(report.least_confident)} images whose labels you can "
-        f"fill in, in {escape_markdown(report.result.to_label)}.",
+        "## Images to label",
+        f"These are {len(rows)} of {len(report.to_label)} uncertain and varied images. Fill in "
+        f"their labels in {escape_markdown(result.to_label)}, or import "
+        f"{escape_markdown(result.label_studio_tasks)} into Label Studio. Then give that table, "
+        "or Label Studio's export, to train as `extra_dataset`.",
         table(("Confidence", "Predicted", "Image"), rows),
     ]

@@ -65,6 +65,9 @@ def score_caveats(scores: Scores, model_classes: Collection[str]) -> list[str]:
             f"{scores.count:,}."
         )
 
+    if scores.near_duplicates:
+        caveats.append(f"**Near-duplicates.** {describe_near_duplicates(scores)}")
+
     known_classes = set(model_classes)
     unknown_classes = [name for name in scores.per_class if name not in known_classes]
     if unknown_classes:
@@ -81,6 +84,17 @@ def score_caveats(scores: Scores, model_classes: Collection[str]) -> list[str]:
             caveat += f" On the other {known_images:,}, accuracy is {accuracy:.1%}."
         caveats.append(caveat)
     return caveats
+
+
+def describe_near_duplicates(scores: Scores) -> str:
+    finding = (
+        f"{scores.near_duplicates:,} of the {scores.count:,} test images have a near-duplicate "
+        "that the model was trained on."
+    )
+    accuracy = scores.accuracy_without_near_duplicates
+    if accuracy is None:
+        return f"{finding} These scores say nothing about new images."
+    return f"{finding} Without them, accuracy is {accuracy:.2%}."
 
 
 def class_numbers(scores: Scores) -> dict[str, int]:

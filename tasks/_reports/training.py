@@ -19,7 +19,12 @@ from pixkiln.tasks._launch.usage import job_usage, read_curves
 from pixkiln.tasks._models.gate import Comparison, Verdict
 from pixkiln.tasks._reports.confidence import confidence_sections
 from pixkiln.tasks._reports.confusion import confusion_section, drawn_classes
-from pixkiln.tasks._reports.mistakes import Mistake, mistaken_classes, mistakes_section
+from pixkiln.tasks._reports.mistakes import (
+    Mistake,
+    mistaken_classes,
+    mistakes_section,
+    with_heat_maps,
+)
 from pixkiln.tasks._reports.pages import (
     escape_markdown,
     files_by_reason,
@@ -63,7 +68,7 @@ def training_page(
     entries = list(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
     card = read_card(model)
     recipe = card.provenance["recipe"]
-    mistakes = _most_confident_mistakes(predictions, entries, data, limits)
+    mistakes = with_heat_maps(model, _most_confident_mistakes(predictions, entries, data, limits))
 
     blocks = [
         f"# {escape_markdown(report_title(version, verdict))}",

@@ -50,7 +50,7 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     assert site.finish(run)["type"] == "COMPLETED"
     assert {(row["label"], row["model_version"]) for row in rows_in(output)} == {("red", "1")}
     (page,) = (a["data"] for a in site.of_run("artifacts", run) if a["key"] == "predictions")
-    assert "**Drift.**" in page and "The test split" in page and "Least confident" in page
+    assert "**Drift.**" in page and "The test split" in page and "Images to label" in page
     assert len(site.of_run("task_runs", run)) < 10
     wait_for(lambda: ("drifted", "1") in site.announced("pinned"), 60)
 

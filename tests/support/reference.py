@@ -90,7 +90,15 @@ def _parameter_sections():
         if name.endswith("Parameters") and name != "Parameters":
             command = name.removesuffix("Parameters").lower()
             yield f"## {command}"
-            yield _table(("Parameter", "Default", "Meaning"), _field_rows(model.model_fields))
+            yield from _parameter_table(model)
+
+
+def _parameter_table(model):
+    shown = model.model_fields
+    if model is parameters.TuneParameters:
+        shown = {name: shown[name] for name in inspect.get_annotations(model)}
+        yield "It takes the parameters of [train](#train), and these."
+    yield _table(("Parameter", "Default", "Meaning"), _field_rows(shown))
 
 
 def _settings_section():

@@ -14,6 +14,7 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._launch import claiming, housekeeping
 from pixkiln.tasks._system.cores import cores
 from pixkiln.tasks._system.home import protect_from_pruning
+from tests.support.commands import run_command
 from tests.support.images import write
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -174,10 +175,17 @@ def test_pruning_keeps_all_that_is_needed(home):
     for name in ("old", "paused", "in_use"):
         os.utime((home / packs[name]).parent, (0, fifteen_days_ago))
 
+    write(home, {"cache/features/.old.partial/x": b"123", "cache/.new.partial/x": b"1"})
+    for path in ("cache/features/.old.partial/x", "cache/features/.old.partial"):
+        os.utime(home / path, (0, fifteen_days_ago))
+    assert housekeeping.prunable_bytes(14) == {"jobs": 5, "pixels": 5, "drafts": 3}
+    assert "--prune would free 13 bytes: 5 bytes of jobs" in run_command("jobs").stdout
+
     # In another process, as `pixkiln jobs --prune` would be.
     code = f"from {housekeeping.__name__} import prune; print(prune(14))"
     freed_bytes = int(subprocess.check_output([sys.executable, "-c", code]))
-    assert freed_bytes == 10
+    assert freed_bytes == 13
+    assert [path.name for path in home.rglob("*.partial")] == [".new.partial"]
     removed = [name for name in files if not (home / name).exists()]
     assert removed == [packs["old"], checkpoints["done"]]
     listed = {job.id: (job.state, job.checkpoint_step) for job in housekeeping.list_jobs()}

@@ -232,7 +232,8 @@ def test_neither_an_empty_source_nor_an_edit_loses_anything(model, images, tmp_p
     assert backup.read_text() == published + "my note"
 
     # The first run's file of images to label, which somebody may be filling in, is still there.
-    assert confidences_in(first_result.to_label) == sorted(confidences_in(output))[:100]
+    to_label = confidences_in(first_result.to_label)
+    assert (len(to_label), to_label[0]) == (100, min(confidences_in(output)))
 
 
 def test_only_the_files_of_a_damaged_part_are_scored_again(model, images, tmp_path):

@@ -1,0 +1,41 @@
+"""What the benchmarks of review and labelling share: the photo suite, without Prefect."""
+
+import argparse
+import os
+import tarfile
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.rig import scratch_site
+from pixkiln.tasks._config.analysis_parameters import ReviewParameters
+from pixkiln.tasks._data import fetch_dataset, prepare_review
+from tests.support.images import REAL_DATA
+
+SETS = ("trash", "clothing", "coffee", "solar")
+
+
+def parser(description):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument(
+        "--home", help="A PIXKILN_HOME to use, whose cached features are reused."
+    )
+    return arguments
+
+
+@contextmanager
+def photo_suite(home):
+    """Yield a folder that has each set's training images. The test images are not used."""
+    with scratch_site() as site, tempfile.TemporaryDirectory() as folder:
+        os.environ["PIXKILN_HOME"] = home or str(site.home)
+        for name in SETS:
+            with tarfile.open(REAL_DATA / "photos" / f"{name}.tar.gz") as archive:
+                training = (member for member in archive if "/train/" in member.name)
+                archive.extractall(folder, training, filter="data")
+        yield Path(folder)
+
+
+def prepare(dataset, **parameters):
+    """The first two steps of the review flow."""
+    params = ReviewParameters(dataset=str(dataset), **parameters)
+    return prepare_review.fn(fetch_dataset.fn(params.dataset), params)

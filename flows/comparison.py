@@ -1,0 +1,21 @@
+"""Two models on the same unseen images."""
+
+from pixkiln import tasks
+from pixkiln.tasks._comparing import compare_models
+from pixkiln.tasks._config.analysis_parameters import CompareParameters
+from pixkiln.tasks._inference.comparison import CompareResult, check_comparable, check_comparison
+from pixkiln.tasks._prefect.flat_flow import flat_flow
+
+__all__ = ["CompareResult", "compare"]
+
+
+@flat_flow(CompareParameters, lambda params: params.candidate)
+def compare(params: CompareParameters) -> CompareResult:
+    """Score two models on the same images, which neither has seen, and show how they differ."""
+    check_comparison(params)
+    baseline = tasks.resolve_model(params.baseline)
+    candidate = tasks.resolve_model(params.candidate)
+    check_comparable(baseline, candidate)
+    source = tasks.fetch_dataset(params.dataset)
+    data = tasks.prepare_test_images(source, candidate, params)
+    return compare_models(baseline, candidate, data, params)

@@ -1,0 +1,121 @@
+"""A compare run's page."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.manifest import SPLITS
+from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._inference.comparison import CompareResult, Difference
+from pixkiln.tasks._inference.scores import ScoredImage
+from pixkiln.tasks._reports.names import shorten, shown_label
+from pixkiln.tasks._reports.pages import escape_markdown, inline_photo, one_row_table, table
+
+_MAX_CLASSES_SHOWN = 100
+_MAX_PICTURES = 16
+_MAX_PATH_WIDTH = 40
+
+
+def comparison_title(result: CompareResult) -> str:
+    return f"{result.candidate} against {result.baseline}"
+
+
+def describe_comparison(result: CompareResult) -> str:
+    low, high = result.interval
+    if low > 0:
+        finding = "The candidate is better"
+    elif high < 0:
+        finding = "The candidate is worse"
+    else:
+        finding = "Neither is clearly better"
+    return (
+        f"{finding}: {result.metric} {result.candidate_score:.2%} against "
+        f"{result.baseline_score:.2%} on {result.count:,} images (gain {_points(result.gain)} "
+        f"points, 95% interval {_points(low)} to {_points(high)})."
+    )
+
+
+def comparison_caveats(result: CompareResult) -> list[str]:
+    caveats = []
+    if result.left_out:
+        caveats.append(f"Left out {result.left_out:,} image(s) that either model was trained on.")
+    if result.near_duplicates:
+        caveats.append(
+            f"{result.near_duplicates:,} of the scored images have a near-duplicate that either "
+            "model was trained on, which favours that model."
+        )
+    return caveats
+
+
+def class_table(result: CompareResult) -> list[list[str]]:
+    """A row of headings, and then a row for each class."""
+    rows = [["Class", "Images", "Baseline recall", "Candidate recall", "Gain", "Gain in F1"]]
+    for name, change in list(result.per_class.items())[:_MAX_CLASSES_SHOWN]:
+        recalls = (f"{change['baseline_recall']:.1%}", f"{change['candidate_recall']:.1%}")
+        gains = (_points(change["recall_gain"]), _points(change["f1_gain"]))
+        rows.append([shorten(name), f"{change['count']:,}", *recalls, *gains])
+    return rows
+
+
+def comparison_page(
+    result: CompareResult, differences: Sequence[Difference], data: Dataset
+) -> list[str]:
+    header, *rows = class_table(result)
+    counts = {
+        "Baseline": f"{result.baseline_score:.2%}",
+        "Candidate": f"{result.candidate_score:.2%}",
+        "Images": f"{result.count:,}",
+        "Fixed": f"{result.fixed:,}",
+        "Broken": f"{result.broken:,}",
+    }
+    sections = {
+        "Broken: only the baseline is right": [item for item in differences if item.is_broken],
+        "Fixed: only the candidate is right": [item for item in differences if item.is_fixed],
+        "Both are wrong, in different ways": [
+            item for item in differences if not (item.is_broken or item.is_fixed)
+        ],
+    }
+    blocks = [
+        f"# {escape_markdown(comparison_title(result))}",
+        escape_markdown(describe_comparison(result)),
+        one_row_table(counts),
+        escape_markdown(
+            " ".join([f"The images are from {data.title}.", *comparison_caveats(result)])
+        ),
+        "## Classes",
+        f"The largest loss first, {len(rows)} of {len(result.per_class):,}. Gains are in points.",
+        table(header, rows),
+    ]
+    for heading, images in sections.items():
+        if images:
+            shown = images[:_MAX_PICTURES]
+            count = f"{len(shown)} of {len(images):,}, where the candidate is most confident."
+            blocks += [f"## {heading}", count, _picture_table(shown, data)]
+    return blocks
+
+
+def _picture_table(differences: Sequence[Difference], data: Dataset) -> str:
+    digests = prepared.split_digests(data, *SPLITS)
+    packed_rows = prepared.split_rows(data, *SPLITS)
+    images = PackedImages(prepared.pack_paths(data), packed_rows, data.preprocessing)
+
+    def predicted(image: ScoredImage) -> str:
+        return (
+            f"{shown_label(image.predicted, multi_label=data.multi_label)} ({image.certainty:.0%})"
+        )
+
+    rows = []
+    for item in differences:
+        (pixels,) = images.take(np.array([digests.index(item.entry.digest)]))
+        picture = inline_photo("Thumbnail", Image.fromarray(pixels))
+        label = shown_label(item.baseline.label, multi_label=data.multi_label)
+        path = shorten(item.entry.file.name, _MAX_PATH_WIDTH)
+        rows.append((picture, label, predicted(item.baseline), predicted(item.candidate), path))
+    return table(("Image", "Label", "Baseline", "Candidate", "File"), rows)
+
+
+def _points(share: float) -> str:
+    return f"{100 * share:+.2f}"

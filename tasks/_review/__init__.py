@@ -1,0 +1,1 @@
+"""Reviewing a dataset before training: wrong labels, near-duplicates and outliers."""

@@ -1,0 +1,61 @@
+"""The files of a review's output folder."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._models.output_kinds import REPORT, table_kind
+from pixkiln.tasks._review.findings import Review
+from pixkiln.tasks._storage.outputs import check_output, writing_output
+from pixkiln.tasks._system.text import write_csv
+
+REPORT_FILE = "review.html"
+_COLUMNS = {
+    "suspects.csv": ("path", "label", "suggested", "confidence"),
+    "near_duplicates.csv": ("path", "group"),
+    "outliers.csv": ("path", "label", "similarity"),
+}
+
+
+def check_review_output(folder: Path) -> None:
+    check_output(folder / REPORT_FILE, REPORT)
+    for name, columns in _COLUMNS.items():
+        check_output(folder / name, table_kind(columns))
+
+
+def write_review(folder: Path, review: Review, html: str) -> None:
+    path_of = _path_namer(review)
+    suspects = [
+        (path_of(entry), entry.label, suggested, round(confidence, 6))
+        for entry, suggested, confidence in review.suspects
+    ]
+    duplicates = [
+        (path_of(entry), number)
+        for number, group in enumerate(review.duplicates, 1)
+        for entry in group.entries
+    ]
+    outliers = [(path_of(entry), entry.label, round(value, 4)) for entry, value in review.outliers]
+    for (name, columns), rows in zip(
+        _COLUMNS.items(), (suspects, duplicates, outliers), strict=True
+    ):
+        with writing_output(folder / name, table_kind(columns)) as draft:
+            write_csv(draft.path, columns, rows)
+    with writing_output(folder / REPORT_FILE, REPORT) as draft:
+        draft.path.write_text(html, encoding="utf-8")
+
+
+def _path_namer(review: Review) -> Callable[[Entry], str]:
+    """An image's path in its dataset. If an extra dataset has another of that name, its location.
+
+    A correction would otherwise reach the wrong one.
+    """
+    files = {(entry.file.name, entry.digest) for entry in review.scan.entries if entry.digest}
+    counts = Counter(name for name, _ in files)
+
+    def path_of(entry: Entry) -> str:
+        file = entry.file
+        is_in_archive = not file.location.endswith(file.name)
+        return file.name if counts[file.name] == 1 or is_in_archive else file.location
+
+    return path_of

@@ -1,0 +1,136 @@
+"""A review of a dataset, from its scan to what is found."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
+from pixkiln.tasks._datasets.near_duplicates import connected_groups, near_duplicate_groups
+from pixkiln.tasks._datasets.reasons import ReasonKind
+from pixkiln.tasks._datasets.scan import DatasetScan
+from pixkiln.tasks._models.label_sets import as_text
+from pixkiln.tasks._review.images import ReviewImages
+from pixkiln.tasks._system.home import cache
+
+_COPY_KINDS = (ReasonKind.CONFLICTING_LABELS, ReasonKind.IMAGE_HELD_OUT, ReasonKind.DUPLICATE)
+"""Training leaves these exact copies out, but a review shows them."""
+
+
+class Suspect(NamedTuple):
+    entry: Entry
+    suggested: str
+    """As `Entry.label` writes it."""
+    confidence: float
+
+
+class Outlier(NamedTuple):
+    entry: Entry
+    similarity: float
+
+
+class DuplicateGroup(NamedTuple):
+    entries: list[Entry]
+
+    @property
+    def crosses_labels(self) -> bool:
+        return len({entry.labels for entry in self.entries}) > 1
+
+    @property
+    def crosses_splits(self) -> bool:
+        return len({entry.split for entry in self.entries}) > 1
+
+
+class Review:
+    """Each list has its worst finding first."""
+
+    def __init__(self, images: ReviewImages) -> None:
+        self.scan = images.scan
+        self.data = images.data
+        self.duplicates = _find_duplicates(images.scan)
+        self.suspects: list[Suspect] = []
+        self.outliers: list[Outlier] = []
+
+    def pixels(self, entry: Entry) -> NDArray[np.uint8]:
+        return _packed(self.scan, [entry.digest]).take(np.array([0]))[0]
+
+
+def review_dataset(images: ReviewImages) -> Review:
+    # These import torch.
+    from pixkiln.tasks._review.features import Backbone
+    from pixkiln.tasks._review.outliers import find_outliers
+    from pixkiln.tasks._review.wrong_labels import LabelledFeatures, doubt_labels
+
+    backbone = Backbone(images.plan())
+    review = Review(images)
+    data = images.data
+    all_digests = prepared.split_digests(data, *SPLITS)
+    entry_of = {entry.digest: entry for entry in reversed(used(images.scan.entries))}
+    row_of = {digest: row for row, digest in enumerate(all_digests)}  # Each content counts once.
+    rows = list(row_of.values())
+    entries = [entry_of[digest] for digest in row_of]
+    groups = _join_groups(prepared.split_groups(data, *SPLITS)[rows], entries, review.duplicates)
+    # Test labels are judged too, but they have no say in which training labels get corrected.
+    is_test = np.array([entry.split == "test" for entry in entries])
+
+    # The features can be too large for a temporary folder that is held in memory.
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=cache()) as scratch:
+        pixels = _packed(images.scan, list(row_of))
+        features = backbone.features(pixels, list(row_of), Path(scratch))
+        labelled = LabelledFeatures(
+            features=features,
+            labels=prepared.split_rows(data, *SPLITS)["label"][rows].astype(np.int64),
+            label_sets=prepared.label_matrix(data),
+            multi_label=data.multi_label,
+            groups=groups,
+            may_be_fitted=is_test if is_test.all() else ~is_test,
+        )
+        doubts = doubt_labels(labelled, backbone.device)
+        outliers = find_outliers(features, backbone.embedding_width, groups)
+
+    for doubt in doubts:
+        names = [data.classes[index] for index in doubt.suggested]
+        suggested = as_text(names) if data.multi_label else names[0]
+        review.suspects.append(Suspect(entries[doubt.index], suggested, doubt.confidence))
+    review.outliers = [Outlier(entries[index], value) for index, value in outliers.items()]
+    return review
+
+
+def _packed(scan: DatasetScan, digests: Sequence[bytes]) -> PackedImages:
+    return PackedImages(*scan.pixels.locate(digests), scan.preprocessing)
+
+
+def _find_duplicates(scan: DatasetScan) -> list[DuplicateGroup]:
+    files = {}
+    for entry in scan.entries:
+        is_copy = entry.cause is not None and entry.cause.kind in _COPY_KINDS
+        if entry.digest and (entry.status == "used" or is_copy):
+            files[entry.file.location, entry.file.offset, entry.labels] = entry
+    entries = list(files.values())
+    digests = list(dict.fromkeys(entry.digest for entry in entries))
+    numbers = near_duplicate_groups(_packed(scan, digests), scan.side)
+    group_of = dict(zip(digests, numbers, strict=True))
+    members = defaultdict(list)
+    for entry in entries:
+        members[group_of[entry.digest]].append(entry)
+    groups = [DuplicateGroup(entries) for entries in members.values() if len(entries) > 1]
+    return sorted(groups, key=lambda group: (not group.crosses_labels, not group.crosses_splits))
+
+
+def _join_groups(
+    groups: NDArray[np.int64], entries: Sequence[Entry], duplicates: Sequence[DuplicateGroup]
+) -> NDArray[np.int64]:
+    """The user's groups, joined wherever they hold near-duplicates."""
+    group_of = {entry.digest: group for entry, group in zip(entries, groups, strict=True)}
+    pairs = []
+    for duplicate in duplicates:
+        members = [group_of[item.digest] for item in duplicate.entries if item.digest in group_of]
+        pairs += [(members[0], other) for other in members[1:]]
+    joined: NDArray[np.int64] = connected_groups(int(groups.max()) + 1, pairs)[groups]
+    return joined

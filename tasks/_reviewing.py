@@ -1,0 +1,64 @@
+"""The steps that review a dataset's labels and images."""
+
+import time
+import uuid
+from dataclasses import dataclass
+
+from pixkiln.tasks._config.analysis_parameters import ReviewParameters
+from pixkiln.tasks._datasets.manifest import SPLITS
+from pixkiln.tasks._prefect.artifacts import publish_page
+from pixkiln.tasks._prefect.steps import step
+from pixkiln.tasks._reports.pages import as_html
+from pixkiln.tasks._reports.review import (
+    ARTIFACT_PICTURES,
+    FILE_PICTURES,
+    review_page,
+    review_title,
+)
+from pixkiln.tasks._review.files import write_review
+from pixkiln.tasks._review.findings import Review, review_dataset
+from pixkiln.tasks._review.images import ReviewImages
+from pixkiln.tasks._storage.paths import local_path
+from pixkiln.tasks._system.home import home
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReviewResult:
+    """What a review found. Each count is that of the rows in its table."""
+
+    images: int
+    suspects: int
+    near_duplicates: int
+    duplicate_groups: int
+    groups_across_labels: int
+    groups_across_splits: int
+    outliers: int
+    output: str
+
+
+@step
+def review_images(images: ReviewImages) -> Review:
+    """Find the likely wrong labels, the near-duplicates and the outliers."""
+    return review_dataset(images)
+
+
+@step
+def report_review(review: Review, given: ReviewParameters) -> ReviewResult:
+    """Fill the output folder, and publish the worst findings on the run's page."""
+    folder = home() / "reviews" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    if given.output:
+        folder = local_path(given.output)
+    page = review_page(review, folder, FILE_PICTURES)
+    write_review(folder, review, as_html(review_title(review), page))
+    publish_page("review", *review_page(review, folder, ARTIFACT_PICTURES))
+    groups = review.duplicates
+    return ReviewResult(
+        images=sum(review.data.counts[split] for split in SPLITS),
+        suspects=len(review.suspects),
+        near_duplicates=sum(len(group.entries) for group in groups),
+        duplicate_groups=len(groups),
+        groups_across_labels=sum(group.crosses_labels for group in groups),
+        groups_across_splits=sum(group.crosses_splits for group in groups),
+        outliers=len(review.outliers),
+        output=str(folder),
+    )
