@@ -19,7 +19,7 @@ def sketch(embeddings: "Tensor") -> list[str]:
     vectors = embeddings.float()
     directions = vectors / vectors.norm(dim=1, keepdim=True).clamp(min=1e-12)
     projected = directions @ directions.new_tensor(_projection(vectors.shape[1]))
-    packed = projected.cpu().numpy().astype(_DTYPE).tobytes()
+    packed: bytes = projected.cpu().numpy().astype(_DTYPE).tobytes()
     return packed.hex(" ", _WIDTH * _DTYPE.itemsize).split()
 
 

@@ -142,7 +142,7 @@ def _reopen(job_id: str) -> None:
 def search_result(search: Search, trained: TrainResult) -> TuneResult:
     results = search.study.results()
     winner = best_of(results)
-    fields = vars(trained) | {"cost_usd": search.cost_usd()}
+    fields: dict[str, Any] = vars(trained) | {"cost_usd": search.cost_usd()}
     return TuneResult(
         **fields, trials=tuple(results), best_trial=winner.number, best_values=winner.values
     )

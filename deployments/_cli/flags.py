@@ -53,11 +53,12 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     negative = f"--no-{name.replace('_', '-')}" if has_negative else ()
     if field.default is None:
         value_type = value_type | None
+    help_text = " ".join((field.description or "").split())  # The terminal wraps it anew.
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=inspect.Parameter.empty if field.is_required() else field.default,
-        annotation=Annotated[value_type, Parameter(help=field.description, negative=negative)],
+        annotation=Annotated[value_type, Parameter(help=help_text, negative=negative)],
     )
 
 

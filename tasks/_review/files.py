@@ -1,7 +1,7 @@
 """The files of a review's output folder."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pixkiln.tasks._datasets.manifest import Entry
@@ -36,9 +36,8 @@ def write_review(folder: Path, review: Review, html: str) -> None:
         for entry in group.entries
     ]
     outliers = [(path_of(entry), entry.label, round(value, 4)) for entry, value in review.outliers]
-    for (name, columns), rows in zip(
-        _COLUMNS.items(), (suspects, duplicates, outliers), strict=True
-    ):
+    tables: list[Sequence[Sequence[object]]] = [suspects, duplicates, outliers]
+    for (name, columns), rows in zip(_COLUMNS.items(), tables, strict=True):
         with writing_output(folder / name, table_kind(columns)) as draft:
             write_csv(draft.path, columns, rows)
     with writing_output(folder / REPORT_FILE, REPORT) as draft:

@@ -58,7 +58,7 @@ class Review:
         self.outliers: list[Outlier] = []
 
     def pixels(self, entry: Entry) -> NDArray[np.uint8]:
-        return _packed(self.scan, [entry.digest]).take(np.array([0]))[0]
+        return _packed(self.scan, [entry.digest]).take(np.array([0])).squeeze(0)
 
 
 def review_dataset(images: ReviewImages) -> Review:
