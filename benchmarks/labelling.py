@@ -1,9 +1,9 @@
 """Whether the images that `predict` chooses for labelling teach more than random ones.
 
-python -m benchmarks.labelling [--home FOLDER]
+python -m benchmarks.labelling [--home FOLDER] [--images COUNT]
 
-Each repeat splits a set's 700 training images anew: 100 labelled at the start, 400 to choose from,
-and 200 to score on. The model is the default probe, fitted to cached features.
+Each repeat splits a set's training images anew: 60 labelled at the start, 100 to score on, and the
+rest to choose from. The model is a linear probe on DINOv2's cached features.
 """
 
 import statistics
@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.photo_features import SETS, parser, photo_suite, prepare
+from benchmarks.photo_features import SETS, parser, photo_suite, prepare_labelled, sample_of
 from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.model_zoo._sketches import sketch, sketches_from_text
+from pixkiln.model_zoo._sketches import sketch
 from pixkiln.model_zoo._trainer.objective import Objective
 from pixkiln.model_zoo._trainer.probe.cross_validation import cross_validate
 from pixkiln.model_zoo._trainer.probe.regression import Regression
@@ -26,22 +26,22 @@ from pixkiln.tasks._inference.label_choice import rank
 from pixkiln.tasks._models.thresholds import fit_temperature
 from pixkiln.tasks._review.features import Backbone, FeatureSample
 
-REPEATS = 10
-START = 100
-SCORED = 200
-BUDGETS = (30, 100)
+REPEATS = 12
+START = 60
+SCORED = 100
+BUDGETS = (20, 60)
 
 
 class PhotoSet:
-    def __init__(self, folder, scratch):
-        images = prepare(folder)
+    def __init__(self, folder, count, scratch):
+        images = prepare_labelled(sample_of(folder, count), scratch / "labels.csv")
         data = images.data
         rows = prepared.split_rows(data, *SPLITS)
         pixels = PackedImages(prepared.pack_paths(data), rows, data.preprocessing)
-        backbone = Backbone(images.plan())
+        backbone = Backbone(images.plan(gpu=False), "cpu")
         self.features = backbone.features(pixels, prepared.split_digests(data, *SPLITS), scratch)
         self.rows = self.features.take(slice(None)).float()
-        self.sketches = sketches_from_text(sketch(self.rows[:, : backbone.embedding_width]))
+        self.sketches = sketch(self.rows[:, : backbone.embedding_width]).numpy()
         self.labels = torch.from_numpy(pixels.labels)
         self.objective = Objective(len(data.classes))
 
@@ -100,7 +100,7 @@ def main():
     with photo_suite(arguments.home) as suite:
         for name in SETS:
             with tempfile.TemporaryDirectory() as scratch:
-                photos = PhotoSet(suite / name, Path(scratch))
+                photos = PhotoSet(suite / name, arguments.images, Path(scratch))
                 rounds[name] = [one_round(photos, seed) for seed in range(REPEATS)]
             report(name, rounds[name])
     report("all sets", [each for name in SETS for each in rounds[name]])

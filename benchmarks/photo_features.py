@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import tarfile
 import tempfile
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from benchmarks.rig import scratch_site
 from pixkiln.tasks._config.analysis_parameters import ReviewParameters
 from pixkiln.tasks._data import fetch_dataset, prepare_review
+from pixkiln.tasks._system.text import write_csv
 from tests.support.images import REAL_DATA
 
 SETS = ("trash", "clothing", "coffee", "solar")
@@ -20,6 +22,7 @@ def parser(description):
     arguments.add_argument(
         "--home", help="A PIXKILN_HOME to use, whose cached features are reused."
     )
+    arguments.add_argument("--images", type=int, default=700, help="How many of each set to use.")
     return arguments
 
 
@@ -33,6 +36,18 @@ def photo_suite(home):
                 training = (member for member in archive if "/train/" in member.name)
                 archive.extractall(folder, training, filter="data")
         yield Path(folder)
+
+
+def sample_of(folder, count):
+    """The labels of some of a set's photos, by path."""
+    paths = sorted(folder.glob("train/*/*"))
+    random.Random(0).shuffle(paths)
+    return {path: path.parent.name for path in paths[:count]}
+
+
+def prepare_labelled(labels, table):
+    write_csv(table, ("path", "label"), ((str(path), label) for path, label in labels.items()))
+    return prepare(table)
 
 
 def prepare(dataset, **parameters):

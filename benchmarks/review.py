@@ -1,6 +1,6 @@
 """How well a review finds planted faults in the photo suite's training images.
 
-python -m benchmarks.review [--home FOLDER]
+python -m benchmarks.review [--home FOLDER] [--images COUNT]
 """
 
 import io
@@ -9,37 +9,38 @@ import statistics
 import numpy as np
 from PIL import Image
 
-from benchmarks.photo_features import SETS, parser, photo_suite, prepare
+from benchmarks.photo_features import (
+    SETS,
+    parser,
+    photo_suite,
+    prepare,
+    prepare_labelled,
+    sample_of,
+)
 from benchmarks.rig import check_targets
 from pixkiln.tasks._review.findings import Review, review_dataset
-from pixkiln.tasks._system.text import write_csv
 from tests.support.images import write
 
 SEEDS = range(3)
 WRONG_SHARE = 0.05
 TOP_SHARE = 0.1
-STRANGERS = 6
+STRANGERS_PER_SET = 2
 COPIES = 200
 FILTERS = [Image.Resampling[name] for name in ("NEAREST", "BILINEAR", "BICUBIC", "LANCZOS")]
 
 
-def photos(folder):
-    return sorted(folder.glob("train/*/*"))
-
-
 def review_with_labels(labels, table):
-    write_csv(table, ("path", "label"), ((str(path), label) for path, label in labels.items()))
-    return review_dataset(prepare(table))
+    return review_dataset(prepare_labelled(labels, table))
 
 
 def names_of(findings):
     return [finding.entry.file.name for finding in findings]
 
 
-def wrong_labels_found(folder, seed):
+def wrong_labels_found(folder, count, seed):
     """The share of the planted labels among the top suspects, and of right suggestions for them."""
     rng = np.random.default_rng(seed)
-    labels = {path: path.parent.name for path in photos(folder)}
+    labels = sample_of(folder, count)
     classes = set(labels.values())
     planted = rng.choice(list(labels), round(WRONG_SHARE * len(labels)), replace=False)
     for path in planted:
@@ -51,12 +52,11 @@ def wrong_labels_found(folder, seed):
     return len(found) / len(planted), statistics.fmean(suggested)
 
 
-def outliers_found(folder, others):
+def outliers_found(folder, count, others):
     """The share of other sets' images that are called outliers, and of the set's own."""
-    rng = np.random.default_rng(0)
-    labels = {path: path.parent.name for path in photos(folder)}
+    labels = sample_of(folder, count)
     own_count = len(labels)
-    strangers = [path for other in others for path in rng.choice(photos(other), STRANGERS // 3)]
+    strangers = [path for other in others for path in sample_of(other, STRANGERS_PER_SET)]
     labels |= dict.fromkeys(strangers, next(iter(labels.values())))
     outliers = set(names_of(review_with_labels(labels, folder / "labels.csv").outliers))
     found = outliers & set(map(str, strangers))
@@ -66,7 +66,7 @@ def outliers_found(folder, others):
 def copies_found(folder):
     """The share of copies that join their original, and of distinct photos that join another."""
     rng = np.random.default_rng(1)
-    originals = photos(folder)
+    originals = sorted(folder.glob("train/*/*"))
     copied = {}
     for number, path in enumerate(rng.choice(originals, COPIES, replace=False)):
         image = Image.open(path).convert("RGB")
@@ -92,13 +92,18 @@ def copies_found(folder):
 
 def main():
     arguments = parser(__doc__).parse_args()
+    count = arguments.images
     checks = []
     with photo_suite(arguments.home) as suite:
         for name in SETS:
             folder = suite / name
             copies, confused = copies_found(folder)
-            found, suggested = np.mean([wrong_labels_found(folder, seed) for seed in SEEDS], axis=0)
-            strangers, own = outliers_found(folder, [suite / each for each in SETS if each != name])
+            found, suggested = np.mean(
+                [wrong_labels_found(folder, count, seed) for seed in SEEDS], axis=0
+            )
+            strangers, own = outliers_found(
+                folder, count, [suite / each for each in SETS if each != name]
+            )
             print(
                 f"{name}: {suggested:.0%} of the suggestions for found labels are right; outliers "
                 f"are {strangers:.0%} of other sets' images and {own:.1%} of its own",

@@ -61,7 +61,7 @@ def decode_and_fill_cache(dataset):
     mixing = rng.standard_normal((LATENT_WIDTH, FEATURE_WIDTH), np.float32)
     digests = prepared.split_digests(images.data, *SPLITS)
     labels = prepared.split_rows(images.data, *SPLITS)["label"]
-    cache = FeatureCache(images.plan())
+    cache = FeatureCache(images.plan(gpu=False))
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
         for first in range(0, len(digests), PART_IMAGES):
             part = slice(first, first + PART_IMAGES)

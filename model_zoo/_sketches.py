@@ -8,26 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _WIDTH = 32
 _DTYPE = np.dtype("<f2")
 
 
-def sketch(embeddings: "Tensor") -> list[str]:
-    """Each embedding's sketch, as hexadecimal text."""
+def sketch(embeddings: "Tensor") -> "Tensor":
     vectors = embeddings.float()
-    directions = vectors / vectors.norm(dim=1, keepdim=True).clamp(min=1e-12)
-    projected = directions @ directions.new_tensor(_projection(vectors.shape[1]))
-    packed: bytes = projected.cpu().numpy().astype(_DTYPE).tobytes()
-    return packed.hex(" ", _WIDTH * _DTYPE.itemsize).split()
+    directions: Tensor = vectors / vectors.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    return directions @ _projection(vectors.shape[1], vectors.device)
 
 
 @lru_cache
-def _projection(embedding_width: int) -> NDArray[np.float32]:
+def _projection(embedding_width: int, device: "torch.device") -> "Tensor":
     """Shards on other machines must get the same one, and NumPy never changes `RandomState`."""
+    import torch  # Reading sketches does not need it.
+
     matrix = np.random.RandomState(0).standard_normal((embedding_width, _WIDTH))
-    return matrix.astype(np.float32)
+    return torch.from_numpy(matrix).float().to(device)
+
+
+def sketches_as_text(sketches: NDArray[np.float32]) -> list[str]:
+    return sketches.astype(_DTYPE).tobytes().hex(" ", _WIDTH * _DTYPE.itemsize).split()
 
 
 def sketches_from_text(texts: Iterable[str | None]) -> NDArray[np.float32]:

@@ -15,6 +15,7 @@ from PIL.PngImagePlugin import PngInfo
 from pixkiln.model_zoo._errors import ImageError, InputError
 from pixkiln.model_zoo._images import OpenedImage, read_pixels
 from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._inference.devices import reserved_gpus
 from pixkiln.tasks._inference.fetching import batch_files
 from pixkiln.tasks._inference.listing import source_covers, source_locations, stream_files
 from pixkiln.tasks._inference.rows import row_key
@@ -76,9 +77,9 @@ def write_heat_maps(
     """A file that cannot be decoded gets none. Its row has the reason."""
     from pixkiln.tasks._inference.heat_maps import Explainer  # Imports torch.
 
-    explainer = cache(lambda: Explainer(model.folder))
     files = HeatMapFiles(local_path(folder))
-    with progress("Heat maps", None, "images") as report:
+    with reserved_gpus() as gpus, progress("Heat maps", None, "images") as report:
+        explainer = cache(lambda: Explainer(model.folder, gpus[0] if gpus else "cpu"))
         for file, item in _images(sources, limits):
             path, stamp = row_key(file)
             target = files.folder / heat_map_name(path)

@@ -38,10 +38,10 @@ class Explanation(NamedTuple):
 
 
 class Explainer:
-    """Explains one image at a time, on a GPU if there is one."""
+    """Explains one image at a time."""
 
-    def __init__(self, folder: Path) -> None:
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    def __init__(self, folder: Path, device: str = "cpu") -> None:
+        self._device = torch.device(device)
         self._model = EndToEndModel(folder).requires_grad_(False).to(self._device)
         self.card = self._model.card
 

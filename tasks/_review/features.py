@@ -43,8 +43,8 @@ class FeatureSample(Features):
 
 
 class Backbone:
-    def __init__(self, plan: TrainingPlan) -> None:
-        self.device = torch.device("cuda" if plan.gpu else "cpu")
+    def __init__(self, plan: TrainingPlan, device: str) -> None:
+        self.device = torch.device(device)
         self._cache = FeatureCache(plan)
         self._network = checked_network(plan.card, plan.start).to(self.device)
         self._heads = linear_heads(self._network, plan.card.network)

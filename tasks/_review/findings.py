@@ -15,6 +15,7 @@ from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
 from pixkiln.tasks._datasets.near_duplicates import connected_groups, near_duplicate_groups
 from pixkiln.tasks._datasets.reasons import ReasonKind
 from pixkiln.tasks._datasets.scan import DatasetScan
+from pixkiln.tasks._inference.devices import reserved_gpus
 from pixkiln.tasks._models.label_sets import as_text
 from pixkiln.tasks._review.images import ReviewImages
 from pixkiln.tasks._system.home import cache
@@ -62,12 +63,18 @@ class Review:
 
 
 def review_dataset(images: ReviewImages) -> Review:
+    """It takes a GPU if one is free."""
+    with reserved_gpus() as gpus:
+        return _review_on(gpus[0] if gpus else "cpu", images)
+
+
+def _review_on(device: str, images: ReviewImages) -> Review:
     # These import torch.
     from pixkiln.tasks._review.features import Backbone
     from pixkiln.tasks._review.outliers import find_outliers
     from pixkiln.tasks._review.wrong_labels import LabelledFeatures, doubt_labels
 
-    backbone = Backbone(images.plan())
+    backbone = Backbone(images.plan(gpu=device != "cpu"), device)
     review = Review(images)
     data = images.data
     all_digests = prepared.split_digests(data, *SPLITS)

@@ -20,11 +20,9 @@ class ReviewImages:
         self.data = data
         self._chooser = chooser
 
-    def plan(self) -> TrainingPlan:
+    def plan(self, *, gpu: bool) -> TrainingPlan:
         """That of a probe on this machine, so that the two share their cached features."""
-        import torch  # Slow to import.
-
-        return make_plan(self._chooser, self.data, None, gpu=torch.cuda.is_available())
+        return make_plan(self._chooser, self.data, None, gpu=gpu)
 
 
 def backbone_chooser(params: ReviewParameters, settings: Settings) -> RecipeChooser:

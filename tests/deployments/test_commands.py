@@ -104,7 +104,7 @@ def test_a_config_file_gives_parameters_and_flags_win(tmp_path, monkeypatch, nam
     def show_parameters(_name, params, _check):
         raise app.PixkilnError(params.model_dump_json(exclude_unset=True))
 
-    monkeypatch.setattr(runs, "_run_flow", show_parameters)
+    monkeypatch.setattr(runs, "run_flow", show_parameters)
     (tmp_path / name).write_text(text)
     shown = run_command("train", "--config", name, "--epochs", 2, status=1).stderr
     params = json.loads(shown.removeprefix("Error:"))

@@ -3,18 +3,19 @@
 import json
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
 
 from pixkiln import tasks
+from pixkiln.tasks._tuning.study import Study
 from tests.support import weights
-from tests.support.commands import command_json
+from tests.support.commands import command_json, run_command
 from tests.support.images import write
 from tests.support.pages import Page
 from tests.support.predictions import rows_in
 from tests.support.scenes import scene, smaller_copy
-from tests.support.site import wait_for
 
 QUICK = ("--name", "week", "--recipe", "sprint", "--image-size", 16, "--epochs", 3)
 QUICK += ("--batch-size", 16)
@@ -62,12 +63,16 @@ def test_a_week_from_a_review_to_retraining_on_new_labels(site, need, tmp_path):
         "tune.slow = { lr = [0.15], batch_size = [], augment = [] }"
     )
     search = (*corrected, *QUICK[:2], "--recipe", "slow", *QUICK[4:], "--no-promote")
-    tuned = command_json("tune", *search, "--trials", 2)
+    with mock.patch.object(Study, "finish", side_effect=KeyboardInterrupt):
+        run_command("tune", *search, status=130)
+    tuned = command_json("tune", *search)
     default, better = tuned["trials"]
     assert (default["values"], tuned["best_values"]) == ({}, {"lr": 0.15})
     assert (tuned["version"], tuned["job_id"]) == (3, better["job_id"])
     assert tuned["weights_sha256"] == idea["weights_sha256"]
-    assert site.record(better["job_id"])["attempts"] == 1
+    assert [site.record(trial["job_id"])["attempts"] for trial in tuned["trials"]] == [1, 1]
+    assert len(list(site.home.glob(f"jobs/{default['job_id'][:-1]}*"))) == 2
+    assert len(site.record(default["job_id"])["flow_run_ids"]) == 2
     assert not (site.home / "jobs" / default["job_id"] / "model").exists()
     mlflow = site.mlflow()
     runs = [
@@ -100,28 +105,3 @@ def test_a_week_from_a_review_to_retraining_on_new_labels(site, need, tmp_path):
     green = np.asarray(Image.open(tmp_path / "new/101.png"))
     assert tasks.load_model("week").predict(green)[0].label == "green"
     assert "green" not in tasks.load_model("week@previous").classes
-
-
-def test_a_killed_search_resumes_without_repeating_a_finished_trial(site, tmp_path):
-    data = str(tiles(tmp_path / "tiles"))
-    parameters = {
-        "name": "killed",
-        "recipe": "tutorial",
-        "image_size": 16,
-        "epochs": 2,
-        "trials": 2,
-    }
-    run = site.submit("tune/search", dataset=data, job_id="killed", **parameters)
-    wait_for(lambda: site.trainers("-trial-2"))
-    site.flow(run).kill()
-    site.finish(run)
-
-    flags = [word for key, value in parameters.items() for word in (f"--{key}", value)]
-    flags = [str(word).replace("_", "-") for word in flags]
-    result = command_json("tune", data, "--job-id", "killed", *flags)
-    first, second = result["trials"]
-    assert [site.record(trial["job_id"])["attempts"] for trial in (first, second)] == [1, 2]
-    assert second["state"] == "complete"
-    # This recipe learns from the validation images too, so the winner was trained once more.
-    assert site.record(result["job_id"])["settings"]["keep"] == "last"
-    assert (result["version"], result["promoted"]) == (1, True)
