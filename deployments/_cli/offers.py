@@ -13,12 +13,20 @@ if TYPE_CHECKING:
     from pixkiln.tasks._launch.backends.clore.offers import Offer
 
 _MAX_OFFERS_SHOWN = 20
-_HEADER = ("server", "GPUs", "memory", "reliability", "an hour, with fees")
+_HEADER = (
+    "server",
+    "GPUs",
+    "memory",
+    "reliability",
+    "an hour, with fees",
+    "download",
+    "likely cost",
+)
 
 
 @flags_from(OffersParameters)
 def offers(*, json: Json = False, **values: Any) -> None:
-    """List the free Clore servers that match, cheapest first. It needs no key, and rents nothing.
+    """List the free Clore servers that match, best first. It needs no key, and rents nothing.
 
     Example:
       pixkiln offers --gpu-type "RTX 4090" --max-price 0.50
@@ -28,6 +36,7 @@ def offers(*, json: Json = False, **values: Any) -> None:
     # These import httpx and every settings model, which `--help` does not need.
     from pixkiln.tasks._config.settings import load_settings
     from pixkiln.tasks._config.targets.clore import CloreTarget
+    from pixkiln.tasks._launch.backends.clore import costs
     from pixkiln.tasks._launch.backends.clore.api import CloreClient
     from pixkiln.tasks._launch.backends.clore.offers import matching_offers
 
@@ -38,16 +47,24 @@ def offers(*, json: Json = False, **values: Any) -> None:
     target = target.for_run(params.target, overrides)
 
     matches, summary = matching_offers(CloreClient(target.api_url).servers(), target)
-    rows = [_table_row(offer) for offer in matches[:_MAX_OFFERS_SHOWN]]
+    workload = costs.Workload()
+    priced = [
+        (offer, costs.likely_cost(offer, target, workload))
+        for offer in costs.ranked(matches, target, workload)
+    ]
+    rows = [_table_row(offer, cost) for offer, cost in priced[:_MAX_OFFERS_SHOWN]]
     table = format_columns([_HEADER, *rows]) if rows else []
-    show(json, {"offers": [asdict(offer) for offer in matches]}, *table, summary)
+    records = [asdict(offer) | {"likely_cost": cost} for offer, cost in priced]
+    show(json, {"offers": records}, *table, summary)
 
 
-def _table_row(offer: "Offer") -> tuple[str, ...]:
+def _table_row(offer: "Offer", likely_cost: float) -> tuple[str, ...]:
     return (
         str(offer.server),
         f"{offer.gpus} x {offer.gpu_type}",
         f"{offer.gpu_memory_gb:g} GB",
         f"{offer.reliability:.1%}",
         f"${offer.price_per_hour:.3f}",
+        f"{offer.download_mbps:,.0f} Mb/s" if offer.download_mbps else "unknown",
+        f"${likely_cost:.2f}",
     )

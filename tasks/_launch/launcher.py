@@ -81,6 +81,10 @@ class Launcher(ABC):
     def plan(self, job: Job, resources: ResourceRequest, /) -> Handle:
         """Describe the newest attempt, but start nothing. The handle is saved before `start`."""
 
+    def describe(self, job: Job, resources: ResourceRequest, /) -> str:
+        """The text of a dry run. Like `plan`, it changes nothing on the target."""
+        return str(self.plan(job, resources)["shown"])
+
     @abstractmethod
     def start(self, handle: Handle) -> None:
         """Send the job's files and start the attempt. The ranks' output must reach its log."""

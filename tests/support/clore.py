@@ -95,6 +95,9 @@ class Market:
         self.folder = folder
         self.servers = [server(1, 12), server(2, 9), server(3, 24)]
         self.unbootable = set()  # The ids of the servers that never get an address.
+        self.balances = {"USD-Blockchain": 1000, "CLORE-Blockchain": 50}
+        self.bids = {}  # Other renters' spot bids, by the server's id.
+        self.honours_rental_hours = True
         self.faults = {}
         self.orders = []
         self.containers = {}  # By the order's id.
@@ -157,6 +160,15 @@ class Market:
         rented = self.open()
         return {"servers": [entry | {"rented": entry["id"] in rented} for entry in self.servers]}
 
+    def spot_marketplace(self, query):
+        bids = self.bids.get(int(query.removeprefix("market=")), [])
+        rates = {"USD-Blockchain": 1, "CLORE-Blockchain": DOLLARS_PER_CLORE}
+        return {"exists": True, "market": {"offers": bids, "currency_rates_in_usd": rates}}
+
+    def wallets(self, _):
+        listed = [{"name": name, "balance": coins} for name, coins in self.balances.items()]
+        return {"wallets": listed}
+
     def my_orders(self, query):
         listed = []
         for order in self.orders:
@@ -172,6 +184,8 @@ class Market:
         order = self.add_order(
             server_id, body["image"], asked=body, beside=len(self.open()), creation_fee=0.1
         )
+        if self.honours_rental_hours and body["type"] == "on-demand":
+            order["rental_end"] = order["ct"] + 3600 * body["rental_hours"]
         if server_id not in self.unbootable:
             container = Container(self.folder / str(order["id"]), body["ssh_key"])
             self.containers[order["id"]] = container

@@ -16,6 +16,7 @@ import pytest
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.targets.clore import CloreTarget
 from pixkiln.tasks._launch.backends.clore import api, reaper
+from pixkiln.tasks._launch.backends.clore.costs import Workload
 from pixkiln.tasks._launch.backends.clore.ledger import read_rental, rentals
 from pixkiln.tasks._launch.backends.clore.renting import rent_server
 from pixkiln.tasks._launch.results import newest_checkpoint
@@ -46,7 +47,9 @@ def rent(market, job_key, **settings):
     """Only place the order, with no guard, for a server that never boots."""
     market.unbootable = {1, 2, 3}
     target = CloreTarget.model_validate(market.target | settings)
-    return rent_server(target, job_id=job_key, job_key=job_key, on_recorded=lambda _: None)
+    return rent_server(
+        target, Workload(), job_id=job_key, job_key=job_key, on_recorded=lambda _: None
+    )
 
 
 def rented_servers(market):

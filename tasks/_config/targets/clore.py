@@ -21,8 +21,10 @@ class CloreTarget(ShellTarget):
     """Minimum memory of each GPU."""
     min_reliability: float = Field(default=0.9, ge=0, le=1)
     """Minimum uptime of the server, as a fraction."""
-    min_cuda: float = Field(default=12.0, ge=0)
-    """Minimum CUDA version of the server's driver, as the container image requires."""
+    min_cuda: float | None = Field(default=None, ge=0)
+    """Minimum CUDA version of the server's driver. By default the version in the image's tag."""
+    min_ram_gb: float = Field(default=7, ge=0)
+    """Minimum main memory of the server. One that has 8 GB reports a little less."""
     max_price: float | None = Field(default=None, gt=0)
     """The server's maximum price in US dollars an hour, fees included. A run can only lower it."""
     budget: float | None = Field(default=None, gt=0)
@@ -30,11 +32,17 @@ class CloreTarget(ShellTarget):
     max_budget: float | None = Field(default=None, gt=0)
     """The largest budget that a run may ask for."""
     spot: bool = False
-    """Bid the lowest spot price. A run can override it."""
+    """Rent on the spot market, where another renter can outbid the job. A run can override it."""
+    spot_premium: float = Field(default=0, ge=0)
+    """Bid this fraction more than the minimum price or the highest other bid."""
     currency: Literal["USD-Blockchain", "CLORE-Blockchain", "bitcoin"] = "USD-Blockchain"
     """The wallet that pays."""
     image: SingleLine = "pytorch/pytorch:2.7.1-cuda12.8-cudnn9-devel"
     """A public container image with torch and torchvision."""
+    image_gb: float = Field(default=9, ge=0)
+    """The image's download size. The time to pull it counts toward an offer's likely cost."""
+    expected_minutes: float = Field(default=20, gt=0)
+    """The training time by which offers are ranked, for a run that has no time limit."""
     python: SingleLine = "/opt/conda/bin/python"
     """The image's Python interpreter. An SSH login does not get the image's PATH."""
     start_seconds: float = Field(default=900, gt=0)

@@ -78,6 +78,20 @@ class CloreClient:
         """Every server on the marketplace. This needs no API key."""
         return self._get_list("marketplace", "servers")
 
+    def balance(self, currency: str) -> float:
+        """The coins in one of the account's wallets."""
+        for wallet in self._get_list("wallets", "wallets"):
+            if read_field(wallet, "name") == currency:
+                return read_number(wallet, "balance")
+        return 0
+
+    def spot_market(self, server: int) -> Any:
+        """The bids on one server, or None if Clore does not tell."""
+        try:
+            return self._request(f"spot_marketplace?market={server}").get("market")
+        except (NoAnswerError, RefusalError):
+            return None
+
     def open_orders(self) -> list[Order]:
         return [order for order in self._get_orders("my_orders") if not order.get("expired")]
 

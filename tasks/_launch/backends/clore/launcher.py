@@ -7,17 +7,25 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.model_zoo._job import JobSpec
 from pixkiln.tasks._config.targets.clore import CloreTarget
-from pixkiln.tasks._launch.backends.clore import orders, reaper
+from pixkiln.tasks._launch.backends.clore import costs, orders, reaper
 from pixkiln.tasks._launch.backends.clore.api import api_key
 from pixkiln.tasks._launch.backends.clore.ledger import Rental, ledger_errors, rentals
-from pixkiln.tasks._launch.backends.clore.renting import over_budget_message, rent_server
+from pixkiln.tasks._launch.backends.clore.renting import (
+    choose_offers,
+    describe_offer,
+    over_budget_message,
+    rent_server,
+)
 from pixkiln.tasks._launch.backends.clore.server import ssh_launcher, wait_for_ssh
 from pixkiln.tasks._launch.backends.common.shell import UnreachableError
 from pixkiln.tasks._launch.backends.ssh import SshLauncher
 from pixkiln.tasks._launch.diagnosis import Failure
+from pixkiln.tasks._launch.job_files import job_files
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
 
@@ -55,11 +63,29 @@ class CloreLauncher(Launcher):
         target = self._target
         handle = ssh_launcher(target).plan(job, resources)
         market = "spot" if target.spot else "on demand"
-        description = (
-            f"Rent the first server of `pixkiln offers`, {market}, with {target.image}, "
-            f"for up to ${target.budget or 0:g} in {target.currency}.\n{handle['shown']}"
-        )
+        lines = [f"Rent the server with the lowest likely cost, {market}, with {target.image}."]
+        if target.budget:
+            lines.append(f"Spend up to ${target.budget:g} in {target.currency}.")
+            lines.append(costs.worst_case_of_settings(target))
+        description = "\n".join([*lines, handle["shown"]])
         return handle | {"job_id": job.id, "job_key": job.record.key, "shown": description}
+
+    def describe(self, job: Job, resources: ResourceRequest) -> str:
+        """This also reads the marketplace, to name the server that would be rented now."""
+        target = self._target
+        plan = super().describe(job, resources)
+        if not target.budget:
+            return f"A real run needs a budget, which also bounds the worst case.\n{plan}"
+        workload = _workload(job.folder)
+        try:
+            best = choose_offers(target, workload, job.record.key)[0]
+        except PixkilnError as error:
+            return f"No server can be named now. {error}\n{plan}"
+        cost = costs.likely_cost(best, target, workload)
+        return (
+            f"The best offer now is {describe_offer(best)}. The likely cost is ${cost:,.2f}.\n"
+            f"{costs.worst_case_of_offer(best, target, target.budget)}\n{plan}"
+        )
 
     def start(self, handle: Handle) -> None:
         self.check_ready()
@@ -100,7 +126,11 @@ class CloreLauncher(Launcher):
             reaper.start_guard(rental)
 
         return rent_server(
-            self._target, job_id=handle["job_id"], job_key=handle["job_key"], on_recorded=protect
+            self._target,
+            _workload(Path(handle["job"])),
+            job_id=handle["job_id"],
+            job_key=handle["job_key"],
+            on_recorded=protect,
         )
 
     def _ensure_heartbeat(self, rental: Rental) -> None:
@@ -186,6 +216,14 @@ class CloreLauncher(Launcher):
             reaper.rescue_and_end(rental)
         except PixkilnError as error:
             log.warning(f"{reaper.still_open_message(rental, error)} Its guard keeps trying.")
+
+
+def _workload(job_folder: Path) -> costs.Workload:
+    files, _ = job_files(job_folder)
+    return costs.Workload(
+        upload_bytes=sum(file.size for file in files),
+        time_limit_seconds=JobSpec.read(job_folder).time_limit_seconds,
+    )
 
 
 def _find_attempt(handle: Handle) -> tuple[Rental, Handle] | None:

@@ -47,6 +47,8 @@ class Rental:
     order: int | None = None
     """The order's id, once the order has been found in Clore's list."""
     creation_fee: float = 0
+    listed_hours: float | None = None
+    """How long after its creation Clore ends the order by itself, if Clore lists such a time."""
     billed: float = 0
     """The cost that Clore reported after the cancellation."""
     login: str | None = None

@@ -6,11 +6,12 @@ Clore quotes prices by the day and without fees. An `Offer` has the hourly price
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pixkiln.model_zoo._events import strip_control_characters
 from pixkiln.tasks._config.targets.clore import CloreTarget
+from pixkiln.tasks._launch.backends.clore import compatibility
 from pixkiln.tasks._launch.backends.clore.api import read_field, read_number
 
 _RENTER_FEES = {"on_demand": 0.05, "spot": 0.0125}
@@ -33,15 +34,28 @@ class Offer:
     price_per_hour: float
     """In US dollars, for the whole server, with the renter's fee."""
     listed_price: float
-    """For a day, in the target's currency."""
+    """For a day, in the target's currency. On the spot market it is the bid."""
     dollars_per_coin: float
+    on_demand_per_hour: float | None
+    """What `price_per_hour` would be on demand. No spot bid goes above it."""
+    download_mbps: float | None
+    cuda_version: float | None
+    """The newest CUDA that the server's driver supports."""
+
+    def at_price(self, listed_price: float) -> "Offer":
+        price_per_hour = self.price_per_hour * listed_price / self.listed_price
+        return replace(self, listed_price=listed_price, price_per_hour=price_per_hour)
 
 
 class _Gpus(NamedTuple):
     name: str
     number: int
-    is_mixed: bool
-    """Whether the server has more than one type of GPU."""
+    types: list[str]
+    """The distinct names in the list of cards, which may be short ones such as "4090"."""
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.types) > 1
 
 
 class _DailyPrice(NamedTuple):
@@ -85,17 +99,32 @@ def _offer_or_rejection(server: Any, target: CloreTarget) -> Offer | str:
     rejection = _rejection(server, gpus, price, target)
     if rejection:
         return rejection
-    return Offer(
+    on_demand = _read_price(server.get("price"), "on_demand", target.currency)
+    offer = Offer(
         server=server["id"],
         gpu_type=gpus.name,
         gpus=gpus.number,
         gpu_memory_gb=read_number(server, "specs", "gpuram"),
         reliability=read_number(server, "reliability"),
         max_hours=read_number(server, "mrl") or None,  # The maximum rental length.
-        price_per_hour=price.dollars * (1 + _RENTER_FEES[market]) / 24,
+        price_per_hour=_hourly_dollars(price, market),
         listed_price=price.coins,
         dollars_per_coin=price.dollars / price.coins,
+        on_demand_per_hour=_hourly_dollars(on_demand, "on_demand") or None,
+        download_mbps=read_number(server, "specs", "net", "down") or None,
+        cuda_version=read_number(server, "cuda_version") or None,
     )
+    return _with_premium(offer, target) if target.spot else offer
+
+
+def _hourly_dollars(price: _DailyPrice, market: str) -> float:
+    return price.dollars * (1 + _RENTER_FEES[market]) / 24
+
+
+def _with_premium(offer: Offer, target: CloreTarget) -> Offer:
+    on_demand_factor = (offer.on_demand_per_hour or math.inf) / offer.price_per_hour
+    factor = max(1, min(1 + target.spot_premium, on_demand_factor))
+    return offer.at_price(offer.listed_price * factor)
 
 
 def _rejection(
@@ -112,12 +141,32 @@ def _rejection(
         return "with too little GPU memory"
     if read_number(server, "reliability") < target.min_reliability:
         return "under min_reliability"
-    if 0 < read_number(server, "cuda_version") < target.min_cuda:  # An unknown version passes.
+    gpu_rejection = _gpu_rejection(gpus, target)
+    if gpu_rejection:
+        return gpu_rejection
+    # For the next three, a value that the server does not state passes.
+    if 0 < read_number(server, "cuda_version") < compatibility.required_driver_cuda(target):
         return "under min_cuda"
+    if 0 < read_number(server, "specs", "ram") < target.min_ram_gb:
+        return "under min_ram_gb"
+    min_mbps = 8000 * target.image_gb / target.start_seconds
+    if 0 < read_number(server, "specs", "net", "down") < min_mbps:
+        return "too slow to pull the image in start_seconds"
     currencies = server.get("allowed_coins")
     refuses_currency = isinstance(currencies, list) and target.currency not in currencies
     if refuses_currency or not price.coins or not price.dollars:
         return f"with no price in {target.currency}"
+    return None
+
+
+def _gpu_rejection(gpus: _Gpus, target: CloreTarget) -> str | None:
+    """A GPU of unknown architecture is rented only if `gpu_type` asks for it."""
+    for name in [gpus.name, *gpus.types] if gpus.is_mixed else [gpus.name]:
+        architecture = compatibility.architecture_of(name)
+        if architecture is None and not target.gpu_type:
+            return "with an unknown GPU"
+        if architecture and not compatibility.can_run(target, architecture):
+            return "with a GPU that the image cannot run"
     return None
 
 
@@ -133,7 +182,7 @@ def _read_gpus(server: dict[str, Any]) -> _Gpus:
     card_types = list(dict.fromkeys(cards))
     if not name:
         name = " ".join(card_types)
-    return _Gpus(strip_control_characters(name), number, is_mixed=len(card_types) > 1)
+    return _Gpus(strip_control_characters(name), number, card_types)
 
 
 def _read_price(prices: Any, market: str, currency: str) -> _DailyPrice:
@@ -157,11 +206,7 @@ def _read_price(prices: Any, market: str, currency: str) -> _DailyPrice:
 
 def _contains_words(name: str, query: str) -> bool:
     """Match whole words and numbers, so "rtx4090" finds "RTX 4090" but "A10" is not in "A100"."""
-    return f" {_normalise(query)} " in f" {_normalise(name)} "
-
-
-def _normalise(text: str) -> str:
-    return " ".join(re.findall(r"[a-z]+|\d+", text.lower()))
+    return f" {compatibility.normalise(query)} " in f" {compatibility.normalise(name)} "
 
 
 def _flatten(cards: Any) -> list[str]:

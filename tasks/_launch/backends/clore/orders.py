@@ -21,6 +21,7 @@ from pixkiln.tasks._launch.backends.clore.api import (
     RefusalError,
     read_number,
 )
+from pixkiln.tasks._launch.backends.clore.costs import rental_hours
 from pixkiln.tasks._launch.backends.clore.ledger import Rental, read_rental, rentals
 from pixkiln.tasks._launch.backends.clore.offers import Offer
 from pixkiln.tasks._system.home import lock
@@ -65,7 +66,7 @@ def place_order(
             budget=budget,
             earlier_orders=earlier_orders,
         )
-        request = _order_request(offer, target, public_key=_make_ssh_key(rental))
+        request = _order_request(offer, target, budget, public_key=_make_ssh_key(rental))
 
         def record_rental() -> None:
             replace(rental, began=time.time()).save()
@@ -94,12 +95,21 @@ def _wait_for_accepted_order(rental: Rental) -> Rental:
     return rental
 
 
-def _order_request(offer: Offer, target: CloreTarget, public_key: str) -> Order:
-    price_key = "spotprice" if target.spot else "required_price"
+def _order_request(offer: Offer, target: CloreTarget, budget: float, public_key: str) -> Order:
+    terms: Order
+    if target.spot:
+        terms = {"type": "spot", "spotprice": offer.listed_price}
+    else:
+        terms = {
+            "type": "on-demand",
+            "required_price": offer.listed_price,
+            # Clore then ends the order, even if no process of this worker is left to cancel it.
+            "rental_hours": rental_hours(offer, budget),
+            "auto_renew": False,
+        }
     return {
         "renting_server": offer.server,
-        "type": "spot" if target.spot else "on-demand",
-        price_key: offer.listed_price,
+        **terms,
         "currency": target.currency,
         "image": target.image,
         "ports": {"22": "tcp"},
@@ -143,7 +153,7 @@ def _look_for_order(rental: Rental) -> Rental:
     if candidates:
         oldest = min(candidates, key=lambda order: read_number(order, "ct"))
         fee = read_number(oldest, "creation_fee") * rental.dollars_per_coin
-        return rental.update(order=oldest["id"], creation_fee=fee)
+        return rental.update(order=oldest["id"], creation_fee=fee, listed_hours=_hours(oldest))
     if requested_at > rental.began + target.order_seconds:
         return _mark_ended(rental)
     return rental
@@ -166,10 +176,20 @@ def _server_of(order: Order) -> object:
 
 def _creation_time(order: Order) -> float:
     """In Unix seconds. An order that states no time counts as created now."""
-    created = read_number(order, "ct")
-    if created > _MAX_TIMESTAMP_IN_SECONDS:
-        return created / 1000
-    return created or time.time()
+    return _read_time(order, "ct") or time.time()
+
+
+def _hours(order: Order) -> float | None:
+    """The time from the order's creation to its listed end, if it has one and does not renew."""
+    end = _read_time(order, "rental_end")
+    if not end or order.get("auto_renew"):
+        return None
+    return round((end - _creation_time(order)) / 3600, 2)
+
+
+def _read_time(order: Order, key: str) -> float:
+    timestamp = read_number(order, key)
+    return timestamp / 1000 if timestamp > _MAX_TIMESTAMP_IN_SECONDS else timestamp
 
 
 def get_open_order(rental: Rental) -> Order | None:
