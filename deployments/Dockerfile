@@ -9,7 +9,13 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssh-client \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=kubectl /bin/kubectl /usr/local/bin/kubectl
-RUN --mount=type=bind,target=/source pip install --no-cache-dir '/source[timm,wandb]'
+# These versions' wheels are for CUDA 12.8. Later ones are for CUDA 13, which needs driver 580.
+ARG TORCH_VERSION=2.10.0
+ARG TORCHVISION_VERSION=0.25.0
+RUN --mount=type=bind,target=/source pip install --no-cache-dir '/source[timm,wandb]' \
+    "torch==$TORCH_VERSION" "torchvision==$TORCHVISION_VERSION"
 
+# GKE mounts NVIDIA's driver in /usr/local/nvidia, and leaves it to the image to find it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PIXKILN_HOME=/var/lib/pixkiln
 CMD ["prefect", "worker", "start", "--pool", "gpu", "--type", "process", "--install-policy", "never"]

@@ -29,6 +29,8 @@ _VARIABLES_FILE = "../variables.tfvars.json"
 _PLAN_FILE = "../change.tfplan"
 _STATE_FLAG = "-state=../terraform.tfstate"
 
+_PLACEHOLDER_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
+"""The provider checks the key's form even to destroy, when the key's file may be long gone."""
 _BATCH_FLAGS = ("-input=false", "-no-color")
 _SETTINGS_PASSED_ON = {
     "location",
@@ -81,7 +83,7 @@ class Terraform:
 
     def plan(self, nodes: int | None, *, destroy: bool = False) -> ClusterPlan:
         """Save a plan for `apply`. Without `nodes`, a cluster that is up keeps its size."""
-        public_key = self._read_public_key(required=not destroy)
+        public_key = _PLACEHOLDER_KEY if destroy else self._read_public_key()
         self._init_module()
         outputs = self._outputs()
         nodes_before = len(outputs.get("hosts", ()))
@@ -135,11 +137,8 @@ class Terraform:
             target_file.unlink(missing_ok=True)
         return hosts
 
-    def _read_public_key(self, *, required: bool) -> str:
-        path = Path(self._settings.public_key).expanduser()
-        if not required and not path.exists():
-            return ""
-        key = read_text(path).strip()
+    def _read_public_key(self) -> str:
+        key = read_text(Path(self._settings.public_key).expanduser()).strip()
         if "PRIVATE KEY" in key:
             raise InputError(f"{self._settings.public_key} is a private key. Name the .pub file.")
         return key

@@ -1,9 +1,10 @@
 """A job's folder, and its `job.json`, which is the ranks' whole configuration."""
 
 import json
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ._atomic import write_json
 from ._card import TIMM_PREFIX, ModelCard
@@ -16,6 +17,8 @@ VAL_ROWS = "val.npy"
 MODEL_FOLDER = "model"
 START_FOLDER = "start"
 CHECKPOINT_FOLDER = "checkpoints"
+EPOCHS_FOLDER = "epochs"
+"""The checkpoints that `keep_checkpoints` keeps."""
 
 LABEL_SETS_FILE = "label_sets.npy"
 """Of a multi-label job: one row of booleans per set of labels. An image's label is its row."""
@@ -31,6 +34,10 @@ HELD_OUT_FILE = "held_out.npz"
 OPTIONAL_OUTPUTS = (NEW_FEATURES_FILE, HELD_OUT_FILE)
 
 Strategy = Literal["ddp", "fsdp", "deepspeed"]
+
+
+def epoch_file_name(epoch: int) -> str:
+    return f"epoch-{epoch:04}.pt"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +76,12 @@ class JobSpec:
     """The steps between logged points. By default it is a hundredth of the run, and at most 50."""
     checkpoint_seconds: float = 60
     checkpoint_epochs: int | None = None
+    keep_checkpoints: bool = False
+    """Keep a copy of each checkpoint that `checkpoint_epochs` saves."""
     strategy: Strategy = "ddp"
     zero_stage: int = 2
+    deepspeed_options: dict[str, Any] = field(default_factory=dict)
+    """The part of the user's DeepSpeed configuration that the engine gets."""
     time_limit_seconds: float | None = None
     """The time that the ranks may take. The recipe's epochs are then only an upper limit."""
     checkup: bool = False
@@ -85,6 +96,15 @@ class JobSpec:
         if self.strategy == "deepspeed":
             packages.append("deepspeed")
         return packages
+
+    @property
+    def kept_checkpoint_names(self) -> list[str]:
+        """The names of the files that this job can leave in `EPOCHS_FOLDER`."""
+        interval = self.checkpoint_epochs
+        if not self.keep_checkpoints or not interval:
+            return []
+        last_epoch = math.ceil(self.recipe.epochs)
+        return [epoch_file_name(epoch) for epoch in range(interval, last_epoch + 1, interval)]
 
     def write(self, folder: Path) -> None:
         write_json(folder / JOB_FILE, {**asdict(self), "card": self.card.to_json()})

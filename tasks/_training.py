@@ -79,7 +79,7 @@ def describe_job(request: Request, plan: TrainingPlan, data: Dataset) -> str:
         spec = stage(job, plan, data, request.params, flow_run_url="", rented=launcher.is_rented)
         spec.write(job.folder)
         files, job_json = job_files(job.folder)
-        commands = launcher.plan(job, _resources(request, spec))["shown"]
+        commands = launcher.describe(job, _resources(request, spec))
     listing = "".join(f"{file.digest} {file.size:>13,} {file.name}\n" for file in files)
     text = f"Files, with their digests and bytes:\n{listing}\njob.json:\n{job_json}\n{commands}"
     publish_page("dry-run", textwrap.indent(text, "    "))

@@ -88,6 +88,8 @@ def with_absolute_paths(params: BaseModel) -> dict[str, Any]:
     if values.get("image_folder"):
         dataset = values.get("dataset", "")
         values["image_folder"] = absolute_image_folder(values["image_folder"], dataset)
+    if values.get("deepspeed_config"):
+        values["deepspeed_config"] = str(local_path(values["deepspeed_config"]))
     if "images" in values:
         values["images"] = [_absolute_source(source) for source in values["images"]]
     for key in ("output", "explain", "weights", "model", "baseline", "candidate"):

@@ -7,10 +7,12 @@ from pixkiln.deployments._doctor.check import MIN_DISK_GB, Check, failed_job_che
 from pixkiln.deployments._doctor.trial import run_trial
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._events import Event
+from pixkiln.model_zoo._node.infiniband import is_active, is_infiniband, selected_by
 from pixkiln.tasks._launch.launcher import Launcher
 
 _MIN_TORCH_VERSION = (2, 5)
 _MIN_SHARED_MEMORY_GB = 1
+_MIN_LOCKED_MEMORY_MB = 1000
 
 Facts = dict[str, Any]
 """What one node reports about its software and hardware."""
@@ -42,13 +44,18 @@ def check_nodes(launcher: Launcher, nodes: int) -> tuple[list[Check], int]:
 
 def check_node(node: str, facts: Facts, gpus: int, *, infiniband: bool) -> list[Check]:
     """`gpus` and `infiniband` are what the target's settings lead one to expect."""
-    return [
+    checks = [
         _check_versions(node, facts),
         _check_gpus(node, facts, gpus),
         _check_disk(node, facts),
         _check_shared_memory(node, facts, gpus),
         _check_infiniband(node, facts, required=infiniband),
     ]
+    if facts["gpus"]:
+        checks.append(_check_kernels(node, facts))
+    if infiniband and facts["rdma_ports"]:
+        checks += [_check_adapters(node, facts), _check_locked_memory(node, facts)]
+    return checks
 
 
 def check_all_reduce(result: dict[str, Any], *, infiniband: bool) -> Check:
@@ -95,13 +102,40 @@ def _check_gpus(node: str, facts: Facts, expected_gpus: int) -> Check:
     if gpus:
         models = " and ".join(sorted(set(gpus)))
         finding = f"{len(gpus)} x {models}, CUDA {facts['cuda']}, NCCL {facts['nccl']}"
-        return Check(name, True, finding)
+        return make_check(
+            name,
+            finding,
+            ok=len(gpus) >= expected_gpus,
+            advice=f"The target expects {expected_gpus}. Lower its gpus, or ask the site for more.",
+        )
     return make_check(
         name,
         "torch sees none",
         ok=expected_gpus == 0 and not facts["has_driver"],
         advice="Check nvidia-smi there, and install a torch that is built for its driver's CUDA.",
     )
+
+
+def _check_kernels(node: str, facts: Facts) -> Check:
+    kernels = facts["kernels"]
+    capabilities = sorted({(major, minor) for major, minor in facts["capabilities"]})
+    listing = " and ".join(f"{major}.{minor}" for major, minor in capabilities)
+    return make_check(
+        f"{node} CUDA kernels",
+        f"compute capability {listing}; torch has {' '.join(kernels)}",
+        ok=all(_has_kernel(capability, kernels) for capability in capabilities),
+        advice="Install a torch that is built for this GPU, or choose other nodes.",
+    )
+
+
+def _has_kernel(capability: tuple[int, int], kernels: list[str]) -> bool:
+    """sm_80 runs on any 8.x. compute_80 is PTX, which runs on anything from 8.0 on."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(kernels))
+    for kind, major, minor in built:
+        is_old_enough = (int(major), int(minor)) <= capability
+        if is_old_enough and (kind == "compute" or int(major) == capability[0]):
+            return True
+    return not built  # A build for AMD's GPUs names its kernels in another way.
 
 
 def _check_disk(node: str, facts: Facts) -> Check:
@@ -124,8 +158,8 @@ def _check_shared_memory(node: str, facts: Facts, gpus: int) -> Check:
 
 
 def _check_infiniband(node: str, facts: Facts, *, required: bool) -> Check:
-    ports = facts["infiniband"]
-    active_ports = [port for port in ports if "ACTIVE" in port["state"]]
+    ports = [port for port in facts["rdma_ports"] if is_infiniband(port)]
+    active_ports = [port for port in ports if is_active(port)]
     finding = f"{len(active_ports)} of {len(ports)} ports active"
     rates = " and ".join(sorted({port["rate"] for port in active_ports}))
     if rates:
@@ -135,4 +169,27 @@ def _check_infiniband(node: str, facts: Facts, *, required: bool) -> Check:
         finding,
         ok=bool(active_ports) or not required,
         advice="Check ibstat and the node's partition, or set infiniband = false.",
+    )
+
+
+def _check_adapters(node: str, facts: Facts) -> Check:
+    """NCCL hangs or fails if it pairs an InfiniBand port with an Ethernet port."""
+    hca = facts["nccl_ib_hca"]
+    ports = [port for port in selected_by(hca, facts["rdma_ports"]) if is_active(port)]
+    listing = ", ".join(f"{port['adapter']} ({port['link_layer']})" for port in ports)
+    return make_check(
+        f"{node} NCCL adapters",
+        f"NCCL_IB_HCA={hca} selects {listing or 'none'}",
+        ok=bool(ports) and all(is_infiniband(port) for port in ports),
+        advice="Remove NCCL_IB_HCA from env and setup, so that pixkiln names the InfiniBand ports.",
+    )
+
+
+def _check_locked_memory(node: str, facts: Facts) -> Check:
+    limit = facts["locked_memory_mb"]
+    return make_check(
+        f"{node} locked memory",
+        "no limit" if limit is None else f"limited to {limit:,.2f} MB",
+        ok=limit is None or limit >= _MIN_LOCKED_MEMORY_MB,
+        advice="RDMA needs more. Raise ulimit -l; in a pod_template, add the capability IPC_LOCK.",
     )

@@ -43,6 +43,9 @@ resource "crusoe_vpc_firewall_rule" "allow" {
   source_ports      = "1-65535"
   destination       = each.value.to
   destination_ports = each.value.ports
+
+  # The provider fails if it makes a subnet and a firewall rule at the same time.
+  depends_on = [crusoe_vpc_subnet.cluster]
 }
 
 data "crusoe_ib_networks" "all" {}

@@ -34,6 +34,10 @@ variable "pinned_ib_network" {
 
 variable "public_key" {
   type = string
+  validation {
+    condition     = can(regex("^(ssh|ecdsa|sk)-\\S+ \\S+", var.public_key))
+    error_message = "The public key must be in OpenSSH's format, such as ssh-ed25519 AAAA..."
+  }
 }
 
 variable "allowed_cidrs" {

@@ -1,1 +1,1 @@
-"""The programs that supervise torchrun on a remote node. They need only the standard library."""
+"""The programs that supervise torchrun on a remote node. They do not import torch."""

@@ -11,10 +11,12 @@ import select
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from .._events import emit
 from .._trainer.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE, STOPPED_STATUS
-from . import rendezvous
+from . import gpu_check, infiniband, rendezvous
+from .gpu_queue import GpuQueue
 from .rendezvous import Rendezvous, RendezvousTimeoutError
 from .watchdog import Watchdog, emit_node_failure
 
@@ -35,7 +37,10 @@ def main() -> int:
         return 1
     if peers is None:
         return STOPPED_STATUS
-    return _run_torchrun(options, watchdog, peers)
+    locks = _wait_for_gpus(options, watchdog, peers) if options.gpu_queue else {}
+    if locks is None:
+        return STOPPED_STATUS
+    return _run_torchrun(options, watchdog, peers, locks)
 
 
 def _parse_options() -> argparse.Namespace:
@@ -51,6 +56,8 @@ def _parse_options() -> argparse.Namespace:
     add("--start-seconds", type=float, help="how long to wait for the other nodes")
     add("--reattach-seconds", type=float, help="how long to continue without a heartbeat")
     add("--max-hours", type=float, help="the time limit of this attempt")
+    add("--gpu-queue", type=Path, help="lock GPUs first, and make this file while waiting for them")
+    add("--infiniband", action="store_true", help="limit NCCL to the InfiniBand ports")
     add("command", nargs="+", help="the torchrun command")
     return parser.parse_args()
 
@@ -66,27 +73,55 @@ def _meet_other_nodes(options: argparse.Namespace, watchdog: Watchdog) -> Rendez
         should_continue=watchdog.should_continue,
     )
     if options.node:
-        return rendezvous.join(options.node, options.first, settings)
+        # A Slurm site may hide its nodes' addresses. srun runs on the first node.
+        first_address = options.first or os.environ["SLURM_LAUNCH_NODE_IPADDR"]
+        return rendezvous.join(options.node, first_address, settings)
     return rendezvous.host(options.names, settings)
 
 
-def _run_torchrun(options: argparse.Namespace, watchdog: Watchdog, peers: Rendezvous) -> int:
+def _wait_for_gpus(
+    options: argparse.Namespace, watchdog: Watchdog, peers: Rendezvous
+) -> dict[str, int] | None:
+    """The locks on this node's GPUs, or None if the attempt was stopped first."""
+    try:
+        gpus = list(gpu_check.in_subprocess({}))
+    except RuntimeError:  # The ranks report why CUDA cannot start.
+        gpus = []
+    count = min(options.processes, len(gpus))  # The ranks report it if there are too few.
+    queue = GpuQueue(options.node, peers.connections, watchdog.should_continue)
+    locks = queue.acquire(gpus, count, options.gpu_queue)
+    if locks is not None and queue.has_waited:  # The wait does not count as use of the node.
+        emit("began", node=options.node)
+    return locks
+
+
+def _run_torchrun(
+    options: argparse.Namespace, watchdog: Watchdog, peers: Rendezvous, locks: dict[str, int]
+) -> int:
     """Run torchrun until it exits or has to stop, and return its exit status as a shell would."""
+    nccl_variables = (
+        infiniband.nccl_variables(infiniband.rdma_ports()) if options.infiniband else {}
+    )
     environment = {
         "OMP_NUM_THREADS": str(_threads_per_rank(options.processes)),
         **peers.environment,
+        **nccl_variables,
         **os.environ,
         PARENT_PIPE_VARIABLE: "1",
     }
+    if locks:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(locks)
+    watchdog.start_time_limit()
     torchrun = subprocess.Popen(
         options.command,
         env=environment,
         stdin=subprocess.PIPE,
+        pass_fds=list(locks.values()),
         # Slurm's warning signal may reach every process, and it would kill torchrun.
         preexec_fn=lambda: signal.signal(signal.SIGUSR1, signal.SIG_IGN),
     )
     while torchrun.poll() is None and watchdog.should_continue():
-        # Nothing is sent after the rendezvous, so a connection is readable only once it is closed.
+        # The nodes send nothing more, so a connection is readable only once it is closed.
         closed, _, _ = select.select(peers.connections, [], [], _POLL_SECONDS)
         if closed:
             break

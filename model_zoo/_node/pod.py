@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .._events import emit
-from .._job import CHECKPOINT_FOLDER, MODEL_FOLDER, OPTIONAL_OUTPUTS, RESULT_FILE
+from .._job import CHECKPOINT_FOLDER, EPOCHS_FOLDER, MODEL_FOLDER, OPTIONAL_OUTPUTS, RESULT_FILE
 from .._trainer.stopping import STOPPED_STATUS
 from .transfer import TRANSFER_ERRORS, download, read_url, upload
 
@@ -75,8 +75,10 @@ class Pod:
         while script.poll() is None:
             with suppress(*TRANSFER_ERRORS):  # The next iteration tries again.
                 self._upload_outputs()
+                self._upload_kept_checkpoints()
             time.sleep(0.25)
         self._upload_outputs()
+        self._upload_kept_checkpoints()
         if self._is_stopping and script.returncode != 0:
             return STOPPED_STATUS
         return script.returncode
@@ -124,6 +126,11 @@ class Pod:
             snapshot.write_bytes(content)
             with suppress(*TRANSFER_ERRORS):
                 upload(self._urls["logs"][self._node], snapshot)
+
+    def _upload_kept_checkpoints(self) -> None:
+        for path in sorted(self._job_folder.glob(f"{EPOCHS_FOLDER}/epoch-*.pt")):
+            upload(self._urls["epochs"][path.name], path)
+            path.unlink()  # Kubernetes evicts a pod that fills its node's disk.
 
     def _upload_outputs(self) -> None:
         """On the first node, upload the result or else the newest checkpoint, if it is new."""

@@ -1,6 +1,7 @@
 """Deciding when a node should stop: on a signal, at its time limit, or when the flow is gone."""
 
 import argparse
+import math
 import os
 import signal
 import time
@@ -18,12 +19,16 @@ class Watchdog:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._start_time = time.monotonic()
-        self._last_heartbeat_time = self._start_time
+        self._deadline = math.inf
+        self._last_heartbeat_time = time.monotonic()
         self._last_mtime = 0
         self._got_signal = False
         for signal_number in STOP_SIGNALS:
             signal.signal(signal_number, self._on_signal)
+
+    def start_time_limit(self) -> None:
+        if self._options.max_hours:
+            self._deadline = time.monotonic() + 3600 * self._options.max_hours
 
     def should_continue(self) -> bool:
         options = self._options
@@ -41,7 +46,7 @@ class Watchdog:
         if silent_seconds > options.reattach_seconds:
             emit("warning", message=f"No flow has followed the job for {silent_seconds:.0f} s.")
             return False
-        if options.max_hours and now - self._start_time > 3600 * options.max_hours:
+        if now > self._deadline:
             message = f"it reached max_hours = {options.max_hours:g}. Retry resumes it."
             emit_node_failure(options, message)
             return False

@@ -1,5 +1,6 @@
 """Checkpoints are written atomically and verified on loading. The newest two are kept."""
 
+import shutil
 import time
 import zipfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from .._atomic import atomic_file, remove_temporary_files
 from .._card import check_version
 from .._errors import InputError
 from .._events import emit
+from .._job import EPOCHS_FOLDER, epoch_file_name
 
 FORMAT_VERSION = 1
 _KEPT_CHECKPOINTS = 2
@@ -26,7 +28,7 @@ class Checkpointer:
         """If the file cannot be written, emit a warning and keep the older checkpoints."""
         start_time = time.monotonic()
         checkpoint = {"format_version": FORMAT_VERSION, "identity": self._identity, **state}
-        path = self._folder / f"step-{step:09}.pt"
+        path = self._path(step)
         try:
             with atomic_file(path) as temporary, temporary.open("wb") as file:
                 torch.save(checkpoint, file)
@@ -38,6 +40,14 @@ class Checkpointer:
         for old_path in self._newest_first()[_KEPT_CHECKPOINTS:]:
             old_path.unlink()
         emit("checkpoint", step=step, seconds=time.monotonic() - start_time)
+
+    def keep(self, step: int, epoch: int) -> None:
+        """Copy this step's checkpoint to where later ones do not replace it."""
+        try:
+            with atomic_file(self._folder.parent / EPOCHS_FOLDER / epoch_file_name(epoch)) as draft:
+                shutil.copyfile(self._path(step), draft)
+        except OSError as error:
+            emit("warning", message=f"The checkpoint of epoch {epoch} is not kept: {error}.")
 
     def load(self) -> dict[str, Any] | None:
         """The newest checkpoint that is not damaged, if there is one."""
@@ -57,6 +67,9 @@ class Checkpointer:
                 raise InputError(f"{path} was made with other data or settings.")
             return checkpoint
         return None
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step:09}.pt"
 
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("step-*.pt"), reverse=True)

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import resource
 import shutil
 import time
 from importlib import import_module, metadata
@@ -16,9 +17,11 @@ from torch import distributed as dist
 from .._atomic import write_json
 from .._events import emit
 from .._job import RESULT_FILE, JobSpec
+from .._node.infiniband import rdma_ports
 from .ranks import Ranks
 
 _TIMED_ROUNDS = 5
+_CAP_IPC_LOCK = 1 << 14
 _PACKAGES = ("torch", "torchvision", "numpy", "pillow")
 
 
@@ -61,18 +64,6 @@ def nccl_transport(log: str) -> str:
     return f"NCCL over {', '.join(transports)}" if transports else "NCCL"
 
 
-def infiniband_ports(root: Path = Path("/sys/class/infiniband")) -> list[dict[str, str]]:
-    ports = []
-    for port in sorted(root.glob("*/ports/*")):
-        if (port / "link_layer").read_text().strip() != "InfiniBand":
-            continue
-        adapter = port.parent.parent.name
-        state = (port / "state").read_text().strip()
-        rate = (port / "rate").read_text().strip()
-        ports.append({"name": f"{adapter}/{port.name}", "state": state, "rate": rate})
-    return ports
-
-
 def _node_facts(folder: Path) -> dict[str, Any]:
     has_gpu = torch.cuda.is_available()
     num_gpus = torch.cuda.device_count() if has_gpu else 0
@@ -84,10 +75,14 @@ def _node_facts(folder: Path) -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "nccl": _nccl_version() if has_gpu else None,
         "gpus": [torch.cuda.get_device_name(index) for index in range(num_gpus)],
+        "capabilities": [torch.cuda.get_device_capability(index) for index in range(num_gpus)],
+        "kernels": torch.cuda.get_arch_list(),
         "has_driver": _has_unrestricted_gpu_driver(),
         "disk_gb": _free_gb(folder),
         "shared_memory_gb": _free_gb(shared_memory) if shared_memory.exists() else 0,
-        "infiniband": infiniband_ports(),
+        "rdma_ports": rdma_ports(),
+        "nccl_ib_hca": os.environ.get("NCCL_IB_HCA", ""),
+        "locked_memory_mb": _locked_memory_limit_mb(),
     }
 
 
@@ -95,6 +90,14 @@ def _has_unrestricted_gpu_driver() -> bool:
     """Whether NVIDIA's driver is loaded, and neither Slurm nor the user may be hiding GPUs."""
     may_hide_gpus = "CUDA_VISIBLE_DEVICES" in os.environ or "SLURM_JOB_ID" in os.environ
     return Path("/dev/nvidiactl").exists() and not may_hide_gpus
+
+
+def _locked_memory_limit_mb() -> float | None:
+    """None if there is no limit. A privileged process may exceed it, so its limit is none too."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    may_exceed = effective is not None and int(effective[1], 16) & _CAP_IPC_LOCK
+    return None if limit == resource.RLIM_INFINITY or may_exceed else limit / 1e6
 
 
 def _nccl_version() -> str:

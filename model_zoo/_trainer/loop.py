@@ -179,6 +179,9 @@ class Trainer:
         epochs = self._job.checkpoint_epochs
         if epochs and step % (epochs * self._sampler.steps_per_epoch) == 0:
             self._save_checkpoint()
+            if self._job.keep_checkpoints and self._ranks.is_first:
+                epoch = step // self._sampler.steps_per_epoch
+                self._session.checkpointer.keep(self.outcome().steps, epoch)
         return True
 
     def _validate(self) -> bool:

@@ -157,14 +157,18 @@ def _import_deepspeed(device: torch.device) -> Any:
 def _deepspeed_config(context: TrainContext, parameters: list[Tensor]) -> dict[str, Any]:
     num_values = sum(parameter.numel() for parameter in parameters)
     bucket_size = min(_MAX_BUCKET_SIZE, num_values + num_values % 2)  # It must be even.
+    user_options = context.job.deepspeed_options
     return {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed uses this only in its own reports.
         "gradient_accumulation_steps": context.accumulation_steps,
         "gradient_clipping": 0,
         "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # Offloading must accept the recipe's optimizer.
+        **user_options,
         "zero_optimization": {
-            "stage": context.job.zero_stage,
             "reduce_bucket_size": bucket_size,
             "allgather_bucket_size": bucket_size,
+            **user_options.get("zero_optimization", {}),
+            "stage": context.job.zero_stage,
         },
     }

@@ -148,6 +148,8 @@ class TrainParameters(Parameters):
     """Distributed strategy. fsdp and deepspeed shard the model and optimizer state across GPUs."""
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 2
     """DeepSpeed ZeRO stage: 1 shards the optimizer state, 2 also gradients, 3 also weights."""
+    deepspeed_config: str | None = None
+    """A DeepSpeed configuration file (JSON) on the worker. It implies the strategy deepspeed."""
     dry_run: bool = False
     """Prepare the data, show what would be sent and started, and end as Skipped."""
     job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,79}$")] | None = None
@@ -158,6 +160,8 @@ class TrainParameters(Parameters):
     """Seconds between checkpoints."""
     checkpoint_epochs: Annotated[int, Field(ge=1)] | None = None
     """Also save a checkpoint at this interval, in epochs."""
+    keep_checkpoints: bool = False
+    """Keep the checkpoint of every epoch, or of every checkpoint_epochs, in the job's folder."""
     log_every: Annotated[int, Field(ge=1)] | None = None
     """Logging interval in steps. By default 1% of the run, and at most 50."""
     output: str | None = None

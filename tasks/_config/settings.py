@@ -98,6 +98,9 @@ class Settings(SettingsTable):
         error_prefix = f"{settings_path()}: in targets.{name}, "
         if kind not in KINDS:
             raise InputError(f'{error_prefix}kind is "{kind}".{suggest(kind, KINDS)}')
+        if isinstance(table.get("pod_template"), str):
+            path = resolve_settings_path(table["pod_template"])
+            table = table | {"pod_template": read_document(path)}
         target = validate_model(KINDS[kind], table, error_prefix)
         if isinstance(target, SshTarget) and target.hostfile:
             hosts, slots = read_hostfile(resolve_settings_path(target.hostfile))

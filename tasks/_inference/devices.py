@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 
+from pixkiln.model_zoo._node import gpu_check, gpu_locks
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._config.targets import Target
 from pixkiln.tasks._config.targets.base import LocalTarget
-from pixkiln.tasks._system import gpu_check, gpus
+from pixkiln.tasks._system import gpus
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def reserved_gpus() -> Iterator[list[str]]:
     with ExitStack() as locks:
         devices = []
         for index, uuid in _allowed_gpus().items():
-            descriptor = gpus.lock(uuid, shared=True)
+            descriptor = gpu_locks.lock(uuid, shared=True)
             if descriptor is None:
                 log.warning(f"A training job holds GPU {index}, so it is not used for scoring.")
                 continue

@@ -15,6 +15,7 @@ from pixkiln.model_zoo._card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import (
     CHECKPOINT_FOLDER,
+    EPOCHS_FOLDER,
     MODEL_FOLDER,
     OPTIONAL_OUTPUTS,
     RESULT_FILE,
@@ -68,17 +69,31 @@ def _checkpoints(folder: Path) -> list[Path]:
     return sorted((folder / CHECKPOINT_FOLDER).glob("step-*.pt"))
 
 
-def fetch_checkpoint(folder: Path, name: str, fetch: Callable[[Path], object]) -> None:
-    """Fetch a node's checkpoint, if its name is valid and it is newer than all local ones."""
+def fetch_checkpoint(folder: Path, name: str, fetch: Callable[[Path], object]) -> bool:
+    """Fetch a node's checkpoint if its name is valid and it is the newest. Returns whether so."""
     if not _CHECKPOINT_NAME.fullmatch(name):
-        return
+        return False
     newest = newest_checkpoint(folder)
     if newest and name <= newest.name:
-        return
+        return False
     with atomic_file(folder / CHECKPOINT_FOLDER / name) as draft:
         fetch(draft)
     for old in _checkpoints(folder)[:-_CHECKPOINTS_KEPT]:
         old.unlink()
+    return True
+
+
+def fetch_kept_checkpoints(
+    folder: Path, names: Collection[str], fetch: Callable[[str, Path], object]
+) -> None:
+    """Fetch those of a node's `names` that the job was asked to keep, and that are not here yet."""
+    if not names:
+        return
+    for name in JobSpec.read(folder).kept_checkpoint_names:
+        path = folder / EPOCHS_FOLDER / name
+        if name in names and not path.exists():
+            with atomic_file(path) as draft:
+                fetch(name, draft)
 
 
 def fetch_result(

@@ -1,5 +1,6 @@
 """Filling a job's folder with all that its ranks need."""
 
+import logging
 import shutil
 import zipfile
 from dataclasses import asdict, replace
@@ -21,6 +22,7 @@ from pixkiln.model_zoo._job import (
 )
 from pixkiln.model_zoo._networks.custom import code_digest
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._config.deepspeed import read_deepspeed_config
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -29,6 +31,8 @@ from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.probe_files import stage_probe
 from pixkiln.tasks._system.code import code_version, model_zoo_files
 from pixkiln.tasks._system.home import fingerprint
+
+log = logging.getLogger(__name__)
 
 PIXELS_FILE = "pixels"
 _COPY_CHUNK_BYTES = 2**24
@@ -74,6 +78,10 @@ def stage(
     rented: bool,
 ) -> JobSpec:
     """Write the job's files, and return its spec. The ranks are not told where test images are."""
+    deepspeed = read_deepspeed_config(params)
+    if deepspeed.ignored:
+        keys = ", ".join(deepspeed.ignored)
+        log.warning(f"These keys of {params.deepspeed_config} have no effect in pixkiln: {keys}.")
     packs = _stage_images(job.folder, plan, data, rented=rented)
     if plan.start:
         _copy_start_weights(plan.start, job.folder / START_FOLDER)
@@ -102,9 +110,11 @@ def stage(
         use_gpu=plan.gpu,
         log_every=params.log_every,
         checkpoint_seconds=params.checkpoint_seconds,
-        checkpoint_epochs=params.checkpoint_epochs,
-        strategy=params.strategy,
-        zero_stage=params.zero_stage,
+        checkpoint_epochs=params.checkpoint_epochs or (1 if params.keep_checkpoints else None),
+        keep_checkpoints=params.keep_checkpoints,
+        strategy=deepspeed.params.strategy,
+        zero_stage=deepspeed.params.zero_stage,
+        deepspeed_options=deepspeed.engine_options,
     )
 
 

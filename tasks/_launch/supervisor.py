@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pixkiln.model_zoo._errors import CancelledError, PixkilnError
 from pixkiln.model_zoo._events import Event
-from pixkiln.model_zoo._job import RESULT_FILE, JobSpec
+from pixkiln.model_zoo._job import EPOCHS_FOLDER, RESULT_FILE, JobSpec
 from pixkiln.tasks._config.settings import JobSettings
 from pixkiln.tasks._launch.diagnosis import Failure, diagnose
 from pixkiln.tasks._launch.event_reader import EventReader
@@ -40,6 +40,16 @@ class Supervisor:
             self._attempt_until_done()
         finally:
             self.launcher.release(self.job)
+        if self.spec.keep_checkpoints:
+            self._log_kept_checkpoints()
+
+    def _log_kept_checkpoints(self) -> None:
+        folder = self.job.folder / EPOCHS_FOLDER
+        count = len(list(folder.glob("*.pt")))
+        if count:
+            log.info(f"The checkpoints of {count} epoch(s) are kept in {folder}")
+        else:
+            log.warning("No checkpoint is kept, because this job trained no whole epoch.")
 
     def _catch_up(self) -> None:
         """Replay the events of earlier runs, and reattach to an attempt that they left behind."""

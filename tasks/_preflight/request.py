@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._images import max_pixels
+from pixkiln.tasks._config.deepspeed import read_deepspeed_config
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.settings import Settings, load_settings
 from pixkiln.tasks._config.targets import Target
@@ -34,6 +35,7 @@ _NOT_IN_SETTINGS_DIGEST = {
     # Where and how the job runs.
     *("target", "nodes", "processes", "accumulation", "strategy", "zero_stage", *RUN_KEYS),
     *("job_id", "fresh", "checkpoint_seconds", "checkpoint_epochs", "log_every"),
+    "keep_checkpoints",
 }
 
 
@@ -74,6 +76,7 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
     if not params.dry_run:
         launcher.check_ready()
     launcher.count_nodes(params.nodes)
+    resolved = read_deepspeed_config(params).params
 
     if params.recipe != "auto":
         settings.recipe(params.recipe)
@@ -100,10 +103,10 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
         settings=settings,
         target=target,
         launcher=launcher,
-        recipes=RecipeChooser(params, settings, start_card, has_gpu=lambda: launcher.gpus > 0),
+        recipes=RecipeChooser(resolved, settings, start_card, has_gpu=lambda: launcher.gpus > 0),
         start_time=start_time,
         start=start,
-        settings_digest=_settings_digest(params, settings, weights_stamp),
+        settings_digest=_settings_digest(resolved, settings, weights_stamp),
     )
 
 

@@ -73,11 +73,12 @@ def test_the_module_fits_the_providers_schema():
     resources = resource_arguments()
     assert resources.keys() == SCHEMA.keys()
     for kind, (required, optional) in SCHEMA.items():
-        used = resources[kind].keys() - {"count", "for_each"}
+        used = resources[kind].keys() - {"count", "for_each", "depends_on"}
         assert set(required.split()) <= used
         assert used <= {*required.split(), *optional.split()}
 
     firewall_rule = resources["crusoe_vpc_firewall_rule"]
+    assert "crusoe_vpc_subnet.cluster" in str(firewall_rule.pop("depends_on"))
     assert not any(isinstance(value, list) for value in firewall_rule.values())
 
     # These must be assigned lists, because the provider refuses blocks.
@@ -169,7 +170,8 @@ def test_a_cluster_is_planned_created_resized_and_destroyed_only_with_consent(si
     assert len(host_addresses()) == 1
     assert site.json("cluster", "plan")["nodes"] == 1
 
-    # Once it is down, it is no longer a target.
+    # It goes down without the key's file, and is then no longer a target.
+    (site.folder / "key.pub").unlink()
     assert "add --yes" in site.pixkiln("cluster", "down", status=2).stderr
     assert site.json("cluster", "down", "--yes")["hosts"] == []
     with pytest.raises(InputError, match="is not up"):

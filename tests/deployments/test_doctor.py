@@ -3,10 +3,12 @@
 import pytest
 
 from pixkiln.deployments._doctor.nodes import check_all_reduce, check_node
-from pixkiln.model_zoo._trainer.checkup import infiniband_ports, nccl_transport
+from pixkiln.model_zoo._node.infiniband import nccl_variables, rdma_ports
+from pixkiln.model_zoo._trainer.checkup import nccl_transport
 from tests.support.images import write
 from tests.support.site import Site, free_port
 
+PORT = {"number": "1", "state": "4: ACTIVE", "rate": "200 Gb/sec"}
 HEALTHY_NODE = {
     "host": "a",
     "python": "3.10.1",
@@ -17,7 +19,14 @@ HEALTHY_NODE = {
     "has_driver": True,
     "disk_gb": 100,
     "shared_memory_gb": 16,
-    "infiniband": [{"state": "ACTIVE", "rate": "200 Gb/sec"}],
+    "capabilities": [[8, 0]] * 8,
+    "kernels": ["sm_75", "sm_80", "sm_90a"],
+    "rdma_ports": [
+        PORT | {"adapter": "mlx5_1", "link_layer": "InfiniBand"},
+        PORT | {"adapter": "mlx5_10", "link_layer": "Ethernet"},
+    ],
+    "nccl_ib_hca": "=mlx5_1:1",
+    "locked_memory_mb": None,
 }
 
 
@@ -37,7 +46,17 @@ def test_it_checks_this_machine_and_names_a_dead_server(tmp_path):
         ({"packages": {"torch": "2.4.1+cu121"}}, 8, ["node versions"]),
         ({"shared_memory_gb": 0.06}, 8, ["node shared memory"]),
         ({"disk_gb": 1}, 8, ["node disk"]),
-        ({"infiniband": []}, 8, ["node InfiniBand"]),
+        ({"rdma_ports": []}, 8, ["node InfiniBand"]),
+        ({"nccl_ib_hca": "mlx5"}, 8, ["node NCCL adapters"]),
+        ({"nccl_ib_hca": "mlx5_1"}, 8, ["node NCCL adapters"]),
+        ({"nccl_ib_hca": "=mlx5_1:2"}, 8, ["node NCCL adapters"]),
+        ({"nccl_ib_hca": "^=mlx5_10"}, 8, []),
+        ({"locked_memory_mb": 0.07}, 8, ["node locked memory"]),
+        ({"capabilities": [[6, 1]]}, 8, ["node CUDA kernels"]),
+        ({"capabilities": [[12, 0]]}, 8, ["node CUDA kernels"]),
+        ({"capabilities": [[8, 9]]}, 8, []),
+        ({"capabilities": [[12, 0]], "kernels": ["sm_90", "compute_90"]}, 8, []),
+        ({"gpus": ["A100"] * 4}, 8, ["node GPUs"]),
         ({"gpus": [], "has_driver": False}, 8, ["node GPUs"]),
         ({"gpus": [], "has_driver": True}, 0, ["node GPUs"]),
         ({"gpus": [], "has_driver": False}, 0, []),
@@ -49,7 +68,7 @@ def test_each_defect_of_a_node_fails_its_own_check(changes, expected_gpus, failu
     assert [check.name for check in checks if not check.ok] == failures
 
 
-def test_active_infiniband_ports_are_counted_and_ethernet_ports_are_not(tmp_path):
+def test_active_infiniband_ports_are_counted_and_used_and_ethernet_ports_are_not(tmp_path):
     port = {
         "state": b"4: ACTIVE\n",
         "rate": b"200 Gb/sec (4X HDR)\n",
@@ -58,7 +77,11 @@ def test_active_infiniband_ports_are_counted_and_ethernet_ports_are_not(tmp_path
     write(tmp_path / "mlx5_0/ports/1", port)
     write(tmp_path / "mlx5_1/ports/1", port | {"state": b"1: DOWN\n"})
     write(tmp_path / "mlx5_2/ports/1", port | {"link_layer": b"Ethernet\n"})
-    facts = HEALTHY_NODE | {"infiniband": infiniband_ports(tmp_path)}
+    ports = rdma_ports(tmp_path)
+    assert nccl_variables(ports) == {"NCCL_IB_HCA": "=mlx5_0:1"}
+    assert nccl_variables(ports[1:]) == {}
+
+    facts = HEALTHY_NODE | {"rdma_ports": ports}
     checks = {check.name: check for check in check_node("node", facts, 8, infiniband=True)}
     assert checks["node InfiniBand"].ok
     assert checks["node InfiniBand"].detail == "1 of 2 ports active, at 200 Gb/sec (4X HDR)"

@@ -72,3 +72,18 @@ def test_a_sharded_strategy_matches_ddp_and_resumes(tmp_path, ddp, strategy, sta
 
     undo_last_epoch(tmp_path)  # A single DDP rank can also resume from its checkpoint.
     assert train_in_process(make_job(tmp_path, **RECIPES[recipe]))["resumed_from_step"] == 8
+
+
+def test_deepspeed_gets_the_users_options_and_resumes_with_an_offloaded_optimizer(tmp_path, ddp):
+    options = {
+        "gradient_clipping": 1e-6,
+        "zero_optimization": {"offload_optimizer": {"device": "cpu"}},
+    }
+    job = {"strategy": "deepspeed", "deepspeed_options": options}
+    losses = train(tmp_path, "odd sizes", **job)
+    unclipped_losses, _ = ddp("odd sizes")
+    assert losses[0] == pytest.approx(unclipped_losses[0], rel=1e-4)
+    assert losses[-1] > unclipped_losses[-1] + 1e-3
+
+    undo_last_epoch(tmp_path)
+    assert train(tmp_path, "odd sizes", **job) == losses[-5:]

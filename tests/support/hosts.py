@@ -5,6 +5,7 @@ connects through a ProxyCommand.
 """
 
 import json
+import re
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -101,6 +102,12 @@ class Host:
         for process in self.processes(*words):
             with suppress(psutil.Error):
                 process.kill()
+
+    def set_login_shell(self, shell):
+        """Only this host sees the change, which is a copy of /etc/passwd mounted over it."""
+        accounts = re.sub(r"(?m)^(root:.*:).*$", rf"\g<1>{shell}", Path("/etc/passwd").read_text())
+        (self.folder / "passwd").write_text(accounts)
+        self.run(f"mount --bind {self.folder}/passwd /etc/passwd")
 
     def drop_connections(self):
         self.kill(PROXY_COMMAND)

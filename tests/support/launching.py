@@ -2,6 +2,7 @@
 
 import zipfile
 
+import numpy as np
 import psutil
 
 from pixkiln.model_zoo._job import JobSpec
@@ -13,7 +14,7 @@ from pixkiln.tasks._launch.launcher import ResourceRequest
 from pixkiln.tasks._launch.staging import write_code
 from pixkiln.tasks._launch.supervisor import Supervisor
 from tests.support.environments import STARTUP
-from tests.support.jobs import events_in, make_job
+from tests.support.jobs import events_in, make_job, result, train_in_process
 
 # A job's code comes first on the path, so this hides the tests' usual sitecustomize.
 _SITECUSTOMIZE = """
@@ -46,7 +47,11 @@ def staged_job(folder, **changes):
 def run_before_each_step(job, line):
     """Make each rank run a line of Python, which may use `rank`, `step` and the learner `self`."""
     usual_sitecustomize = (STARTUP / "sitecustomize.py").read_text()
-    code = _SITECUSTOMIZE.format(usual_sitecustomize=usual_sitecustomize, line=line)
+    run_at_startup(job, _SITECUSTOMIZE.format(usual_sitecustomize=usual_sitecustomize, line=line))
+
+
+def run_at_startup(job, code):
+    """Make each Python process of the job run this code first."""
     with zipfile.ZipFile(job.folder / CODE_FILE, "a") as archive:
         archive.writestr("sitecustomize.py", code)
 
@@ -83,3 +88,25 @@ def run_job(job, table, on_event=lambda _: None, **resources):
         on_event=on_event,
         is_cancelled=lambda: False,
     ).run()
+
+
+def check_probe_runs(folder, table):
+    """Run a probe with 50 of its features cached, and compare it with one that ran here."""
+    reference = make_job(folder / "reference", "probe", network="simple_cnn")
+    train_in_process(reference)
+    features = np.load(reference / "new_features.npy")
+
+    job = staged_job(folder / "probe", recipe="probe", network="simple_cnn")
+    rows = np.load(job.folder / "probe.npy")
+    rows["is_cached"][:50] = True
+    np.save(job.folder / "probe.npy", rows)
+    np.save(job.folder / "cached_features.npy", features[:50])
+    run_job(job, table)
+
+    assert job.record.attempts == 1
+    assert len(logged(job, "rank")) == 2
+    np.testing.assert_allclose(np.load(job.folder / "new_features.npy"), features[50:], atol=1e-3)
+    held_out = np.load(job.folder / "held_out.npz")
+    assert held_out.files == np.load(reference / "held_out.npz").files
+    accuracy = result(job.folder)["validation"]["accuracy"]
+    assert accuracy == result(reference)["validation"]["accuracy"]

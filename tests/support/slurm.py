@@ -32,16 +32,19 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MpiDefault=none
 MailProg=/bin/true
 GresTypes=gpu
+PrivateData=accounts,nodes,reservations,usage,users
 NodeName=DEFAULT CPUs=2 RealMemory=4000 Gres=gpu:a100:2 Features=fast
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
+PartitionName=secret Nodes=n1,n2 Hidden=YES State=UP
 """
 
 
 class Slurm:
     def __init__(self, folder, python):
         self.folder = folder
+        self.bin = folder / "bin"
         self.variables = {"SLURM_CONF": str(folder / "slurm.conf")}
         self.target = {
             "kind": "slurm",
@@ -56,10 +59,11 @@ class Slurm:
     def run(self, line):
         """Run a Slurm command, and return its output."""
         environment = os.environ | self.variables
+        environment["PATH"] = "/usr/bin:/bin"  # A test may have wrappers on its own.
         return subprocess.run(line.split(), env=environment, capture_output=True, text=True).stdout
 
     def queue(self, output_format="%i"):
-        return self.run(f"squeue -h -o {output_format}").split()
+        return self.run(f"squeue --all -h -o {output_format}").split()
 
     def processes(self, word):
         """The processes of this cluster's jobs whose command lines contain the word."""
@@ -69,6 +73,19 @@ class Slurm:
             if is_in_cluster and word in " ".join(process.info["cmdline"]):
                 matches.append(process)
         return matches
+
+    def wrap(self, programs, script):
+        """Write a script for each program to `self.bin`. It finds the real program in $real."""
+        self.bin.mkdir(exist_ok=True)
+        for program in programs.split():
+            (self.bin / program).write_text(f"#!/bin/bash\nreal=/usr/bin/{program}\n{script}\n")
+            (self.bin / program).chmod(0o755)
+
+    def hide_from_users(self):
+        """Slurm hides nothing from root, so these programs run as an ordinary user."""
+        self.folder.chmod(0o755)
+        as_user = "setpriv --reuid=65534 --regid=65534 --clear-groups"
+        self.wrap("squeue scontrol", f'exec {as_user} $real "$@"')
 
     def over_ssh(self):
         """The same target, through an sshd that ssh starts itself, and that opens no port."""
@@ -113,9 +130,11 @@ def slurm_cluster(folder, python):
         start("slurmctld", "-D")
         for node in ("n1", "n2"):
             start("slurmd", "-D", "-N", node)
-        wait_for(lambda: slurm.run("sinfo -hN -o %t").split() == ["idle"] * 2, 60, "idle nodes")
+        wait_for(
+            lambda: slurm.run("sinfo -hNpmain -o %t").split() == ["idle"] * 2, 60, "idle nodes"
+        )
         try:
             yield slurm
         finally:
-            slurm.run("scancel --partition=main")
+            slurm.run("scancel --user=root")
             wait_for(lambda: not slurm.queue(), 60, "empty queue")

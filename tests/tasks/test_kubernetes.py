@@ -2,41 +2,39 @@
 
 import json
 import os
-import shlex
 import shutil
 import tempfile
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.launcher import ResourceRequest
+from pixkiln.tasks._launch.launcher import ResourceRequest, Status
 from tests.support.kubernetes import kubernetes_cluster
-from tests.support.launching import begin, launcher, run_job, staged_job
+from tests.support.launching import begin, check_probe_runs, launcher, logged, run_job, staged_job
+from tests.support.manifests import RUNAI, plan
 from tests.support.site import wait_for
 from tests.support.team import kill_with_children
 
 pytestmark = pytest.mark.usefixtures("home")
-EVERY_SETTING = {
-    "kind": "kubernetes",
-    "image": "trainer:1",
-    "folder": "s3://photos/jobs",
-    "nodes": 3,
-    "gpus": 2,
-    "cpu": 4,
-    "memory": "16Gi",
-    "shared_memory": "1Gi",
-    "volumes": [{"claim": "data", "path": "/data", "read_only": True}],
-    "env": {"WORDS": "it's $(HOME)"},
-    "secrets": {"TOKEN": {"name": "tokens", "key": "hub"}},
-    "working_dir": "/data",
-    "node_selector": {"pool": "a100"},
-    "tolerations": [{"key": "gpu", "operator": "Exists", "effect": "NoSchedule"}],
-    "pod": {"imagePullSecrets": [{"name": "registry"}]},
-    "max_hours": 1.5,
-}
-RUNAI = {"scheduler": "runai", "project": "vision", "gpu_fraction": 0.5}
+POD_FILE = """
+apiVersion: v1
+kind: Pod
+metadata:
+  name: ignored
+  labels: {kueue.x-k8s.io/queue-name: research, pixkiln/attempt: mine}
+  annotations: {k8s.v1.cni.cncf.io/networks: ib}
+spec:
+  restartPolicy: Always
+  nodeSelector: {zone: b}
+  volumes: [{name: nvme, hostPath: {path: /nvme}}]
+  containers:
+    - command: [sleep, infinity]
+      env: [{name: NCCL_DEBUG, value: INFO}]
+      resources: {limits: {cpu: 8, rdma/hca: 1, nvidia.com/gpu: null}}
+      securityContext: {capabilities: {add: [IPC_LOCK]}}
+      volumeMounts: [{name: nvme, mountPath: /nvme}]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,36 +58,12 @@ def cluster(request, need, monkeypatch):
     cluster.kubectl("delete jobs,resourcequotas --all")
 
 
-def plan(folder, **changes):
-    job = staged_job(folder)
-    job.id = "A_long.name" * 7  # Too long for a Kubernetes name, and with characters it forbids.
-    return launcher(EVERY_SETTING | changes).plan(job, ResourceRequest())
-
-
 def validate_job(cluster, handle):
     """The planned Job, as the API server would store it."""
     _, job = handle["manifests"]
     return json.loads(
         cluster.kubectl("create --dry-run=server --validate=strict -ojson -f-", [job])
     )
-
-
-def test_the_dry_run_has_the_runai_command(tmp_path):
-    dry_run = plan(tmp_path, **RUNAI)["shown"]
-    assert "--namespace=runai-vision" in dry_run
-    words = shlex.split(dry_run.splitlines()[-1])
-    assert words[:4] == ["runai", "training", "pytorch", "submit"]
-    flags = dict(pairwise(words))
-    assert flags["--workers"] == "2"
-    assert flags["-p"] == "vision"
-    assert flags["--gpu-portion-request"] == "0.5"
-    assert flags["-e"] == "WORDS=it's $(HOME)"
-    assert flags["--existing-pvc"] == "claimname=data,path=/data"
-    assert flags["--command"] == "--"
-
-
-def test_the_runai_command_for_one_node_is_not_distributed(tmp_path):
-    assert "runai training submit pixkiln-" in plan(tmp_path, nodes=1, **RUNAI)["shown"]
 
 
 @pytest.mark.full
@@ -169,3 +143,78 @@ def test_a_pod_that_runs_out_of_memory_is_reported_and_leaves_nothing(cluster, t
     with pytest.raises(PixkilnError, match=r"was OOMKilled\. Raise the target's memory"):
         run_job(job, cluster.target | {"nodes": 1}, exhaust_memory)
     wait_for(lambda: not cluster.objects(), 30)
+
+
+@pytest.mark.full
+def test_a_probe_runs_on_two_pods(cluster, tmp_path):
+    check_probe_runs(tmp_path, cluster.target)
+
+
+@pytest.mark.full
+def test_a_suspended_job_waits_and_one_that_is_suspended_later_is_preempted(cluster, tmp_path):
+    job = staged_job(tmp_path / "job", epochs=10_000)
+    job.record.attempts = 1
+    backend = launcher(cluster.target | {"nodes": 1})
+    handle = backend.plan(job, ResourceRequest())
+    handle["manifests"][1]["spec"]["suspend"] = True  # As Kueue's webhook does.
+    backend.start(handle)
+    name = handle["object"]
+    cluster.kubectl(f"wait --for=condition=Suspended job/{name}")
+    assert backend.poll(handle) == Status("waiting", f"a queue has suspended Job {name}")
+
+    cluster.kubectl(f'patch job {name} -p {{"spec":{{"suspend":false}}}}')
+    wait_for(lambda: backend.poll(handle).state == "running" and logged(job, "pulse"))
+    (pod_process,) = (each for each in cluster.kubelet.running.values() if each.poll() is None)
+    paths = {process.environ()["LD_LIBRARY_PATH"] for process in pod_process.children(True)[1:]}
+    assert paths == {"/usr/local/nvidia/lib64"}
+
+    cluster.kubectl(f'patch job {name} -p {{"spec":{{"suspend":true}}}}')
+    wait_for(lambda: backend.poll(handle).state == "ended", 60)
+    assert backend.poll(handle).failure.kind == "preempted"
+    backend.stop(handle)
+    backend.collect(handle)
+    (stopped,) = logged(job, "stopped")
+    assert (job.folder / f"checkpoints/step-{stopped['step']:09}.pt").exists()
+
+
+@pytest.mark.full
+def test_a_pod_template_is_merged_as_kubernetes_merges(cluster, home, tmp_path):
+    (home / "pod.yaml").write_text(POD_FILE)
+    own_volume = {"volumes": [{"name": "own", "emptyDir": {}}]}
+    job = validate_job(cluster, plan(tmp_path, pod_template="pod.yaml", pod=own_volume))
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    pod = job["spec"]["template"]
+    assert pod["metadata"]["labels"]["pixkiln/attempt"] == job["metadata"]["name"]
+    assert pod["metadata"]["annotations"] == {"k8s.v1.cni.cncf.io/networks": "ib"}
+
+    spec = pod["spec"]
+    assert spec["restartPolicy"] == "Never"
+    assert spec["nodeSelector"] == {"pool": "a100", "zone": "b"}
+    volumes = {volume["name"] for volume in spec["volumes"]}
+    assert volumes == {"scratch", "shm", "claim-0", "own", "nvme"}
+    (container,) = spec["containers"]
+    assert container["image"] == "trainer:1"
+    assert container["command"][1] == "-c"
+    assert container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
+    assert container["resources"]["limits"] == {"cpu": "8", "memory": "16Gi", "rdma/hca": "1"}
+    assert len(container["volumeMounts"]) == 4
+    assert {"WORDS", "PIXKILN_CODE", "NCCL_DEBUG"} < {item["name"] for item in container["env"]}
+
+
+@pytest.mark.full
+def test_a_misspelled_field_of_a_pod_template_is_refused(cluster, tmp_path):
+    target = cluster.target | {"pod_template": {"spec": {"securityContex": {"runAsUser": 1}}}}
+    with pytest.raises(PixkilnError, match="securityContex"):
+        run_job(staged_job(tmp_path / "job"), target)
+    wait_for(lambda: not cluster.objects(), 30)
+
+
+@pytest.mark.full
+def test_pods_that_a_security_policy_refuses_fail_the_job_at_once(cluster, tmp_path):
+    label = "pod-security.kubernetes.io/enforce"
+    cluster.kubectl(f"label namespace default {label}=restricted")
+    try:
+        with pytest.raises(PixkilnError, match=r"violates PodSecurity.*runAsNonRoot.*pod_template"):
+            run_job(staged_job(tmp_path / "job"), cluster.target)
+    finally:
+        cluster.kubectl(f"label namespace default {label}-")

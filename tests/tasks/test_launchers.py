@@ -7,6 +7,7 @@ import sys
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._weights import read_model
@@ -28,6 +29,7 @@ from tests.support.site import wait_for
 
 pytestmark = pytest.mark.usefixtures("home")
 EPOCHS = 10  # Of four steps each.
+PODS = {"kind": "kubernetes", "image": "a", "folder": "s3://a"}
 
 
 @pytest.fixture(params=["local", "ssh", "slurm", "kubernetes", "clore"])
@@ -56,7 +58,8 @@ def uninterrupted_digest(tmp_path_factory):
 
 @pytest.mark.full
 def test_each_back_end_reattaches_stops_and_resumes_exactly(target, uninterrupted_digest, tmp_path):
-    job = staged_job(tmp_path / "job", epochs=EPOCHS)
+    keeping = {"checkpoint_epochs": 2, "keep_checkpoints": True}
+    job = staged_job(tmp_path / "job", epochs=EPOCHS, job=keeping)
     first_launcher = launcher(target)
 
     # Planning starts nothing.
@@ -93,6 +96,8 @@ def test_each_back_end_reattaches_stops_and_resumes_exactly(target, uninterrupte
     assert result(job.folder)["resumed_from_step"] == stopped_step
     card, _ = read_model(job.folder / "model")
     assert card.weights_sha256 == uninterrupted_digest
+    kept = [torch.load(path) for path in sorted(job.folder.glob("epochs/epoch-*.pt"))]
+    assert [checkpoint["progress"]["step"] for checkpoint in kept] == [8, 16, 24, 32, 40]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +117,13 @@ def test_each_back_end_reattaches_stops_and_resumes_exactly(target, uninterrupte
         ({"kind": "kubernetes", "image": "a", "folder": "/a"}, "absolute path with claim"),
         ({"kind": "kubernetes", "image": "a", "folder": "s3://a", "gpus": 0.5}, "gpus is 0.5"),
         ({"kind": "kubernetes", "image": "a", "folder": "s3://a", "project": "a"}, "go together"),
+        (PODS | {"gpu_memory": "8G"}, "gpu_memory needs a scheduler"),
+        (PODS | {"gpu_memory": "8 GB"}, "gpu_memory is '8 GB'"),
+        (PODS | {"pod_template": "gone.yaml"}, "Cannot read .*gone.yaml"),
+        (PODS | {"pod_template": {"labels": {}}}, "metadata and spec, and not labels"),
+        (PODS | {"pod_template": {"kind": "Job"}}, "a Pod, and not a Job"),
+        (PODS | {"pod_template": {"spec": {"containers": {}}}}, "a list of tables"),
+        (PODS | {"pod_template": {"spec": {"containers": [{"name": "a"}]}}}, 'named "trainer"'),
         ({"kind": "ssh", "hostfile": "gone"}, "Cannot read .*gone"),
     ],
 )
@@ -139,6 +151,11 @@ def test_a_command_that_hangs_counts_as_no_answer(monkeypatch):
     monkeypatch.setattr(shell, "_TIMEOUT_SECONDS", 0.2)
     with pytest.raises(shell.UnreachableError, match="no answer"):
         shell.Shell(None).run("sleep 1000 | cat")
+
+
+def test_a_command_that_is_killed_is_not_called_a_timeout():
+    with pytest.raises(shell.UnreachableError, match=r"was ended by signal 9 \(Killed\)$"):
+        shell.Shell(None).run("kill -KILL $$")
 
 
 def test_an_unreachable_host_is_retried_with_one_warning_until_the_timeout(monkeypatch, run_log):

@@ -13,7 +13,7 @@ from pixkiln.tasks._inference import devices
 from pixkiln.tasks._inference.calibration import calibrate
 from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
 from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._system import gpu_check
+from pixkiln.model_zoo._node import gpu_check, gpu_locks
 from pixkiln.tasks._system import gpus as machine
 from tests.support.calibrated import finished_job, swatch_dataset
 from tests.support.models import make_model
@@ -23,7 +23,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 16, 16, 3), np.uint8)
 
 @pytest.fixture(autouse=True)
 def driver(home, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(gpu_locks, "LOCK_FOLDER", tmp_path)
     monkeypatch.setattr(machine, "_DRIVER_DEVICES", [tmp_path])
 
 
@@ -51,16 +51,16 @@ def test_a_model_is_calibrated_and_scored_on_a_gpu(gpus, tmp_path, label_sets):
 def test_scoring_uses_every_free_gpu_and_keeps_training_off_them(gpus, model):
     scored = Scorer(model).score(PIXELS, lambda pixels: (None, pixels), top_k=1, threads=2)
     next(scored)
-    assert machine.reserve(gpu_check.list_uuids(), 1) is None
+    assert gpu_locks.reserve(gpu_check.list_uuids(), 1) is None
     assert len(list(scored)) == 3
     assert gpus.contexts == {0, 1}
-    for descriptor in machine.reserve(gpu_check.list_uuids(), 2).values():
+    for descriptor in gpu_locks.reserve(gpu_check.list_uuids(), 2).values():
         os.close(descriptor)
 
 
 @pytest.mark.parametrize(("held", "used"), [(1, {1}), (2, set())])
 def test_a_gpu_that_a_training_job_holds_is_left_alone(gpus, model, run_log, held, used):
-    locks = machine.reserve(gpu_check.list_uuids(), held)
+    locks = gpu_locks.reserve(gpu_check.list_uuids(), held)
     assert len(score(model)) == 20
     assert gpus.contexts == used
     assert "A training job holds GPU 0" in run_log[0]
@@ -120,6 +120,12 @@ def test_the_check_before_training_reports_its_errors(
     monkeypatch.setattr(gpu_check, "__name__", "check")
     assert machine.visible_gpus({"PYTHONPATH": str(tmp_path)}) == usable
     assert warning in run_log[0]
+
+
+def test_a_gpu_that_another_job_fills_still_counts_for_training(tmp_path, monkeypatch):
+    (tmp_path / "check.py").write_text("""print('{"GPU-a": "A100: CUDA error: out of memory"}')""")
+    monkeypatch.setattr(gpu_check, "__name__", "check")
+    assert machine.visible_gpus({"PYTHONPATH": str(tmp_path)}) == ["GPU-a"]
 
 
 def test_a_mig_slice_has_its_own_prefix(gpus):

@@ -100,7 +100,7 @@ def test_ranks_checkpoint_when_torchrun_is_ended_and_repeat_no_step(tmp_path, si
 
 
 def test_two_jobs_never_take_one_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("pixkiln.model_zoo._node.gpu_locks.LOCK_FOLDER", tmp_path)
     monkeypatch.setattr(gpus, "visible_gpus", lambda _: ["GPU-a", "GPU-b", "GPU-c"])
 
     def start(attempt, gpu_count):

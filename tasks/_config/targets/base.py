@@ -48,7 +48,7 @@ class RemoteTarget(AnyTarget):
     python: SingleLine = "python3"
     """The Python interpreter on the nodes."""
     infiniband: bool = False
-    """Set NCCL's environment variables for InfiniBand. `env` overrides them."""
+    """Point NCCL at each node's InfiniBand ports. `env` and `setup` override its variables."""
     start_seconds: float = Field(default=120, gt=0)
     """How long to wait for all nodes to join."""
     reattach_seconds: float = Field(default=900, ge=5)
@@ -59,4 +59,5 @@ class ShellTarget(RemoteTarget):
     folder: SingleLine = ".pixkiln"
     """The remote folder for code, data and jobs. A relative path starts at the home folder."""
     ssh_options: list[SingleLine] = []
-    """Extra arguments for `ssh`, such as `["-F", "/etc/pixkiln/ssh_config"]`."""
+    """Extra arguments for `ssh`, such as `["-F", "/etc/pixkiln/ssh_config"]`. They override
+    pixkiln's defaults."""

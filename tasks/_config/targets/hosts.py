@@ -22,6 +22,8 @@ class SshTarget(ShellTarget):
     """Instead of `hosts`: a DeepSpeed hostfile, whose `slots` are the ranks per node."""
     gpus: int | None = Field(default=None, ge=0)
     """GPUs per node. By default they are detected on the hosts."""
+    exclusive_gpus: bool = True
+    """Give each job GPUs of its own. It waits while other pixkiln jobs have them."""
     max_hours: float = Field(default=72, gt=0)
     """Time limit. After it, the nodes save a checkpoint and stop, and the run fails."""
 
@@ -48,7 +50,7 @@ class SlurmTarget(ShellTarget):
     nodes: int = Field(default=1, ge=1)
     """Number of nodes. A run can override it."""
     gpus: int = Field(default=1, ge=0)
-    """GPUs per node."""
+    """GPUs per node. `--gpus-per-node` or `--gres=gpu:N` in `options` overrides it."""
     gpu_type: SingleLine | None = None
     """As in `--gres=gpu:TYPE:N`."""
     cpus: int | None = Field(default=None, ge=1)

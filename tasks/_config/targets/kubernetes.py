@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from pixkiln.tasks._config.targets.base import EnvVarName, RemoteTarget, SettingsTable, SingleLine
+from pixkiln.tasks._config.targets.pod_template import normalise_template
 
 ResourceName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 Quantity = Annotated[str, Field(pattern=r"^\d+(\.\d+)?(m|k|[KMGT]i|[MGT])?$")]
+GpuMemory = Annotated[str, Field(pattern=r"^[1-9]\d*(\.\d+)?[MG]i?$")]
 PodPath = Annotated[str, Field(pattern=r"^/[^\n\r\x00]*$")]
 
 
@@ -58,8 +60,10 @@ class KubernetesTarget(RemoteTarget):
     """Tolerations, as in a pod's manifest."""
     pod: dict[str, Any] = {}
     """Extra keys for the pod's `spec`, such as `imagePullSecrets` or `securityContext`."""
+    pod_template: dict[str, JsonValue] | SingleLine = {}
+    """A pod's `metadata` and `spec`, or a YAML file that has them, to merge into pixkiln's pod."""
     max_hours: float = Field(default=72, gt=0, le=168)
-    """The Job's deadline, which includes its time in the queue."""
+    """The Job's deadline, which includes the time in which its pods are pending."""
     start_seconds: float = Field(default=900, gt=0)
     """How long to wait for a pod that cannot start, or for all pods once the first has started."""
     scheduler: Literal["runai", "kai"] | None = None
@@ -68,8 +72,15 @@ class KubernetesTarget(RemoteTarget):
     """Run:ai's project, or KAI's queue."""
     gpu_fraction: float | None = Field(default=None, gt=0, lt=1)
     """The fraction of each GPU to request."""
+    gpu_memory: GpuMemory | None = None
+    """Instead of a fraction: the memory to request of each GPU, such as `8G` or `8Gi`."""
     gang: bool = True
     """Gang scheduling: ask that scheduler to start all of the pods together."""
+
+    @field_validator("pod_template")
+    @classmethod
+    def _normalise_template(cls, template: dict[str, Any] | str) -> dict[str, Any] | str:
+        return template if isinstance(template, str) else normalise_template(template)
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -80,9 +91,16 @@ class KubernetesTarget(RemoteTarget):
             raise ValueError("give folder as an s3:// prefix, or as an absolute path with claim.")
         if bool(self.scheduler) != bool(self.project):
             raise ValueError("scheduler and project go together.")
-        if self.gpu_fraction and not (self.scheduler and self.gpus):
-            raise ValueError("gpu_fraction needs a scheduler, and gpus of 1 or more.")
+        if self.gpu_fraction and self.gpu_memory:
+            raise ValueError("give either gpu_fraction or gpu_memory.")
+        if self.shares_gpus and not (self.scheduler and self.gpus):
+            key = "gpu_fraction" if self.gpu_fraction else "gpu_memory"
+            raise ValueError(f"{key} needs a scheduler, and gpus of 1 or more.")
         return self
+
+    @property
+    def shares_gpus(self) -> bool:
+        return bool(self.gpu_fraction or self.gpu_memory)
 
     @property
     def chosen_namespace(self) -> str | None:

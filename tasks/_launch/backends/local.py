@@ -20,6 +20,7 @@ import psutil
 
 from pixkiln.model_zoo import _events
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._node.gpu_locks import reserve
 from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE
 from pixkiln.tasks._config.targets.base import LocalTarget
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
@@ -79,7 +80,7 @@ class LocalLauncher(Launcher):
 
     def start(self, handle: Handle) -> None:
         """If other jobs have the GPUs, this starts nothing, and `poll` tries again."""
-        gpu_locks = gpus.reserve(self._gpu_uuids, handle["gpus"])
+        gpu_locks = reserve(self._gpu_uuids, handle["gpus"])
         self._is_waiting_for_gpus = gpu_locks is None
         if gpu_locks is None:
             return

@@ -30,6 +30,7 @@ _POLL_SECONDS = 1.0
 _STOP_POLL_SECONDS = 0.3
 _STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
 _MAX_PARALLEL_HOSTS = 32
+_WAITING_FOR_GPUS = Status("waiting", "another pixkiln job has the hosts' GPUs")
 # The empty line separates the number from anything that was printed before it.
 _PRINT_GPU_COUNT = "import torch; print(); print(torch.cuda.device_count())"
 
@@ -78,6 +79,8 @@ class SshLauncher(Launcher):
         first_address = hosts[0].address or self._shell(hosts[0].login).ssh_config["hostname"]
         flags = shlex.join([f"--names={names}", f"--first={first_address}"])
         flags += f' --node="$node" --max-hours={target.max_hours:g}'
+        if self.gpus and target.exclusive_gpus:
+            flags += f" --gpu-queue=waiting-{job.record.attempts}"
         lines = [
             *scripts.script_header(target, job.record.attempts),
             scripts.node_command(target, job, len(hosts), processes, flags),
@@ -107,7 +110,9 @@ class SshLauncher(Launcher):
 
     def _poll_hosts(self, handle: Handle) -> Status:
         # This prints nothing once the log is unlocked, which means that the node has ended.
-        state_command = f"flock -ns attempt-{handle['attempt']}.log true || echo running"
+        attempt = handle["attempt"]
+        print_activity = f"[ -e waiting-{attempt} ] && echo waiting || echo running"
+        state_command = f"flock -ns attempt-{attempt}.log true || {{ {print_activity}; }}"
 
         def poll_host(remote_job: RemoteJob) -> PollReply | UnreachableError:
             try:
@@ -129,7 +134,7 @@ class SshLauncher(Launcher):
 
         first_node = outcomes[0]
         if isinstance(first_node, PollReply):
-            return Status("running")
+            return _WAITING_FOR_GPUS if first_node.state == "waiting" else Status("running")
         # A node that no flow has reached for this long has stopped by itself.
         silent_seconds = time.monotonic() - self._all_replied_at
         if silent_seconds > self._target.reattach_seconds + GRACE_SECONDS:
@@ -145,7 +150,8 @@ class SshLauncher(Launcher):
     def stop(self, handle: Handle) -> None:
         _in_parallel(_request_stop, self._remote_jobs(handle))
         deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
-        while self._poll_hosts(handle).state == "running" and time.monotonic() < deadline:
+        live_statuses = (Status("running"), _WAITING_FOR_GPUS)
+        while self._poll_hosts(handle) in live_statuses and time.monotonic() < deadline:
             time.sleep(_STOP_POLL_SECONDS)
         self._polled_at = 0.0
 

@@ -35,6 +35,7 @@ def ssh_launcher(target: CloreTarget, rental: Rental | None = None) -> SshLaunch
         "hosts": [{"login": login or "rented", "address": "127.0.0.1"}],
         "ssh_options": _ssh_arguments(rental) if rental else [],
         "start_seconds": target.lost_seconds,
+        "exclusive_gpus": False,  # The server has no other job.
         "max_hours": 24 * 365,  # Only the budget limits the time.
     }
     return SshLauncher(SshTarget.model_validate(settings))

@@ -25,6 +25,7 @@ import tenacity
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import (
     CHECKPOINT_FOLDER,
+    EPOCHS_FOLDER,
     JOB_FILE,
     RESULT_FILE,
     START_FOLDER,
@@ -199,7 +200,16 @@ class RemoteJob:
         name = encoded_name.decode(errors="replace")
         download = partial(self._download, f"{CHECKPOINT_FOLDER}/{name}")
         with suppress(PixkilnError, OSError):  # If this fails, the host still has the checkpoint.
-            results.fetch_checkpoint(self._local_folder, name, download)
+            if results.fetch_checkpoint(self._local_folder, name, download):
+                self._fetch_kept_checkpoints()
+
+    def _fetch_kept_checkpoints(self) -> None:
+        listing = self.run(f"ls {EPOCHS_FOLDER} 2>/dev/null; true").decode(errors="replace")
+        results.fetch_kept_checkpoints(
+            self._local_folder,
+            set(listing.split()),
+            lambda name, path: self._download(f"{EPOCHS_FOLDER}/{name}", path),
+        )
 
     def request_stop(self) -> None:
         self.run(f"rm -f wanted-{self._attempt}")
@@ -213,7 +223,9 @@ class RemoteJob:
         result = self.run(f"cat {RESULT_FILE} 2>/dev/null; true")
         if not result:
             self._fetch_checkpoint(self.run(_NEWEST_CHECKPOINT).strip())
+            self._fetch_kept_checkpoints()
             return False
+        self._fetch_kept_checkpoints()
         names = self.run("ls").decode(errors="replace").splitlines()
         results.fetch_result(self._local_folder, result, names, self._download)
         return True

@@ -7,16 +7,17 @@ from pixkiln.tasks._config.targets.base import RemoteTarget, ShellTarget
 from pixkiln.tasks._launch.command import CODE_FILE, torchrun
 from pixkiln.tasks._launch.jobs import Job
 
-_INFINIBAND_VARIABLES = {"NCCL_IB_DISABLE": "0", "NCCL_IB_HCA": "mlx5", "NCCL_NET_GDR_LEVEL": "5"}
+_INFINIBAND_VARIABLES = {"NCCL_IB_DISABLE": "0", "NCCL_NET_GDR_LEVEL": "5"}
 # These are below the ephemeral ports, which Linux assigns to outgoing connections.
 _RENDEZVOUS_PORTS = range(20_000, 30_000)
 _PYTHON_CHECK = """
-import importlib.util, sys
+import importlib.util, platform, sys
+python = "%s on %s" % (sys.executable, platform.node())
 missing = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]
 if sys.version_info < (3, 10):
-    sys.exit("%s is older than 3.10. Correct the target's python or setup." % sys.executable)
+    sys.exit("%s is older than 3.10. Correct the target's python or setup." % python)
 if missing:
-    sys.exit("%s cannot import %s. Install that there." % (sys.executable, ", ".join(missing)))
+    sys.exit("%s cannot import %s. Install that there." % (python, ", ".join(missing)))
 """
 
 
@@ -37,8 +38,10 @@ def _environment_lines(target: RemoteTarget) -> list[str]:
         # The brace is closed on a line of its own, because the setup line may end in a comment.
         lines.append(f"{{ {setup_line}")
         lines.append(f"}} || {{ echo {message} >&2; exit 1; }}")
-    variables = _INFINIBAND_VARIABLES | target.env if target.infiniband else target.env
-    for name, value in variables.items():
+    if target.infiniband:  # A value from the site's profile or modules stays.
+        for name, value in _INFINIBAND_VARIABLES.items():
+            lines.append(f'export {name}="${{{name}:-{value}}}"')
+    for name, value in target.env.items():
         lines.append(f"export {name}={shlex.quote(value)}")
     return lines
 
@@ -96,6 +99,8 @@ def node_command(
         "reattach-seconds": target.reattach_seconds,
     }
     flags = shlex.join(f"--{name}={value}" for name, value in options.items())
+    if target.infiniband:
+        flags += " --infiniband"
     # The interpreter is left out here, because "$python" must stay a shell variable.
     _, *torchrun_arguments = torchrun("python", ".", processes, nodes)
     return (

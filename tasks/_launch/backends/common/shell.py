@@ -3,7 +3,6 @@
 import atexit
 import io
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -32,18 +31,27 @@ _SSH_DEFAULTS = (
     "BatchMode=yes",
     "PasswordAuthentication=no",
     "KbdInteractiveAuthentication=no",
-    "ConnectTimeout=10",
     "ServerAliveInterval=5",
     "ServerAliveCountMax=3",
     "RequestTTY=no",
+    "RemoteCommand=none",
 )
+# The login shell, which may be tcsh or fish, parses the command first. No shell changes these
+# bytes inside single quotes. bash's printf restores the others, which are sent as \xHH.
+_SAFE_BYTES = frozenset(range(0x20, 0x7F)) - frozenset(b"'!\\")
+_DECODE_AND_RUN = """bash -c 'eval "$(printf %b "$@")"' bash"""
+_MAX_WORD_BYTES = 250
+"""csh limits the length of a word."""
 # What ssh prints for a failure that a retry cannot cure, and the reason that the user is given.
 _LOGIN_FAILURES = {
     "IDENTIFICATION HAS CHANGED": (
         "its host key has changed. If you expect that, remove the old one with ssh-keygen -R"
     ),
     "Host key verification failed": "its host key is not known. Connect once by hand",
-    "Permission denied (": "it accepts none of your keys. pixkiln never uses a password",
+    "Permission denied (": (
+        "it accepts none of your keys. pixkiln never enters a password or a one-time code. "
+        "If the site needs one, log in by hand with ControlMaster, and leave that connection open"
+    ),
 }
 
 
@@ -91,28 +99,41 @@ class Shell:
             stack.enter_context(process)
             stack.callback(_kill_group, process)
 
+            timed_out = threading.Event()
+
+            def time_out() -> None:
+                timed_out.set()
+                _kill_group(process)
+
             is_file_transfer = isinstance(stdin, Path) or output_file is not None
             if not is_file_transfer:  # A transfer has no timeout, because a file can be any size.
-                timer = threading.Timer(_TIMEOUT_SECONDS, _kill_group, [process])
+                timer = threading.Timer(_TIMEOUT_SECONDS, time_out)
                 stack.callback(timer.cancel)
                 timer.start()
 
             output = self._read_output(cast(IO[bytes], process.stdout), output_file)
             status = process.wait()
+            if status and timed_out.is_set():
+                raise UnreachableError(f"{self.name} gave no answer in {_TIMEOUT_SECONDS} s")
             if status:
                 raise self._error_for(status, stderr)
             return output
 
     def _command(self, script: str) -> list[str]:
-        command = ["bash", "-c", f"echo; echo {_OUTPUT_MARKER}; umask 077; {script}"]
+        script = f"echo; echo {_OUTPUT_MARKER}; umask 077; {script}"
         if not self._login:
-            return command
-        flags = [*self._default_flags(), *self._ssh_options]
-        return ["ssh", *flags, "--", self._login, shlex.join(command)]
+            return ["bash", "-c", script]
+        # ssh keeps the first value that it gets for an option, so the user's come first.
+        flags = [*self._ssh_options, *self._default_flags()]
+        return ["ssh", *flags, "--", self._login, _for_any_login_shell(script)]
 
     def _default_flags(self) -> list[str]:
-        is_strict = self.ssh_config.get("stricthostkeychecking") == "true"
-        options = [*_SSH_DEFAULTS, f"StrictHostKeyChecking={'yes' if is_strict else 'accept-new'}"]
+        options = list(_SSH_DEFAULTS)
+        # These give way to the user's configuration files too.
+        if self.ssh_config.get("stricthostkeychecking") == "ask":
+            options.append("StrictHostKeyChecking=accept-new")
+        if self.ssh_config.get("connecttimeout") == "none":
+            options.append("ConnectTimeout=10")
         if "controlpath" not in self.ssh_config:  # Let all polls share one connection.
             control_path = f"{_socket_folder()}/%C"
             options += ["ControlMaster=auto", f"ControlPath={control_path}", "ControlPersist=10"]
@@ -141,8 +162,10 @@ class Shell:
                 raise PixkilnError(f"{self.name} sent more than the {max_bytes:,} bytes allowed.")
 
     def _error_for(self, status: int, stderr: IO[bytes]) -> PixkilnError:
-        if status == -signal.SIGKILL:
-            return UnreachableError(f"{self.name} gave no answer in {_TIMEOUT_SECONDS} s")
+        if status < 0:
+            program = f"ssh to {self.name}" if self._login else "a shell on this machine"
+            cause = signal.strsignal(-status)
+            return UnreachableError(f"{program} was ended by signal {-status} ({cause})")
         stderr.seek(0)
         text = stderr.read(_CHUNK_BYTES).decode(errors="replace")
         text = strip_control_characters(text).strip()
@@ -156,6 +179,17 @@ class Shell:
                 return PixkilnError(f"Cannot log in to {self.name}: {reason}.")
         cause = text.splitlines()[-1] if text else "the connection broke"
         return UnreachableError(f"{self.name} cannot be reached ({cause})")
+
+
+def _for_any_login_shell(script: str) -> str:
+    """A command of one line that runs the script in bash."""
+    data = os.fsencode(script)
+    words = []
+    for start in range(0, len(data), _MAX_WORD_BYTES):
+        chunk = data[start : start + _MAX_WORD_BYTES]
+        escaped = "".join(chr(byte) if byte in _SAFE_BYTES else f"\\x{byte:02x}" for byte in chunk)
+        words.append(f"'{escaped}'")
+    return " ".join([_DECODE_AND_RUN, *words])
 
 
 @cache

@@ -13,7 +13,9 @@ from pixkiln.tasks._launch.backends.kubernetes.manifests import Manifest
 TIMEOUT_SECONDS = 60
 _MAX_ERROR_CHARACTERS = 1500
 _TRANSIENT_ERROR = re.compile(
-    r"Unable to connect|connection.* refused|timeout|ServiceUnavailable|InternalError|EOF",
+    r"Unable to connect|connection.* (refused|reset|lost)|\btimeout\b|timed out|\bEOF\b"
+    r"|ServiceUnavailable|unable to handle the request|InternalError|deadline exceeded"
+    r"|Too ?Many ?Requests|etcdserver: (leader changed|no leader)",
     re.IGNORECASE,
 )
 
@@ -36,6 +38,12 @@ class Kubectl:
         flags = ["--server-side", "--force-conflicts", "--field-manager=pixkiln", "-ojson", "-f-"]
         document = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
         return _parse_list(self._run("apply", *flags, stdin=document))
+
+    def merge(self, manifest: Manifest, patch: Manifest) -> Manifest:
+        """Apply a strategic merge patch. This does not contact the cluster."""
+        flags = ["--local", "--type=strategic", f"--patch={json.dumps(patch)}", "-ojson", "-f-"]
+        merged: Manifest = json.loads(self._run("patch", *flags, stdin=json.dumps(manifest)))
+        return merged
 
     def delete(self, names: list[str]) -> None:
         """Ask for the deletion, without waiting for it."""

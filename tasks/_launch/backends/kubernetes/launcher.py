@@ -18,6 +18,7 @@ from pixkiln.tasks._launch.backends.kubernetes.kubectl import TIMEOUT_SECONDS, K
 from pixkiln.tasks._launch.backends.kubernetes.manifests import ATTEMPT_LABEL, Manifest
 from pixkiln.tasks._launch.backends.kubernetes.runai import runai_command
 from pixkiln.tasks._launch.backends.kubernetes.staging_area import StagingArea
+from pixkiln.tasks._launch.backends.kubernetes.template import with_user_template
 from pixkiln.tasks._launch.diagnosis import Failure
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
@@ -26,6 +27,11 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 2.0
 _STOP_POLL_SECONDS = 0.5
 _STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
+# GKE mounts NVIDIA's driver here, and leaves it to the image to find it.
+_ADD_DRIVER_PATHS = (
+    'export PATH="$PATH:/usr/local/nvidia/bin" '
+    'LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64"'
+)
 
 
 class KubernetesLauncher(Launcher):
@@ -39,6 +45,7 @@ class KubernetesLauncher(Launcher):
         self._last_not_stuck_at = time.monotonic()
         # By the Job's name. They are kept because an evicted pod soon vanishes, with its reason.
         self._failures: dict[str, Failure] = {}
+        self._preempted_by_queue: set[str] = set()
 
     @property
     def gpus(self) -> int:
@@ -52,7 +59,8 @@ class KubernetesLauncher(Launcher):
         nodes = self.count_nodes(resources.nodes)
         name = manifests.object_name(job)
         script = self._pod_script(job, resources, name, nodes)
-        objects = [manifests.service(name), manifests.job(target, name, nodes)]
+        job_manifest = with_user_template(manifests.job(target, name, nodes), target, self._kubectl)
+        objects = [manifests.service(name), job_manifest]
         return remote_handle(target, job, resources, script) | {
             "nodes": nodes,
             "gpus": self.gpus * (target.gpu_fraction or 1),
@@ -69,6 +77,7 @@ class KubernetesLauncher(Launcher):
         ranks = resources.ranks_per_node(target, self.gpus)
         lines = [
             *scripts.script_header(target, job.record.attempts),
+            _ADD_DRIVER_PATHS,
             scripts.inline_python_check(list(resources.packages)),
             scripts.node_command(target, job, nodes, ranks, node_flags),
         ]
@@ -140,6 +149,10 @@ class KubernetesLauncher(Launcher):
         job = next((item for item in objects if item["kind"] == "Job"), {})
         pods = [item for item in objects if item["kind"] == "Pod"]
 
+        suspension = self._suspension_status(handle, job, pods)
+        if suspension:
+            return suspension
+
         new_failure = states.find_failure(job, pods)
         if new_failure:
             self._failures.setdefault(name, new_failure)
@@ -161,8 +174,27 @@ class KubernetesLauncher(Launcher):
 
         is_winding_down = is_job_over or failure or states.conditions(job)
         if len(pods) < handle["nodes"] and not is_winding_down:
-            return Status("waiting", self._why_no_pods(name))
+            return _status_without_pods(self._why_no_pods(name))
         return Status("running", failure=failure)
+
+    def _suspension_status(
+        self, handle: Handle, job: Manifest, pods: list[Manifest]
+    ) -> Status | None:
+        """A Job that is suspended after its start is over, and the next attempt queues again.
+
+        If it were resumed, its pods would start from the checkpoint that they first had.
+        """
+        name = handle["object"]
+        is_suspended = states.is_suspended(job)
+        if is_suspended and not Path(handle["log"]).exists():
+            return Status("waiting", f"a queue has suspended Job {name}")
+        if is_suspended:
+            self._preempted_by_queue.add(name)
+        if name not in self._preempted_by_queue:
+            return None
+        is_saving = is_suspended and not all(states.is_pod_finished(pod) for pod in pods)
+        failure = Failure("preempted", f"A queue suspended Job {name} while it ran.")
+        return Status("running" if is_saving else "ended", failure=failure)
 
     def _why_no_pods(self, name: str) -> str:
         """A quota refuses a pod before it exists, so the reason is only in the Job's events."""
@@ -196,6 +228,13 @@ class KubernetesLauncher(Launcher):
 
     def release(self, job: Job) -> None:
         """There is nothing to release, because `stop` deletes each attempt's objects."""
+
+
+def _status_without_pods(reason: str) -> Status:
+    if not states.is_permanent_refusal(reason):
+        return Status("waiting", reason)
+    message = f"Kubernetes refuses the pods. {reason}. Set that in the target's pod_template."
+    return Status("ended", failure=Failure("error", message))
 
 
 def _selector(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pixkiln.model_zoo._node.pod import CODE_VARIABLE, LINKS_VARIABLE, SCRATCH
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget, SecretKey, Volume
+from pixkiln.tasks._config.targets.pod_template import CONTAINER_NAME
 from pixkiln.tasks._launch.jobs import Job
 
 Manifest = dict[str, Any]
@@ -23,6 +24,7 @@ BOOTSTRAP_CODE = (
 
 _TERMINATION_GRACE_SECONDS = 60
 _FINISHED_JOB_TTL_SECONDS = 86400
+_UNIT_BYTES = {"M": 10**6, "G": 10**9, "Mi": 2**20, "Gi": 2**30}
 
 
 class _Scheduler(NamedTuple):
@@ -69,7 +71,7 @@ def job(target: KubernetesTarget, name: str, nodes: int) -> Manifest:
         metadata["labels"][scheduler.queue_label] = str(target.project)
         if target.gang and nodes > 1:
             metadata["annotations"] = {"kai.scheduler/batch-min-member": str(nodes)}
-    pod_metadata = {"labels": pod_labels, "annotations": _gpu_fraction_annotations(target)}
+    pod_metadata = {"labels": pod_labels, "annotations": _gpu_sharing_annotations(target)}
 
     # With this rule, the Job still reports an eviction after the pod itself is gone.
     fail_on_eviction = {
@@ -124,20 +126,28 @@ def _metadata(name: str) -> Manifest:
     return {"name": name, "labels": {ATTEMPT_LABEL: name}}
 
 
-def _gpu_fraction_annotations(target: KubernetesTarget) -> dict[str, str]:
+def _gpu_sharing_annotations(target: KubernetesTarget) -> dict[str, str]:
     annotations = {}
     if target.gpu_fraction:
         annotations["gpu-fraction"] = f"{target.gpu_fraction:g}"
-        if target.gpus > 1:
-            annotations["gpu-fraction-num-devices"] = str(target.gpus)
+    if target.gpu_memory:
+        annotations["gpu-memory"] = str(_mebibytes(target.gpu_memory))
+    if target.shares_gpus and target.gpus > 1:
+        annotations["gpu-fraction-num-devices"] = str(target.gpus)
     return annotations
+
+
+def _mebibytes(quantity: str) -> int:
+    number = quantity.rstrip("MGi")
+    unit_bytes = _UNIT_BYTES[quantity.removeprefix(number)]
+    return math.ceil(float(number) * unit_bytes / _UNIT_BYTES["Mi"])
 
 
 def _pod_spec(target: KubernetesTarget, name: str) -> Manifest:
     volumes, mounts = _volumes_and_mounts(target)
-    whole_gpus = 0 if target.gpu_fraction else target.gpus
+    whole_gpus = 0 if target.shares_gpus else target.gpus
     container = {
-        "name": "trainer",
+        "name": CONTAINER_NAME,
         "image": target.image,
         "command": [target.python, "-c", BOOTSTRAP_CODE],
         "workingDir": target.working_dir,
@@ -153,7 +163,7 @@ def _pod_spec(target: KubernetesTarget, name: str) -> Manifest:
         "terminationGracePeriodSeconds": _TERMINATION_GRACE_SECONDS,
         "automountServiceAccountToken": False,
         **_drop_empty({"nodeSelector": target.node_selector, "tolerations": target.tolerations}),
-        # The user's keys override those above, but not those below.
+        # The user's keys override those above, but not those below. See also template.py.
         **target.pod,
         "restartPolicy": "Never",
         "subdomain": name,

@@ -37,10 +37,12 @@ def runai_command(target: KubernetesTarget, name: str, nodes: int) -> str:
 
 
 def _resource_flags(target: KubernetesTarget) -> list[str]:
+    request_type = "portion" if target.gpu_fraction else "memory"
     values = {
         "--gpu-devices-request": target.gpus,
-        "--gpu-request-type": "portion" if target.gpu_fraction else None,
+        "--gpu-request-type": request_type if target.shares_gpus else None,
         "--gpu-portion-request": target.gpu_fraction,
+        "--gpu-memory-request": target.gpu_memory,
         "--cpu-core-request": target.cpu,
         "--cpu-memory-request": target.memory,
         "--working-dir": target.working_dir,

@@ -8,6 +8,7 @@ This is the worker's side. The pods' side is `model_zoo/_node/pod.py`. The layou
         job.json, run.sh, and the checkpoint to resume from
         wanted          the worker's heartbeat, or its request to stop
         log-NODE        each pod's log
+        epoch-N.pt      each checkpoint that the job keeps
         parcel.zip      the first pod's output: the result and the model, or the newest checkpoint
 """
 
@@ -19,7 +20,7 @@ import zipfile
 from pathlib import Path
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, RESULT_FILE
+from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, JOB_FILE, RESULT_FILE, JobSpec
 from pixkiln.model_zoo._node import pod
 from pixkiln.tasks._launch import results
 from pixkiln.tasks._launch.backends.kubernetes.manifests import SHARED_PATH
@@ -56,6 +57,10 @@ class StagingArea:
             "wanted": self._link(self._heartbeat),
             "logs": [self._link(log, writable=True) for log in self._logs],
             "parcel": self._link(self._output_archive, writable=True),
+            "epochs": {
+                name: self._link(f"{self._attempt_folder}/{name}", writable=True)
+                for name in JobSpec.read(self._job_folder).kept_checkpoint_names
+            },
         }
         return {
             pod.CODE_VARIABLE: file_links[CODE_FILE],
@@ -118,8 +123,23 @@ class StagingArea:
 
     def collect(self) -> None:
         """Download the pods' output, and delete the attempt's folder. `store/` is kept."""
-        if _exists(self._output_archive):
-            self._download_output()
+        results.fetch_kept_checkpoints(
+            self._job_folder,
+            set(store.names_in(self._attempt_folder)),
+            lambda name, path: store.copy(f"{self._attempt_folder}/{name}", str(path)),
+        )
+        try:
+            if _exists(self._output_archive):
+                self._download_output()
+        except (zipfile.BadZipFile, KeyError) as error:
+            self._remove()  # Otherwise every retry of the run would fail on the same file.
+            raise PixkilnError(
+                f"The pods' output, {self._output_archive}, was damaged ({error}). "
+                "Retry resumes from the last checkpoint that came back."
+            ) from None
+        self._remove()
+
+    def _remove(self) -> None:
         if is_s3(self._attempt_folder):
             store.remove(self._attempt_folder, store.names_in(self._attempt_folder))
         else:
@@ -129,11 +149,8 @@ class StagingArea:
         with tempfile.TemporaryDirectory(dir=self._job_folder) as scratch:
             local_copy = f"{scratch}/parcel.zip"
             store.copy(self._output_archive, local_copy)
-            try:
-                with zipfile.ZipFile(local_copy) as archive:
-                    self._unpack(archive)
-            except (zipfile.BadZipFile, KeyError) as error:
-                raise PixkilnError(f"{self._output_archive} is damaged ({error}).") from None
+            with zipfile.ZipFile(local_copy) as archive:
+                self._unpack(archive)
 
     def _unpack(self, archive: zipfile.ZipFile) -> None:
         """The archive's first member is either the result or a checkpoint."""
@@ -142,6 +159,8 @@ class StagingArea:
             with archive.open(name) as source, path.open("wb") as file:
                 shutil.copyfileobj(source, file)
 
+        if not archive.namelist():
+            raise zipfile.BadZipFile("it is empty")
         first, *others = archive.namelist()
         if first == RESULT_FILE:
             names = {name.partition("/")[0] for name in others}

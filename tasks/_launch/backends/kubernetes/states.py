@@ -1,5 +1,6 @@
 """Pure functions that read the status of a Job and its pods. An unknown state is unfinished."""
 
+import re
 from collections.abc import Iterator
 
 from pixkiln.model_zoo._trainer.stopping import STOPPED_STATUS
@@ -14,6 +15,8 @@ _STUCK_REASONS = (
     "CreateContainerConfigError",
     "CreateContainerError",
 )
+# A policy, a LimitRange or a quota refuses the pod for what it is, and not for the load.
+_PERMANENT_REFUSAL = re.compile(r"violates PodSecurity|must specify|(max|min)imum \S+ usage per")
 _STOPPED_EXIT_CODES = (STOPPED_STATUS, 137, 143)
 """The exit codes after a requested stop, after SIGKILL and after SIGTERM."""
 
@@ -31,6 +34,16 @@ def phase(pod: Manifest) -> str:
 def is_job_finished(job: Manifest) -> bool:
     job_conditions = conditions(job)
     return "Complete" in job_conditions or "Failed" in job_conditions
+
+
+def is_suspended(job: Manifest) -> bool:
+    """A queue such as Kueue holds a Job back, and preempts it, by suspending it."""
+    return bool(job.get("spec", {}).get("suspend")) or "Suspended" in conditions(job)
+
+
+def is_permanent_refusal(reason: str) -> bool:
+    """Whether a pod that was not created for this reason will never be."""
+    return bool(_PERMANENT_REFUSAL.search(reason))
 
 
 def is_pod_finished(pod: Manifest) -> bool:

@@ -1,1 +1,1 @@
-"""Slurm: the launcher, and the batch script and options that it submits."""
+"""Slurm: the launcher, its shell commands, and the batch script and options that it submits."""

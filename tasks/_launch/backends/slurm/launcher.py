@@ -1,4 +1,4 @@
-"""torchrun under `sbatch`. An attempt is looked up by name, so it is never submitted twice."""
+"""torchrun under `sbatch`. The job keeps running if the connection or the flow is lost."""
 
 import logging
 import shlex
@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets.hosts import SlurmTarget
 from pixkiln.tasks._launch.backends.common import scripts
@@ -16,6 +17,7 @@ from pixkiln.tasks._launch.backends.common.remote import (
     with_retries,
 )
 from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
+from pixkiln.tasks._launch.backends.slurm import commands, options
 from pixkiln.tasks._launch.backends.slurm.sbatch import batch_script, sbatch_options
 from pixkiln.tasks._launch.diagnosis import Failure
 from pixkiln.tasks._launch.jobs import Job
@@ -28,15 +30,13 @@ _STOP_POLL_SECONDS = 1.0
 _STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
 _NO_OP_COMMAND = ":"
 
-_NOT_FOUND_STATE = "FORGOTTEN"
-"""This stands for the state of a job that neither squeue nor sacct knows."""
 # A state that is in neither of these tables counts as waiting, and so does no answer.
 _RUNNING_STATES = {"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"}
 _ENDED_STATES = {
     # For these three, the cause of a failure is read from the log.
     "COMPLETED": None,
     "FAILED": None,
-    _NOT_FOUND_STATE: None,
+    commands.NOT_FOUND_STATE: None,
     "CANCELLED": Failure("error", "Somebody cancelled the job in Slurm."),
     "OUT_OF_MEMORY": Failure(
         "error", "Slurm ended the job for its memory. Raise the target's memory."
@@ -62,7 +62,7 @@ class SlurmLauncher(Launcher):
 
     @property
     def gpus(self) -> int:
-        return self._target.gpus
+        return options.gpus_per_node(self._target)
 
     def count_nodes(self, requested: int | None) -> int:
         return requested or self._target.nodes
@@ -71,11 +71,12 @@ class SlurmLauncher(Launcher):
         target = self._target
         attempt = job.record.attempts
         nodes = self.count_nodes(resources.nodes)
-        script = batch_script(target, job, nodes, resources.ranks_per_node(target, self.gpus))
+        processes = resources.ranks_per_node(target, self.gpus)
+        script = batch_script(target, job, nodes, processes, list(resources.packages))
         handle = remote_handle(target, job, resources, script)
         job_name = f"pixkiln-{handle['name']}-{attempt}"
-        options = shlex.join(sbatch_options(target, job_name, attempt, nodes))
-        command = f'sbatch {options} run-{attempt}.sh "$PWD"'
+        flags = shlex.join(sbatch_options(target, job_name, attempt, nodes))
+        command = f'sbatch {flags} run-{attempt}.sh "$PWD"'
         location = f"On {self._shell.name}, in {target.folder}/jobs/{handle['name']}"
         return handle | {
             "nodes": nodes,
@@ -88,18 +89,38 @@ class SlurmLauncher(Launcher):
     def start(self, handle: Handle) -> None:
         remote_job = self._remote_job(handle)
         timeout = self._target.start_seconds
-        check = scripts.python_check(self._target, handle["packages"])
-        with_retries(lambda: self._shell.run(check), timeout)
         with_retries(remote_job.send, timeout)
-
-        print_id = f"squeue -h -t all --name={handle['job_name']} -o %i"
-        submit_once = self._in_login_shell(
-            f'id=$({print_id}) && if [ -n "$id" ]; then echo "$id"; else {handle["command"]}; fi'
-        )
-        output = with_retries(lambda: remote_job.run(submit_once), timeout)
-        slurm_id, _, _ = output.decode().strip().partition(";")  # sbatch may print "ID;CLUSTER".
+        self._warn_of_missing_packages(handle)
+        slurm_id = with_retries(lambda: self._submit(handle), timeout)
         log.info(f"Submitted Slurm job {slurm_id}.")
+        self._check_visible(handle, slurm_id)
         self._expire_status()
+
+    def _warn_of_missing_packages(self, handle: Handle) -> None:
+        """This can save a wait in the queue. The batch script has the check that counts."""
+        try:
+            self._shell.run(scripts.python_check(self._target, handle["packages"]))
+        except PixkilnError as error:
+            log.warning(f"{error}\nSubmitting anyway, because the compute nodes may differ.")
+
+    def _submit(self, handle: Handle) -> str:
+        output = self._remote_job(handle).run(self._in_login_shell(commands.submit_once(handle)))
+        slurm_id = commands.parse_job_id(output)
+        if slurm_id is None:
+            raise UnreachableError(f"sbatch on {self._shell.name} has not printed a job id")
+        return slurm_id
+
+    def _check_visible(self, handle: Handle, slurm_id: str) -> None:
+        """A job that squeue hides would look lost, and each retry would submit another."""
+        remote_job = self._remote_job(handle)
+        state_command = self._state_command(handle)
+        reply = with_retries(lambda: remote_job.poll(state_command), self._target.start_seconds)
+        if reply.state == commands.NOT_FOUND_STATE and reply.exit_code is None:
+            raise PixkilnError(
+                f"Slurm accepted job {slurm_id}, but neither squeue nor sacct on "
+                f"{self._shell.name} lists it, so it cannot be followed and is cancelled. "
+                "If the site sends jobs to another cluster, add --clusters=NAME to the options."
+            )
 
     def poll(self, handle: Handle) -> Status:
         """Slurm's controller is shared by all users, so it is asked less often than the log."""
@@ -111,7 +132,7 @@ class SlurmLauncher(Launcher):
 
     def _refresh(self, handle: Handle, *, query_slurm: bool) -> None:
         """Read the log's new lines and, with `query_slurm`, the job's state."""
-        state_command = self._state_command(handle["job_name"]) if query_slurm else _NO_OP_COMMAND
+        state_command = self._state_command(handle) if query_slurm else _NO_OP_COMMAND
         try:
             reply = self._remote_job(handle).poll(state_command)
         except UnreachableError as error:
@@ -125,14 +146,8 @@ class SlurmLauncher(Launcher):
                 self._slurm_queried_at = 0.0  # The script has just ended, so ask at the next poll.
         self._log_read_at = time.monotonic()
 
-    def _state_command(self, job_name: str) -> str:
-        """A command that prints "STATE|REASON", or only the state if the job has left squeue."""
-        return self._in_login_shell(
-            f"found=$(squeue -h -t all --name={job_name} -o '%T|%r') || found='UNKNOWN|no answer'; "
-            '[ -n "$found" ] || '
-            f"found=$(sacct -nXP -S now-30days --name={job_name} -o State 2>/dev/null); "
-            f'echo "${{found:-{_NOT_FOUND_STATE}}}" | tail -n 1'
-        )
+    def _state_command(self, handle: Handle) -> str:
+        return self._in_login_shell(commands.print_state(handle, options.clusters(self._target)))
 
     def collect(self, handle: Handle) -> None:
         remote_job = self._remote_job(handle)
@@ -150,8 +165,10 @@ class SlurmLauncher(Launcher):
             while self._status.state == "running" and time.monotonic() < deadline:
                 time.sleep(_STOP_POLL_SECONDS)
                 self._refresh(handle, query_slurm=True)
-            if self._status.state != "ended":
-                remote_job.run(self._in_login_shell(f"scancel --name={handle['job_name']}"))
+            # A job that Slurm does not list counts as ended, but may only be hidden.
+            if self._status.state != "ended" or self._status.exit_code is None:
+                cancel = commands.cancel(handle, options.clusters(self._target))
+                remote_job.run(self._in_login_shell(cancel))
         self._expire_status()
 
     def release(self, job: Job) -> None:

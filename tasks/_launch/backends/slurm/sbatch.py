@@ -3,12 +3,15 @@
 from pixkiln.model_zoo._job import CHECKPOINT_FOLDER, RESULT_FILE
 from pixkiln.tasks._config.targets.hosts import SlurmTarget
 from pixkiln.tasks._launch.backends.common import scripts
+from pixkiln.tasks._launch.backends.slurm import options
 from pixkiln.tasks._launch.jobs import Job
 
 _DEFAULT_CPUS_PER_GPU = 2
 
 
-def batch_script(target: SlurmTarget, job: Job, nodes: int, processes: int) -> str:
+def batch_script(
+    target: SlurmTarget, job: Job, nodes: int, processes: int, packages: list[str]
+) -> str:
     """Slurm sends USR1 before the time limit. The ranks then checkpoint, and the job requeues."""
     attempt = job.record.attempts
     cpus = _cpus_per_node(target)
@@ -16,9 +19,12 @@ def batch_script(target: SlurmTarget, job: Job, nodes: int, processes: int) -> s
     node_flags = '--names="$names" --first="$first"'
     lines = [
         *scripts.script_header(target, attempt),
+        f"srun --export=ALL{cpus_flag} {scripts.inline_python_check(packages)}",
         'names=$(scontrol show hostnames "$SLURM_JOB_NODELIST")',
-        # Ask Slurm for the first node's address, because its name may not be in DNS.
-        'first=$(scontrol -o show node "$(echo "$names" | head -n 1)" | grep -o "NodeAddr=[^ ]*")',
+        # Ask Slurm for the first node's address, because its name may not be in DNS. If the
+        # site hides it, each node uses the address from which srun reached it.
+        'first=$(scontrol --all -o show node "${names%%[[:space:]]*}" 2>/dev/null)',
+        'first=$(echo "$first" | grep -o "NodeAddr=[^ ]*")',
         "first=${first#NodeAddr=}",
         # A node creates `warned` when it gets USR1.
         "rm -f warned; touch began",
@@ -46,7 +52,6 @@ def sbatch_options(target: SlurmTarget, job_name: str, attempt: int, nodes: int)
         "qos": target.qos,
         "constraint": target.constraint,
         "time": target.time,
-        "gres": _gres(target),
         "cpus-per-task": _cpus_per_node(target),
         "mem": target.memory,
     }
@@ -61,16 +66,11 @@ def sbatch_options(target: SlurmTarget, job_name: str, attempt: int, nodes: int)
         "--open-mode=append",
         f"--signal=B:USR1@{target.warning_seconds}",
     ]
+    gres = options.gres(target)
+    if gres:
+        required.append(f"--gres={gres}")
     # A later option overrides an earlier one, so those that pixkiln relies on come last.
     return ["--requeue", *from_settings, *target.options, *required]
-
-
-def _gres(target: SlurmTarget) -> str | None:
-    if not target.gpus:
-        return None
-    if target.gpu_type:
-        return f"gpu:{target.gpu_type}:{target.gpus}"
-    return f"gpu:{target.gpus}"
 
 
 def _cpus_per_node(target: SlurmTarget) -> int:
@@ -79,4 +79,4 @@ def _cpus_per_node(target: SlurmTarget) -> int:
         return target.cpus
     if any(option.startswith(("--cpus", "-c")) for option in target.options):
         return 0
-    return _DEFAULT_CPUS_PER_GPU * target.gpus
+    return _DEFAULT_CPUS_PER_GPU * options.gpus_per_node(target)

@@ -4,6 +4,33 @@ As a program, it prints a JSON object with each GPU's error, or null, by the GPU
 """
 
 import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+
+_BUSY_MESSAGES = ("out of memory", "busy or unavailable")
+
+
+def in_subprocess(variables: Mapping[str, str]) -> dict[str, str | None]:
+    """Each visible GPU's error or None, by UUID. Raises RuntimeError if CUDA cannot start."""
+    # Ask in another process, so that this one holds no GPU memory while the ranks train.
+    process = subprocess.run(
+        [sys.executable, "-m", __name__],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **variables},
+    )
+    if process.returncode:
+        last_line = process.stderr.strip().rpartition("\n")[2]
+        raise RuntimeError(last_line or f"the check ended with status {process.returncode}")
+    errors: dict[str, str | None] = json.loads(process.stdout.splitlines()[-1])
+    return {uuid: None if _is_busy(error) else error for uuid, error in errors.items()}
+
+
+def _is_busy(error: str | None) -> bool:
+    """A GPU that another job fills is worth waiting for."""
+    return any(message in (error or "") for message in _BUSY_MESSAGES)
 
 
 def list_uuids() -> list[str]:
