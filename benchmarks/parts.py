@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from pixkiln.model_zoo._allocator import keep_freed_memory
+from pixkiln.model_zoo._stopping import StopRequest
 from pixkiln.model_zoo._trainer.loop import Trainer
 from pixkiln.model_zoo._trainer.session import Session
-from pixkiln.model_zoo._trainer.stopping import StopRequest
 
 WARM_UP_ROUNDS = 2
 TIMED_EPOCHS = 10

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from .._events import emit
-from .._trainer.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE, STOPPED_STATUS
+from .._stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE, STOPPED_STATUS
 from . import gpu_check, infiniband, rendezvous
 from .gpu_queue import GpuQueue
 from .rendezvous import Rendezvous, RendezvousTimeoutError

@@ -18,7 +18,7 @@ from typing import Any
 
 from .._events import emit
 from .._job import CHECKPOINT_FOLDER, EPOCHS_FOLDER, MODEL_FOLDER, OPTIONAL_OUTPUTS, RESULT_FILE
-from .._trainer.stopping import STOPPED_STATUS
+from .._stopping import STOPPED_STATUS
 from .transfer import TRANSFER_ERRORS, download, read_url, upload
 
 SCRATCH = "/mnt/pixkiln-scratch"

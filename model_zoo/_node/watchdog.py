@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from .._events import emit
-from .._trainer.stopping import STOP_SIGNALS
+from .._stopping import STOP_SIGNALS
 
 _WARNED_FILE = "warned"
 """Tells the Slurm script that Slurm's warning signal came, so that it requeues the job."""

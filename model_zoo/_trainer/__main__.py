@@ -9,7 +9,7 @@ from .._allocator import keep_freed_memory
 from .._errors import PixkilnError
 from .._events import emit
 from .._job import JobSpec
-from .stopping import STOPPED_STATUS, StopRequest
+from .._stopping import STOPPED_STATUS, StopRequest
 
 _OUT_OF_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "cannot allocate memory")
 _MAX_TRACEBACK_CHARACTERS = 6000

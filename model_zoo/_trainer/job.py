@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from .._stopping import StopRequest
 from .loop import Trainer
 from .probe.job import run_probe_job
 from .session import Session
-from .stopping import StopRequest
 
 
 def run_job(folder: Path, stop: StopRequest) -> bool:

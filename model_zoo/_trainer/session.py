@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from .._job import CHECKPOINT_FOLDER, JobSpec
+from .._stopping import StopRequest
 from .checkpoint import Checkpointer
 from .objective import load_objective
 from .ranks import Ranks
-from .stopping import StopRequest
 
 
 class Session:

@@ -1,5 +1,7 @@
 """A deployment's run on real sshd hosts and on a real Slurm."""
 
+import pytest
+
 from tests.support.commands import command_json, run_command
 from tests.support.hosts import as_toml
 from tests.support.site import suspended, wait_for
@@ -81,6 +83,23 @@ def test_slurm_through_a_requeue_the_warning_signal_and_a_cancel(site, slurm):
     wait_for(lambda: not slurm.queue() and not slurm.processes("_trainer"), 20, "empty queue")
     assert site.finish(run)["type"] == "CANCELLED"
     assert list(slurm.folder.glob("*/jobs/endless-*/checkpoints/step-*.pt"))
+
+
+@pytest.mark.parametrize("fixture", ["hosts", "slurm", "kubernetes"])
+def test_a_search_runs_its_trials_on_a_cluster(site, request, fixture):
+    cluster = request.getfixturevalue(fixture)
+    if fixture == "hosts":
+        _, target = cluster
+    else:
+        target = cluster.over_ssh() if fixture == "slurm" else cluster.target
+    site.configure(as_toml("cluster", target))
+    where = "--dataset", "digits", "--name", f"tuned-{fixture}", "--target", "cluster"
+    tuned = command_json("tune", *where, "--epochs", 1, "--trials", 2, "--nodes", 1)
+    assert [trial["state"] for trial in tuned["trials"]] == ["complete", "complete"]
+    records = [site.record(trial["job_id"]) for trial in tuned["trials"]]
+    assert [record["target"]["kind"] for record in records] == [target["kind"]] * 2
+    assert tuned["version"] == 1
+    assert tuned["accuracy"] > 0.5
 
 
 def test_doctor_on_two_hosts_that_share_a_disk(site, hosts):

@@ -10,13 +10,13 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._end_to_end import EndToEndModel
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo._stopping import StopRequest
 from pixkiln.model_zoo._trainer import augment, batches, train_metrics
 from pixkiln.model_zoo._trainer.compiling import CompilePlanner
 from pixkiln.model_zoo._trainer.loop import Trainer
 from pixkiln.model_zoo._trainer.optimizers import build_optimizers
 from pixkiln.model_zoo._trainer.probe import regression
 from pixkiln.model_zoo._trainer.session import Session
-from pixkiln.model_zoo._trainer.stopping import StopRequest
 from tests.support.jobs import StopAfter, make_job, train_in_process
 from tests.support.models import make_model
 

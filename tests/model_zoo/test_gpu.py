@@ -8,9 +8,9 @@ import torch
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo._stopping import StopRequest
 from pixkiln.model_zoo._trainer import compiling, heartbeat, loop
 from pixkiln.model_zoo._trainer.session import Session
-from pixkiln.model_zoo._trainer.stopping import StopRequest
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -12,8 +12,8 @@ from pixkiln.model_zoo._events import parse
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._packs import PROBE_ROW, ROW
 from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo._stopping import StopRequest
 from pixkiln.model_zoo._trainer.job import run_job
-from pixkiln.model_zoo._trainer.stopping import StopRequest
 
 
 def make_job(folder, recipe="sprint", *, images=96, val=24, size=16, job=None, **changes):

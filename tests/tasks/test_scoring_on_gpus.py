@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from pixkiln.model_zoo._node import gpu_check, gpu_locks
 from pixkiln.model_zoo._runner import Runner
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._config.targets.base import LocalTarget
@@ -13,7 +14,6 @@ from pixkiln.tasks._inference import devices
 from pixkiln.tasks._inference.calibration import calibrate
 from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
 from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.model_zoo._node import gpu_check, gpu_locks
 from pixkiln.tasks._system import gpus as machine
 from tests.support.calibrated import finished_job, swatch_dataset
 from tests.support.models import make_model

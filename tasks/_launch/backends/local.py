@@ -21,7 +21,7 @@ import psutil
 from pixkiln.model_zoo import _events
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._node.gpu_locks import reserve
-from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE
+from pixkiln.model_zoo._stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE
 from pixkiln.tasks._config.targets.base import LocalTarget
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
 from pixkiln.tasks._launch.event_reader import parse_events

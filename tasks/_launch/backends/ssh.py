@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS
+from pixkiln.model_zoo._stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets.hosts import Host, SshTarget
 from pixkiln.tasks._launch.backends.common import scripts
 from pixkiln.tasks._launch.backends.common.remote import (

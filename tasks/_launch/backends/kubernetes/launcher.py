@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._node.pod import CODE_VARIABLE, LINKS_VARIABLE
-from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS
+from pixkiln.model_zoo._stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
 from pixkiln.tasks._launch.backends.common import scripts
 from pixkiln.tasks._launch.backends.common.remote import remote_handle, with_retries

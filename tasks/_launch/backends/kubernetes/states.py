@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from pixkiln.model_zoo._trainer.stopping import STOPPED_STATUS
+from pixkiln.model_zoo._stopping import STOPPED_STATUS
 from pixkiln.tasks._launch.backends.kubernetes.manifests import Manifest
 from pixkiln.tasks._launch.diagnosis import Failure
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._trainer.stopping import GRACE_SECONDS
+from pixkiln.model_zoo._stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets.hosts import SlurmTarget
 from pixkiln.tasks._launch.backends.common import scripts
 from pixkiln.tasks._launch.backends.common.remote import (
