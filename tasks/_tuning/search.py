@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._job import TrainingPlan
+from pixkiln.tasks._config.deepspeed import read_deepspeed_config
 from pixkiln.tasks._config.search_spaces import Space
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch.backends.registry import launcher_for
@@ -120,7 +121,7 @@ class Search:
         request, default_plan, data = self.default
         params = request.params.model_copy(update={**trial.values, "job_id": job_id})
         start_card = read_card(request.start) if request.start else None
-        recipes = RecipeChooser(params, request.settings, start_card)
+        recipes = RecipeChooser(read_deepspeed_config(params).params, request.settings, start_card)
         request = replace(request, params=params, recipes=recipes, search_run_id=self.mlflow_run_id)
         request = self._with_budget_left(request, job_id)
         if not trial.values:

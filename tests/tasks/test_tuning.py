@@ -1,5 +1,6 @@
 """A search's space, study, pruning and limits, without training anything."""
 
+import json
 import math
 import time
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pixkiln.model_zoo._card import ModelCard, Preprocessing
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._job import TrainingPlan
 from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.tasks._config.deepspeed import read_deepspeed_config
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.search_spaces import Range
 from pixkiln.tasks._config.settings import Settings
@@ -147,9 +149,9 @@ def test_a_trial_under_the_median_is_stopped_after_its_warm_up(tmp_path):
 def make_search(tmp_path):
     data = build_dataset(look(write(tmp_path / "data", colours())))
 
-    def make(recipe="sprint", minutes=None, budget=None):
-        params = TrainParameters(recipe=recipe, image_size=16)
-        recipes = RecipeChooser(params, Settings())
+    def make(recipe="sprint", minutes=None, budget=None, **parameters):
+        params = TrainParameters(recipe=recipe, image_size=16, **parameters)
+        recipes = RecipeChooser(read_deepspeed_config(params).params, Settings())
         request = Request(
             params=params,
             name="tiles",
@@ -223,6 +225,16 @@ def test_a_trial_holds_validation_images_out_as_its_own_parameters_would(make_se
     assert plan.recipe.patience > math.ceil(plan.recipe.epochs)
     assert plan == make_plan(RecipeChooser(request.params, Settings()), data, None, gpu=False)
     assert search.training_on_all_images(trial).plan.recipe.keep == "last"
+
+
+def test_every_trial_keeps_the_values_of_a_deepspeed_file(make_search, tmp_path):
+    config = {"train_batch_size": 6, "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}}
+    (tmp_path / "deepspeed.json").write_text(json.dumps(config))
+    search = make_search("resnet", deepspeed_config=str(tmp_path / "deepspeed.json"))
+    finish(search.study, search.study.start_next(None))
+    trial = search.study.start_next(None)
+    recipe = search.training(trial).plan.recipe
+    assert (recipe.optimizer, recipe.batch_size, recipe.lr) == ("adamw", 6, trial.values["lr"])
 
 
 def test_fresh_starts_over_but_its_retry_does_not(make_search):
