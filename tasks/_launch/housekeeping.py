@@ -18,6 +18,7 @@ from pixkiln.model_zoo._job import (
     JOB_FILE,
     MODEL_FOLDER,
     NEW_FEATURES_FILE,
+    PROBE_ROWS,
     RESULT_FILE,
     START_FOLDER,
 )
@@ -113,7 +114,8 @@ def prunable_bytes(unused_days: float) -> dict[str, int]:
 
 def discard_weights(job: Job) -> None:
     """Remove the large files of a job whose model will never be used. Its logs stay."""
-    features = (CACHED_FEATURES_FILE, NEW_FEATURES_FILE)
+    # The rows say which features the folder has, so they cannot stay without them.
+    features = (PROBE_ROWS, CACHED_FEATURES_FILE, NEW_FEATURES_FILE)
     for name in (*_NEEDED_ONLY_FOR_TRAINING, *features, MODEL_FOLDER, JOB_FILE):
         _remove(job.folder / name)
     if job.record.state != "done":  # Its result could otherwise pass for that of a whole model.

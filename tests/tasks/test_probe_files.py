@@ -12,6 +12,8 @@ from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.folds import assign_folds
 from pixkiln.tasks._launch.feature_cache import FeatureCache
+from pixkiln.tasks._launch.housekeeping import discard_weights
+from pixkiln.tasks._launch.jobs import Job, JobRecord
 from pixkiln.tasks._launch.probe_files import collect_features, stage_probe
 from pixkiln.tasks._launch.staging import job_settings
 from tests.support.data import look
@@ -99,6 +101,18 @@ def test_a_jobs_features_are_cached_unless_a_rented_server_made_them(tmp_path, d
     collect_features(first, PLAN, digits, rented=rented)
     stage_probe(second, PLAN, digits)
     assert np.load(second / "probe.npy")["is_cached"].sum() == (0 if rented else images)
+
+
+def test_a_lost_trial_that_train_resumes_gets_its_cached_features_again(tmp_path, digits):
+    np.save(tmp_path / "new.npy", np.ones((1, 3), np.float16))
+    FeatureCache(PLAN).add(prepared.split_digests(digits, "train")[:1], tmp_path / "new.npy")
+    job = Job("trial", JobRecord(settings={}, state="stopped"))
+    job.save()
+    stage_probe(job.folder, PLAN, digits)
+    discard_weights(job)
+    stage_probe(job.folder, PLAN, digits)
+    assert np.load(job.folder / "probe.npy")["is_cached"].sum() == 1
+    assert len(np.load(job.folder / "cached_features.npy")) == 1
 
 
 def test_a_backbone_that_was_fine_tuned_is_scored_on_validation_images_alone(tmp_path, digits):
