@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
 from pixkiln.tasks._datasets.near_duplicates import connected_groups, near_duplicate_groups
@@ -54,7 +55,7 @@ class Review:
     def __init__(self, images: ReviewImages) -> None:
         self.scan = images.scan
         self.data = images.data
-        self.duplicates = _find_duplicates(images.scan)
+        self.duplicates = _find_duplicates(images.scan, images.limits)
         self.suspects: list[Suspect] = []
         self.outliers: list[Outlier] = []
 
@@ -113,13 +114,15 @@ def _packed(scan: DatasetScan, digests: Sequence[bytes]) -> PackedImages:
     return PackedImages(*scan.pixels.locate(digests), scan.preprocessing)
 
 
-def _find_duplicates(scan: DatasetScan) -> list[DuplicateGroup]:
+def _find_duplicates(scan: DatasetScan, limits: Limits) -> list[DuplicateGroup]:
     files = {}
     for entry in scan.entries:
         is_copy = entry.cause is not None and entry.cause.kind in _COPY_KINDS
         if entry.digest and (entry.status == "used" or is_copy):
             files[entry.file.location, entry.file.offset, entry.labels] = entry
-    entries = list(files.values())
+    # A scan caches an image that is deeper than 8 bits only if training uses it.
+    scan.pixels.fill([entry for entry in files.values() if entry.status != "used"], limits)
+    entries = [entry for entry in files.values() if entry.digest]
     digests = list(dict.fromkeys(entry.digest for entry in entries))
     numbers = near_duplicate_groups(_packed(scan, digests), scan.side)
     group_of = dict(zip(digests, numbers, strict=True))

@@ -18,6 +18,7 @@ class ReviewImages:
     def __init__(self, scan: DatasetScan, data: Dataset, chooser: RecipeChooser) -> None:
         self.scan = scan
         self.data = data
+        self.limits = chooser.settings.limits
         self._chooser = chooser
 
     def plan(self, *, gpu: bool) -> TrainingPlan:

@@ -17,7 +17,7 @@ from pixkiln.tasks._review.files import write_review
 from pixkiln.tasks._review.findings import review_dataset
 from tests.support.calibrated import NETWORK, stranger, swatch
 from tests.support.data import labels, look
-from tests.support.images import encode, write
+from tests.support.images import deep_images, encode, write
 from tests.support.pages import Page
 from tests.support.predictions import rows_in
 from tests.support.scenes import scene, smaller_copy
@@ -104,6 +104,21 @@ def test_near_duplicates_across_labels_and_splits_come_first(review, tmp_path):
     }
     crossings = [(group.crosses_labels, group.crosses_splits) for group in findings.duplicates]
     assert crossings == [(True, False), (False, True), (False, False)]
+
+
+def test_16_bit_copies_under_two_labels_are_shown_with_their_own_pixels(review, tmp_path):
+    files = deep_images()
+    files |= {"bright/copy.png": files["dark/0.png"], "dark/copy.png": files["bright/0.png"]}
+    findings = review(write(tmp_path / "data", files))
+    is_bright = {
+        entry.file.name: (number, findings.pixels(entry).mean() > 128)
+        for number, group in enumerate(findings.duplicates)
+        for entry in group.entries
+    }
+    assert is_bright == {
+        **dict.fromkeys(["bright/0.png", "dark/copy.png"], (0, True)),
+        **dict.fromkeys(["dark/0.png", "bright/copy.png"], (1, False)),
+    }
 
 
 def test_an_image_unlike_all_others_is_an_outlier_even_with_its_copies(review, tmp_path):
