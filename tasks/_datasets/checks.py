@@ -117,7 +117,7 @@ def _classes_missing_from_train(scan: DatasetScan) -> list[str]:
     for split, classes in scan.user_splits.items():
         for name in sorted(classes - train_classes):
             # A hint compares the name with every class, so only the first errors get one.
-            hint = suggest(name, train_classes) if len(errors) < _MAX_HINTS else ""
+            hint = suggest(name, sorted(train_classes)) if len(errors) < _MAX_HINTS else ""
             errors.append(f'{split} has class "{name}", but train does not.{hint}')
     return errors
 

@@ -68,7 +68,8 @@ def require(name: str, which: str | int) -> ModelVersion:
     if isinstance(which, int):
         raise InputError(f'"{name}" has no version {which}; {newest}.')
     aliases = with_retries(lambda mlflow: mlflow.get_registered_model(name).aliases)
-    raise InputError(f'"{name}" has no alias "{which}"; {newest}.{suggest(which, aliases)}')
+    hint = suggest(which, sorted(aliases))
+    raise InputError(f'"{name}" has no alias "{which}"; {newest}.{hint}')
 
 
 def find_by_run(name: str, run_id: str, timeout_seconds: float) -> ModelVersion | None:

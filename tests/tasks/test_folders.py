@@ -81,6 +81,13 @@ def test_a_class_that_is_spelt_differently_is_named(tmp_path):
     assert not any("é" in error for error in errors)
 
 
+def test_a_hint_lists_its_choices_in_alphabetical_order(tmp_path):
+    classes = list("abcdefgh")
+    names = [f"train/{name}/a.png" for name in classes]
+    errors = checks.cannot_train(look(folder_with(tmp_path, *names, "val/zzz/a.png")))
+    assert errors[0].endswith(f"Choose from: {', '.join(classes)}.")
+
+
 @pytest.mark.parametrize(
     ("globs", "kept"),
     [

@@ -73,7 +73,7 @@ def _check_location(dataset: str) -> None:
     path = local_path(location)
     if not path.exists():
         if not is_bare_name and path.parent.is_dir():
-            hint = suggest(path.name, (sibling.name for sibling in path.parent.iterdir()))
+            hint = suggest(path.name, sorted(sibling.name for sibling in path.parent.iterdir()))
         raise InputError(f"{not_found} {path} does not exist.{hint}")
 
 
