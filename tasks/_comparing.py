@@ -19,16 +19,16 @@ from pixkiln.tasks._storage.paths import local_path
 
 @step
 def compare_models(
-    baseline: ResolvedModel, candidate: ResolvedModel, data: Dataset, given: CompareParameters
+    baseline: ResolvedModel, candidate: ResolvedModel, data: Dataset, params: CompareParameters
 ) -> CompareResult:
     """Score both on the images that neither has seen, and publish how they differ."""
-    result, differences = compare(baseline, candidate, data, given.metric, load_settings().limits)
+    result, differences = compare(baseline, candidate, data, params.metric, load_settings().limits)
     for caveat in comparison_caveats(result):
         log.info(caveat)
     page = comparison_page(result, differences, data)
     publish_page("comparison", *page, description=escape_markdown(describe_comparison(result)))
-    if given.output:
-        folder = local_path(given.output)
+    if params.output:
+        folder = local_path(params.output)
         write_comparison(folder, differences, as_html(comparison_title(result), page))
         log.info(f"The report and the images on which the models differ are in {folder}.")
     return result

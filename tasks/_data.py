@@ -75,14 +75,14 @@ def prepare_test_images(
 
 
 @step
-def prepare_review(source: Source, given: ReviewParameters) -> ReviewImages:
+def prepare_review(source: Source, params: ReviewParameters) -> ReviewImages:
     """Like `prepare_dataset`, for the backbone that a review looks through. No split is needed."""
-    chooser = backbone_chooser(given, load_settings())
-    scan = scan_dataset(source, given, chooser.preprocessing, chooser.settings.limits)
+    chooser = backbone_chooser(params, load_settings())
+    scan = scan_dataset(source, params, chooser.preprocessing, chooser.settings.limits)
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     # Copies under two labels count as bad files, but to show those is what a review is for.
     others = [entry for entry in scan.entries if not entry.digest or entry.status != "skipped"]
-    _raise_if_any(checks.too_many_bad(replace(scan, entries=others), given.max_skipped))
+    _raise_if_any(checks.too_many_bad(replace(scan, entries=others), params.max_skipped))
     _raise_if_any(scan.findings.errors)
     return ReviewImages(scan, _build_and_log(scan), chooser)
 

@@ -43,11 +43,11 @@ def review_images(images: ReviewImages) -> Review:
 
 
 @step
-def report_review(review: Review, given: ReviewParameters) -> ReviewResult:
+def report_review(review: Review, params: ReviewParameters) -> ReviewResult:
     """Fill the output folder, and publish the worst findings on the run's page."""
     folder = home() / "reviews" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    if given.output:
-        folder = local_path(given.output)
+    if params.output:
+        folder = local_path(params.output)
     page = review_page(review, folder, FILE_PICTURES)
     write_review(folder, review, as_html(review_title(review), page))
     publish_page("review", *review_page(review, folder, ARTIFACT_PICTURES))

@@ -29,11 +29,11 @@ from pixkiln.tasks._tuning.space import (
 from pixkiln.tasks._tuning.storage import locked_study_file
 
 
-def check_search(given: TuneParameters) -> Request:
+def check_search(params: TuneParameters) -> Request:
     """The default trial's request. Its digest is the search's, for `skip_unchanged`."""
-    request = check_parameters(given.for_training())
-    request.settings.search_space(given.recipe)
-    digest = fingerprint(request.settings_digest, request.settings.tune, given.trials)
+    request = check_parameters(params.for_training())
+    request.settings.search_space(params.recipe)
+    digest = fingerprint(request.settings_digest, request.settings.tune, params.trials)
     return replace(request, settings_digest=digest)
 
 
@@ -51,7 +51,7 @@ def plan_search(default: Training) -> Space:
 
 @contextmanager
 def claim_search(
-    given: TuneParameters, source: Source, default: Training, space: Space
+    params: TuneParameters, source: Source, default: Training, space: Space
 ) -> Iterator[Search]:
     """Lock the search, new or resumed. Its trials, and registering its winner, go inside."""
     from pixkiln.tasks._tracking import registry, runs  # Imports mlflow.
@@ -60,13 +60,13 @@ def claim_search(
     request, plan, data = default
     run = flow_run.id or uuid.uuid4().hex
     defaults = default_values(request.params, plan, space)
-    with locked_study_file(default, space, given.job_id, run if given.fresh else None) as path:
-        study = Study(path, space, defaults, given.trials)
-        search_id = study.remember_id(given.job_id)
+    with locked_study_file(default, space, params.job_id, run if params.fresh else None) as path:
+        study = Study(path, space, defaults, params.trials)
+        search_id = study.remember_id(params.job_id)
         if study.results():
             log.info(f"Search {search_id} has {len(study.results())} finished trial(s) already.")
         closing = 0.0
-        if given.time_limit_minutes:
+        if params.time_limit_minutes:
             closing = closing_seconds(plan.card, data.counts, has_champion=has_champion(request))
         search = Search(
             search_id=search_id,
@@ -74,7 +74,7 @@ def claim_search(
             space=space,
             default=default,
             prepare=lambda trial_request: prepare_dataset.fn(source, trial_request),
-            time_limit_minutes=given.time_limit_minutes,
+            time_limit_minutes=params.time_limit_minutes,
             closing_seconds=closing,
             mlflow_run_id=_open_mlflow_run(search_id, default, space),
         )

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.tasks._datasets import manifest, near_duplicates, prepared
+from pixkiln.tasks._datasets import near_duplicates, prepared
 from pixkiln.tasks._datasets.manifest import SPLITS
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._system.home import cached_folder, fingerprint
@@ -32,7 +31,7 @@ def leakage_warning(data: Dataset) -> str | None:
     leaked = near_duplicates_of(training, data)
     if not leaked:
         return None
-    entries = manifest.used(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
+    entries = prepared.used_entries(data)
     names = format_list(entry.file.name for entry in entries if entry.digest in leaked)
     return (
         f"{len(leaked):,} of the {data.counts['test']:,} test images have a near-duplicate in "
@@ -42,8 +41,7 @@ def leakage_warning(data: Dataset) -> str | None:
 
 def _groups(data: Dataset) -> NDArray[np.int64]:
     def fill(folder: Path) -> None:
-        rows = prepared.split_rows(data, *SPLITS)
-        images = PackedImages(prepared.pack_paths(data), rows, data.preprocessing)
+        images = prepared.split_images(data, *SPLITS)
         np.save(folder / _GROUPS_FILE, near_duplicates.near_duplicate_groups(images, data.side))
 
     key = fingerprint(data.digest, data.preprocessing.decoding, data.side, near_duplicates.VERSION)

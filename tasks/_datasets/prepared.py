@@ -115,6 +115,16 @@ def split_rows(dataset: Dataset, *splits: str) -> NDArray[np.void]:
     return np.concatenate([np.load(dataset.folder / f"{split}.npy") for split in splits])
 
 
+def split_images(dataset: Dataset, *splits: str) -> PackedImages:
+    """The cached pixels of these splits, in the order of `split_rows`."""
+    return PackedImages(pack_paths(dataset), split_rows(dataset, *splits), dataset.preprocessing)
+
+
+def used_entries(dataset: Dataset) -> list[Entry]:
+    """The manifest's entry for each image that is in a split."""
+    return manifest.used(manifest.read_manifest(dataset.folder / manifest.MANIFEST_FILE))
+
+
 def label_sets(dataset: Dataset) -> list[tuple[int, ...]]:
     """The class indices that each value of a row's `label` stands for.
 
@@ -162,8 +172,7 @@ def load_images(
     if preprocessing.decoding == dataset.preprocessing.decoding:
         return PackedImages(pack_paths(dataset), rows, preprocessing), digests
 
-    entries = manifest.read_manifest(dataset.folder / manifest.MANIFEST_FILE)
-    wanted = [entry for entry in entries if entry.status == "used" and entry.split in splits]
+    wanted = [entry for entry in used_entries(dataset) if entry.split in splits]
     pixels = PixelCache(preprocessing)
     pixels.fill(wanted, limits)
     packs, resized_rows = pixels.locate(digests)

@@ -9,7 +9,7 @@ from pixkiln.tasks._config.analysis_parameters import CompareParameters
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.leakage import near_duplicates_of
-from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._datasets.prepared import Dataset, used_entries
 from pixkiln.tasks._datasets.sources.fetch import check_dataset
 from pixkiln.tasks._inference.evaluation import TEST_SPLIT, predict_unseen
 from pixkiln.tasks._inference.scores import ScoredImage, Scores, compute_scores
@@ -107,7 +107,7 @@ def compare(
         gate.Outcome(old[key].label, old[key].predicted, new[key].predicted) for key in digests
     ]
     paired = gate.compare(outcomes, metric, champion_version=0, multi_label=data.multi_label)
-    entries = manifest.used(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
+    entries = used_entries(data)
     entry_of = {entry.digest: entry for entry in reversed(entries)}
     differences = [
         Difference(entry=entry_of[key], baseline=old[key], candidate=new[key])

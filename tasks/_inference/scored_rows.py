@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._datasets.prepared import Dataset, used_entries
 from pixkiln.tasks._inference.evaluation import Predictions
 from pixkiln.tasks._models.output_kinds import SCORED_COLUMNS
 from pixkiln.tasks._system.text import write_csv
@@ -13,7 +12,7 @@ def write_scored_rows(path: Path, data: Dataset, predictions: Predictions) -> No
     """The rows are in the manifest's order. Copies of an image count once, as in the scores."""
     remaining = dict(predictions)
     rows = []
-    for entry in manifest.used(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE)):
+    for entry in used_entries(data):
         image = remaining.pop(entry.digest, None)
         if image:
             is_correct = int(image.label == image.predicted)

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets import Target
 from pixkiln.tasks._launch.diagnosis import Failure
 from pixkiln.tasks._launch.jobs import Job
+
+STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
+"""How long `Launcher.stop` waits for the ranks to checkpoint and end."""
 
 Handle = dict[str, Any]
 """Plain JSON with which any process can find one attempt again. It is stored in the job's record.

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.manifest import SPLITS
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -99,8 +98,7 @@ def comparison_page(
 
 def _picture_table(differences: Sequence[Difference], data: Dataset) -> str:
     digests = prepared.split_digests(data, *SPLITS)
-    packed_rows = prepared.split_rows(data, *SPLITS)
-    images = PackedImages(prepared.pack_paths(data), packed_rows, data.preprocessing)
+    images = prepared.split_images(data, *SPLITS)
 
     def predicted(image: ScoredImage) -> str:
         return (

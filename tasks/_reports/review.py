@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._datasets.manifest import SPLITS, Entry
 from pixkiln.tasks._reports.names import shorten, shown_label
 from pixkiln.tasks._reports.pages import Markup, escape_markdown, inline_photo, one_row_table, table
 from pixkiln.tasks._review.findings import DuplicateGroup, Review
@@ -25,7 +25,7 @@ def review_title(review: Review) -> str:
 
 def review_page(review: Review, folder: Path, max_pictures: int) -> list[str]:
     counts = {
-        "Images": sum(review.data.counts[split] for split in ("train", "val", "test")),
+        "Images": sum(review.data.counts[split] for split in SPLITS),
         "Suspect labels": len(review.suspects),
         "Groups of near-duplicates": len(review.duplicates),
         "Across labels": sum(group.crosses_labels for group in review.duplicates),

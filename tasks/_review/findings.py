@@ -73,7 +73,7 @@ def _review_on(device: str, images: ReviewImages) -> Review:
     # These import torch.
     from pixkiln.tasks._review.features import Backbone
     from pixkiln.tasks._review.outliers import find_outliers
-    from pixkiln.tasks._review.wrong_labels import LabelledFeatures, doubt_labels
+    from pixkiln.tasks._review.wrong_labels import LabelledFeatures, find_suspect_labels
 
     backbone = Backbone(images.plan(gpu=device != "cpu"), device)
     review = Review(images)
@@ -99,13 +99,13 @@ def _review_on(device: str, images: ReviewImages) -> Review:
             groups=groups,
             may_be_fitted=is_test if is_test.all() else ~is_test,
         )
-        doubts = doubt_labels(labelled, backbone.device)
+        suspects = find_suspect_labels(labelled, backbone.device)
         outliers = find_outliers(features, backbone.embedding_width, groups)
 
-    for doubt in doubts:
-        names = [data.classes[index] for index in doubt.suggested]
+    for suspect in suspects:
+        names = [data.classes[index] for index in suspect.suggested]
         suggested = as_text(names) if data.multi_label else names[0]
-        review.suspects.append(Suspect(entries[doubt.index], suggested, doubt.confidence))
+        review.suspects.append(Suspect(entries[suspect.index], suggested, suspect.confidence))
     review.outliers = [Outlier(entries[index], value) for index, value in outliers.items()]
     return review
 

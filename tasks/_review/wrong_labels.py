@@ -42,7 +42,7 @@ class LabelledFeatures:
 
 
 @dataclass(frozen=True)
-class Doubt:
+class SuspectLabel:
     index: int
     suggested: tuple[int, ...]
     """The classes that the image more probably has."""
@@ -50,7 +50,7 @@ class Doubt:
     """The probability that its label is wrong."""
 
 
-def doubt_labels(data: LabelledFeatures, device: torch.device) -> list[Doubt]:
+def find_suspect_labels(data: LabelledFeatures, device: torch.device) -> list[SuspectLabel]:
     """The images whose label the classifier disagrees with, the worst first."""
     folds = deal_groups(data.labels, data.groups, _FOLDS, seed=0)
     fitted = _sample(data)
@@ -72,7 +72,9 @@ def doubt_labels(data: LabelledFeatures, device: torch.device) -> list[Doubt]:
         for row in (~objective.is_correct(logits, labels[chunk])).nonzero().flatten().tolist():
             classes = (logits[row] > 0).nonzero() if data.multi_label else logits[row].argmax()
             ranked.append((-float(losses[row]), start + row, tuple(classes.flatten().tolist())))
-    return [Doubt(index, classes, -math.expm1(log_p)) for log_p, index, classes in sorted(ranked)]
+    return [
+        SuspectLabel(index, classes, -math.expm1(log_p)) for log_p, index, classes in sorted(ranked)
+    ]
 
 
 def _sample(data: LabelledFeatures) -> NDArray[np.int64]:

@@ -22,18 +22,14 @@ class TrialWatcher:
         self._steps_per_epoch = 1
         self._total_steps = 1
         self._scores: dict[int, float] = {}
-        self._probe_score: float | None = None
         self._is_done = False
+        self.probe_score: float | None = None
+        """Of a job that fine-tunes from a probe: the probe's score on the validation images."""
         self.stop_reason = ""
 
     @property
     def best_score(self) -> float | None:
         return max(self._scores.values(), default=None)
-
-    @property
-    def probe_score(self) -> float | None:
-        """Of a job that fine-tunes from a probe: the probe's score on the validation images."""
-        return self._probe_score
 
     def on_event(self, event: Event) -> None:
         if event["kind"] == "start":
@@ -42,7 +38,7 @@ class TrialWatcher:
             self._total_steps = event["steps"]
         self._is_done |= event["kind"] == "done"
         values = event.get("values", {})
-        self._probe_score = values.get(f"probe_val_{self._metric}", self._probe_score)
+        self.probe_score = values.get(f"probe_val_{self._metric}", self.probe_score)
         score = values.get(f"val_{self._metric}")
         if score is not None and math.isfinite(score):
             self._on_score(event["step"], score)

@@ -26,12 +26,17 @@ from pixkiln.tasks._config.targets.base import LocalTarget
 from pixkiln.tasks._launch.command import CODE_FILE, TRAINER, torchrun
 from pixkiln.tasks._launch.event_reader import parse_events
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
+from pixkiln.tasks._launch.launcher import (
+    STOP_TIMEOUT_SECONDS,
+    Handle,
+    Launcher,
+    ResourceRequest,
+    Status,
+)
 from pixkiln.tasks._system import gpus
 from pixkiln.tasks._system.cores import cores
 
 _KILL_AFTER_SECONDS = GRACE_SECONDS + 1
-_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
 _STOP_POLL_SECONDS = 0.05
 
 
@@ -146,7 +151,7 @@ class LocalLauncher(Launcher):
         requested_at = time.monotonic()
         while self.poll(handle).state != "ended":
             waited = time.monotonic() - requested_at
-            if waited >= _STOP_TIMEOUT_SECONDS:
+            if waited >= STOP_TIMEOUT_SECONDS:
                 break
             if waited > _KILL_AFTER_SECONDS:
                 _signal_attempt(handle, signal.SIGKILL)

@@ -21,14 +21,19 @@ from pixkiln.tasks._launch.backends.common.remote import (
 )
 from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
+from pixkiln.tasks._launch.launcher import (
+    STOP_TIMEOUT_SECONDS,
+    Handle,
+    Launcher,
+    ResourceRequest,
+    Status,
+)
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 
 _POLL_SECONDS = 1.0
 _STOP_POLL_SECONDS = 0.3
-_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
 _MAX_PARALLEL_HOSTS = 32
 _WAITING_FOR_GPUS = Status("waiting", "another pixkiln job has the hosts' GPUs")
 # The empty line separates the number from anything that was printed before it.
@@ -149,7 +154,7 @@ class SshLauncher(Launcher):
 
     def stop(self, handle: Handle) -> None:
         _in_parallel(_request_stop, self._remote_jobs(handle))
-        deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
+        deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
         live_statuses = (Status("running"), _WAITING_FOR_GPUS)
         while self._poll_hosts(handle) in live_statuses and time.monotonic() < deadline:
             time.sleep(_STOP_POLL_SECONDS)

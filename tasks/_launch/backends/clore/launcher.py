@@ -54,9 +54,9 @@ class CloreLauncher(Launcher):
     def gpus(self) -> int:
         return self._target.gpus
 
-    def count_nodes(self, asked: int | None) -> int:
-        if asked is not None and asked > 1:
-            raise InputError(f"nodes is {asked}, but a job rents one server. Raise its gpus.")
+    def count_nodes(self, requested: int | None) -> int:
+        if requested is not None and requested > 1:
+            raise InputError(f"nodes is {requested}, but a job rents one server. Raise its gpus.")
         return 1
 
     def plan(self, job: Job, resources: ResourceRequest) -> Handle:

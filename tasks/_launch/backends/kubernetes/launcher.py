@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._node.pod import CODE_VARIABLE, LINKS_VARIABLE
-from pixkiln.model_zoo._stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
 from pixkiln.tasks._launch.backends.common import scripts
 from pixkiln.tasks._launch.backends.common.remote import remote_handle, with_retries
@@ -21,12 +20,17 @@ from pixkiln.tasks._launch.backends.kubernetes.staging_area import StagingArea
 from pixkiln.tasks._launch.backends.kubernetes.template import with_user_template
 from pixkiln.tasks._launch.diagnosis import Failure
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
+from pixkiln.tasks._launch.launcher import (
+    STOP_TIMEOUT_SECONDS,
+    Handle,
+    Launcher,
+    ResourceRequest,
+    Status,
+)
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 2.0
 _STOP_POLL_SECONDS = 0.5
-_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
 # GKE mounts NVIDIA's driver here, and leaves it to the image to find it.
 _ADD_DRIVER_PATHS = (
     'export PATH="$PATH:/usr/local/nvidia/bin" '
@@ -51,8 +55,8 @@ class KubernetesLauncher(Launcher):
     def gpus(self) -> int:
         return self._target.gpus
 
-    def count_nodes(self, asked: int | None) -> int:
-        return asked or self._target.nodes
+    def count_nodes(self, requested: int | None) -> int:
+        return requested or self._target.nodes
 
     def plan(self, job: Job, resources: ResourceRequest) -> Handle:
         target = self._target
@@ -210,7 +214,7 @@ class KubernetesLauncher(Launcher):
 
     def stop(self, handle: Handle) -> None:
         name = handle["object"]
-        deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
+        deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
         if self._is_running(handle):
             with suppress(PixkilnError):
                 self._staging_area(handle).request_stop()

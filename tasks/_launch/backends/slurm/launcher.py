@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets.hosts import SlurmTarget
 from pixkiln.tasks._launch.backends.common import scripts
 from pixkiln.tasks._launch.backends.common.remote import (
@@ -21,13 +20,18 @@ from pixkiln.tasks._launch.backends.slurm import commands, options
 from pixkiln.tasks._launch.backends.slurm.sbatch import batch_script, sbatch_options
 from pixkiln.tasks._launch.diagnosis import Failure
 from pixkiln.tasks._launch.jobs import Job
-from pixkiln.tasks._launch.launcher import Handle, Launcher, ResourceRequest, Status
+from pixkiln.tasks._launch.launcher import (
+    STOP_TIMEOUT_SECONDS,
+    Handle,
+    Launcher,
+    ResourceRequest,
+    Status,
+)
 
 log = logging.getLogger(__name__)
 
 _LOG_POLL_SECONDS = 1.0
 _STOP_POLL_SECONDS = 1.0
-_STOP_TIMEOUT_SECONDS = GRACE_SECONDS + 4
 _NO_OP_COMMAND = ":"
 
 # A state that is in neither of these tables counts as waiting, and so does no answer.
@@ -157,7 +161,7 @@ class SlurmLauncher(Launcher):
 
     def stop(self, handle: Handle) -> None:
         remote_job = self._remote_job(handle)
-        deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
+        deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
         with suppress(UnreachableError):  # The job then stops by itself, after reattach_seconds.
             # Try without scancel first: some sites give a cancelled job no time to checkpoint.
             remote_job.request_stop()
