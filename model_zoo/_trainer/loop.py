@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._job import JobSpec
 from .compiling import CompilePlanner
 from .heads import set_head
 from .heartbeat import Heartbeat
@@ -18,10 +17,8 @@ from .progress import Progress
 from .sampler import Sampler
 from .session import Session
 from .time_limit import StepPlanner
-from .train_metrics import TrainMetrics
-from .validation import validate
-
-_MIN_IMAGES_PER_GPU = 8
+from .train_metrics import TrainMetrics, log_interval
+from .validation import is_validation_due, validate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +63,7 @@ class Trainer:
         self._compile_planner = CompilePlanner(job, self._progress.step, accumulation_steps)
         self._learner.compile(self._compile_planner.at_start())
 
-        self._log_every = _log_interval(job, self._sampler.total_steps)
+        self._log_every = log_interval(job, self._sampler.total_steps)
         batch_size = self._sampler.batch_size
         self._metrics = TrainMetrics(self._progress, self._inputs.train, batch_size, ranks)
         self._last_save_time = time.monotonic()
@@ -157,19 +154,8 @@ class Trainer:
             return True
         return self._progress.step >= self._sampler.total_steps
 
-    def _is_validation_due(self) -> bool:
-        step = self._progress.step
-        if step == self._progress.validated_step:
-            return False
-        steps_left = self._sampler.total_steps - step
-        if steps_left == 0:
-            return True
-        steps_per_epoch = self._sampler.steps_per_epoch
-        # A validation is skipped when the final one is less than half an epoch away.
-        return step % steps_per_epoch == 0 and 2 * steps_left >= steps_per_epoch
-
     def _validate_if_due(self) -> bool:
-        if not self._is_validation_due():
+        if not is_validation_due(self._progress, self._sampler):
             return True
         has_val_images = len(self._inputs.val.labels) > 0
         if has_val_images and not self._validate():
@@ -248,12 +234,7 @@ class Trainer:
             precision=str(self._learner.context.dtype).removeprefix("torch."),
             micro_batch_size=self._learner.micro_batch_size,
         )
-        per_rank = self._sampler.batch_size // self._ranks.world_size
-        if self._job.use_gpu and self._ranks.world_size > 1 and per_rank < _MIN_IMAGES_PER_GPU:
-            self._session.note(
-                f"Each GPU gets only {per_rank} images a step, and will mostly wait. "
-                "Raise batch_size, or use fewer GPUs."
-            )
+        self._session.note_if_gpus_idle(self._sampler.batch_size)
 
     def _save_checkpoint(self) -> None:
         self._metrics.synchronize()
@@ -265,11 +246,3 @@ class Trainer:
                 state["probe"] = self._warm_head.state
             self._session.checkpointer.save(self.outcome().steps, state)
         self._last_save_time = time.monotonic()
-
-
-def _log_interval(job: JobSpec, total_steps: int) -> int:
-    """The number of steps between logged points."""
-    if job.log_every:
-        return job.log_every
-    min_steps = 10 if job.use_gpu else 1  # Logging a point waits for the GPU.
-    return max(min_steps, min(50, total_steps // 100))

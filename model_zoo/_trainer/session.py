@@ -10,6 +10,8 @@ from .checkpoint import Checkpointer
 from .objective import load_objective
 from .ranks import Ranks
 
+_MIN_IMAGES_PER_GPU = 8
+
 
 class Session:
     def __init__(self, folder: Path, stop: StopRequest) -> None:
@@ -34,3 +36,11 @@ class Session:
     def note(self, message: str) -> None:
         """Add a line to the run's log."""
         self.ranks.emit_from_first("note", message=message)
+
+    def note_if_gpus_idle(self, batch_size: int) -> None:
+        per_rank = batch_size // self.ranks.world_size
+        if self.job.use_gpu and self.ranks.world_size > 1 and per_rank < _MIN_IMAGES_PER_GPU:
+            self.note(
+                f"Each GPU gets only {per_rank} images a step, and will mostly wait. "
+                "Raise batch_size, or use fewer GPUs."
+            )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import PixkilnError
+from .._job import JobSpec
 from .batches import Batches
 from .device_stats import GpuUtilization, peak_memory_mb
 from .progress import Progress, empty_window
@@ -15,6 +16,14 @@ from .ranks import Ranks
 
 class DivergedError(PixkilnError):
     """The loss is not finite. All ranks raise this together."""
+
+
+def log_interval(job: JobSpec, total_steps: int) -> int:
+    """The number of steps between logged points."""
+    if job.log_every:
+        return job.log_every
+    min_steps = 10 if job.use_gpu else 1  # Logging a point waits for the GPU.
+    return max(min_steps, min(50, total_steps // 100))
 
 
 class TrainMetrics:

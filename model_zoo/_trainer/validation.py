@@ -1,4 +1,4 @@
-"""Scoring the validation split across all ranks, with each image counted once."""
+"""When to validate, and scoring the validation split across all ranks, each image once."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,19 @@ from torch import nn
 
 from .batches import Batches, chunks
 from .context import TrainContext
+from .progress import Progress
+from .sampler import Sampler
+
+
+def is_validation_due(progress: Progress, sampler: Sampler) -> bool:
+    step = progress.step
+    if step == progress.validated_step:
+        return False
+    steps_left = sampler.total_steps - step
+    if steps_left == 0:
+        return True
+    # A validation is skipped when the final one is less than half an epoch away.
+    return step % sampler.steps_per_epoch == 0 and 2 * steps_left >= sampler.steps_per_epoch
 
 
 @torch.no_grad()
