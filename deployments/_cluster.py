@@ -70,7 +70,9 @@ class Terraform:
             name = next(iter(clusters))
         if name not in clusters:
             hint = suggest(name or "", clusters)
-            raise InputError(f"Name a [clusters.NAME] table of {settings_path()}.{hint}")
+            raise InputError(
+                f"Give the name of a [clusters.NAME] table in {settings_path()}.{hint}"
+            )
         self.name = name
         self._settings = clusters[name]
         self._folder = cluster_folder(name)
@@ -190,8 +192,8 @@ class Terraform:
             process.wait()
         if process.returncode:
             raise PixkilnError(
-                f"{Path(self._program).name} {command} failed: see its message above. "
-                f"The state, with whatever was made, is in {self._folder}."
+                f"{Path(self._program).name} {command} failed: see its message above. The state "
+                f"file, which lists any resources that were created, is in {self._folder}."
             )
         return output or ""
 

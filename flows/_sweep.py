@@ -10,5 +10,5 @@ from pixkiln.tasks._reaping import reap_rentals
 
 @flow(persist_result=False)
 def sweep() -> list[int]:
-    """End this worker's Clore rentals that no flow follows any more."""
+    """End this worker's Clore rentals whose flow run has died."""
     return reap_rentals()

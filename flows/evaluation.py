@@ -20,7 +20,7 @@ class EvaluateResult(Scores):
 
 @flat_flow(tasks.EvaluateParameters, lambda params: params.model or "weights")
 def evaluate(params: tasks.EvaluateParameters) -> EvaluateResult:
-    """Score a model on a dataset's test split or, if it has none, on all that it has not seen."""
+    """Score a model on a dataset's test split or, if there is none, on all unseen images."""
     if params.output:
         check_evaluate_output(local_path(params.output))
     model = tasks.resolve_model(params.model, params.weights)

@@ -16,7 +16,7 @@ __all__ = ["TuneResult", "tune"]
 
 @flat_flow(TuneParameters, lambda params: params.name or dataset_subject(params.dataset))
 def tune(params: TuneParameters) -> TuneResult:
-    """Search for better hyperparameters on validation images. Register and gate the winner."""
+    """Search for better hyperparameters, register the best model, and promote it if it wins."""
     request = check_search(params)
     source = tasks.fetch_dataset(request.dataset)
     data = tasks.prepare_dataset(source, request)

@@ -55,6 +55,7 @@ def compare(*, json: Json = False, **values: Any) -> None:
         asdict(result),
         f"Baseline: {result.baseline}. Candidate: {result.candidate}.",
         *format_columns(class_table(result)),
-        f"The candidate fixes {result.fixed:,} image(s), and breaks {result.broken:,}.",
+        f"The candidate fixes {result.fixed:,} of the baseline's mistakes, and makes "
+        f"{result.broken:,} new one(s).",
         describe_comparison(result),
     )

@@ -12,14 +12,14 @@ from pixkiln.model_zoo._errors import InputError, PixkilnError
 
 def cluster(
     action: Literal["plan", "up", "down"],
-    name: Annotated[str | None, Parameter(help="Needed if pixkiln.toml has several.")] = None,
+    name: Annotated[str | None, Parameter(help="Its name, if pixkiln.toml has several.")] = None,
     /,
     *,
     nodes: Annotated[int | None, Parameter(help="Grow or shrink to this many nodes.")] = None,
-    yes: Annotated[bool, Parameter(help="Do not ask first.")] = False,
+    yes: Annotated[bool, Parameter(help="Do not ask for confirmation.")] = False,
     json: Json = False,
 ) -> None:
-    """Plan, make or resize (up), or destroy (down) a Crusoe cluster, which is then a target.
+    """Preview (plan), create or resize (up), or destroy (down) a Crusoe cluster to train on.
 
     Example:
       pixkiln cluster up big --nodes 4
@@ -29,14 +29,17 @@ def cluster(
     from pixkiln.tasks._system.home import lock
 
     if nodes is not None and (nodes < 1 or action == "down"):
-        raise InputError("--nodes takes 1 or more, with plan or up. To have none, use down.")
+        raise InputError(
+            "--nodes must be 1 or more, and applies only to plan and up. To remove all nodes, use "
+            "down."
+        )
     terraform = Terraform(name)
     with lock(f"cluster-{terraform.name}"):
         plan = terraform.plan(nodes, destroy=action == "down")
         record = {"name": terraform.name, **asdict(plan)}
         summary = (
             f"{terraform.name}: {plan.nodes_before} node(s) now, {plan.nodes} afterwards; "
-            f"{len(plan.create)} thing(s) to create, {len(plan.update)} to change and "
+            f"{len(plan.create)} resource(s) to create, {len(plan.update)} to change and "
             f"{len(plan.delete)} to destroy."
         )
         if action == "plan":
@@ -52,15 +55,15 @@ def cluster(
             f"Next: pixkiln doctor --target {terraform.name}",
         ]
     else:
-        lines = ["It is down."]
+        lines = [f"{terraform.name} is down."]
     show(json, record | {"hosts": hosts}, *lines)
 
 
 def _confirm(summary: str) -> None:
     """Return only if the user types yes."""
     if not sys.stdin.isatty():
-        raise InputError(f"{summary} There is no terminal to ask in, so add --yes.")
-    prompt = f"{summary}\nA destroyed node takes its disk along. Type yes: "
+        raise InputError(f"{summary} There is no terminal to ask for confirmation, so add --yes.")
+    prompt = f"{summary}\nDestroying a node also deletes its disk. To continue, type yes: "
     print(prompt, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() != "yes":
         raise PixkilnError("Nothing was changed.")

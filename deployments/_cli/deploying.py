@@ -31,9 +31,15 @@ def register_and_schedule(retrain_dataset: str | None, cron: str | None, json: b
         lines.append(f'{retrain_deployment()} runs at "{active_schedule}".')
 
     worker_command = _worker_command(prefect_url)
-    lines += ["To join a GPU machine, install pixkiln there and run:", f"  {worker_command}"]
+    lines += [
+        "To add a GPU machine as a worker, install pixkiln there and run:",
+        f"  {worker_command}",
+    ]
     if "//127.0.0.1" in worker_command or "//localhost" in worker_command:
-        lines.append("Another machine cannot reach a loopback address: use one that it can.")
+        lines.append(
+            "Another machine cannot reach a loopback address. Replace it with the server's host "
+            "name."
+        )
     show(json, {"deployments": names, "worker_command": worker_command}, *lines)
 
 

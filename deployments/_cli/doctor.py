@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def doctor(
     *,
     target: Annotated[str, Parameter(help="The target whose nodes to check.")] = "local",
-    nodes: Annotated[int | None, Parameter(help="How many of them.")] = None,
+    nodes: Annotated[int | None, Parameter(help="How many nodes to check.")] = None,
     scaling: Annotated[bool, Parameter(help="Also time training on 1, 2, 4 ... ranks.")] = False,
     json: Json = False,
 ) -> int:
@@ -58,5 +58,5 @@ def _scaling_lines(report: "Report") -> list[str]:
         f"{workload.network} at {workload.image_size} px, "
         f"with {workload.batch_size_per_rank} images a rank in each step:",
         *format_columns([header, *rows]),
-        "A run's batch size is global: left as it is, it scales less well than this.",
+        "A real run's batch_size is global. To scale this well, raise it with the number of ranks.",
     ]

@@ -51,7 +51,10 @@ def export(*, json: Json = False, **values: Any) -> None:
         "largest_difference": difference,
         "value_range": value_range,
     }
-    lines = [f"{output} is {model.title}, to within {difference:.1g} in a probability."]
+    lines = [
+        f"Exported {model.title} to {output}. Its probabilities differ from the original's by "
+        f"{difference:.1g} at most."
+    ]
     if value_range and export_format != "folder":
         low, high = value_range
         lines.append(f"It takes 8-bit pixels: first scale {low:.10g} to 0 and {high:.10g} to 255.")

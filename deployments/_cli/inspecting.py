@@ -111,7 +111,9 @@ def _warnings(scan: "DatasetScan", summary: dict[str, Any]) -> list[str]:
         warnings.append(f"{len(duplicates)} image(s) occur more than once: {examples}.")
     if summary["masks"]:
         masks = format_list(summary["masks"])
-        warnings.append(f"These look like masks; --exclude leaves them out: {masks}.")
+        warnings.append(
+            f"These files look like segmentation masks: {masks}. To leave them out, use --exclude."
+        )
     return warnings
 
 

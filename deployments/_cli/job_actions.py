@@ -101,7 +101,7 @@ def stop(job: Job, *, as_json: bool) -> None:
     record = job.record
     job_lock = try_lock_job(job.id)
     if not job_lock:
-        raise PixkilnError(f"A run is following job {job.id}. Cancel that run.")
+        raise PixkilnError(f"Job {job.id} belongs to an active flow run. Cancel that run.")
     with job_lock:
         leave_target(job)
         if record.state == "running":

@@ -11,7 +11,7 @@ from pixkiln.model_zoo._errors import InputError
 def jobs(
     action: Annotated[
         Literal["list", "describe", "logs", "usage", "stop"],
-        Parameter(help="stop ends a job that no run follows, and its rental."),
+        Parameter(help="stop ends a job whose flow run has died, and ends its rental."),
     ] = "list",
     job: Annotated[str | None, Parameter(help="A job's id. By default the newest.")] = None,
     /,
@@ -23,10 +23,12 @@ def jobs(
             "list says how much that would free."
         ),
     ] = False,
-    unused_days: Annotated[float, Parameter(help="How long an entry must have lain unused.")] = 14,
+    unused_days: Annotated[
+        float, Parameter(help="Prune only the cache entries that were not used for this many days.")
+    ] = 14,
     json: Json = False,
 ) -> int:
-    """Show this worker's jobs and rentals, and end the rentals that their runs have left.
+    """Show this worker's jobs and Clore rentals, and end any rental whose flow run has died.
 
     Examples:
       pixkiln jobs

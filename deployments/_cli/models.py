@@ -29,7 +29,7 @@ def models(name: str | None = None, /, *, json: Json = False) -> None:
 
 
 def promote(name: str, version: int, /, *, json: Json = False) -> None:
-    """Make a version the champion, whatever its scores.
+    """Make a version the champion, regardless of its scores.
 
     Example:
       pixkiln promote tiles 7

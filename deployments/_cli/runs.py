@@ -35,6 +35,8 @@ Config = Annotated[
 def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
     """Train a classifier, score it, register it, and promote it if it beats the champion.
 
+    The champion is a model's live version, which predict and evaluate load by the model's name.
+
     Examples:
       pixkiln train --dataset digits
       pixkiln train --dataset ./tiles --model resnet50 --pretrained --output run
@@ -50,9 +52,10 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
 
 @flags_from(TuneParameters)
 def tune(*, config: Config = None, json: Json = False, **values: Any) -> None:
-    """Search for better hyperparameters, and register the winner as train would.
+    """Search for better hyperparameters, and register the best model as train would.
 
-    The same command resumes a search that was stopped. More --trials extend it.
+    A parameter that you set is not tuned. To resume a search, run the same command again. To
+    extend it, raise --trials.
 
     Examples:
       pixkiln tune --dataset ./tiles --trials 20
@@ -155,7 +158,7 @@ def _decision_summary(result: "TrainResult | EvaluateResult") -> list[str]:
 
 @flags_from(PredictParameters)
 def predict(*, json: Json = False, **values: Any) -> int:
-    """Label images. Without --output it prints the labels at once, and starts no server.
+    """Predict the labels of images. Without --output, it prints them and starts no server.
 
     Examples:
       pixkiln predict dog.jpg --model cifar10

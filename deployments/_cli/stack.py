@@ -27,7 +27,7 @@ def up(
     host: Annotated[
         str | None,
         Parameter(
-            help="The address that Prefect listens on. Any but a loopback address needs "
+            help="The address that Prefect listens on. Any address other than loopback needs "
             "PREFECT_SERVER_API_AUTH_STRING."
         ),
     ] = None,
@@ -61,7 +61,7 @@ def up(
 
 
 def down(*, json: Json = False) -> None:
-    """Stop all that `up` started. Running jobs checkpoint first; all data is kept."""
+    """Stop everything that `up` started. Running jobs checkpoint first; all data is kept."""
     # These import httpx and psutil.
     from pixkiln.deployments._stack import lifecycle
     from pixkiln.tasks._prefect.local.state import Stack

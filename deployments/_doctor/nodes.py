@@ -64,7 +64,8 @@ def check_all_reduce(result: dict[str, Any], *, infiniband: bool) -> Check:
         f"{1000 * result['seconds']:.1f} ms, by {result['transport']}"
     )
     if not result["is_right"]:
-        return Check("all-reduce", False, f"{finding}, with a wrong sum. Have the nodes checked.")
+        advice = "Ask the administrator to check the nodes."
+        return Check("all-reduce", False, f"{finding}, with a wrong sum. {advice}")
     return make_check(
         "all-reduce",
         finding,
@@ -77,9 +78,9 @@ def _check_reachability(all_facts: list[Facts], nodes: int) -> Check:
     versions = sorted({str(facts["packages"]["torch"]) for facts in all_facts})
     return make_check(
         "reachability",
-        f"{len(all_facts)} of {nodes} nodes met, with torch {' and '.join(versions)}",
+        f"{len(all_facts)} of {nodes} nodes connected, with torch {' and '.join(versions)}",
         ok=len(versions) == 1,
-        advice="Install one version on all.",
+        advice="Install the same version of torch on all nodes.",
     )
 
 
@@ -110,7 +111,7 @@ def _check_gpus(node: str, facts: Facts, expected_gpus: int) -> Check:
         )
     return make_check(
         name,
-        "torch sees none",
+        "torch finds no GPU",
         ok=expected_gpus == 0 and not facts["has_driver"],
         advice="Check nvidia-smi there, and install a torch that is built for its driver's CUDA.",
     )
@@ -143,7 +144,7 @@ def _check_disk(node: str, facts: Facts) -> Check:
         f"{node} disk",
         f"{facts['disk_gb']:,.1f} GB free",
         ok=facts["disk_gb"] >= MIN_DISK_GB,
-        advice="Free some, or point the target's folder at a larger disk.",
+        advice="Free some space, or point the target's folder at a larger disk.",
     )
 
 
@@ -181,7 +182,7 @@ def _check_adapters(node: str, facts: Facts) -> Check:
         f"{node} NCCL adapters",
         f"NCCL_IB_HCA={hca} selects {listing or 'none'}",
         ok=bool(ports) and all(is_infiniband(port) for port in ports),
-        advice="Remove NCCL_IB_HCA from env and setup, so that pixkiln names the InfiniBand ports.",
+        advice="Remove NCCL_IB_HCA from env and setup, so that pixkiln selects the ports.",
     )
 
 

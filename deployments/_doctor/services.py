@@ -79,4 +79,6 @@ def _write_and_read_back(folder: str) -> None:
     content = store.read(f"{folder}/{name}")
     store.remove(folder, [name])
     if content != name.encode():
-        raise PixkilnError(f"{folder} does not give back what was written. Choose another.")
+        raise PixkilnError(
+            f"{folder} returned other data than was written to it. Choose another location."
+        )

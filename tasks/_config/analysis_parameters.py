@@ -32,7 +32,7 @@ class _Comparison(Parameters):
     """The other model. A positive gain means that this one is better."""
     dataset: fields.Dataset
     metric: Metric = "accuracy"
-    """The metric whose gain is given, with its interval."""
+    """The metric to compare. Its gain is reported with a 95% confidence interval."""
     output: str | None = None
     """Also write comparison.html, and differences.csv with each image on which the models differ,
     to this folder."""
@@ -44,11 +44,11 @@ class _Review(Parameters):
     """The folder for review.html, suspects.csv, near_duplicates.csv and outliers.csv. By default
     a new one under PIXKILN_HOME."""
     model: str | None = None
-    """The pretrained network whose features judge the images. By default dinov2_small."""
+    """The pretrained backbone that computes the images' features. By default dinov2_small."""
     weights: str | None = None
-    """A state dict (.pth, .safetensors) for that network, instead of its published weights."""
+    """A state dict (.pth, .safetensors) for the backbone, instead of its pretrained weights."""
     image_size: Annotated[int, Field(ge=16, le=2048)] | None = None
-    """The size at which the network sees the images. Half the size takes a quarter of the time."""
+    """The backbone's input size in pixels. Half the size takes a quarter of the time."""
 
 
 # The fields of the last base class come first, in a form and in --help.

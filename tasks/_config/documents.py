@@ -41,7 +41,7 @@ def read_document(path: Path, suffix: str | None = None) -> dict[str, Any]:
     if document is None:
         return {}
     if not isinstance(document, dict):
-        raise InputError(f"{path} must hold names with their values.")
+        raise InputError(f"{path} must hold key-value pairs.")
     return {str(key): value for key, value in document.items()}
 
 

@@ -29,7 +29,10 @@ class Parameters(BaseModel):
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"not a regular expression ({error})") from None
         if not compiled.groups:
-            raise ValueError("put the part that names the object or the class in parentheses")
+            raise ValueError(
+                "it needs a capture group: put the part that names the object or the class in "
+                "parentheses"
+            )
         return pattern
 
     @field_validator("encoding", check_fields=False)
@@ -59,8 +62,9 @@ class Parameters(BaseModel):
 Dataset = Annotated[
     str,
     Field(
-        description="cifar10, cifar100, fashion-mnist, digits, or a folder, archive, label table "
-        "or labelling tool's export: local, s3:// or, for an archive, https://."
+        description="A built-in dataset (cifar10, cifar100, fashion-mnist, digits), or your "
+        "own folder, archive, label table or labelling tool's export. Give a "
+        "local path or an s3:// address. An archive can also be at https://."
     ),
 ]
 Include = Annotated[
@@ -89,13 +93,16 @@ MaxSkipped = Annotated[
 ]
 PathColumn = Annotated[
     str | None,
-    Field(description="The table's column of image paths or ids: a heading, or a number from 1."),
+    Field(
+        description="The label table's column of image paths or ids: its name, or its position "
+        "counted from 1."
+    ),
 ]
 LabelColumn = Annotated[
     list[str] | None,
     Field(
-        description="The table's column of labels: a heading, or a number from 1. Several label "
-        "columns hold 0 or 1, one column per class."
+        description="The label table's column of labels: its name, or its position counted "
+        "from 1. If you give several, each is one class and holds 0 or 1."
     ),
 ]
 ImageFolder = Annotated[
@@ -109,8 +116,8 @@ LabelSeparator = Annotated[
 MultiLabel = Annotated[
     bool | None,
     Field(
-        description="An image has any number of labels, and one without is a negative. By default "
-        "the labels decide."
+        description="Multi-label classification: an image can have any number of labels, "
+        "including none. By default this is detected from the labels."
     ),
 ]
 LabelFrom = Annotated[
@@ -123,21 +130,25 @@ LabelFrom = Annotated[
 ExtraDataset = Annotated[
     list[str] | None,
     Field(
-        description="More labelled images, such as a table of corrections. Where an image is in "
-        "both, the later label wins. No image moves to another split."
+        description="More labelled images, such as a table of corrections. If an image is in "
+        "several datasets, its last label is used. No image moves to another "
+        "split."
     ),
 ]
 Encoding = Annotated[
     str | None,
-    Field(description="The text encoding of a table and of the names in a zip file, as in cp1251."),
+    Field(
+        description="The text encoding of a table and of the names in a zip file, such as cp1251."
+    ),
 ]
 # A form shows a list of numbers better than the schema of a tuple.
 _TWO_NUMBERS = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
 ValueRange = Annotated[
     Annotated[tuple[float, float], WithJsonSchema(_TWO_NUMBERS)] | None,
     Field(
-        description="LOW HIGH: the values that become black and white, in images deeper than 8 "
-        "bits. By default it is found on the training images, and stored in the model."
+        description="LOW HIGH: the pixel values that become black and white, for images with "
+        "more than 8 bits per channel. By default they are computed from the "
+        "training images, and stored in the model."
     ),
 ]
 Model = Annotated[
@@ -146,7 +157,10 @@ Model = Annotated[
 ]
 TutorialWeights = Annotated[
     str | None,
-    Field(description="Instead of a model: a state dict of the tutorial's network (cifar10.pth)."),
+    Field(
+        description="Instead of a model: a state dict of simple_cnn, such as the cifar10.pth that "
+        "Crusoe's PyTorch tutorial saves."
+    ),
 ]
 MaxPrice = Annotated[
     Annotated[float, Field(gt=0)] | None,

@@ -87,16 +87,16 @@ class TrainParameters(Parameters):
     weights: str | None = None
     """Start from a state dict (.pth, .safetensors), a model folder or a registered model."""
     warm_start: bool = False
-    """Start from the champion, if there is one. Classes are matched by name."""
+    """Start from the champion's weights, if there is a champion. Classes are matched by name."""
     head_only: bool | None = None
     """Freeze the backbone and train only the last layer, on features that are computed once."""
     balance: bool | None = None
     """Class-balanced sampling: draw every class equally often."""
     augment: Literal["none", "no_crop", "no_flip", "standard", "strong"] = "standard"
     """Data augmentation. standard is the recipe's own. no_crop keeps the whole image in view.
-    no_flip turns off horizontal flips."""
+    no_flip turns off horizontal flips. strong adds tighter crops and colour jitter."""
     optimizer: Optimizer | None = None
-    """Optimizer. If it is not the recipe's and lr is unset, it uses its default learning rate."""
+    """Optimizer. If you change it and leave lr unset, its own default learning rate is used."""
     schedule: Schedule | None = None
     """Learning-rate schedule. step halves the learning rate after each third of the run."""
     weight_decay: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -104,20 +104,22 @@ class TrainParameters(Parameters):
     precision: Precision | None = None
     """Floating-point precision. auto is mixed precision on a GPU and fp32 on a CPU."""
     accumulation: Annotated[int, Field(ge=1)] | None = None
-    """Gradient accumulation: split each rank's batch into this many passes, to save memory."""
+    """Gradient accumulation: split each rank's batch into this many micro-batches, to save
+    memory."""
     metric: Metric | None = None
     """Metric for choosing the best epoch, early stopping and promotion. By default accuracy."""
     patience: Annotated[int, Field(ge=1)] | None = None
     """Early stopping: stop after this many epochs without a better validation score."""
     target_accuracy: Annotated[float, Field(gt=0, lt=1)] = 0.95
-    """The accuracy that predictions marked accept should reach. Changing only this trains nothing
-    again."""
+    """The accuracy that predictions marked accept should reach. It sets the confidence threshold.
+    Changing only this needs no retraining."""
     min_gain: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Promote only if the metric beats the champion's by at least this much."""
+    """Promote only if the metric beats the champion's by at least this much (0.01 is one point)."""
     min_recall: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Promote only if every class has at least this recall."""
     no_promote: bool = False
-    """An experiment: register the model and compare it with the champion, but move no alias."""
+    """Run an experiment: register the model and compare it with the champion, but never promote
+    it."""
     include: Include = None
     exclude: Exclude = None
     group_by: GroupBy = None
@@ -169,29 +171,32 @@ class TrainParameters(Parameters):
     wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
     """Also log settings and metrics to this Weights & Biases project."""
     time_limit_minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None
-    """Train the best model that fits in this time, counted over the whole run."""
+    """Time limit for the whole run. pixkiln trains the best model that fits in it."""
 
     @model_validator(mode="after")
     def _check_starting_weights(self) -> Self:
         if self.weights and (self.pretrained or self.warm_start):
-            raise ValueError("Give weights, or pretrained and warm_start, but not both.")
+            raise ValueError(
+                "weights cannot be combined with pretrained or warm_start. Unset one of them."
+            )
         return self
 
 
 class TuneParameters(TrainParameters):
-    """The parameters of the tune flow: those of train, and these. One that is set is not tuned."""
+    """The parameters of the tune flow: those of train, and these. One that you set is not tuned."""
 
     dataset: Dataset
     budget: Annotated[float, Field(gt=0)] | None = None
     """On Clore: the spending limit in US dollars for all trials together."""
     job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,39}$")] | None = None
-    """An id for the search, which keeps it apart from others with the same data and settings."""
+    """An id for the search. A new id starts a separate search on the same data and settings."""
     fresh: bool = False
     """Start over, even if there is a search to resume."""
     time_limit_minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None
-    """End the search in time to finish the whole run within this limit."""
+    """Time limit for the whole run. The search stops early enough to register its best model."""
     trials: Annotated[int, Field(ge=1, le=1000)] = 10
-    """The most trials, including the default and those of an earlier run of this search."""
+    """Maximum number of trials, including those of earlier runs of this search. The first trial
+    uses the default values."""
 
     def for_training(self) -> TrainParameters:
         """The default trial's parameters, without those that are about the whole search."""
@@ -240,8 +245,8 @@ class PredictParameters(_UsesModel):
     """Image files, folders, globs, archives or s3:// prefixes."""
     model: Model = None
     output: str | None = None
-    """A .csv, .jsonl or .parquet file, or a folder; local or s3://. A flow run without one
-    writes under PIXKILN_HOME."""
+    """Where to write the predictions: a .csv, .jsonl or .parquet file, or a folder; local or s3://.
+    A flow run without an output writes under PIXKILN_HOME."""
     top_k: Annotated[int, Field(ge=1)] = 3
     """How many labels to list for each image."""
     rescore: bool = False
@@ -252,8 +257,8 @@ class PredictParameters(_UsesModel):
     shard: Annotated[str, Field(pattern=r"^[0-9a-f]{8}/\d+$")] | None = None
     """Leave this empty. A run with shards sets it on the runs that it starts."""
     explain: str | None = None
-    """Also write a heat map over each image to this local folder. It shows what decided the
-    label."""
+    """Also write a heat map over each image to this local folder. Like Grad-CAM, it shows which
+    regions decided the label."""
 
 
 class ExportParameters(_UsesModel):
@@ -275,7 +280,7 @@ class PromoteParameters(Parameters):
     name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")]
     """Name of the registered model."""
     version: Annotated[int, Field(ge=1)] | Literal["previous", "challenger"]
-    """The number or the alias of the new champion. previous is a rollback."""
+    """The version to make the champion: its number, challenger, or previous for a rollback."""
 
 
 class OffersParameters(Parameters):

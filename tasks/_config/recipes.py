@@ -33,7 +33,7 @@ def recipe_from_table(table: dict[str, Any], error_prefix: str) -> Recipe:
     base = str(overrides.pop("base", ""))
     if base not in RECIPES:
         hint = suggest(base, RECIPES)
-        raise InputError(f'{error_prefix}"base" must name a shipped recipe.{hint}')
+        raise InputError(f'{error_prefix}"base" must name a built-in recipe.{hint}')
     valid_keys = [field.name for field in fields(Recipe) if field.name != "name"]
     for key in overrides:
         if key not in valid_keys:

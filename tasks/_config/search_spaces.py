@@ -25,7 +25,7 @@ class Range(SettingsTable):
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
         if self.low >= self.high:
-            raise ValueError("Give a low that is under high.")
+            raise ValueError("low must be less than high.")
         if self.log and self.low <= 0:
             raise ValueError("With log, low must be above 0.")
         return self

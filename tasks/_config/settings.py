@@ -131,7 +131,10 @@ class Settings(SettingsTable):
             code = read_text(path)
             if code.strip():
                 return code
-        raise InputError(f"networks.{name} needs a name of its own, and code in {path}.")
+        raise InputError(
+            f"networks.{name} must not have the name of a built-in network, and {path} must not "
+            "be empty."
+        )
 
     def trust_networks(self) -> None:
         """Allow this process to run the code in `networks`, and every earlier version of it.

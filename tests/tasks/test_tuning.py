@@ -78,7 +78,7 @@ def test_the_site_changes_the_space_and_a_parameter_that_is_set_leaves_it():
         ({"sprint": {"learning_rate": [1]}}, "cannot be tuned"),
         ({"sprint": {"lr": 0.1}}, "must be a list of values, or a table"),
         ({"sprint": {"lr": [0.1, -1]}}, "lr is -1"),
-        ({"sprint": {"lr": {"low": 2, "high": 1}}}, "under high"),
+        ({"sprint": {"lr": {"low": 2, "high": 1}}}, "less than high"),
         ({"sprint": {"lr": {"min": 1, "high": 2}}}, "low is required"),
         ({"sprint": {"weight_decay": {"low": 0, "high": 0.1, "log": True}}}, "above 0"),
         ({"sprint": {"batch_size": {"low": 2.5, "high": 9}}}, "batch_size is 2.5"),

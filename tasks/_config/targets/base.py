@@ -34,7 +34,9 @@ class AnyTarget(SettingsTable):
         """Apply a run's rental parameters. A target that is not rented refuses them."""
         for key, value in overrides.items():
             if value:
-                raise InputError(f'{key} is for renting, but "{name}" is not a Clore target.')
+                raise InputError(
+                    f'{key} applies only to rented servers, but "{name}" is not a Clore target.'
+                )
         return self
 
 

@@ -42,7 +42,7 @@ class CloreTarget(ShellTarget):
     image_gb: float = Field(default=9, ge=0)
     """The image's download size. The time to pull it counts toward an offer's likely cost."""
     expected_minutes: float = Field(default=20, gt=0)
-    """The training time by which offers are ranked, for a run that has no time limit."""
+    """Expected training time, used to rank offers by cost if the run has no time limit."""
     python: SingleLine = "/opt/conda/bin/python"
     """The image's Python interpreter. An SSH login does not get the image's PATH."""
     start_seconds: float = Field(default=900, gt=0)

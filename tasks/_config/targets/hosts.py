@@ -23,7 +23,7 @@ class SshTarget(ShellTarget):
     gpus: int | None = Field(default=None, ge=0)
     """GPUs per node. By default they are detected on the hosts."""
     exclusive_gpus: bool = True
-    """Give each job GPUs of its own. It waits while other pixkiln jobs have them."""
+    """Give each job its own GPUs. A job waits while other pixkiln jobs use them."""
     max_hours: float = Field(default=72, gt=0)
     """Time limit. After it, the nodes save a checkpoint and stop, and the run fails."""
 

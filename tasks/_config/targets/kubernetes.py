@@ -75,7 +75,7 @@ class KubernetesTarget(RemoteTarget):
     gpu_memory: GpuMemory | None = None
     """Instead of a fraction: the memory to request of each GPU, such as `8G` or `8Gi`."""
     gang: bool = True
-    """Gang scheduling: ask that scheduler to start all of the pods together."""
+    """Gang scheduling: ask Run:ai or KAI to start all of the pods together."""
 
     @field_validator("pod_template")
     @classmethod
@@ -90,7 +90,7 @@ class KubernetesTarget(RemoteTarget):
         if not (is_valid_bucket or is_valid_volume):
             raise ValueError("give folder as an s3:// prefix, or as an absolute path with claim.")
         if bool(self.scheduler) != bool(self.project):
-            raise ValueError("scheduler and project go together.")
+            raise ValueError("give both scheduler and project, or neither.")
         if self.gpu_fraction and self.gpu_memory:
             raise ValueError("give either gpu_fraction or gpu_memory.")
         if self.shares_gpus and not (self.scheduler and self.gpus):

@@ -11,7 +11,7 @@ def normalise_template(template: dict[str, Any]) -> dict[str, Any]:
         template = _table(template, "template")
     unknown = sorted(template.keys() - {"apiVersion", "kind", "metadata", "spec"})
     if unknown:
-        raise ValueError(f"its keys are metadata and spec, and not {unknown[0]}")
+        raise ValueError(f"its keys must be metadata and spec, but it has {unknown[0]}")
     if template.get("kind", "Pod") != "Pod":
         raise ValueError(f"it must describe a Pod, and not a {template['kind']}")
 
@@ -43,7 +43,7 @@ def _named_containers(containers: Any) -> list[dict[str, Any]]:
     named = [{"name": CONTAINER_NAME} | container for container in containers]
     if len(named) > 1 or any(container["name"] != CONTAINER_NAME for container in named):
         raise ValueError(
-            f'it may have one container, named "{CONTAINER_NAME}" or not at all. '
-            'Put a sidecar in initContainers, with restartPolicy = "Always"'
+            f'it may have one container, whose name must be "{CONTAINER_NAME}" or unset. Put a '
+            'sidecar in initContainers, with restartPolicy = "Always"'
         )
     return named
