@@ -67,9 +67,12 @@ def prepare_test_images(
     unknown = [name for name in scan.classes if name not in known_classes]
     if not errors and unknown == scan.classes:
         known = format_list(card.classes)
-        raise InputError(f"{model.title} knows {known}, but the data has {format_list(unknown)}.")
+        raise InputError(
+            f"{model.title} has the classes {known}, but the data has {format_list(unknown)}. Use "
+            "a dataset with the same class names."
+        )
     if unknown:
-        log.warning(f"The model does not know {format_list(unknown)}: those count as wrong.")
+        log.warning(f"The model does not know {format_list(unknown)}. Their images count as wrong.")
     _raise_if_any(errors)
     return _build_and_log(scan)
 

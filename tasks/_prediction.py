@@ -58,7 +58,9 @@ def pin_model(output: Output, given: PredictParameters) -> ResolvedModel:
 def list_images(output: Output, model: ResolvedModel, given: PredictParameters) -> PredictionPlan:
     """List the sources, and find the images that the output does not have yet."""
     work = plan_prediction(output, model, given, load_settings().limits)
-    log.info(f"Listed {work.listed:,} files; {work.waiting:,} of them have no row to reuse.")
+    log.info(
+        f"Listed {work.listed:,} files; {work.waiting:,} of them have no earlier result to reuse."
+    )
     return work
 
 
@@ -110,8 +112,8 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
     result = report.result
     log.info(
         f"Of {result.listed:,} files, {result.scored:,} were scored, {result.reused:,} reused, "
-        f"{result.ignored:,} ignored and {result.failed:,} failed. "
-        f"The rows are in {result.output}."
+        f"{result.ignored:,} ignored and {result.failed:,} failed. The predictions are in "
+        f"{result.output}."
     )
     if report.dropped:
         log.warning(describe_dropped(report.dropped))

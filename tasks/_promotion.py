@@ -77,7 +77,10 @@ def _judge_experiment(
     champion = registry.find(version.name, "champion", timeout_seconds)
     judged = _judge(request, data, version, champion, scores)
     decision = "promoted" if judged.promoted else "rejected"
-    reason = f"An experiment, so no alias was moved. It would have been {decision}. {judged.reason}"
+    reason = (
+        f"This is an experiment, so no alias was moved. It would have been {decision}. "
+        f"{judged.reason}"
+    )
     verdict = replace(judged, promoted=False, reason=reason)
     registry.set_tag(version, EXPERIMENT_TAG, "true", timeout_seconds)
     registry.set_tag(version, VERDICT_TAG, verdict.to_json(), timeout_seconds)
@@ -179,7 +182,9 @@ def _judge_against_champion(
     old = predict_unseen(champion_folder, data, TEST_SPLIT, limits)
     new = predictions_behind(scores, candidate_folder, data, limits)
 
-    override = f"If that is meant: pixkiln promote {shlex.quote(version.name)} {version.number}"
+    override = (
+        f"To promote it anyway, run: pixkiln promote {shlex.quote(version.name)} {version.number}"
+    )
     outcomes = {
         digest: Outcome(new[digest].label, old[digest].predicted, new[digest].predicted)
         for digest in old.keys() & new.keys()

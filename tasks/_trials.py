@@ -124,7 +124,10 @@ def choose_winner(search: Search) -> Training:
         training = search.training_on_all_images(winner)
         has_begun = read_job(str(training.request.params.job_id)) is not None
         if has_begun or not search.why_no_room(jobs=1):
-            log.info("Its recipe also learns from the validation images, so it trains once more.")
+            log.info(
+                "The winner is trained once more, because its recipe also trains on the "
+                "validation images."
+            )
             return training
     _reopen(winner.job_id)
     return search.training(winner)
@@ -134,7 +137,9 @@ def _reopen(job_id: str) -> None:
     """The job is then like one that was stopped after training, before it was calibrated."""
     job = read_job(job_id)
     if job is None:
-        raise PixkilnError(f"The winner's job {job_id} has been deleted. Tune again with fresh.")
+        raise PixkilnError(
+            f"The winner's job {job_id} has been deleted. To start the search over, set fresh."
+        )
     job.record.state = "stopped"
     job.save()
 

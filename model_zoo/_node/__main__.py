@@ -33,7 +33,7 @@ def main() -> int:
         emit_node_failure(options, str(error))
         return 1
     except OSError as error:  # The port is probably in use. The next attempt uses another.
-        emit("warning", message=f"The nodes could not meet on port {options.port}: {error}.")
+        emit("warning", message=f"The rendezvous on port {options.port} failed: {error}.")
         return 1
     if peers is None:
         return STOPPED_STATUS

@@ -91,8 +91,8 @@ def _accept_all(names: list[str], settings: Settings) -> list[socket.socket] | N
             if time.monotonic() > deadline:
                 missing = [name for line, name in expected.items() if line not in connections]
                 raise RendezvousTimeoutError(
-                    f"no word from {', '.join(missing)} on port {settings.port} "
-                    f"in {settings.timeout_seconds:g} s. {_HINT}"
+                    f"no connection from {', '.join(missing)} on port {settings.port} in "
+                    f"{settings.timeout_seconds:g} s. {_HINT}"
                 )
             with suppress(OSError):
                 connection, _ = listener.accept()

@@ -44,10 +44,11 @@ class Watchdog:
             self._last_heartbeat_time = now
         silent_seconds = now - self._last_heartbeat_time
         if silent_seconds > options.reattach_seconds:
-            emit("warning", message=f"No flow has followed the job for {silent_seconds:.0f} s.")
+            message = f"No flow run has monitored the job for {silent_seconds:.0f} s, so it stops."
+            emit("warning", message=message)
             return False
         if now > self._deadline:
-            message = f"it reached max_hours = {options.max_hours:g}. Retry resumes it."
+            message = f"it reached max_hours = {options.max_hours:g}. Retry the run to resume it."
             emit_node_failure(options, message)
             return False
         return not self._got_signal

@@ -35,7 +35,8 @@ class Checkpointer:
         except (OSError, RuntimeError) as error:
             # torch.save can hide a failed write behind a RuntimeError of its own.
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            emit("warning", message=f"No checkpoint at step {step}: {cause}. Earlier ones stay.")
+            message = f"Cannot save the checkpoint of step {step}: {cause}. Earlier ones are kept."
+            emit("warning", message=message)
             return
         for old_path in self._newest_first()[_KEPT_CHECKPOINTS:]:
             old_path.unlink()
@@ -47,7 +48,7 @@ class Checkpointer:
             with atomic_file(self._folder.parent / EPOCHS_FOLDER / epoch_file_name(epoch)) as draft:
                 shutil.copyfile(self._path(step), draft)
         except OSError as error:
-            emit("warning", message=f"The checkpoint of epoch {epoch} is not kept: {error}.")
+            emit("warning", message=f"Cannot keep the checkpoint of epoch {epoch}: {error}.")
 
     def load(self) -> dict[str, Any] | None:
         """The newest checkpoint that is not damaged, if there is one."""
@@ -58,7 +59,7 @@ class Checkpointer:
             except MemoryError:
                 raise
             except Exception as error:  # A damaged file can raise many types of exception.
-                message = f"Checkpoint {path.name} is damaged ({error}); using what came before."
+                message = f"Checkpoint {path.name} is damaged ({error}), so it is skipped."
                 emit("warning", message=message)
                 path.replace(self._folder / "damaged.pt")
                 continue

@@ -26,7 +26,9 @@ def linear_heads(network: nn.Module, network_name: str) -> list[nn.Linear]:
     layers = [network.get_submodule(name) for name in all_head_names(network)]
     heads = [layer for layer in layers if isinstance(layer, nn.Linear)]
     if heads != layers or isinstance(network, WhitenedNet):
-        raise InputError(f"{network_name} has no plain linear head to train by itself.")
+        raise InputError(
+            f"{network_name} has no plain linear head, which head_only and the probe need."
+        )
     return heads
 
 

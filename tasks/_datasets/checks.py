@@ -87,19 +87,20 @@ def _remedy(files: Sequence[Entry]) -> str:
     kinds = Counter(entry.cause.kind for entry in files if entry.cause)
     kind, _ = kinds.most_common(1)[0]
     if kind is ReasonKind.CONFLICTING_LABELS:
-        return f"{_MULTI_LABEL_HINT} Otherwise mend them."
+        return f"{_MULTI_LABEL_HINT} Otherwise correct their labels."
     if kind is ReasonKind.SEVERAL_FILES:
         return "Name the images' folder with --image-folder."
     if kind is ReasonKind.NO_LABEL:
         return "Label them, or raise max_skipped. If no class applies to them, give --multi-label."
-    return "Mend them, or raise max_skipped."
+    return "Fix them, or raise max_skipped."
 
 
 def cannot_train(scan: DatasetScan) -> list[str]:
     """The errors that would make training on this dataset fail."""
     errors = scan.findings.errors + _classes_missing_from_train(scan)
     if len(scan.classes) < 2:
-        errors.append(f"Training needs two classes, and {scan.title} has only {scan.classes}.")
+        found = f'only "{scan.classes[0]}"' if scan.classes else "none"
+        errors.append(f"Training needs two classes, and {scan.title} has {found}.")
     sizes = Counter(entry.split for entry in used(scan.entries))
     if sizes["train"] < 2 or not sizes["test"]:
         errors.append(
@@ -136,8 +137,8 @@ def file_warnings(scan: DatasetScan) -> list[str]:
     leaked = [entry.file.name for entry in scan.entries if _has_cause(entry, _LEAKAGE_KINDS)]
     if leaked:
         warnings.append(
-            f"Left out {len(leaked)} image(s) that are also held out, or whose group is: "
-            f"{format_list(leaked)}."
+            f"Left out {len(leaked)} image(s) to prevent data leakage, because a copy or an image "
+            f"of the same group is in val or test: {format_list(leaked)}."
         )
     misplaced = [entry.file.name for entry in scan.entries if _has_cause(entry, _MISPLACED_KINDS)]
     if misplaced:
@@ -151,7 +152,7 @@ def file_warnings(scan: DatasetScan) -> list[str]:
 def class_warnings(scan: DatasetScan) -> list[str]:
     warnings = []
     for names in similar_names(scan.classes):
-        warnings.append(f"These classes may be one: {format_list(map(repr, names))}.")
+        warnings.append(f"These names may mean the same class: {format_list(map(repr, names))}.")
     placeholders = [name for name in scan.classes if name.lower() in _PLACEHOLDERS]
     if placeholders:
         warnings.append(
@@ -162,8 +163,8 @@ def class_warnings(scan: DatasetScan) -> list[str]:
     barely_tested = classes_with_few_test_images(counts)
     if barely_tested:
         warnings.append(
-            f"Under {_MIN_TEST_IMAGES} test images, so rough scores, for: "
-            f"{format_list(barely_tested)}."
+            f"These classes have under {_MIN_TEST_IMAGES} test images, so their scores are "
+            f"unreliable: {format_list(barely_tested)}."
         )
     untrained = [name for name in counts if not counts[name]["train"]]
     if untrained:

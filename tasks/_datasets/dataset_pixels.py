@@ -57,7 +57,7 @@ class DatasetPixels:
         findings = Findings(warnings=image_warnings(used(entries), self.cache.unusual, value_range))
         if value_range and has_deep_images:
             findings.notes.append(
-                f"In images deeper than 8 bits, the values {format_range(value_range)} become "
-                "black to white."
+                f"In images deeper than 8 bits, the values {format_range(value_range)} are scaled "
+                "to the range from black to white."
             )
         return findings

@@ -14,7 +14,7 @@ _MIN_LEVELS = 4
 _MAX_CLIPPED_SHARE = 0.1
 _LOSSES = {
     Traits.MORE_PAGES: "have several pages, and only the first is used",
-    Traits.UNUSED_BANDS: "have bands that are not used: only three, or one of two, are read",
+    Traits.UNUSED_BANDS: "have bands that are not used: at most the first three are read",
 }
 
 
@@ -33,8 +33,8 @@ def image_warnings(
         warnings += _range_warnings(spreads, value_range)
     elif deep:
         warnings.append(
-            f"{len(deep)} image(s) are deeper than 8 bits, but training gave no value range, so "
-            f"they may be nearly black: {format_list(deep)}."
+            f"{len(deep)} image(s) are deeper than 8 bits, but no value range was set in "
+            f"training, so they may be nearly black: {format_list(deep)}."
         )
     return warnings
 

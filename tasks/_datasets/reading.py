@@ -117,4 +117,6 @@ def _assign_groups(images: Sequence[Entry], group_by: str) -> None:
             entry.group = match[1]
             any_matched = True
     if not any_matched:
-        raise InputError(f'group_by matches no path; one is "{images[0].file.name}".')
+        raise InputError(
+            f'group_by matches no path. Check it against a path such as "{images[0].file.name}".'
+        )

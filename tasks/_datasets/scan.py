@@ -96,7 +96,10 @@ def _class_names(images: Sequence[Entry]) -> set[str]:
 def _check_class_count(source: Source, images: Sequence[Entry], limits: Limits) -> None:
     count = len(_class_names(images))
     if count > limits.classes:
-        raise InputError(f"{source.title} has {count} classes; limits.classes is {limits.classes}.")
+        raise InputError(
+            f"{source.title} has {count} classes; limits.classes is {limits.classes}. Check the "
+            "labels, or raise that limit in pixkiln.toml."
+        )
 
 
 def _classes_by_split(images: Sequence[Entry], extra: Sequence[Entry]) -> dict[str, set[str]]:

@@ -63,8 +63,8 @@ def check_model_has_range(title: str, stored: ValueRange | None, given: ValueRan
     if given and given != stored:
         own = f"the value range {format_range(stored)}" if stored else "no value range"
         raise InputError(
-            f"{title} was trained with {own}, and always predicts so. Leave value_range out, or "
-            f"train a model with {format_range(given)}."
+            f"{title} was trained with {own}, and that cannot be changed. Leave value_range out, "
+            f"or train a model with {format_range(given)}."
         )
 
 

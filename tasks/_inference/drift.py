@@ -104,9 +104,9 @@ def _check_class_shift(
         return None
     most_changed = max(names, key=lambda name: changes[name])
     return (
-        f"The class mix has moved by {distance:.0%} from that of {title}: "
-        f'"{most_changed}" is {current.share(most_changed):.0%}, '
-        f"and was {baseline.share(most_changed):.0%}."
+        f"The class distribution has shifted by {distance:.0%} from that of {title}: "
+        f'"{most_changed}" is {current.share(most_changed):.0%}, and was '
+        f"{baseline.share(most_changed):.0%}."
     )
 
 

@@ -60,8 +60,8 @@ def check_heat_map_folder(folder: str, sources: Iterable[str]) -> None:
     for location in source_locations(sources):
         if source_covers(location, f"{path}/{heat_map_name('image')}"):
             raise InputError(
-                f"{path} lies in the source {location}, so its heat maps would be taken for images "
-                "to label. Give explain a folder outside it."
+                f"{path} is inside the source {location}, so the heat maps would be read as input "
+                "images. Set explain to a folder outside it."
             )
 
 
@@ -94,7 +94,9 @@ def write_heat_maps(
                 files.written += 1
                 files.examples += [example][: _MAX_EXAMPLES - len(files.examples)]
             report(files.written)
-    log.info(f"Wrote {files.written:,} heat map(s) to {files.folder}; {files.kept:,} were there.")
+    log.info(
+        f"Wrote {files.written:,} heat map(s) to {files.folder}; {files.kept:,} were up to date."
+    )
     return files
 
 

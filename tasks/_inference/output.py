@@ -177,7 +177,10 @@ class Output:
             self.write_index(self._index_at_start)
             index = self.read_index()
         if index is None:
-            raise PixkilnError(f"{self.sidecar} is not here. Every worker must see the output.")
+            raise PixkilnError(
+                f"{self.sidecar} does not exist on this worker. Every worker must be able to "
+                "reach the output."
+            )
         if index.attempt != attempt:
             raise TakenOverError(f"A later run has taken over {self.location}.")
         return index

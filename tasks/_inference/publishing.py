@@ -160,14 +160,14 @@ def _back_up_unless_reproducible(plan: PredictionPlan, index: Index) -> None:
         if name == SUCCESS_FILE:
             continue
         if plan.has_lost_parts or not index.stamps:
-            reason = f"The sidecar has no complete record of {location}."
+            reason = f"pixkiln has no complete record of what it wrote to {location}."
         elif stamp != index.stamps.get(location):
-            reason = f"{location} is not as the last run left it."
+            reason = f"{location} was changed after the last run."
         else:
             continue
         backup = f"{output.sidecar}/changed-{time.strftime('%Y%m%d-%H%M%S')}-{name}"
         store.copy(location, backup)
-        log.warning(f"{reason} That copy is now {backup}.")
+        log.warning(f"{reason} A backup is in {backup}.")
 
 
 def _drift_baselines(model: ResolvedModel, index: Index) -> dict[str, ClassDistribution]:

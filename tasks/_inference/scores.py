@@ -101,7 +101,10 @@ class CalibrationBin(NamedTuple):
 def compute_scores(images: Sequence[ScoredImage], classes: Sequence[str], listed: int) -> Scores:
     """`listed` counts the images that were asked for, including those that were left out."""
     if not images:
-        raise InputError(f"The model was trained on all {listed} images that could test it.")
+        raise InputError(
+            f"The model was trained on all {listed} images, so none is left to test it. Give a "
+            "dataset with new images."
+        )
     class_scores = _multi_label_scores if images[0].multi_label else _single_label_scores
     bins = calibration_bins(images)
     total_gap = sum(abs(confidence - accuracy) * count for confidence, accuracy, count in bins)

@@ -136,7 +136,7 @@ def _choose_job(
 
     newest = next((job for job in jobs if job.record.settings == training.settings), None)
     if newest and not fresh and training.only_recalibrates(newest):
-        log.info(f"Job {newest.id} has the same data and settings, for another target accuracy.")
+        log.info(f"Job {newest.id} differs only in its target accuracy, so its weights are reused.")
         return newest.id, try_lock_job(newest.id)
 
     new_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
@@ -144,7 +144,7 @@ def _choose_job(
 
 
 def _wait_for_lock(job_id: str) -> JobLock:
-    log.info(f"Job {job_id} is live in another process. Attached: waiting for its result.")
+    log.info(f"Job {job_id} is running in another process. Waiting for its result.")
     while not (job_lock := try_lock_job(job_id)):
         time.sleep(_LOCK_POLL_SECONDS)
     return job_lock

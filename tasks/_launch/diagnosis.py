@@ -78,7 +78,7 @@ def _signalled_rank(log: str) -> Failure | None:
     rank, number = causes[0] if causes else signalled[0]
     message = f"Rank {rank} was ended by {_signal_name(number)}."
     if number == signal.SIGKILL:
-        message += " If nobody sent that, the machine ran out of memory: raise accumulation."
+        message += " If nobody killed it, the machine ran out of memory: raise accumulation."
     return Failure("preempted" if number in _EXTERNAL_SIGNALS else "error", message)
 
 

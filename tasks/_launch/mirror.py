@@ -31,7 +31,7 @@ _SUCCESS = b"done"
 @contextmanager
 def mirror_to_wandb(job: Job, project: str | None, title: str) -> Iterator[None]:
     if project and not find_spec("wandb"):
-        log.warning("Nothing is mirrored to Weights & Biases. Run: pip install wandb")
+        log.warning("Nothing is logged to Weights & Biases. Run: pip install wandb")
         project = None
     if not project:
         yield
@@ -53,7 +53,7 @@ def mirror_to_wandb(job: Job, project: str | None, title: str) -> Iterator[None]
     finally:
         _stop_mirror(process, succeeded=succeeded)
         if process.returncode:
-            log.warning(f"The mirror to Weights & Biases is incomplete. See {log_path}")
+            log.warning(f"Logging to Weights & Biases did not finish. See {log_path}")
 
 
 def _stop_mirror(process: "subprocess.Popen[bytes]", *, succeeded: bool) -> None:

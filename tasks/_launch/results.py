@@ -131,7 +131,7 @@ def check_returned_model(folder: Path, spec: JobSpec) -> None:
         (folder / RESULT_FILE).unlink()
         shutil.rmtree(model_folder, ignore_errors=True)
         raise PixkilnError(
-            f"What came back is not the model that was asked for, so it was dropped: {error!s:.300}"
+            f"The node returned an invalid model, which was deleted: {error!s:.300}"
         ) from None
     seen_images = (folder / SEEN_FILE).read_bytes()
     write_model(model_folder, spec.card, weights, seen_images)

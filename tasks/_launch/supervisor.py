@@ -114,8 +114,8 @@ class Supervisor:
             return False
         self.job.record.batch_splits *= 2
         log.warning(
-            f"Out of memory with {micro_batch_size} images in a pass. Halving that and doubling "
-            "the accumulation; the batch size stays the same."
+            f"Out of memory with {micro_batch_size} images in a micro-batch. Halving that and "
+            "doubling the gradient accumulation; the batch size stays the same."
         )
         return True
 

@@ -17,7 +17,10 @@ def enable_reaper_schedule() -> None:
         deployment = read_own_deployment("sweep", "rentals")
         call_prefect(lambda client: _activate_schedules(client, deployment))
     except Exception:
-        log.warning("No sweep is scheduled. If this machine restarts, run: pixkiln jobs")
+        log.warning(
+            "sweep/rentals is not scheduled, so nothing ends the rental if this machine restarts. "
+            "In that case, run: pixkiln jobs"
+        )
 
 
 def _activate_schedules(client: SyncPrefectClient, deployment: DeploymentResponse) -> None:

@@ -95,9 +95,9 @@ class ShardCoordinator:
             if run.has_ended():
                 continue
             if run.state is None or run.is_scheduled():
-                run.request_state(Cancelled(message="Its run ended."))
+                run.request_state(Cancelled(message="Its parent run ended."))
             else:  # Its worker must stop it.
-                run.request_state(Cancelling(message="Its run ended."))
+                run.request_state(Cancelling(message="Its parent run ended."))
 
     def chunks_to_score_here(self) -> Iterator[list[PendingChunk]]:
         """Yield the chunks that this process should score next, until every shard is done."""
@@ -117,7 +117,7 @@ class ShardCoordinator:
         for shard, run in list(self._runs.items()):
             if run.has_failed() and run.retries < _MAX_RETRIES:
                 retries = run.retries + 1
-                log.warning(f"Shard {shard} broke off. Retry {retries} of {_MAX_RETRIES}.")
+                log.warning(f"Shard {shard} failed. Retry {retries} of {_MAX_RETRIES}.")
                 self._submit(shard, retries)
 
     def _poll(self) -> None:
@@ -149,7 +149,7 @@ class ShardCoordinator:
             reason = "no worker was free for it"
             run.request_state(Cancelled(message="Its parent run did the work."))
         elif time.monotonic() - run.last_active > self._timeout_seconds:
-            reason = f"it has written no part for {self._timeout_seconds:g} s"
+            reason = f"it has written no results for {self._timeout_seconds:g} s"
             run.request_state(Crashed(message=f"Its parent run took over, because {reason}."))
         else:
             return False
@@ -168,7 +168,10 @@ class ShardCoordinator:
                 timeout=0,
             )
         except _API_ERRORS as error:
-            log.warning(f"Shard {shard} stays here: no run could be made for it ({error!r}).")
+            log.warning(
+                f"Shard {shard} is scored by this run, because no flow run could be created for "
+                f"it ({error!r})."
+            )
             return
         run = cast(FlowRun, submitted)
         self._runs[shard] = _ShardRun(

@@ -51,7 +51,7 @@ def check_shares_a_class(name: str, data: Dataset) -> None:
     known = card.classes
     if set(known).isdisjoint(data.classes):
         raise InputError(
-            f'"{name}" tells {format_list(known)} apart, but this data has '
+            f'"{name}" has the classes {format_list(known)}, but this data has '
             f"{format_list(data.classes)}. Register it under another name."
         )
 

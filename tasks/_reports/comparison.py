@@ -40,11 +40,13 @@ def describe_comparison(result: CompareResult) -> str:
 def comparison_caveats(result: CompareResult) -> list[str]:
     caveats = []
     if result.left_out:
-        caveats.append(f"Left out {result.left_out:,} image(s) that either model was trained on.")
+        caveats.append(
+            f"Left out {result.left_out:,} image(s) that at least one model was trained on."
+        )
     if result.near_duplicates:
         caveats.append(
-            f"{result.near_duplicates:,} of the scored images have a near-duplicate that either "
-            "model was trained on, which favours that model."
+            f"{result.near_duplicates:,} of the scored images have a near-duplicate that one of "
+            "the models was trained on, which favours that model."
         )
     return caveats
 
@@ -85,13 +87,14 @@ def comparison_page(
             " ".join([f"The images are from {data.title}.", *comparison_caveats(result)])
         ),
         "## Classes",
-        f"The largest loss first, {len(rows)} of {len(result.per_class):,}. Gains are in points.",
+        f"{len(rows)} of {len(result.per_class):,} classes, with the largest drop in recall "
+        "first. Gains are in percentage points.",
         table(header, rows),
     ]
     for heading, images in sections.items():
         if images:
             shown = images[:_MAX_PICTURES]
-            count = f"{len(shown)} of {len(images):,}, where the candidate is most confident."
+            count = f"{len(shown)} of {len(images):,} images, by the candidate's confidence."
             blocks += [f"## {heading}", count, _picture_table(shown, data)]
     return blocks
 

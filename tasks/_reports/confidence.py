@@ -26,13 +26,13 @@ def describe_calibration(calibration: Calibration | None) -> str:
     ]
     if calibration.accept_threshold is None:
         sentences.append(
-            f"They cannot support an accuracy of {target} at any confidence, so nothing is "
-            "accepted. Add labelled images, or lower --target-accuracy."
+            f"No confidence threshold reliably gives an accuracy of {target} on them, so nothing "
+            "is accepted. Add labelled images, or lower --target-accuracy."
         )
     else:
         sentences.append(
-            f"For an accuracy of {target}, predictions are accepted from a confidence of "
-            f"{calibration.accept_threshold:.1%}."
+            f"For an accuracy of {target}, predictions are accepted at a confidence of "
+            f"{calibration.accept_threshold:.1%} or more."
         )
     if calibration.unknown_threshold is None:
         sentences.append(
@@ -57,7 +57,7 @@ def calibration_section(scores: Scores, images: Sequence[ScoredImage]) -> list[s
         "## Calibration",
         f"{subject} confidence is {scores.mean_confidence:.1%} and accuracy {accuracy:.1%}. Over "
         f"ten bins, the two lie {100 * (scores.calibration_error or 0):.1f} points apart on "
-        "average. That is the expected calibration error.",
+        "average. That is the expected calibration error (ECE).",
         inline_image("Calibration", figures.calibration(calibration_bins(images))),
     ]
 

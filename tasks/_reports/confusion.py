@@ -97,4 +97,4 @@ def _pairs_section(scores: Scores, pair_counts: PairCounts) -> list[str]:
             f"The {len(shown_pairs)} most common of {len(confused_pairs):,} pairs, with "
             f"{shown_mistakes:,} of the {all_mistakes:,} mistakes."
         )
-    return [*blocks, table(("Label", "Taken for", "Images", "Of that label"), rows)]
+    return [*blocks, table(("Label", "Predicted as", "Images", "Share of label"), rows)]

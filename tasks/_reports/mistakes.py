@@ -72,7 +72,7 @@ def mistakes_section(scores: Scores, mistakes: Sequence[Mistake]) -> list[str]:
     from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
     if not mistakes:
-        return [_HEADING, "There is none."]
+        return [_HEADING, "No test image was misclassified."]
     names = table_names(scores, mistaken_classes(mistakes))
 
     def shown(label: str) -> str:
@@ -88,8 +88,11 @@ def mistakes_section(scores: Scores, mistakes: Sequence[Mistake]) -> list[str]:
     explanation = "The images are as the model saw them. Some of their labels may be wrong."
     heat_maps = [mistake.heat_map for mistake in mistakes if mistake.heat_map is not None]
     if heat_maps:
-        columns["Why"] = [inline_image("Heat map", figures.thumbnail(item)) for item in heat_maps]
-        explanation += " In a heat map, red marks what speaks most for the wrong prediction."
+        thumbnails = map(figures.thumbnail, heat_maps)
+        columns["Heat map"] = [inline_image("Heat map", png) for png in thumbnails]
+        explanation += (
+            " In a heat map, red marks the regions that contribute most to the wrong prediction."
+        )
     columns |= {
         "Label": labels,
         "Predicted": predicted,

@@ -26,7 +26,7 @@ def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
     for finding in result.drift:
         blocks.append(f"**Drift.** {escape_markdown(finding)}")
     blocks.append(_counts_table(result))
-    blocks.append(f"The rows are in {escape_markdown(result.output)}.")
+    blocks.append(f"The predictions are in {escape_markdown(result.output)}.")
     if report.dropped:
         blocks.append(f"**Dropped.** {escape_markdown(describe_dropped(report.dropped))}")
     if report.failures:
@@ -46,15 +46,16 @@ def heat_maps_page(files: HeatMapFiles) -> list[str]:
     blocks = [
         "# Heat maps",
         f"{files.written:,} were written and {files.kept:,} were up to date, in "
-        f"{escape_markdown(files.folder)}. Red marks what speaks most for the label.",
+        f"{escape_markdown(files.folder)}. Red marks the regions that contribute most to the "
+        "label.",
     ]
     return [*blocks, table(("Heat map", "Label", "Image"), rows)] if rows else blocks
 
 
 def describe_dropped(dropped: DroppedRows) -> str:
     return (
-        f"{dropped.total:,} row(s) left the output, because their files are no longer listed. "
-        f"They are saved in {dropped.location}."
+        f"{dropped.total:,} row(s) were removed from the output, because their files are no "
+        f"longer in the sources. They are saved in {dropped.location}."
     )
 
 

@@ -58,10 +58,11 @@ def _suspects(review: Review, max_pictures: int) -> list[str]:
     )
     common = "; ".join(f"{pair} ({count:,})" for pair, count in pairs.most_common(_MAX_PAIRS_SHOWN))
     return [
-        f"A classifier that never saw these images disagrees with their labels. Here are "
-        f"{len(rows):,} of {len(review.suspects):,}, the worst first. Further down, more are "
-        "merely hard. Correct the column `label` in `suspects.csv`, and give that file to train as "
-        "`extra_dataset`.",
+        "A classifier that was not trained on these images disagrees with their labels. Here are "
+        f"{len(rows):,} of {len(review.suspects):,}, the most suspect first. Confidence is the "
+        "probability that the label is wrong. Further down the list, more of the images are only "
+        "difficult, and not mislabelled. Correct the column `label` in `suspects.csv`, and give "
+        "that file to train as `extra_dataset`.",
         f"Most common: {escape_markdown(common)}.",
         table(("Image", "Label", "Suggested", "Confidence", "Split", "Line", "File"), rows),
     ]
@@ -82,8 +83,9 @@ def _duplicates(review: Review, max_pictures: int) -> list[str]:
         paths = [shorten(entry.file.name, 2 * _MAX_PATH_WIDTH // len(shown)) for entry in shown]
         blocks.append(table(header, [labels, paths]))
     advice = (
-        "Copies under different labels teach the model a contradiction. Copies in different splits "
-        "inflate the test score. Keep one of each, or keep them together with `group_by`."
+        "Copies with different labels are label noise. Copies in different splits are data "
+        "leakage, which inflates the test score. Keep one image of each group, or keep the group "
+        "in one split with `group_by`."
     )
     return [advice, *blocks]
 
@@ -108,8 +110,9 @@ def _outliers(review: Review, max_pictures: int) -> list[str]:
         for entry, similarity in review.outliers[:max_pictures]
     ]
     return [
-        f"These are unlike the other images: {len(rows):,} of {len(review.outliers):,}, the least "
-        "similar first. Remove those that do not belong. A rare but real case is worth keeping.",
+        f"These images are unlike the others. Here are {len(rows):,} of {len(review.outliers):,}, "
+        "the least similar first. Remove those that do not belong. A rare but real case is worth "
+        "keeping.",
         table(("Image", "Label", "Similarity", "Split", "File"), rows),
     ]
 

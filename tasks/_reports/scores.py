@@ -46,7 +46,7 @@ def headline_table(scores: Scores) -> str:
     largest_class_size = max(metrics["count"] for metrics in scores.per_class.values())
     cells = {
         "Accuracy (95% interval)": format_with_interval(scores.accuracy, scores.count),
-        "Always the largest class": f"{largest_class_size / scores.count:.1%}",
+        "Majority-class baseline": f"{largest_class_size / scores.count:.1%}",
         "Macro-F1": f"{scores.macro_f1:.1%}",
     }
     if len(scores.per_class) > 5:
@@ -140,8 +140,8 @@ def class_section(scores: Scores) -> list[str]:
     baseline = "precision" if scores.multi_label else "accuracy"
     return [
         "## Classes",
-        f"Weakest first, {len(rows)} of {len(scores.per_class):,}, with 95% intervals. Baseline is "
-        f"the {baseline} of always predicting that class.",
+        f"{len(rows)} of {len(scores.per_class):,} classes, the lowest F1 first, with 95% "
+        f"confidence intervals. Baseline is the {baseline} of always predicting that class.",
         table([*header, "Baseline"], rows),
     ]
 

@@ -57,8 +57,8 @@ def search_page(search: Search) -> list[str]:
         f"# Trial {winner.number} of {len(results)} won",
         escape_markdown(
             f"Its {plan.recipe.metric} is {_score(winner)} {held_out}, and that of the default, "
-            f"trial 1, is {_score(results[0])}. The best of several scores flatters, so judge the "
-            f"model by the test score in the report. {search.end_reason}"
+            f"trial 1, is {_score(results[0])}. The best of several validation scores is "
+            f"optimistic, so judge the model by the test score in the report. {search.end_reason}"
         ),
         table(header, rows),
         bullet_list(notes),

@@ -107,7 +107,7 @@ def read_archive(
         raise PixkilnError(f"{title} is {error}.") from None
     except (*_DAMAGE_ERRORS, EOFError, RuntimeError, OSError) as error:
         detail = str(error).partition("\n")[0].rstrip(":")
-        raise InputError(f"{title} is not a whole tar or zip archive ({detail}).") from None
+        raise InputError(f"{title} is not a valid tar or zip archive ({detail}).") from None
 
 
 class SizeGuard:
@@ -138,8 +138,8 @@ class SizeGuard:
     def _refuse(self, limit: str, name: str) -> NoReturn:
         value = getattr(self._limits, limit)
         raise InputError(
-            f'{self._title} passes limits.{limit} = {value:g} at "{name}". '
-            "If it is honest, raise that limit in pixkiln.toml."
+            f'{self._title} exceeds limits.{limit} = {value:g} at "{name}". If you trust the '
+            "file, raise that limit in pixkiln.toml."
         )
 
 

@@ -77,8 +77,8 @@ def writing_output(path: Path, kind: OutputKind) -> Iterator[Draft]:
         if state in (_State.EDITED, _State.FOREIGN):
             draft.destination = _free_name(path, "new")
             log.warning(
-                f"{path} is not as pixkiln left it, so it was not replaced. "
-                f"This run wrote {draft.destination} instead."
+                f"{path} was changed or is not from pixkiln, so it was not replaced. This run "
+                f"wrote {draft.destination} instead."
             )
         elif state is _State.UNVERIFIED and _digest(path) != digest:
             kept = path.rename(_free_name(path, "old"))

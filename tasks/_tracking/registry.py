@@ -62,7 +62,7 @@ def require(name: str, which: str | int) -> ModelVersion:
     if latest is None:
         models = with_retries(lambda mlflow: mlflow.search_registered_models())
         names = [model.name for model in models]
-        hint = suggest(name, names) if names else " None is yet: train one first."
+        hint = suggest(name, names) if names else " The registry is empty: train one first."
         raise InputError(f'No model "{name}" is registered.{hint}')
     newest = f"its newest version is {latest.number}"
     if isinstance(which, int):

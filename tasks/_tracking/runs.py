@@ -96,7 +96,9 @@ def _open_experiment(mlflow: MlflowClient, name: str, artifact_root: str | None)
         create_if_missing(lambda: mlflow.create_experiment(name, artifact_root))
     experiment = mlflow.get_experiment_by_name(name)
     if experiment is None or experiment.lifecycle_stage != "active":
-        raise InputError(f'MLflow\'s experiment "{name}" is deleted. Restore it, or set name.')
+        raise InputError(
+            f'MLflow\'s experiment "{name}" is deleted. Restore it, or choose another name.'
+        )
     return str(experiment.experiment_id)
 
 

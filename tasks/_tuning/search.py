@@ -90,7 +90,7 @@ class Search:
             return "The time limit leaves no room for another trial."
         cost = max(result.cost_usd or 0 for result in complete)
         if self._budget_left() < max(jobs * cost, _MIN_BUDGET):
-            return "The budget does not pay for another trial."
+            return "The remaining budget is too low for another trial."
         return ""
 
     def cost_usd(self, *, without_job: str = "") -> float | None:
@@ -134,8 +134,8 @@ class Search:
         plan = make_plan(recipes, data, request.start, gpu=default_plan.gpu)
         if is_frozen_probe(plan.recipe) != is_frozen_probe(default_plan.recipe):
             raise InputError(
-                f"{plan.recipe.network} gets another kind of recipe than the default, so their "
-                "scores cannot be compared. Set recipe."
+                f"{plan.recipe.network} would use another kind of recipe than the first trial, so "
+                "their scores cannot be compared. Set recipe, so that all trials use the same one."
             )
         return Training(request, plan, data)
 

@@ -45,7 +45,7 @@ class TrialWatcher:
 
     def should_stop(self) -> bool:
         if not self.stop_reason and not self._is_done and time.monotonic() > self._deadline:
-            self.stop_reason = "The time was up."
+            self.stop_reason = "The time limit was reached."
         return bool(self.stop_reason)
 
     def _on_score(self, step: int, score: float) -> None:
@@ -54,5 +54,6 @@ class TrialWatcher:
             return
         self._scores[epoch] = score
         is_unpromising = self._is_unpromising(epoch, score)
-        if is_unpromising and _WARMUP_SHARE <= step / self._total_steps < 1:
-            self.stop_reason = self.stop_reason or f"Under the median at epoch {epoch}."
+        may_prune = _WARMUP_SHARE <= step / self._total_steps < 1
+        if is_unpromising and may_prune and not self.stop_reason:
+            self.stop_reason = f"It was below the median of the earlier trials at epoch {epoch}."

@@ -219,5 +219,7 @@ def test_two_workers_on_postgresql_share_shards_while_one_dies(s3_address, tmp_p
         assert site.finish(run)["type"] == "COMPLETED"
         assert [child["state_type"] for child in shard_runs(site, run)] == ["CRASHED"]
         log = site.log_with(run, "were scored")
-        assert "Taking over shard 1: it has written no part" in log and "1,100 were scored" in log
+        assert (
+            "Taking over shard 1: it has written no results" in log and "1,100 were scored" in log
+        )
     check_rows_in_s3(tmp_path)

@@ -51,4 +51,4 @@ def test_its_failure_is_a_warning(home, monkeypatch, run_log):
         mirror_to_wandb(job, "tiles", "title"),
     ):
         pass
-    assert "Weights & Biases is incomplete" in run_log[-1]
+    assert "Weights & Biases did not finish" in run_log[-1]

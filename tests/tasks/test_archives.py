@@ -72,7 +72,7 @@ def test_links_lead_only_to_other_members(tmp_path):
     ids=["gzip", "between-members", "zip", "html"],
 )
 def test_a_cut_archive_is_refused_and_leaves_no_entry(tmp_path, home, content):
-    with pytest.raises(ValueError, match="not a whole tar or zip archive"):
+    with pytest.raises(ValueError, match="not a valid tar or zip archive"):
         scan_archive(tmp_path, content)
     assert not list(home.glob("cache/archives/*"))
 

@@ -186,7 +186,7 @@ def test_the_budget_stops_the_job_with_a_checkpoint_and_holds_over_a_retry(quick
             market.ours()[0]["ct"] -= skipped_seconds
 
     for _ in range(2):
-        with pytest.raises(PixkilnError, match=r"budget of \$500 buys no more"):
+        with pytest.raises(PixkilnError, match=r"budget of \$500 is too low for more"):
             run_job(job, target, skip_to_the_last_seconds_of_training)
 
     (order,) = market.ours()

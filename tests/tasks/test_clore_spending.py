@@ -71,7 +71,7 @@ def test_an_order_with_no_time_limit_gets_a_warning_in_dollars(clore, run_log, s
     clore.servers = [server(1, FORTY_CENTS_AN_HOUR)]
     clore.honours_rental_hours = False
     rent(clore, spot=spot)
-    assert run_log[-1].startswith("This order has no time limit")
+    assert run_log[-1].startswith("Only the server's maximum rental length limits")
     assert run_log[-1].endswith(f"after 72 h, and bills ${dollars}.")
 
 

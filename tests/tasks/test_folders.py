@@ -174,7 +174,8 @@ def test_leaked_and_misplaced_images_get_warnings_and_are_not_bad_files(tmp_path
     scan = look(write(tmp_path / "data", files))
     assert checks.bad_files(scan) == []
     assert checks.file_warnings(scan) == [
-        "Left out 1 image(s) that are also held out, or whose group is: train/a/leak.png.",
+        "Left out 1 image(s) to prevent data leakage, because a copy or an image of the same group "
+        "is in val or test: train/a/leak.png.",
         "Ignored 2 image(s) outside the class folders: extra/a/4.png, test/loose.png.",
     ]
 

@@ -181,7 +181,7 @@ def test_each_image_gets_its_own_file_once(tmp_path):
 
 
 def test_a_folder_among_the_images_is_refused(tmp_path):
-    with pytest.raises(InputError, match="would be taken for images"):
+    with pytest.raises(InputError, match="would be read as input images"):
         check_heat_map_folder(str(tmp_path / "maps"), [str(tmp_path)])
     check_heat_map_folder(str(tmp_path / "maps"), [str(tmp_path / "*.jpg")])
 

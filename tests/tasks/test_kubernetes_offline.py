@@ -57,7 +57,7 @@ def test_damaged_output_is_named_and_does_not_block_a_retry(tmp_path, members):
         with zipfile.ZipFile(parcel, "w") as archive:
             for name in members:
                 archive.writestr(name, "{}")
-    with pytest.raises(PixkilnError, match=r"parcel\.zip, was damaged .* Retry resumes"):
+    with pytest.raises(PixkilnError, match=r"parcel\.zip, was damaged .* Retry the run"):
         backend.collect(handle)
     backend.collect(handle)
     assert not (job.folder / "result.json").exists()

@@ -31,7 +31,7 @@ FAR_CELLS = "".join(f'<row r="{n}"><c r="XFD{n}"><v>1</v></c></row>' for n in ra
     ("name", "content", "message"),
     [
         ("a.xml", lambda: f"{ENTITIES}<annotations>&c;</annotations>".encode(), "XML entities"),
-        ("a.xlsx", lambda: sheet("<row>&c;</row>", ENTITIES), "not a whole .xlsx"),
+        ("a.xlsx", lambda: sheet("<row>&c;</row>", ENTITIES), "not a valid .xlsx"),
         ("a.xlsx", lambda: with_sheet(" " * 65 * 2**20), "limits.archive_expansion"),
         ("a.xlsx", lambda: sheet('<row r="999999999"/>'), "over 1,048,576 rows"),
         pytest.param("a.xlsx", lambda: sheet(FAR_CELLS), "archive_exp", marks=pytest.mark.full),
@@ -45,7 +45,7 @@ FAR_CELLS = "".join(f'<row r="{n}"><c r="XFD{n}"><v>1</v></c></row>' for n in ra
             lambda: parquet_file({"path": ["a" * 2**20] * 70}, codec="zstd"),
             "expansion",
         ),
-        ("a.xlsx", lambda: b"path,label", "not a whole .xlsx"),
+        ("a.xlsx", lambda: b"path,label", "not a valid .xlsx"),
         ("a.parquet", lambda: b"path,label", "as parquet"),
         ("a.json", lambda: b'[{"path": "a"},\n{]', "not valid JSON.*line 2"),
         ("a.xls", lambda: b"", "Save it as .xlsx or CSV"),

@@ -207,7 +207,7 @@ def test_classes_that_may_be_something_else_get_a_warning(read, folders, warning
 
 def test_a_dangling_link_to_a_class_folder_is_named(read, tmp_path):
     (write(tmp_path / "data", colours(each=2)) / "green").symlink_to("/no/such/disk")
-    assert "links lead nowhere, so a class or a split may be missing: green." in "".join(
+    assert "links are broken, so a class or a split may be missing: green." in "".join(
         checks.file_warnings(read({}))
     )
 

@@ -108,7 +108,7 @@ def test_dropped_rows_are_counted_and_saved_in_the_sidecar(model, images, tmp_pa
     write(images, {"blue/0.png": picture(50)})  # The row of a changed file is not a dropped one.
     report = predict_and_report(model, images, output)
     assert report.result.dropped == 4
-    assert "4 row(s) left the output" in page_text(report)
+    assert "4 row(s) were removed from the output" in page_text(report)
     assert report.dropped.location in page_text(report)
 
     assert predict(model, images, output).dropped == 0

@@ -285,7 +285,7 @@ def test_drift_in_classes_is_reported_and_in_confidence_only_for_the_same_model(
     baseline = ClassDistribution(model="m", labels={"a": 500, "b": 500}, confidence=0.9)
     current = ClassDistribution(model="m", labels={"a": 160, "b": 40}, confidence=0.7)
     class_shift, confidence_drop = detect_drift(current, baseline, "the test split")
-    assert "moved by 30%" in class_shift
+    assert "shifted by 30%" in class_shift
     assert "is 70%, and was 90% in the test split" in confidence_drop
 
     other_baseline = replace(baseline, model="another")

@@ -74,7 +74,7 @@ def test_a_model_with_any_defect_is_dropped(job, defect, reason):
     torch.save(weights, job / "model/weights.pt")
     (job / "result.json").write_text(json.dumps(returned_result))
 
-    with pytest.raises(PixkilnError, match=f"(?s)not the model that was asked for.*{reason}"):
+    with pytest.raises(PixkilnError, match=f"(?s)returned an invalid model.*{reason}"):
         check_returned_model(job, JobSpec.read(job))
     for name in ("ran", "model", "result.json"):
         assert not (job / name).exists()

@@ -80,7 +80,7 @@ def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log
     wait_for(lambda: not ant.processes("_trainer") and not bee.processes("_trainer"), 40)
     wait_for(lambda: ssh_launcher.poll(handle).state == "ended", 10)
     assert logged(job, "stopped")
-    assert "No flow has followed" in logged(job, "warning")[0]["message"]
+    assert "No flow run has monitored" in logged(job, "warning")[0]["message"]
 
     # Each host was sent the files once, and the next attempt does not send them again.
     assert sum("Sending" in line for line in run_log) == 2
@@ -94,7 +94,7 @@ def test_a_node_that_the_others_cannot_reach_or_that_vanishes_is_named(hosts, tm
     (ant, bee), target = hosts
     target["start_seconds"] = 5
     bee.run("ip link set cable down")
-    with pytest.raises(PixkilnError, match=r"no word from bee|Node bee failed: no answer"):
+    with pytest.raises(PixkilnError, match=r"no connection from bee|Node bee failed: no answer"):
         run_job(staged_job(tmp_path / "cut"), target)
     bee.run("ip link set cable up")
 

@@ -116,7 +116,7 @@ def test_an_empty_row_is_no_negative_in_a_table_that_writes_its_zeros(read):
 
 def test_a_label_column_with_an_unusual_heading_is_not_taken_in_silence(read):
     table = "id,breed\n0,a\n1,b\n2,a\n3,b\n"
-    assert '"breed" was taken' in read(table).findings.warnings[0]
+    assert '"breed" was used' in read(table).findings.warnings[0]
     assert read(table, label_column="breed").findings.warnings == []
 
 

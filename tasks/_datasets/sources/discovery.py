@@ -139,8 +139,8 @@ class SourceReader:
         unused = sorted(metadata | {item.name for item in candidates})
         if unused:
             by_folders.findings.warnings.append(
-                f"The folders give the classes, and {format_list(unused)} was not used. To take "
-                "the labels from a table, name its column with --label-column."
+                f"The labels come from the folder names, and {format_list(unused)} was not used. "
+                "To take the labels from a table, name its column with --label-column."
             )
         return by_folders
 
@@ -204,5 +204,6 @@ def _warn_of_dangling_links(listing: Listing) -> None:
     ]
     if names:
         listing.findings.warnings.append(
-            f"These links lead nowhere, so a class or a split may be missing: {format_list(names)}."
+            "These symbolic links are broken, so a class or a split may be missing: "
+            f"{format_list(names)}."
         )

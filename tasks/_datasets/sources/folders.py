@@ -54,7 +54,9 @@ def label_by_folders(entries: list[Entry]) -> Listing:
     has_untagged = subfolders.pop(_UNTAGGED_FOLDER, None) is not None
     findings = _check_classes(subfolders)
     if has_untagged and len(subfolders) == 1:
-        findings.warnings.append(f'"{_UNTAGGED_FOLDER}" counts as a class, as there is one other.')
+        findings.warnings.append(
+            f'"{_UNTAGGED_FOLDER}" counts as a class, because there is only one other class.'
+        )
     elif has_untagged:
         for entry in images:
             if entry.label == _UNTAGGED_FOLDER:
@@ -76,7 +78,9 @@ def label_by_pattern(entries: Sequence[Entry], label_from: str) -> None:
         if not entry.labels:
             entry.ignore(Reason(ReasonKind.NO_LABEL_IN_PATH))
     if images and not used(images):
-        raise InputError(f'label_from matches no path; one is "{images[0].file.name}".')
+        raise InputError(
+            f'label_from matches no path. Check it against a path such as "{images[0].file.name}".'
+        )
 
 
 def assign_split_folders(images: Sequence[Entry]) -> None:

@@ -98,8 +98,8 @@ class ImageLocator:
                 not is_direct and self._search.find(_join("", path), "")
             ):
                 raise InputError(
-                    f"{source.title}, line {line} opens a quote that takes in the row of {path}. "
-                    f"{QUOTE_REMEDY}"
+                    f"{source.title}, line {line} opens a quote that is not closed before the row "
+                    f"of {path}. {QUOTE_REMEDY}"
                 )
 
     @cached_property

@@ -60,7 +60,7 @@ class LocalLauncher(Launcher):
     def count_nodes(self, requested: int | None) -> int:
         if requested and requested > 1:
             raise InputError(
-                f"nodes is {requested}, but a local target is one machine. Set target."
+                f"nodes is {requested}, but a local target is one machine. Set target to a cluster."
             )
         return 1
 

@@ -146,7 +146,7 @@ def _unclear_labels(source: LabelFile, table: Table, likely: Sequence[int]) -> N
         return _unclear(source, table, "None holds labels. For labels in paths, give --label-from")
     names = [table.header[index].strip() or str(index + 1) for index in likely]
     flags = " ".join(f"--label-column {shlex.quote(name)}" for name in names[:_MAX_COLUMNS_SHOWN])
-    return _unclear(source, table, f"Name the labels, as in {flags}")
+    return _unclear(source, table, f"Name the label column(s), as in {flags}")
 
 
 def _unclear(source: LabelFile, table: Table, remedy: str) -> NoLabelsError:

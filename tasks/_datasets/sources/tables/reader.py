@@ -67,8 +67,8 @@ def read_table(source: LabelFile, table: Table) -> Labels:
         rows = list(map(roboflow.without_placeholder, rows))
     elif is_inferred and len(label_columns) == 1 and any(table.header):
         source.findings.warnings.append(
-            f"{source.title} has no usual heading for labels, so {table.name(label_columns[0])} "
-            "was taken. Confirm that with --label-column."
+            f"{source.title} has no column with a usual name for labels, so "
+            f"{table.name(label_columns[0])} was used. Confirm that with --label-column."
         )
     tool = "Label Studio " if is_label_studio else "Roboflow " if is_roboflow else ""
     return Labels(

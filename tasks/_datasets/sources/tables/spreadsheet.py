@@ -75,7 +75,7 @@ def _load_sheets(source: LabelFile) -> dict[str, list[Record]]:
         raise
     except Exception as error:  # openpyxl has no error class for a damaged workbook.
         detail = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"{source.title} is not a whole .xlsx workbook ({detail}).") from None
+        raise InputError(f"{source.title} is not a valid .xlsx workbook ({detail}).") from None
 
 
 def _records(sheet: Any, guard: SizeGuard) -> Iterator[Record]:

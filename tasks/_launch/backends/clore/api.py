@@ -189,7 +189,7 @@ def _parse_reply(response: httpx.Response, endpoint: str) -> dict[str, Any]:
     if code == _SUCCESS:
         return reply
     if code == _RATE_LIMITED or status == httpx.codes.TOO_MANY_REQUESTS:
-        raise RateLimitError(f"Clore limits the rate of {endpoint}.")
+        raise RateLimitError(f"Clore's rate limit for {endpoint} was reached.")
     if code == _BAD_KEY:
         raise PixkilnError(f"Clore does not accept the key in {KEY_VARIABLE}.")
     if code in (None, _DATABASE_ERROR) or response.is_server_error:

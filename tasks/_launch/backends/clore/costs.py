@@ -86,7 +86,7 @@ def worst_case_of_settings(target: CloreTarget) -> str:
     price = min(affordable_price, target.max_price or math.inf)
     if target.spot:
         dollars = price * _MAX_RENTAL_HOURS
-        reason = "A spot order has no time limit but the server's own"
+        reason = "Only the server's maximum rental length limits a spot order"
     else:
         dollars = budget + price
         reason = "Clore ends the order within an hour after the budget is spent"

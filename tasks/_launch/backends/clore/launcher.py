@@ -47,7 +47,9 @@ class CloreLauncher(Launcher):
 
     def check_ready(self) -> None:
         if not self._target.budget:
-            raise InputError("Renting needs a budget: the most US dollars that this job may spend.")
+            raise InputError(
+                "Renting needs a budget. Set budget to this job's spending limit in US dollars."
+            )
         api_key()  # Raises if the key is not set.
 
     @property
@@ -56,7 +58,10 @@ class CloreLauncher(Launcher):
 
     def count_nodes(self, requested: int | None) -> int:
         if requested is not None and requested > 1:
-            raise InputError(f"nodes is {requested}, but a job rents one server. Raise its gpus.")
+            raise InputError(
+                f"nodes is {requested}, but a job rents one server. For more GPUs, raise the "
+                "target's gpus."
+            )
         return 1
 
     def plan(self, job: Job, resources: ResourceRequest) -> Handle:
@@ -75,12 +80,12 @@ class CloreLauncher(Launcher):
         target = self._target
         plan = super().describe(job, resources)
         if not target.budget:
-            return f"A real run needs a budget, which also bounds the worst case.\n{plan}"
+            return f"A real run needs a budget, which also limits the worst-case cost.\n{plan}"
         workload = _workload(job.folder)
         try:
             best = choose_offers(target, workload, job.record.key)[0]
         except PixkilnError as error:
-            return f"No server can be named now. {error}\n{plan}"
+            return f"No server can be chosen now. {error}\n{plan}"
         cost = costs.likely_cost(best, target, workload)
         return (
             f"The best offer now is {describe_offer(best)}. The likely cost is ${cost:,.2f}.\n"
@@ -101,7 +106,7 @@ class CloreLauncher(Launcher):
                 self._server_answered_at = time.monotonic()
                 return
             except UnreachableError as error:
-                last_error = f"Server {rental.server} is given up: {error}"
+                last_error = f"Giving up on server {rental.server}: {error}"
                 log.warning(last_error)
                 # If the budget ran out during the wait, the server itself has not failed.
                 has_budget_left = rental.seconds_left > self._target.reserve_seconds
@@ -215,7 +220,10 @@ class CloreLauncher(Launcher):
                 rental = rental.update(handle=None)
             reaper.rescue_and_end(rental)
         except PixkilnError as error:
-            log.warning(f"{reaper.still_open_message(rental, error)} Its guard keeps trying.")
+            log.warning(
+                f"{reaper.still_open_message(rental, error)} A background process keeps trying to "
+                "cancel the order."
+            )
 
 
 def _workload(job_folder: Path) -> costs.Workload:

@@ -145,7 +145,7 @@ def _log_worst_case(rental: Rental, offer: Offer) -> None:
     """This trusts the end time that Clore lists for the order, and not the one that was sent."""
     if rental.listed_hours is None:
         worst_case = costs.worst_case_sentence(offer.price_per_hour, costs.max_rental_hours(offer))
-        log.warning(f"This order has no time limit but the server's own. {worst_case}")
+        log.warning(f"Only the server's maximum rental length limits this order. {worst_case}")
     else:
         log.info(costs.worst_case_sentence(offer.price_per_hour, rental.listed_hours))
 
@@ -154,7 +154,7 @@ def _check_ledger(job_key: str) -> None:
     """A damaged record of this job may hide an open order, and hides what the job has spent."""
     own_errors = ledger_errors(job_key)
     if own_errors:
-        raise PixkilnError(f"This job rents no other server for now. {' '.join(own_errors)}")
+        raise PixkilnError(f"This job cannot rent another server yet. {' '.join(own_errors)}")
     for error in ledger_errors():
         log.warning(error)
 
@@ -162,6 +162,6 @@ def _check_ledger(job_key: str) -> None:
 def over_budget_message(target: CloreTarget, job_key: str) -> str:
     spent = sum(rental.cost for rental in rentals(job_key))
     return (
-        f"The budget of ${target.budget:g} buys no more training: the job has spent "
-        f"${spent:.2f}. The same run with a higher budget resumes it."
+        f"The budget of ${target.budget:g} is too low for more training: the job has spent "
+        f"${spent:.2f}. To resume it, run it again with a higher budget."
     )

@@ -178,7 +178,7 @@ class RemoteJob:
         )
         match = _POLL_REPLY.fullmatch(reply)
         if not match:
-            raise PixkilnError(f"{self._shell.name} gave an answer that makes no sense.")
+            raise PixkilnError(f"{self._shell.name} sent a status reply that cannot be parsed.")
         if offset > _MAX_LOG_BYTES:
             raise PixkilnError(f"The log on {self._shell.name} is over {_MAX_LOG_BYTES:,} bytes.")
         state, exit_code, checkpoint_name, new_text = match.groups()

@@ -68,13 +68,14 @@ def script_header(target: RemoteTarget, attempt: int) -> list[str]:
 
     They set `$job`, `$node` and `$python`, and make the script write its exit code to a file.
     """
+    no_python = shlex.quote("Python was not found. Correct python or setup in the target.")
     return [
         "#!/bin/bash -l",
         "job=$1 node=$2; set --",
         f'rm -f "$job/exit-{attempt}"',
         f"""trap 'echo $? >"$job/exit-{attempt}"' EXIT""",
         *_environment_lines(target),
-        f"python=$(type -P {quote_path(target.python)}) || {{ echo 'No such python.'; exit 1; }}",
+        f"python=$(type -P {quote_path(target.python)}) || {{ echo {no_python}; exit 1; }}",
         '[[ $python = /* ]] || python="$PWD/$python"',
         'cd "$job" || exit',
         f'export PYTHONPATH="$job/{CODE_FILE}${{PYTHONPATH:+:$PYTHONPATH}}"',

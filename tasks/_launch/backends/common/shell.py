@@ -47,7 +47,7 @@ _LOGIN_FAILURES = {
     "IDENTIFICATION HAS CHANGED": (
         "its host key has changed. If you expect that, remove the old one with ssh-keygen -R"
     ),
-    "Host key verification failed": "its host key is not known. Connect once by hand",
+    "Host key verification failed": "its host key is not known. Connect once with ssh to accept it",
     "Permission denied (": (
         "it accepts none of your keys. pixkiln never enters a password or a one-time code. "
         "If the site needs one, log in by hand with ControlMaster, and leave that connection open"

@@ -94,8 +94,8 @@ class KubernetesLauncher(Launcher):
         secret = manifests.secret(name, {CODE_VARIABLE: "(a link)", LINKS_VARIABLE: "(a link)"})
         documents = yaml.safe_dump_all([secret, *objects], sort_keys=False, explicit_start=True)
         text = (
-            f"Files travel through {target.folder}. For {' '.join(self._kubectl.command)} apply:\n"
-            f"{documents}\nrun.sh FOLDER NODE:\n{script}"
+            f"Job files are staged in {target.folder}. For {' '.join(self._kubectl.command)} "
+            f"apply:\n{documents}\nrun.sh FOLDER NODE:\n{script}"
         )
         if target.scheduler == "runai":
             text += f"\nWith runai, that would be:\n{runai_command(target, name, nodes)}"
@@ -237,7 +237,9 @@ class KubernetesLauncher(Launcher):
 def _status_without_pods(reason: str) -> Status:
     if not states.is_permanent_refusal(reason):
         return Status("waiting", reason)
-    message = f"Kubernetes refuses the pods. {reason}. Set that in the target's pod_template."
+    message = (
+        f"Kubernetes refuses the pods. {reason}. Add what is required to the target's pod_template."
+    )
     return Status("ended", failure=Failure("error", message))
 
 

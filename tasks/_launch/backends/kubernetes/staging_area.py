@@ -134,8 +134,8 @@ class StagingArea:
         except (zipfile.BadZipFile, KeyError) as error:
             self._remove()  # Otherwise every retry of the run would fail on the same file.
             raise PixkilnError(
-                f"The pods' output, {self._output_archive}, was damaged ({error}). "
-                "Retry resumes from the last checkpoint that came back."
+                f"The pods' output, {self._output_archive}, was damaged ({error}). Retry the run "
+                "to resume from the last checkpoint that was downloaded."
             ) from None
         self._remove()
 

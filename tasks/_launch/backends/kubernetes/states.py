@@ -85,7 +85,9 @@ def find_failure(job: Manifest, pods: list[Manifest]) -> Failure | None:
     job_conditions = conditions(job)
     job_failure = job_conditions.get("FailureTarget") or job_conditions.get("Failed") or {}
     if job_failure.get("reason") == "DeadlineExceeded":
-        return Failure("error", "The Job reached the target's max_hours. Retry resumes it.")
+        return Failure(
+            "error", "The Job reached the target's max_hours. Retry the run to resume it."
+        )
     for pod in pods:
         pod_failure = _pod_failure(pod)
         if pod_failure:

@@ -43,7 +43,7 @@ _ENDED_STATES = {
     commands.NOT_FOUND_STATE: None,
     "CANCELLED": Failure("error", "Somebody cancelled the job in Slurm."),
     "OUT_OF_MEMORY": Failure(
-        "error", "Slurm ended the job for its memory. Raise the target's memory."
+        "error", "The job ran out of memory in Slurm. Raise the target's memory."
     ),
     "DEADLINE": Failure("error", "The job missed its deadline in Slurm."),
     "TIMEOUT": Failure("preempted", "The job reached Slurm's time limit."),
@@ -122,8 +122,8 @@ class SlurmLauncher(Launcher):
         if reply.state == commands.NOT_FOUND_STATE and reply.exit_code is None:
             raise PixkilnError(
                 f"Slurm accepted job {slurm_id}, but neither squeue nor sacct on "
-                f"{self._shell.name} lists it, so it cannot be followed and is cancelled. "
-                "If the site sends jobs to another cluster, add --clusters=NAME to the options."
+                f"{self._shell.name} lists it, so it cannot be monitored and is cancelled. If the "
+                "site sends jobs to another cluster, add --clusters=NAME to the options."
             )
 
     def poll(self, handle: Handle) -> Status:
