@@ -54,8 +54,8 @@ def train(*, config: Config = None, json: Json = False, **values: Any) -> None:
 def tune(*, config: Config = None, json: Json = False, **values: Any) -> None:
     """Search for better hyperparameters, and register the best model as train would.
 
-    A parameter that you set is not tuned. To resume a search, run the same command again. To
-    extend it, raise --trials.
+    A parameter that you set is not tuned.
+    To resume a search, run the same command again. To extend it, raise --trials.
 
     Examples:
       pixkiln tune --dataset ./tiles --trials 20
