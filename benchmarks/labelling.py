@@ -41,7 +41,7 @@ class PhotoSet:
         backbone = Backbone(images.plan(gpu=False), "cpu")
         self.features = backbone.features(pixels, prepared.split_digests(data, *SPLITS), scratch)
         self.rows = self.features.take(slice(None)).float()
-        self.sketches = sketch(self.rows[:, : backbone.embedding_width]).numpy()
+        self.sketches = sketch(self.rows[:, : backbone.embedding_width].numpy())
         self.labels = torch.from_numpy(pixels.labels)
         self.objective = Objective(len(data.classes))
 

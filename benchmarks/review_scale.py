@@ -25,8 +25,8 @@ from PIL import Image, ImageOps
 from benchmarks.photo_features import prepare
 from benchmarks.rig import CIFAR, check_targets, read_archive_files, scratch_site
 from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.feature_cache import FeatureCache
 from pixkiln.tasks._datasets.manifest import SPLITS
-from pixkiln.tasks._launch.feature_cache import FeatureCache
 from pixkiln.tasks._reports.review import FILE_PICTURES, review_page
 from pixkiln.tasks._review.files import write_review
 from pixkiln.tasks._review.findings import review_dataset
@@ -61,7 +61,7 @@ def decode_and_fill_cache(dataset):
     mixing = rng.standard_normal((LATENT_WIDTH, FEATURE_WIDTH), np.float32)
     digests = prepared.split_digests(images.data, *SPLITS)
     labels = prepared.split_rows(images.data, *SPLITS)["label"]
-    cache = FeatureCache(images.plan(gpu=False))
+    cache = FeatureCache.for_training(images.plan(gpu=False))
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
         for first in range(0, len(digests), PART_IMAGES):
             part = slice(first, first + PART_IMAGES)

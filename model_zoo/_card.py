@@ -30,6 +30,7 @@ TIMM_PREFIX = "timm/"
 Decision = Literal["accept", "review", "unknown"]
 DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")
 """An exported model gives a decision as its index here, so the order must never change."""
+NO_DECISION = -1
 
 DECODER_VERSION = 2
 """The decoder that new models get. Any change to the pixels of a file needs a new version."""

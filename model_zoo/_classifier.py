@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,13 +14,14 @@ from PIL import Image
 from torch import Tensor
 
 from ._arrays import Array, holds_pixels, images_in
-from ._card import DECISIONS, Decision, read_card
-from ._end_to_end import NO_DECISION, EndToEndModel
+from ._card import Decision, read_card
+from ._end_to_end import EndToEndModel
 from ._images import ImageInput, max_pixels, read_pixels
 from ._networks.custom import code_digest, trust
+from ._networks.dinov2 import Dinov2
 from ._networks.folding import fold_batch_norm
 from ._runner import Runner
-from ._sketches import sketch, sketches_as_text
+from ._top_k import TopK, rank_classes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,19 +36,6 @@ class Prediction:
     """`accept`, `review` or `unknown`. None if the model was stored without thresholds."""
     labels: list[str] = field(default_factory=list)
     """Every label that applies, the most confident first. A multi-label model may give none."""
-
-
-class TopK(NamedTuple):
-    """A `Prediction` with the indices of the classes, which is faster to make."""
-
-    class_indices: list[int]
-    confidences: list[float]
-    label_indices: list[int]
-    certainty: float
-    """The probability that all of `label_indices` is right."""
-    decision: Decision | None
-    sketch: str
-    """A short form of the image's embedding, by which images to label are kept varied."""
 
 
 class Classifier:
@@ -121,24 +109,19 @@ class Classifier:
         return predictions
 
     def _top_k(self, pixels: NDArray[np.uint8], top_k: int) -> list[TopK]:
-        outputs = self._runner.run(pixels, self._outputs_and_sketches)
-        probabilities, applies, certainties, decisions, sketches = outputs
-        ranking = np.argsort(-probabilities, axis=1, kind="stable")
-        indices = ranking[:, : max(1, top_k)]
-        confidences = np.take_along_axis(probabilities, indices, axis=1)
-        if self._card.multi_label:
-            rows = zip(ranking, applies, strict=True)
-            label_indices = [ranked[is_on[ranked]].tolist() for ranked, is_on in rows]
-        else:
-            label_indices = ranking[:, :1].tolist()
-        names = [None if index == NO_DECISION else DECISIONS[index] for index in decisions.tolist()]
-        columns = (indices.tolist(), confidences.tolist(), label_indices, certainties.tolist())
-        return list(map(TopK, *columns, names, sketches_as_text(sketches)))
+        return rank_classes(self._runner.run(pixels, self._model.outputs_and_embedding), top_k)
 
-    def _outputs_and_sketches(self, logits: Tensor, embeddings: Tensor) -> list[Tensor]:
-        # A network that has no embedding to give still has logits that tell images apart.
-        sketches = sketch(embeddings if embeddings.numel() else logits)
-        return [*self._model.outputs(logits, embeddings), sketches]
+    @torch.inference_mode()
+    def _features(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The input of a DINOv2 network's head, on the CPU."""
+        network = cast(Dinov2, self._model.network)
+        return network.features(self._model.normalize(torch.from_numpy(pixels))).numpy()
+
+    @torch.inference_mode()
+    def _top_k_of_features(self, features: NDArray[np.float32], top_k: int) -> list[TopK]:
+        network = cast(Dinov2, self._model.network)
+        outputs = self._model.outputs_and_embedding(*network.classify(torch.from_numpy(features)))
+        return rank_classes([output.numpy() for output in outputs], top_k)
 
     def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         return self._outputs(pixels)[0]

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._card import DECISIONS
+from ._card import DECISIONS, NO_DECISION
 from ._embeddings import Embedder, cosine_similarities, mean_of_nearest, read_reference
 from ._inputs import Normalize, tta_logits
 from ._networks.build import build_network
 from ._weights import read_model
 
 ACCEPT, REVIEW, UNKNOWN = map(DECISIONS.index, ("accept", "review", "unknown"))
-NO_DECISION = -1
 DEFAULT_CLASS_THRESHOLD = 0.5
 
 
@@ -92,6 +91,11 @@ class EndToEndModel(nn.Module):
             probabilities, certainty = single_label_outputs(logits, temperature)
             applies = probabilities[:, :0].bool()
         return Outputs(probabilities, applies, certainty, self._decide(certainty, embedding))
+
+    def outputs_and_embedding(self, logits: Tensor, embedding: Tensor) -> list[Tensor]:
+        """A network that has no embedding to give still has logits that tell images apart."""
+        vectors = embedding if embedding.shape[1] else logits
+        return [*self.outputs(logits, embedding), vectors.float()]
 
     def _decide(self, certainty: Tensor, embedding: Tensor) -> Tensor:
         calibration = self.card.calibration

@@ -1,6 +1,6 @@
 """The built-in training recipes. A recipe holds no path, host or secret."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Optimizer = Literal["sgd", "adam", "adamw", "muon"]
@@ -22,6 +22,8 @@ class Recipe:
     """The name that `--recipe` selects."""
     network: str
     """A built-in, torchvision, timm or custom network."""
+    image_size: int | None = None
+    """The side of the network's square input. By default it follows from the images' size."""
     epochs: float
     """The number of passes over the training images. It may be a fraction."""
     batch_size: int
@@ -88,9 +90,9 @@ class Recipe:
     `mirror_shift` also does that for two diagonal shifts of one pixel.
     """
     precision: Precision = "auto"
-    """`auto` is fp32 on a CPU, and bf16 on a GPU that has it.
+    """`auto` is bf16 on a GPU that has it. An older GPU uses fp16 with `ddp`, and otherwise fp32.
 
-    An older GPU uses fp16 with the `ddp` strategy, and otherwise fp32.
+    A CPU uses fp32, or for `sprint_net` and DINOv2, bf16 if it has instructions for that.
     """
     compile: Literal["auto", "always", "never"] = "auto"
     """On a GPU, `auto` uses CUDA graphs if over a minute remains, and torch.compile if ten do."""
@@ -187,3 +189,4 @@ RECIPES = {
         ),
     )
 }
+RECIPES["compact"] = replace(RECIPES["probe"], name="compact", image_size=84)

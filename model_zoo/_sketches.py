@@ -2,32 +2,27 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
 
 _WIDTH = 32
 _DTYPE = np.dtype("<f2")
 
 
-def sketch(embeddings: "Tensor") -> "Tensor":
-    vectors = embeddings.float()
-    directions: Tensor = vectors / vectors.norm(dim=1, keepdim=True).clamp(min=1e-12)
-    return directions @ _projection(vectors.shape[1], vectors.device)
+def sketch(embeddings: NDArray[np.float32]) -> NDArray[np.float32]:
+    lengths = np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
+    # einsum, unlike a matrix product, wakes no threads that would compete with the network's.
+    sketches: NDArray[np.float32] = np.einsum(
+        "ij,jk->ik", embeddings / lengths, _projection(embeddings.shape[1])
+    )
+    return sketches
 
 
 @lru_cache
-def _projection(embedding_width: int, device: "torch.device") -> "Tensor":
+def _projection(embedding_width: int) -> NDArray[np.float32]:
     """Shards on other machines must get the same one, and NumPy never changes `RandomState`."""
-    import torch  # Reading sketches does not need it.
-
-    matrix = np.random.RandomState(0).standard_normal((embedding_width, _WIDTH))
-    return torch.from_numpy(matrix).float().to(device)
+    return np.random.RandomState(0).standard_normal((embedding_width, _WIDTH)).astype(np.float32)
 
 
 def sketches_as_text(sketches: NDArray[np.float32]) -> list[str]:

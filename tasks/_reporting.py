@@ -8,6 +8,7 @@ from pathlib import Path
 from prefect.runtime import flow_run
 
 from pixkiln.model_zoo._atomic import write_json
+from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.evaluation import predictions_behind
@@ -16,6 +17,7 @@ from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.usage import job_usage
 from pixkiln.tasks._models.gate import Comparison, Verdict
 from pixkiln.tasks._models.output_kinds import TRAIN_OUTPUTS
+from pixkiln.tasks._models.speed import Speeds, seconds_per_image
 from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.steps import step
 from pixkiln.tasks._preflight.request import Request
@@ -82,8 +84,9 @@ def report_training(
     result = _train_result(job, trained, scores, version, verdict)
     predictions = predictions_behind(scores, trained.folder, data, settings.limits)
     title = report_title(version, verdict)
+    speeds = _speeds_if_compact(request, trained.folder, verdict)
     page = training_page(
-        job, trained.folder, data, scores, predictions, version, verdict, settings.limits
+        job, trained.folder, data, scores, predictions, version, verdict, settings.limits, speeds
     )
     publish_page("report", *page, description=escape_markdown(title))
 
@@ -94,6 +97,22 @@ def report_training(
         _write_output(output, trained.folder, data, result, scores, Path(report))
     runs.log_file(version.run_id, report, settings.jobs.outage_seconds)
     return result
+
+
+def _speeds_if_compact(request: Request, model: Path, verdict: Verdict) -> Speeds | None:
+    """`compact` trades accuracy for speed, so its report shows both beside the champion's."""
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    if request.params.recipe != "compact":
+        return None
+    timeout_seconds = request.settings.jobs.outage_seconds
+    champion_speed = None
+    if verdict.comparison:
+        champion = registry.find(request.name, verdict.comparison.champion_version, timeout_seconds)
+        if champion:
+            champion_card = read_card(registry.model_folder(champion, timeout_seconds))
+            champion_speed = 1 / seconds_per_image(champion_card)
+    return Speeds(candidate=1 / seconds_per_image(read_card(model)), champion=champion_speed)
 
 
 def _train_result(

@@ -41,6 +41,7 @@ app = App(
       pixkiln up --detach
     """,
     help_format="plaintext",
+    suppress_keyboard_interrupt=False,
     version=lambda: version("pixkiln"),
     default_parameter=Parameter(negative=()),
     result_action="return_value",

@@ -128,13 +128,16 @@ class Dinov2(nn.Module):
         return self.logits_and_embedding(images)[0]
 
     def logits_and_embedding(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self._features(images)
+        return self.classify(self.features(images))
+
+    def classify(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits and the embedding."""
         # The head's weights include the features' standardization, so half precision is too coarse.
-        with torch.autocast(images.device.type, enabled=False):
+        with torch.autocast(features.device.type, enabled=False):
             logits = self.head(features.to(self.head.weight.dtype))
         return logits, features[:, : self.embedding_width]
 
-    def _features(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor) -> Tensor:
         """The pooled tokens of each pooled block, last block first."""
         if images.shape[-1] != self._input_size:  # The patches must cover the whole image.
             images = functional.interpolate(images, self._input_size, mode="bilinear")

@@ -1,9 +1,11 @@
 """What is fixed for a whole run on one rank: the job, the process group and the precision."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from .._cpu_precision import cpu_prefers_bfloat16
 from .._job import JobSpec
 from .objective import Objective
 from .ranks import Ranks
@@ -26,16 +28,28 @@ class TrainContext:
         return torch.autocast(self.ranks.device.type, self.dtype, enabled=is_mixed_precision)
 
 
-def compute_dtype(job: JobSpec, device: torch.device) -> torch.dtype:
-    """The type for the recipe's `precision` on this device."""
+def compute_dtype(job: JobSpec, ranks: Ranks, resumed: str | None) -> torch.dtype:
+    """The type for the recipe's `precision` on this device. All ranks must call this together.
+
+    `resumed` is the result of `precision_in`.
+    """
+    device = ranks.device
     if job.recipe.precision != "auto":
         return _DTYPES[job.recipe.precision]
     if device.type == "cpu":
-        return torch.float32
+        if resumed:
+            return torch.bfloat16 if resumed == str(torch.bfloat16) else torch.float32
+        prefers_bfloat16 = job.strategy == "ddp" and cpu_prefers_bfloat16(job.card.network)
+        return torch.float32 if ranks.any(not prefers_bfloat16) else torch.bfloat16
     if supports_bfloat16(device):
         return torch.bfloat16
     # float16 needs loss scaling, which only the ddp strategy does.
     return torch.float16 if job.strategy == "ddp" else torch.float32
+
+
+def precision_in(state: dict[str, Any] | None) -> str | None:
+    """The type that a checkpoint was computed in. Those of release 0.1 do not say."""
+    return None if state is None else str(state.get("precision", torch.float32))
 
 
 def supports_bfloat16(gpu: torch.device) -> bool:

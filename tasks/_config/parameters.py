@@ -65,8 +65,8 @@ class TrainParameters(Parameters):
     name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")] | None = None
     """Name of the registered model. By default it is named after the dataset."""
     recipe: str = "auto"
-    """Training recipe: auto, probe, tutorial, sprint, speedrun, resnet, finetune, or one from
-    pixkiln.toml."""
+    """Training recipe: auto, probe, compact, tutorial, sprint, speedrun, resnet, finetune, or one
+    from pixkiln.toml."""
     model: str | None = None
     """Network architecture: simple_cnn, sprint_net, speedrun_net, dinov2_small, dinov2_base, one
     from torchvision or timm, or your own."""
@@ -102,7 +102,7 @@ class TrainParameters(Parameters):
     weight_decay: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The optimizer's weight decay."""
     precision: Precision | None = None
-    """Floating-point precision. auto is mixed precision on a GPU and fp32 on a CPU."""
+    """Floating-point precision. auto is mixed precision wherever that is faster and as accurate."""
     accumulation: Annotated[int, Field(ge=1)] | None = None
     """Gradient accumulation: split each rank's batch into this many micro-batches, to save
     memory."""

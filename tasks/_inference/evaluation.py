@@ -3,23 +3,21 @@
 from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.leakage import near_duplicates_of
 from pixkiln.tasks._datasets.prepared import Dataset, label_sets, load_images
+from pixkiln.tasks._inference.cached_scoring import can_score_from_cache, score_from_cache
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._inference.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
 from pixkiln.tasks._models.label_sets import as_text, kind_name
 from pixkiln.tasks._system.progress import progress
-
-if TYPE_CHECKING:
-    from pixkiln.model_zoo._classifier import TopK
 
 TEST_SPLIT = ("test",)
 
@@ -98,20 +96,24 @@ def predict_unseen(
     seen = read_seen(model) | left_out
     images, digests = load_images(data, splits, card.preprocessing, limits)
     unseen = np.flatnonzero([digest not in seen for digest in digests])
-    batches, threads = scorer.split(unseen)
     top_k = len(card.classes) if card.multi_label else 5
     scored_image = _MultiLabelImages(card, data) if card.multi_label else _Images(card, data)
 
     def load(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
         return indices, images.take(indices)
 
+    if can_score_from_cache(card):
+        scored = score_from_cache(scorer, images, digests, unseen, top_k)
+    else:
+        batches, threads = scorer.split(unseen)
+        scored = scorer.score(batches, load, top_k=top_k, threads=threads)
     predictions = {}
     with progress("Scoring", len(unseen), "images") as report:
-        for indices, results in scorer.score(batches, load, top_k=top_k, threads=threads):
+        for indices, results in scored:
             for index, result in zip(indices, results, strict=True):
                 predictions[digests[index]] = scored_image(images.labels[index], result)
             report(len(predictions))
-    return predictions
+    return {digests[index]: predictions[digests[index]] for index in unseen}
 
 
 class _Images:
@@ -121,7 +123,7 @@ class _Images:
         self._model_classes = card.classes
         self._data_classes = data.classes
 
-    def __call__(self, label_number: int, result: "TopK") -> ScoredImage:
+    def __call__(self, label_number: int, result: TopK) -> ScoredImage:
         label = self._data_classes[label_number]
         names = [self._model_classes[index] for index in result.class_indices]
         return ScoredImage(label, names[0], label in names, result.confidences[0], result.decision)
@@ -135,7 +137,7 @@ class _MultiLabelImages:
         self._data_classes = data.classes
         self._label_sets = label_sets(data)
 
-    def __call__(self, label_number: int, result: "TopK") -> ScoredImage:
+    def __call__(self, label_number: int, result: TopK) -> ScoredImage:
         labels = {self._data_classes[index] for index in self._label_sets[label_number]}
         names = [self._model_classes[index] for index in result.class_indices]
         by_name = dict(zip(names, result.confidences, strict=True))

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._inference.decoder import DecodeBatch, decode, decoder_pool
 from pixkiln.tasks._inference.fetching import FileBatch, batch_files, download, is_remote
@@ -20,9 +20,6 @@ from pixkiln.tasks._inference.status import SkipReason
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.cores import cores
-
-if TYPE_CHECKING:
-    from pixkiln.model_zoo._classifier import TopK
 
 LoadedFiles = list[tuple[StoredFile, SkipReason | None]]
 """Each file of a batch, with the reason why it has no pixels, if it has none."""
@@ -38,7 +35,7 @@ class FilePredictor:
         self._top_k = top_k
         self._limits = limits
         self._run = run
-        self._scorer = Scorer(model.folder)
+        self._scorer = Scorer(model.folder, allows_onnx=True)
         self._preprocessing = self._scorer.card.preprocessing
         self._classes = self._scorer.card.classes
         self._json_classes = [json.dumps(name, ensure_ascii=False) for name in self._classes]
@@ -64,7 +61,7 @@ class FilePredictor:
 
     @contextmanager
     def _decoder(self, *, processes: int) -> Iterator[DecodeBatch]:
-        """Helper processes start while torch loads. With none, this process decodes."""
+        """Helper processes start while the model loads. With none, this process decodes."""
         if processes:
             with decoder_pool(self._preprocessing, processes) as decode_batch:
                 yield decode_batch
@@ -93,7 +90,7 @@ class FilePredictor:
         size = self._preprocessing.size
         return loaded, np.frombuffer(pixels, np.uint8).reshape(-1, size, size, 3)
 
-    def _rows(self, loaded: LoadedFiles, predictions: Iterator["TopK"]) -> Iterator[Row]:
+    def _rows(self, loaded: LoadedFiles, predictions: Iterator[TopK]) -> Iterator[Row]:
         version = self._model.version
         for file, skipped in loaded:
             path, stamp = row_key(file)
@@ -110,7 +107,7 @@ class FilePredictor:
             for_labelling = (round(top_k.certainty, 6), top_k.sketch)
             yield Row(*cells, "ok", None, *origin, top_k.decision, f"[{labels}]", *for_labelling)
 
-    def _as_json(self, top_k: "TopK") -> str:
+    def _as_json(self, top_k: TopK) -> str:
         """Written by hand, because json.dumps would take longer than scoring a small image."""
         entries = ", ".join(
             f'{{"label": {self._json_classes[index]}, "confidence": {confidence:.6f}}}'

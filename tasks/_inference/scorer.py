@@ -1,8 +1,8 @@
 """The one scorer, which calibration, evaluation, the gate and batch prediction share.
 
-It chooses the devices and the batch size, and runs the network in several threads. Each thread
-loads its own batch and then runs the network on it. The threads drift apart, so loading overlaps
-with compute, and no thread spins while it waits for another.
+It chooses the engine, the devices and the batch size, and runs the network in several threads. Each
+thread loads its own batch and then runs the network on it. The threads drift apart, so loading
+overlaps with compute, and no thread spins while it waits for another.
 """
 
 import logging
@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
 from pathlib import Path
 from queue import SimpleQueue
@@ -22,12 +22,14 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo._allocator import keep_freed_memory
 from pixkiln.model_zoo._card import Preprocessing, read_card
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._inference.devices import reserved_gpus
+from pixkiln.tasks._inference.onnx_engine import load_engine
 from pixkiln.tasks._system.cores import cores
 from pixkiln.tasks._system.gpus import has_gpu_driver
 
 if TYPE_CHECKING:
-    from pixkiln.model_zoo._classifier import Classifier, TopK
+    from pixkiln.model_zoo._classifier import Classifier
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +47,10 @@ _MAX_GPU_BATCH_SIZE = 2048
 class Scorer:
     """Runs one model folder. torch is not imported until scoring starts."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, allows_onnx: bool = False) -> None:
+        """Converting a model for ONNX Runtime takes seconds, and pays only if it predicts often."""
         self._folder = folder
+        self._tries_onnx = allows_onnx and not has_gpu_driver()
         self.card = read_card(folder)
         self.batch_size = _batch_size(self.card.preprocessing)
 
@@ -57,17 +61,26 @@ class Scorer:
         *,
         top_k: int,
         threads: int,
-    ) -> Generator[tuple[Context, "list[TopK]"], None, None]:
+    ) -> Generator[tuple[Context, list[TopK]], None, None]:
         """Score each batch, in order, working a few batches ahead.
 
         `load` runs in one of the threads. It returns a batch's pixels, and a context that comes
         back with the predictions.
         """
+        threads_per_batch = max(1, cores() // threads)
+        engine = self._tries_onnx and load_engine(self._folder, self.card, threads_per_batch)
+        if engine:
 
-        def predict(classifier: "Classifier", pixels: NDArray[np.uint8]) -> "list[TopK]":
+            def score_batch(batch: Batch) -> tuple[Context, list[TopK]]:
+                context, pixels = load(batch)
+                return context, engine.top_k(pixels, top_k)
+
+            return _map_in_order(score_batch, batches, threads)
+
+        def predict(classifier: "Classifier", pixels: NDArray[np.uint8]) -> list[TopK]:
             return classifier._top_k(pixels, top_k) if len(pixels) else []
 
-        return self._run(batches, load, predict, threads)
+        return self.run(batches, load, predict, threads)
 
     def logits_and_embeddings(
         self, images: PackedImages
@@ -78,7 +91,7 @@ class Scorer:
             return classifier._logits_and_embeddings(pixels)
 
         batches, threads = self.split(np.arange(len(images)))
-        results = self._run(batches, lambda indices: (None, images.take(indices)), run, threads)
+        results = self.run(batches, lambda indices: (None, images.take(indices)), run, threads)
         logits, embeddings = zip(*(result for _, result in results), strict=True)
         return np.concatenate(logits), np.concatenate(embeddings)
 
@@ -88,14 +101,15 @@ class Scorer:
         batches = [indices[start : start + self.batch_size] for start in starts]
         return batches, max(1, min(cores(), len(batches)))
 
-    def _run(
+    def run(
         self,
         batches: Iterable[Batch],
         load: Callable[[Batch], tuple[Context, NDArray[np.uint8]]],
         compute: "Callable[[Classifier, NDArray[np.uint8]], Result]",
         threads: int,
     ) -> Generator[tuple[Context, Result], None, None]:
-        from torch import OutOfMemoryError  # torch is slow to import.
+        """Like `score`, for any computation that torch does."""
+        import torch  # torch is slow to import.
 
         idle_classifiers: SimpleQueue[Classifier] = SimpleQueue()
 
@@ -104,24 +118,23 @@ class Scorer:
             classifier = idle_classifiers.get()
             try:
                 return context, compute(classifier, pixels)
-            except OutOfMemoryError:
+            except torch.OutOfMemoryError:
                 _warn_of_full_gpu()
-                classifier = self._cpu_classifier
+                classifier = self.cpu_classifier
                 return context, compute(classifier, pixels)
             finally:
                 idle_classifiers.put(classifier)
 
         keep_freed_memory(unlimited=False)
-        with self._classifiers() as classifiers, _thread_pool(threads) as pool:
+        torch_threads = torch.get_num_threads()
+        share_cores = partial(torch.set_num_threads, max(1, torch_threads // threads))
+        with self._classifiers() as classifiers:
             for classifier in islice(cycle(classifiers), threads):
                 idle_classifiers.put(classifier)
-            running: deque[Future[tuple[Context, Result]]] = deque()
-            for batch in batches:
-                running.append(pool.submit(score_batch, batch))
-                if len(running) > 2 * threads:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
+            try:
+                yield from _map_in_order(score_batch, batches, threads, share_cores)
+            finally:
+                torch.set_num_threads(torch_threads)
 
     @contextmanager
     def _classifiers(self) -> "Iterator[list[Classifier]]":
@@ -138,12 +151,12 @@ class Scorer:
                 except torch.OutOfMemoryError:
                     _warn_of_full_gpu()
             try:
-                yield on_gpus or [self._cpu_classifier]
+                yield on_gpus or [self.cpu_classifier]
             finally:
                 torch.cuda.empty_cache()  # A training job may be waiting for these GPUs.
 
     @cached_property
-    def _cpu_classifier(self) -> "Classifier":
+    def cpu_classifier(self) -> "Classifier":
         from pixkiln.model_zoo import Classifier  # Imports torch.
 
         return Classifier.load(self._folder, device="cpu")
@@ -162,16 +175,21 @@ def _batch_size(preprocessing: Preprocessing) -> int:
     return max(_MIN_BATCH_SIZE, images)
 
 
-@contextmanager
-def _thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool whose threads divide torch's compute threads among them."""
-    import torch  # torch is slow to import.
-
-    torch_threads = torch.get_num_threads()
-    share = max(1, torch_threads // threads)
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(share,))
+def _map_in_order(
+    function: Callable[[Batch], Result],
+    batches: Iterable[Batch],
+    threads: int,
+    start_thread: Callable[[], None] | None = None,
+) -> Generator[Result, None, None]:
+    """Unlike `Executor.map`, this reads only a few batches ahead."""
+    pool = ThreadPoolExecutor(threads, initializer=start_thread)
+    running: deque[Future[Result]] = deque()
     try:
-        yield pool
+        for batch in batches:
+            running.append(pool.submit(function, batch))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(torch_threads)

@@ -39,6 +39,7 @@ _CACHE_FOLDERS = (
     "models",
     "duplicates",
     "features",
+    "engines",
     "speeds",
     "answers",
     "pixels/*",

@@ -11,9 +11,9 @@ from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.model_zoo._job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, PROBE_ROWS, TrainingPlan
 from pixkiln.model_zoo._packs import PROBE_ROW
 from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.feature_cache import FeatureCache
 from pixkiln.tasks._datasets.folds import NOT_HELD_OUT, assign_folds
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._launch.feature_cache import FeatureCache
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,9 @@ def stage_probe(folder: Path, plan: TrainingPlan, data: Dataset) -> None:
     rows = np.zeros(len(digests), PROBE_ROW)
     rows["group"] = prepared.split_groups(data, *_SPLITS)
     rows["fold"] = _folds(plan, data, rows["group"])
-    rows["is_cached"] = FeatureCache(plan).export(digests, folder / CACHED_FEATURES_FILE)
+    rows["is_cached"] = FeatureCache.for_training(plan).export(
+        digests, folder / CACHED_FEATURES_FILE
+    )
     with atomic_file(folder / PROBE_ROWS) as draft, draft.open("wb") as file:
         np.save(file, rows)
     log.info(f"The cache has the features of {rows['is_cached'].sum():,} of {len(rows):,} images.")
@@ -40,7 +42,7 @@ def collect_features(folder: Path, plan: TrainingPlan, data: Dataset, *, rented:
     if new_features.exists() and not rented:
         is_new = ~np.load(folder / PROBE_ROWS)["is_cached"]
         digests = compress(prepared.split_digests(data, *_SPLITS), is_new)
-        FeatureCache(plan).add(list(digests), new_features)
+        FeatureCache.for_training(plan).add(list(digests), new_features)
     new_features.unlink(missing_ok=True)
     (folder / CACHED_FEATURES_FILE).unlink(missing_ok=True)
 

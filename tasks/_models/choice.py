@@ -137,9 +137,11 @@ class RecipeChooser:
         return is_photos and not params.weights
 
     def _default_size(self, side: int) -> int:
+        recipe = self.base_recipe(side, gpu=False)  # Both thumbnail defaults take the same size.
+        if recipe.image_size:
+            return recipe.image_size
         if self._start:
             return self._start.preprocessing.size
-        recipe = self.base_recipe(side, gpu=False)  # Both thumbnail defaults take the same size.
         network = self.params.model or recipe.network
         if network == "simple_cnn":
             return 32

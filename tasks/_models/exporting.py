@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import warnings
 from collections.abc import Callable
@@ -20,11 +19,13 @@ from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import CARD_FILE, Preprocessing, read_card
 from pixkiln.model_zoo._end_to_end import EndToEndModel
 from pixkiln.model_zoo._errors import InputError, PixkilnError
+from pixkiln.tasks._models.onnx_session import open_session
 
 Predict = Callable[[NDArray[np.uint8]], list[Any]]
 """From a batch of pixels to a list of outputs, of which the first is each class's probability."""
 
 _TOLERANCE = 1e-3
+_ENGINE_TOLERANCE = 1e-4
 _OUTPUT_NAMES = ("probabilities", "decision")
 
 
@@ -42,6 +43,39 @@ class _ExportedModel(nn.Module):
         if self.with_decision:
             return outputs.probabilities, outputs.decision
         return outputs.probabilities
+
+
+class _EngineModel(nn.Module):
+    """Gives all that `rank_classes` needs."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.model = EndToEndModel(folder)
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        images = self.model.normalize(pixels).contiguous()
+        return self.model.outputs_and_embedding(*self.model.logits_and_embedding(images))
+
+
+def write_engine(folder: Path, path: Path) -> str | None:
+    """Write the ONNX copy that pixkiln itself predicts with. Returns why it is unusable, if so."""
+    model = _EngineModel(folder).eval()
+    images = _test_images(model.model.card.preprocessing)[-3:]
+    with torch.no_grad():
+        expected = model(torch.from_numpy(images))[0].numpy()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The exporters warn about internals.
+            # ONNX Runtime optimizes the graph when it loads it, and is quicker at that.
+            _as_onnx(_trace(model, images[:2]), optimize=False).save(path)
+        predict = _onnx_predictor(path)
+        found = np.concatenate([predict(images[:1])[0], predict(images)[0][1:]])
+    except OSError:
+        raise
+    except Exception as error:  # Exporters raise many types, for operators that they lack.
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    if not np.allclose(found, expected, rtol=0, atol=_ENGINE_TOLERANCE):
+        return "its probabilities differ."
+    return None
 
 
 def export(folder: Path, kind: str, target: Path, *, with_decision: bool = False) -> float:
@@ -118,17 +152,21 @@ def _write_pt2(program: torch.export.ExportedProgram, card_json: str, path: Path
 
 
 def _write_onnx(program: torch.export.ExportedProgram, card_json: str, path: Path) -> Predict:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime  # Reads the variable above.
-
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     output_names = _OUTPUT_NAMES[: len(program.graph_signature.user_outputs)]
-    onnx = torch.onnx.export(
-        program, dynamo=True, verbose=False, input_names=["pixels"], output_names=output_names
-    )
-    if onnx is None:
-        raise PixkilnError("torch's ONNX exporter gave no model.")
+    onnx = _as_onnx(program, output_names=output_names)
     onnx.model.metadata_props[CARD_FILE] = card_json
     path.write_bytes(onnx.model_proto.SerializeToString())
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return _onnx_predictor(path)
+
+
+def _as_onnx(program: torch.export.ExportedProgram, **options: Any) -> torch.onnx.ONNXProgram:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    onnx = torch.onnx.export(program, dynamo=True, verbose=False, input_names=["pixels"], **options)
+    if onnx is None:
+        raise PixkilnError("torch's ONNX exporter gave no model.")
+    return onnx
+
+
+def _onnx_predictor(path: Path) -> Predict:
+    session = open_session(path)
     return lambda pixels: list(session.run(None, {"pixels": pixels}))

@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from pixkiln.model_zoo._card import ModelCard
 from pixkiln.tasks._system.home import cached_folder, fingerprint
@@ -10,17 +11,26 @@ _MIN_TIMED_SECONDS = 1.0
 _SPEED_FILE = "seconds"
 
 
+class Speeds(NamedTuple):
+    """Images per second."""
+
+    candidate: float
+    champion: float | None
+
+
 def seconds_per_image(card: ModelCard) -> float:
     """The time that this model takes to score one image."""
     import torch
 
     from pixkiln.model_zoo._inputs import scoring_batch_size, tta_logits
     from pixkiln.model_zoo._networks.build import build_network
+    from pixkiln.model_zoo._networks.folding import fold_batch_norm
 
     size = card.preprocessing.size
     batch_size = scoring_batch_size(size, torch.device("cpu"))
     images = torch.zeros(batch_size, size, size, 3).permute(0, 3, 1, 2)
     network = build_network(card).eval()
+    fold_batch_norm(network)
     with torch.inference_mode():
         network(images[:1])  # The first call is slow.
         start_time = time.monotonic()

@@ -17,6 +17,7 @@ from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.results import read_result
 from pixkiln.tasks._launch.usage import job_usage, read_curves
 from pixkiln.tasks._models.gate import Comparison, Verdict
+from pixkiln.tasks._models.speed import Speeds
 from pixkiln.tasks._reports.confidence import confidence_sections
 from pixkiln.tasks._reports.confusion import confusion_section, drawn_classes
 from pixkiln.tasks._reports.mistakes import (
@@ -64,6 +65,7 @@ def training_page(
     version: ModelVersion,
     verdict: Verdict,
     limits: Limits,
+    speeds: Speeds | None = None,
 ) -> list[str]:
     entries = list(manifest.read_manifest(data.folder / manifest.MANIFEST_FILE))
     card = read_card(model)
@@ -78,6 +80,8 @@ def training_page(
     ]
     if verdict.comparison:
         blocks.append(_comparison_table(version, verdict.comparison))
+    if speeds:
+        blocks.append(_speed_table(speeds))
     blocks += _job_section(job, recipe)
     blocks += class_sections(scores, list(predictions.values()), mistakes, card.calibration)
     blocks += _data_section(job, data, recipe)
@@ -127,6 +131,16 @@ def _comparison_table(version: ModelVersion, comparison: Comparison) -> str:
             "Gain in points (95% interval)": f"{gain:+.2f} ({gain_low:+.2f} to {gain_high:+.2f})",
         }
     )
+
+
+def _speed_table(speeds: Speeds) -> str:
+    cells = {"Prediction speed": "images/s, on this worker's CPU"}
+    if speeds.champion:
+        cells["Champion"] = f"{speeds.champion:,.1f}"
+    cells["Candidate"] = f"{speeds.candidate:,.1f}"
+    if speeds.champion:
+        cells["Ratio"] = f"{speeds.candidate / speeds.champion:.1f} times"
+    return one_row_table(cells)
 
 
 def _job_section(job: Job, recipe: dict[str, Any]) -> list[str]:

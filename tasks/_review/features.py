@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._allocator import keep_freed_memory
+from pixkiln.model_zoo._cpu_precision import cpu_prefers_bfloat16
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._inputs import Normalize, scoring_batch_size
 from pixkiln.model_zoo._job import CACHED_FEATURES_FILE, TrainingPlan
@@ -16,7 +17,7 @@ from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.model_zoo._trainer.batches import head_inputs
 from pixkiln.model_zoo._trainer.heads import linear_heads
 from pixkiln.model_zoo._trainer.probe.features import Features
-from pixkiln.tasks._launch.feature_cache import FeatureCache
+from pixkiln.tasks._datasets.feature_cache import FeatureCache
 from pixkiln.tasks._models.network_check import checked_network
 from pixkiln.tasks._system.progress import progress
 
@@ -45,10 +46,11 @@ class FeatureSample(Features):
 class Backbone:
     def __init__(self, plan: TrainingPlan, device: str) -> None:
         self.device = torch.device(device)
-        self._cache = FeatureCache(plan)
+        self._cache = FeatureCache.for_training(plan)
         self._network = checked_network(plan.card, plan.start).to(self.device)
         self._heads = linear_heads(self._network, plan.card.network)
         self._normalize = Normalize(plan.card.preprocessing).to(self.device)
+        self._uses_bfloat16 = cpu_prefers_bfloat16(plan.card.network)
         self._width = sum(head.in_features for head in self._heads)
         self.embedding_width = int(getattr(self._network, "embedding_width", self._width))
         """The features start with an embedding of this width."""
@@ -76,7 +78,8 @@ class Backbone:
     @torch.no_grad()
     def _compute(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         images = self._normalize(torch.from_numpy(pixels).to(self.device))
-        rows = head_inputs(self._network, self._heads, images)
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._uses_bfloat16):
+            rows = head_inputs(self._network, self._heads, images).float()
         if not rows.isfinite().all():
             raise PixkilnError("The backbone's features are not finite. Check its weights.")
         return rows.clamp(-_FLOAT16_MAX, _FLOAT16_MAX).cpu().numpy()

@@ -1,5 +1,6 @@
 """Real pretrained weights, on a few real photos."""
 
+import re
 import tarfile
 from pathlib import Path
 
@@ -61,6 +62,13 @@ def test_the_default_for_photos_is_a_probe_and_retraining_computes_only_new_feat
     jobs = [job_result(site.home / "jobs" / run.job_id) for run in (first, second)]
     assert [job["steps"] for job in jobs] == [39, 1]
     assert second.comparison.champion == first.accuracy
+
+    compact = flows.train(insects, name=tmp_path.name, recipe="compact", output=str(tmp_path))
+    assert read_card(tmp_path / "model").preprocessing.size == 84
+    assert compact.accuracy >= 0.75
+    report = (tmp_path / "report.html").read_text()
+    assert "Prediction speed" in report
+    assert re.search(r"\d times", report)
 
 
 def test_weights_from_a_file_and_upright_photos(site, need, insects, real_data, tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from pixkiln.model_zoo import _cpu_precision
 from pixkiln.model_zoo._job import JobSpec
 from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
 
@@ -104,3 +105,20 @@ def test_another_jobs_checkpoint_is_refused(tmp_path):
     replace(JobSpec.read(tmp_path), identity="other").write(tmp_path)
     with pytest.raises(ValueError, match="other data or settings"):
         train_in_process(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("first_cpu", "second_cpu", "precision"),
+    [("avx2 avx512_bf16", "avx2", "bfloat16"), ("avx2", "avx2 avx512_bf16", "float32")],
+)
+def test_a_job_keeps_its_precision_on_another_cpu(
+    tmp_path, monkeypatch, capfd, first_cpu, second_cpu, precision
+):
+    monkeypatch.setattr(_cpu_precision, "_CPU_INFO", tmp_path / "cpuinfo")
+    folder = make_job(tmp_path / "job", images=48)
+    (tmp_path / "cpuinfo").write_text(first_cpu)
+    assert train_in_process(folder, StopAfter(2)) is None
+    (tmp_path / "cpuinfo").write_text(second_cpu)
+    assert train_in_process(folder)["resumed_from_step"] > 0
+    starts = events_in(capfd.readouterr().out, "start")
+    assert [event["precision"] for event in starts] == [precision, precision]

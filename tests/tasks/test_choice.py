@@ -29,6 +29,8 @@ def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **paramete
         ({"side": 500, "gpu": True}, "probe", 224, False),
         ({"side": 500, "gpu": True, "head_only": True}, "probe", 224, True),
         ({"side": 500, "gpu": True, "recipe": "probe"}, "probe", 224, True),
+        ({"side": 500, "gpu": True, "recipe": "compact"}, "compact", 84, True),
+        ({"side": 500, "recipe": "compact", "image_size": 112}, "compact", 112, True),
         ({"side": 500, "head_only": False}, "probe", 224, False),
         ({"side": 500, "model": "resnet50"}, "finetune", 224, True),
         ({"side": 500, "gpu": True, "strategy": "fsdp"}, "finetune", 224, False),

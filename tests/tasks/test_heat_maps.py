@@ -129,7 +129,7 @@ def test_the_default_probe_points_at_the_patch_too(tmp_path, need):
         return np.stack([Image.fromarray(image).resize((112, 112)) for image in pixels])
 
     pixels, labels, _ = planted(40, 0)
-    features = network._features(Normalize(preprocessing)(torch.from_numpy(enlarged(pixels))))
+    features = network.features(Normalize(preprocessing)(torch.from_numpy(enlarged(pixels))))
     direction = (features[labels == 1].mean(0) - features[labels == 0].mean(0)) / features.var(0)
     network.head.weight.copy_(torch.stack([-direction, direction]))
     network.head.bias.copy_(-network.head.weight @ features.mean(0))

@@ -10,8 +10,8 @@ from pixkiln.model_zoo._card import ModelCard, Preprocessing
 from pixkiln.model_zoo._job import TrainingPlan
 from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.feature_cache import FeatureCache
 from pixkiln.tasks._datasets.folds import assign_folds
-from pixkiln.tasks._launch.feature_cache import FeatureCache
 from pixkiln.tasks._launch.housekeeping import discard_weights
 from pixkiln.tasks._launch.jobs import Job, JobRecord
 from pixkiln.tasks._launch.probe_files import collect_features, stage_probe
@@ -34,7 +34,7 @@ def digests(*numbers):
 
 def add(folder, *numbers):
     np.save(folder / "new.npy", np.array([[number] * 3 for number in numbers], np.float16))
-    FeatureCache(PLAN).add(digests(*numbers), folder / "new.npy")
+    FeatureCache.for_training(PLAN).add(digests(*numbers), folder / "new.npy")
 
 
 def test_folds_keep_groups_together_and_spread_each_class():
@@ -63,7 +63,9 @@ def test_one_group_gives_no_fold_and_a_large_dataset_gives_one(groups, held_out)
 def test_features_are_found_by_content_across_the_entries_of_several_jobs(tmp_path):
     add(tmp_path, 1, 2, 3)
     add(tmp_path, 3, 4)
-    is_cached = FeatureCache(PLAN).export(digests(4, 9, 3, 1, 1), tmp_path / "cached.npy")
+    is_cached = FeatureCache.for_training(PLAN).export(
+        digests(4, 9, 3, 1, 1), tmp_path / "cached.npy"
+    )
     assert is_cached.tolist() == [True, False, True, True, True]
     assert np.load(tmp_path / "cached.npy")[:, 0].tolist() == [4, 3, 1, 1]
 
@@ -78,16 +80,20 @@ def test_features_are_found_by_content_across_the_entries_of_several_jobs(tmp_pa
 )
 def test_other_weights_precision_or_preprocessing_share_no_features(tmp_path, change):
     add(tmp_path, 1)
-    assert not FeatureCache(replace(PLAN, **change)).export(digests(1), tmp_path / "x.npy").any()
+    assert (
+        not FeatureCache.for_training(replace(PLAN, **change))
+        .export(digests(1), tmp_path / "x.npy")
+        .any()
+    )
 
 
 def test_damaged_features_are_computed_again(tmp_path, home):
     add(tmp_path, 1, 2)
     (file,) = home.glob("cache/features/*/features.npy")
     os.truncate(file, file.stat().st_size - 2)
-    assert not FeatureCache(PLAN).export(digests(1, 2), tmp_path / "cached.npy").any()
+    assert not FeatureCache.for_training(PLAN).export(digests(1, 2), tmp_path / "cached.npy").any()
     add(tmp_path, 1, 2)
-    assert FeatureCache(PLAN).export(digests(1, 2), tmp_path / "cached.npy").all()
+    assert FeatureCache.for_training(PLAN).export(digests(1, 2), tmp_path / "cached.npy").all()
 
 
 @pytest.mark.parametrize("rented", [False, True])

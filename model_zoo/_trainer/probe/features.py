@@ -16,7 +16,6 @@ from ..._inputs import Normalize
 from ..._job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, JobSpec
 from ..._packs import PackedImages
 from ..batches import eval_batch_size, head_inputs
-from ..context import compute_dtype
 from ..heads import linear_heads
 from ..session import Session
 
@@ -55,7 +54,9 @@ class Features:
 class FeatureExtractor:
     """Every rank has one. In each round, each rank computes one batch."""
 
-    def __init__(self, session: Session, network: nn.Module, images: PackedImages) -> None:
+    def __init__(
+        self, session: Session, network: nn.Module, images: PackedImages, dtype: torch.dtype
+    ) -> None:
         """`images` are those whose features are not cached."""
         job: JobSpec = session.job
         device = session.ranks.device
@@ -65,7 +66,7 @@ class FeatureExtractor:
         self._images = images
         self._normalize = Normalize(job.card.preprocessing).to(device)
         self._batch_size = eval_batch_size(job, device)
-        self._dtype = compute_dtype(job, device)
+        self._dtype = dtype
         self._next_event_time = 0.0
         self._next_save_time = time.monotonic() + job.checkpoint_seconds
         self.width = sum(head.in_features for head in self._heads)
@@ -116,7 +117,8 @@ class FeatureExtractor:
         session = self._session
         start_time = time.monotonic()
         rows = torch.from_numpy(features.new[:done])
-        session.checkpointer.save(done, {"features": rows, "seconds": session.seconds()})
+        state = {"features": rows, "seconds": session.seconds(), "precision": str(self._dtype)}
+        session.checkpointer.save(done, state)
         save_seconds = time.monotonic() - start_time
         pause = max(session.job.checkpoint_seconds, _MIN_SECONDS_PER_SAVE_SECOND * save_seconds)
         self._next_save_time = time.monotonic() + pause

@@ -10,6 +10,7 @@ import torch
 from ..._atomic import atomic_file
 from ..._job import HELD_OUT_FILE, PROBE_ROWS, TRAIN_ROWS, VAL_ROWS
 from ..._packs import PackedImages
+from ..context import compute_dtype, precision_in
 from ..heads import set_head
 from ..inputs import starting_network
 from ..loop import Trainer, WarmHead
@@ -83,7 +84,8 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
     packs = [folder / pack for pack in job.packs]
     new_images = PackedImages(packs, image_rows[~rows["is_cached"]], job.card.preprocessing)
     network = starting_network(folder, job, ranks.device)
-    extractor = FeatureExtractor(session, network, new_images)
+    dtype = compute_dtype(job, ranks, ranks.broadcast(precision_in(checkpoint)))
+    extractor = FeatureExtractor(session, network, new_images, dtype)
 
     features = Features(folder, rows["is_cached"], extractor.width) if ranks.is_first else None
     done = ranks.broadcast(0 if features is None else restore(features, checkpoint))

@@ -22,6 +22,9 @@ _MAX_ATTEMPTS = 12
 _BACKOFF_SECONDS = 0.05
 _FLUSH_SECONDS = 0.3
 _SHUTDOWN_TIMEOUT_SECONDS = 10
+_SLOWER_SERVICES = ("LATE_RUNS", "PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER")
+"""No run waits for these. At Prefect's five seconds, they are much of an idle server's work."""
+_SLOWER_LOOP_SECONDS = 60
 
 
 class RetryWhenBusy:
@@ -94,6 +97,9 @@ def serve(host: str, port: int) -> None:
     os.environ["PREFECT_SERVER_API_HOST"] = host
     os.environ["PREFECT_SERVER_API_PORT"] = str(port)
     os.environ["PREFECT_SERVER_UI_API_URL"] = "/api"
+    for service in _SLOWER_SERVICES:
+        variable = f"PREFECT_SERVER_SERVICES_{service}_LOOP_SECONDS"
+        os.environ.setdefault(variable, str(_SLOWER_LOOP_SECONDS))
     _create_server(temporary=False, host=host, port=port).run()
 
 

@@ -1,7 +1,7 @@
 """The cache of a frozen backbone's features, by image content.
 
-Each job adds one entry, with the features that it computed. An entry's name starts with the key
-of its backbone. Any entry may be deleted or damaged: its features are then computed again.
+Each job or evaluation adds one entry, with the features that it computed. An entry's name starts
+with its backbone's key. Any entry may be deleted or damaged: its features are then computed again.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._card import DIGEST_BYTES
+from pixkiln.model_zoo._card import DIGEST_BYTES, ModelCard
 from pixkiln.model_zoo._job import TrainingPlan
 from pixkiln.tasks._system.home import cache, cached_folder, fingerprint, is_cached
 
@@ -26,12 +26,21 @@ _COPY_CHUNK_IMAGES = 4096
 
 
 class FeatureCache:
-    def __init__(self, plan: TrainingPlan) -> None:
-        preprocessing = asdict(plan.card.preprocessing)
+    def __init__(self, card: ModelCard, backbone_digest: str, use: object, dtype: type) -> None:
+        preprocessing = asdict(card.preprocessing)
         del preprocessing["views"]
-        precision = (plan.recipe.precision, plan.gpu)
-        network = (plan.card.network, plan.card.code, plan.backbone_digest)
-        self._key = fingerprint(_FORMAT_VERSION, network, preprocessing, precision)[:_KEY_LENGTH]
+        network = (card.network, card.code, backbone_digest)
+        self._key = fingerprint(_FORMAT_VERSION, network, preprocessing, use)[:_KEY_LENGTH]
+        self._dtype = dtype
+
+    @classmethod
+    def for_training(cls, plan: TrainingPlan) -> "FeatureCache":
+        return cls(plan.card, plan.backbone_digest, (plan.recipe.precision, plan.gpu), np.float16)
+
+    @classmethod
+    def for_scoring(cls, card: ModelCard, backbone_digest: str) -> "FeatureCache":
+        """These are not rounded, so a model is scored exactly as it will predict."""
+        return cls(card, backbone_digest, "scoring", np.float32)
 
     def export(self, digests: Sequence[bytes], path: Path) -> NDArray[np.bool_]:
         """Write the cached features of these images, in their order. Returns which are cached.
@@ -49,7 +58,7 @@ class FeatureCache:
             return is_found
 
         shape = (int(is_found.sum()), sources[0][0].shape[1])
-        exported = np.lib.format.open_memmap(path, "w+", np.float16, shape)
+        exported = np.lib.format.open_memmap(path, "w+", self._dtype, shape)
         positions = is_found.cumsum() - 1
         for features, rows, images in sources:
             for start in range(0, len(rows), _COPY_CHUNK_IMAGES):
@@ -64,7 +73,7 @@ class FeatureCache:
             features = np.load(features_file, mmap_mode="r")
         except (OSError, ValueError, EOFError):
             return
-        is_table = features.ndim == 2 and features.dtype == np.float16
+        is_table = features.ndim == 2 and features.dtype == self._dtype
         if not digests or not is_table or len(features) != len(digests):
             return
         joined_digests = b"".join(digests)
@@ -75,7 +84,7 @@ class FeatureCache:
 
         cached_folder(_KIND, self._key + hashlib.sha256(joined_digests).hexdigest(), fill)
 
-    def _entries(self) -> Iterator[tuple[dict[bytes, int], NDArray[np.float16]]]:
+    def _entries(self) -> Iterator[tuple[dict[bytes, int], NDArray[np.floating]]]:
         for entry in sorted((cache() / _KIND).glob(f"{self._key}*")):
             if not is_cached(entry):
                 continue
