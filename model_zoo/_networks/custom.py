@@ -29,8 +29,8 @@ def build_custom_network(card: ModelCard) -> Any:
     digest = code_digest(card.code)
     if digest not in _trusted_digests:
         raise InputError(
-            f'The network "{card.network}" is code of its own, and this machine does not know '
-            'that version of it. Read "code" in its model.json. If you trust that, save it as a '
+            f'The network "{card.network}" contains custom code that is not registered on this '
+            'machine. Read "code" in its model.json. If you trust that, save it as a '
             "file that [networks] in pixkiln.toml names, or give Classifier.load trust_code=True."
         )
     module = ModuleType(f"_pixkiln_network_{digest[:16]}")

@@ -161,7 +161,8 @@ def _check_batch_size(batch_size: int, world_size: int, accumulation_steps: int)
     if batch_size < 2 * world_size * accumulation_steps:
         raise InputError(
             f"A batch of {batch_size} images cannot be shared by {world_size} rank(s) "
-            f"with {accumulation_steps} pass(es) each: every pass needs two images."
+            f"with {accumulation_steps} micro-batch(es) each: each one needs two images. "
+            "Raise batch_size, or lower accumulation."
         )
 
 

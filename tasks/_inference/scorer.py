@@ -163,7 +163,7 @@ class Scorer:
 
 
 def _warn_of_full_gpu() -> None:
-    log.warning("A GPU has no memory left for scoring, so its work goes elsewhere.")
+    log.warning("A GPU has no memory left for scoring, so another device takes over.")
 
 
 def _batch_size(preprocessing: Preprocessing) -> int:

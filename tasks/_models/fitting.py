@@ -123,7 +123,7 @@ def _check_strategy(recipe: Recipe, strategy: str) -> None:
     if strategy == "ddp":
         return
     if recipe.optimizer == "muon":
-        problem = "the muon optimizer needs whole filters; try recipe resnet"
+        problem = "the muon optimizer needs unsharded weights; try recipe resnet"
     elif recipe.probe:
         problem = "the probe leaves too little to shard; try recipe finetune"
     elif recipe.head_only:

@@ -74,9 +74,9 @@ def make_plan(
         has_time_to_fine_tune=chooser.has_time_to_fine_tune,
     )
     if recipe.head_only and not start:
-        raise InputError("head_only needs something to start from: pretrained, or weights.")
+        raise InputError("head_only needs pretrained weights. Set pretrained or weights.")
     if recipe.probe and not start:
-        raise InputError("The probe needs something to start from: pretrained, or weights.")
+        raise InputError("The probe needs pretrained weights. Set pretrained or weights.")
     card = _new_card(start_card, code, recipe, data, from_scratch=start is None)
     backbone_digest = ""
     if start or card.network not in BUILT_IN_NETWORKS:
@@ -123,7 +123,8 @@ def describe_plan(plan: TrainingPlan) -> str:
 def _read_given_weights(reference: str) -> WeightsFile:
     weights = state_dicts.read_state_dict(state_dicts.check_weights_file(reference))
     log.warning(
-        f"{weights.path} does not say what it was trained on. Keep test images out of that."
+        f"{weights.path} does not say what it was trained on. "
+        "Make sure that it was not trained on your test images."
     )
     return weights
 

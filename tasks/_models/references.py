@@ -60,8 +60,8 @@ def resolve_tutorial_weights(reference: str) -> ResolvedModel:
     card = state_dicts.tutorial_card(weights)
     if card is None:
         raise InputError(
-            f"{weights.path} is not the tutorial's SimpleCNN, and other bare weights say nothing "
-            "of their classes and preprocessing. Give a model folder or a registered model."
+            f"{weights.path} is not the tutorial's SimpleCNN, and a state dict does not store "
+            "its classes and preprocessing. Give a model folder or a registered model."
         )
     return _unregistered(state_dicts.as_model_folder(weights, card), str(weights.path))
 

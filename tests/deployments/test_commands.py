@@ -80,8 +80,8 @@ def test_a_rollback_of_an_unknown_model_names_it():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train --dataset digits --recipe sprint --strategy fsdp", "muon optimizer needs whole"),
-        ("train --dataset digits --head-only", "needs something to start from"),
+        ("train --dataset digits --recipe sprint --strategy fsdp", "muon optimizer needs unsh"),
+        ("train --dataset digits --head-only", "needs pretrained weights"),
         ("train --dataset empty", "it is empty"),
     ],
 )

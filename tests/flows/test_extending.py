@@ -33,7 +33,7 @@ def test_a_network_and_a_recipe_of_ones_own(site, tmp_path):
     assert site.pixkiln("predict", image, "--model", "own-network").stdout.split()[1] == "red"
     assert site.call("python", "-c", SERVE, image, **site.addresses).stdout == "red\n"
     refused = Site(tmp_path / "other").pixkiln("predict", image, "--model", tmp_path, status=2)
-    assert "does not know that version" in refused.stderr
+    assert "custom code that is not registered" in refused.stderr
 
 
 @pytest.fixture
