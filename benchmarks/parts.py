@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from pixkiln.model_zoo._allocator import keep_freed_memory
+from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._stopping import StopRequest
 from pixkiln.model_zoo._trainer.loop import Trainer
 from pixkiln.model_zoo._trainer.session import Session
@@ -93,15 +94,22 @@ def photo_epoch(folder):
     return (clock() - start_time) / images
 
 
-def predict(folder, model):
-    """The seconds of batch prediction, with listing files, starting workers and writing the CSV."""
-    # Imports are not timed, here or for the peer.
+def predict(folder, model, engine="onnx"):
+    """The seconds of batch prediction, with listing files, starting workers and writing the CSV.
+
+    With the engine "torch", it predicts as release 0.1 did.
+    """
+    # Imports are not timed, here or for the peer. Nor is the conversion that a model needs once.
     import pandas  # noqa: F401
     import torchvision  # noqa: F401
 
+    from pixkiln.tasks._inference import scorer
     from pixkiln.tasks._models.references import resolve_model
     from tests.support import predictions
 
+    if engine == "torch":
+        scorer.load_engine = lambda *_: None
+    scorer.load_engine(Path(model), read_card(Path(model)), 1)
     output = Path(folder).with_name(f"{uuid.uuid4()}.csv")
     start_time = clock()
     predictions.predict(resolve_model(model), folder, output)

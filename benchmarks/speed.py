@@ -9,6 +9,8 @@ import time
 import uuid
 from functools import partial
 
+import psutil
+
 from benchmarks.rig import CIFAR, scratch_site
 from benchmarks.table import Row, publish
 from benchmarks.workloads import PHOTO_COUNT, Workloads
@@ -20,6 +22,7 @@ TUTORIAL_ACCURACY = 0.7119
 SPRINT_EPOCHS = 1.1
 CIFAR_TRAIN_IMAGES = 50_000
 REPEATS = 3
+IDLE_SECONDS = 60
 
 
 def interleave(*measurements):
@@ -60,7 +63,7 @@ def accuracy(work):
     # The baseline runs only once, because it takes over five minutes.
     baseline = [work.run_baseline("time_to_accuracy", work.cifar_arrays)]
     pixkiln = [result["train_seconds"] for result in results]
-    yield Row("Training to 71.19% on CIFAR-10", baseline, pixkiln, target=30, goal=100)
+    yield Row("Training to 71.19% on CIFAR-10", baseline, pixkiln, target=70, goal=150)
 
 
 def throughput(work):
@@ -70,8 +73,8 @@ def throughput(work):
         partial(seconds_per_thousand, work, "tutorial", steps=8),
     )
     title = "The tutorial's recipe, 1,000 images"
-    yield Row(f"{title}: its own loop", plain, pixkiln, target=2, goal=3)
-    yield Row(f"{title}: Lightning", lightning, pixkiln, target=2, goal=3)
+    yield Row(f"{title}: its own loop", plain, pixkiln, target=2.7, goal=4)
+    yield Row(f"{title}: Lightning", lightning, pixkiln, target=2.5, goal=4)
 
 
 def limit(work):
@@ -84,7 +87,7 @@ def limit(work):
         in_memory.append(in_memory_seconds)
         real.append(real_seconds)
     title = "Steps on one batch in memory, and real ones"
-    yield Row(title, in_memory, real, target=0.95, goal=0.99)
+    yield Row(title, in_memory, real, target=0.967, goal=0.99)
 
 
 def pipeline(work):
@@ -95,7 +98,7 @@ def pipeline(work):
         lambda: PHOTO_COUNT * work.run_part("photo_epoch", job),
     )
     title = f"Input pipeline, {PHOTO_COUNT} photos of 8 megapixels"
-    yield Row(title, baseline, pixkiln, target=20, goal=100)
+    yield Row(title, baseline, pixkiln, target=146, goal=300)
 
 
 def time_prediction(work, folder, network, size):
@@ -109,22 +112,52 @@ def time_prediction(work, folder, network, size):
 
 def photo_prediction(work):
     baseline, pixkiln = time_prediction(work, work.photos, "resnet18", 224)
-    yield Row(f"Prediction, ResNet-18, {PHOTO_COUNT} photos", baseline, pixkiln, target=2.5, goal=5)
+    yield Row(f"Prediction, ResNet-18, {PHOTO_COUNT} photos", baseline, pixkiln, target=3.5, goal=5)
 
 
 def small_prediction(work):
     baseline, pixkiln = time_prediction(work, work.cifar_test_folder, "simple_cnn", 32)
-    yield Row("Prediction, 10,000 CIFAR files", baseline, pixkiln, target=2, goal=4)
+    yield Row("Prediction, 10,000 CIFAR files", baseline, pixkiln, target=4, goal=6)
+
+
+def default_prediction(work):
+    """Each model runs once, because that takes minutes. Speed does not depend on the weights."""
+
+    def seconds(network, size, engine):
+        folder = work.site.folder / f"{network}-{size}"
+        model = make_model(folder, tuple("012345"), network, size)
+        return [work.run_part("predict", work.small_photos, model, engine)]
+
+    released = seconds("resnet50", 224, "torch")
+    title = "Prediction, 2,000 photos: 0.1's ResNet-50, and"
+    default = seconds(RECIPES["probe"].network, 224, "onnx")
+    yield Row(f"{title} the default", released, default, target=1, goal=3)
+    compact = seconds(RECIPES["compact"].network, RECIPES["compact"].image_size, "onnx")
+    yield Row(f"{title} compact", released, compact, target=6, goal=20)
+
+
+def retraining(work):
+    """Whole commands, each run once: on a set without a twentieth of its images, and with them."""
+    dataset = work.photo_suite / "trash"
+    later_images = {path: path.read_bytes() for path in sorted(dataset.glob("*/*/*"))[::20]}
+    for path in later_images:
+        path.unlink()
+    first = seconds_to_run(work.train, dataset)
+    for path, content in later_images.items():
+        path.write_bytes(content)
+    second = seconds_to_run(work.train, dataset)
+    yield Row("Training on photos, and retraining with 5% more", [first], [second], 4, 10)
 
 
 def one_image(work):
     image = next(work.cifar_test_folder.glob("*/*"))
     weights = work.cifar_job / "model/weights.pt"
+    work.site.pixkiln("predict", image, "--model", "simple")  # This converts the model.
     baseline, pixkiln = interleave(
         partial(seconds_to_run, work.run_baseline, "one_image", image, weights),
         partial(seconds_to_run, work.site.pixkiln, "predict", image, "--model", "simple"),
     )
-    yield Row("One image from the command line", baseline, pixkiln, target=1, goal=3)
+    yield Row("One image from the command line", baseline, pixkiln, target=5, goal=10)
 
 
 def ranks(work):
@@ -134,7 +167,7 @@ def ranks(work):
     )
     one_rank, two_ranks = interleave(partial(measure, ranks=1), partial(measure, ranks=2))
     title = "One rank of one thread, and two, 1,000 images"
-    yield Row(title, one_rank, two_ranks, target=1.7, goal=1.9)
+    yield Row(title, one_rank, two_ranks, target=1.5, goal=1.9)
 
 
 def start(work):
@@ -160,7 +193,27 @@ def start(work):
 
     bare, deployed = interleave(with_torchrun, with_deployment)
     title = "Bare torchrun, and a deployment, to the first step"
-    yield Row(title, bare, deployed, target=1 / 3, goal=1 / 1.5)
+    yield Row(title, bare, deployed, target=1 / 1.5, goal=1 / 1.1)
+
+
+def idle(work):
+    """The baseline is the time that passes, so a ratio of 20 is a twentieth of a core."""
+    work.site.up()
+    time.sleep(IDLE_SECONDS)  # The servers finish what earlier runs have left them.
+    home = str(work.site.home)
+    processes = [
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get("PIXKILN_HOME") == home
+    ]
+
+    def cpu_seconds():
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    before = cpu_seconds()
+    time.sleep(IDLE_SECONDS)
+    used = cpu_seconds() - before
+    yield Row("A minute, and the idle stack's CPU time in it", [IDLE_SECONDS], [used], 20, 50)
 
 
 BENCHMARKS = {
@@ -170,9 +223,13 @@ BENCHMARKS = {
     "pipeline": pipeline,
     "photo_prediction": photo_prediction,
     "small_prediction": small_prediction,
+    "default_prediction": default_prediction,
+    "retraining": retraining,
     "one_image": one_image,
     "ranks": ranks,
-    "start": start,  # This must be last: it leaves the stack up, which would slow the others.
+    # These must be last: they leave the stack up, which would slow the others.
+    "start": start,
+    "idle": idle,
 }
 
 

@@ -64,6 +64,21 @@ class Workloads:
         return write(self.site.folder / "photos", files)
 
     @cached_property
+    def photo_suite(self):
+        """A folder with one dataset for each set of the photo suite."""
+        folder = self.site.folder / "suite"
+        for archive in REAL_DATA.glob("photos/*.tar.gz"):
+            write(folder, read_archive_files(archive))
+        return folder
+
+    @cached_property
+    def small_photos(self):
+        """The suite's 2,000 single-label test images, whose shorter side is 224 px."""
+        paths = sorted(self.photo_suite.glob("*/test/*/*"))
+        files = {f"{number}{path.suffix}": path.read_bytes() for number, path in enumerate(paths)}
+        return write(self.site.folder / "small_photos", files)
+
+    @cached_property
     def cifar_job(self):
         """The folder of a very short job on CIFAR-10. Its model is registered as "simple"."""
         return self.train(CIFAR, "--recipe", "tutorial", "--epochs", 0.02, "--name", "simple")
