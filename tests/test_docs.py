@@ -14,6 +14,13 @@ def test_the_reference_matches_the_code():
     assert reference.PAGE.read_text() == reference.page(), "Run: python -m tests.support.reference"
 
 
+def test_the_manual_explains_every_recipe_key():
+    page = (ROOT / "docs/extending.md").read_text()
+    section = page.partition("## Recipe keys")[2].partition("\n## ")[0]
+    explained = re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)
+    assert sorted(explained) == sorted(reference.recipe_keys())
+
+
 def anchors_in(page):
     """The anchors that GitHub makes from a page's headings."""
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
