@@ -9,8 +9,6 @@ import time
 import uuid
 from functools import partial
 
-import psutil
-
 from benchmarks.rig import CIFAR, scratch_site
 from benchmarks.table import Row, publish
 from benchmarks.workloads import PHOTO_COUNT, Workloads
@@ -200,12 +198,7 @@ def idle(work):
     """The baseline is the time that passes, so a ratio of 20 is a twentieth of a core."""
     work.site.up()
     time.sleep(IDLE_SECONDS)  # The servers finish what earlier runs have left them.
-    home = str(work.site.home)
-    processes = [
-        process
-        for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get("PIXKILN_HOME") == home
-    ]
+    processes = work.site.processes()
 
     def cpu_seconds():
         return sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -44,7 +44,7 @@ spec:
       serviceAccountName: pixkiln-worker
       containers:
         - name: worker
-          image: registry.example.com/pixkiln:0.1
+          image: registry.example.com/pixkiln:0.2
           env: [{name: PIXKILN_CONFIG, value: /etc/pixkiln/pixkiln.toml}]
           envFrom: [{secretRef: {name: pixkiln-worker}}]
           resources: {requests: {cpu: "2", memory: 8Gi}}

@@ -7,6 +7,7 @@ import json
 import re
 import tarfile
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pandas
@@ -20,16 +21,19 @@ from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.parts import list_parts, require_part
 from pixkiln.tasks._launch import jobs
+from pixkiln.tasks._models.output_kinds import REPORT
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._preflight.request import check_request
+from pixkiln.tasks._storage.outputs import writing_output
 from pixkiln.tasks._tracking import connection
-from tests.support import interface
+from tests.support import interface, later_samples
 from tests.support.data import look
 from tests.support.jobs import train_in_process
 from tests.support.predictions import counts, predict, rows_in
 from tests.support.servers import s3_server, upload
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/formats.tar.xz"))
+since_0_2 = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
 pytestmark = pytest.mark.usefixtures("home")
 
 SITE_SETTINGS = """
@@ -110,9 +114,9 @@ def test_no_promise_is_broken_and_none_is_made_by_accident():
     assert not current - pinned, "If these are meant for ever: python -m tests.support.interface"
 
 
-def test_the_first_releases_samples_are_there():
+def test_the_releases_samples_are_there():
     """Without them, pytest would skip the tests that use them."""
-    assert "0.1" in [release.name for release in RELEASES]
+    assert [release.name for release in RELEASES[:2]] == ["0.1", "0.2"]
 
 
 def test_each_stored_entry_point_still_loads_the_flow_of_its_deployment():
@@ -156,7 +160,8 @@ def test_a_released_registered_model_predicts_and_serves_as_it_did(sample):
     expected = released_predictions(sample)
     assert predict_with(resolve_model("sample/1").folder, images) == expected
     served = load_model(str(sample / "registered/model"))
-    assert served.predict(pandas.DataFrame({"image": images})).values.tolist() == expected
+    answers = served.predict(pandas.DataFrame({"image": images}))
+    assert answers.iloc[:, :2].values.tolist() == expected
 
 
 def test_a_released_job_resumes_from_its_checkpoint(sample, home):
@@ -189,7 +194,7 @@ def test_a_released_prediction_output_is_reused(sample, tmp_path, monkeypatch):
     assert rows == released["rows.csv"]
     assert counts(extended) == (1, 6, 0, 1)
     for old_line, line in zip(rows.splitlines(), more_rows.splitlines()[:-1], strict=True):
-        assert line.startswith(old_line + b",")
+        assert (line + b",").startswith(old_line + b",")
 
 
 def test_the_rows_of_a_released_sidecar_get_the_new_columns(sample):
@@ -220,3 +225,51 @@ def test_a_released_pixkiln_toml_is_read_with_all_its_keys(release, monkeypatch)
     for name, table in document["targets"].items():
         assert settings.target(name).model_fields_set == table.keys()
     assert settings.recipe("long").epochs == 200
+
+
+def expected_later(sample, key):
+    return json.loads((sample / "expected-later.json").read_text())[key]
+
+
+@since_0_2
+def test_a_released_calibrated_model_gives_its_labels_and_decisions(sample):
+    expected = expected_later(sample, "multi_label")
+    assert {"accept", "unknown"} <= {each["decision"] for each in expected}
+    for found, wanted in zip(later_samples.multi_label_predictions(sample), expected, strict=True):
+        assert (found.labels, found.decision) == (wanted["labels"], wanted["decision"])
+        assert found.confidence == pytest.approx(wanted["confidence"], abs=1e-4)
+
+
+@since_0_2
+def test_a_released_multi_label_manifest_keeps_its_labels(sample):
+    entries = manifest.read_manifest(sample / "multi_label" / manifest.MANIFEST_FILE)
+    labels = Counter(entry.labels for entry in manifest.used(entries))
+    assert labels == {("red",): 60, ("green",): 60, ("blue", "green"): 60}
+
+
+@since_0_2
+def test_dinov2_computes_what_it_was_released_with(sample):
+    expected = expected_later(sample, "dinov2")
+    assert later_samples.dinov2_outputs() == pytest.approx(expected, abs=1e-4)
+
+
+@since_0_2
+def test_a_released_probe_resumes_from_its_features(sample):
+    result = train_in_process(sample / "probe")
+    assert result["resumed_from_step"] > 0
+    assert result["validation"]["accuracy"] == expected_later(sample, "probe")["accuracy"]
+
+
+@since_0_2
+def test_a_released_search_goes_on_with_its_interrupted_trial(sample):
+    study = later_samples.open_search(sample)
+    assert [result.score for result in study.results()] == [0.5]
+    trial = study.start_next(None)
+    assert (trial.number, trial.time_limit_minutes) == (2, 7)
+
+
+@since_0_2
+def test_a_released_output_is_still_known_as_pixkilns_own(sample):
+    with writing_output(sample / "output/report.html", REPORT) as draft:
+        draft.path.write_text("New")
+    assert [path.read_text() for path in sample.glob("output/*.html")] == ["New"]

@@ -108,7 +108,7 @@ def _settings_section():
     return [
         SETTINGS_INTRODUCTION,
         _table(("Key", "Default", "Meaning"), rows),
-        f"A recipe's keys are {_code_list(recipe_keys())}.",
+        f"A recipe's [keys](extending.md#recipe-keys) are {_code_list(recipe_keys())}.",
         MAX_PIXELS_NOTE,
     ]
 
@@ -163,7 +163,8 @@ def _summary(value):
 
 def _table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    escaped = [[cell.replace("|", "\\|") for cell in cells] for cells in lines]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in escaped)
 
 
 def _code_list(names):

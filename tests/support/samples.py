@@ -20,6 +20,7 @@ from pixkiln.tasks._tracking import registry, runs
 from tests.support.data import look
 from tests.support.images import colours, write
 from tests.support.jobs import StopAfter, make_job, train_in_process
+from tests.support.later_samples import make_later_samples
 from tests.support.predictions import predict
 from tests.support.servers import s3_server, upload
 from tests.support.site import isolated
@@ -39,6 +40,7 @@ def make_samples(folder, scratch):
         "tags": version.tags,
     }
     (folder / "expected.json").write_text(json.dumps(expected))
+    make_later_samples(folder, scratch)
 
 
 def _make_job_and_model(folder, scratch):
@@ -63,7 +65,8 @@ def _make_predictions_and_manifest(folder, scratch, model, files):
         predict(resolve_model(str(model)), "s3://photos/new", "s3://photos/rows.csv")
         for item in client.list_objects_v2(Bucket="photos", Prefix="rows")["Contents"]:
             content = client.get_object(Bucket="photos", Key=item["Key"])["Body"].read()
-            write(folder / "predictions", {item["Key"]: content})
+            without_local_paths = content.replace(os.fsencode(folder), b".")
+            write(folder / "predictions", {item["Key"]: without_local_paths})
         manifest.write_manifest(folder / manifest.MANIFEST_FILE, look("s3://photos/new").entries)
 
 
