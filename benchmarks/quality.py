@@ -26,7 +26,8 @@ from tests.support.site import Site
 
 SINGLE_LABEL_SETS = ("trash", "clothing", "coffee", "solar")
 MULTI_LABEL_SET = "leaves"
-CONTENDERS = ("pixkiln", "release", "fastai", "timm", "pixkiln-30")
+CONTENDERS = ("pixkiln", "release", "fastai", "timm", "compact", "pixkiln-30")
+FLAGS = {"compact": ("--recipe", "compact"), "pixkiln-30": ("--time-limit-minutes", 30)}
 CALIBRATION_BINS = 15
 OUTSIDERS_PER_SET = 25
 REPOSITORY = Path(__file__).parents[1]
@@ -141,7 +142,7 @@ def measure(folder, photos, contender, name, results, release_scripts):
         elif contender == "release":
             figures, rows = run_pixkiln(site, photos, name, truth)
         else:
-            flags = ["--time-limit-minutes", 30] if contender == "pixkiln-30" else []
+            flags = FLAGS.get(contender, ())
             images = [*truth, *outsiders(photos, name)]
             figures, rows = run_pixkiln(site, photos, name, images, *flags)
     return figures | score(rows, truth)

@@ -68,6 +68,9 @@ def targets(results, sets, multi_label_set):
     if multi_label_set in results.get("pixkiln", {}):
         macro_f1 = results["pixkiln"][multi_label_set]["macro_f1"]
         checks.append(at_least("multi-label macro-F1", macro_f1, 0.81))
+    if column("compact", "accuracy"):
+        compact = mean(column("compact", "accuracy"))
+        checks.append(at_least("mean accuracy of compact", compact, 0.86))
     if column("pixkiln-30", "accuracy"):
         limited = mean(column("pixkiln-30", "accuracy"))
         checks.append(at_least("mean accuracy in 30 minutes", limited, 0.91))
