@@ -1,7 +1,5 @@
 """The entry point. It lists the commands, and turns errors into an exit status."""
 
-import atexit
-import gc
 import logging
 import os
 import sys
@@ -26,6 +24,7 @@ from pixkiln.deployments._cli import (
 )
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._system.failures import expected_failures, mask_passwords
+from pixkiln.tasks._system.garbage import collect_garbage_rarely
 
 _EXIT_FAILURE = 1
 _EXIT_BAD_INPUT = 2
@@ -108,8 +107,7 @@ def show_log() -> None:
 def main() -> int:
     """Run the command in `sys.argv`, and return the exit status."""
     show_log()
-    # Skip the garbage collection at exit, which takes up to a second once torch is imported.
-    atexit.register(gc.freeze)
+    collect_garbage_rarely()
     try:
         with expected_failures():
             status = app(sys.argv[1:], exit_on_error=False, print_error=False)

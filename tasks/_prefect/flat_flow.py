@@ -26,6 +26,7 @@ from pixkiln.tasks._prefect.run_names import clear_outcome, name_run, show_failu
 from pixkiln.tasks._prefect.scheduled_runs import with_deployment_values
 from pixkiln.tasks._storage.paths import in_deployment
 from pixkiln.tasks._system.failures import expected_failures, mask_passwords
+from pixkiln.tasks._system.garbage import collect_garbage_rarely
 
 P = ParamSpec("P")
 Params = TypeVar("Params", bound=BaseModel)
@@ -66,6 +67,8 @@ def flat_flow(
 
     def decorate(body: Callable[[Params], R]) -> Flow[P, R]:
         def start(arguments: Mapping[str, Any]) -> R:
+            if is_workers_run():
+                collect_garbage_rarely()
             clear_outcome()
             params = validate_model(model, with_deployment_values(model, arguments))
             subject_words = PurePath(mask_passwords(subject(params))).parts[-2:]
