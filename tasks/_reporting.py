@@ -103,7 +103,8 @@ def _speeds_if_compact(request: Request, model: Path, verdict: Verdict) -> Speed
     """`compact` trades accuracy for speed, so its report shows both beside the champion's."""
     from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
-    if request.params.recipe != "compact":
+    card = read_card(model)
+    if card.provenance["recipe"]["name"] != "compact":
         return None
     timeout_seconds = request.settings.jobs.outage_seconds
     champion_speed = None
@@ -112,7 +113,7 @@ def _speeds_if_compact(request: Request, model: Path, verdict: Verdict) -> Speed
         if champion:
             champion_card = read_card(registry.model_folder(champion, timeout_seconds))
             champion_speed = 1 / seconds_per_image(champion_card)
-    return Speeds(candidate=1 / seconds_per_image(read_card(model)), champion=champion_speed)
+    return Speeds(candidate=1 / seconds_per_image(card), champion=champion_speed)
 
 
 def _train_result(

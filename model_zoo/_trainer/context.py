@@ -39,7 +39,9 @@ def compute_dtype(job: JobSpec, ranks: Ranks, resumed: str | None) -> torch.dtyp
     if device.type == "cpu":
         if resumed:
             return torch.bfloat16 if resumed == str(torch.bfloat16) else torch.float32
-        prefers_bfloat16 = job.strategy == "ddp" and cpu_prefers_bfloat16(job.card.network)
+        trains_bare_head = job.recipe.head_only and not job.recipe.probe
+        is_validated = job.strategy == "ddp" and not trains_bare_head
+        prefers_bfloat16 = is_validated and cpu_prefers_bfloat16(job.card.network)
         return torch.float32 if ranks.any(not prefers_bfloat16) else torch.bfloat16
     if supports_bfloat16(device):
         return torch.bfloat16
@@ -47,8 +49,13 @@ def compute_dtype(job: JobSpec, ranks: Ranks, resumed: str | None) -> torch.dtyp
     return torch.float16 if job.strategy == "ddp" else torch.float32
 
 
+def precision_to_store(dtype: torch.dtype, device: torch.device) -> str:
+    """A job that moves from a GPU to a CPU goes on in float32, which every CPU is good at."""
+    return str(dtype if device.type == "cpu" else torch.float32)
+
+
 def precision_in(state: dict[str, Any] | None) -> str | None:
-    """The type that a checkpoint was computed in. Those of release 0.1 do not say."""
+    """The type in which a CPU resumes this checkpoint. Those of release 0.1 do not say."""
     return None if state is None else str(state.get("precision", torch.float32))
 
 

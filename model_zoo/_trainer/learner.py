@@ -13,7 +13,7 @@ from .._job import JobSpec
 from .augment import mixup_or_cutmix
 from .batches import Batches
 from .compiling import CompileOptions
-from .context import TrainContext, compute_dtype, precision_in
+from .context import TrainContext, compute_dtype, precision_in, precision_to_store
 from .ddp import DdpStrategy
 from .ema import ExponentialMovingAverage
 from .lr_scheduler import lr_factor, set_learning_rates
@@ -87,7 +87,7 @@ class Learner:
             "average": None if self._ema is None else self._ema.network.state_dict(),
             "optimizers": self._strategy.optimizer_states(),
             "scaler": self._strategy.scaler.state_dict(),
-            "precision": str(self.context.dtype),
+            "precision": precision_to_store(self.context.dtype, self._ranks.device),
         }
 
     def step(self, step: int, batches: Batches) -> Tensor:

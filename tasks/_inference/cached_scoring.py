@@ -3,6 +3,7 @@
 The candidate and the champion have the same frozen backbone, and so share these features.
 """
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -26,13 +27,19 @@ if TYPE_CHECKING:
 
 Indices = NDArray[np.int64]
 _BATCH_SIZE = 256
+_MAX_IMAGES = 50_000
+_SPACE_PER_IMAGE = 2**18
+"""In bytes, with room to spare: a full disk kills a process that writes to a mapped file."""
 
 
-def can_score_from_cache(card: ModelCard) -> bool:
+def can_score_from_cache(card: ModelCard, images: int) -> bool:
     """On a GPU, the backbone is too fast for a cache to pay."""
     is_frozen = card.provenance.get("backbone_was_trained") is False
     is_plain_dinov2 = card.network in DINOV2_WIDTHS and card.preprocessing.views == "plain"
-    return is_frozen and is_plain_dinov2 and not card.code and not has_gpu_driver()
+    if not is_frozen or not is_plain_dinov2 or card.code or has_gpu_driver():
+        return False
+    has_space = images * _SPACE_PER_IMAGE < shutil.disk_usage(cache()).free
+    return has_space and images <= _MAX_IMAGES
 
 
 def score_from_cache(
@@ -42,7 +49,6 @@ def score_from_cache(
     classifier = scorer.cpu_classifier
     backbone_digest = digest_without_head(classifier._model.network, scorer.card)
     feature_cache = FeatureCache.for_scoring(scorer.card, backbone_digest)
-    cache().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", ".", cache()) as scratch:
         cached_file = Path(scratch) / "cached.npy"
         is_cached = feature_cache.export([digests[index] for index in indices], cached_file)

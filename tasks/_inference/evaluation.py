@@ -102,7 +102,7 @@ def predict_unseen(
     def load(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
         return indices, images.take(indices)
 
-    if can_score_from_cache(card):
+    if can_score_from_cache(card, len(unseen)):
         scored = score_from_cache(scorer, images, digests, unseen, top_k)
     else:
         batches, threads = scorer.split(unseen)

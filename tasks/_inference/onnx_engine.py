@@ -5,6 +5,7 @@ model that cannot be converted, or whose copy gives other results, is left to to
 """
 
 import logging
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _ENGINE_FILE = "model.onnx"
 _REFUSAL_FILE = "refusal.txt"
+_CONVERTING_PACKAGES = ("torch", "onnxscript", "onnxruntime")
 _BATCH_PIXELS = 2**16
 """The activations of such a batch stay in the CPU's cache."""
 
@@ -45,8 +47,13 @@ def load_engine(folder: Path, card: ModelCard, threads_per_batch: int) -> OnnxEn
         return None
     # A changed file makes a new copy, and the conversion checks the file against the card.
     stamps = [_stamp(folder / name) for name in (WEIGHTS_FILE, REFERENCE_FILE)]
-    key = fingerprint(code_version(), card.to_json(), stamps)
-    entry = cached_folder("engines", key, lambda draft: _convert(folder, draft))
+    try:
+        versions = [code_version(), *map(version, _CONVERTING_PACKAGES)]
+        key = fingerprint(versions, card.to_json(), stamps)
+        entry = cached_folder("engines", key, lambda draft: _convert(folder, draft))
+    except (OSError, MemoryError, ImportError) as error:  # The next run tries again.
+        log.warning(f"Cannot convert the model for ONNX Runtime, so torch runs it: {error}")
+        return None
     if not (entry / _ENGINE_FILE).exists():
         return None
     return OnnxEngine(entry / _ENGINE_FILE, card.preprocessing.size, threads_per_batch)

@@ -69,7 +69,7 @@ def write_engine(folder: Path, path: Path) -> str | None:
             _as_onnx(_trace(model, images[:2]), optimize=False).save(path)
         predict = _onnx_predictor(path)
         found = np.concatenate([predict(images[:1])[0], predict(images)[0][1:]])
-    except OSError:
+    except (OSError, MemoryError, ImportError):  # These say nothing about the model.
         raise
     except Exception as error:  # Exporters raise many types, for operators that they lack.
         return str(error).strip().partition("\n")[0] or type(error).__name__

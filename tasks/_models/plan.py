@@ -50,6 +50,11 @@ def make_plan(
             raise InputError(
                 f"The starting model is a {start_card.network}, but model is {named_network}."
             )
+        if base.name == "compact" and not named_network and start_card.network != base.network:
+            raise InputError(
+                f"The recipe compact needs a {base.network}, but the starting model is a "
+                f"{start_card.network}. Leave out warm_start and weights."
+            )
         code = settings.network_code(start_card.network) if params.model else start_card.code
     else:
         network = named_network or network_name(base.network, settings)

@@ -134,7 +134,7 @@ def _comparison_table(version: ModelVersion, comparison: Comparison) -> str:
 
 
 def _speed_table(speeds: Speeds) -> str:
-    cells = {"Prediction speed": "images/s, on this worker's CPU"}
+    cells = {"Prediction speed": "images/s of the network, on this worker's CPU"}
     if speeds.champion:
         cells["Champion"] = f"{speeds.champion:,.1f}"
     cells["Candidate"] = f"{speeds.candidate:,.1f}"

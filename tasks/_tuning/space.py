@@ -116,4 +116,5 @@ def _image_sizes(plan: TrainingPlan) -> list[Value]:
         return []
     patches = (max(2, round(size * factor / DINOV2_PATCH_SIZE)) for factor in _SIZE_FACTORS)
     sizes = [size, *(count * DINOV2_PATCH_SIZE for count in patches)]
-    return [each for each in dict.fromkeys(sizes) if each <= _MAX_SIZE]
+    largest = size if plan.recipe.name == "compact" else _MAX_SIZE  # Its purpose is speed.
+    return [each for each in dict.fromkeys(sizes) if each <= largest]

@@ -1,6 +1,7 @@
 """A probe is scored from cached features, with the results that its network gives."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,3 +66,10 @@ def test_another_backbone_shares_no_features(tmp_path, computed):
     confidences(probe(tmp_path / "one"), data)
     confidences(probe(tmp_path / "other", backbone_seed=1), data)
     assert sum(computed) == 60
+
+
+def test_a_nearly_full_disk_is_not_used_for_features(tmp_path, home, computed, monkeypatch):
+    data = swatch_dataset(tmp_path / "data", each=10)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=2**20))
+    assert len(confidences(probe(tmp_path / "model"), data)) == 30
+    assert not (home / "cache/features").exists()

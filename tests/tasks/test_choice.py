@@ -1,11 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 
+from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._recipes import RECIPES
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.settings import Settings, load_settings
 from pixkiln.tasks._models import speed
 from pixkiln.tasks._models.choice import RecipeChooser
 from pixkiln.tasks._models.fitting import fit_recipe
+from pixkiln.tasks._models.plan import make_plan
+from tests.support.models import make_model
 
 
 def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **parameters):
@@ -135,3 +141,10 @@ def test_a_mistake_in_the_settings_is_named_by_key(home, text, message):
     (home / "pixkiln.toml").write_text(text)
     with pytest.raises(ValueError, match=message):
         load_settings().recipe("mine")
+
+
+def test_compact_refuses_to_start_from_another_network(home, tmp_path):
+    start = make_model(tmp_path / "champion")
+    chooser = RecipeChooser(TrainParameters(recipe="compact"), Settings(), read_card(start))
+    with pytest.raises(InputError, match="compact needs a dinov2_small"):
+        make_plan(chooser, SimpleNamespace(side=500), start, gpu=False)

@@ -1,9 +1,11 @@
 """Prediction on a CPU runs a cached ONNX copy of the model, which must agree with torch."""
 
+import errno
 import json
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -94,6 +96,14 @@ def test_torch_runs_a_model_whose_copy_is_unusable(model, monkeypatch, run_log, 
         ((_, found),) = scorer.score([PIXELS], lambda pixels: (None, pixels), top_k=1, threads=1)
         assert found == Classifier.load(model)._top_k(PIXELS, 1)
     assert sum("so torch does" in line for line in run_log) == 1
+
+
+def test_a_full_disk_leaves_the_model_to_torch_until_there_is_space(model, monkeypatch, run_log):
+    with monkeypatch.context() as patch:
+        patch.setattr(exporting, "_as_onnx", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        assert engine_of(model) is None
+    assert "No space" in run_log[-1]
+    assert engine_of(model)
 
 
 def test_one_image_from_the_command_line_imports_no_heavy_library(model, tmp_path):

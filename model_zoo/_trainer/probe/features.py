@@ -16,6 +16,7 @@ from ..._inputs import Normalize
 from ..._job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, JobSpec
 from ..._packs import PackedImages
 from ..batches import eval_batch_size, head_inputs
+from ..context import precision_to_store
 from ..heads import linear_heads
 from ..session import Session
 
@@ -117,7 +118,8 @@ class FeatureExtractor:
         session = self._session
         start_time = time.monotonic()
         rows = torch.from_numpy(features.new[:done])
-        state = {"features": rows, "seconds": session.seconds(), "precision": str(self._dtype)}
+        precision = precision_to_store(self._dtype, session.ranks.device)
+        state = {"features": rows, "seconds": session.seconds(), "precision": precision}
         session.checkpointer.save(done, state)
         save_seconds = time.monotonic() - start_time
         pause = max(session.job.checkpoint_seconds, _MIN_SECONDS_PER_SAVE_SECOND * save_seconds)
