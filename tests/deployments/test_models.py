@@ -56,7 +56,7 @@ def test_a_versions_command_gives_its_parameters_again(values, monkeypatch):
         parsed.append(params)
         raise PixkilnError
 
-    monkeypatch.setattr(runs, "_run_flow", keep_parameters)
+    monkeypatch.setattr(runs, "run_flow", keep_parameters)
     command = train_command(TrainParameters(**values, job_id="old", skip_unchanged=True))
     run_command(*shlex.split(command)[1:], status=1)
     assert [params.model_dump() for params in parsed] == [TrainParameters(**values).model_dump()]

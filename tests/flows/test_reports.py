@@ -32,7 +32,7 @@ def test_one_report_in_three_places_and_an_event_for_each_verdict(site, tmp_path
     assert {"red/_x_.png", "empty file", "Waiting for data", "GPU-hours"} < set(page.texts)
     assert any(words.startswith("red/<b>") for words in page.texts)
     titles = {"Learning curves", "Confusion matrix", "Calibration", "Thumbnail"}
-    titles.add("Accuracy by share accepted")
+    titles |= {"Accuracy by share accepted", "Heat map"}
     assert {image["alt"] for image in page.images} == titles
     assert all(image["src"].startswith("data:image/png;base64,") for image in page.images)
     assert f"{site.addresses['MLFLOW_TRACKING_URI']}/#/models/reported/versions/2" in text

@@ -61,7 +61,7 @@ def random_pixels(count):
 )
 def test_a_job_trains_and_resumes_on_a_gpu(gpus, tmp_path, recipe, changes):
     gpu_job(tmp_path, recipe, **changes)
-    assert train_in_process(tmp_path, StopAfter(0 if recipe == "probe" else 3)) is None
+    assert train_in_process(tmp_path, StopAfter(0 if RECIPES[recipe].probe else 3)) is None
     assert train_in_process(tmp_path)["resumed_from_step"] > 0
     assert gpus.contexts == {0}
 

@@ -194,3 +194,13 @@ def test_a_reports_mistakes_get_heat_maps_unless_the_network_has_no_gradients(tm
     (plain,) = with_heat_maps(trained_model(tmp_path / "no", "mine", NO_GRADIENTS, 0), [mistake])
     assert plain.heat_map is None
     assert "The report has no heat maps. mine gives no gradients" in run_log[-1]
+
+
+def test_a_gpu_gives_the_map_that_the_cpu_gives(gpus, tmp_path):
+    model = make_model(tmp_path / "model", size=SIZE, views="mirror")
+    pixels = planted(1, 0)[0][0]
+    expected = Explainer(model).explain(pixels)
+    found = Explainer(model, "cuda:1").explain(pixels)
+    assert gpus.contexts == {1}
+    assert found.heat.max() > 0
+    assert found.heat == pytest.approx(expected.heat, abs=1e-4)

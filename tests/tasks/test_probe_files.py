@@ -111,7 +111,9 @@ def test_a_jobs_features_are_cached_unless_a_rented_server_made_them(tmp_path, d
 
 def test_a_lost_trial_that_train_resumes_gets_its_cached_features_again(tmp_path, digits):
     np.save(tmp_path / "new.npy", np.ones((1, 3), np.float16))
-    FeatureCache(PLAN).add(prepared.split_digests(digits, "train")[:1], tmp_path / "new.npy")
+    FeatureCache.for_training(PLAN).add(
+        prepared.split_digests(digits, "train")[:1], tmp_path / "new.npy"
+    )
     job = Job("trial", JobRecord(settings={}, state="stopped"))
     job.save()
     stage_probe(job.folder, PLAN, digits)

@@ -198,7 +198,8 @@ def test_databricks_is_refused_as_unsupported(monkeypatch, variable, uri):
 def open_run(folder, name, artifact_root=None):
     """The last thing that `train_model` does before it starts the job, or rents a server."""
     job = Job("job", JobRecord(settings={"lr": 1}), folder)
-    request = SimpleNamespace(name=name, settings=Settings(artifact_root=artifact_root))
+    settings = Settings(artifact_root=artifact_root)
+    request = SimpleNamespace(name=name, settings=settings, search_run_id=None)
     return _training._open_mlflow_run(job, request, SimpleNamespace(title="data"), "")
 
 
