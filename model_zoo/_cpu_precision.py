@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ._recipes import DINOV2_WIDTHS
 
-_VALIDATED_NETWORKS = ("sprint_net", *DINOV2_WIDTHS)
-"""In bfloat16 these lost no validation accuracy: see docs/performance.md."""
+_VALIDATED_NETWORKS = tuple(DINOV2_WIDTHS)
+"""docs/performance.md compares their validation accuracy in the two types."""
 _CPU_INFO = Path("/proc/cpuinfo")
 
 

@@ -92,7 +92,7 @@ class Recipe:
     precision: Precision = "auto"
     """`auto` is bf16 on a GPU that has it. An older GPU uses fp16 with `ddp`, and otherwise fp32.
 
-    A CPU uses fp32, or for `sprint_net` and DINOv2, bf16 if it has instructions for that.
+    A CPU uses fp32, or for DINOv2, bf16 if it has instructions for that.
     """
     compile: Literal["auto", "always", "never"] = "auto"
     """On a GPU, `auto` uses CUDA graphs if over a minute remains, and torch.compile if ten do."""

@@ -115,6 +115,7 @@ def test_a_job_keeps_its_precision_on_another_cpu(
     tmp_path, monkeypatch, capfd, first_cpu, second_cpu, precision
 ):
     monkeypatch.setattr(_cpu_precision, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(_cpu_precision, "_VALIDATED_NETWORKS", ["sprint_net"])
     folder = make_job(tmp_path / "job", images=48)
     (tmp_path / "cpuinfo").write_text(first_cpu)
     assert train_in_process(folder, StopAfter(2)) is None

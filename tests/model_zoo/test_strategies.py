@@ -10,7 +10,7 @@ from tests.support.jobs import make_job, result, train_in_process, train_ranks
 
 pytestmark = pytest.mark.full
 # Batch norm, uneven shards, gradient accumulation, and a rank with no validation image.
-SETTINGS = {"precision": "fp32", "epochs": 3, "batch_size": 25, "accumulation": 2, "val": 1}
+SETTINGS = {"epochs": 3, "batch_size": 25, "accumulation": 2, "val": 1}
 RECIPES = {
     "frozen weights": {"optimizer": "adamw", "lr": 1e-3, **SETTINGS},
     "odd sizes": {"recipe": "resnet", "network": "simple_cnn", "lr": 0.003, **SETTINGS},
