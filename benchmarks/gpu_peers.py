@@ -5,6 +5,7 @@ favours the peers. As pixkiln's do, the times of training include building the n
 """
 
 import timm
+import timm.optim
 import torch
 from torch.nn.functional import cross_entropy
 

@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 
 import timm
+import timm.data
+import timm.optim
 import torch
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
