@@ -155,20 +155,25 @@ class Trainer:
         return self._progress.step >= self._sampler.total_steps
 
     def _validate_if_due(self) -> bool:
-        if not is_validation_due(self._progress, self._sampler):
+        progress = self._progress
+        if progress.step == progress.validated_step:
             return True
-        has_val_images = len(self._inputs.val.labels) > 0
-        if has_val_images and not self._validate():
-            return False
+        if is_validation_due(progress.step, self._sampler):
+            has_val_images = len(self._inputs.val.labels) > 0
+            if has_val_images and not self._validate():
+                return False
+            progress.validated_step = progress.step
+        self._checkpoint_epoch_if_due()
+        return True
+
+    def _checkpoint_epoch_if_due(self) -> None:
         step = self._progress.step
-        self._progress.validated_step = step
         epochs = self._job.checkpoint_epochs
         if epochs and step % (epochs * self._sampler.steps_per_epoch) == 0:
             self._save_checkpoint()
             if self._job.keep_checkpoints and self._ranks.is_first:
                 epoch = step // self._sampler.steps_per_epoch
                 self._session.checkpointer.keep(self.outcome().steps, epoch)
-        return True
 
     def _validate(self) -> bool:
         """Return False if a stop request interrupted the validation."""

@@ -8,14 +8,10 @@ from torch import nn
 
 from .batches import Batches, chunks
 from .context import TrainContext
-from .progress import Progress
 from .sampler import Sampler
 
 
-def is_validation_due(progress: Progress, sampler: Sampler) -> bool:
-    step = progress.step
-    if step == progress.validated_step:
-        return False
+def is_validation_due(step: int, sampler: Sampler) -> bool:
     steps_left = sampler.total_steps - step
     if steps_left == 0:
         return True

@@ -4,7 +4,6 @@ Locality-sensitive hashing of tiny thumbnails gives each image a few candidates,
 with the number of images, and not with its square. Larger thumbnails then confirm each pair.
 """
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._datasets.components import connected_groups
 from pixkiln.tasks._system.progress import progress
 
 VERSION = 1
@@ -58,22 +58,6 @@ def near_duplicate_groups(images: PackedImages, side: int) -> NDArray[np.int64]:
             if _are_copies(first, second, coarse_side):
                 confirmed.append(pair)
     return connected_groups(len(images), confirmed)
-
-
-def connected_groups(count: int, pairs: Sequence[Sequence[int]]) -> NDArray[np.int64]:
-    """For each of `count` items, the lowest item that a chain of pairs leads to."""
-    parents = list(range(count))
-
-    def root(item: int) -> int:
-        while parents[item] != item:
-            parents[item] = parents[parents[item]]
-            item = parents[item]
-        return item
-
-    for first, second in pairs:
-        low, high = sorted((root(int(first)), root(int(second))))
-        parents[high] = low
-    return np.array([root(item) for item in range(count)], np.int64)
 
 
 def _signatures(images: PackedImages) -> NDArray[np.float32]:

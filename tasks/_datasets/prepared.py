@@ -67,7 +67,7 @@ def build_dataset(scan: DatasetScan) -> Dataset:
         (folder / "packs.json").write_text(json.dumps(packs))
         indexed_sets = [sorted(class_indices[name] for name in labels) for labels in label_sets]
         (folder / "label_sets.json").write_text(json.dumps(indexed_sets))
-        groups = np.array(group_numbers(images), np.int64)
+        groups = group_numbers(images)
         for split in manifest.SPLITS:
             in_split = np.array([entry.split == split for entry in images], bool)
             np.save(folder / f"{split}.npy", rows[in_split])

@@ -8,6 +8,10 @@ import hashlib
 from collections.abc import Sequence
 from itertools import groupby
 
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.tasks._datasets.components import connected_groups
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 
@@ -89,22 +93,16 @@ def _resolve_copies(copies: Sequence[Entry]) -> None:
             other.ignore(Reason(ReasonKind.DUPLICATE, {"name": kept.file.name}))
 
 
-def group_numbers(images: Sequence[Entry]) -> list[int]:
+def group_numbers(images: Sequence[Entry]) -> NDArray[np.int64]:
     """A number for each image. Images share one if they have the same group or the same content."""
-    parents = list(range(len(images)))
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
     first_with: dict[str | bytes, int] = {}
+    pairs = []
     for index, entry in enumerate(images):
-        for key in (entry.digest, entry.group):
-            if key:
-                parents[root(index)] = root(first_with.setdefault(key, index))
-    return [root(index) for index in range(len(images))]
+        for key in filter(None, (entry.digest, entry.group)):
+            first = first_with.setdefault(key, index)
+            if first != index:
+                pairs.append((first, index))
+    return connected_groups(len(images), pairs)
 
 
 def _test_first(entry: Entry) -> int:

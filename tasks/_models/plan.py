@@ -105,9 +105,10 @@ def describe_plan(plan: TrainingPlan) -> str:
     network = f"{recipe.network} at {plan.card.preprocessing.size} px"
     if recipe.probe and recipe.head_only:
         return f"Recipe {recipe.name}: a head that is fitted to the features of {network}."
+    length = "1 epoch" if recipe.epochs == 1 else f"{recipe.epochs:g} epochs"
     parts = [
         network,
-        f"{'up to ' if plan.time_limit_minutes else ''}{recipe.epochs:g} epochs",
+        f"up to {length}" if plan.time_limit_minutes else length,
         f"batch {recipe.batch_size}",
         f"{recipe.optimizer} at {recipe.lr:g}",
     ]

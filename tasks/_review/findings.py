@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.components import connected_groups
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
-from pixkiln.tasks._datasets.near_duplicates import connected_groups, near_duplicate_groups
+from pixkiln.tasks._datasets.near_duplicates import near_duplicate_groups
 from pixkiln.tasks._datasets.reasons import ReasonKind
 from pixkiln.tasks._datasets.scan import DatasetScan
 from pixkiln.tasks._inference.devices import reserved_gpus

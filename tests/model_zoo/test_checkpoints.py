@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pixkiln.model_zoo import _cpu_precision
-from pixkiln.model_zoo._job import JobSpec
+from pixkiln.model_zoo._job import EPOCHS_FOLDER, JobSpec, epoch_file_name
 from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
 
 pytestmark = pytest.mark.usefixtures("heartbeat_at_each_step")
@@ -98,6 +98,13 @@ def test_checkpoint_epochs_sets_how_often_one_is_saved(tmp_path, capfd):
     train_in_process(make_job(tmp_path, epochs=5, job={"checkpoint_epochs": 2}))
     checkpoints = events_in(capfd.readouterr().out, "checkpoint")
     assert [event["step"] for event in checkpoints] == [8, 16]
+
+
+def test_the_last_whole_epoch_is_kept_even_if_it_is_not_validated(tmp_path):
+    keeping = {"checkpoint_epochs": 1, "keep_checkpoints": True}
+    train_in_process(make_job(tmp_path, epochs=2.25, job=keeping))
+    kept = sorted(path.name for path in (tmp_path / EPOCHS_FOLDER).iterdir())
+    assert kept == [epoch_file_name(1), epoch_file_name(2)]
 
 
 def test_another_jobs_checkpoint_is_refused(tmp_path):
