@@ -2,14 +2,59 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from pixkiln.tasks._datasets.manifest import Entry, used
+from pixkiln.tasks._datasets.manifest import SPLITS, Entry, class_names, used
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
+from pixkiln.tasks._datasets.sources import roboflow
 from pixkiln.tasks._datasets.sources.records import Listing
+from pixkiln.tasks._system.text import format_list
+
+
+@dataclass
+class Relatives:
+    """Images of one object or photo, of which only the extra dataset shows that they are."""
+
+    group: str
+    earlier: list[Entry] = field(default_factory=list)
+    new: list[Entry] = field(default_factory=list)
+
+    def keep_together(self) -> None:
+        """Call this once the splits are assigned, because a new group would change them."""
+        first = max(self.earlier, key=lambda entry: SPLITS.index(entry.split))
+        group = first.group or self.group
+        for entry in self.new:
+            entry.split = first.split
+        for entry in (*self.earlier, *self.new):
+            entry.group = group
+
+
+def find_relatives(earlier: Sequence[Entry], extra: Listing) -> list[Relatives]:
+    """New images that share a group, or a photo in Roboflow, with an earlier image."""
+    earlier_by_digest = {entry.digest: entry for entry in used(earlier)}
+    by_group: dict[str, Relatives] = {}
+    by_photo: dict[str, Relatives] = {}
+    for entry in used(earlier):
+        photo = roboflow.photo_in_class(entry)
+        if photo:
+            by_photo.setdefault(photo, Relatives(photo)).earlier.append(entry)
+    for entry in used(extra.entries):
+        copy = earlier_by_digest.get(entry.digest)
+        photo = roboflow.photo_in_class(entry)
+        if not copy and photo in by_photo:
+            by_photo[photo].new.append(entry)
+        elif entry.group:
+            relatives = by_group.setdefault(entry.group, Relatives(entry.group))
+            if copy:
+                relatives.earlier.append(copy)
+            else:
+                relatives.new.append(entry)
+    return [each for each in (*by_group.values(), *by_photo.values()) if each.earlier and each.new]
 
 
 def join(earlier: Sequence[Entry], extra: Listing) -> None:
     """Relabel the earlier images that `extra` also has. Both must have their digests."""
+    _warn_of_new_classes(earlier, extra)
     copies_by_digest = defaultdict(list)
     split_by_group = {}
     for entry in used(earlier):
@@ -38,6 +83,15 @@ def join(earlier: Sequence[Entry], extra: Listing) -> None:
     extra.findings.notes.append(
         f"Extra dataset ({extra.format}): {added:,} new image(s), {len(relabelled):,} relabelled."
     )
+
+
+def _warn_of_new_classes(earlier: Sequence[Entry], extra: Listing) -> None:
+    known = class_names(earlier)
+    new = class_names(used(extra.entries)) - known
+    if known and new:
+        extra.findings.warnings.append(
+            f"An extra dataset has new classes: {format_list(sorted(new))}. Check their spelling."
+        )
 
 
 def _add(entry: Entry, same_file: Entry | None, split_by_group: dict[str, str]) -> bool:

@@ -81,6 +81,10 @@ def used(entries: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.status == "used"]
 
 
+def class_names(entries: Iterable[Entry]) -> set[str]:
+    return {name for entry in entries for name in entry.labels}
+
+
 def version_digest(entries: Iterable[Entry]) -> str:
     """Identifies a version of the dataset by content, labels and splits, but not by file names."""
     digest = hashlib.sha256()

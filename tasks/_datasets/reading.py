@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import DatasetSelection
 from pixkiln.tasks._config.settings import Limits, load_settings
 from pixkiln.tasks._datasets.filters import GlobFilter
-from pixkiln.tasks._datasets.manifest import Entry, used
+from pixkiln.tasks._datasets.manifest import Entry, class_names, used
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._datasets.sources import roboflow
 from pixkiln.tasks._datasets.sources.discovery import SourceReader
@@ -27,9 +28,7 @@ def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> li
     listings = [SourceReader(source, params, limits).read()]
     for extra in sources[1:]:
         listings.append(_read_extra(extra, params, limits, listings))
-    multi_label = params.multi_label
-    if multi_label is None:
-        multi_label = any(map(_needs_multi_label, listings))
+    multi_label = _is_multi_label(params, listings)
     for each_source, listing in zip(sources, listings, strict=True):
         _set_kind(listing.entries, multi_label)
         # The globs come after the labels, so that they cannot change how the layout is read.
@@ -55,17 +54,37 @@ def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> li
 def _read_extra(
     source: Source, params: DatasetSelection, limits: Limits, earlier: Sequence[Listing]
 ) -> Listing:
-    """The flags that describe the main dataset's table apply only if this source needs them too."""
     files = [entry.file for listing in earlier for entry in listing.entries if entry.file.stamp]
-    unset = dict.fromkeys(_TABLE_PARAMETERS)
+    classes: frozenset[str] = frozenset()
+    if _is_multi_label(params, earlier):
+        classes = frozenset(name for listing in earlier for name in class_names(listing.entries))
+    for fewer_flags in _flags_to_try(source, params):
+        with suppress(InputError):
+            return SourceReader(source, fewer_flags, limits, files, classes).read()
+    return SourceReader(source, params, limits, files, classes).read()
+
+
+def _flags_to_try(source: Source, params: DatasetSelection) -> list[DatasetSelection]:
+    """The flags describe the main dataset, so an extra one is first read with fewer of them."""
+    unset: dict[str, object] = dict.fromkeys(_TABLE_PARAMETERS)
     if source.kind == "file":
         unset["label_from"] = None
-    try:
-        return SourceReader(source, params.model_copy(update=unset), limits, files).read()
-    except InputError:
-        if not any(getattr(params, name) for name in unset):
-            raise
-    return SourceReader(source, params, limits, files).read()
+    updates = [unset, unset | {"label_from": None}]
+    if params.label_column and not any(name.isdecimal() for name in params.label_column):
+        # A heading means the same in any table. A column's number does not.
+        updates.insert(0, unset | {"label_column": params.label_column})
+    attempts = []
+    for update in updates:
+        attempt = params.model_copy(update=update)
+        if attempt not in attempts:
+            attempts.append(attempt)
+    return [] if attempts == [params] else attempts
+
+
+def _is_multi_label(params: DatasetSelection, listings: Sequence[Listing]) -> bool:
+    if params.multi_label is None:
+        return any(map(_needs_multi_label, listings))
+    return params.multi_label
 
 
 def _needs_multi_label(listing: Listing) -> bool:

@@ -9,8 +9,8 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import DatasetSelection
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.dataset_pixels import DatasetPixels
-from pixkiln.tasks._datasets.joining import join
-from pixkiln.tasks._datasets.manifest import Entry, used
+from pixkiln.tasks._datasets.joining import Relatives, find_relatives, join
+from pixkiln.tasks._datasets.manifest import Entry, class_names, used
 from pixkiln.tasks._datasets.pixel_cache import PixelCache, typical_side
 from pixkiln.tasks._datasets.reading import read_dataset
 from pixkiln.tasks._datasets.sources.fetch import Source
@@ -65,19 +65,23 @@ def scan_dataset(
     )
     pixels.read_files(images)
     earlier = list(main.entries)
+    relatives: list[Relatives] = []
     for extra in extras:
+        relatives += find_relatives(earlier, extra)
         join(earlier, extra)
         earlier += extra.entries
         main.findings.add(extra.findings)
     extra_images = used(entries[len(main.entries) :])
     user_splits = _classes_by_split(main_images, extra_images)
     assign_splits(main.entries, extra_images)
+    for each in relatives:
+        each.keep_together()
     remove_leaks_and_duplicates(entries)
     main.findings.add(pixels.finish(entries, start_range))
     return DatasetScan(
         title=source.title,
         entries=entries,
-        classes=sorted(_class_names(used(entries)), key=_natural_sort_key),
+        classes=sorted(class_names(used(entries)), key=_natural_sort_key),
         multi_label=images[0].multi_label,
         format=main.format,
         findings=main.findings,
@@ -89,12 +93,8 @@ def scan_dataset(
     )
 
 
-def _class_names(images: Sequence[Entry]) -> set[str]:
-    return {name for entry in images for name in entry.labels}
-
-
 def _check_class_count(source: Source, images: Sequence[Entry], limits: Limits) -> None:
-    count = len(_class_names(images))
+    count = len(class_names(images))
     if count > limits.classes:
         raise InputError(
             f"{source.title} has {count} classes; limits.classes is {limits.classes}. Check the "
@@ -108,7 +108,7 @@ def _classes_by_split(images: Sequence[Entry], extra: Sequence[Entry]) -> dict[s
         if entry.split:
             classes.setdefault(entry.split, set()).update(entry.labels)
     if "train" in classes:
-        classes["train"] |= _class_names([entry for entry in extra if entry.split in ("", "train")])
+        classes["train"] |= class_names([entry for entry in extra if entry.split in ("", "train")])
     return classes
 
 

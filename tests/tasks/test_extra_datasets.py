@@ -77,3 +77,68 @@ def test_the_command_takes_relative_paths_and_a_table_without_corrections(tmp_pa
     table(tmp_path, "none.csv")
     flags = ("--image-folder", "photos", "--extra-dataset", "none.csv")
     assert command_json("inspect", "tables/all.csv", *flags)["used"] == 2
+
+
+def test_roboflows_variants_of_a_test_photo_do_not_enter_training_through_an_extra(tmp_path):
+    names = ["train/a/p_jpg.rf.1.png", "train/b/q_jpg.rf.2.png", "test/a/r_jpg.rf.3.png"]
+    folder = write(tmp_path / "data", {name: picture(n) for n, name in enumerate(names)})
+    variants = {f"train/a/r_jpg.rf.{n}.png": picture(n) for n in (4, 5)}
+    entries = by_name(look(folder, extra_dataset=str(write(tmp_path / "more", variants))))
+    assert [entries[name].split for name in variants] == ["test", "test"]
+
+
+def test_new_images_follow_an_old_one_with_which_only_the_extra_table_groups_them(tmp_path):
+    folder = write(tmp_path / "data", colours(each=10))
+    before = by_name(look(folder))
+    write(tmp_path, {f"new/{number}.png": picture(100 + number) for number in range(10)})
+    rows = [["path", "label", "group"]]
+    for number in range(10):
+        rows += [[path, "red", number] for path in (f"red/{number}.png", f"new/{number}.png")]
+    extra = write(tmp_path, {"groups.csv": lines(*rows)}) / "groups.csv"
+    after = {e.file.name: e for e in used(look(folder, extra_dataset=str(extra)).entries)}
+    for number in range(10):
+        old, new = after[f"red/{number}.png"], after[f"new/{number}.png"]
+        assert old.split == new.split == before[old.file.name].split
+        assert old.group == new.group != ""
+
+
+def test_an_extra_table_is_read_from_the_named_column(tmp_path):
+    header = ["path", "category", "species"]
+    rows = lines(header, ["0.png", "animal", "cat"], ["1.png", "animal", "dog"])
+    folder = write(tmp_path / "data", {"all.csv": rows, "0.png": picture(0), "1.png": picture(1)})
+    extra = write(tmp_path, {"fix.csv": lines(header, ["0.png", "animal", "dog"])}) / "fix.csv"
+    scan = look(folder, label_column=["species"], extra_dataset=str(extra))
+    assert labels(scan) == {"0.png": "dog", "1.png": "dog"}
+
+
+@pytest.mark.parametrize(
+    "correction",
+    [
+        "path,label\n0.png,rust scab",
+        "path,label\n0.png,rust;scab",
+        'path,label,model_version,labels\n0.png,rust,1,"[""rust"", ""scab""]"',
+    ],
+)
+def test_a_correction_may_give_several_known_labels_under_any_heading(tmp_path, correction):
+    rows = lines(["path", "labels"], ["0.png", "rust"], ["1.png", "rust|scab"])
+    folder = write(tmp_path / "data", {"all.csv": rows, "0.png": picture(0), "1.png": picture(1)})
+    extra = write(tmp_path, {"fix.csv": correction.encode()}) / "fix.csv"
+    assert labels(look(folder, extra_dataset=str(extra)))["0.png"] == '["rust", "scab"]'
+
+
+def test_a_path_that_two_datasets_have_names_the_first_ones_image(tmp_path):
+    folder = write(tmp_path / "data", colours(each=2))
+    more = write(tmp_path / "more", {"red/0.png": picture(50), "blue/9.png": picture(51)})
+    fix = table(tmp_path / "fixes", "1.csv", ["red/0.png", "blu"])
+    scan = look(folder, extra_dataset=[str(more), fix])
+    by_location = {entry.file.location: entry.label for entry in used(scan.entries)}
+    assert by_location[str(folder / "red/0.png")] == "blu"
+    assert by_location[str(more / "red/0.png")] == "red"
+    assert "new classes: blu." in checks.file_warnings(scan)[0]
+
+
+def test_class_folders_can_be_added_to_labels_from_file_names(tmp_path):
+    folder = write(tmp_path / "data", {"cat.1.png": picture(1), "dog.1.png": picture(2)})
+    more = write(tmp_path / "more", {"cat/a.png": picture(3), "dog/b.png": picture(4)})
+    scan = look(folder, label_from=r"([a-z]+)\.\d+\.png", extra_dataset=str(more))
+    assert labels(scan)["dog/b.png"] == "dog"

@@ -77,6 +77,7 @@ def test_an_ambiguous_table_shows_its_columns_and_the_flag_to_give(read, content
         ("label", ["a;b", "a", ""], {"multi_label": True}),
         ("label", ["a / b", "a", ""], {"label_separator": "/"}),
         ("label", ['["a", "b"]', "['a']", "[]"], {}),
+        ("label", ["['a' 'b']", "['a']", "[]"], {}),
     ],
 )
 def test_a_cell_may_hold_several_labels_or_none(read, tmp_path, heading, cells, flags):
@@ -99,6 +100,20 @@ def test_a_doubtful_separator_splits_nothing(read, cells, warning):
     scan = read(column("label", cells))
     assert label_sets(scan) == cells
     assert re.search(warning, "".join(scan.findings.warnings))
+
+
+def test_a_comma_in_a_name_splits_nothing_under_a_plural_heading(read):
+    cells = ["Pepper,_bell___healthy", "Pepper,_bell___spot", "Tomato___healthy"]
+    scan = read(column("labels", cells))
+    assert label_sets(scan) == cells
+    assert "was read as one class" in scan.findings.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "cells", [["[1, 0, 0]", "[0, 1, 1]", "[0, 0, 0]"], ["[1. 0. 0.]", "[0. 1. 1.]", "[0. 0. 0.]"]]
+)
+def test_each_position_of_a_multi_hot_list_is_a_class(read, cells):
+    assert label_sets(read(column("labels", cells))) == ["0", "1+2", ""]
 
 
 def test_a_row_of_zeros_is_a_negative_unless_the_user_says_otherwise(read):

@@ -16,7 +16,7 @@ from pixkiln.tasks._datasets.sources.fetch import Source
 from pixkiln.tasks._datasets.sources.formats import read_labels, suffix_of
 from pixkiln.tasks._datasets.sources.label_files import Candidate
 from pixkiln.tasks._datasets.sources.locating import ImageLocator
-from pixkiln.tasks._datasets.sources.names import splits_among
+from pixkiln.tasks._datasets.sources.names import splits_among, splits_of_paths
 from pixkiln.tasks._datasets.sources.records import Findings, LabelFile, Listing
 from pixkiln.tasks._datasets.sources.tree import FileTree
 from pixkiln.tasks._storage import archives, zip_names
@@ -35,6 +35,8 @@ class SourceReader:
     limits: Limits
     earlier: Sequence[StoredFile] = ()
     """The images of the dataset that this source is joined to."""
+    multi_label_classes: frozenset[str] = frozenset()
+    """The classes of that dataset, if it is multi-label."""
 
     def read(self) -> Listing:
         """An entry for each file, sorted by name. No image is decoded."""
@@ -55,12 +57,14 @@ class SourceReader:
     def _read_file(self) -> Listing:
         folder, name = posixpath.split(self.source.location)
         file = describe_file(self.source.location, self.source.file_name or name)
-        table = LabelFile(file, self.source.title, self.params, self.limits)
+        table = self._label_file(file, self.source.title)
         locator = self._locator(FileTree(folder))
         if suffix_of(file.name) == ".parquet" and parquet.image_column(table):
             return shards.read_shards([table], locator)
         labels = read_labels(table)
         entries = locator.entries(table, labels)
+        if not self.earlier:
+            _warn_of_unused_split_folders(entries, table.findings)
         return Listing(
             format=labels.format,
             entries=entries,
@@ -125,18 +129,20 @@ class SourceReader:
         tables: list[LabelFile],
     ) -> Listing:
         """Class folders give the labels, unless a tool's own label file lies among them."""
-        tables = [
+        readable = [
             table
             for table in tables
             if label_files.is_export_file(table.file) or table.file.size <= _MAX_STRAY_TABLE_BYTES
         ]
-        candidates, errors = label_files.read_candidates(tables)
-        candidates = [item for item in candidates if not item.labels.is_own_output]
+        candidates, errors = label_files.read_candidates(readable)
+        own_outputs = {item.name for item in candidates if item.labels.is_own_output}
+        candidates = [item for item in candidates if item.name not in own_outputs]
         exports = [item for item in candidates if label_files.is_export_file(item.source.file)]
         if any(not item.labels.is_inferred for item in exports):
             return self._read_candidates(tree, by_folders.entries, images, exports, errors)
-        metadata = {table.file.name for table in tables if label_files.is_metadata_file(table.file)}
-        unused = sorted(metadata | {item.name for item in candidates})
+        by_folders.findings.errors += map(str, label_files.damaged_exports(errors))
+        likely = {table.file.name for table in tables if label_files.may_hold_labels(table.file)}
+        unused = sorted((likely - own_outputs) | {item.name for item in candidates})
         if unused:
             by_folders.findings.warnings.append(
                 f"The labels come from the folder names, and {format_list(unused)} was not used. "
@@ -160,9 +166,16 @@ class SourceReader:
         listing.findings.errors += map(str, label_files.damaged(errors, like=first.name))
         locator = self._locator(tree)
         for (table, labels), split in chosen:
-            listing.entries += locator.entries(table, labels, split)
+            rows = label_files.without_blank_answers(labels) if split else labels
+            listing.entries += locator.entries(table, rows, split)
             listing.findings.add(table.findings)
             listing.has_negatives |= labels.has_negatives
+        without_split = [item.name for item, split in chosen if not split]
+        if 0 < len(without_split) < len(chosen):
+            listing.findings.warnings.append(
+                f"These are not named after a split, so their images count as training images: "
+                f"{format_list(without_split)}. To hold a folder out, name it val or test."
+            )
         if not any(entry.split for entry in listing.entries):
             folders.assign_split_folders([entry for entry in listing.entries if entry.file.stamp])
 
@@ -183,7 +196,10 @@ class SourceReader:
     def _label_files(self, files: Sequence[StoredFile]) -> list[LabelFile]:
         globs = GlobFilter(None, self.params.exclude)
         wanted = [file for file in files if not globs.why_rejected(file.name)]
-        return [LabelFile(file, file.name, self.params, self.limits) for file in wanted]
+        return [self._label_file(file, file.name) for file in wanted]
+
+    def _label_file(self, file: StoredFile, title: str) -> LabelFile:
+        return LabelFile(file, title, self.params, self.limits, self.multi_label_classes)
 
     def _locator(self, tree: FileTree) -> ImageLocator:
         is_bare_table = self.source.kind == "file"
@@ -193,6 +209,19 @@ class SourceReader:
 def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:
     files = (entry.file for entry in entries if entry.cause)
     return [f for f in files if suffix_of(f.name) == ".parquet" and not is_system_file(f.name)]
+
+
+def _warn_of_unused_split_folders(entries: Sequence[Entry], findings: Findings) -> None:
+    """Release 0.1 split such a table by hash, and an image must keep its split."""
+    if any(entry.split for entry in entries):
+        return
+    splits = splits_of_paths({posixpath.dirname(entry.file.name) for entry in entries})
+    if len(set(splits.values())) > 1:
+        findings.warnings.append(
+            "The images lie in folders that are named after splits, but the table has no split "
+            "column, so pixkiln makes its own splits. To keep yours, add that column, or give the "
+            "table's folder as the dataset."
+        )
 
 
 def _warn_of_dangling_links(listing: Listing) -> None:

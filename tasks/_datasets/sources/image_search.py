@@ -14,7 +14,8 @@ from pixkiln.tasks._datasets.sources.names import split_in
 from pixkiln.tasks._storage.base import StoredFile
 
 _WHOLE_NUMBER = re.compile(r"(\d+)(\.0+)?")
-_UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio adds this to a name.
+_UPLOAD_PREFIX = re.compile(r"(^/data/upload/\d+/|(?<=/))[0-9a-f]{8}-(?=[^/]+$)")
+"""Label Studio puts its project's folder and a random prefix before a file's name."""
 
 
 class ImageSearch:

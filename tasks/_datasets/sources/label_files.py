@@ -1,12 +1,15 @@
 """Choosing which of a folder's files hold its labels."""
 
 import posixpath
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._datasets.filters import is_system_file
 from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._datasets.reasons import NOT_ANNOTATED, ReasonKind
 from pixkiln.tasks._datasets.sources import roboflow
 from pixkiln.tasks._datasets.sources.formats import is_label_file, read_labels, suffix_of
 from pixkiln.tasks._datasets.sources.names import splits_of_paths
@@ -15,9 +18,10 @@ from pixkiln.tasks._storage.base import RefusedError, StoredFile
 from pixkiln.tasks._system.text import format_list
 
 _METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_EXPORT_FILES = (*_METADATA_FILES, roboflow.CLASSES_FILE, "annotations.xml")
+_TOOL_FILES = (roboflow.CLASSES_FILE, "annotations.xml")
+_EXPORT_FILES = (*_METADATA_FILES, *_TOOL_FILES)
 """A tool's own names for its label files. A dataset may have one in each folder."""
-_NEVER_LABELS = ("readme", "licen", "sample_submission", "samplesubmission", "submission", "~$")
+_NEVER_LABELS = re.compile(r"readme|licen[cs]es?\.|(sample_?)?submission|~\$", re.IGNORECASE)
 _MAX_CANDIDATES = 24
 
 
@@ -38,6 +42,11 @@ def is_metadata_file(file: StoredFile) -> bool:
     return posixpath.basename(file.name) in _METADATA_FILES
 
 
+def may_hold_labels(file: StoredFile) -> bool:
+    """By its name alone. Most other .txt, .json and .xml files are notes or settings."""
+    return is_export_file(file) or suffix_of(file.name) in (".csv", ".tsv", ".xlsx")
+
+
 def possible_label_files(entries: Sequence[Entry]) -> list[StoredFile]:
     """The tools' label files, and the outermost few others that are not one image's sidecar."""
     files = [entry.file for entry in entries if entry.cause and is_label_file(entry.file.name)]
@@ -48,7 +57,7 @@ def possible_label_files(entries: Sequence[Entry]) -> list[StoredFile]:
         file
         for file in files
         if not is_system_file(file.name)
-        and not posixpath.basename(file.name).lower().startswith(_NEVER_LABELS)
+        and not _NEVER_LABELS.match(posixpath.basename(file.name))
         and _without_suffix(file.name) not in images
     ]
     others = [file for file in files if not is_export_file(file)]
@@ -85,6 +94,12 @@ def damaged(errors: dict[str, PixkilnError], like: str | None = None) -> list[Pi
     ]
 
 
+def damaged_exports(errors: dict[str, PixkilnError]) -> list[PixkilnError]:
+    """The errors of a labelling tool's own files. Anyone may call a file metadata.csv."""
+    names = [name for name in errors if posixpath.basename(name) in _TOOL_FILES]
+    return damaged({name: errors[name] for name in names})
+
+
 def choose(candidates: Sequence[Candidate]) -> list[tuple[Candidate, str]]:
     """The label files to read, each with the split that its name gives."""
     best = min(map(_rank, candidates))
@@ -104,14 +119,21 @@ def choose(candidates: Sequence[Candidate]) -> list[tuple[Candidate, str]]:
     )
 
 
+def without_blank_answers(labels: Labels) -> Labels:
+    """A competition's test.csv may have a label column to fill in. Its rows are no negatives."""
+    is_blank = all(row.problem and row.problem.kind is ReasonKind.NO_LABEL for row in labels.rows)
+    if not is_blank:
+        return labels
+    return replace(labels, rows=[row._replace(problem=NOT_ANNOTATED) for row in labels.rows])
+
+
 def _rank(candidate: Candidate) -> tuple[bool, bool, bool]:
     labels = candidate.labels
     return labels.is_own_output, labels.is_inferred, not is_export_file(candidate.source.file)
 
 
 def _likeliest_first(source: LabelFile) -> tuple[bool, int]:
-    is_table = suffix_of(source.file.name) in (".csv", ".tsv", ".xlsx")
-    return not (is_export_file(source.file) or is_table), -source.file.size
+    return not may_hold_labels(source.file), -source.file.size
 
 
 def _without_suffix(name: str) -> str:

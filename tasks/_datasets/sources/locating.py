@@ -13,6 +13,7 @@ from pixkiln.tasks._datasets.sources.names import split_in
 from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, Row
 from pixkiln.tasks._datasets.sources.tables.delimited import QUOTE_REMEDY
 from pixkiln.tasks._datasets.sources.tree import FileTree
+from pixkiln.tasks._storage import archives
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._storage.paths import is_s3, local_path
 from pixkiln.tasks._system.text import format_list
@@ -114,7 +115,11 @@ class ImageLocator:
 
     @cached_property
     def _earlier_by_name(self) -> dict[str, StoredFile]:
-        return {file.name: file for file in self.earlier}
+        """Of files with one name, the first. An archive's member has no other path, so it leads."""
+        by_name: dict[str, StoredFile] = {}
+        for file in sorted(self.earlier, key=lambda file: not archives.is_packed(file)):
+            by_name.setdefault(file.name, file)
+        return by_name
 
 
 def _join(folder: str, path: str) -> str:

@@ -40,6 +40,8 @@ class LabelFile:
     title: str
     params: DatasetSelection
     limits: Limits
+    multi_label_classes: frozenset[str] = frozenset()
+    """The classes of the multi-label dataset that this file adds to, if it does."""
     findings: Findings = field(default_factory=Findings)
 
     def read_bytes(self) -> bytes:

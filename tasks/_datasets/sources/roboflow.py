@@ -21,6 +21,17 @@ def without_placeholder(row: Row) -> Row:
     return row
 
 
+def photo_in_class(entry: Entry) -> str:
+    """Names the photo that this file is a variant of. Empty for a file from elsewhere."""
+    photo = _photo(entry)
+    return photo and "/".join((*entry.labels, photo))
+
+
+def _photo(entry: Entry) -> str:
+    match = _VARIANT.search(entry.file.name) if ".rf." in entry.file.name else None
+    return match[1] if match else ""
+
+
 def group_variants(images: Sequence[Entry]) -> int:
     """Give the augmented variants of each photo one group. Returns the number of such photos."""
     # Photos of different classes may share a name, such as 1_jpg. Across the user's own splits, one
@@ -28,9 +39,9 @@ def group_variants(images: Sequence[Entry]) -> int:
     by_class = any(entry.split in ("val", "test") for entry in images)
     variants = defaultdict(list)
     for entry in images:
-        match = _VARIANT.search(entry.file.name) if ".rf." in entry.file.name else None
-        if match and not entry.group:
-            variants["/".join((*entry.labels, match[1])) if by_class else match[1]].append(entry)
+        photo = photo_in_class(entry) if by_class else _photo(entry)
+        if photo and not entry.group:
+            variants[photo].append(entry)
     # A photo with one file keeps the split that its content gives it.
     groups = {group: entries for group, entries in variants.items() if len(entries) > 1}
     for group, entries in groups.items():

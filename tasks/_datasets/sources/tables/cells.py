@@ -13,6 +13,10 @@ from pixkiln.tasks._datasets.sources.records import LabelFile
 _TRUE = re.compile(r"1([.,]0+)?(e\+?0+)?|true|yes|x", re.IGNORECASE)
 _FALSE = re.compile(r"0([.,]0+)?(e\+?0+)?|false|no|", re.IGNORECASE)
 _ERROR_VALUE = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|ERROR!)|<NA>")
+_ARRAY_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[\d.]+""")
+_NUMPY_ARRAY = re.compile(rf"\[\s*(?:{_ARRAY_ITEM.pattern})(?:\s+(?:{_ARRAY_ITEM.pattern}))+\s*\]")
+_SCALARS = (str, int, float)
+_BITS = {"0", "0.0", "False", "1", "1.0", "True"}
 _SEPARATORS = "|;, "
 _PLURAL_HEADINGS = ("labels", "tags")
 _MAX_LIST_LENGTH = 10_000
@@ -35,7 +39,10 @@ def parse_labels(
 ) -> dict[str, tuple[str, ...]]:
     """The labels that each distinct value of a column stands for."""
     lists = {value: _as_list(value) for value in values}
-    texts = [value for value in values if lists[value] is None and not is_error_value(value)]
+    if _are_multi_hot([names for names in lists.values() if names]):
+        source.findings.notes.append("Each list has a 0 or 1 per class. Classes count from 0.")
+        lists = {value: names and _positions_of_ones(names) for value, names in lists.items()}
+    texts = {value for value in values if lists[value] is None and not is_error_value(value)}
     separator = source.params.label_separator or _find_separator(source, heading, texts)
     labels = {}
     for value, names in lists.items():
@@ -51,13 +58,24 @@ def _as_list(text: str) -> list[str] | None:
     """The items of `["a", "b"]`, of `['a', 'b']` as pandas saves it, or of `{"choices": [...]}`."""
     if not text.startswith(("[", "{")) or len(text) > _MAX_LIST_LENGTH:
         return None
+    if _NUMPY_ARRAY.fullmatch(text):  # It has no commas, so Python would join its strings.
+        text = f"[{','.join(_ARRAY_ITEM.findall(text))}]"
     for parse in (json.loads, literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(text)
             items = value.get("choices") if isinstance(value, dict) else value
-            if isinstance(items, list) and all(isinstance(item, str | int) for item in items):
+            if isinstance(items, list) and all(isinstance(item, _SCALARS) for item in items):
                 return [str(item).strip() for item in items]
     return None
+
+
+def _are_multi_hot(lists: Collection[list[str]]) -> bool:
+    lengths = {len(items) for items in lists}
+    return len(lengths) == 1 and lengths != {1} and all(map(_BITS.issuperset, lists))
+
+
+def _positions_of_ones(bits: list[str]) -> list[str]:
+    return [str(position) for position, bit in enumerate(bits) if flag_value(bit)]
 
 
 def _split(text: str, separator: str) -> list[str]:
@@ -75,10 +93,15 @@ def _find_separator(source: LabelFile, heading: str, texts: Collection[str]) -> 
             continue
         expected = bool(multi_label) or heading in _PLURAL_HEADINGS
         is_reused = _parts_recur(texts, separator)
-        if separator == "|":  # In a hierarchy, such as "animal|cat", every label has it.
+        if _joins_classes(texts, separator, source.multi_label_classes):
+            is_certain = True
+        elif separator == "|":  # In a hierarchy, such as "animal|cat", every label has it.
             is_certain = expected or any("|" not in text for text in texts)
+        elif separator == " ":
+            is_certain = expected and is_reused
         else:
-            is_certain = expected and (is_reused or separator != " ")
+            is_likely = is_reused or _a_part_stands_alone(texts, separator)
+            is_certain = bool(multi_label) or (expected and is_likely)
         if is_certain:
             source.findings.notes.append(
                 f'Labels are separated by "{separator}", as in "{example}".'
@@ -91,6 +114,19 @@ def _find_separator(source: LabelFile, heading: str, texts: Collection[str]) -> 
             )
             return None
     return None
+
+
+def _joins_classes(texts: Collection[str], separator: str, classes: frozenset[str]) -> bool:
+    """Whether a cell combines known classes, none of which has the separator in its name."""
+    if any(separator in name for name in classes):
+        return False
+    combinations = (_split(text, separator) for text in texts)
+    return any(len(parts) > 1 and classes.issuperset(parts) for parts in combinations)
+
+
+def _a_part_stands_alone(texts: Collection[str], separator: str) -> bool:
+    combinations = (_split(text, separator) for text in texts)
+    return any(part in texts for parts in combinations if len(parts) > 1 for part in parts)
 
 
 def _parts_recur(texts: Collection[str], separator: str) -> bool:

@@ -99,6 +99,9 @@ def named_label_columns(source: LabelFile, table: Table) -> list[int]:
             wanted = [name.strip() for name in wanted[0].split(",")]
         return _named_columns(source, table, wanted)
     by_heading = table.column(*LABEL_HEADINGS)
+    is_multi_label = source.params.multi_label or source.multi_label_classes
+    if is_multi_label and table.column("modelversion") is not None:
+        by_heading = table.column("labels", *LABEL_HEADINGS)  # A prediction's label is only one.
     if len(table.label_columns) > 1 and by_heading not in table.label_columns:
         raise _unclear_labels(source, table, table.label_columns[:1])
     if len(table.label_columns) == 1:

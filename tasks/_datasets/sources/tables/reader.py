@@ -94,7 +94,10 @@ def _describe(source: LabelFile, table: Table, path_column: int, labels: Sequenc
 
 def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Iterator[Parsed]:
     texts = [cell_at(record.cells, column) for record in table.records]
-    heading = "" if column is None else columns.plain(table.header[column])
+    # Where the format lists the classes, a heading such as "labels" is no reason to split a name.
+    heading = ""
+    if column is not None and column not in table.label_columns:
+        heading = columns.plain(table.header[column])
     labels = cells.parse_labels(source, heading, set(texts))
     annotator = table.column("annotationid", "annotator")
     is_to_label = None not in map(table.column, _TO_LABEL_HEADINGS)
