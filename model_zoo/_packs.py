@@ -43,5 +43,12 @@ class PackedImages:
         return pixels
 
 
+def find_copies(rows: NDArray[np.void]) -> list[int]:
+    """The indices of the images that have the same pixels in the packs as an earlier one."""
+    _, originals = np.unique(rows[["pack", "row"]], return_index=True)
+    copies: list[int] = np.setdiff1d(np.arange(len(rows)), originals).tolist()
+    return copies
+
+
 def _map_pack(path: str | Path, size: int) -> NDArray[np.uint8]:
     return np.asarray(np.memmap(path, np.uint8, "r")).reshape(-1, size, size, 3)

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from prefect.runtime import flow_run
 
+from pixkiln.model_zoo._card import read_seen
 from pixkiln.model_zoo._errors import CancelledError, InputError, PixkilnError
 from pixkiln.tasks._checks import check_parameters
 from pixkiln.tasks._config.parameters import TuneParameters
 from pixkiln.tasks._config.search_spaces import Space
 from pixkiln.tasks._data import prepare_dataset
+from pixkiln.tasks._datasets.prepared import split_digests
 from pixkiln.tasks._datasets.sources.fetch import Source
 from pixkiln.tasks._models.time_limit import closing_seconds
 from pixkiln.tasks._prefect.steps import log
@@ -44,6 +46,13 @@ def plan_search(default: Training) -> Space:
             f"{data.title} has no validation images to compare trials on. Add images or groups, "
             "or give train, val and test folders."
         )
+    if request.start and not is_frozen_probe(plan.recipe):
+        seen = read_seen(request.start).intersection(split_digests(data, "val"))
+        if seen:
+            log.warning(
+                f"The starting model has seen {len(seen):,} of the validation images, so the "
+                "trials' scores may be inflated. The test score is not affected."
+            )
     space = search_space(request.params, plan, request.settings)
     log.info(f"The search space: {describe_space(space)}.")
     return space

@@ -76,6 +76,8 @@ class FeatureCache:
         is_table = features.ndim == 2 and features.dtype == self._dtype
         if not digests or not is_table or len(features) != len(digests):
             return
+        if not features[-1].any():  # An interrupted attempt left its last rows empty.
+            return
         joined_digests = b"".join(digests)
 
         def fill(folder: Path) -> None:

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 NOT_HELD_OUT = -1
 _FOLDS = 5
-_MIN_IMAGES_FOR_ONE_FOLD = 5_000
-"""From here on, one fold has enough images to choose and calibrate by, at a fifth of the cost."""
+_MIN_GROUPS_FOR_ONE_FOLD = 5_000
+"""From here on, one fold is enough to choose and calibrate by, at a fifth of the cost."""
 _MAX_FOLD_IMAGES = 20_000
 
 
@@ -16,12 +16,15 @@ def assign_folds(
     labels: NDArray[np.int32], groups: NDArray[np.int64], seed: int
 ) -> NDArray[np.int8]:
     """Each image's fold, or `NOT_HELD_OUT`."""
-    if len(np.unique(groups)) < 2:
+    _, sizes = np.unique(groups, return_counts=True)
+    if len(sizes) < 2:
         return np.full(len(labels), NOT_HELD_OUT, np.int8)
     num_parts = max(_FOLDS, math.ceil(len(labels) / _MAX_FOLD_IMAGES))
     parts = deal_groups(labels, groups, num_parts, seed)
-    if len(labels) >= _MIN_IMAGES_FOR_ONE_FOLD:
-        parts[parts > 0] = NOT_HELD_OUT
+    # Kish's effective number. With a few large groups, one fold could miss whole classes.
+    effective_groups = len(labels) ** 2 / (sizes**2).sum()
+    num_folds = 1 if effective_groups >= _MIN_GROUPS_FOR_ONE_FOLD else _FOLDS
+    parts[parts >= num_folds] = NOT_HELD_OUT
     return parts.astype(np.int8)
 
 

@@ -1,4 +1,4 @@
-"""Test images that have a near-duplicate in training, which inflates the scores."""
+"""Near-duplicates on both sides of a split or of a fold, which inflate the scores."""
 
 from collections.abc import Set
 from itertools import compress
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.tasks._datasets import near_duplicates, prepared
+from pixkiln.tasks._datasets.components import connected_groups
 from pixkiln.tasks._datasets.manifest import SPLITS
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._system.home import cached_folder, fingerprint
@@ -37,6 +38,19 @@ def leakage_warning(data: Dataset) -> str | None:
         f"{len(leaked):,} of the {data.counts['test']:,} test images have a near-duplicate in "
         f"training, which inflates the scores: {names}. To see them, run pixkiln review."
     )
+
+
+def joined_groups(data: Dataset, *splits: str) -> NDArray[np.int64]:
+    """Like `prepared.split_groups`, and near-duplicates also share a number."""
+    groups = prepared.split_groups(data, *SPLITS)
+    originals = _groups(data)
+    labels = prepared.split_rows(data, *SPLITS)["label"]
+    # Most of a class may look the same, as blank images do. One fold must not take them all.
+    is_most_of_class = 2 * np.bincount(originals)[originals] > np.bincount(labels)[labels]
+    is_pair = (groups != groups[originals]) & ~is_most_of_class
+    pairs = np.column_stack([groups, groups[originals]])[is_pair]
+    joined = connected_groups(int(groups.max()) + 1, pairs.tolist())
+    return joined[prepared.split_groups(data, *splits)]
 
 
 def _groups(data: Dataset) -> NDArray[np.int64]:

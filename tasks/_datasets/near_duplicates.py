@@ -44,7 +44,7 @@ Pairs = NDArray[np.int64]
 
 
 def near_duplicate_groups(images: PackedImages, side: int) -> NDArray[np.int64]:
-    """A number for each image, which its near-duplicates share. `side` is the originals' size."""
+    """For each image, the index of the first in its group. `side` is the originals' size."""
     if len(images) < 2:
         return np.arange(len(images))
     pairs = _candidates(_signatures(images))

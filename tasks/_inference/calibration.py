@@ -17,13 +17,16 @@ from pixkiln.model_zoo._job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
 from pixkiln.tasks._datasets.prepared import Dataset, split_digests
 from pixkiln.tasks._inference.held_out import (
     HeldOut,
+    embed_training,
     read_held_out,
     reference_size,
     sample,
     score_validation,
     write_logits,
 )
+from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._models import thresholds
+from pixkiln.tasks._models.plan import has_trained_backbone
 
 _FITTED_ON_VALIDATION = "fitted_on_validation"
 """In a card's provenance: the `_Part` that validation images fitted, here or in an ancestor."""
@@ -56,8 +59,14 @@ def calibrate(job_folder: Path, data: Dataset, target_accuracy: float) -> Calibr
 def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float) -> ModelCard:
     held_out, fitted_part = _find_held_out(job_folder, card, data)
     card = replace(card, provenance=card.provenance | {_FITTED_ON_VALIDATION: fitted_part})
+    is_probe = (job_folder / HELD_OUT_FILE).exists()
+    if is_probe:
+        card = _as_probe(card, job_folder / START_FOLDER)
     if held_out is None or not len(held_out.logits):
         return card
+    if is_probe and not held_out.training.vectors.size:
+        scorer = Scorer(job_folder / MODEL_FOLDER)
+        held_out = replace(held_out, training=embed_training(scorer, data))
     write_logits(job_folder / _LOGITS_FILE, held_out)
     calibration = fit_calibration(held_out, target)
     reference, threshold = fit_unknown(held_out, reference_size(card))
@@ -65,6 +74,12 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
         sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
         calibration = replace(calibration, unknown_threshold=threshold, reference_sha256=sha256)
     return replace(card, calibration=calibration)
+
+
+def _as_probe(card: ModelCard, start: Path) -> ModelCard:
+    """If fine-tuning was tried and lost, the backbone is still that of the starting model."""
+    was_trained = start.exists() and has_trained_backbone(read_card(start))
+    return replace(card, provenance=card.provenance | {"backbone_was_trained": was_trained})
 
 
 def _find_held_out(
@@ -132,8 +147,7 @@ def fit_calibration(held_out: HeldOut, target_accuracy: float) -> Calibration:
 def fit_unknown(held_out: HeldOut, size: int) -> tuple[Tensor, float | None]:
     """A reference of at most `size` embeddings, and its threshold if there can be one."""
     vectors, groups = map(torch.from_numpy, held_out.training)
-    chosen = sample(np.arange(len(vectors)), size)
-    reference = functional.normalize(vectors[chosen], dim=1).half()
+    reference = functional.normalize(vectors[:size], dim=1).half()
     if not reference.numel():
         return reference, None
 
@@ -145,7 +159,7 @@ def fit_unknown(held_out: HeldOut, size: int) -> tuple[Tensor, float | None]:
             torch.from_numpy(embeddings.vectors),
             torch.from_numpy(embeddings.groups),
             reference.float(),
-            groups[chosen],
+            groups[:size],
         )
         if threshold is not None:
             found.append(threshold)

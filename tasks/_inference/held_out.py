@@ -12,7 +12,8 @@ from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.model_zoo._card import ModelCard
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.tasks._datasets import prepared
+from pixkiln.model_zoo._sampling import covering_sample
+from pixkiln.tasks._datasets import leakage, prepared
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.scorer import Scorer
 
@@ -25,7 +26,7 @@ _REFERENCE_IMAGES_PER_CLASS = 5
 class Embeddings(NamedTuple):
     vectors: NDArray[Any]
     groups: NDArray[np.int64]
-    """Copies of an image, and photos of one object, have the same number."""
+    """Near-duplicates, and photos of one object, have the same number."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class HeldOut:
     labels: NDArray[Any]
     """A class's index for each image. For a multi-label model, a row of 0 and 1."""
     training: Embeddings
-    """Of a sample of the training images."""
+    """Of a `covering_sample` of the training images."""
     validation: Embeddings | None = None
 
 
@@ -103,19 +104,26 @@ def score_validation(model: Path, data: Dataset, left_out: set[bytes]) -> HeldOu
     if not len(validation):
         return None
     scorer = Scorer(model)
-    training = sample(np.arange(data.counts["train"]), reference_size(scorer.card))
+    logits, embeddings = _run_model(scorer, data, "val", validation)
+    labels = prepared.split_rows(data, "val")["label"][validation].astype(np.int64)
+    return HeldOut(
+        logits=logits,
+        labels=prepared.label_matrix(data)[labels] if data.multi_label else labels,
+        training=embed_training(scorer, data),
+        validation=embeddings,
+    )
 
-    chosen = np.concatenate([validation, data.counts["val"] + training])
-    rows = prepared.split_rows(data, "val", "train")[chosen]
-    groups = prepared.split_groups(data, "val", "train")[chosen]
+
+def embed_training(scorer: Scorer, data: Dataset) -> Embeddings:
+    labels = prepared.split_rows(data, "train")["label"]
+    chosen = covering_sample(labels, reference_size(scorer.card))
+    return _run_model(scorer, data, "train", chosen)[1]
+
+
+def _run_model(
+    scorer: Scorer, data: Dataset, split: str, chosen: NDArray[np.int64]
+) -> tuple[NDArray[np.float32], Embeddings]:
+    rows = prepared.split_rows(data, split)[chosen]
     images = PackedImages(prepared.pack_paths(data), rows, scorer.card.preprocessing)
     logits, vectors = scorer.logits_and_embeddings(images)
-
-    count = len(validation)
-    labels = images.labels[:count]
-    return HeldOut(
-        logits=logits[:count],
-        labels=prepared.label_matrix(data)[labels] if data.multi_label else labels,
-        training=Embeddings(vectors[count:], groups[count:]),
-        validation=Embeddings(vectors[:count], groups[:count]),
-    )
+    return logits, Embeddings(vectors, leakage.joined_groups(data, split)[chosen])

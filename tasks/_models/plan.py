@@ -94,7 +94,7 @@ def make_plan(
         start=start,
         gpu=gpu,
         backbone_digest=backbone_digest,
-        backbone_was_trained=start is not None and _was_trained_here(start),
+        backbone_was_trained=start is not None and has_trained_backbone(read_card(start)),
         time_limit_minutes=params.time_limit_minutes,
     )
 
@@ -135,10 +135,9 @@ def _read_given_weights(reference: str) -> WeightsFile:
     return weights
 
 
-def _was_trained_here(start: Path) -> bool:
+def has_trained_backbone(card: ModelCard) -> bool:
     """Bare weights have no provenance. A model of release 0.1 does not say, so it may have been."""
-    provenance = read_card(start).provenance
-    return bool(provenance and provenance.get("backbone_was_trained", True))
+    return bool(card.provenance and card.provenance.get("backbone_was_trained", True))
 
 
 def _wants_pretrained(

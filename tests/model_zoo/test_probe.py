@@ -10,8 +10,9 @@ from sklearn.linear_model import LogisticRegression
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._packs import PROBE_ROW
+from pixkiln.model_zoo._packs import PROBE_ROW, ROW, find_copies
 from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo._sampling import covering_sample
 from pixkiln.model_zoo._trainer.objective import Objective
 from pixkiln.model_zoo._trainer.probe import cross_validation, regression
 from pixkiln.model_zoo._trainer.probe import features as features_module
@@ -46,7 +47,7 @@ def clusters(images, classes, width=40, noise=1.0):
     return 5 + centres[labels] + noise * rng.normal(size=(images, width)), labels
 
 
-def fit(folder, values, labels, folds, class_token_width=0, **changes):
+def fit(folder, values, labels, folds, class_token_width=0, copies=(), **changes):
     rows = np.zeros(len(labels), PROBE_ROW)
     rows["fold"] = folds
     data = ProbeData(
@@ -55,6 +56,7 @@ def fit(folder, values, labels, folds, class_token_width=0, **changes):
         rows=rows,
         num_train=len(labels),
         embedding_width=4,
+        copies=copies,
         class_token_width=class_token_width,
     )
     recipe = replace(RECIPES["probe"], **changes)
@@ -116,6 +118,23 @@ def test_a_thousand_classes_of_two_images(tmp_path, monkeypatch):
     assert probe.held_out["logits"].shape == (200, 1000)
     assert probe.scores["accuracy"] > 0.9
     assert (predicted(probe, values) == labels).mean() > 0.99
+
+
+def test_exact_copies_are_held_out_once(tmp_path):
+    rows = np.zeros(60, ROW)
+    rows["row"] = np.arange(60) % 20
+    values, labels = (each[rows["row"]] for each in clusters(20, 2))
+    probe = fit(tmp_path, values, labels, rows["row"] % 5, copies=find_copies(rows))
+    assert probe.held_out["labels"].tolist() == labels[:20].tolist()
+
+
+def test_the_start_of_the_sample_of_embeddings_has_all_of_a_rare_class():
+    labels = np.repeat([0, 1, 2], [18_000, 2_000, 40])
+    chosen = covering_sample(labels, 5000)
+    assert len(set(chosen)) == 5000
+    common, _, rare = np.bincount(labels[chosen[:1000]])
+    assert rare == 40
+    assert common > 600
 
 
 def test_without_folds_a_head_is_fitted_and_nothing_is_scored(tmp_path):

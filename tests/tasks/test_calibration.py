@@ -104,6 +104,20 @@ def test_a_head_fitted_on_validation_spoils_it_unless_a_probe_replaces_that_head
     assert bool(calibrate(child, data, 0.9)) == is_calibrated
 
 
+def test_a_probe_that_beat_fine_tuning_still_has_a_frozen_backbone(tmp_path, data):
+    job = finished_job(tmp_path / "job", data, provenance={"backbone_was_trained": True})
+    save_held_out(job)
+    calibrate(job, data, 0.9)
+    assert read_card(job / "model").provenance["backbone_was_trained"] is False
+
+
+def test_a_probe_whose_features_lack_the_embedding_still_finds_unknown_images(job, data):
+    """A distilled network has two heads, and only the second one's input is its embedding."""
+    save_held_out(job, embeddings=np.zeros((100, 0)))
+    calibrate(job, data, 0.9)
+    assert [decision == "unknown" for decision in decisions(job)] == [False, True]
+
+
 def test_a_probe_is_not_calibrated_on_images_that_trained_its_backbone(job, data):
     save_held_out(job)
     finished_job(job, data, name="start", provenance={"recipe": {"keep": "last"}})

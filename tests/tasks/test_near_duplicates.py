@@ -8,7 +8,7 @@ from PIL import Image
 
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import near_duplicates
-from pixkiln.tasks._datasets.leakage import leakage_warning
+from pixkiln.tasks._datasets.leakage import joined_groups, leakage_warning
 from pixkiln.tasks._datasets.prepared import build_dataset
 from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
 from pixkiln.tasks._reports.scores import score_caveats
@@ -65,6 +65,15 @@ def test_the_pairs_to_confirm_grow_with_the_images_even_if_all_are_alike():
     signatures = np.random.default_rng(0).normal(0, 0.5, (3000, 48)).astype(np.float32)
     signatures[1000:] = 0
     assert 3000 <= len(near_duplicates._candidates(signatures)) <= 3 * 3000
+
+
+def test_near_duplicates_share_a_fold_unless_they_are_most_of_their_class(tmp_path):
+    files = {f"train/scene/{seed}.jpg": scene(seed) for seed in range(6)}
+    files["train/scene/copy.jpg"] = smaller_copy(scene(0))
+    files |= {f"train/blank/{n}.png": as_png(np.full((96 + n, 96, 3), 9)) for n in range(4)}
+    files |= {"val/scene/a.jpg": scene(6), "test/scene/b.jpg": scene(7)}
+    groups = joined_groups(build_dataset(look(write(tmp_path / "data", files))), "train")
+    assert sorted(np.unique(groups, return_counts=True)[1]) == [1] * 9 + [2]
 
 
 def test_a_score_is_also_given_without_the_test_images_that_have_a_copy_in_training(tmp_path):

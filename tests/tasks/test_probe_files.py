@@ -60,6 +60,16 @@ def test_one_group_gives_no_fold_and_a_large_dataset_gives_one(groups, held_out)
     assert (folds == 0).sum() == held_out
 
 
+def test_a_large_dataset_of_few_groups_holds_out_every_class():
+    groups = np.arange(6000) % 8
+    assert (assign_folds(groups // 2, groups, 0) >= 0).all()
+
+
+def test_the_half_filled_file_of_an_interrupted_attempt_is_not_cached(tmp_path):
+    add(tmp_path, 1, 0)
+    assert not FeatureCache.for_training(PLAN).export(digests(1), tmp_path / "cached.npy").any()
+
+
 def test_features_are_found_by_content_across_the_entries_of_several_jobs(tmp_path):
     add(tmp_path, 1, 2, 3)
     add(tmp_path, 3, 4)

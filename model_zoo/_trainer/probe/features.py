@@ -43,7 +43,7 @@ class Features:
     def __len__(self) -> int:
         return len(self._is_cached)
 
-    def take(self, images: slice) -> Tensor:
+    def take(self, images: slice | NDArray[np.int64]) -> Tensor:
         is_cached = self._is_cached[images]
         positions = self._positions[images]
         rows = np.empty((len(positions), self.width), np.float16)
@@ -71,6 +71,13 @@ class FeatureExtractor:
         self._next_event_time = 0.0
         self._next_save_time = time.monotonic() + job.checkpoint_seconds
         self.width = sum(head.in_features for head in self._heads)
+
+    @property
+    def embedding_width(self) -> int:
+        """How many of the first features are the embedding that prediction uses. May be none."""
+        if hasattr(self._network, "logits_and_embedding"):
+            return getattr(self._network, "embedding_width", 0)
+        return self.width if len(self._heads) == 1 else 0
 
     def run(self, features: Features | None, done: int) -> bool:
         """Fill `features.new` from row `done` on. Returns False if it stopped on request.

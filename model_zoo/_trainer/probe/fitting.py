@@ -1,7 +1,7 @@
 """From the features of all images to a fitted head and its held-out predictions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._errors import PixkilnError
 from ..._recipes import Recipe
+from ..._sampling import covering_sample
 from ..objective import Objective, score
 from .cross_validation import cross_validate
 from .features import Features
@@ -29,6 +30,9 @@ class ProbeData:
     num_train: int
     """The images after the first `num_train` are the validation split."""
     embedding_width: int
+    """The features start with this many values of the embedding. 0 if they do not hold it."""
+    copies: Sequence[int] = ()
+    """The images that repeat an earlier one. They are no further evidence for calibration."""
     class_token_width: int = 0
     """The features start with this many values of a transformer's last class token."""
 
@@ -107,15 +111,13 @@ def _checked(head: LinearHead) -> LinearHead:
 
 def _held_out_arrays(data: ProbeData, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """Images are in the order of their digests, so every n-th one is a random sample."""
-    scored = _every_nth(len(logits), _MAX_HELD_OUT_IMAGES)
-    embedded = _every_nth(len(data.labels), _MAX_EMBEDDINGS)
+    is_copy = np.isin(np.flatnonzero(data.rows["fold"] >= 0), data.copies)
+    distinct = np.flatnonzero(~is_copy)
+    scored = distinct[:: max(1, math.ceil(len(distinct) / _MAX_HELD_OUT_IMAGES))]
+    embedded = covering_sample(data.labels.cpu().numpy(), _MAX_EMBEDDINGS)
     return {
-        "logits": logits[scored].cpu().clone(),
-        "labels": targets[scored].cpu().long().clone(),
+        "logits": logits.cpu()[scored],
+        "labels": targets.cpu().long()[scored],
         "embeddings": data.features.take(embedded)[:, : data.embedding_width].clone(),
-        "groups": torch.from_numpy(data.rows["group"][embedded].copy()),
+        "groups": torch.from_numpy(data.rows["group"][embedded]),
     }
-
-
-def _every_nth(count: int, limit: int) -> slice:
-    return slice(None, None, max(1, math.ceil(count / limit)))

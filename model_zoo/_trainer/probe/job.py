@@ -9,7 +9,7 @@ import torch
 
 from ..._atomic import atomic_file
 from ..._job import HELD_OUT_FILE, PROBE_ROWS, TRAIN_ROWS, VAL_ROWS
-from ..._packs import PackedImages
+from ..._packs import PackedImages, find_copies
 from ..context import compute_dtype, precision_in
 from ..heads import set_head
 from ..inputs import starting_network
@@ -104,7 +104,8 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
         labels=torch.from_numpy(image_rows["label"].astype(np.int64)).to(ranks.device),
         rows=rows,
         num_train=len(train_rows),
-        embedding_width=getattr(network, "embedding_width", extractor.width),
+        embedding_width=extractor.embedding_width,
+        copies=find_copies(image_rows),
         class_token_width=getattr(network, "class_token_width", 0),
     )
     probe = fit_probe(data, session.objective, job.recipe, _Heartbeat(session, len(new_images)))
