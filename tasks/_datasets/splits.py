@@ -98,8 +98,8 @@ def group_numbers(images: Sequence[Entry]) -> NDArray[np.int64]:
     first_with: dict[str | bytes, int] = {}
     pairs = []
     for index, entry in enumerate(images):
-        for key in filter(None, (entry.digest, entry.group)):
-            first = first_with.setdefault(key, index)
+        for key in (entry.digest, entry.group):
+            first = first_with.setdefault(key, index) if key else index
             if first != index:
                 pairs.append((first, index))
     return connected_groups(len(images), pairs)

@@ -34,12 +34,12 @@ class FeatureSample(Features):
 
     def __init__(self, features: Features, indices: NDArray[np.int64]) -> None:
         self.width = features.width
-        self._rows = features.take(indices)  # type: ignore[arg-type]
+        self._rows = features.take(indices)
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def take(self, images: slice) -> torch.Tensor:
+    def take(self, images: slice | NDArray[np.int64]) -> torch.Tensor:
         return self._rows[images]
 
 
