@@ -21,6 +21,13 @@ def parse_cron(cron: str) -> CronSchedule:
         raise InputError(f'"{cron}" is not a cron expression, such as "0 3 * * 1".') from None
 
 
+def retraining_dataset() -> str:
+    """Empty if train/retrain has none yet."""
+    with get_client(sync_client=True) as client:
+        parameters = client.read_deployment_by_name(retrain_deployment()).parameters
+    return str(parameters.get("dataset") or "")
+
+
 def schedule_retraining(dataset: str | None, cron: CronSchedule | None) -> str:
     """Set the dataset of train/retrain, its schedule or both, and switch the schedule on.
 

@@ -110,6 +110,6 @@ def _build_and_log(scan: DatasetScan) -> Dataset:
     counts = ", ".join(f"{count:,} {kind}" for kind, count in data.counts.items())
     log.info(
         f"{data.title}: {len(data.classes)} classes; {counts}. "
-        f"Decoded {scan.decoded:,} at {data.preprocessing.size} px; the cache had the rest."
+        f"Newly decoded into the cache, at {data.preprocessing.size} px: {scan.decoded:,}."
     )
     return data

@@ -58,9 +58,7 @@ def pin_model(output: Output, given: PredictParameters) -> ResolvedModel:
 def list_images(output: Output, model: ResolvedModel, given: PredictParameters) -> PredictionPlan:
     """List the sources, and find the images that the output does not have yet."""
     work = plan_prediction(output, model, given, load_settings().limits)
-    log.info(
-        f"Listed {work.listed:,} files; {work.waiting:,} of them have no earlier result to reuse."
-    )
+    log.info(f"Listed {work.listed:,} files; {work.waiting:,} of them need scoring.")
     return work
 
 

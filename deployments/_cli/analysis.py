@@ -24,14 +24,17 @@ def review(*, json: Json = False, **values: Any) -> None:
     from pixkiln.tasks._review.checks import check_review  # Imports numpy and httpx.
 
     result = run_flow("review", params, check_review)
+    duplicates = (
+        f"{result.near_duplicates:,} are near-duplicates, in {result.duplicate_groups:,} group(s): "
+        f"{result.groups_across_labels:,} across labels, {result.groups_across_splits:,} across "
+        "splits."
+    )
     show(
         json,
         asdict(result),
         f"Of {result.images:,} images, {result.suspects:,} have a suspect label, and "
         f"{result.outliers:,} are outliers.",
-        f"{result.near_duplicates:,} are near-duplicates, in {result.duplicate_groups:,} group(s): "
-        f"{result.groups_across_labels:,} across labels, {result.groups_across_splits:,} across "
-        "splits.",
+        duplicates if result.near_duplicates else "There are no near-duplicates.",
         f"Report: {Path(result.output) / 'review.html'}",
     )
 

@@ -7,7 +7,12 @@ from prefect.settings import get_current_settings
 
 from pixkiln.deployments._cli.output import show
 from pixkiln.deployments._register import register_all
-from pixkiln.deployments._retraining import parse_cron, retrain_deployment, schedule_retraining
+from pixkiln.deployments._retraining import (
+    parse_cron,
+    retrain_deployment,
+    retraining_dataset,
+    schedule_retraining,
+)
 from pixkiln.deployments._stack.connect import check_prefect
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.sources.fetch import absolute_dataset
@@ -27,19 +32,24 @@ def register_and_schedule(retrain_dataset: str | None, cron: str | None, json: b
     lines = [f"Registered {', '.join(names)}."]
     if retrain_dataset or cron:
         dataset = absolute_dataset(retrain_dataset) if retrain_dataset else None
+        earlier = retraining_dataset()
         active_schedule = schedule_retraining(dataset, schedule)
         lines.append(f'{retrain_deployment()} runs at "{active_schedule}".')
+        lines.append(f"Its dataset is {without_credentials(dataset or earlier)}.")
+        if dataset and earlier and dataset != earlier:
+            lines.append(
+                f"It no longer retrains on {without_credentials(earlier)}. To retrain on both, "
+                "duplicate the deployment in Prefect's UI."
+            )
 
     worker_command = _worker_command(prefect_url)
-    lines += [
-        "To add a GPU machine as a worker, install pixkiln there and run:",
-        f"  {worker_command}",
-    ]
     if "//127.0.0.1" in worker_command or "//localhost" in worker_command:
-        lines.append(
-            "Another machine cannot reach a loopback address. Replace it with the server's host "
-            "name."
-        )
+        lines.append("These servers are on localhost. For other machines, see docs/team.md.")
+    else:
+        lines += [
+            "To add a GPU machine as a worker, install pixkiln there and run:",
+            f"  {worker_command}",
+        ]
     show(json, {"deployments": names, "worker_command": worker_command}, *lines)
 
 

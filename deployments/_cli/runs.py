@@ -149,7 +149,7 @@ def _decision_summary(result: "TrainResult | EvaluateResult") -> list[str]:
     if result.accepted_share is None:
         return []
     if result.accepted_accuracy is None:
-        return ["No test image is marked accept. The report says why."]
+        return ["No test image is sure enough to be marked accept. The report says why."]
     return [
         f"{result.accepted_share:.1%} of the test images are marked accept, and "
         f"{result.accepted_accuracy:.1%} of those are right."

@@ -87,7 +87,7 @@ class RecipeChooser:
             return "These are photos, so auto fits a head first, and fine-tunes from there."
         return (
             "These are photos and there is no GPU, so auto keeps a pretrained backbone frozen and "
-            "trains no epochs. With time_limit_minutes, it can take a larger one and fine-tune it."
+            "fits only a head. With a time limit, it can take a larger backbone and fine-tune it."
         )
 
     def _plan_for_cpu(self, size: int, images: int, limit_seconds: float) -> CpuPlan:

@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from pixkiln.model_zoo._embeddings import NEIGHBOURS, cosine_similarities, mean_of_nearest
+from pixkiln.tasks._models.accept_bound import ACCEPT_Z
 
 _MIN_TEMPERATURE = 0.02
 _MAX_TEMPERATURE = 50
 _BISECTIONS = 14
-_ACCEPT_Z = 1.645
-"""The accuracy of accepted images must reach the target with a confidence of 95%."""
 _UNKNOWN_SHARE = 0.01
 """The share of the model's own kind of images that may be called unknown."""
 _MIN_SIMILARITIES = 30
@@ -63,9 +62,9 @@ def fit_accept_threshold(certainty: Tensor, is_correct: Tensor, target: float) -
     certainty, order = certainty.sort(descending=True)
     count = torch.arange(1, len(order) + 1, dtype=torch.float64)
     accuracy = is_correct[order].cumsum(0) / count
-    spread = (accuracy * (1 - accuracy) / count + (_ACCEPT_Z / (2 * count)) ** 2).sqrt()
-    lower_bound = accuracy + _ACCEPT_Z**2 / (2 * count) - _ACCEPT_Z * spread
-    lower_bound /= 1 + _ACCEPT_Z**2 / count
+    spread = (accuracy * (1 - accuracy) / count + (ACCEPT_Z / (2 * count)) ** 2).sqrt()
+    lower_bound = accuracy + ACCEPT_Z**2 / (2 * count) - ACCEPT_Z * spread
+    lower_bound /= 1 + ACCEPT_Z**2 / count
     # A threshold accepts all images of equal certainty, or none of them.
     is_last_of_equals = certainty != functional.pad(certainty[1:], (0, 1), value=-1)
     supported = certainty[(lower_bound >= target) & is_last_of_equals]

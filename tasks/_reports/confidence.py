@@ -6,6 +6,7 @@ import numpy as np
 
 from pixkiln.model_zoo._card import Calibration
 from pixkiln.tasks._inference.scores import ScoredImage, Scores, calibration_bins
+from pixkiln.tasks._models.accept_bound import min_images_to_accept
 from pixkiln.tasks._reports.pages import inline_image, one_row_table
 from pixkiln.tasks._reports.scores import format_with_interval
 
@@ -27,7 +28,8 @@ def describe_calibration(calibration: Calibration | None) -> str:
     if calibration.accept_threshold is None:
         sentences.append(
             f"No confidence threshold reliably gives an accuracy of {target} on them, so nothing "
-            "is accepted. Add labelled images, or lower --target-accuracy."
+            "is accepted. Add labelled images, or lower --target-accuracy. Even if all are right, "
+            f"it takes {min_images_to_accept(calibration.target_accuracy):,} held-out images."
         )
     else:
         sentences.append(

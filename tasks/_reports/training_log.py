@@ -85,8 +85,8 @@ class TrainingLog:
             )
         else:
             log.info(
-                f"Epoch {epoch:.3g}: loss {metrics['train_loss']:.3f}, "
+                f"Epoch {epoch:.3g}: training loss {metrics['train_loss']:.3f}, "
                 f"accuracy {metrics['train_accuracy']:.1%}, "
                 f"lr {metrics['lr']:.2g}, {metrics['images_per_second']:,.0f} images/s, "
-                f"{metrics['device_memory_mb']:,.0f} MB; {self._rate(self.step)}"
+                f"{metrics['device_memory_mb']:,.0f} MB of memory; {self._rate(self.step)}"
             )

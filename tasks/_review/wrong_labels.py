@@ -95,7 +95,7 @@ def _fit_folds(
     labels = torch.from_numpy(data.labels[fitted]).to(device)
     is_trained_on = (folds[:, None] != torch.arange(_FOLDS, device=device)).float()
     passes = count()
-    with progress("Fitting", None, "steps") as report, torch.random.fork_rng():
+    with progress("Judging the labels", None, "passes") as report, torch.random.fork_rng():
         torch.manual_seed(0)
         sample = FeatureSample(data.features, fitted)
         regression = Regression(sample, labels, objective, lambda: report(next(passes)))

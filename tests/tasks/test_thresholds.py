@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from pixkiln.model_zoo._embeddings import cosine_similarities, mean_of_nearest
 from pixkiln.tasks._models import thresholds
+from pixkiln.tasks._models.accept_bound import min_images_to_accept
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +50,17 @@ def test_nothing_is_accepted_when_the_images_are_too_few_for_the_target():
     all_correct = torch.ones(25, dtype=torch.bool)
     assert thresholds.fit_accept_threshold(confidence, all_correct, 0.95) is None
     assert thresholds.fit_accept_threshold(confidence, all_correct, 0.8) == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("target", [0.8, 0.95, 0.99])
+def test_the_log_names_the_fewest_images_that_can_support_a_target(target):
+    def accepts(count):
+        all_correct = torch.ones(count, dtype=torch.bool)
+        return thresholds.fit_accept_threshold(torch.rand(count), all_correct, target) is not None
+
+    fewest = min_images_to_accept(target)
+    assert accepts(fewest)
+    assert not accepts(fewest - 1)
 
 
 def test_a_threshold_never_falls_between_images_of_equal_confidence():

@@ -148,8 +148,8 @@ def _report(session: Session, probe: FittedProbe) -> None:
     if probe.scores is None:
         return
     session.note(
-        f"Cross-validation chose the penalty {probe.penalty:g}: held-out accuracy "
-        f"{probe.scores['accuracy']:.2%}, macro-F1 {probe.scores['macro_f1']:.3f}."
+        f"Cross-validation chose the L2 penalty {probe.penalty:g}: held-out accuracy "
+        f"{probe.scores['accuracy']:.2%}, macro-F1 {probe.scores['macro_f1']:.2%}."
     )
     values = {f"cv_{name}": value for name, value in probe.scores.items()}
     values |= {f"probe_val_{name}": value for name, value in (probe.val_scores or {}).items()}
