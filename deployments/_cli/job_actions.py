@@ -103,7 +103,7 @@ def stop(job: Job, *, as_json: bool) -> None:
     if not job_lock:
         raise PixkilnError(f"Job {job.id} belongs to an active flow run. Cancel that run.")
     with job_lock:
-        leave_target(job)
+        leave_target(job, must_leave_queue=True)
         if record.state == "running":
             record.state = "stopped"
         job.save()

@@ -31,11 +31,11 @@ def check_nodes(launcher: Launcher, nodes: int) -> tuple[list[Check], int]:
         ranks_per_node = result["ranks"] // nodes
 
     facts_by_node = {event["node"]: event["facts"] for event in events if event["kind"] == "facts"}
+    # On an SSH host, the ranks see only the GPUs that they have locked.
+    gpus = min(launcher.gpus, ranks_per_node or launcher.gpus)
     checks = []
     for node, facts in sorted(facts_by_node.items()):
-        checks += check_node(
-            f"node {node}", facts, launcher.gpus, infiniband=launcher.uses_infiniband
-        )
+        checks += check_node(f"node {node}", facts, gpus, infiniband=launcher.uses_infiniband)
     if len(facts_by_node) > 1:
         checks.append(_check_reachability(list(facts_by_node.values()), nodes))
     checks.append(job_check)

@@ -84,7 +84,7 @@ def _wait_for_gpus(
 ) -> dict[str, int] | None:
     """The locks on this node's GPUs, or None if the attempt was stopped first."""
     try:
-        gpus = list(gpu_check.in_subprocess({}))
+        gpus = [uuid for uuid, error in gpu_check.in_subprocess({}).items() if not error]
     except RuntimeError:  # The ranks report why CUDA cannot start.
         gpus = []
     count = min(options.processes, len(gpus))  # The ranks report it if there are too few.

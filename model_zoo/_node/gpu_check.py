@@ -9,6 +9,8 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from . import gpu_locks
+
 _BUSY_MESSAGES = ("out of memory", "busy or unavailable")
 
 
@@ -62,5 +64,18 @@ def kernel_error(index: int) -> str | None:
     return None
 
 
+def errors_by_uuid() -> dict[str, str | None]:
+    """A GPU that another job has locked is not tried, because that would take memory from it."""
+    errors: dict[str, str | None] = {}
+    for index, uuid in enumerate(list_uuids()):
+        descriptor = gpu_locks.lock(uuid, shared=True)
+        if descriptor is None:
+            errors[uuid] = None
+            continue
+        os.close(descriptor)
+        errors[uuid] = kernel_error(index)
+    return errors
+
+
 if __name__ == "__main__":
-    print(json.dumps({uuid: kernel_error(index) for index, uuid in enumerate(list_uuids())}))
+    print(json.dumps(errors_by_uuid()))

@@ -13,6 +13,7 @@ from typing import Any
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._job import MODEL_FOLDER
+from pixkiln.tasks._launch.backends.common.shell import UnreachableError
 from pixkiln.tasks._launch.backends.registry import launcher_for_job
 from pixkiln.tasks._launch.jobs import (
     Job,
@@ -197,8 +198,11 @@ def _check_same_settings(job: Job, settings: dict[str, Any]) -> None:
     )
 
 
-def leave_target(job: Job) -> None:
-    """Stop whatever still runs of the job on its target, and copy its checkpoint here."""
+def leave_target(job: Job, *, must_leave_queue: bool = False) -> None:
+    """Stop whatever still runs of the job on its target, and copy its checkpoint here.
+
+    With `must_leave_queue`, it is an error if a target with a queue does not answer.
+    """
     launcher = launcher_for_job(job)
     handle = job.record.handle
     try:
@@ -206,6 +210,8 @@ def leave_target(job: Job) -> None:
             launcher.stop(handle)
             launcher.collect(handle)
     except PixkilnError as error:
+        if must_leave_queue and launcher.has_queue and isinstance(error, UnreachableError):
+            raise PixkilnError(f"Job {job.id} may still be queued. Try again. {error}") from None
         log.warning(f"Job {job.id} could not be fetched from its earlier target: {error}")
     finally:
         launcher.release(job)

@@ -131,7 +131,8 @@ class Supervisor:
                 self.job.save()  # `start` may have added to the handle.
             status = self._poll_until_ended(handle, reader)
         except PixkilnError:
-            if not started:  # With a handle, a later run would wait for a node that may not exist.
+            # With a handle, a later run would wait for a node that may not exist.
+            if not started and not handle.get("may_be_queued"):
                 self.job.record.handle = None
             raise
         finally:

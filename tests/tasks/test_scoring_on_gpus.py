@@ -128,6 +128,13 @@ def test_a_gpu_that_another_job_fills_still_counts_for_training(tmp_path, monkey
     assert machine.visible_gpus({"PYTHONPATH": str(tmp_path)}) == ["GPU-a"]
 
 
+def test_the_check_before_training_leaves_another_jobs_gpu_alone(gpus):
+    locks = gpu_locks.reserve(gpu_check.list_uuids(), 1)
+    assert list(gpu_check.errors_by_uuid().values()) == [None, None]
+    assert gpus.contexts == {1}
+    gpu_locks.release(locks)
+
+
 def test_a_mig_slice_has_its_own_prefix(gpus):
     gpus.name = "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
     assert gpu_check.list_uuids() == ["MIG-pretend-0", "MIG-pretend-1"]

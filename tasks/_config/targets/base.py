@@ -59,7 +59,8 @@ class RemoteTarget(AnyTarget):
 
 class ShellTarget(RemoteTarget):
     folder: SingleLine = ".pixkiln"
-    """The remote folder for code, data and jobs. A relative path starts at the home folder."""
+    """The remote folder for code, data and jobs. A relative path starts at the home folder.
+    Variables such as `$SCRATCH` are not expanded."""
     ssh_options: list[SingleLine] = []
     """Extra arguments for `ssh`, such as `["-F", "/etc/pixkiln/ssh_config"]`. They override
     pixkiln's defaults."""

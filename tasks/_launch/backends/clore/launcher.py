@@ -217,7 +217,7 @@ class CloreLauncher(Launcher):
         self._ensure_heartbeat(rental)
         try:
             if not job.record.handle:  # No attempt is under way, so there is nothing to rescue.
-                rental = rental.update(handle=None)
+                rental = rental.update_if_possible(handle=None)
             reaper.rescue_and_end(rental)
         except PixkilnError as error:
             log.warning(

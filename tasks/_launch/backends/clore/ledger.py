@@ -115,6 +115,13 @@ class Rental:
             rental.save()
         return rental
 
+    def update_if_possible(self, **changes: Any) -> "Rental":
+        """For the steps that end a rental. A full disk must not keep its order open."""
+        try:
+            return self.update(**changes)
+        except OSError:
+            return replace(self, **changes)
+
 
 def read_rental(rental_id: str) -> Rental:
     folder = home() / "rentals" / rental_id

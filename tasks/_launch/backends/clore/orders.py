@@ -153,7 +153,9 @@ def _look_for_order(rental: Rental) -> Rental:
     if candidates:
         oldest = min(candidates, key=lambda order: read_number(order, "ct"))
         fee = read_number(oldest, "creation_fee") * rental.dollars_per_coin
-        return rental.update(order=oldest["id"], creation_fee=fee, listed_hours=_hours(oldest))
+        return rental.update_if_possible(
+            order=oldest["id"], creation_fee=fee, listed_hours=_hours(oldest)
+        )
     if requested_at > rental.began + target.order_seconds:
         return _mark_ended(rental)
     return rental
@@ -205,13 +207,14 @@ def end_rental(rental: Rental) -> Rental:
 
     A rental whose order has not appeared, but still may, is returned without being ended.
     """
-    rental = _look_for_order(rental.update(wanted=False))
+    rental = _look_for_order(rental.update_if_possible(wanted=False))
     if rental.ended or rental.order is None:
         return rental
     client = CloreClient(rental.target.api_url)
     client.cancel(rental.order)
     rental = _mark_ended(rental)
-    rental = rental.update(billed=_coins_spent(client, rental) * rental.dollars_per_coin)
+    billed = _coins_spent(client, rental) * rental.dollars_per_coin
+    rental = rental.update_if_possible(billed=billed)
     log.info(f"Order {rental.order} is cancelled, after {60 * rental.hours:.1f} minutes.")
     return rental
 
@@ -228,4 +231,4 @@ def _coins_spent(client: CloreClient, rental: Rental) -> float:
 def _mark_ended(rental: Rental) -> Rental:
     """Delete the SSH key and record the end. An end that another process has recorded stays."""
     (rental.folder / KEY_FILE).unlink(missing_ok=True)
-    return rental.update(ended=read_rental(rental.id).ended or time.time())
+    return rental.update_if_possible(ended=read_rental(rental.id).ended or time.time())

@@ -85,7 +85,7 @@ def _seconds_until_cancel(rental: Rental) -> float:
 
 def rescue_and_end(rental: Rental) -> Rental:
     """Download results for as long as the budget allows. End the rental even if that fails."""
-    rental = rental.update(wanted=False)
+    rental = rental.update_if_possible(wanted=False)
     try:
         timeout = min(_seconds_until_cancel(rental), rental.target.reserve_seconds)
         if timeout > 0:

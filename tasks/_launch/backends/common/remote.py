@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_SECONDS = 2
+_STORED_NAME = "[0-9a-f]" * 32 + "*"
+"""A digest, or the draft of its upload. The user may have other files in a folder named store."""
 _STORE_RETENTION_DAYS = 14
 _MAX_LOG_BYTES = 2**30
 # This makes a hard link, so that pruning the store does not remove a file from a job.
@@ -120,6 +122,8 @@ class RemoteJob:
 
     def send(self) -> None:
         """Send the job's files, except those that the host's store already has."""
+        if "$" in self._handle["folder"]:
+            log.warning("Variables in the target's folder are not expanded. Write its full path.")
         files, job_json = job_files(self._local_folder)
         remote_names = self._prepare_folders(files)
         missing = {file.digest: file for file in files if file.digest.encode() not in remote_names}
@@ -145,7 +149,8 @@ class RemoteJob:
             f"rm -f wanted-* {RESULT_FILE}; "
             f"mkdir -p ../../store {START_FOLDER} {CHECKPOINT_FOLDER} "
             f"&& (cd ../../store && touch -c {digests} "
-            f"&& find . -type f -mtime +{_STORE_RETENTION_DAYS} -delete; ls) "
+            f"&& find . -maxdepth 1 -type f -name '{_STORED_NAME}' "
+            f"-mtime +{_STORE_RETENTION_DAYS} -delete; ls) "
             f"&& {_NEWEST_CHECKPOINT}"
         ).split()
 

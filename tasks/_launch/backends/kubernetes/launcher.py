@@ -203,7 +203,9 @@ class KubernetesLauncher(Launcher):
     def _why_no_pods(self, name: str) -> str:
         """A quota refuses a pod before it exists, so the reason is only in the Job's events."""
         selector = f"--field-selector=involvedObject.name={name},reason=FailedCreate"
-        events = self._kubectl.get("events", selector)
+        events = []
+        with suppress(PixkilnError):  # The user's role may not include events.
+            events = self._kubectl.get("events", selector)
         if not events:
             return f"Job {name} does not have its pods yet"
         # The pod's name differs with each try. Without it, the same reason is logged only once.
@@ -215,8 +217,8 @@ class KubernetesLauncher(Launcher):
     def stop(self, handle: Handle) -> None:
         name = handle["object"]
         deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
-        if self._is_running(handle):
-            with suppress(PixkilnError):
+        with suppress(PixkilnError):  # Whatever fails here, the Job must still be deleted.
+            if self._is_running(handle):
                 self._staging_area(handle).request_stop()
             while self._is_running(handle) and time.monotonic() < deadline:
                 time.sleep(_STOP_POLL_SECONDS)

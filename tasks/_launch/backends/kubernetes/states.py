@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from itertools import product
 
 from pixkiln.model_zoo._stopping import STOPPED_STATUS
 from pixkiln.tasks._launch.backends.kubernetes.manifests import Manifest
 from pixkiln.tasks._launch.diagnosis import Failure
 
+_MAIN = "containerStatuses"
+_INIT = "initContainerStatuses"
 _STUCK_REASONS = (
     "ErrImagePull",
     "ImagePullBackOff",
@@ -53,7 +56,7 @@ def is_pod_finished(pod: Manifest) -> bool:
 def why_pending(pod: Manifest) -> str:
     """Name a pending pod, with its container's reason for waiting, or else the scheduler's."""
     message = f"pod {pod['metadata']['name']} is pending"
-    cause = next(_container_states([pod], "waiting"), None)
+    cause = next(_container_states([pod], "waiting", (_INIT, _MAIN)), None)
     if cause is None:
         cause = conditions(pod, "False").get("PodScheduled")
     return f"{message} ({_describe(cause)})" if cause else message
@@ -74,7 +77,7 @@ def exit_code(pods: list[Manifest]) -> int | None:
 
 def error_message(pods: list[Manifest]) -> str:
     """The termination message of the first container that failed, or an empty string."""
-    for state in _container_states(pods, "terminated"):
+    for state in _container_states(pods, "terminated", (_MAIN, _INIT)):
         if state["exitCode"] not in (0, *_STOPPED_EXIT_CODES):
             return _describe(state)
     return ""
@@ -111,10 +114,12 @@ def _pod_failure(pod: Manifest) -> Failure | None:
     return None
 
 
-def _container_states(pods: list[Manifest], state: str) -> Iterator[Manifest]:
+def _container_states(
+    pods: list[Manifest], state: str, kinds: tuple[str, ...] = (_MAIN,)
+) -> Iterator[Manifest]:
     """The details of each container that is in `state`, such as "waiting" or "terminated"."""
-    for pod in pods:
-        for container in pod.get("status", {}).get("containerStatuses") or ():
+    for pod, kind in product(pods, kinds):
+        for container in pod.get("status", {}).get(kind) or ():
             details = container.get("state", {}).get(state)
             if details:
                 yield details

@@ -95,9 +95,13 @@ class SlurmLauncher(Launcher):
         timeout = self._target.start_seconds
         with_retries(remote_job.send, timeout)
         self._warn_of_missing_packages(handle)
-        slurm_id = with_retries(lambda: self._submit(handle), timeout)
-        log.info(f"Submitted Slurm job {slurm_id}.")
-        self._check_visible(handle, slurm_id)
+        try:
+            slurm_id = with_retries(lambda: self._submit(handle), timeout)
+            log.info(f"Submitted Slurm job {slurm_id}.")
+            self._check_visible(handle, slurm_id)
+        except UnreachableError:
+            handle["may_be_queued"] = True  # A retry must look for it, and not submit another.
+            raise
         self._expire_status()
 
     def _warn_of_missing_packages(self, handle: Handle) -> None:
