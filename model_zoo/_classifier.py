@@ -20,7 +20,7 @@ from ._images import ImageInput, max_pixels, read_pixels
 from ._networks.custom import code_digest, trust
 from ._networks.dinov2 import Dinov2
 from ._networks.folding import fold_batch_norm
-from ._runner import Runner
+from ._runner import Runner, default_device
 from ._top_k import TopK, rank_classes
 
 
@@ -61,9 +61,7 @@ class Classifier:
         """
         if trust_code:
             trust([code_digest(read_card(Path(folder)).code)])
-        if not device:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        return cls(Path(folder), torch.device(device))
+        return cls(Path(folder), torch.device(device or default_device()))
 
     @property
     def classes(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Running a loaded model on decoded pixels, in batches and a precision that suit its device."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,18 @@ from ._inputs import scoring_batch_size
 
 Finish = Callable[[Tensor, Tensor], Iterable[Tensor]]
 """From the logits and the embeddings to the wanted results, each with a row for each image."""
+
+
+def default_device() -> str:
+    """The GPU, unless it is missing or older than this build of torch supports."""
+    if not torch.cuda.is_available():
+        return "cpu"
+    try:
+        torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        warnings.warn(f"The GPU cannot be used, so the CPU predicts: {error}", stacklevel=3)
+        return "cpu"
+    return "cuda"
 
 
 class Runner:

@@ -19,7 +19,7 @@ from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._datasets.feature_cache import FeatureCache
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._models.network_check import digest_without_head
-from pixkiln.tasks._system.gpus import has_gpu_driver
+from pixkiln.tasks._system.gpus import may_have_gpu
 from pixkiln.tasks._system.home import cache
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def can_score_from_cache(card: ModelCard, images: int) -> bool:
     """On a GPU, the backbone is too fast for a cache to pay."""
     is_frozen = card.provenance.get("backbone_was_trained") is False
     is_plain_dinov2 = card.network in DINOV2_WIDTHS and card.preprocessing.views == "plain"
-    if not is_frozen or not is_plain_dinov2 or card.code or has_gpu_driver():
+    if not is_frozen or not is_plain_dinov2 or card.code or may_have_gpu():
         return False
     has_space = images * _SPACE_PER_IMAGE < shutil.disk_usage(cache()).free
     return has_space and images <= _MAX_IMAGES

@@ -26,7 +26,7 @@ from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._inference.devices import reserved_gpus
 from pixkiln.tasks._inference.onnx_engine import load_engine
 from pixkiln.tasks._system.cores import cores
-from pixkiln.tasks._system.gpus import has_gpu_driver
+from pixkiln.tasks._system.gpus import may_have_gpu
 
 if TYPE_CHECKING:
     from pixkiln.model_zoo._classifier import Classifier
@@ -39,6 +39,8 @@ Result = TypeVar("Result")
 
 _CPU_BATCH_PIXELS = 2**19
 _GPU_BATCH_PIXELS = 2**23
+_BATCHES_PER_GPU = 2
+"""At one time. The other threads only decode, because more batches would fill the memory."""
 _MIN_BATCH_SIZE = 8
 _MAX_CPU_BATCH_SIZE = 256
 _MAX_GPU_BATCH_SIZE = 2048
@@ -50,7 +52,7 @@ class Scorer:
     def __init__(self, folder: Path, *, allows_onnx: bool = False) -> None:
         """Converting a model for ONNX Runtime takes seconds, and pays only if it predicts often."""
         self._folder = folder
-        self._tries_onnx = allows_onnx and not has_gpu_driver()
+        self._tries_onnx = allows_onnx and not may_have_gpu()
         self.card = read_card(folder)
         self.batch_size = _batch_size(self.card.preprocessing)
 
@@ -129,7 +131,9 @@ class Scorer:
         torch_threads = torch.get_num_threads()
         share_cores = partial(torch.set_num_threads, max(1, torch_threads // threads))
         with self._classifiers() as classifiers:
-            for classifier in islice(cycle(classifiers), threads):
+            is_on_gpus = classifiers[0]._device.type == "cuda"
+            slots = _BATCHES_PER_GPU * len(classifiers) if is_on_gpus else threads
+            for classifier in islice(cycle(classifiers), slots):
                 idle_classifiers.put(classifier)
             try:
                 yield from _map_in_order(score_batch, batches, threads, share_cores)
@@ -168,7 +172,7 @@ def _warn_of_full_gpu() -> None:
 
 def _batch_size(preprocessing: Preprocessing) -> int:
     area = preprocessing.size**2
-    if has_gpu_driver():
+    if may_have_gpu():
         images = min(_MAX_GPU_BATCH_SIZE, _GPU_BATCH_PIXELS // area)
     else:
         images = min(_MAX_CPU_BATCH_SIZE, _CPU_BATCH_PIXELS // area)

@@ -83,6 +83,8 @@ def export(folder: Path, kind: str, target: Path, *, with_decision: bool = False
     card = read_card(folder)
     if with_decision and not card.calibration:
         raise InputError("This model was stored without thresholds, so it has no decision to give.")
+    if kind == "folder" and target.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"The output cannot be inside the model's own folder, {folder}.")
     original = _predict_with(folder)
     images = _test_images(card.preprocessing)
     atomic = atomic_folder if kind == "folder" else atomic_file

@@ -23,6 +23,10 @@ _OVERRIDABLE_KEYS = {
     *("epochs", "batch_size", "lr", "seed", "optimizer", "schedule", "weight_decay"),
     *("precision", "accumulation", "metric", "patience", "balance", "head_only"),
 }
+_EPOCH_KEYS = {
+    *("epochs", "batch_size", "lr", "optimizer", "schedule", "weight_decay"),
+    *("accumulation", "patience", "augment"),
+}
 _SMALL_DATASET_IMAGES = 40_000
 _SMALL_DATASET_MIN_STEPS = 300
 _SMALL_DATASET_MAX_EPOCHS = 30
@@ -61,6 +65,13 @@ def fit_recipe(
         recipe = replace(recipe, epochs=max(recipe.epochs, _MAX_EPOCHS_IN_TIME_LIMIT))
     _check_strategy(recipe, params.strategy)
     return _apply_augment_level(recipe, params.augment)
+
+
+def unused_parameters(recipe: Recipe, params: TrainParameters) -> list[str]:
+    """The parameters that the run sets, although its recipe does not read them."""
+    if not (recipe.probe and recipe.head_only):
+        return []
+    return list(params.model_dump(include=_EPOCH_KEYS, exclude_defaults=True))
 
 
 def _fit_probe(recipe: Recipe, params: TrainParameters, *, gpu: bool, has_time: bool) -> Recipe:

@@ -13,7 +13,7 @@ from pixkiln.tasks._config.settings import Settings
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._models import pretrained, state_dicts
 from pixkiln.tasks._models.choice import SMALL_SIDE, RecipeChooser
-from pixkiln.tasks._models.fitting import fit_recipe
+from pixkiln.tasks._models.fitting import fit_recipe, unused_parameters
 from pixkiln.tasks._models.network_check import checked_network, digest_without_head
 from pixkiln.tasks._models.state_dicts import WeightsFile
 
@@ -82,6 +82,12 @@ def make_plan(
         raise InputError("head_only needs pretrained weights. Set pretrained or weights.")
     if recipe.probe and not start:
         raise InputError("The probe needs pretrained weights. Set pretrained or weights.")
+    unused = unused_parameters(recipe, params)
+    if unused:
+        log.warning(
+            f"A frozen probe trains no epochs, so these have no effect: {', '.join(unused)}. "
+            "To fine-tune with them, set head_only to false."
+        )
     card = _new_card(start_card, code, recipe, data, from_scratch=start is None)
     backbone_digest = ""
     if start or card.network not in BUILT_IN_NETWORKS:

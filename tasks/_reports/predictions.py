@@ -55,7 +55,8 @@ def heat_maps_page(files: HeatMapFiles) -> list[str]:
 def describe_dropped(dropped: DroppedRows) -> str:
     return (
         f"{dropped.total:,} row(s) were removed from the output, because their files are no "
-        f"longer in the sources. They are saved in {dropped.location}."
+        f"longer in the sources, or could not be scored again. "
+        f"They are saved in {dropped.location}."
     )
 
 

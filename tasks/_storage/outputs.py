@@ -9,7 +9,7 @@ import hashlib
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
@@ -147,7 +147,8 @@ def _recorded_digests(path: Path) -> list[str]:
 
 
 def _record_digests(path: Path, digests: list[str]) -> None:
-    with atomic_file(_digests_file(path)) as temporary:
+    """In a shared folder, another user may own the digests. The output is then unverified."""
+    with suppress(PermissionError), atomic_file(_digests_file(path)) as temporary:
         temporary.write_text("\n".join(digests) + "\n")
 
 

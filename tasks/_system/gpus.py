@@ -1,6 +1,7 @@
 """This machine's GPUs."""
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,12 +9,17 @@ from pixkiln.model_zoo._node import gpu_check
 
 log = logging.getLogger(__name__)
 
-_DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # NVIDIA's device on Linux, and WSL's device.
+_DRIVER_DEVICES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")  # On Linux, and in WSL.
 
 
 def has_gpu_driver() -> bool:
     """This does not import torch, which is slow."""
     return any(Path(device).exists() for device in _DRIVER_DEVICES)
+
+
+def may_have_gpu() -> bool:
+    """Whether there is a driver, and this process's environment does not hide all GPUs."""
+    return has_gpu_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 def visible_gpus(variables: Mapping[str, str]) -> list[str]:

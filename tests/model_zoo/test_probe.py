@@ -9,6 +9,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import JobSpec
 from pixkiln.model_zoo._packs import PROBE_ROW, ROW, find_copies
 from pixkiln.model_zoo._recipes import RECIPES
@@ -135,6 +136,13 @@ def test_the_start_of_the_sample_of_embeddings_has_all_of_a_rare_class():
     common, _, rare = np.bincount(labels[chosen[:1000]])
     assert rare == 40
     assert common > 600
+
+
+def test_features_that_have_overflowed_get_a_remedy(tmp_path):
+    values, labels = clusters(20, 2)
+    values[3] = np.nan
+    with pytest.raises(PixkilnError, match="Set precision to fp32"):
+        fit(tmp_path, values, labels, np.arange(20) % 5)
 
 
 def test_without_folds_a_head_is_fitted_and_nothing_is_scored(tmp_path):

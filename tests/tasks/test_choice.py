@@ -9,7 +9,7 @@ from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.settings import Settings, load_settings
 from pixkiln.tasks._models import speed
 from pixkiln.tasks._models.choice import RecipeChooser
-from pixkiln.tasks._models.fitting import fit_recipe
+from pixkiln.tasks._models.fitting import fit_recipe, unused_parameters
 from pixkiln.tasks._models.plan import make_plan
 from tests.support.models import make_model
 
@@ -148,3 +148,12 @@ def test_compact_refuses_to_start_from_another_network(home, tmp_path):
     chooser = RecipeChooser(TrainParameters(recipe="compact"), Settings(), read_card(start))
     with pytest.raises(InputError, match="compact needs a dinov2_small"):
         make_plan(chooser, SimpleNamespace(side=500), start, gpu=False)
+
+
+def test_parameters_that_a_frozen_probe_does_not_read_are_named():
+    def unused(**parameters):
+        recipe, _ = choose(side=500, **parameters)
+        return unused_parameters(recipe, TrainParameters(**parameters))
+
+    assert unused(lr=0.05, epochs=3, seed=1, balance=True) == ["epochs", "lr"]
+    assert unused(lr=0.05, head_only=False) == unused() == []

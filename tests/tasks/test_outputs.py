@@ -9,6 +9,7 @@ import pytest
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks import _reporting
 from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._models import exporting
 from pixkiln.tasks._reports.pages import as_html
 from pixkiln.tasks._storage import outputs
 from tests.support.commands import run_command
@@ -161,3 +162,24 @@ def test_export_keeps_a_copy_without_a_digest_and_then_replaces_its_own(name):
         if label == "first":
             shutil.rmtree("out/.pixkiln-outputs")
     assert len(visible_names("out")) == 2
+
+
+def test_an_output_is_written_where_another_user_owns_the_digests(tmp_path, monkeypatch):
+    def atomic_file(path):
+        if path.suffix == ".sha256":
+            raise PermissionError
+        return real_atomic_file(path)
+
+    real_atomic_file = outputs.atomic_file
+    monkeypatch.setattr(outputs, "atomic_file", atomic_file)
+    with outputs.writing_output(
+        tmp_path / "a.txt", outputs.OutputKind("text", Path.is_file)
+    ) as draft:
+        draft.path.write_text("done")
+    assert (tmp_path / "a.txt").read_text() == "done"
+
+
+def test_a_model_is_not_exported_into_its_own_folder(tmp_path):
+    model = make_model(tmp_path / "model")
+    with pytest.raises(InputError, match="inside the model's own folder"):
+        exporting.export(model, "folder", model / "copy")

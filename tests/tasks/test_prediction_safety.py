@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -227,3 +228,16 @@ def test_an_output_whose_name_is_not_utf8_has_a_readable_index(model, images, tm
     predict(model, images, output)
     assert counts(predict(model, images, output)) == (0, 6, 0, 0)
     assert not list(tmp_path.glob("*.pixkiln/changed-*"))
+
+
+def test_a_rescoring_that_cannot_read_the_files_saves_their_rows(
+    model, images, tmp_path, monkeypatch
+):
+    output = tmp_path / "rows.csv"
+    predict(replace(model, name="m", version="1", key="1"), images, output)
+    before = rows_in(output)
+    monkeypatch.setenv("PIXKILN_MAX_PIXELS", "4")
+    newer = replace(model, name="m", version="2", key="2")
+    report = predict_and_report(newer, images, output, rescore=True)
+    assert report.result.failed == report.result.dropped == len(before)
+    assert rows_in(Path(report.dropped.location)) == before

@@ -1,13 +1,14 @@
 """Which GPUs the scorer takes, and what it does when one cannot be used. The GPUs are pretend."""
 
 import os
+import time
 
 import numpy as np
 import pytest
 import torch
 
 from pixkiln.model_zoo._node import gpu_check, gpu_locks
-from pixkiln.model_zoo._runner import Runner
+from pixkiln.model_zoo._runner import Runner, default_device
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._config.targets.base import LocalTarget
 from pixkiln.tasks._inference import devices
@@ -138,3 +139,34 @@ def test_the_check_before_training_leaves_another_jobs_gpu_alone(gpus):
 def test_a_mig_slice_has_its_own_prefix(gpus):
     gpus.name = "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
     assert gpu_check.list_uuids() == ["MIG-pretend-0", "MIG-pretend-1"]
+
+
+def test_many_threads_put_few_batches_on_a_gpu_at_once(gpus, model):
+    running = []
+
+    def count_running(classifier, _):
+        running.append(classifier)
+        time.sleep(0.05)
+        at_once = running.count(classifier)
+        running.remove(classifier)
+        return at_once
+
+    results = Scorer(model).run(range(16), lambda _: (None, PIXELS[0]), count_running, threads=16)
+    assert max(at_once for _, at_once in results) <= 2
+
+
+def test_a_classifier_takes_the_cpu_if_the_gpu_runs_no_kernel(gpus, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("no kernel image is available")
+
+    assert default_device() == "cuda"
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.warns(UserWarning, match="no kernel image"):
+        assert default_device() == "cpu"
+
+
+def test_hidden_gpus_leave_the_fast_path_for_cpus_open(model, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert not Scorer(model, allows_onnx=True)._tries_onnx
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert Scorer(model, allows_onnx=True)._tries_onnx

@@ -9,13 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._errors import PixkilnError
 from ..._recipes import Recipe
 from ..._sampling import covering_sample
 from ..objective import Objective, score
 from .cross_validation import cross_validate
 from .features import Features
-from .regression import LinearHead, Regression
+from .regression import Regression
 
 _MAX_HELD_OUT_IMAGES = 20_000
 _MAX_EMBEDDINGS = 5_000
@@ -87,7 +86,7 @@ def fit_probe(
         val_scores = score(objective, val_logits, labels[is_val])
 
     return FittedProbe(
-        head=vars(_checked(regression.head(weights[..., 0]))),
+        head=vars(regression.head(weights[..., 0])),
         penalty=chosen.penalty,
         scores=score(objective, chosen.logits, held_out_labels) if len(chosen.logits) else None,
         held_out=_held_out_arrays(data, chosen.logits, objective.targets(held_out_labels)),
@@ -101,12 +100,6 @@ def _class_balance(labels: Tensor) -> Tensor:
     """A weight for each image, with a mean of one, that gives every class the same sum."""
     inverse_counts = 1 / labels.bincount()[labels]
     return inverse_counts / inverse_counts.mean()
-
-
-def _checked(head: LinearHead) -> LinearHead:
-    if not head.weight.isfinite().all():
-        raise PixkilnError("The backbone's features are not finite. Set precision to fp32.")
-    return head
 
 
 def _held_out_arrays(data: ProbeData, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:

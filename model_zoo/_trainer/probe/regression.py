@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._errors import PixkilnError
 from ..objective import Objective
 from .features import Features
 
@@ -141,6 +142,8 @@ class Regression:
             self._on_chunk()
             rows = self._features.take(part).to(self._device).double()
             sums += torch.stack([rows.sum(0), rows.square().sum(0)])
+        if not sums.isfinite().all():
+            raise PixkilnError("The backbone's features are not finite. Set precision to fp32.")
         mean, mean_square = sums / len(self._features)
         std = (mean_square - mean.square()).clamp(min=0).sqrt()
         varying = std[std > 0]
