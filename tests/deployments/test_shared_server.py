@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.commands import run_command
+from tests.support.commands import command_json, run_command
 
 
 def add_strangers_deployment(site, flow, name, **fields):
@@ -40,8 +40,9 @@ def test_deploy_names_each_clash_changes_nothing_and_offers_other_names(shared_s
     assert message.endswith("set PIXKILN_NAME_PREFIX=team-2\n")
     assert names(site) == before
 
-    printed = run_command("deploy", PIXKILN_NAME_PREFIX="team-2").stdout
-    assert "train/team-2-retrain" in printed and "--pool team-2-gpu" in printed
+    deployed = command_json("deploy", PIXKILN_NAME_PREFIX="team-2")
+    assert "train/team-2-retrain" in deployed["deployments"]
+    assert "--pool team-2-gpu" in deployed["worker_command"]
     ours = site.deployment("train/team-2-retrain")
     assert site.api("GET", f"/work_queues/{ours['work_queue_id']}")["concurrency_limit"] == 1
     assert ours["job_variables"]["env"]["PIXKILN_NAME_PREFIX"] == "team-2"
