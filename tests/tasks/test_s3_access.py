@@ -69,6 +69,7 @@ def test_a_public_prefix_with_one_forbidden_object_is_read(need, tmp_path, monke
         {"Effect": "Deny", "Action": "s3:GetObject", "Resource": f"{bucket}/new/red/3.png"},
     ]
     policy = {"Version": "2012-10-17", "Statement": [rule | {"Principal": "*"} for rule in rules]}
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")  # MinIO may close a connection that boto3 reuses.
     with s3_server(tmp_path, need(shutil.which("minio"), "minio")) as (address, owner):
         upload(owner, OBJECTS | {"private/a.png": b"secret"})
         owner.put_bucket_policy(Bucket="photos", Policy=json.dumps(policy))

@@ -179,8 +179,10 @@ def test_a_connection_that_the_user_has_opened_is_used_where_no_key_logs_in(host
                 wait_for(Path(sockets, ant.name).exists, 20)
                 (ant.folder.parent / "key.pub").write_text("")
                 assert Shell(ant.name, options).run("hostname") == b"ant\n"
+                subprocess.run(["ssh", *options, "-O", "exit", ant.name], check=True)
+                master.wait(20)
             finally:
-                master.terminate()
+                master.kill()  # An idle ssh can miss a SIGTERM.
         with pytest.raises(PixkilnError, match="log in by hand with ControlMaster"):
             Shell(ant.name, options).run("hostname")
 
