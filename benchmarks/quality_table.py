@@ -31,17 +31,17 @@ def markdown(results):
 
 
 def plot(results, sets, path):
-    figure = Figure(figsize=(7, 3), layout="constrained")
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / len(results)
     for number, (contender, rows) in enumerate(results.items()):
         errors = [100 * (1 - rows[name]["accuracy"]) if name in rows else np.nan for name in sets]
         bars = axes.bar(np.arange(len(sets)) + number * width, errors, width, label=contender)
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
     axes.set_xticks(np.arange(len(sets)) + 0.4 - width / 2, sets)
     axes.set_ylabel("Test errors, % (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=len(results), loc="lower left", bbox_to_anchor=(0, 1))
+    axes.legend(frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
     figure.savefig(path, dpi=110)
 
 
