@@ -57,7 +57,10 @@ def main():
         originals = list(read_archive_files(CIFAR).values())
         make_model(site.folder / "model", tuple("0123456789"), "sprint_net", 32, views="mirror")
         site.up()
-        add_images(site.folder / "images", originals, range(100))
+        # The first prediction converts the model, which would inflate the small run's cost.
+        add_images(site.folder / "images", originals, range(10))
+        measure(site, "first.csv", scored=10_000, reused=0)
+        add_images(site.folder / "images", originals, range(10, 100))
         small_seconds, small_mb = measure(site, "few.csv", scored=100_000, reused=0)
         add_images(site.folder / "images", originals, range(100, 1000))
         large_seconds, large_mb = measure(site, "all.csv", scored=1_000_000, reused=0)
