@@ -1,8 +1,8 @@
 """Reading text in common encodings, writing CSV that is safe to open, and formatting lists."""
 
 import csv
-import math
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from pixkiln.model_zoo._errors import InputError
 
 ENCODING_REMEDY = "To name its encoding, give --encoding, such as cp1251, cp932 or gbk."
 # Among more encodings than these, a guess from a short table is too often wrong.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
@@ -21,26 +21,18 @@ def decode(content: bytes, encoding: str | None = None) -> tuple[str, str | None
 
     Line endings become newlines, and a DOS end-of-file character is dropped. Raises `UnicodeError`.
     """
-    assumed = None
-    if encoding:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError as error:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise UnicodeError(f"line {line} is not {encoding}") from None
-    else:
-        from charset_normalizer import from_bytes  # Slow to import.
+    import chardet  # Slow to import.
 
-        matches = from_bytes(
-            content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-        )
-        # Matches rank by how natural they look, which can put Windows-1252 above valid UTF-8.
-        is_utf8 = any("utf_8" in match.could_be_from_charset for match in matches)
-        best = next((m for m in matches if not (is_utf8 and m.encoding == "cp1252")), None)
-        if best is None:
-            raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252")
-        text = str(best)
-        assumed = "Windows-1252" if best.encoding == "cp1252" else None
+    assumed = None
+    if not encoding:
+        found = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=sys.maxsize)
+        encoding = found["encoding"] or "utf-8"
+        assumed = encoding if encoding == "Windows-1252" else None
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UnicodeError(f"line {line} is not {encoding}") from None
     return re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a"), assumed
 
 

@@ -1,6 +1,7 @@
 import struct
 import zipfile
 import zlib
+from itertools import product
 
 import pytest
 from hypothesis import example, given
@@ -20,6 +21,26 @@ pytestmark = pytest.mark.usefixtures("home")
 def test_valid_utf8_is_never_taken_for_another_encoding(names):
     text = "path,label\n" + "".join(f"{n}.png,{name}\n" for n, name in enumerate(names))
     assert decode(text.encode()) == (text, None)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+def test_a_table_of_a_few_rows_is_read_as_it_was_saved(encoding):
+    assumed = "Windows-1252" if encoding == "cp1252" else None
+    for header, label, count in product(["", "path,label\n"], ["thé", "Öl", "€", "“a”"], [1, 2, 3]):
+        text = header + "".join(f"{n}.png,{label}\n" for n in range(count))
+        assert decode(text.encode(encoding)) == (text, assumed)
+
+
+def test_an_accent_in_the_last_row_of_a_long_table_counts():
+    text = "1.png,cat\n" * 30_000 + "2.png,café\n"
+    assert decode(text.encode("cp1252")) == (text, "Windows-1252")
+
+
+@pytest.mark.parametrize(("content", "text"), [(b"", ""), (b"1.png,cat\r\n\x1a", "1.png,cat\n")])
+def test_an_empty_file_and_a_short_dos_file_are_text(content, text):
+    assert decode(content) == (text, None)
 
 
 def table(tmp_path, content, **flags):
