@@ -21,10 +21,10 @@ def decode(content: bytes, encoding: str | None = None) -> tuple[str, str | None
 
     Line endings become newlines, and a DOS end-of-file character is dropped. Raises `UnicodeError`.
     """
-    import chardet  # Slow to import.
-
     assumed = None
     if not encoding:
+        import chardet  # Slow to import.
+
         found = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=sys.maxsize)
         encoding = found["encoding"] or "utf-8"
         assumed = encoding if encoding == "Windows-1252" else None
