@@ -79,6 +79,8 @@ class PixelCache:
         self._folder = cache() / "pixels" / self._name
         self.unusual: dict[bytes, ImageRecord] = {}
         """By digest, the record of each TIFF or deep image that `fill` was given."""
+        self.sides: dict[bytes, int] = {}
+        """By digest, the original's longer side, for each image that `fill` was given."""
 
     def fill(self, entries: Sequence[Entry], limits: Limits) -> int:
         """Set each entry's digest and cache its pixels, or mark it as skipped.
@@ -226,8 +228,10 @@ class PixelCache:
 
     def _note(self, entry: Entry, record: ImageRecord | None) -> None:
         entry.digest = record.digest if record else b""
-        if record and record.traits:
-            self.unusual[record.digest] = record
+        if record:
+            self.sides[record.digest] = record.side
+            if record.traits:
+                self.unusual[record.digest] = record
 
     def _is_stored(self, record: ImageRecord) -> bool:
         return not (self._only_measure_deep and record.is_deep)
