@@ -163,6 +163,7 @@ def _open_job(job_id: str, training: _Training, *, fresh: bool) -> Job:
     is_retry = job is not None and (training.is_repeat_of(job) or training.is_retry_of(job))
     if job and fresh and not is_retry:
         leave_target(job)  # Its ranks may still be writing their last checkpoint.
+        discard_from_target(job)
         shutil.rmtree(job.folder)
         job = None
     if job is None:
@@ -216,6 +217,18 @@ def leave_target(job: Job, *, must_leave_queue: bool = False) -> None:
     finally:
         launcher.release(job)
     job.record.handle = None
+
+
+def discard_from_target(job: Job) -> None:
+    """Delete what a job has left on its target. The job must be stopped, and is never resumed."""
+    if job.record.state == "done" or not job.record.attempts:
+        return
+    try:
+        launcher_for_job(job).discard(job)
+    except PixkilnError as error:
+        log.warning(f"The folder of job {job.id} stays on its target: {error}")
+    job.record.handle = None
+    job.save()
 
 
 def may_still_be_running(job: Job) -> bool:

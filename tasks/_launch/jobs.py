@@ -66,6 +66,11 @@ class Job:
         self.record = record
         self.folder = folder or jobs_folder() / job_id
 
+    @property
+    def most_nodes(self) -> int | None:
+        """The largest number of nodes that an attempt had, if any recorded it."""
+        return max((held["nodes"] for held in self.record.held.values()), default=None)
+
     def save(self) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(self.record)}
         write_json(self.folder / _RECORD_FILE, stored)

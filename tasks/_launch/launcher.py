@@ -108,3 +108,6 @@ class Launcher(ABC):
     @abstractmethod
     def release(self, job: Job) -> None:
         """Free what the job keeps between attempts, such as a rental. It is safe to call twice."""
+
+    def discard(self, job: Job) -> None:  # noqa: B027
+        """Delete the folders on the target of a job that is stopped and will never be resumed."""

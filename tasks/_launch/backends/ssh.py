@@ -9,7 +9,7 @@ from contextvars import copy_context
 from functools import cached_property
 from typing import TypeVar
 
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._stopping import GRACE_SECONDS
 from pixkiln.tasks._config.targets.hosts import Host, SshTarget
 from pixkiln.tasks._launch.backends.common import scripts
@@ -17,6 +17,7 @@ from pixkiln.tasks._launch.backends.common.remote import (
     PollReply,
     RemoteJob,
     remote_handle,
+    remote_location,
     with_retries,
 )
 from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
@@ -150,7 +151,8 @@ class SshLauncher(Launcher):
         remote_jobs = self._remote_jobs(handle)
         has_result = with_retries(remote_jobs[0].collect, self._target.start_seconds)
         if has_result:
-            _in_parallel(RemoteJob.remove, remote_jobs)
+            with suppress(PixkilnError):  # A host that has just been lost must not cost the model.
+                _in_parallel(RemoteJob.remove, remote_jobs)
 
     def stop(self, handle: Handle) -> None:
         _in_parallel(_request_stop, self._remote_jobs(handle))
@@ -162,6 +164,11 @@ class SshLauncher(Launcher):
 
     def release(self, job: Job) -> None:
         """There is nothing to free, because the hosts belong to the user."""
+
+    def discard(self, job: Job) -> None:
+        hosts = self._target.hosts[: job.most_nodes]
+        handle = remote_location(self._target, job) | {"hosts": [host.login for host in hosts]}
+        _in_parallel(RemoteJob.remove, self._remote_jobs(handle))
 
     def _shell(self, login: str) -> Shell:
         return self._shells.setdefault(login, Shell(login, self._target.ssh_options))

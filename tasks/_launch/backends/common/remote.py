@@ -60,14 +60,17 @@ def remote_handle(
     target: ShellTarget | KubernetesTarget, job: Job, resources: ResourceRequest, script: str
 ) -> Handle:
     """The keys that the handles of all remote back ends have."""
+    return remote_location(target, job) | {"packages": list(resources.packages), "script": script}
+
+
+def remote_location(target: ShellTarget | KubernetesTarget, job: Job) -> Handle:
+    """The keys of a handle that say where the job's files are."""
     return {
         "job": str(job.folder),
         "log": str(job.log()),
         "attempt": job.record.attempts,
         "folder": target.folder,
         "name": f"{job.id}-{job.record.key[:8]}",
-        "packages": list(resources.packages),
-        "script": script,
     }
 
 
@@ -114,11 +117,14 @@ class RemoteJob:
         self._remote_folder = f"{quote_path(handle['folder'])}/jobs/{shlex.quote(name)}"
         self._checkpoint_download: threading.Thread | None = None
 
-    def run(self, script: str, stdin: bytes | Path = b"", output_file: Path | None = None) -> bytes:
+    def run(self, script: str, stdin: bytes | Path = b"") -> bytes:
         """Run a script in the job's folder on the host."""
         folder = self._remote_folder
-        in_folder = f"mkdir -p {folder} && cd {folder} && {{ {script}\n}}"
-        return self._shell.run(in_folder, stdin, output_file)
+        return self._shell.run(f"mkdir -p {folder} && cd {folder} && {{ {script}\n}}", stdin)
+
+    def _read(self, script: str, output_file: Path | None = None) -> bytes:
+        """Unlike `run`, this cannot bring back a folder that was removed during a download."""
+        return self._shell.run(f"cd {self._remote_folder} && {{ {script}\n}}", b"", output_file)
 
     def send(self) -> None:
         """Send the job's files, except those that the host's store already has."""
@@ -170,7 +176,7 @@ class RemoteJob:
         )
 
     def _download(self, name: str, destination: Path) -> None:
-        self.run(f"cat {name}", output_file=destination)
+        self._read(f"cat {name}", destination)
 
     def poll(self, state_command: str) -> PollReply:
         """Run `state_command`, which prints one line. Then add the host's new lines to the log."""
@@ -209,7 +215,7 @@ class RemoteJob:
                 self._fetch_kept_checkpoints()
 
     def _fetch_kept_checkpoints(self) -> None:
-        listing = self.run(f"ls {EPOCHS_FOLDER} 2>/dev/null; true").decode(errors="replace")
+        listing = self._read(f"ls {EPOCHS_FOLDER} 2>/dev/null; true").decode(errors="replace")
         results.fetch_kept_checkpoints(
             self._local_folder,
             set(listing.split()),
@@ -237,5 +243,4 @@ class RemoteJob:
 
     def remove(self) -> None:
         """Remove the job's folder from the host. The store stays."""
-        with suppress(PixkilnError):
-            self._shell.run(f"rm -rf {self._remote_folder}")
+        self._shell.run(f"rm -rf {self._remote_folder}")

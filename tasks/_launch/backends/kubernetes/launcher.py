@@ -10,7 +10,11 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._node.pod import CODE_VARIABLE, LINKS_VARIABLE
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
 from pixkiln.tasks._launch.backends.common import scripts
-from pixkiln.tasks._launch.backends.common.remote import remote_handle, with_retries
+from pixkiln.tasks._launch.backends.common.remote import (
+    remote_handle,
+    remote_location,
+    with_retries,
+)
 from pixkiln.tasks._launch.backends.common.shell import UnreachableError
 from pixkiln.tasks._launch.backends.kubernetes import manifests, states
 from pixkiln.tasks._launch.backends.kubernetes.kubectl import TIMEOUT_SECONDS, Kubectl
@@ -234,6 +238,11 @@ class KubernetesLauncher(Launcher):
 
     def release(self, job: Job) -> None:
         """There is nothing to release, because `stop` deletes each attempt's objects."""
+
+    def discard(self, job: Job) -> None:
+        location = remote_location(self._target, job)
+        for attempt in range(1, job.record.attempts + 1):
+            self._staging_area(location | {"attempt": attempt, "nodes": 0}).remove()
 
 
 def _status_without_pods(reason: str) -> Status:

@@ -132,14 +132,14 @@ class StagingArea:
             if _exists(self._output_archive):
                 self._download_output()
         except (zipfile.BadZipFile, KeyError) as error:
-            self._remove()  # Otherwise every retry of the run would fail on the same file.
+            self.remove()  # Otherwise every retry of the run would fail on the same file.
             raise PixkilnError(
                 f"The pods' output, {self._output_archive}, was damaged ({error}). Retry the run "
                 "to resume from the last checkpoint that was downloaded."
             ) from None
-        self._remove()
+        self.remove()
 
-    def _remove(self) -> None:
+    def remove(self) -> None:
         if is_s3(self._attempt_folder):
             store.remove(self._attempt_folder, store.names_in(self._attempt_folder))
         else:

@@ -13,6 +13,7 @@ from pixkiln.tasks._launch.backends.common.remote import (
     PollReply,
     RemoteJob,
     remote_handle,
+    remote_location,
     with_retries,
 )
 from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
@@ -161,7 +162,8 @@ class SlurmLauncher(Launcher):
         remote_job = self._remote_job(handle)
         has_result = with_retries(remote_job.collect, self._target.start_seconds)
         if has_result:
-            remote_job.remove()
+            with suppress(PixkilnError):  # A connection that breaks now must not cost the model.
+                remote_job.remove()
 
     def stop(self, handle: Handle) -> None:
         remote_job = self._remote_job(handle)
@@ -181,6 +183,9 @@ class SlurmLauncher(Launcher):
 
     def release(self, job: Job) -> None:
         """There is nothing to free, because Slurm takes the nodes back when an attempt ends."""
+
+    def discard(self, job: Job) -> None:
+        self._remote_job(remote_location(self._target, job)).remove()
 
     def _remote_job(self, handle: Handle) -> RemoteJob:
         return self._remote_jobs_by_log.setdefault(handle["log"], RemoteJob(self._shell, handle))
