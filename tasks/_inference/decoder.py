@@ -4,6 +4,7 @@ Threads would not be enough: decoding small images holds the GIL, and a maliciou
 codec. Each helper runs this module as a script, and exchanges pickles over its stdin and stdout.
 """
 
+import hashlib
 import os
 import pickle
 import subprocess
@@ -16,25 +17,38 @@ from typing import IO, cast
 from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._images import ImageError, ImageLimitError, read_pixels
-from pixkiln.tasks._inference.status import SkipReason
+from pixkiln.tasks._inference.status import Decoded, SkipReason
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
-from pixkiln.tasks._storage.store import read_file
+from pixkiln.tasks._storage.store import describe_file, read_file
 
 EncodedImage = StoredFile | bytes
 """An image file that is still to be read, or its content."""
 
-DecodeBatch = Callable[[list[EncodedImage]], list[bytes | SkipReason]]
+DecodeBatch = Callable[[list[EncodedImage]], list[Decoded]]
 
 
-def decode(image: EncodedImage, preprocessing: Preprocessing) -> bytes | SkipReason:
-    """Return the image's RGB pixels at the model's input size, or the reason why it has none."""
+def read_content(image: EncodedImage) -> bytes:
+    """Raises `UnreadableFileError`, also if a file has grown: a part has the wrong digest."""
+    if isinstance(image, bytes):
+        return image
+    content = read_file(image)
+    if describe_file(image.location, "").size > len(content):
+        raise UnreadableFileError("changed since it was listed")
+    return content
+
+
+def decode(image: EncodedImage, preprocessing: Preprocessing) -> Decoded:
     try:
-        content = image if isinstance(image, bytes) else read_file(image)
-        return read_pixels(content, preprocessing).tobytes()
-    except (UnreadableFileError, ImageLimitError) as error:
-        return SkipReason("retry", str(error))
+        content = read_content(image)
+    except UnreadableFileError as error:
+        return Decoded(SkipReason("retry", str(error)))
+    sha256 = hashlib.sha256(content).hexdigest()
+    try:
+        return Decoded(read_pixels(content, preprocessing).tobytes(), sha256)
+    except ImageLimitError as error:
+        return Decoded(SkipReason("retry", str(error)), sha256)
     except ImageError as error:
-        return SkipReason("error", str(error))
+        return Decoded(SkipReason("error", str(error)), sha256)
 
 
 class DecoderProcess:
@@ -44,7 +58,7 @@ class DecoderProcess:
         self._preprocessing = preprocessing
         self._start()
 
-    def decode(self, images: list[EncodedImage]) -> list[bytes | SkipReason]:
+    def decode(self, images: list[EncodedImage]) -> list[Decoded]:
         """Decode a batch. A helper that is killed by a signal is restarted."""
         with suppress(OSError, EOFError, pickle.UnpicklingError):
             return self._request(images)
@@ -54,7 +68,7 @@ class DecoderProcess:
             raise PixkilnError(f"A decoder ended with status {exit_code}. Its error is on stderr.")
         self._start()
         if len(images) == 1:
-            return [SkipReason("retry", f"the decoder died of signal {-exit_code}")]
+            return [Decoded(SkipReason("retry", f"the decoder died of signal {-exit_code}"))]
         # Decode the images one by one, so that only the one that crashes the helper is lost.
         results = []
         for image in images:
@@ -76,7 +90,7 @@ class DecoderProcess:
             start_new_session=True,
         )
 
-    def _request(self, images: list[EncodedImage]) -> list[bytes | SkipReason]:
+    def _request(self, images: list[EncodedImage]) -> list[Decoded]:
         requests = cast(IO[bytes], self._process.stdin)
         replies = cast(IO[bytes], self._process.stdout)
         pickle.dump((images, self._preprocessing), requests)
@@ -89,7 +103,7 @@ def decoder_pool(preprocessing: Preprocessing, processes: int) -> Iterator[Decod
     """Yield a function that decodes a batch in an idle helper. Any thread may call it."""
     idle_decoders: SimpleQueue[DecoderProcess] = SimpleQueue()
 
-    def decode_batch(images: list[EncodedImage]) -> list[bytes | SkipReason]:
+    def decode_batch(images: list[EncodedImage]) -> list[Decoded]:
         decoder = idle_decoders.get()
         try:
             return decoder.decode(images)

@@ -19,7 +19,7 @@ from pixkiln.tasks._inference.drift import ClassDistribution
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._storage.paths import check_writable, is_s3, local_path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUCCESS_FILE = "_SUCCESS"
 """Written last into an output folder, to show that the folder is complete."""
 

@@ -13,7 +13,7 @@ from pixkiln.tasks._storage import store
 
 RETRY = "retry"
 MIXED = "mixed"
-_OPTIONAL_COLUMNS = ("certainty", "sketch")
+_OPTIONAL_COLUMNS = ("certainty", "sketch", "sha256", "scored_at")
 _NUMBER_COLUMNS = ("confidence", "certainty")
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from functools import partial
 from itertools import chain, islice
 
@@ -16,13 +17,13 @@ from pixkiln.tasks._inference.decoder import DecodeBatch, decode, decoder_pool
 from pixkiln.tasks._inference.fetching import FileBatch, batch_files, download, is_remote
 from pixkiln.tasks._inference.rows import Row, as_valid_utf8, row_key
 from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._inference.status import SkipReason
+from pixkiln.tasks._inference.status import Decoded, SkipReason
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.cores import cores
 
-LoadedFiles = list[tuple[StoredFile, SkipReason | None]]
-"""Each file of a batch, with the reason why it has no pixels, if it has none."""
+LoadedFiles = list[tuple[StoredFile, str | None, SkipReason | None]]
+"""Each file of a batch, with its SHA-256 and the reason why it has no pixels, if it has none."""
 
 _PARALLEL_DOWNLOADS = 32
 
@@ -81,23 +82,25 @@ class FilePredictor:
         loaded: LoadedFiles = []
         pixels = bytearray()
         for (file, _), item in zip(batch, items, strict=True):
-            result = item if isinstance(item, SkipReason) else next(decoded)
+            result, sha256 = Decoded(item) if isinstance(item, SkipReason) else next(decoded)
             if isinstance(result, SkipReason):
-                loaded.append((file, result))
+                loaded.append((file, sha256, result))
             else:
-                loaded.append((file, None))
+                loaded.append((file, sha256, None))
                 pixels += result
         size = self._preprocessing.size
         return loaded, np.frombuffer(pixels, np.uint8).reshape(-1, size, size, 3)
 
     def _rows(self, loaded: LoadedFiles, predictions: Iterator[TopK]) -> Iterator[Row]:
         version = self._model.version
-        for file, skipped in loaded:
+        scored_at = datetime.now(UTC).isoformat(timespec="milliseconds")
+        for file, sha256, skipped in loaded:
             path, stamp = row_key(file)
             origin = (stamp, self._model.key, self._run)
             if skipped:
                 error = as_valid_utf8(skipped.error)
-                yield Row(path, None, None, None, version, skipped.status, error, *origin)
+                failure = (path, None, None, None, version, skipped.status, error)
+                yield Row(*failure, *origin, sha256=sha256, scored_at=scored_at)
                 continue
             top_k = next(predictions)
             label = self._classes[top_k.class_indices[0]]
@@ -105,7 +108,8 @@ class FilePredictor:
             labels = ", ".join(self._json_classes[index] for index in top_k.label_indices)
             cells = (path, label, confidence, self._as_json(top_k), version)
             for_labelling = (round(top_k.certainty, 6), top_k.sketch)
-            yield Row(*cells, "ok", None, *origin, top_k.decision, f"[{labels}]", *for_labelling)
+            outcome = (top_k.decision, f"[{labels}]")
+            yield Row(*cells, "ok", None, *origin, *outcome, *for_labelling, sha256, scored_at)
 
     def _as_json(self, top_k: TopK) -> str:
         """Written by hand, because json.dumps would take longer than scoring a small image."""

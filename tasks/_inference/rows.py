@@ -11,7 +11,7 @@ from pixkiln.tasks._storage.base import StoredFile
 
 COLUMNS = (
     *("path", "label", "confidence", "top_k", "model_version", "status", "error"),
-    *("decision", "labels"),
+    *("decision", "labels", "sha256", "scored_at"),
 )
 """The columns that users see."""
 
@@ -39,12 +39,18 @@ class Row(NamedTuple):
     certainty: float | None = None
     """The probability that all of `labels` is right. Older parts lack this and `sketch`."""
     sketch: str | None = None
+    sha256: str | None = None
+    """The hexadecimal digest of the bytes that were scored. None if the file could not be read, and
+    in rows of formats 1 and 2, which also lack `scored_at`."""
+    scored_at: str | None = None
+    """The time in ISO 8601, in UTC."""
 
     def cells(self) -> tuple[Any, ...]:
         """The values of `COLUMNS`. Users see every status other than `ok` as `error`."""
         status = "ok" if self.status == "ok" else "error"
         prediction = (self.label, self.confidence, self.top_k, self.model_version)
-        return self.path, *prediction, status, self.error, self.decision, self.labels
+        outcome = (status, self.error, self.decision, self.labels)
+        return self.path, *prediction, *outcome, self.sha256, self.scored_at
 
     def record(self) -> dict[str, Any]:
         """The row as users see it in JSON."""

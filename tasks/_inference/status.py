@@ -1,11 +1,11 @@
-"""A file's status, and the reason why a file is not scored.
+"""A file's status, the reason why a file is not scored, and what decoding a file gives.
 
 These are not in `decoder`, because its helper process runs that module as `__main__`. A class that
 was defined there could not be unpickled by the main process.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Status = Literal["ok", "error", "retry", "refused", "ignored"]
 """`retry` and `refused` are errors that may be temporary, so the next run tries the file again."""
@@ -17,3 +17,10 @@ class SkipReason:
 
     status: Status
     error: str
+
+
+class Decoded(NamedTuple):
+    pixels: bytes | SkipReason
+    """RGB pixels at the model's input size, or the reason why there are none."""
+    sha256: str | None = None
+    """The digest of the very bytes that were decoded. None if the file was not read."""

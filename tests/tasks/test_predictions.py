@@ -25,7 +25,7 @@ from tests.support.predictions import counts, predict, rows_in
 pytestmark = pytest.mark.usefixtures("home")
 
 COLUMNS = ["path", "label", "confidence", "top_k", "model_version", "status", "error"]
-COLUMNS += ["decision", "labels"]
+COLUMNS += ["decision", "labels", "sha256", "scored_at"]
 ODD_FILES = {
     "bad.jpg": b"<html>",  # Fails.
     ".DS_Store": b"x",  # Is ignored.
@@ -261,7 +261,7 @@ def test_a_decoder_that_is_killed_costs_no_image():
     batch = [picture(0), picture(1)]
     decoder = DecoderProcess(Preprocessing(size=16))
     pixels = decoder.decode(batch)
-    assert [len(image) for image in pixels] == [16 * 16 * 3] * 2
+    assert [len(image.pixels) for image in pixels] == [16 * 16 * 3] * 2
     decoder._process.send_signal(signal.SIGKILL)
     assert decoder.decode(batch) == pixels
     assert decoder.close() == 0

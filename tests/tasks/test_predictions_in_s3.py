@@ -166,7 +166,7 @@ def test_an_emptied_prefix_stops_a_run_on_an_output_of_the_first_release(server,
     report = predict_and_report(model, "s3://photos/other", output)
     assert report.result.dropped == 7
     dropped = csv.reader(store.read(report.dropped.location).decode().splitlines())
-    assert [row[:-2] for row in dropped] == list(csv.reader(released.decode().splitlines()))
+    assert [row[:-4] for row in dropped] == list(csv.reader(released.decode().splitlines()))
 
 
 def upload_in_parallel(client, files, prefix):
