@@ -15,6 +15,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "fetched": {},  # A pod has downloaded one more of its files.
     "rank": {"rank": int, "pid": int},
     "features": {"done": int, "total": int},  # Progress of the features, in images.
+    "fitting": {"done": int, "total": int},  # Progress of a probe's head, in steps.
     "start": {
         "step": int,
         "steps": int,

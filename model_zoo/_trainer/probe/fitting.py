@@ -56,8 +56,13 @@ class FittedProbe:
 
 
 def fit_probe(
-    data: ProbeData, objective: Objective, recipe: Recipe, on_chunk: Callable[[], None]
+    data: ProbeData,
+    objective: Objective,
+    recipe: Recipe,
+    on_chunk: Callable[[], None],
+    on_progress: Callable[[int, int], None] = lambda _done, _total: None,
 ) -> FittedProbe:
+    """`on_progress` gets the steps done and their total, about once a second."""
     labels = data.labels
     torch.manual_seed(recipe.seed)
     folds = torch.from_numpy(data.rows["fold"].astype(np.int64)).to(labels.device)
