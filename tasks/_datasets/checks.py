@@ -90,6 +90,16 @@ def _remedy(files: Sequence[Entry]) -> str:
         return f"{_MULTI_LABEL_HINT} Otherwise correct their labels."
     if kind is ReasonKind.SEVERAL_FILES:
         return "Name the images' folder with --image-folder."
+    if kind in (ReasonKind.CONTENT_CHANGED, ReasonKind.CONTENT_MISSING):
+        return (
+            "Put the labelled images in or below the table's folder, under any name, or delete "
+            "their rows. If they were only converted or resized, delete the sha256 column."
+        )
+    if kind is ReasonKind.NEWER_THAN_TABLE:
+        return (
+            "Check those rows, and move the right ones to a table with only the columns path and "
+            "label."
+        )
     if kind is ReasonKind.NO_LABEL:
         return "Label them, or raise max_skipped. If no class applies to them, give --multi-label."
     return "Fix them, or raise max_skipped."

@@ -42,6 +42,8 @@ class Entry:
     """A hash of the file's content. Empty until the file has been decoded."""
     multi_label: bool = False
     """Whether its dataset is multi-label. A used image without labels is then a negative."""
+    split_key: bytes = b""
+    """If set, this decides a split that the user did not give, in place of the group or content."""
 
     @property
     def label(self) -> str:

@@ -43,6 +43,10 @@ class Dataset:
     """The typical longer side of the original images, in pixels."""
     has_test_split: bool
     """Whether the test split came from the user."""
+    has_val_split: bool = False
+    """Whether the validation split came from the user."""
+    source_digest: str = ""
+    """What `digest` would be with all siblings left in. Only the user's changes alter it."""
     folder: Path
     """The cache folder with the manifest, the list of packs, and each split's rows and digests."""
     multi_label: bool = False
@@ -86,6 +90,8 @@ def build_dataset(scan: DatasetScan) -> Dataset:
         preprocessing=scan.preprocessing,
         side=scan.side,
         has_test_split=any(split != "train" for split in scan.user_splits),
+        has_val_split={"val", "test"} <= set(scan.user_splits),
+        source_digest=digest,
         folder=cached_folder("datasets", cache_key, fill),
         multi_label=scan.multi_label,
     )

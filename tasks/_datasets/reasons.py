@@ -27,6 +27,10 @@ class ReasonKind(Enum):
     NOT_ANNOTATED = "not labelled yet"
     ANNOTATIONS_DISAGREE = "its annotations disagree: {labels}"
     SEVERAL_FILES = "matches several files: {names}"
+    CONTENT_CHANGED = "not the image that was labelled, which was not found elsewhere"
+    CONTENT_MISSING = "gone, and no other file has its sha256"
+    BAD_SHA256 = "no valid sha256 on {place}"
+    NEWER_THAN_TABLE = "changed after its table was written, so it may be another image"
 
     # Known from an extra dataset.
     RELABELS = "gives its label to {name}"

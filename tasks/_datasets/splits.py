@@ -38,7 +38,7 @@ def assign_splits(entries: Sequence[Entry], extra: Sequence[Entry] = ()) -> None
 
     for entry in (*images, *extra):
         if entry.split in ("", "train"):
-            fraction = _hash_fraction(entry)
+            fraction = int.from_bytes(split_key(entry)[:8]) / 2**64
             if fraction < _TEST_BELOW and not has_test:
                 entry.split = "test"
             elif _TEST_BELOW <= fraction < _VAL_BELOW and not has_val:
@@ -47,10 +47,11 @@ def assign_splits(entries: Sequence[Entry], extra: Sequence[Entry] = ()) -> None
                 entry.split = "train"
 
 
-def _hash_fraction(entry: Entry) -> float:
-    """A number from 0 to 1, from the image's group if it has one, and else from its content."""
-    digest = hashlib.sha256(ascii(entry.group).encode()).digest() if entry.group else entry.digest
-    return int.from_bytes(digest[:8]) / 2**64
+def split_key(entry: Entry) -> bytes:
+    """The hash that decides the image's split: of its group if it has one, else of its content."""
+    if entry.split_key:
+        return entry.split_key
+    return hashlib.sha256(ascii(entry.group).encode()).digest() if entry.group else entry.digest
 
 
 def remove_leaks_and_duplicates(entries: Sequence[Entry]) -> None:
