@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pixkiln.model_zoo._errors import CancelledError, PixkilnError
+from pixkiln.tasks._launch.claiming import discard_from_target
 from pixkiln.tasks._launch.event_reader import EventReader
 from pixkiln.tasks._launch.housekeeping import discard_weights
 from pixkiln.tasks._launch.jobs import Job, read_job
@@ -61,6 +62,8 @@ def run_trial(search: Search) -> None:
         cost_usd=job_usage(job).cost_usd if job else None,
         job_id=search.job_id(trial),
     )
+    if job and result.state != "complete":
+        discard_from_target(job)
     search.study.finish(result)
     report = log.warning if result.state == "failed" else log.info
     report(describe_trial(result, metric))

@@ -16,6 +16,7 @@ class _DatasetOptions(Parameters):
     max_skipped: fields.MaxSkipped = 0.1
     path_column: fields.PathColumn = None
     label_column: fields.LabelColumn = None
+    split_column: fields.SplitColumn = None
     image_folder: fields.ImageFolder = None
     label_separator: fields.LabelSeparator = None
     multi_label: fields.MultiLabel = None

@@ -105,6 +105,13 @@ LabelColumn = Annotated[
         "from 1. If you give several, each is one class and holds 0 or 1."
     ),
 ]
+SplitColumn = Annotated[
+    str | None,
+    Field(
+        description="The label table's column that holds the split, or none. Add =VALUE to say "
+        "which rows are test images, as in fold=0, or partition=2,val:1 with validation images."
+    ),
+]
 ImageFolder = Annotated[
     str | None,
     Field(description="Where a table's images are. By default, in or below the table's folder."),

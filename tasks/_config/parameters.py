@@ -29,6 +29,7 @@ from pixkiln.tasks._config.fields import (
     MultiLabel,
     Parameters,
     PathColumn,
+    SplitColumn,
     Spot,
     TutorialWeights,
     ValueRange,
@@ -47,6 +48,7 @@ class InspectParameters(Parameters):
     max_skipped: MaxSkipped = 0.1
     path_column: PathColumn = None
     label_column: LabelColumn = None
+    split_column: SplitColumn = None
     image_folder: ImageFolder = None
     label_separator: LabelSeparator = None
     multi_label: MultiLabel = None
@@ -63,7 +65,8 @@ class TrainParameters(Parameters):
 
     dataset: Dataset = "cifar10"
     name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")] | None = None
-    """Name of the registered model. By default it is named after the dataset."""
+    """Name of the registered model. By default it is named after the dataset. If another dataset's
+    model has that name, the parent folder's name is put in front."""
     recipe: str = "auto"
     """Training recipe: auto, probe, compact, tutorial, sprint, speedrun, resnet, finetune, or one
     from pixkiln.toml."""
@@ -126,6 +129,7 @@ class TrainParameters(Parameters):
     max_skipped: MaxSkipped = 0.1
     path_column: PathColumn = None
     label_column: LabelColumn = None
+    split_column: SplitColumn = None
     image_folder: ImageFolder = None
     label_separator: LabelSeparator = None
     multi_label: MultiLabel = None
@@ -134,7 +138,8 @@ class TrainParameters(Parameters):
     encoding: Encoding = None
     value_range: ValueRange = None
     skip_unchanged: bool = False
-    """End as Skipped if the data and settings are the same as for the newest model version."""
+    """End as Skipped if the data, settings, resolved recipe and starting weights are the same as
+    for the newest model version."""
     min_new_images: Annotated[int, Field(ge=0)] = 0
     """With skip_unchanged, also skip until this many images are new or relabelled."""
     budget: Annotated[float, Field(gt=0)] | None = None
@@ -227,6 +232,7 @@ class EvaluateParameters(_UsesModel):
     max_skipped: MaxSkipped = 0.1
     path_column: PathColumn = None
     label_column: LabelColumn = None
+    split_column: SplitColumn = None
     image_folder: ImageFolder = None
     label_separator: LabelSeparator = None
     multi_label: MultiLabel = None
