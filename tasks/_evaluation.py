@@ -23,7 +23,7 @@ from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._reports.evaluation import evaluation_page
 from pixkiln.tasks._reports.pages import as_html
-from pixkiln.tasks._reports.scores import describe_near_duplicates
+from pixkiln.tasks._reports.scores import describe_left_out, describe_untested, macro_scope
 from pixkiln.tasks._storage.outputs import writing_output
 from pixkiln.tasks._storage.paths import local_path
 
@@ -40,18 +40,18 @@ def resolve_model(model: str | None, weights: str | None = None) -> ResolvedMode
 def score_model(model: Path, data: Dataset, *, whole: bool = False) -> Scores:
     """Score a model folder on the test split, or on the `whole` dataset, without augmentation.
 
-    Images that the model was trained on are left out.
+    Images that the model was trained on are left out, and so are their siblings.
     """
     splits = SPLITS if whole else TEST_SPLIT
     scores = evaluate_model(model, data, splits, load_settings().limits)
     log.info(
         f"Test accuracy {scores.accuracy:.2%}, top-5 {scores.top5_accuracy:.2%}, "
-        f"macro-F1 {scores.macro_f1:.2%} on {scores.count:,} images."
+        f"macro-F1 {scores.macro_f1:.2%}{macro_scope(scores)} on {scores.count:,} images."
     )
-    if scores.left_out:
-        log.warning(f"Left out {scores.left_out:,} image(s) that the model was trained on.")
-    if scores.near_duplicates:
-        log.warning(describe_near_duplicates(scores))
+    for sentence in describe_left_out(scores).values():
+        log.info(sentence)
+    if scores.untested_classes:
+        log.warning(describe_untested(scores))
     return scores
 
 

@@ -65,6 +65,7 @@ class TrainResult:
     dry_run: str | None = None
     near_duplicates: int = 0
     accuracy_without_near_duplicates: float | None = None
+    untested_classes: tuple[str, ...] = ()
 
 
 @step
@@ -136,6 +137,7 @@ def _train_result(
         mean_average_precision=scores.mean_average_precision,
         near_duplicates=scores.near_duplicates,
         accuracy_without_near_duplicates=scores.accuracy_without_near_duplicates,
+        untested_classes=scores.untested_classes,
         comparison=verdict.comparison,
         train_seconds=trained.train_seconds,
         gpu_hours=usage.gpu_hours,

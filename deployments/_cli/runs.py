@@ -21,6 +21,7 @@ from pixkiln.tasks._config.parameters import (
     TrainParameters,
     TuneParameters,
 )
+from pixkiln.tasks._system.text import format_list
 
 if TYPE_CHECKING:
     from pixkiln.flows import EvaluateResult, TrainResult
@@ -99,7 +100,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
     return [
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
         f"trained in {result.train_seconds:.1f} s{cost}.",
-        *_leakage_summary(result),
+        *_untested_summary(result),
         *_decision_summary(result),
         f"{outcome} {result.reason}",
         f"Report: {folder / 'report.html'}",
@@ -133,16 +134,14 @@ def _evaluation_summary(result: "EvaluateResult") -> list[str]:
         f"Accuracy {result.accuracy:.2%}, top-5 {result.top5_accuracy:.2%}, "
         f"macro-F1 {result.macro_f1:.2%} on {result.count:,} images."
     )
-    return [*format_columns(table), totals, *_leakage_summary(result), *_decision_summary(result)]
+    return [*format_columns(table), totals, *_untested_summary(result), *_decision_summary(result)]
 
 
-def _leakage_summary(result: "TrainResult | EvaluateResult") -> list[str]:
-    accuracy = result.accuracy_without_near_duplicates
-    if accuracy is None:
+def _untested_summary(result: "TrainResult | EvaluateResult") -> list[str]:
+    if not result.untested_classes:
         return []
-    return [
-        f"Without {result.near_duplicates:,} near-duplicates of training images: {accuracy:.2%}."
-    ]
+    names = format_list(result.untested_classes)
+    return [f"These scores leave out {len(result.untested_classes):,} untested class(es): {names}."]
 
 
 def _decision_summary(result: "TrainResult | EvaluateResult") -> list[str]:

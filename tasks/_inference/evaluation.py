@@ -3,6 +3,7 @@
 from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +12,9 @@ from pixkiln.model_zoo._card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.leakage import near_duplicates_of
-from pixkiln.tasks._datasets.prepared import Dataset, label_sets, load_images
+from pixkiln.tasks._datasets.leakage import joined_groups, near_duplicates_of
+from pixkiln.tasks._datasets.manifest import MANIFEST_FILE, read_manifest
+from pixkiln.tasks._datasets.prepared import Dataset, label_sets, load_images, split_digests
 from pixkiln.tasks._inference.cached_scoring import can_score_from_cache, score_from_cache
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._inference.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
@@ -37,26 +39,62 @@ class Evaluation(Scores):
     predictions: Predictions
 
 
+class LeftOut(NamedTuple):
+    """The files of some splits that no score counts."""
+
+    trained_on: int
+    near_duplicates: int
+    """Siblings of the images that were trained on."""
+    duplicates: int
+    """Files that repeat another one of these splits."""
+
+
 def evaluate_model(
     model: Path, data: Dataset, splits: tuple[str, ...], limits: Limits
 ) -> Evaluation:
+    card = read_card(model)
     predictions = predict_unseen(model, data, splits, limits)
-    listed = sum(data.counts[split] for split in splits)
-    scores = compute_scores(list(predictions.values()), data.classes, listed)
-    evaluation = Evaluation(**vars(_with_leakage(scores, predictions, model, data)))
-    evaluation.inputs = (read_card(model), data.folder, splits)
+    left_out = count_left_out(read_seen(model), data, splits)
+    if not predictions:
+        raise InputError(
+            f"No image is left to test the model: it was trained on {left_out.trained_on:,} of "
+            f"them, and {left_out.near_duplicates:,} are near-duplicates of its training images. "
+            "Give a dataset with new images."
+        )
+    scores = compute_scores(list(predictions.values()), data.classes)
+    tested = {name for name, row in scores.per_class.items() if row["count"]}
+    scores = replace(
+        scores,
+        left_out=left_out.trained_on,
+        near_duplicates=left_out.near_duplicates,
+        accuracy_without_near_duplicates=scores.accuracy if left_out.near_duplicates else None,
+        duplicates=left_out.duplicates,
+        untested_classes=tuple(name for name in card.classes if name not in tested),
+    )
+    evaluation = Evaluation(**vars(scores))
+    evaluation.inputs = (card, data.folder, splits)
     evaluation.predictions = predictions
     return evaluation
 
 
-def _with_leakage(scores: Scores, predictions: Predictions, model: Path, data: Dataset) -> Scores:
-    """Only those of the model's training images that are in this dataset can be compared."""
-    leaked = near_duplicates_of(read_seen(model), data) & predictions.keys()
-    others = [image for digest, image in predictions.items() if digest not in leaked]
-    accuracy = None
-    if leaked and others:
-        accuracy = sum(image.label == image.predicted for image in others) / len(others)
-    return replace(scores, near_duplicates=len(leaked), accuracy_without_near_duplicates=accuracy)
+def count_left_out(seen: Set[bytes], data: Dataset, splits: tuple[str, ...]) -> LeftOut:
+    listed = split_digests(data, *splits)
+    distinct = set(listed)
+    files = len(listed)
+    if data.counts["ignored"]:  # In a held-out split, the manifest ignores the copies.
+        entries = read_manifest(data.folder / MANIFEST_FILE)
+        files = len(
+            {
+                (entry.digest, entry.file.location, entry.file.name)
+                for entry in entries
+                if entry.digest in distinct and entry.split in splits and entry.status != "skipped"
+            }
+        )
+    return LeftOut(
+        trained_on=len(distinct & seen),
+        near_duplicates=len(distinct & near_duplicates_of(seen, data)),
+        duplicates=files - len(distinct),
+    )
 
 
 def predictions_in(scores: Scores) -> Predictions:
@@ -84,7 +122,8 @@ def predict_unseen(
 ) -> Predictions:
     """Predict the images that the model was not trained on, with its own preprocessing.
 
-    `left_out` has the digests of more images to skip.
+    `left_out` has the digests of more images to skip. The siblings of both kinds are skipped too,
+    so there may be no prediction at all.
     """
     scorer = Scorer(model)
     card = scorer.card
@@ -94,8 +133,13 @@ def predict_unseen(
             f"{kind_name(data.multi_label)}."
         )
     seen = read_seen(model) | left_out
+    seen |= near_duplicates_of(seen, data)
     images, digests = load_images(data, splits, card.preprocessing, limits)
     unseen = np.flatnonzero([digest not in seen for digest in digests])
+    if not len(unseen):
+        return {}
+    groups = joined_groups(data, *splits).tolist()
+    group_of = dict(zip(split_digests(data, *splits), groups, strict=True))
     top_k = len(card.classes) if card.multi_label else 5
     scored_image = _MultiLabelImages(card, data) if card.multi_label else _Images(card, data)
 
@@ -111,7 +155,8 @@ def predict_unseen(
     with progress("Scoring", len(unseen), "images") as report:
         for indices, results in scored:
             for index, result in zip(indices, results, strict=True):
-                predictions[digests[index]] = scored_image(images.labels[index], result)
+                digest = digests[index]
+                predictions[digest] = scored_image(images.labels[index], result, group_of[digest])
             report(len(predictions))
     return {digests[index]: predictions[digests[index]] for index in unseen}
 
@@ -123,10 +168,12 @@ class _Images:
         self._model_classes = card.classes
         self._data_classes = data.classes
 
-    def __call__(self, label_number: int, result: TopK) -> ScoredImage:
+    def __call__(self, label_number: int, result: TopK, group: int) -> ScoredImage:
         label = self._data_classes[label_number]
         names = [self._model_classes[index] for index in result.class_indices]
-        return ScoredImage(label, names[0], label in names, result.confidences[0], result.decision)
+        return ScoredImage(
+            label, names[0], label in names, result.confidences[0], result.decision, group=group
+        )
 
 
 class _MultiLabelImages:
@@ -137,7 +184,7 @@ class _MultiLabelImages:
         self._data_classes = data.classes
         self._label_sets = label_sets(data)
 
-    def __call__(self, label_number: int, result: TopK) -> ScoredImage:
+    def __call__(self, label_number: int, result: TopK, group: int) -> ScoredImage:
         labels = {self._data_classes[index] for index in self._label_sets[label_number]}
         names = [self._model_classes[index] for index in result.class_indices]
         by_name = dict(zip(names, result.confidences, strict=True))
@@ -149,4 +196,5 @@ class _MultiLabelImages:
             confidence=result.confidences[0],
             decision=result.decision,
             multi_label=MultiLabelDetails(names[0], result.certainty, probabilities),
+            group=group,
         )

@@ -1,8 +1,8 @@
 """The scores that follow from a model's predictions on labelled images."""
 
 import json
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._card import Decision
-from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._metrics import (
     count_multi_label,
     count_per_class,
@@ -18,7 +17,7 @@ from pixkiln.model_zoo._metrics import (
     summarize,
     summarize_multi_label,
 )
-from pixkiln.tasks._models.label_sets import label_matrix
+from pixkiln.tasks._models.label_sets import classes_in, label_matrix
 
 _CALIBRATION_BINS = 10
 
@@ -34,6 +33,8 @@ class ScoredImage:
     """The probability of the most probable class."""
     decision: Decision | None = None
     multi_label: "MultiLabelDetails | None" = field(default=None, compare=False)
+    group: int | None = field(default=None, compare=False)
+    """Siblings, and the images of one group, have the same number. None stands for no group."""
 
     @property
     def certainty(self) -> float:
@@ -65,13 +66,14 @@ class Scores:
     balanced_accuracy: float
     mean_confidence: float
     count: int
-    left_out: int
+    left_out: int = 0
     """Images that were not scored because the model, or an ancestor, was trained on them."""
     per_class: dict[str, dict[str, float]]
     """`precision`, `recall`, `f1`, `count` and `predicted`, for each class that occurs.
 
     A multi-label model also has `average_precision`, and `most_confident`, which counts the images
-    on which the class is the most probable one.
+    on which the class is the most probable one. `effective_count` and `effective_predicted` are to
+    `count` and `predicted` what `Scores.effective_count` is to `Scores.count`.
     """
     calibration_error: float | None = None
     """The expected calibration error of the most probable class, over ten bins of equal width."""
@@ -83,9 +85,17 @@ class Scores:
     mean_average_precision: float | None = None
     """Only a multi-label model has this."""
     near_duplicates: int = 0
-    """The scored images that have a near-duplicate among those that the model was trained on."""
+    """Images that were not scored because they are siblings of those that it was trained on."""
     accuracy_without_near_duplicates: float | None = None
-    """None if there is no such image, or no other."""
+    """The same as `accuracy` if there are such images, and otherwise None."""
+    duplicates: int = 0
+    """Files that were not scored because they repeat another file of the dataset."""
+    untested_classes: tuple[str, ...] = ()
+    """The model's classes that no scored image has. No score says how well they are recognized."""
+    effective_count: float | None = None
+    """The number of independent images that the scored ones are worth, with groups as the unit."""
+    effective_accepted: float | None = None
+    """The same for the images marked `accept`."""
 
     @property
     def multi_label(self) -> bool:
@@ -98,13 +108,21 @@ class CalibrationBin(NamedTuple):
     images: int
 
 
-def compute_scores(images: Sequence[ScoredImage], classes: Sequence[str], listed: int) -> Scores:
-    """`listed` counts the images that were asked for, including those that were left out."""
-    if not images:
-        raise InputError(
-            f"The model was trained on all {listed} images, so none is left to test it. Give a "
-            "dataset with new images."
-        )
+def effective_count(images: Iterable[ScoredImage]) -> float:
+    """Kish's effective sample size, if all images of a group are right or wrong together.
+
+    Groups of equal size count once each. Unequal ones count less, since the large ones decide.
+    """
+    sizes = Counter(image.group for image in images)
+    alone = sizes.pop(None, 0)
+    squares = alone + sum(size**2 for size in sizes.values())
+    return (alone + sizes.total()) ** 2 / squares if squares else 0
+
+
+def compute_scores(
+    images: Sequence[ScoredImage], classes: Sequence[str], listed: int = 0
+) -> Scores:
+    """There must be an image. `listed` also counts those that the model was trained on."""
     class_scores = _multi_label_scores if images[0].multi_label else _single_label_scores
     bins = calibration_bins(images)
     total_gap = sum(abs(confidence - accuracy) * count for confidence, accuracy, count in bins)
@@ -115,7 +133,8 @@ def compute_scores(images: Sequence[ScoredImage], classes: Sequence[str], listed
         mean_confidence=sum(image.confidence for image in images) / len(images),
         calibration_error=total_gap / len(images),
         count=len(images),
-        left_out=listed - len(images),
+        left_out=max(0, listed - len(images)),
+        effective_count=effective_count(images),
     )
 
 
@@ -127,7 +146,7 @@ def _single_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) 
     labels = np.array([class_index[image.label] for image in images])
     predicted = np.array([class_index[image.predicted] for image in images])
     counts = count_per_class(labels, predicted, len(names))
-    rows = _per_class_rows(counts, names)
+    rows = _per_class_rows(counts, names, images)
     occurring = {name: row for name, row in rows.items() if row["count"] or row["predicted"]}
     return {**summarize(counts), "per_class": occurring}
 
@@ -144,7 +163,7 @@ def _multi_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -
     probabilities = np.stack([detail.probabilities for detail in details])
 
     occurring = {}
-    rows = _per_class_rows(count_multi_label(labels, predicted), names)
+    rows = _per_class_rows(count_multi_label(labels, predicted), names, images)
     for index, (name, row) in enumerate(rows.items()):
         row |= {"average_precision": 0.0, "most_confident": top_counts[name]}
         if row["count"]:
@@ -160,23 +179,40 @@ def _multi_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -
     }
 
 
-def _per_class_rows(counts: NDArray[np.int64], names: list[str]) -> dict[str, dict[str, float]]:
+def _per_class_rows(
+    counts: NDArray[np.int64], names: list[str], images: Sequence[ScoredImage]
+) -> dict[str, dict[str, float]]:
+    labelled_as = defaultdict(list)
+    predicted_as = defaultdict(list)
+    for image in images:
+        is_multi_label = image.multi_label is not None
+        for name in classes_in(image.label, multi_label=is_multi_label):
+            labelled_as[name].append(image)
+        for name in classes_in(image.predicted, multi_label=is_multi_label):
+            predicted_as[name].append(image)
+
     metrics = per_class(counts)
     labelled, predicted, _ = counts
     rows = {}
     for index, name in enumerate(names):
-        row = {metric: float(values[index]) for metric, values in metrics.items()}
-        rows[name] = row | {"count": int(labelled[index]), "predicted": int(predicted[index])}
+        rows[name] = {metric: float(values[index]) for metric, values in metrics.items()} | {
+            "count": int(labelled[index]),
+            "predicted": int(predicted[index]),
+            "effective_count": effective_count(labelled_as[name]),
+            "effective_predicted": effective_count(predicted_as[name]),
+        }
     return rows
 
 
 def _decision_scores(images: Sequence[ScoredImage]) -> dict[str, Any]:
     if images[0].decision is None:
         return {}
-    accepted = [image.label == image.predicted for image in images if image.decision == "accept"]
+    accepted = [image for image in images if image.decision == "accept"]
+    right = sum(image.label == image.predicted for image in accepted)
     return {
         "accepted_share": len(accepted) / len(images),
-        "accepted_accuracy": sum(accepted) / len(accepted) if accepted else None,
+        "accepted_accuracy": right / len(accepted) if accepted else None,
+        "effective_accepted": effective_count(accepted),
         "unknown_share": sum(image.decision == "unknown" for image in images) / len(images),
     }
 

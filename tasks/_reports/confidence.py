@@ -70,7 +70,9 @@ def decisions_table(scores: Scores) -> list[str]:
         return []
     accepted = round(scores.accepted_share * scores.count)
     unknown = round(scores.unknown_share * scores.count)
-    accuracy = format_with_interval(scores.accepted_accuracy or 0, accepted)
+    accuracy = format_with_interval(
+        scores.accepted_accuracy or 0, scores.effective_accepted or accepted
+    )
     cells = {
         "Accepted": f"{scores.accepted_share:.1%}",
         "Their accuracy (95% interval)": accuracy,

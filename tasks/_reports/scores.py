@@ -15,6 +15,8 @@ from pixkiln.tasks._reports.pages import (
 from pixkiln.tasks._system.text import format_list
 
 _MAX_CLASSES_SHOWN = 100
+_MIN_SHARE_ALONE = 0.9
+"""If the images are worth fewer independent ones than this share, the page says so."""
 _Z_95 = 1.96
 
 
@@ -33,21 +35,24 @@ def format_with_interval(share: float, count: float) -> str:
 
 def headline_table(scores: Scores) -> str:
     """A table of the main metrics."""
+    accuracy = format_with_interval(scores.accuracy, scores.effective_count or scores.count)
+    macro_f1 = f"{scores.macro_f1:.1%}{macro_scope(scores)}"
     if scores.multi_label:
-        all_right = format_with_interval(scores.accuracy, scores.count)
         return one_row_table(
             {
-                "Macro-F1": f"{scores.macro_f1:.1%}",
-                "Mean average precision": f"{scores.mean_average_precision:.1%}",
-                "All labels right (95% interval)": all_right,
+                "Macro-F1": macro_f1,
+                "Mean average precision": (
+                    f"{scores.mean_average_precision:.1%}{macro_scope(scores)}"
+                ),
+                "All labels right (95% interval)": accuracy,
                 "Test images": f"{scores.count:,}",
             }
         )
     largest_class_size = max(metrics["count"] for metrics in scores.per_class.values())
     cells = {
-        "Accuracy (95% interval)": format_with_interval(scores.accuracy, scores.count),
+        "Accuracy (95% interval)": accuracy,
         "Majority-class baseline": f"{largest_class_size / scores.count:.1%}",
-        "Macro-F1": f"{scores.macro_f1:.1%}",
+        "Macro-F1": macro_f1,
     }
     if len(scores.per_class) > 5:
         cells["Top-5"] = f"{scores.top5_accuracy:.1%}"
@@ -55,18 +60,53 @@ def headline_table(scores: Scores) -> str:
     return one_row_table(cells)
 
 
+def macro_scope(scores: Scores) -> str:
+    """What follows a mean over classes, so that nobody takes it for the mean of all of them."""
+    if not scores.untested_classes:
+        return ""
+    tested = sum(bool(metrics["count"]) for metrics in scores.per_class.values())
+    return f" ({tested:,} of {tested + len(scores.untested_classes):,} classes tested)"
+
+
+def describe_left_out(scores: Scores) -> dict[str, str]:
+    """A sentence for each kind of image that was not scored, by its heading."""
+    images = scores.left_out + scores.near_duplicates + scores.count
+    sentences = {}
+    if scores.left_out:
+        sentences["Left out"] = (
+            f"The model was trained on {scores.left_out:,} of the {images:,} images, so they are "
+            "not scored."
+        )
+    if scores.near_duplicates:
+        sentences["Near-duplicates"] = (
+            f"{scores.near_duplicates:,} of the {images:,} images are near-duplicates of images "
+            "that the model was trained on, so they are not scored."
+        )
+    if scores.duplicates:
+        sentences["Duplicates"] = (
+            f"{scores.duplicates:,} file(s) are duplicates of another file. Each image counts once."
+        )
+    return sentences
+
+
+def describe_untested(scores: Scores) -> str:
+    names = format_list(map(shorten, scores.untested_classes), _MAX_CLASSES_SHOWN)
+    return (
+        f"{len(scores.untested_classes):,} class(es) were not tested, because no scored image has "
+        f"them: {names}. No score says how well the model recognizes them. Add images of them."
+    )
+
+
 def score_caveats(scores: Scores, model_classes: Collection[str]) -> list[str]:
     """What a reader must know to judge the main metrics: which images count, and which cannot."""
-    caveats = []
-    if scores.left_out:
+    caveats = [f"**{title}.** {text}" for title, text in describe_left_out(scores).items()]
+    if scores.untested_classes:
+        caveats.append(f"**Not tested.** {escape_markdown(describe_untested(scores))}")
+    if scores.effective_count and scores.effective_count < _MIN_SHARE_ALONE * scores.count:
         caveats.append(
-            f"**Left out.** The model was trained on {scores.left_out:,} of the "
-            f"{scores.left_out + scores.count:,} images. The scores are for the other "
-            f"{scores.count:,}."
+            "**Groups.** Images of one group tend to be right or wrong together, so the intervals "
+            f"count the {scores.count:,} images as {scores.effective_count:,.0f}."
         )
-
-    if scores.near_duplicates:
-        caveats.append(f"**Near-duplicates.** {describe_near_duplicates(scores)}")
 
     known_classes = set(model_classes)
     unknown_classes = [name for name in scores.per_class if name not in known_classes]
@@ -84,17 +124,6 @@ def score_caveats(scores: Scores, model_classes: Collection[str]) -> list[str]:
             caveat += f" On the other {known_images:,}, accuracy is {accuracy:.1%}."
         caveats.append(caveat)
     return caveats
-
-
-def describe_near_duplicates(scores: Scores) -> str:
-    finding = (
-        f"{scores.near_duplicates:,} of the {scores.count:,} test images have a near-duplicate "
-        "that the model was trained on."
-    )
-    accuracy = scores.accuracy_without_near_duplicates
-    if accuracy is None:
-        return f"{finding} These scores say nothing about new images."
-    return f"{finding} Without them, accuracy is {accuracy:.2%}."
 
 
 def class_numbers(scores: Scores) -> dict[str, int]:
@@ -127,8 +156,8 @@ def class_section(scores: Scores) -> list[str]:
         row = [
             short_name,
             f"{metrics['count']:,}",
-            format_with_interval(metrics["recall"], metrics["count"]),
-            format_with_interval(metrics["precision"], metrics["predicted"]),
+            format_with_interval(metrics["recall"], metrics["effective_count"]),
+            format_with_interval(metrics["precision"], metrics["effective_predicted"]),
             f"{metrics['f1']:.1%}",
         ]
         if scores.multi_label:
