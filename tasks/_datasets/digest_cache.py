@@ -4,7 +4,7 @@ import hashlib
 import sqlite3
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from pixkiln.model_zoo._card import DIGEST_BYTES
 from pixkiln.model_zoo._images import Traits
 from pixkiln.model_zoo._samples import Spread
 from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._system.home import cache
 
 _RECORD = struct.Struct(f"<{DIGEST_BYTES}sIB")
 _SPREAD = struct.Struct("<4d")
@@ -81,6 +82,10 @@ class DigestCache:
             for suffix in ("", "-journal", "-wal", "-shm"):
                 Path(f"{self._path}{suffix}").unlink(missing_ok=True)
             self._open()
+
+
+def open_digest_cache() -> closing[DigestCache]:
+    return closing(DigestCache(cache() / "files.db"))
 
 
 def _key(file: StoredFile) -> bytes:

@@ -13,7 +13,6 @@ import shutil
 import statistics
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from itertools import compress
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from pixkiln.model_zoo._images import OpenedImage, longer_side
 from pixkiln.model_zoo._packs import ROW
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.decoding import decode_files
-from pixkiln.tasks._datasets.digest_cache import DigestCache, ImageRecord
+from pixkiln.tasks._datasets.digest_cache import DigestCache, ImageRecord, open_digest_cache
 from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.reasons import Reason
 from pixkiln.tasks._system.checksums import checksum_file, is_intact, record_checksums
@@ -48,7 +47,7 @@ def typical_side(entries: Sequence[Entry], limits: Limits) -> int:
     files = [entry.file for entry in entries[::stride]]
     sides = []
     uncached = []
-    with _open_digest_cache() as digest_cache:
+    with open_digest_cache() as digest_cache:
         for file, record in zip(files, digest_cache.lookup(files), strict=True):
             if record:
                 sides.append(record.side)
@@ -57,10 +56,6 @@ def typical_side(entries: Sequence[Entry], limits: Limits) -> int:
     results = decode_files(uncached, longer_side, limits)
     sides += [result for result in results if not isinstance(result, Reason)]
     return statistics.median_high(sides) if sides else 0
-
-
-def _open_digest_cache() -> closing[DigestCache]:
-    return closing(DigestCache(cache() / "files.db"))
 
 
 class PixelCache:
@@ -87,7 +82,7 @@ class PixelCache:
 
         Returns the number of images that had to be decoded.
         """
-        with lock(self._name), _open_digest_cache() as digest_cache:
+        with lock(self._name), open_digest_cache() as digest_cache:
             records = digest_cache.lookup([entry.file for entry in entries])
             needing_pixels = []
             for entry, record in zip(entries, records, strict=True):

@@ -116,6 +116,7 @@ def _held_out_arrays(data: ProbeData, logits: Tensor, targets: Tensor) -> dict[s
     return {
         "logits": logits.cpu()[scored],
         "labels": targets.cpu().long()[scored],
+        "images": torch.from_numpy(np.flatnonzero(data.rows["fold"] >= 0)[scored]),
         "embeddings": data.features.take(embedded)[:, : data.embedding_width].clone(),
         "groups": torch.from_numpy(data.rows["group"][embedded]),
     }
