@@ -17,6 +17,9 @@ rules:
   - apiGroups: [""]
     resources: [events, pods]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -76,7 +76,7 @@ def describe_job(request: Request, plan: TrainingPlan, data: Dataset) -> str:
     launcher = request.launcher
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(request.params.job_id or "JOB", record, Path(scratch))
-        spec = stage(job, plan, data, request.params, flow_run_url="", rented=launcher.is_rented)
+        spec = stage(job, plan, data, request.params, flow_run_url="")
         spec.write(job.folder)
         files, job_json = job_files(job.folder)
         commands = launcher.describe(job, _resources(request, spec))
@@ -161,7 +161,7 @@ def _run_job(
     if job.record.target != target:
         claiming.leave_target(job)
     run_url = without_credentials(flow_run.ui_url or "")
-    spec = stage(job, plan, data, request.params, flow_run_url=run_url, rented=launcher.is_rented)
+    spec = stage(job, plan, data, request.params, flow_run_url=run_url)
     spec = replace(spec, time_limit_seconds=_seconds_for_ranks(request, plan, data))
     job.record.target = target
     mlflow_run_id = _open_mlflow_run(job, request, data, run_url)

@@ -49,6 +49,7 @@ def _parse_options() -> argparse.Namespace:
     add("--node", type=int, default=os.environ.get("SLURM_NODEID"), help="this node's index")
     add("--names", type=str.split, help="the names of all nodes, separated by spaces")
     add("--first", help="the address of the first node")
+    add("--neighbour", help="another address on the nodes' network; by default the last name")
     add("--port", type=int, help="the port of the rendezvous on the first node")
     add("--token", help="identifies this attempt's nodes at the rendezvous")
     add("--wanted", help="the file that the flow touches as its heartbeat")
@@ -72,11 +73,12 @@ def _meet_other_nodes(options: argparse.Namespace, watchdog: Watchdog) -> Rendez
         timeout_seconds=options.start_seconds,
         should_continue=watchdog.should_continue,
     )
+    # A Slurm site may hide its nodes' addresses. srun runs on the first node.
+    first_address = options.first or os.environ["SLURM_LAUNCH_NODE_IPADDR"]
     if options.node:
-        # A Slurm site may hide its nodes' addresses. srun runs on the first node.
-        first_address = options.first or os.environ["SLURM_LAUNCH_NODE_IPADDR"]
         return rendezvous.join(options.node, first_address, settings)
-    return rendezvous.host(options.names, settings)
+    address = rendezvous.listening_address(first_address, options.neighbour or options.names[-1])
+    return rendezvous.host(options.names, address, settings)
 
 
 def _wait_for_gpus(

@@ -5,12 +5,15 @@ resolve only locally. Here the addresses and interfaces come from connections th
 """
 
 import fcntl
+import ipaddress
 import socket
 import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+
+from .network import interface_variables
 
 _SIOCGIFADDR = 0x8915
 """Linux's ioctl request for the address of a network interface."""
@@ -40,16 +43,62 @@ class Rendezvous:
     """Each one closes when the node at its other end stops."""
 
 
-def host(names: list[str], settings: Settings) -> Rendezvous | None:
+def listening_address(first_address: str, neighbour: str) -> str:
+    """The first node's own address on the nodes' network. The others call it `first_address`.
+
+    That may be a name that means loopback here, or a router's public address. The route to
+    `neighbour`, an address on the same network, then decides. If that is unknown too, the result is
+    empty, which stands for every interface.
+    """
+    first = _resolve(first_address)
+    if first and not _is_loopback(first) and _is_own(first):
+        return first
+    source = _source_address(neighbour)
+    if source and not _is_loopback(source):
+        return source
+    is_one_machine = source or first_address in (first, "localhost")
+    return first if first and _is_loopback(first) and is_one_machine else ""
+
+
+def _resolve(name: str) -> str | None:
+    try:
+        return socket.gethostbyname(name) if name else None
+    except (OSError, UnicodeError):
+        return None
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _is_own(address: str) -> bool:
+    with suppress(OSError), socket.socket() as probe:
+        probe.bind((address, 0))
+        return True
+    return False
+
+
+def _source_address(destination: str) -> str | None:
+    """The address that packets to `destination` would come from. None is sent."""
+    address = _resolve(destination)
+    if address:
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 1))
+            return str(probe.getsockname()[0])
+    return None
+
+
+def host(names: list[str], address: str, settings: Settings) -> Rendezvous | None:
     """Run on the first node. Return None if the attempt is stopped before all nodes connect."""
-    connections = _accept_all(names, settings)
+    connections = _accept_all(names, address, settings)
     if connections is None:
         return None
-    with socket.create_server(("", 0)) as probe:  # The system picks a free port for torchrun.
+    master_address = connections[-1].getsockname()[0]
+    with socket.socket() as probe:
+        probe.bind((master_address, 0))  # The system picks a free port for torchrun.
         master_port = probe.getsockname()[1]
     for connection in connections:
         connection.sendall(f"{master_port}\n".encode())
-    master_address = connections[-1].getsockname()[0]
     return _complete(0, master_address, master_port, connections)
 
 
@@ -78,12 +127,12 @@ def _greeting(node: int, settings: Settings) -> str:
     return f"{settings.token} {node}"
 
 
-def _accept_all(names: list[str], settings: Settings) -> list[socket.socket] | None:
+def _accept_all(names: list[str], address: str, settings: Settings) -> list[socket.socket] | None:
     """Wait for a connection from each node but the first."""
     expected = {_greeting(node, settings): names[node] for node in range(1, len(names))}
     connections: dict[str, socket.socket] = {}
     deadline = time.monotonic() + settings.timeout_seconds
-    with socket.create_server(("", settings.port), backlog=len(names)) as listener:
+    with socket.create_server((address, settings.port), backlog=len(names)) as listener:
         listener.settimeout(_POLL_SECONDS)
         while len(connections) < len(expected):
             if not settings.should_continue():
@@ -91,8 +140,8 @@ def _accept_all(names: list[str], settings: Settings) -> list[socket.socket] | N
             if time.monotonic() > deadline:
                 missing = [name for line, name in expected.items() if line not in connections]
                 raise RendezvousTimeoutError(
-                    f"no connection from {', '.join(missing)} on port {settings.port} in "
-                    f"{settings.timeout_seconds:g} s. {_HINT}"
+                    f"no connection from {', '.join(missing)} on port {settings.port} of "
+                    f"{address or 'any address'} in {settings.timeout_seconds:g} s. {_HINT}"
                 )
             with suppress(OSError):
                 connection, _ = listener.accept()
@@ -133,8 +182,7 @@ def _complete(
     }
     interface = _interface_of(connections[0])
     if interface is not None:
-        environment["GLOO_SOCKET_IFNAME"] = interface
-        environment["NCCL_SOCKET_IFNAME"] = f"={interface}"  # Without "=", NCCL matches a prefix.
+        environment |= interface_variables(interface)
     return Rendezvous(environment=environment, connections=connections)
 
 

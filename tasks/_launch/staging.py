@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
-from pixkiln.model_zoo._card import SEEN_FILE, Preprocessing, pack_seen, read_card, read_seen
+from pixkiln.model_zoo._card import SEEN_FILE, pack_seen, read_card, read_seen
 from pixkiln.model_zoo._job import (
     LABEL_SETS_FILE,
     START_FOLDER,
@@ -21,7 +21,6 @@ from pixkiln.model_zoo._job import (
     TrainingPlan,
 )
 from pixkiln.model_zoo._networks.custom import code_digest
-from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._config.deepspeed import read_deepspeed_config
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._datasets import prepared
@@ -35,12 +34,9 @@ from pixkiln.tasks._system.home import fingerprint
 log = logging.getLogger(__name__)
 
 PIXELS_FILE = "pixels"
-_COPY_CHUNK_BYTES = 2**24
+"""A copy of the job's images, which releases 0.1 and 0.2 made for a rented server."""
 _OMITTED_SETTINGS = {"probe": False, "frozen_blocks": 0, "layer_decay": 1.0, "time_limit": None}
 """Release 0.1 lacks these. They are left out at these values, so that its jobs still resume."""
-
-Rows = NDArray[np.void]
-"""One row per image, with its label and its position in a pack of pixels."""
 
 
 def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]:
@@ -75,14 +71,13 @@ def stage(
     params: TrainParameters,
     *,
     flow_run_url: str,
-    rented: bool,
 ) -> JobSpec:
     """Write the job's files, and return its spec. The ranks are not told where test images are."""
     deepspeed = read_deepspeed_config(params)
     if deepspeed.ignored:
         keys = ", ".join(deepspeed.ignored)
         log.warning(f"These keys of {params.deepspeed_config} have no effect in pixkiln: {keys}.")
-    packs = _stage_images(job.folder, plan, data, rented=rented)
+    packs = _stage_images(job.folder, plan, data)
     if plan.start:
         _copy_start_weights(plan.start, job.folder / START_FOLDER)
     if plan.recipe.probe:
@@ -133,7 +128,7 @@ def write_code(folder: Path) -> None:
             archive.writestr(zipfile.ZipInfo(f"pixkiln/model_zoo/{name}"), content)
 
 
-def _stage_images(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bool) -> list[str]:
+def _stage_images(folder: Path, plan: TrainingPlan, data: Dataset) -> list[str]:
     """Write the rows of the training and validation images. Returns the packs that they are in."""
     val_rows = prepared.split_rows(data, "val")
     if plan.recipe.keep == "last":  # No epoch is chosen, so the validation images are trained on.
@@ -141,39 +136,14 @@ def _stage_images(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bo
     else:
         tables = {TRAIN_ROWS: prepared.split_rows(data, "train"), VAL_ROWS: val_rows}
 
-    packs = prepared.pack_paths(data)
-    if rented:  # The cache's packs also hold other images, which must not reach a rented server.
-        tables = _repack(folder / PIXELS_FILE, packs, tables, data.preprocessing)
-        packs = [PIXELS_FILE]
     for name, rows in tables.items():
         _save_array(folder / name, rows)
-    return packs
+    return prepared.pack_paths(data)
 
 
 def _save_array(path: Path, array: NDArray[Any]) -> None:
     with atomic_file(path) as draft, draft.open("wb") as file:
         np.save(file, array)
-
-
-def _repack(
-    path: Path, packs: list[str], tables: dict[str, Rows], preprocessing: Preprocessing
-) -> dict[str, Rows]:
-    """Copy the tables' images into one new pack. Returns tables that point into that pack."""
-    images_per_chunk = max(1, _COPY_CHUNK_BYTES // preprocessing.image_bytes)
-    new_tables = {}
-    images_written = 0
-    with atomic_file(path) as draft, draft.open("wb") as file:
-        for name, rows in tables.items():
-            images = PackedImages(packs, rows, preprocessing)
-            for start in range(0, len(rows), images_per_chunk):
-                end = min(start + images_per_chunk, len(rows))
-                file.write(images.take(np.arange(start, end)).data)
-            new_rows = rows.copy()
-            new_rows["pack"] = 0
-            new_rows["row"] = images_written + np.arange(len(rows))
-            new_tables[name] = new_rows
-            images_written += len(rows)
-    return new_tables
 
 
 def _copy_start_weights(source: Path, destination: Path) -> None:

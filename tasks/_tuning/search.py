@@ -129,7 +129,7 @@ class Search:
 
         if _image_size(recipes, data) != data.preprocessing.size:
             data = self._prepare(request)
-        if data.digest != self.default.data.digest:
+        if data.source_digest != self.default.data.source_digest:
             raise PixkilnError(f"{data.title} has changed since the search began.")
         plan = make_plan(recipes, data, request.start, gpu=default_plan.gpu)
         if is_frozen_probe(plan.recipe) != is_frozen_probe(default_plan.recipe):

@@ -78,6 +78,12 @@ class Cluster:
         token = self.kubectl("create token pixkiln-worker").strip()
         Path(self.variables["KUBECONFIG"]).write_text(self.config.read_text().replace(TOKEN, token))
 
+    def add_claim(self, name):
+        """The kubelet's stand-in mounts the folder of that name."""
+        spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        self.api("POST", "persistentvolumeclaims", {"metadata": {"name": name}, "spec": spec})
+        (self.folder / name).mkdir()
+
     def objects(self):
         """The names of all objects that belong to an attempt."""
         return self.kubectl("get jobs,pods,services,secrets -l pixkiln/attempt -o name").split()
@@ -99,6 +105,7 @@ def kubernetes_cluster(folder, python):
     cluster = Cluster(folder, f"https://127.0.0.1:{port}", python)
     with _control_plane(cluster, port):
         cluster.write_worker_kubeconfig()
+        cluster.add_claim("shared")
         with _running(cluster.kubelet):
             yield cluster
 

@@ -28,7 +28,7 @@ ENDLESS = {"epochs": 10_000}
 # Each host has three GPUs. In place of torchrun, a process prints its GPUs and waits to be stopped.
 FAKE_GPUS = """
 import os, pathlib, sys
-if "torch.distributed.run" in sys.orig_argv[:3]:
+if "torch.distributed.run" in sys.orig_argv[:4]:
     print("got", os.uname().nodename, os.environ["CUDA_VISIBLE_DEVICES"], flush=True)
     sys.stdin.read()
     os._exit(0)

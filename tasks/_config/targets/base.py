@@ -1,5 +1,6 @@
 """The settings that several kinds of target share."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -9,6 +10,7 @@ from pixkiln.model_zoo._errors import InputError
 SingleLine = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
 Login = Annotated[str, Field(pattern=r"^\w[\w.@:/+-]*$")]
 EnvVarName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+_SHELL_EXPANSION = re.compile(r"\$(\w+|[{(][^})]*.?)|^~(?!/)[^/]*")
 
 
 class SettingsTable(BaseModel):
@@ -39,6 +41,20 @@ class AnyTarget(SettingsTable):
                 )
         return self
 
+    def check_paths(self) -> None:
+        """Refuse a path that only a shell could complete. It would be taken literally.
+
+        This is no validator, because the other targets and this one's old jobs must stay usable.
+        """
+        for key in ("folder", "python", "working_dir"):
+            path = getattr(self, key, None) or ""
+            expansion = _SHELL_EXPANSION.search(path)
+            if expansion:
+                raise InputError(
+                    f'The target\'s {key} is "{path}", but {expansion[0]} is not expanded there. '
+                    "Write the full path in pixkiln.toml."
+                )
+
 
 class LocalTarget(AnyTarget):
     kind: Literal["local"] = "local"
@@ -60,7 +76,7 @@ class RemoteTarget(AnyTarget):
 class ShellTarget(RemoteTarget):
     folder: SingleLine = ".pixkiln"
     """The remote folder for code, data and jobs. A relative path starts at the home folder.
-    Variables such as `$SCRATCH` are not expanded."""
+    A variable such as `$SCRATCH` is refused."""
     ssh_options: list[SingleLine] = []
     """Extra arguments for `ssh`, such as `["-F", "/etc/pixkiln/ssh_config"]`. They override
     pixkiln's defaults."""

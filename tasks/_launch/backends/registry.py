@@ -21,6 +21,12 @@ _SHORT_START_SECONDS = 5
 
 
 def launcher_for(target: Target) -> Launcher:
+    """The launcher for new attempts. Raises InputError if the target cannot be used."""
+    target.check_paths()
+    return _launcher(target)
+
+
+def _launcher(target: Target) -> Launcher:
     launcher = LAUNCHERS[target.kind](target)
     if isinstance(target, RemoteTarget):
         launcher.uses_infiniband = target.infiniband
@@ -33,4 +39,4 @@ def launcher_for_job(job: Job) -> Launcher:
     if "start_seconds" in table:
         table["start_seconds"] = _SHORT_START_SECONDS
     target = KINDS[table["kind"]].model_validate(table)
-    return launcher_for(target)
+    return _launcher(target)

@@ -82,8 +82,8 @@ class SshLauncher(Launcher):
     def _node_script(self, job: Job, hosts: list[Host], processes: int) -> str:
         target = self._target
         names = " ".join(host.login for host in hosts)
-        first_address = hosts[0].address or self._shell(hosts[0].login).ssh_config["hostname"]
-        flags = shlex.join([f"--names={names}", f"--first={first_address}"])
+        first, last = self._address(hosts[0]), self._address(hosts[-1])
+        flags = shlex.join([f"--names={names}", f"--first={first}", f"--neighbour={last}"])
         flags += f' --node="$node" --max-hours={target.max_hours:g}'
         if self.gpus and target.exclusive_gpus:
             flags += f" --gpu-queue=waiting-{job.record.attempts}"
@@ -92,6 +92,9 @@ class SshLauncher(Launcher):
             scripts.node_command(target, job, len(hosts), processes, flags),
         ]
         return "\n".join(lines) + "\n"
+
+    def _address(self, host: Host) -> str:
+        return host.address or self._shell(host.login).ssh_config["hostname"]
 
     def start(self, handle: Handle) -> None:
         remote_jobs = self._remote_jobs(handle)

@@ -34,8 +34,13 @@ from pixkiln.tasks._config.targets.base import ShellTarget
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
 from pixkiln.tasks._launch import results
 from pixkiln.tasks._launch.backends.common.scripts import quote_path
-from pixkiln.tasks._launch.backends.common.shell import MAX_OUTPUT_BYTES, Shell, UnreachableError
-from pixkiln.tasks._launch.job_files import JobFile, job_files
+from pixkiln.tasks._launch.backends.common.shell import (
+    MAX_OUTPUT_BYTES,
+    Input,
+    Shell,
+    UnreachableError,
+)
+from pixkiln.tasks._launch.job_files import JobFile, file_chunks, job_files
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.launcher import Handle, ResourceRequest
 
@@ -117,7 +122,7 @@ class RemoteJob:
         self._remote_folder = f"{quote_path(handle['folder'])}/jobs/{shlex.quote(name)}"
         self._checkpoint_download: threading.Thread | None = None
 
-    def run(self, script: str, stdin: bytes | Path = b"") -> bytes:
+    def run(self, script: str, stdin: Input = b"") -> bytes:
         """Run a script in the job's folder on the host."""
         folder = self._remote_folder
         return self._shell.run(f"mkdir -p {folder} && cd {folder} && {{ {script}\n}}", stdin)
@@ -128,8 +133,6 @@ class RemoteJob:
 
     def send(self) -> None:
         """Send the job's files, except those that the host's store already has."""
-        if "$" in self._handle["folder"]:
-            log.warning("Variables in the target's folder are not expanded. Write its full path.")
         files, job_json = job_files(self._local_folder)
         remote_names = self._prepare_folders(files)
         missing = {file.digest: file for file in files if file.digest.encode() not in remote_names}
@@ -137,11 +140,12 @@ class RemoteJob:
             megabytes = sum(file.size for file in missing.values()) / 1e6
             log.info(f"Sending {len(missing)} file(s), {megabytes:,.1f} MB, to {self._shell.name}.")
         for file in missing.values():
-            self._upload(f"../../store/{file.digest}", file.path)
+            self._upload(f"../../store/{file.digest}", file.chunks(), file.size)
         if self._is_first_node:
             self._send_checkpoint_if_newer(remote_names)
-        self._upload(JOB_FILE, job_json.encode())
-        self._upload(f"run-{self._attempt}.sh", self._handle["script"].encode())
+        texts = {JOB_FILE: job_json, f"run-{self._attempt}.sh": self._handle["script"]}
+        for name, text in texts.items():
+            self._upload(name, text.encode(), len(text.encode()))
         links = [f"link {file.digest} {shlex.quote(file.name)}" for file in files]
         self.run(" && ".join([_DEFINE_LINK, *links, f"touch wanted-{self._attempt}"]))
 
@@ -152,7 +156,7 @@ class RemoteJob:
         """
         digests = " ".join(file.digest for file in files)
         return self.run(
-            f"rm -f wanted-* {RESULT_FILE}; "
+            f"rm -f wanted-* pack-* {START_FOLDER}/* {RESULT_FILE}; "
             f"mkdir -p ../../store {START_FOLDER} {CHECKPOINT_FOLDER} "
             f"&& (cd ../../store && touch -c {digests} "
             f"&& find . -maxdepth 1 -type f -name '{_STORED_NAME}' "
@@ -164,11 +168,11 @@ class RemoteJob:
         local = results.newest_checkpoint(self._local_folder)
         remote = next((name.decode() for name in remote_names if name.startswith(b"step-")), "")
         if local and local.name > remote:
-            self._upload(f"{CHECKPOINT_FOLDER}/{local.name}", local)
+            name = f"{CHECKPOINT_FOLDER}/{local.name}"
+            self._upload(name, file_chunks(local), local.stat().st_size)
 
-    def _upload(self, name: str, content: bytes | Path) -> None:
+    def _upload(self, name: str, content: Input, size: int) -> None:
         """The file gets its name only if all of its bytes have arrived."""
-        size = len(content) if isinstance(content, bytes) else content.stat().st_size
         self.run(
             f'draft=$(mktemp {name}.XXXXXX) && cat >"$draft" && [ $(wc -c <"$draft") = {size} ] '
             f'&& mv "$draft" {name} || {{ rm -f "$draft"; exit 1; }}',

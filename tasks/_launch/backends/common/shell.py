@@ -55,6 +55,10 @@ _LOGIN_FAILURES = {
 }
 
 
+Input = bytes | Iterator[bytes]
+"""A script's standard input. A file comes in chunks, because it can be any size."""
+
+
 class UnreachableError(PixkilnError):
     """A host did not answer. A later try may succeed."""
 
@@ -83,7 +87,7 @@ class Shell:
             config[key] = value
         return config
 
-    def run(self, script: str, stdin: bytes | Path = b"", output_file: Path | None = None) -> bytes:
+    def run(self, script: str, stdin: Input = b"", output_file: Path | None = None) -> bytes:
         """Returns the script's output, unless that is written to `output_file`."""
         with ExitStack() as stack:
             stderr = stack.enter_context(tempfile.TemporaryFile())
@@ -105,7 +109,7 @@ class Shell:
                 timed_out.set()
                 _kill_group(process)
 
-            is_file_transfer = isinstance(stdin, Path) or output_file is not None
+            is_file_transfer = not isinstance(stdin, bytes) or output_file is not None
             if not is_file_transfer:  # A transfer has no timeout, because a file can be any size.
                 timer = threading.Timer(_TIMEOUT_SECONDS, time_out)
                 stack.callback(timer.cancel)
@@ -200,15 +204,27 @@ def _socket_folder() -> str:
 
 
 @contextmanager
-def _open_input(content: bytes | Path) -> Iterator[IO[bytes]]:
-    """The content as a file. Writing to a pipe could block while the output is not being read."""
-    if isinstance(content, Path):
-        with content.open("rb") as file:
-            yield file
-    else:
-        with tempfile.TemporaryFile() as temporary:
-            os.pwrite(temporary.fileno(), content, 0)  # This leaves the position at the start.
-            yield temporary
+def _open_input(content: Input) -> Iterator[IO[bytes]]:
+    """The content as a pipe. A thread fills it, because the output must be read meanwhile."""
+    read_end, write_end = os.pipe()
+    errors: list[Exception] = []
+
+    def fill() -> None:
+        with suppress(BrokenPipeError), os.fdopen(write_end, "wb") as pipe:
+            try:
+                pipe.writelines([content] if isinstance(content, bytes) else content)
+            except BrokenPipeError:  # The script has ended early, and its status says why.
+                raise
+            except Exception as error:
+                errors.append(error)
+
+    with os.fdopen(read_end, "rb") as pipe:
+        threading.Thread(target=fill, daemon=True).start()
+        try:
+            yield pipe
+        finally:
+            if errors:  # This says more than the script's complaint about its short input.
+                raise errors[0]
 
 
 def _skip_banner(stream: IO[bytes]) -> bool:

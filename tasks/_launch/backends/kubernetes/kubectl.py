@@ -33,6 +33,11 @@ class Kubectl:
     def get(self, kinds: str, selector: str) -> list[Manifest]:
         return _parse_list(self._run("get", kinds, selector, "-ojson"))
 
+    def existing(self, kind: str, names: list[str]) -> set[str]:
+        """Those of the names that an object of this kind has."""
+        lines = self._run("get", kind, *names, "--ignore-not-found", "-oname").split()
+        return {line.partition("/")[2] for line in lines}
+
     def apply(self, objects: list[Manifest]) -> list[Manifest]:
         """Create or update the objects, and return them as the server has stored them."""
         flags = ["--server-side", "--force-conflicts", "--field-manager=pixkiln", "-ojson", "-f-"]

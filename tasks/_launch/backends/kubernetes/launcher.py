@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._node.pod import CODE_VARIABLE, LINKS_VARIABLE
 from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
 from pixkiln.tasks._launch.backends.common import scripts
@@ -55,6 +55,34 @@ class KubernetesLauncher(Launcher):
         self._failures: dict[str, Failure] = {}
         self._preempted_by_queue: set[str] = set()
 
+    def check_ready(self) -> None:
+        self._check_volumes([volume.claim for volume in manifests.claimed_volumes(self._target)])
+
+    def _check_volumes(self, claims: list[str]) -> None:
+        target = self._target
+        if not claims:
+            return
+        # The user's role may not include claims. The scheduler then reports a missing one.
+        existing = set(claims)
+        with suppress(PixkilnError):
+            existing = self._kubectl.existing("persistentvolumeclaims", claims)
+        for claim in claims:
+            if claim not in existing:
+                raise InputError(self._missing_claim_message(claim))
+        if target.claim and not Path(target.folder).is_dir():
+            raise InputError(
+                f"The target's folder, {target.folder}, does not exist on the worker. Mount the "
+                f'volume claim "{target.claim}" there, or correct folder.'
+            )
+
+    def _missing_claim_message(self, claim: str) -> str:
+        namespace = self._target.chosen_namespace
+        where = f"The namespace {namespace}" if namespace else "kubectl's current namespace"
+        return (
+            f'{where} has no volume claim "{claim}". Create it, or correct the target\'s '
+            "namespace, claim, volumes or pod_template."
+        )
+
     @property
     def gpus(self) -> int:
         return self._target.gpus
@@ -82,6 +110,7 @@ class KubernetesLauncher(Launcher):
         hosts = " ".join(f"{name}-{index}" for index in range(nodes))
         first_host = f"${{MASTER_ADDR:-{name}-0.{name}}}"  # A PyTorchJob would set MASTER_ADDR.
         node_flags = f'--names=\'{hosts}\' --node="$node" --first="{first_host}"'
+        node_flags += ' --neighbour="$HOSTNAME"'  # A pod knows its own name before DNS does.
         ranks = resources.ranks_per_node(target, self.gpus)
         lines = [
             *scripts.script_header(target, job.record.attempts),
@@ -110,6 +139,7 @@ class KubernetesLauncher(Launcher):
 
     def start(self, handle: Handle) -> None:
         service, job = handle["manifests"]
+        self._check_volumes(manifests.claims_of(job))
         pod_variables = self._staging_area(handle).upload_job_files()
         secret = manifests.secret(handle["object"], pod_variables)
         created_job = self._apply([secret, service, job])[-1]
@@ -171,6 +201,9 @@ class KubernetesLauncher(Launcher):
             return Status("ended", states.error_message(pods), states.exit_code(pods), failure)
 
         pending = [states.why_pending(pod) for pod in pods if states.phase(pod) == "Pending"]
+        for claim in filter(None, map(states.missing_claim, pending)):
+            return Status("ended", failure=Failure("error", self._missing_claim_message(claim)))
+        pending += self._mount_failures(pods)
         stuck = [reason for reason in pending if states.is_stuck(reason)]
         if not stuck:
             self._last_not_stuck_at = time.monotonic()
@@ -184,6 +217,20 @@ class KubernetesLauncher(Launcher):
         if len(pods) < handle["nodes"] and not is_winding_down:
             return _status_without_pods(self._why_no_pods(name))
         return Status("running", failure=failure)
+
+    def _mount_failures(self, pods: list[Manifest]) -> list[str]:
+        """Only events tell of these. One pod is asked about, and the next when that has started."""
+        pod = next(filter(states.is_being_created, pods), None)
+        if pod is None:
+            return []
+        events = self._events(f"involvedObject.name={pod['metadata']['name']}")
+        failure = states.mount_failure(pod, events)
+        return [failure] if failure else []
+
+    def _events(self, fields: str) -> list[Manifest]:
+        with suppress(PixkilnError):  # The user's role may not include events.
+            return self._kubectl.get("events", f"--field-selector={fields}")
+        return []
 
     def _suspension_status(
         self, handle: Handle, job: Manifest, pods: list[Manifest]
@@ -206,10 +253,7 @@ class KubernetesLauncher(Launcher):
 
     def _why_no_pods(self, name: str) -> str:
         """A quota refuses a pod before it exists, so the reason is only in the Job's events."""
-        selector = f"--field-selector=involvedObject.name={name},reason=FailedCreate"
-        events = []
-        with suppress(PixkilnError):  # The user's role may not include events.
-            events = self._kubectl.get("events", selector)
+        events = self._events(f"involvedObject.name={name},reason=FailedCreate")
         if not events:
             return f"Job {name} does not have its pods yet"
         # The pod's name differs with each try. Without it, the same reason is logged only once.

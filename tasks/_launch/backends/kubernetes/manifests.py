@@ -116,6 +116,13 @@ def claimed_volumes(target: KubernetesTarget) -> list[Volume]:
     return [Volume(claim=target.claim, path=SHARED_PATH), *target.volumes]
 
 
+def claims_of(job_manifest: Manifest) -> list[str]:
+    """The volume claims that a Job's pods mount, including those of the user's template."""
+    volumes = job_manifest["spec"]["template"]["spec"].get("volumes") or ()
+    claims = [volume.get("persistentVolumeClaim") or {} for volume in volumes]
+    return [claim["claimName"] for claim in claims if claim.get("claimName")]
+
+
 def secret_variables(target: KubernetesTarget, name: str) -> dict[str, SecretKey]:
     """The environment variables that come from Secrets: the user's own, and the attempt's links."""
     links = {key: SecretKey(name=name, key=key) for key in (CODE_VARIABLE, LINKS_VARIABLE)}

@@ -74,7 +74,8 @@ class StagingArea:
         for file in files:
             location = f"{self._root}/store/{file.digest}"
             if not _exists(location):
-                store.copy(str(file.path), location)
+                with store.writing(location) as draft, draft.open("wb") as content:
+                    content.writelines(file.chunks())
             links[file.name] = self._link(location)
         links[JOB_FILE] = self._upload_text(JOB_FILE, job_json)
         links[pod.SCRIPT_FILE] = self._upload_text(pod.SCRIPT_FILE, self._handle["script"])

@@ -18,6 +18,11 @@ _STUCK_REASONS = (
     "CreateContainerConfigError",
     "CreateContainerError",
 )
+_MOUNT_FAILURES = ("FailedMount", "FailedAttachVolume")
+_PULL_EVENTS = ("Pulling", "Pulled")
+# The scheduler gives the same reason for every pod that it holds back. Only its message differs.
+_MISSING_CLAIM = re.compile(r'persistentvolumeclaim "([^"]+)" (?:not found|is being deleted)')
+_UNUSABLE_CLAIM = re.compile(r"unbound immediate PersistentVolumeClaims|non-existent (pv|persis)")
 # A policy, a LimitRange or a quota refuses the pod for what it is, and not for the load.
 _PERMANENT_REFUSAL = re.compile(r"violates PodSecurity|must specify|(max|min)imum \S+ usage per")
 _STOPPED_EXIT_CODES = (STOPPED_STATUS, 137, 143)
@@ -63,8 +68,30 @@ def why_pending(pod: Manifest) -> str:
 
 
 def is_stuck(pending_reason: str) -> bool:
-    """Whether a pod that is pending for this reason holds its GPUs and will not start by itself."""
-    return any(reason in pending_reason for reason in _STUCK_REASONS)
+    """Whether a pod that is pending for this reason is unlikely to start by itself."""
+    if _UNUSABLE_CLAIM.search(pending_reason):
+        return True
+    return any(reason in pending_reason for reason in (*_STUCK_REASONS, *_MOUNT_FAILURES))
+
+
+def missing_claim(pending_reason: str) -> str | None:
+    """The name of the volume claim that the scheduler cannot find, if that is the reason."""
+    match = _MISSING_CLAIM.search(pending_reason)
+    return match[1] if match else None
+
+
+def is_being_created(pod: Manifest) -> bool:
+    """Whether the pod's node is mounting its volumes or pulling its images."""
+    waiting = _container_states([pod], "waiting", (_INIT, _MAIN))
+    return any(state.get("reason") in ("ContainerCreating", "PodInitializing") for state in waiting)
+
+
+def mount_failure(pod: Manifest, events: list[Manifest]) -> str | None:
+    """Why the pod's volumes are not mounted. A node pulls images only once they are."""
+    failures = [event for event in events if event.get("reason") in _MOUNT_FAILURES]
+    if not failures or any(event.get("reason") in _PULL_EVENTS for event in events):
+        return None
+    return f"pod {pod['metadata']['name']} is pending ({_describe(failures[0])})"
 
 
 def exit_code(pods: list[Manifest]) -> int | None:
