@@ -38,6 +38,7 @@ from pixkiln.tasks._prefect.name_prefix import PREFIX_VARIABLE, name_prefix, pre
 from pixkiln.tasks._prefect.schedules import enable_reaper_schedule
 
 _POOLS = ("gpu", "cpu")
+_DEFAULT_QUEUE = "default"
 _AUTOMATION_NAME = "pixkiln: mark silent runs as crashed"
 
 
@@ -54,6 +55,7 @@ def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str
         for name, spec in specs.items():
             _deploy(client, name, spec, worker_python)
         _limit_retraining_to_one_run(client)
+        _put_promotions_first(client)
         _register_crash_automation(client)
 
     has_clore_key = bool(os.environ.get(KEY_VARIABLE))
@@ -144,11 +146,29 @@ def _limit_retraining_to_one_run(client: SyncPrefectClient) -> None:
     # The user may have moved the deployment to a queue that others use.
     if not pool or deployment.work_queue_name != queue or others_on_queue(client, pool, queue):
         return
+    _update_queue(client, pool, queue, concurrency_limit=1)
+
+
+def _put_promotions_first(client: SyncPrefectClient) -> None:
+    """Releases 0.1 and 0.2 left promote/version in the default queue, among the predictions."""
+    deployment = client.read_deployment_by_name(f"promote/{prefixed('version')}")
+    pool = prefixed("cpu")
+    queue = prefixed("promote")
+    is_moved = deployment.work_queue_name not in (queue, _DEFAULT_QUEUE)
+    if deployment.work_pool_name != pool or is_moved or others_on_queue(client, pool, queue):
+        return
+    if deployment.work_queue_name != queue:
+        update = DeploymentUpdate(work_pool_name=pool, work_queue_name=queue)
+        client.update_deployment(deployment.id, update)
+    _update_queue(client, pool, queue, priority=1)
+
+
+def _update_queue(client: SyncPrefectClient, pool: str, queue: str, **fields: int) -> None:
     client.request(
         "PATCH",
-        "/work_queues/{id}",
-        path_params={"id": str(deployment.work_queue_id)},
-        json={"concurrency_limit": 1},
+        "/work_pools/{work_pool_name}/queues/{name}",
+        path_params={"work_pool_name": pool, "name": queue},
+        json=fields,
     )
 
 

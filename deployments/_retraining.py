@@ -1,5 +1,7 @@
 """The dataset and the schedule of the deployment train/retrain."""
 
+from typing import Any
+
 from prefect import get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
 from prefect.client.schemas.objects import DeploymentSchedule
@@ -8,6 +10,8 @@ from pydantic import ValidationError
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._prefect.name_prefix import prefixed
+from pixkiln.tasks._preflight.naming import dataset_place
+from pixkiln.tasks._storage.paths import redact_url
 
 
 def retrain_deployment() -> str:
@@ -37,6 +41,7 @@ def schedule_retraining(dataset: str | None, cron: CronSchedule | None) -> str:
     with get_client(sync_client=True) as client:
         deployment = client.read_deployment_by_name(name)
         if dataset:
+            _check_keeps_its_name(name, deployment.parameters, dataset)
             parameters = deployment.parameters | {"dataset": dataset}
             client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters))
         elif not deployment.parameters.get("dataset"):
@@ -59,6 +64,17 @@ def schedule_retraining(dataset: str | None, cron: CronSchedule | None) -> str:
         )
         # The user may have replaced the cron schedule with another kind in Prefect's UI.
         return schedule.cron if isinstance(schedule, CronSchedule) else str(schedule)
+
+
+def _check_keeps_its_name(deployment: str, stored: dict[str, Any], dataset: str) -> None:
+    """A name that was stored for one dataset must not pass to another unseen."""
+    model, earlier = stored.get("name"), stored.get("dataset")
+    if model and earlier and dataset_place(earlier) != dataset_place(dataset):
+        raise InputError(
+            f'{deployment} registers its model as "{model}", a name that was chosen for '
+            f"{redact_url(earlier)}. Its dataset was not changed. Edit the deployment in "
+            "Prefect's UI, and set both dataset and name there."
+        )
 
 
 def _retraining_schedule(schedules: list[DeploymentSchedule]) -> DeploymentSchedule:

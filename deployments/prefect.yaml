@@ -105,6 +105,8 @@ deployments:
     parameters: {}
     work_pool:
       name: cpu
+      # pixkiln gives this queue the pool's first priority. A worker may also serve it alone.
+      work_queue_name: promote
       job_variables: *job_variables
 
   - name: rentals

@@ -18,6 +18,7 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.sources.fetch import absolute_dataset
 from pixkiln.tasks._prefect.local.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
 from pixkiln.tasks._prefect.name_prefix import prefixed
+from pixkiln.tasks._storage.paths import redact_url
 from pixkiln.tasks._tracking.address import without_credentials
 
 
@@ -35,11 +36,11 @@ def register_and_schedule(retrain_dataset: str | None, cron: str | None, json: b
         earlier = retraining_dataset()
         active_schedule = schedule_retraining(dataset, schedule)
         lines.append(f'{retrain_deployment()} runs at "{active_schedule}".')
-        lines.append(f"Its dataset is {without_credentials(dataset or earlier)}.")
+        lines.append(f"Its dataset is {redact_url(dataset or earlier)}.")
         if dataset and earlier and dataset != earlier:
             lines.append(
-                f"It no longer retrains on {without_credentials(earlier)}. To retrain on both, "
-                "duplicate the deployment in Prefect's UI."
+                f"It no longer retrains on {redact_url(earlier)}. To retrain on both, add a "
+                "schedule to the deployment in Prefect's UI, and set that schedule's dataset."
             )
 
     worker_command = _worker_command(prefect_url)

@@ -6,6 +6,8 @@ from pixkiln.deployments._cli.output import Json, show
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import MODEL_NAME
 
+_ALIASES = ("challenger", "previous")
+
 
 def models(name: str | None = None, /, *, json: Json = False) -> None:
     """List the registered models, or one model's versions and how each was made.
@@ -28,13 +30,21 @@ def models(name: str | None = None, /, *, json: Json = False) -> None:
         model_listing.show_versions(name, json)
 
 
-def promote(name: str, version: int, /, *, json: Json = False) -> None:
+def promote(name: str, version: str, /, *, json: Json = False) -> None:
     """Make a version the champion, regardless of its scores.
 
-    Example:
+    VERSION is its number, challenger, or previous for a rollback.
+
+    Examples:
       pixkiln promote tiles 7
+      pixkiln promote tiles challenger
     """
-    _set_champion(name, version, json)
+    if version.isdecimal():
+        _set_champion(name, int(version), json)
+    elif version in _ALIASES:
+        _set_champion(name, version, json)
+    else:
+        raise InputError(f'VERSION is "{version}". Give a number, {" or ".join(_ALIASES)}.')
 
 
 def rollback(name: str, /, *, json: Json = False) -> None:
@@ -56,10 +66,10 @@ def _set_champion(name: str, number_or_alias: int | str, json: bool) -> None:
     if has_prefect:
         connect.check_prefect()
 
-    version = set_champion(name, number_or_alias)
-    if has_prefect:
+    promotion = set_champion(name, number_or_alias, has_prefect=has_prefect)
+    number = promotion.champion.number
+    if has_prefect and promotion.is_changed:
         from pixkiln.tasks._prefect.events import emit_model_event  # Imports Prefect.
 
-        emit_model_event("promoted", name, version.number, MANUAL_REASON)
-    record = {"name": name, "version": version.number}
-    show(json, record, f"Version {version.number} is the champion of {name}.")
+        emit_model_event("promoted", name, number, MANUAL_REASON)
+    show(json, {"name": name, "version": number}, promotion.summary)

@@ -5,9 +5,12 @@ nested object would silently reset the others.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import PurePath
-from typing import Annotated, Any, ParamSpec, TypeVar, cast
+from types import MappingProxyType
+from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from prefect import Flow, State
 from prefect.exceptions import TerminationSignal
@@ -33,6 +36,8 @@ Params = TypeVar("Params", bound=BaseModel)
 R = TypeVar("R")
 
 _INTERRUPTED_MESSAGE = "The run was stopped with Ctrl-C."
+_unmasked: ContextVar[Mapping[str, Any]] = ContextVar("unmasked", default=MappingProxyType({}))
+"""The parameters of the flow that is being called, for which Prefect was given masked ones."""
 
 
 class _InterruptedError(CancelledError):
@@ -44,8 +49,8 @@ class _PixkilnFlow(Flow[P, R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            with expected_failures(), default_servers():
-                result = super().__call__(*args, **kwargs)
+            with expected_failures(), default_servers(), _masking(self, args, kwargs) as masked:
+                result = super().__call__(*masked.args, **masked.kwargs)
         except _InterruptedError:
             raise KeyboardInterrupt from None
         if isinstance(result, State) and result.message == _INTERRUPTED_MESSAGE:
@@ -56,6 +61,33 @@ class _PixkilnFlow(Flow[P, R]):
         copy = super().with_options(**options)
         copy.__class__ = type(self)  # Prefect makes a plain Flow.
         return copy
+
+
+class _Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@contextmanager
+def _masking(
+    flow: Flow[P, R], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[_Arguments]:
+    """Prefect stores and shows a run's parameters, so it gets no password that is in an address."""
+    given = dict(zip(inspect.signature(flow.fn).parameters, args, strict=False)) | kwargs
+    token = _unmasked.set({name: v for name, v in given.items() if _masked(v) is not v})
+    try:
+        yield _Arguments(tuple(map(_masked, args)), {k: _masked(v) for k, v in kwargs.items()})
+    finally:
+        _unmasked.reset(token)
+
+
+def _masked(value: Any) -> Any:
+    """The value itself, if it has no secret."""
+    if isinstance(value, str) and mask_passwords(value) != value:
+        return mask_passwords(value)
+    if isinstance(value, list | tuple) and any(_masked(item) is not item for item in value):
+        return [_masked(item) for item in value]
+    return value
 
 
 def flat_flow(
@@ -76,7 +108,7 @@ def flat_flow(
             return body(params)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            arguments = signature.bind(*args, **kwargs).arguments
+            arguments = {**signature.bind(*args, **kwargs).arguments, **_unmasked.get()}
             return _run_to_final_state(body.__name__, lambda: start(arguments))
 
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):

@@ -1,17 +1,56 @@
 """Comparing a run's data and settings with the versions that are registered already."""
 
-import tempfile
-from pathlib import Path
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._datasets.manifest import MANIFEST_FILE, read_manifest, used
-from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.model_zoo._job import Strategy
+from pixkiln.model_zoo._recipes import Recipe
+from pixkiln.tasks._datasets.manifest import Entry, used
+from pixkiln.tasks._datasets.prepared import Dataset, used_entries
 from pixkiln.tasks._launch.jobs import all_jobs
+from pixkiln.tasks._models.choice import RecipeChooser
+from pixkiln.tasks._models.fitting import fit_recipe
 from pixkiln.tasks._models.label_sets import kind_name
+from pixkiln.tasks._preflight.naming import PLACE_TAG, dataset_place, entries_at_training
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._system.text import format_list
-from pixkiln.tasks._tracking.version import DATASET_TAG, SETTINGS_TAG, VERDICT_TAG, ModelVersion
+from pixkiln.tasks._tracking.version import (
+    DATASET_TAG,
+    SETTINGS_TAG,
+    VERDICT_TAG,
+    WEIGHTS_TAG,
+    ModelVersion,
+)
+
+# Versions from releases 0.1 and 0.2 lack these two.
+_SOURCE_TAG = "pixkiln.source_digest"
+_HARDWARE_TAG = "pixkiln.hardware"
+
+
+class _Hardware(NamedTuple):
+    """What decides the recipe, besides the data and the settings digest.
+
+    A version stores this and not its recipe, so that a release with better recipes starts no run.
+    """
+
+    gpu: bool
+    strategy: Strategy
+
+
+def version_tags(request: Request, data: Dataset) -> dict[str, str]:
+    """The tags by which later runs find a version's model, and see what has changed since."""
+    hardware = _Hardware(request.launcher.gpus > 0, request.recipes.params.strategy)
+    return {
+        DATASET_TAG: data.digest,
+        _SOURCE_TAG: data.source_digest,
+        SETTINGS_TAG: request.settings_digest,
+        _HARDWARE_TAG: json.dumps(hardware._asdict()),
+        PLACE_TAG: dataset_place(request.params.dataset, request.params.include),
+        **(request.name_finder.tags(request.name) if request.name_finder else {}),
+    }
 
 
 def has_champion(request: Request) -> bool:
@@ -58,23 +97,37 @@ def check_shares_a_class(name: str, data: Dataset) -> None:
 
 def reason_to_skip(request: Request, data: Dataset) -> str | None:
     """Why this run would add nothing to the newest version, or None if it should train."""
-    if not request.params.skip_unchanged:
+    from pixkiln.tasks._tracking import catalog  # Imports mlflow.
+
+    params = request.params
+    if not params.skip_unchanged:
         return None
-    newest = _newest_version(request)
+    versions = catalog.list_versions(request.name)
+    # An experiment neither makes a regular run skip, nor makes it train again.
+    regular = [version for version in versions if params.no_promote or not version.is_experiment]
+    # Two schedules that feed one model from two places must not set each other off.
+    place = dataset_place(params.dataset, params.include)
+    from_here = [version for version in regular if version.tags.get(PLACE_TAG) == place]
+    own_weights = {version.tags.get(WEIGHTS_TAG) for version in versions}
+    for newest in {version.number: version for version in regular[:1] + from_here[:1]}.values():
+        reason = _adds_too_little(request, data, newest)
+        if reason and _trains_as(newest, request, data, own_weights):
+            return reason
+    return None
+
+
+def _adds_too_little(request: Request, data: Dataset, newest: ModelVersion) -> str | None:
     # A version without a verdict is from a run that died before promotion.
-    if newest is None or VERDICT_TAG not in newest.tags:
+    if VERDICT_TAG not in newest.tags or newest.tags.get(SETTINGS_TAG) != request.settings_digest:
         return None
-    if newest.tags.get(SETTINGS_TAG) != request.settings_digest:
-        return None
-    if newest.tags.get(DATASET_TAG) == data.digest:
+    if newest.tags.get(_SOURCE_TAG, newest.tags.get(DATASET_TAG)) == data.source_digest:
         return f"Data and settings are unchanged since version {newest.number}."
 
     min_new_images = request.params.min_new_images
     if not min_new_images:
         return None
     labels_before = labels_at_training(newest, request.settings.jobs.outage_seconds)
-    labels_now = _read_labels(data.folder / MANIFEST_FILE)
-    new_images = len(labels_now.items() - labels_before.items())
+    new_images = len(_labels(used_entries(data)).items() - labels_before.items())
     if new_images >= min_new_images:
         return None
     return (
@@ -83,24 +136,80 @@ def reason_to_skip(request: Request, data: Dataset) -> str | None:
     )
 
 
-def _newest_version(request: Request) -> ModelVersion | None:
-    """An experiment neither makes a regular run skip, nor makes it train again."""
-    from pixkiln.tasks._tracking import catalog  # Imports mlflow.
+def _trains_as(
+    version: ModelVersion, request: Request, data: Dataset, own_weights: set[str | None]
+) -> bool:
+    """Whether equal settings still mean the same starting weights and the same recipe."""
+    if request.params.weights and request.start:
+        # A model that starts from itself would otherwise train again after each promotion.
+        start = read_card(request.start).weights_sha256
+        if start not in own_weights and start != _provenance(version)["start_weights_sha256"]:
+            return False
 
-    for version in catalog.list_versions(request.name):
-        if request.params.no_promote or not version.is_experiment:
-            return version
-    return None
+    strategy = request.recipes.params.strategy
+    recipes = {gpu: _recipe(request, data, _Hardware(gpu, strategy)) for gpu in (False, True)}
+    # Counting a target's GPUs can take seconds.
+    gpu = recipes[False] != recipes[True] and request.launcher.gpus > 0
+    if _HARDWARE_TAG in version.tags:
+        earlier = _Hardware(**json.loads(version.tags[_HARDWARE_TAG]))
+    else:
+        earlier = _guess_hardware(version, request, data, _Hardware(gpu, strategy))
+    return recipes[gpu] == _recipe(request, data, earlier)
+
+
+def _recipe(
+    request: Request, data: Dataset, hardware: _Hardware, *, as_released: bool = False
+) -> Recipe | None:
+    """None if the hardware cannot train it. Unlike the plan, this needs no torch and no timing."""
+    params = request.recipes.params.model_copy(update={"strategy": hardware.strategy})
+    start = read_card(request.start) if request.start else None
+    chooser = RecipeChooser(params, request.settings, start)
+    if as_released:
+        chooser.choose_as_released()
+    base = chooser.base_recipe(data.side, gpu=hardware.gpu)
+    try:
+        return fit_recipe(
+            base,
+            params,
+            network=start.network if start else params.model or base.network,
+            classes=data.classes,
+            images=data.counts["train"],
+            gpu=hardware.gpu,
+            has_start=bool(start or params.weights) or params.pretrained is not False,
+        )
+    except InputError:
+        return None
+
+
+def _guess_hardware(
+    version: ModelVersion, request: Request, data: Dataset, current: _Hardware
+) -> _Hardware:
+    """For a version of release 0.1 or 0.2: the current one, unless its recipe speaks against it."""
+
+    def kind(recipe: dict[str, Any]) -> tuple[str, object]:
+        return recipe["name"], recipe.get("frozen_blocks" if recipe.get("probe") else "head_only")
+
+    stored = _provenance(version)["recipe"]
+    strategies: tuple[Strategy, ...] = (current.strategy, "ddp", "fsdp")
+    for strategy in strategies:
+        for gpu in (current.gpu, not current.gpu):
+            hardware = _Hardware(gpu, strategy)
+            recipe = _recipe(request, data, hardware, as_released="probe" not in stored)
+            if recipe and kind(vars(recipe)) == kind(stored):
+                return hardware
+    return current
+
+
+def _provenance(version: ModelVersion) -> dict[str, Any]:
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    return read_card(registry.model_folder(version)).provenance
 
 
 def labels_at_training(version: ModelVersion, timeout_seconds: float) -> dict[bytes, str]:
     """Each image's label when this version was trained, by the image's digest."""
-    from pixkiln.tasks._tracking import registry  # Imports mlflow.
-
-    with tempfile.TemporaryDirectory() as scratch:
-        manifest = registry.fetch_artifact(version, MANIFEST_FILE, Path(scratch), timeout_seconds)
-        return _read_labels(manifest)
+    return _labels(used(entries_at_training(version, timeout_seconds)))
 
 
-def _read_labels(manifest: Path) -> dict[bytes, str]:
-    return {entry.digest: entry.label for entry in used(read_manifest(manifest))}
+def _labels(entries: Iterable[Entry]) -> dict[bytes, str]:
+    return {entry.digest: entry.label for entry in entries}

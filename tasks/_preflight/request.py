@@ -18,6 +18,7 @@ from pixkiln.tasks._launch.launcher import Launcher
 from pixkiln.tasks._models import references, state_dicts
 from pixkiln.tasks._models.choice import RecipeChooser
 from pixkiln.tasks._models.plan import network_name
+from pixkiln.tasks._preflight.naming import NameFinder
 from pixkiln.tasks._storage.paths import local_path
 from pixkiln.tasks._storage.store import describe_file
 from pixkiln.tasks._system.home import fingerprint
@@ -28,11 +29,11 @@ _NOT_IN_SETTINGS_DIGEST = {
     # The dataset digest covers these.
     *("dataset", "include", "exclude", "group_by", "max_skipped"),
     *("path_column", "label_column", "image_folder", "label_separator", "multi_label"),
-    *("label_from", "extra_dataset", "encoding"),
+    *("label_from", "extra_dataset", "encoding", "split_column"),
     # Where the results go, and whether the run starts at all.
     *("name", "output", "wandb_project", "skip_unchanged", "min_new_images", "dry_run"),
     "no_promote",
-    # Where and how the job runs.
+    # Where and how the job runs. `history` checks whether that changes the recipe.
     *("target", "nodes", "processes", "accumulation", "strategy", "zero_stage", *RUN_KEYS),
     *("job_id", "fresh", "checkpoint_seconds", "checkpoint_epochs", "log_every"),
     "keep_checkpoints",
@@ -57,6 +58,8 @@ class Request:
     """When the run began, by `time.monotonic`."""
     search_run_id: str | None = None
     """For a job of a search: the MLflow run under which its own is nested."""
+    name_finder: NameFinder | None = None
+    """None if the user gave the name."""
 
 
 prechecked: ContextVar[Request | None] = ContextVar("prechecked", default=None)
