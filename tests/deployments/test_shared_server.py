@@ -57,3 +57,23 @@ def test_deploy_limits_no_queue_that_others_use(shared_site):
     message = run_command("deploy", status=2, PIXKILN_NAME_PREFIX="team").stderr
     assert "team-retrain of the pool team-gpu is used by nightly" in message
     assert site.api("GET", f"/work_queues/{theirs['work_queue_id']}")["concurrency_limit"] is None
+
+
+def test_a_rollback_is_served_before_waiting_predictions_also_after_an_upgrade(shared_site):
+    """No worker serves these pools, so the runs stay in their queues."""
+    site = shared_site
+    command_json("deploy", PIXKILN_NAME_PREFIX="team")
+    as_released = {"work_pool_name": "team-cpu", "work_queue_name": "default"}
+    site.api("PATCH", f"/deployments/{site.deployment('promote/team-version')['id']}", as_released)
+    site.api("DELETE", "/work_pools/team-cpu/queues/team-promote")
+    command_json("deploy", PIXKILN_NAME_PREFIX="team")
+
+    prediction = site.submit("predict/team-folder", images="/inbox")
+    rollback = site.submit("promote/team-version", name="tiles", version="previous")
+
+    def served(**queues):
+        waiting = site.api("POST", "/work_pools/team-cpu/get_scheduled_flow_runs", queues)
+        return [entry["flow_run"]["id"] for entry in waiting]
+
+    assert served() == [rollback, prediction]
+    assert served(work_queue_names=["team-promote"]) == [rollback]

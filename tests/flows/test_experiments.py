@@ -43,7 +43,7 @@ def test_an_experiment_moves_no_alias_until_it_is_promoted_by_hand(site, tmp_pat
         assert site.finish(promotion)["type"] == "COMPLETED"
         assert aliases("ideas")[2] == [expected]
     (page,) = site.of_run("artifacts", promotion)
-    assert page["data"] == "Version 1 is the champion of ideas."
+    assert page["data"] == "Version 1 is the champion of ideas, in place of version 2."
     promotions = [("promoted", "1"), ("promoted", "2"), ("promoted", "1")]
     wait_for(lambda: site.announced("ideas") == promotions, 30)
     assert "ideas" in run_command("models").stdout

@@ -1,10 +1,10 @@
-"""The name under which `train/cifar` registers another dataset."""
+"""The name under which a deployment with a name of its own registers another dataset."""
 
 import pytest
 
 from pixkiln.tasks import _checks
 from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._tracking import connection
+from pixkiln.tasks._tracking import catalog, connection
 from tests.support.images import colours, write
 
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
@@ -18,7 +18,8 @@ RELEASED = ("cifar", {"dataset": "cifar10", "name": "cifar10"})
         pytest.param(RELEASED, CIFAR10_CLASSES, "cifar10", id="a-copy-of-cifar"),
         pytest.param(("team-cifar", RELEASED[1]), "cat dog", "tiles", id="renamed-deployment"),
         pytest.param(("cifar", {"dataset": "/d", "name": "cifar10"}), "a b", "tiles", id="edited"),
-        pytest.param(("own", {"dataset": "/d", "name": "cifar10"}), "a b", "cifar10", id="own"),
+        pytest.param(("own", {"dataset": "/d", "name": "cifar10"}), "a b", "tiles", id="inherited"),
+        pytest.param(("own", {"name": "cifar10"}), "a b", "cifar10", id="stored-without-a-dataset"),
         pytest.param(("retrain", {"dataset": ""}), "a b", "cifar10", id="named-in-the-form"),
         pytest.param(None, "a b", "cifar10", id="named-on-the-command-line"),
     ],
@@ -28,6 +29,8 @@ def test_other_classes_are_called_cifar10_only_if_the_user_chose_that_name(
 ):
     monkeypatch.setattr(_checks, "stored_deployment", lambda: deployment, raising=False)
     monkeypatch.setattr(connection, "check_reachable", lambda: None)
+    monkeypatch.setattr(catalog, "model_names", list)
+    monkeypatch.setattr(catalog, "list_versions", lambda _: [])
     image = colours()["red/0.png"]
     data = write(tmp_path / "tiles", {f"{label}/0.png": image for label in classes.split()})
 
