@@ -1,19 +1,23 @@
 """The pixel cache: each distinct image is decoded once for each size, into memory-mapped packs.
 
 A pack is a folder with two files: `pixels` holds the raw images one after another, and
-`digests.npy` holds their keys in the same order. A pack never changes. If one is deleted
-or damaged, its images are decoded again when they are next needed.
+`digests.npy` holds their keys in the same order. A pack never changes, so reading takes no lock. If
+one is deleted or damaged, its images are decoded again when they are next needed. An image that is
+in several packs is read from the newest.
 
 An ordinary image's key is the digest of its file. For a TIFF or a deep image, the key also covers
 the decoder's version and the value range. So a new range decodes only the images that it changes.
 """
 
-import hashlib
+import fcntl
+import os
 import shutil
 import statistics
 import uuid
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -21,24 +25,27 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo._atomic import atomic_folder, remove_temporary_files
 from pixkiln.model_zoo._card import DIGEST_BYTES, Preprocessing
-from pixkiln.model_zoo._images import OpenedImage, longer_side
+from pixkiln.model_zoo._images import longer_side
 from pixkiln.model_zoo._packs import ROW
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.decoding import decode_files
+from pixkiln.tasks._datasets.decoding import PixelDecoder, decode_files
+from pixkiln.tasks._datasets.decoding import content_digest as content_digest
 from pixkiln.tasks._datasets.digest_cache import DigestCache, ImageRecord, open_digest_cache
 from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.reasons import Reason
+from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.checksums import checksum_file, is_intact, record_checksums
-from pixkiln.tasks._system.home import cache, lock, protect_from_pruning
+from pixkiln.tasks._system.home import cache, fingerprint, protect_from_pruning
 from pixkiln.tasks._system.progress import progress
+from pixkiln.tasks._system.waiting import announced_lock
 
 _MAX_PACK_BYTES = 2**30
+_MAX_SMALL_PACKS = 32
+"""A run keeps each of its packs open, and a growing folder adds a pack every night."""
 _SIDE_SAMPLES = 31
 _DIGEST_DTYPE = np.dtype(f"S{DIGEST_BYTES}")
 
-
-def content_digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+_KeyAndPixels = tuple[bytes, bytes]
 
 
 def typical_side(entries: Sequence[Entry], limits: Limits) -> int:
@@ -67,11 +74,14 @@ class PixelCache:
 
     def __init__(self, preprocessing: Preprocessing, *, only_measure_deep: bool = False) -> None:
         self._preprocessing = preprocessing
-        self._only_measure_deep = only_measure_deep
-        # The first decoder misreads some deep images, so its records of them are not kept.
-        self._measures = preprocessing.decoder_version > 1
+        self._decoder = PixelDecoder(
+            preprocessing=preprocessing,
+            only_measure_deep=only_measure_deep,
+            cached_keys=np.zeros(0, _DIGEST_DTYPE),
+        )
         self._name = f"{preprocessing.size}px-v1"
         self._folder = cache() / "pixels" / self._name
+        self._images_per_pack = max(1, _MAX_PACK_BYTES // preprocessing.image_bytes)
         self.unusual: dict[bytes, ImageRecord] = {}
         """By digest, the record of each TIFF or deep image that `fill` was given."""
         self.sides: dict[bytes, int] = {}
@@ -82,18 +92,15 @@ class PixelCache:
 
         Returns the number of images that had to be decoded.
         """
-        with lock(self._name), open_digest_cache() as digest_cache:
-            records = digest_cache.lookup([entry.file for entry in entries])
-            needing_pixels = []
-            for entry, record in zip(entries, records, strict=True):
-                self._note(entry, record)
-                if not record or self._is_stored(record):
-                    needing_pixels.append(entry)
-            self._read_index()
-            _, rows = self.locate([entry.digest for entry in needing_pixels])
-            missing = list(compress(needing_pixels, rows["pack"] < 0))
-            remove_temporary_files(self._folder)
-            return self._write_packs(missing, digest_cache, limits)
+        with open_digest_cache() as digest_cache:
+            missing = self._missing(entries, digest_cache)
+            if not missing:
+                return 0
+            # Runs on one dataset take turns, so that each image is decoded once. Others go on.
+            name = f"{self._name}-{fingerprint(entries[0].file.location)[:2]}"
+            reason = f"another run is decoding images at {self._preprocessing.size} px"
+            with announced_lock(name, reason):
+                return self._decode(self._missing(missing, digest_cache), digest_cache, limits)
 
     def locate(self, digests: Sequence[bytes]) -> tuple[list[str], NDArray[np.void]]:
         """The paths of the packs that hold these images, and a `ROW` for each image.
@@ -101,15 +108,16 @@ class PixelCache:
         A row's `pack` is an index into those paths, or -1 if the image is not cached. Call `fill`
         first.
         """
-        unusual = self.unusual
-        keys = [self._key(unusual[digest]) if digest in unusual else digest for digest in digests]
+        unusual, key = self.unusual, self._decoder.key
+        keys = [key(unusual[digest]) if digest in unusual else digest for digest in digests]
         wanted = np.array(keys, _DIGEST_DTYPE)
-        positions = np.searchsorted(self._digests[:-1], wanted)
-        is_cached = (self._digests[positions] == wanted) & (self._rows["pack"][positions] >= 0)
-        rows = np.full(len(digests), -1, ROW)
-        rows[is_cached] = self._rows[positions[is_cached]]
+        positions = self._find(wanted)
+        if self._merge_small_packs(positions):
+            positions = self._find(wanted)
+        rows = self._rows[positions]
 
         # Keep only the packs that are needed, and number them from 0.
+        is_cached = positions >= 0
         needed, renumbered = np.unique(rows["pack"][is_cached], return_inverse=True)
         rows["pack"][is_cached] = renumbered
         packs = [self._packs[number] for number in needed]
@@ -118,12 +126,37 @@ class PixelCache:
             return self.locate(digests)
         return [str(pack / "pixels") for pack in packs], rows
 
+    def _missing(self, entries: Sequence[Entry], digest_cache: DigestCache) -> list[Entry]:
+        """Set the digests that are known, and return the entries whose files must be read."""
+        records = digest_cache.lookup([entry.file for entry in entries])
+        needing_pixels = []
+        for entry, record in zip(entries, records, strict=True):
+            self._note(entry, record)
+            if not record or self._decoder.stores(record):
+                needing_pixels.append(entry)
+        self._read_index()
+        _, rows = self.locate([entry.digest for entry in needing_pixels])
+        return list(compress(needing_pixels, rows["pack"] < 0))
+
+    def _note(self, entry: Entry, record: ImageRecord | None) -> None:
+        entry.digest = record.digest if record else b""
+        if record:
+            self.sides[record.digest] = record.side
+            if record.traits:
+                self.unusual[record.digest] = record
+
+    def _find(self, keys: NDArray[np.bytes_]) -> NDArray[np.intp]:
+        """Each key's position in the index. -1, the sentinel's, if it is not there."""
+        positions = np.searchsorted(self._digests[:-1], keys)
+        is_cached = (self._digests[positions] == keys) & (self._rows["pack"][positions] >= 0)
+        return np.where(is_cached, positions, -1)
+
     def _read_index(self) -> None:
         """Set `_packs`, the sorted `_digests` of all their images, and the matching `_rows`."""
         self._packs: list[Path] = []
         digests_by_pack = []
         rows_by_pack = []
-        for pack in sorted(self._folder.glob("[!.]*")):
+        for pack in newest_first(self._folder.glob("[!.]*"), "pixels"):
             digests = self._read_digests(pack)
             if digests is None:
                 continue
@@ -153,87 +186,102 @@ class PixelCache:
             return None
         return digests if size == len(digests) * self._preprocessing.image_bytes else None
 
-    def _contains(self, digest: bytes) -> bool:
-        position = np.searchsorted(self._digests[:-1], digest)
-        # numpy drops the trailing zero bytes of an item that it returns.
-        return bool(self._digests[position] == digest.rstrip(b"\0"))
-
-    def _write_packs(
-        self, entries: Sequence[Entry], digest_cache: DigestCache, limits: Limits
-    ) -> int:
+    def _decode(self, entries: Sequence[Entry], digest_cache: DigestCache, limits: Limits) -> int:
         """Decode the entries into as many new packs as they need. Returns the images written."""
-        images_per_pack = max(1, _MAX_PACK_BYTES // self._preprocessing.image_bytes)
-        written = 0
-        with progress("Decoding", len(entries), "images") as report:
-            for start in range(0, len(entries), images_per_pack):
-                chunk = entries[start : start + images_per_pack]
-                written += self._write_pack(chunk, digest_cache, limits, report, done_before=start)
-                self._read_index()
-        return written
+        decoder = replace(self._decoder, cached_keys=self._digests[:-1])
+        records: list[tuple[StoredFile, ImageRecord]] = []
+        new_keys: set[bytes] = set()
 
-    def _write_pack(
-        self,
-        entries: Sequence[Entry],
-        digest_cache: DigestCache,
-        limits: Limits,
-        report: Callable[[int], None],
-        *,
-        done_before: int,
-    ) -> int:
-        written: dict[bytes, None] = {}  # An ordered set of keys.
-        records = []
-        pack = self._folder / uuid.uuid4().hex
-        with atomic_folder(pack) as draft, (draft / "pixels").open("wb") as out:
-            results = decode_files([entry.file for entry in entries], self._decode, limits)
-            for index, (entry, result) in enumerate(zip(entries, results, strict=True)):
-                report(done_before + index)
+        def new_images(start: int) -> Iterator[_KeyAndPixels]:
+            chunk = entries[start : start + self._images_per_pack]
+            for index, (entry, result) in enumerate(zip(chunk, results, strict=False), start):
+                report(index)
                 if isinstance(result, Reason):
                     self._note(entry, None)
                     entry.skip(result)
                     continue
                 record, pixels = result
                 self._note(entry, record)
-                if not record.is_deep or self._measures:
+                if not record.is_deep or decoder.measures:
                     records.append((entry.file, record))
-                key = self._key(record)
-                if pixels is not None and key not in written:
-                    written[key] = None
+                if pixels is not None and (key := decoder.key(record)) not in new_keys:
+                    new_keys.add(key)
+                    yield key, pixels
+
+        with (
+            progress("Decoding", len(entries), "images") as report,
+            closing(decode_files([entry.file for entry in entries], decoder, limits)) as results,
+        ):
+            for start in range(0, len(entries), self._images_per_pack):
+                self._write_pack(new_images(start))
+                digest_cache.update(records)
+                records.clear()
+        self._read_index()
+        return len(new_keys)
+
+    def _merge_small_packs(self, positions: NDArray[np.intp]) -> bool:
+        """Copy these images out of the smallest packs, if there are too many. Returns whether so.
+
+        The old packs stay for whoever else needs them, until they are pruned.
+        """
+        positions = np.unique(positions[positions >= 0])
+        packs = self._rows["pack"][positions]
+        counts = np.bincount(packs)
+        small = np.flatnonzero((counts > 0) & (counts < self._images_per_pack / 2))
+        if len(small) <= _MAX_SMALL_PACKS:
+            return False
+        smallest = small[np.argsort(counts[small], kind="stable")][: -_MAX_SMALL_PACKS // 2]
+        images = (
+            image for pack in smallest for image in self._stored(pack, positions[packs == pack])
+        )
+        for _ in range(0, counts[smallest].sum(), self._images_per_pack):
+            self._write_pack(islice(images, self._images_per_pack))
+        self._read_index()
+        return True
+
+    def _stored(self, pack: int, positions: NDArray[np.intp]) -> Iterator[_KeyAndPixels]:
+        size = self._preprocessing.image_bytes
+        with suppress(FileNotFoundError), (self._packs[pack] / "pixels").open("rb") as file:
+            for position in positions:
+                file.seek(int(self._rows["row"][position]) * size)
+                yield self._digests[position], file.read(size)
+
+    def _write_pack(self, images: Iterable[_KeyAndPixels]) -> None:
+        keys = []
+        pack = self._folder / uuid.uuid4().hex
+        with _writing_in(self._folder), atomic_folder(pack) as draft:
+            with (draft / "pixels").open("wb") as out:
+                for key, pixels in images:
+                    keys.append(key)
                     out.write(pixels)
-            np.save(draft / "digests.npy", np.array(list(written), _DIGEST_DTYPE))
-            out.flush()
-            if written:
+            np.save(draft / "digests.npy", np.array(keys, _DIGEST_DTYPE))
+            if keys:
                 record_checksums(pack, draft)
-        if written:
+        if keys:
             protect_from_pruning(pack)
         else:
-            shutil.rmtree(pack)
-        digest_cache.update(records)
-        return len(written)
+            shutil.rmtree(pack, ignore_errors=True)
 
-    def _decode(self, content: bytes) -> tuple[ImageRecord, bytes | None]:
-        """The image's record, and its pixels if they are to be written."""
-        image = OpenedImage(content, self._preprocessing.decoder_version)
-        record = ImageRecord(content_digest(content), image.side, int(image.traits))
-        if record.is_deep and self._measures:
-            record = record._replace(spread=image.samples().spread())
-        # A pack may already hold a file that was renamed, moved or copied.
-        if not self._is_stored(record) or self._contains(self._key(record)):
-            return record, None
-        return record, image.pixels(self._preprocessing).tobytes()
 
-    def _note(self, entry: Entry, record: ImageRecord | None) -> None:
-        entry.digest = record.digest if record else b""
-        if record:
-            self.sides[record.digest] = record.side
-            if record.traits:
-                self.unusual[record.digest] = record
+def newest_first(entries: Iterable[Path], file: str) -> list[Path]:
+    """Cache entries by when their `file` was written. A folder's own time is its last use."""
+    dated = []
+    for entry in entries:
+        with suppress(OSError):
+            dated.append(((entry / file).stat().st_mtime_ns, entry))
+    return [entry for _, entry in sorted(dated, reverse=True)]
 
-    def _is_stored(self, record: ImageRecord) -> bool:
-        return not (self._only_measure_deep and record.is_deep)
 
-    def _key(self, record: ImageRecord) -> bytes:
-        version = self._preprocessing.decoder_version
-        if not record.traits or version == 1:
-            return record.digest
-        value_range = self._preprocessing.value_range if record.is_deep else None
-        return content_digest(record.digest + repr((version, value_range)).encode())
+@contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    """Writers share a lock on the folder. One that is alone removes the drafts of killed ones."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(BlockingIOError):  # Another writer is at work.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove_temporary_files(folder)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
