@@ -16,6 +16,8 @@ CARD_FILE = "model.json"
 WEIGHTS_FILE = "weights.pt"
 SEEN_FILE = "seen.bin"
 """The digests of the images that the model has seen: see `read_seen`."""
+SPARED_FILE = "spared.bin"
+"""Those of them that never trained its network: see `read_spared`. This file is optional."""
 SCORES_FILE = "scores.json"
 """The model's scores on its test split. This file is optional."""
 REFERENCE_FILE = "reference.npy"
@@ -175,9 +177,18 @@ def read_card(folder: Path) -> ModelCard:
 def read_seen(folder: Path) -> set[bytes]:
     """The digests of the training and validation images of this model and those it started from."""
     try:
-        packed = (folder / SEEN_FILE).read_bytes()
+        return _unpack((folder / SEEN_FILE).read_bytes())
     except FileNotFoundError:
         raise InputError(f"{folder} is incomplete: it has no {SEEN_FILE}.") from None
+
+
+def read_spared(folder: Path) -> set[bytes]:
+    """The seen images that at most chose an epoch or fitted a probe's head, in all ancestors."""
+    path = folder / SPARED_FILE
+    return _unpack(path.read_bytes()) if path.exists() else set()
+
+
+def _unpack(packed: bytes) -> set[bytes]:
     starts = range(0, len(packed), DIGEST_BYTES)
     return {packed[start : start + DIGEST_BYTES] for start in starts}
 

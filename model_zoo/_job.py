@@ -54,6 +54,8 @@ class TrainingPlan:
     backbone_was_trained: bool = False
     """Whether the starting weights' backbone may have been trained on the user's images."""
     time_limit_minutes: float | None = None
+    remote_target: str = ""
+    """Identifies the target, unless it is this machine. Its hardware decides `precision = auto`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,13 @@
 from dataclasses import asdict
 
 from pixkiln.model_zoo._atomic import write_json
-from pixkiln.model_zoo._card import FORMAT_VERSION, SCORES_FILE, read_card
+from pixkiln.model_zoo._card import FORMAT_VERSION, SCORES_FILE, ModelCard, read_card
 from pixkiln.tasks._config.command_line import train_command
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE
 from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._inference.evaluation import current_scores
 from pixkiln.tasks._inference.scores import Scores
+from pixkiln.tasks._models.accept_bound import promise_check
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._tracking.version import (
@@ -21,6 +23,9 @@ from pixkiln.tasks._tracking.version import (
 )
 from pixkiln.tasks._training import TrainedModel
 
+REFUTED_TAG = "pixkiln.promise_refuted"
+"""Whether the test split refuted the target accuracy. Absent if there was no threshold to check."""
+
 
 @step
 def register_model(
@@ -31,8 +36,9 @@ def register_model(
 
     timeout_seconds = request.settings.jobs.outage_seconds
     card = read_card(trained.folder)
-    target_tag = {TARGET_TAG: str(card.calibration.target_accuracy)} if card.calibration else {}
-    run_id = _run_to_register(request, trained, target_tag.get(TARGET_TAG))
+    scores = current_scores(scores, trained.folder, data, request.settings.limits)
+    promise_tags = _promise_tags(card)
+    run_id = _run_to_register(request, trained, promise_tags)
 
     metrics = {
         f"test_{key}": value
@@ -58,7 +64,7 @@ def register_model(
             "pixkiln.code_version": provenance["code_version"],
             "pixkiln.flow_run_url": provenance["flow_run_url"],
             ACCURACY_TAG: str(scores.accuracy),
-            **target_tag,
+            **promise_tags,
         },
         timeout_seconds=timeout_seconds,
     )
@@ -68,8 +74,15 @@ def register_model(
     return version
 
 
-def _run_to_register(request: Request, trained: TrainedModel, target: str | None) -> str:
-    """The job's MLflow run, unless that has a version for another target accuracy.
+def _promise_tags(card: ModelCard) -> dict[str, str]:
+    tags = {TARGET_TAG: str(card.calibration.target_accuracy)} if card.calibration else {}
+    if check := promise_check(card):
+        tags[REFUTED_TAG] = "true" if check.is_refuted else "false"
+    return tags
+
+
+def _run_to_register(request: Request, trained: TrainedModel, tags: dict[str, str]) -> str:
+    """The job's MLflow run, unless that has a version with another promise.
 
     A registered version never changes, so the same weights with new thresholds get a new run.
     """
@@ -77,7 +90,11 @@ def _run_to_register(request: Request, trained: TrainedModel, target: str | None
 
     timeout_seconds = request.settings.jobs.outage_seconds
     existing = registry.find_by_run(request.name, trained.mlflow_run_id, timeout_seconds)
-    if existing is None or existing.tags.get(TARGET_TAG) == target:
+    target = tags.get(TARGET_TAG)
+    if existing is None or (
+        existing.tags.get(TARGET_TAG) == target
+        and (REFUTED_TAG in existing.tags or tags.get(REFUTED_TAG) != "true")
+    ):
         return trained.mlflow_run_id
     return runs.open_run(
         model=request.name,

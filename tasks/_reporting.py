@@ -11,7 +11,7 @@ from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._card import read_card
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._inference.evaluation import predictions_behind
+from pixkiln.tasks._inference.evaluation import current_scores, predictions_behind
 from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.usage import job_usage
@@ -21,6 +21,7 @@ from pixkiln.tasks._models.speed import Speeds, seconds_per_image
 from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.steps import step
 from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._reports.confidence import describe_refutation
 from pixkiln.tasks._reports.pages import as_html, escape_markdown
 from pixkiln.tasks._reports.training import report_title, training_page
 from pixkiln.tasks._storage import store
@@ -66,6 +67,8 @@ class TrainResult:
     near_duplicates: int = 0
     accuracy_without_near_duplicates: float | None = None
     untested_classes: tuple[str, ...] = ()
+    refuted_promise: str | None = None
+    """If the test split refuted the target accuracy: why nothing is accepted, and the remedy."""
 
 
 @step
@@ -82,10 +85,11 @@ def report_training(
     from pixkiln.tasks._tracking import runs  # Imports mlflow.
 
     settings = request.settings
+    scores = current_scores(scores, trained.folder, data, settings.limits)
     result = _train_result(job, trained, scores, version, verdict)
     predictions = predictions_behind(scores, trained.folder, data, settings.limits)
     title = report_title(version, verdict)
-    speeds = _speeds_if_compact(request, trained.folder, verdict)
+    speeds = _speeds_if_compact(request, version.name, trained.folder, verdict)
     page = training_page(
         job, trained.folder, data, scores, predictions, version, verdict, settings.limits, speeds
     )
@@ -100,7 +104,7 @@ def report_training(
     return result
 
 
-def _speeds_if_compact(request: Request, model: Path, verdict: Verdict) -> Speeds | None:
+def _speeds_if_compact(request: Request, name: str, model: Path, verdict: Verdict) -> Speeds | None:
     """`compact` trades accuracy for speed, so its report shows both beside the champion's."""
     from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
@@ -110,7 +114,7 @@ def _speeds_if_compact(request: Request, model: Path, verdict: Verdict) -> Speed
     timeout_seconds = request.settings.jobs.outage_seconds
     champion_speed = None
     if verdict.comparison:
-        champion = registry.find(request.name, verdict.comparison.champion_version, timeout_seconds)
+        champion = registry.find(name, verdict.comparison.champion_version, timeout_seconds)
         if champion:
             champion_card = read_card(registry.model_folder(champion, timeout_seconds))
             champion_speed = 1 / seconds_per_image(champion_card)
@@ -138,6 +142,7 @@ def _train_result(
         near_duplicates=scores.near_duplicates,
         accuracy_without_near_duplicates=scores.accuracy_without_near_duplicates,
         untested_classes=scores.untested_classes,
+        refuted_promise=describe_refutation(read_card(trained.folder)),
         comparison=verdict.comparison,
         train_seconds=trained.train_seconds,
         gpu_hours=usage.gpu_hours,

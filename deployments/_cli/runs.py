@@ -101,7 +101,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
         f"trained in {result.train_seconds:.1f} s{cost}.",
         *_untested_summary(result),
-        *_decision_summary(result),
+        *([result.refuted_promise] if result.refuted_promise else _decision_summary(result)),
         f"{outcome} {result.reason}",
         f"Report: {folder / 'report.html'}",
     ]

@@ -2,19 +2,22 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from pixkiln.model_zoo._atomic import write_json
-from pixkiln.model_zoo._card import CARD_FILE, Calibration, ModelCard, read_card, read_seen
+from pixkiln.model_zoo._card import CARD_FILE, Calibration, ModelCard, read_card
 from pixkiln.model_zoo._embeddings import write_reference
 from pixkiln.model_zoo._end_to_end import multi_label_outputs, single_label_outputs
+from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
-from pixkiln.tasks._datasets.prepared import Dataset, split_digests
+from pixkiln.tasks._config.settings import Limits
+from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._inference.evaluation import TEST_SPLIT, keep_for_scoring, predict_unseen
 from pixkiln.tasks._inference.held_out import (
     HeldOut,
     embed_training,
@@ -25,16 +28,19 @@ from pixkiln.tasks._inference.held_out import (
     write_logits,
 )
 from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._models import thresholds
-from pixkiln.tasks._models.plan import has_trained_backbone
+from pixkiln.tasks._inference.scores import compute_scores, effective_size
+from pixkiln.tasks._models import lineage, thresholds
+from pixkiln.tasks._models.accept_bound import (
+    PromiseCheck,
+    min_images_to_accept,
+    promise_check,
+    refutes,
+    with_promise_check,
+)
 
-_FITTED_ON_VALIDATION = "fitted_on_validation"
-"""In a card's provenance: the `_Part` that validation images fitted, here or in an ancestor."""
 _LOGITS_FILE = "calibration.npz"
 """In the job's folder: the held-out logits, from which a new target gets its threshold."""
 _MAX_LOGITS = 20_000_000
-
-_Part = Literal["nothing", "head", "network"]
 
 
 def calibrate(job_folder: Path, data: Dataset, target_accuracy: float) -> Calibration | None:
@@ -49,19 +55,57 @@ def calibrate(job_folder: Path, data: Dataset, target_accuracy: float) -> Calibr
             card.calibration,
             target_accuracy=target_accuracy,
             accept_threshold=refitted.accept_threshold,
+            held_out_count=refitted.held_out_count,
         )
-        card = replace(card, calibration=calibration)
+        card = with_promise_check(replace(card, calibration=calibration), None)
     # The card is written last and in one step, so it never describes a file that is not there.
     write_json(model / CARD_FILE, card.to_json())
     return card.calibration
 
 
+def check_promise(model: Path, data: Dataset, limits: Limits) -> None:
+    """Take the model's threshold away if the test images refute its target. They never set one."""
+    card = read_card(model)
+    calibration = card.calibration
+    if not calibration or calibration.accept_threshold is None or promise_check(card):
+        return
+    predictions = predict_unseen(model, data, TEST_SPLIT, limits)
+    if not predictions:
+        return
+    scores = compute_scores(list(predictions.values()), data.classes)
+    accuracy = scores.accepted_accuracy
+    is_refuted = accuracy is not None and refutes(
+        accuracy, scores.effective_accepted or 0, calibration.target_accuracy
+    )
+    check = PromiseCheck(
+        accepted=sum(image.decision == "accept" for image in predictions.values()),
+        accuracy=accuracy,
+        is_refuted=is_refuted,
+        has_given_split=data.has_test_split,
+    )
+    write_json(model / CARD_FILE, with_promise_check(card, check).to_json())
+    for digest, image in predictions.items():
+        if is_refuted and image.decision == "accept":
+            predictions[digest] = replace(image, decision="review")
+    keep_for_scoring(model, data, predictions)
+
+
 def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float) -> ModelCard:
-    held_out, fitted_part = _find_held_out(job_folder, card, data)
-    card = replace(card, provenance=card.provenance | {_FITTED_ON_VALIDATION: fitted_part})
+    recipe = lineage.recipe_of(card)
+    start = job_folder / START_FOLDER
     is_probe = (job_folder / HELD_OUT_FILE).exists()
+    inherited = lineage.inherited_images(start, is_probe=is_probe or bool(recipe.get("probe")))
+    is_spent = lineage.spent_validation(inherited, data)
+    part: lineage.Part
     if is_probe:
-        card = _as_probe(card, job_folder / START_FOLDER)
+        part, held_out = "head", _out_of_fold(job_folder, card, data, is_spent)
+        card = _as_probe(card, start)
+    elif recipe.get("keep") == "last":
+        part, held_out = "network", None
+    else:
+        part, held_out = "nothing", score_validation(job_folder / MODEL_FOLDER, data, ~is_spent)
+    lineage.write_spared(job_folder / MODEL_FOLDER, inherited, data, part)
+    card = replace(card, provenance=card.provenance | {lineage.FITTED_ON_VALIDATION: part})
     if held_out is None or not len(held_out.logits):
         return card
     if is_probe and not held_out.training.vectors.size:
@@ -78,52 +122,33 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
 
 def _as_probe(card: ModelCard, start: Path) -> ModelCard:
     """If fine-tuning was tried and lost, the backbone is still that of the starting model."""
-    was_trained = start.exists() and has_trained_backbone(read_card(start))
+    was_trained = start.exists() and lineage.has_trained_backbone(read_card(start))
     return replace(card, provenance=card.provenance | {"backbone_was_trained": was_trained})
 
 
-def _find_held_out(
-    job_folder: Path, card: ModelCard, data: Dataset
-) -> tuple[HeldOut | None, _Part]:
-    """Outputs on images that fitted no part of the model, and the part that validation fitted."""
-    start = job_folder / START_FOLDER
-    inherited = _fitted_part(read_card(start)) if start.exists() else "nothing"
-    if inherited == "head":  # A probe replaces the head. Any other recipe trains on from it.
-        inherited = "nothing" if _recipe(card).get("probe") else "network"
-    left_out = set() if inherited == "nothing" else read_seen(start)
-
-    if (job_folder / HELD_OUT_FILE).exists():
-        held_out = None
-        if left_out.isdisjoint(split_digests(data, "val")):
-            held_out = read_held_out(job_folder / HELD_OUT_FILE, card)
-        return held_out, "head" if inherited == "nothing" else "network"
-    if _recipe(card).get("keep") == "last":
-        return None, "network"
-    return score_validation(job_folder / MODEL_FOLDER, data, left_out), inherited
-
-
-def _recipe(card: ModelCard) -> dict[str, Any]:
-    return dict(card.provenance.get("recipe", {}))
-
-
-def _fitted_part(card: ModelCard) -> _Part:
-    """A model that never went through calibration does not say, so its recipe decides."""
-    part: _Part = "nothing"
-    if _FITTED_ON_VALIDATION in card.provenance:
-        part = card.provenance[_FITTED_ON_VALIDATION]
-    elif _recipe(card).get("keep") == "last":
-        part = "network"
-    elif _recipe(card).get("probe"):
-        part = "head"
-    return part
+def _out_of_fold(
+    job_folder: Path, card: ModelCard, data: Dataset, is_spent: NDArray[np.bool_]
+) -> HeldOut | None:
+    """A probe's held-out outputs, without those on the validation images that are spent."""
+    path = job_folder / HELD_OUT_FILE
+    held_out = read_held_out(path, card)
+    if held_out.images is None:
+        return None if is_spent.any() else held_out
+    order = lineage.staged_order(job_folder, data)
+    if ((held_out.images < 0) | (held_out.images >= len(order))).any():
+        raise PixkilnError(f"{path} is damaged (an image is unknown). Train again, with fresh set.")
+    images = order[held_out.images]
+    train = data.counts["train"]
+    held_out = replace(held_out, is_given_validation=(images >= train) & data.has_val_split)
+    return held_out.take(~np.isin(images, train + np.flatnonzero(is_spent)))
 
 
 def fit_calibration(held_out: HeldOut, target_accuracy: float) -> Calibration:
     """The temperature, and the thresholds for `accept` and for the classes."""
     images, classes = held_out.logits.shape
-    chosen = sample(np.arange(images), _MAX_LOGITS // classes)
-    logits = torch.from_numpy(held_out.logits[chosen])
-    labels = torch.from_numpy(held_out.labels[chosen])
+    held_out = held_out.take(sample(np.arange(images), _MAX_LOGITS // classes))
+    logits = torch.from_numpy(held_out.logits)
+    labels = torch.from_numpy(held_out.labels)
     temperature = thresholds.fit_temperature(logits, labels)
 
     class_thresholds: tuple[float, ...] = ()
@@ -135,13 +160,50 @@ def fit_calibration(held_out: HeldOut, target_accuracy: float) -> Calibration:
     else:
         probabilities, certainty = single_label_outputs(logits, temperature)
         is_correct = probabilities.argmax(1) == labels
+
+    groups = torch.from_numpy(held_out.groups)
+    threshold = thresholds.fit_accept_threshold(certainty, is_correct, target_accuracy, groups)
+    count = len(labels)
+    if threshold is not None and _is_other_source(
+        held_out, is_correct.numpy(), (certainty >= threshold).numpy(), target_accuracy
+    ):
+        given = torch.from_numpy(held_out.is_given_validation)
+        threshold = thresholds.fit_accept_threshold(
+            certainty[given], is_correct[given], target_accuracy, groups[given]
+        )
+        count = int(given.sum())
     return Calibration(
         temperature=temperature,
         target_accuracy=target_accuracy,
-        accept_threshold=thresholds.fit_accept_threshold(certainty, is_correct, target_accuracy),
-        held_out_count=len(labels),
+        accept_threshold=threshold,
+        held_out_count=count,
         class_thresholds=class_thresholds,
     )
+
+
+def _is_other_source(
+    held_out: HeldOut, is_correct: NDArray[np.bool_], is_accepted: NDArray[np.bool_], target: float
+) -> bool:
+    """Whether the user's validation images fare so badly that they alone must set the threshold.
+
+    Otherwise the far more numerous training images would outvote them.
+    """
+    given = held_out.is_given_validation
+    if given.all() or not given.any():
+        return False
+
+    def outcome(chosen: NDArray[np.bool_]) -> tuple[float, float]:
+        sizes = np.unique(held_out.groups[chosen], return_counts=True)[1]
+        return float(is_correct[chosen].mean()), effective_size(sizes.tolist())
+
+    if refutes(*outcome(given), claim=float(is_correct[~given].mean())):
+        return True
+    if not (given & is_accepted).any():
+        return False
+    accuracy, count = outcome(given & is_accepted)
+    if count >= min_images_to_accept(target):
+        return accuracy < target
+    return refutes(accuracy, count, target)  # So few can only take the threshold away.
 
 
 def fit_unknown(held_out: HeldOut, size: int) -> tuple[Tensor, float | None]:

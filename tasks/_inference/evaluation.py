@@ -1,5 +1,6 @@
 """Running a model on held-out images, for its scores, the promotion gate and the report."""
 
+from collections import deque
 from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,10 @@ TEST_SPLIT = ("test",)
 
 Predictions = dict[bytes, ScoredImage]
 """By the image's digest."""
+_Inputs = tuple[ModelCard, Path, tuple[str, ...]]
+
+_kept: deque[tuple[_Inputs, Predictions]] = deque(maxlen=1)
+"""Calibration's check runs the model on the test split just before the step that scores it."""
 
 
 class Evaluation(Scores):
@@ -34,7 +39,7 @@ class Evaluation(Scores):
     """
 
     __slots__ = ("inputs", "predictions")
-    inputs: tuple[ModelCard, Path, tuple[str, ...]]
+    inputs: _Inputs
     """The model, the dataset's folder and the splits that were scored."""
     predictions: Predictions
 
@@ -53,7 +58,10 @@ def evaluate_model(
     model: Path, data: Dataset, splits: tuple[str, ...], limits: Limits
 ) -> Evaluation:
     card = read_card(model)
-    predictions = predict_unseen(model, data, splits, limits)
+    inputs = (card, data.folder, splits)
+    kept = [predictions for key, predictions in list(_kept) if key == inputs]
+    _kept.clear()
+    predictions = kept[0] if kept else predict_unseen(model, data, splits, limits)
     left_out = count_left_out(read_seen(model), data, splits)
     if not predictions:
         raise InputError(
@@ -72,9 +80,26 @@ def evaluate_model(
         untested_classes=tuple(name for name in card.classes if name not in tested),
     )
     evaluation = Evaluation(**vars(scores))
-    evaluation.inputs = (card, data.folder, splits)
+    evaluation.inputs = inputs
     evaluation.predictions = predictions
     return evaluation
+
+
+def keep_for_scoring(model: Path, data: Dataset, predictions: Predictions) -> None:
+    """If the next `evaluate_model` is of this model on the test split, it uses `predictions`."""
+    _kept.append(((read_card(model), data.folder, TEST_SPLIT), predictions))
+
+
+def current_scores(scores: Scores, model: Path, data: Dataset, limits: Limits) -> Scores:
+    """`scores`, unless a user's own flow has calibrated the model after it took them."""
+    if not isinstance(scores, Evaluation) or not hasattr(scores, "inputs"):
+        return scores
+    scored, folder, splits = scores.inputs
+    card = read_card(model)
+    is_same_test = (scored.weights_sha256, folder) == (card.weights_sha256, data.folder)
+    if is_same_test and scored.calibration != card.calibration:
+        return evaluate_model(model, data, splits, limits)
+    return scores
 
 
 def count_left_out(seen: Set[bytes], data: Dataset, splits: tuple[str, ...]) -> LeftOut:

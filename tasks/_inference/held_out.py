@@ -1,7 +1,7 @@
 """What calibration needs: a model's outputs on images that did not train it, and embeddings."""
 
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +34,25 @@ class HeldOut:
     logits: NDArray[np.float32]
     labels: NDArray[Any]
     """A class's index for each image. For a multi-label model, a row of 0 and 1."""
+    groups: NDArray[np.int64]
+    """Images that tend to be right or wrong together have the same number."""
+    is_given_validation: NDArray[np.bool_]
+    """Whether an image is in a validation split that the user gave."""
+    images: NDArray[np.int64] | None = None
+    """Of a probe: each image's place among the job's images. Older jobs did not store it."""
     training: Embeddings
     """Of a `covering_sample` of the training images."""
     validation: Embeddings | None = None
+
+    def take(self, chosen: NDArray[Any]) -> "HeldOut":
+        return replace(
+            self,
+            logits=self.logits[chosen],
+            labels=self.labels[chosen],
+            groups=self.groups[chosen],
+            is_given_validation=self.is_given_validation[chosen],
+            images=None if self.images is None else self.images[chosen],
+        )
 
 
 def reference_size(card: ModelCard) -> int:
@@ -54,9 +70,13 @@ def read_held_out(path: Path, card: ModelCard) -> HeldOut:
     """The file may come from an untrusted node, so all of it is checked."""
     try:
         with np.load(path) as stored:
+            count = len(stored["logits"])
             held_out = HeldOut(
                 logits=stored["logits"].astype(np.float32),
                 labels=stored["labels"].astype(np.int64),
+                groups=stored.get("logit_groups", np.arange(count)).astype(np.int64),
+                is_given_validation=stored.get("is_given_validation", np.zeros(count)).astype(bool),
+                images=stored["images"].astype(np.int64) if "images" in stored else None,
                 training=Embeddings(
                     stored["embeddings"].astype(np.float32), stored["groups"].astype(np.int64)
                 ),
@@ -74,6 +94,8 @@ def write_logits(path: Path, held_out: HeldOut) -> None:
             file,
             logits=held_out.logits,
             labels=held_out.labels,
+            logit_groups=held_out.groups,
+            is_given_validation=held_out.is_given_validation,
             embeddings=np.zeros((0, 0)),
             groups=np.zeros(0),
         )
@@ -88,18 +110,20 @@ def _check(held_out: HeldOut, card: ModelCard) -> None:
         raise ValueError("its logits and labels do not fit the model")
     if ((labels < 0) | (labels >= (2 if card.multi_label else classes))).any():
         raise ValueError("a label is out of range")
+    of_each_image = (held_out.groups, held_out.is_given_validation, held_out.images)
+    if any(array.shape != logits.shape[:1] for array in of_each_image if array is not None):
+        raise ValueError("its logits and images do not match")
     if vectors.ndim != 2 or groups.shape != vectors.shape[:1]:
         raise ValueError("its embeddings and groups do not match")
     if not (np.isfinite(logits).all() and np.isfinite(vectors).all()):
         raise ValueError("a value is not finite")
 
 
-def score_validation(model: Path, data: Dataset, left_out: set[bytes]) -> HeldOut | None:
-    """Run the model on samples of the validation and training images.
+def score_validation(model: Path, data: Dataset, is_usable: NDArray[np.bool_]) -> HeldOut | None:
+    """Run the model on samples of the usable validation images and of the training images.
 
-    `left_out` has digests of images that cannot count as held out. None if no other is left.
+    None if no validation image is usable.
     """
-    is_usable = [digest not in left_out for digest in prepared.split_digests(data, "val")]
     validation = sample(np.flatnonzero(is_usable), _MAX_VALIDATION_IMAGES)
     if not len(validation):
         return None
@@ -109,6 +133,8 @@ def score_validation(model: Path, data: Dataset, left_out: set[bytes]) -> HeldOu
     return HeldOut(
         logits=logits,
         labels=prepared.label_matrix(data)[labels] if data.multi_label else labels,
+        groups=embeddings.groups,
+        is_given_validation=np.full(len(labels), data.has_val_split),
         training=embed_training(scorer, data),
         validation=embeddings,
     )

@@ -108,15 +108,18 @@ class CalibrationBin(NamedTuple):
     images: int
 
 
-def effective_count(images: Iterable[ScoredImage]) -> float:
+def effective_size(group_sizes: Sequence[int]) -> float:
     """Kish's effective sample size, if all images of a group are right or wrong together.
 
     Groups of equal size count once each. Unequal ones count less, since the large ones decide.
     """
+    return sum(group_sizes) ** 2 / max(1, sum(size**2 for size in group_sizes))
+
+
+def _effective_count(images: Iterable[ScoredImage]) -> float:
     sizes = Counter(image.group for image in images)
     alone = sizes.pop(None, 0)
-    squares = alone + sum(size**2 for size in sizes.values())
-    return (alone + sizes.total()) ** 2 / squares if squares else 0
+    return effective_size([1] * alone + list(sizes.values()))
 
 
 def compute_scores(
@@ -134,7 +137,7 @@ def compute_scores(
         calibration_error=total_gap / len(images),
         count=len(images),
         left_out=max(0, listed - len(images)),
-        effective_count=effective_count(images),
+        effective_count=_effective_count(images),
     )
 
 
@@ -198,8 +201,8 @@ def _per_class_rows(
         rows[name] = {metric: float(values[index]) for metric, values in metrics.items()} | {
             "count": int(labelled[index]),
             "predicted": int(predicted[index]),
-            "effective_count": effective_count(labelled_as[name]),
-            "effective_predicted": effective_count(predicted_as[name]),
+            "effective_count": _effective_count(labelled_as[name]),
+            "effective_predicted": _effective_count(predicted_as[name]),
         }
     return rows
 
@@ -212,7 +215,7 @@ def _decision_scores(images: Sequence[ScoredImage]) -> dict[str, Any]:
     return {
         "accepted_share": len(accepted) / len(images),
         "accepted_accuracy": right / len(accepted) if accepted else None,
-        "effective_accepted": effective_count(accepted),
+        "effective_accepted": _effective_count(accepted),
         "unknown_share": sum(image.decision == "unknown" for image in images) / len(images),
     }
 

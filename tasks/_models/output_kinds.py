@@ -4,7 +4,14 @@ import mmap
 from collections.abc import Sequence
 from pathlib import Path
 
-from pixkiln.model_zoo._card import CARD_FILE, REFERENCE_FILE, SCORES_FILE, SEEN_FILE, WEIGHTS_FILE
+from pixkiln.model_zoo._card import (
+    CARD_FILE,
+    REFERENCE_FILE,
+    SCORES_FILE,
+    SEEN_FILE,
+    SPARED_FILE,
+    WEIGHTS_FILE,
+)
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.manifest import MANIFEST_CSV
 from pixkiln.tasks._storage.outputs import OutputKind, check_output, starts_with
@@ -12,7 +19,7 @@ from pixkiln.tasks._storage.outputs import OutputKind, check_output, starts_with
 SCORED_COLUMNS = ("path", "label", "predicted", "confidence", "decision", "correct")
 
 _SCORED_START = ",".join(SCORED_COLUMNS).encode()
-_MODEL_FILES = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE, SCORES_FILE, REFERENCE_FILE}
+_MODEL_FILES = {CARD_FILE, WEIGHTS_FILE, SEEN_FILE, SPARED_FILE, SCORES_FILE, REFERENCE_FILE}
 _RESULT_START = b'{\n "format_version": 1,\n "name": '
 _REPORT_START = (
     b'<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'

@@ -4,16 +4,18 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, ModelCard, read_card
+from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, ModelCard, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._job import TrainingPlan
 from pixkiln.model_zoo._recipes import DINOV2_WIDTHS, RECIPES, Recipe
 from pixkiln.tasks._config.parameters import TrainParameters
 from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._datasets.prepared import Dataset
+from pixkiln.tasks._datasets.leakage import near_duplicates_of
+from pixkiln.tasks._datasets.prepared import Dataset, split_digests
 from pixkiln.tasks._models import pretrained, state_dicts
 from pixkiln.tasks._models.choice import SMALL_SIDE, RecipeChooser
 from pixkiln.tasks._models.fitting import fit_recipe, unused_parameters
+from pixkiln.tasks._models.lineage import has_trained_backbone, with_spared_images
 from pixkiln.tasks._models.network_check import checked_network, digest_without_head
 from pixkiln.tasks._models.state_dicts import WeightsFile
 
@@ -37,6 +39,9 @@ def make_plan(
     named_network = network_name(params.model, settings) if params.model else None
     base = chooser.base_recipe(data.side, gpu=gpu)
 
+    if start:
+        _check_has_test_images(start, data)
+        start = with_spared_images(start, data)
     weights = _read_given_weights(params.weights) if params.weights and not start else None
     tutorial_card = state_dicts.tutorial_card(weights) if weights else None
     if weights and tutorial_card:  # Its shapes show which model it is, as a card would.
@@ -141,9 +146,15 @@ def _read_given_weights(reference: str) -> WeightsFile:
     return weights
 
 
-def has_trained_backbone(card: ModelCard) -> bool:
-    """Bare weights have no provenance. A model of release 0.1 does not say, so it may have been."""
-    return bool(card.provenance and card.provenance.get("backbone_was_trained", True))
+def _check_has_test_images(start: Path, data: Dataset) -> None:
+    seen = read_seen(start)
+    test_images = set(split_digests(data, "test"))
+    if seen and test_images and not test_images - seen - near_duplicates_of(seen, data):
+        raise InputError(
+            f"The starting model was trained on all {len(test_images):,} test images, or on their "
+            "near-duplicates, so nothing could test the new one. Add new test images, or train "
+            "without warm_start and weights."
+        )
 
 
 def _wants_pretrained(

@@ -57,18 +57,43 @@ def _bisect(is_too_low: Callable[[float], bool], low: float, high: float) -> flo
     return (low + high) / 2
 
 
-def fit_accept_threshold(certainty: Tensor, is_correct: Tensor, target: float) -> float | None:
-    """The lowest threshold at which the lower Wilson bound of accuracy reaches `target`, if any."""
+def fit_accept_threshold(
+    certainty: Tensor, is_correct: Tensor, target: float, groups: Tensor | None = None
+) -> float | None:
+    """The lowest threshold at which the lower Wilson bound of accuracy reaches `target`, if any.
+
+    It must do so with the images as the unit, and also when each of the `groups` counts only once.
+    """
     certainty, order = certainty.sort(descending=True)
+    is_correct = is_correct[order]
     count = torch.arange(1, len(order) + 1, dtype=torch.float64)
-    accuracy = is_correct[order].cumsum(0) / count
-    spread = (accuracy * (1 - accuracy) / count + (ACCEPT_Z / (2 * count)) ** 2).sqrt()
-    lower_bound = accuracy + ACCEPT_Z**2 / (2 * count) - ACCEPT_Z * spread
-    lower_bound /= 1 + ACCEPT_Z**2 / count
+    lower_bound = _wilson_lower_bound(is_correct.cumsum(0) / count, count)
+    if groups is not None:
+        lower_bound = lower_bound.minimum(_bound_over_groups(is_correct, groups[order]))
     # A threshold accepts all images of equal certainty, or none of them.
     is_last_of_equals = certainty != functional.pad(certainty[1:], (0, 1), value=-1)
     supported = certainty[(lower_bound >= target) & is_last_of_equals]
     return float(supported[-1]) if len(supported) else None
+
+
+def _bound_over_groups(is_correct: Tensor, groups: Tensor) -> Tensor:
+    """The bound for the first 1, 2, 3... images, if those of one group share a weight of one."""
+    _, numbers, sizes = groups.unique(return_inverse=True, return_counts=True)
+    by_group = numbers.argsort(stable=True)
+    earlier_in_group = torch.empty_like(numbers)
+    earlier_in_group[by_group] = (
+        torch.arange(len(numbers)) - (sizes.cumsum(0) - sizes)[numbers[by_group]]
+    )
+    weights = 1 / sizes[numbers].double()
+    total = weights.cumsum(0)
+    # Kish's effective number of groups, from the sum of the squares of their weights so far.
+    count = total**2 / ((2 * earlier_in_group + 1) * weights**2).cumsum(0)
+    return _wilson_lower_bound((weights * is_correct).cumsum(0) / total, count)
+
+
+def _wilson_lower_bound(accuracy: Tensor, count: Tensor) -> Tensor:
+    spread = (accuracy * (1 - accuracy) / count + (ACCEPT_Z / (2 * count)) ** 2).sqrt()
+    return (accuracy + ACCEPT_Z**2 / (2 * count) - ACCEPT_Z * spread) / (1 + ACCEPT_Z**2 / count)
 
 
 def fit_class_thresholds(scaled_logits: Tensor, labels: Tensor) -> tuple[float, ...]:

@@ -4,18 +4,49 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pixkiln.model_zoo._card import Calibration
+from pixkiln.model_zoo._card import ModelCard
 from pixkiln.tasks._inference.scores import ScoredImage, Scores, calibration_bins
-from pixkiln.tasks._models.accept_bound import min_images_to_accept
+from pixkiln.tasks._models.accept_bound import min_images_to_accept, promise_check
 from pixkiln.tasks._reports.pages import inline_image, one_row_table
 from pixkiln.tasks._reports.scores import format_with_interval
 
 _MAX_CURVE_POINTS = 200
 
 
-def describe_calibration(calibration: Calibration | None) -> str:
+def describe_refutation(card: ModelCard) -> str | None:
+    """Why the model accepts nothing, and the remedy, if the test images refuted its promise."""
+    check = promise_check(card)
+    if not check or not check.is_refuted or not card.calibration:
+        return None
+    target = card.calibration.target_accuracy
+    finding = (
+        f"The model accepts nothing. It would have accepted {check.accepted:,} test images, but "
+        f"only {check.accuracy:.1%} of them are right, which is too far below the target of "
+        f"{100 * target:g}% to be chance."
+    )
+    if not check.has_given_split:
+        return (
+            f"{finding} Look for wrong labels with pixkiln review, add labelled images, or lower "
+            "target_accuracy, and train again."
+        )
+    return (
+        f"{finding} The test images probably come from another source, such as another camera or "
+        "site. Label other images from that source, best a few hundred, and give them as the "
+        "validation split: a folder val beside train and test, or val in the table's split "
+        "column. Then train again, and they set the threshold."
+    )
+
+
+def refutation_caveat(card: ModelCard) -> list[str]:
+    """For the first screen of a page."""
+    refutation = describe_refutation(card)
+    return [f"**Promise refuted.** {refutation}"] if refutation else []
+
+
+def describe_calibration(card: ModelCard | None) -> str:
     """A few sentences for the log and the report."""
-    if calibration is None:
+    calibration = card.calibration if card else None
+    if card is None or calibration is None:
         return (
             "The model is not calibrated, and makes no decisions: no validation image was held out "
             "from its training, or from that of the model that it started from."
@@ -25,11 +56,14 @@ def describe_calibration(calibration: Calibration | None) -> str:
         f"Calibrated on {calibration.held_out_count:,} held-out images, with a temperature of "
         f"{calibration.temperature:.2f}."
     ]
-    if calibration.accept_threshold is None:
+    if refutation := describe_refutation(card):
+        sentences.append(refutation)
+    elif calibration.accept_threshold is None:
         sentences.append(
             f"No confidence threshold reliably gives an accuracy of {target} on them, so nothing "
-            "is accepted. Add labelled images, or lower --target-accuracy. Even if all are right, "
-            f"it takes {min_images_to_accept(calibration.target_accuracy):,} held-out images."
+            "is accepted. Add labelled images, or lower target_accuracy. Even if all are right, "
+            f"it takes {min_images_to_accept(calibration.target_accuracy):,} held-out images, and "
+            "a group or a scene counts as one."
         )
     else:
         sentences.append(
@@ -45,9 +79,9 @@ def describe_calibration(calibration: Calibration | None) -> str:
 
 
 def confidence_sections(
-    scores: Scores, images: Sequence[ScoredImage], calibration: Calibration | None
+    scores: Scores, images: Sequence[ScoredImage], card: ModelCard | None
 ) -> list[str]:
-    return [*calibration_section(scores, images), *_decisions_section(scores, images, calibration)]
+    return [*calibration_section(scores, images), *_decisions_section(scores, images, card)]
 
 
 def calibration_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str]:
@@ -83,18 +117,18 @@ def decisions_table(scores: Scores) -> list[str]:
 
 
 def _decisions_section(
-    scores: Scores, images: Sequence[ScoredImage], calibration: Calibration | None
+    scores: Scores, images: Sequence[ScoredImage], card: ModelCard | None
 ) -> list[str]:
     from pixkiln.tasks._reports import figures  # Imports matplotlib.
 
     chosen = None
     if scores.accepted_share and scores.accepted_accuracy is not None:
         chosen = (scores.accepted_share, scores.accepted_accuracy)
-    target = calibration.target_accuracy if calibration else None
+    target = card.calibration.target_accuracy if card and card.calibration else None
     png = figures.accuracy_by_share(accuracy_by_share(images), chosen, target)
     return [
         "## Decisions",
-        describe_calibration(calibration),
+        describe_calibration(card),
         *decisions_table(scores),
         inline_image("Accuracy by share accepted", png),
     ]

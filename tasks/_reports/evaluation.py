@@ -4,7 +4,11 @@ from collections.abc import Sequence
 
 from pixkiln.model_zoo._card import ModelCard
 from pixkiln.tasks._inference.scores import ScoredImage, Scores
-from pixkiln.tasks._reports.confidence import confidence_sections, decisions_table
+from pixkiln.tasks._reports.confidence import (
+    confidence_sections,
+    decisions_table,
+    refutation_caveat,
+)
 from pixkiln.tasks._reports.pages import escape_markdown
 from pixkiln.tasks._reports.scores import (
     class_section,
@@ -19,14 +23,14 @@ def evaluation_page(
     title: str, scores: Scores, card: ModelCard, skipped_files: int, images: Sequence[ScoredImage]
 ) -> list[str]:
     """Without `images`, the page has no figures."""
-    caveats = score_caveats(scores, card.classes)
+    caveats = [*refutation_caveat(card), *score_caveats(scores, card.classes)]
     if skipped_files:
         caveats.append(
             f"**Skipped.** {skipped_files:,} file(s) of the dataset could not be used. "
             "`pixkiln inspect` gives the reasons."
         )
     if images:
-        confidence = confidence_sections(scores, images, card.calibration)
+        confidence = confidence_sections(scores, images, card)
     else:
         confidence = decisions_table(scores)
     return [

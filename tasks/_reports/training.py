@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from pixkiln.model_zoo._card import Calibration, read_card
+from pixkiln.model_zoo._card import ModelCard, read_card
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.prepared import Dataset, load_images
@@ -18,7 +18,7 @@ from pixkiln.tasks._launch.results import read_result
 from pixkiln.tasks._launch.usage import job_usage, read_curves
 from pixkiln.tasks._models.gate import Comparison, Verdict
 from pixkiln.tasks._models.speed import Speeds
-from pixkiln.tasks._reports.confidence import confidence_sections
+from pixkiln.tasks._reports.confidence import confidence_sections, refutation_caveat
 from pixkiln.tasks._reports.confusion import confusion_section, drawn_classes
 from pixkiln.tasks._reports.mistakes import (
     Mistake,
@@ -76,6 +76,7 @@ def training_page(
         f"# {escape_markdown(report_title(version, verdict))}",
         f"{escape_markdown(verdict.reason)} {_mlflow_link(version)}",
         headline_table(scores),
+        *refutation_caveat(card),
         *score_caveats(scores, card.classes),
     ]
     if verdict.comparison:
@@ -83,7 +84,7 @@ def training_page(
     if speeds:
         blocks.append(_speed_table(speeds))
     blocks += _job_section(job, recipe)
-    blocks += class_sections(scores, list(predictions.values()), mistakes, card.calibration)
+    blocks += class_sections(scores, list(predictions.values()), mistakes, card)
     blocks += _data_section(job, data, recipe)
     blocks += _skipped_files_section(entries)
     return blocks
@@ -93,7 +94,7 @@ def class_sections(
     scores: Scores,
     images: Sequence[ScoredImage],
     mistakes: Sequence[Mistake],
-    calibration: Calibration | None = None,
+    card: ModelCard | None = None,
 ) -> list[str]:
     """The sections that show where the model is wrong, and the full names of their classes."""
     classes = weakest_classes(scores) + mistaken_classes(mistakes)
@@ -104,7 +105,7 @@ def class_sections(
     return [
         *confusion,
         *class_section(scores),
-        *confidence_sections(scores, images, calibration),
+        *confidence_sections(scores, images, card),
         *mistakes_section(scores, mistakes),
         *full_names_section(scores, classes),
     ]

@@ -108,7 +108,16 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
         copies=find_copies(image_rows),
         class_token_width=getattr(network, "class_token_width", 0),
     )
-    probe = fit_probe(data, session.objective, job.recipe, _Heartbeat(session, len(new_images)))
+    probe = fit_probe(
+        data,
+        session.objective,
+        job.recipe,
+        _Heartbeat(session, len(new_images)),
+        lambda fitted, total: ranks.emit_from_first("fitting", done=fitted, total=total),
+    )
+    probe.held_out["logit_groups"] = torch.from_numpy(
+        rows["group"][probe.held_out["images"].numpy()]
+    )
     _vote(ranks, stop=False, fitted=True)
     ranks.broadcast(vars(probe))
     _report(session, probe)
