@@ -93,6 +93,8 @@ def check_promise(model: Path, data: Dataset, limits: Limits) -> None:
 def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float) -> ModelCard:
     recipe = lineage.recipe_of(card)
     start = job_folder / START_FOLDER
+    if start.exists():  # An earlier release may have begun the job.
+        start = lineage.with_spared_images(start, data)
     is_probe = (job_folder / HELD_OUT_FILE).exists()
     inherited = lineage.inherited_images(start, is_probe=is_probe or bool(recipe.get("probe")))
     is_spent = lineage.spent_validation(inherited, data)

@@ -148,8 +148,10 @@ def _read_given_weights(reference: str) -> WeightsFile:
 
 def _check_has_test_images(start: Path, data: Dataset) -> None:
     seen = read_seen(start)
+    if not seen:
+        return
     test_images = set(split_digests(data, "test"))
-    if seen and test_images and not test_images - seen - near_duplicates_of(seen, data):
+    if test_images <= seen | near_duplicates_of(seen, data):
         raise InputError(
             f"The starting model was trained on all {len(test_images):,} test images, or on their "
             "near-duplicates, so nothing could test the new one. Add new test images, or train "

@@ -29,10 +29,7 @@ def evaluation_page(
             f"**Skipped.** {skipped_files:,} file(s) of the dataset could not be used. "
             "`pixkiln inspect` gives the reasons."
         )
-    if images:
-        confidence = confidence_sections(scores, images, card)
-    else:
-        confidence = decisions_table(scores)
+    confidence = confidence_sections(scores, images, card) if images else decisions_table(scores)
     return [
         f"# {escape_markdown(title)}",
         headline_table(scores),

@@ -89,7 +89,8 @@ def test_images_that_trained_a_model_or_an_ancestor_never_calibrate_it(tmp_path,
         parent = job
 
     job = finished_job(tmp_path / "clean", data)
-    finished_job(job, data, name="start", provenance={"recipe": {"keep": "best"}})
+    provenance = {"recipe": {"keep": "best"}, "dataset_digest": data.digest}
+    finished_job(job, data, name="start", provenance=provenance)
     assert calibrate(job, data, 0.9).held_out_count == data.counts["val"]
 
 
