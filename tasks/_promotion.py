@@ -3,12 +3,20 @@
 import shlex
 from dataclasses import replace
 
-from pixkiln.model_zoo._card import read_card
+from prefect.runtime import flow_run
+
+from pixkiln.model_zoo._card import read_card, read_seen
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, predict_unseen, predictions_behind
+from pixkiln.tasks._inference.comparison import paired_outcomes
+from pixkiln.tasks._inference.evaluation import (
+    TEST_SPLIT,
+    Predictions,
+    predict_unseen,
+    predictions_behind,
+)
 from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._models import gate
-from pixkiln.tasks._models.gate import Outcome, Relabelling, Verdict
+from pixkiln.tasks._models.gate import Answer, Relabelling, Verdict
 from pixkiln.tasks._models.label_sets import classes_in
 from pixkiln.tasks._prefect.events import EventKind, emit_model_event
 from pixkiln.tasks._prefect.locks import promotion_lock
@@ -25,6 +33,8 @@ from pixkiln.tasks._tracking.version import (
     ModelVersion,
 )
 
+REFUTED_TAG = "pixkiln.promise_refuted"
+
 
 @step
 def promote_model(
@@ -38,7 +48,10 @@ def promote_model(
     # A retry must not undo a later rollback. But an experiment may be repeated for real.
     if VERDICT_TAG in version.tags and (no_promote or not version.is_experiment):
         champion = registry.find(version.name, "champion", timeout_seconds)
-        verdict = _verdict_now(version, champion)
+        if not no_promote and _returns_to_target(version, champion):
+            verdict = _judge_and_apply(request, data, version, scores)
+        else:
+            verdict = _verdict_now(version, champion)
     elif no_promote:
         verdict = _judge_experiment(request, data, version, scores)
     else:
@@ -142,27 +155,69 @@ def _judge(
     champion: ModelVersion | None,
     scores: Scores,
 ) -> Verdict:
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
     if _number(champion) == version.number:
         return Verdict(promoted=True, reason="It was promoted before the run was retried.")
 
+    timeout_seconds = request.settings.jobs.outage_seconds
     recalls = {name: row["recall"] for name, row in scores.per_class.items() if row["count"]}
     low_recall = gate.check_min_recall(
         {name: recalls.get(name) for name in data.classes}, request.params.min_recall
     )
+    folder = registry.model_folder(version, timeout_seconds)
+    card = read_card(folder)
+    if champion and not low_recall and _differs_only_in_promise(version, champion):
+        old_card = read_card(registry.model_folder(champion, timeout_seconds))
+        if old_card.classes == card.classes:
+            return Verdict(promoted=True, reason=_describe_new_promise(version, champion))
+
+    new = predictions_behind(scores, folder, data, request.settings.limits)
+    answers = [Answer(image.label, image.predicted, image.group) for image in new.values()]
+    metric = card.provenance["recipe"]["metric"]
+    guessing = gate.check_beats_guessing(answers, metric, multi_label=data.multi_label)
+    objection = low_recall or (guessing and f"{guessing} {_override(version)}")
     if champion is None:
-        return Verdict(promoted=not low_recall, reason=low_recall or "There was no champion yet.")
-    if _differs_only_in_target(version, champion) and not low_recall:
-        reason = f"It has the weights of version {champion.number}, with a new target accuracy."
-        return Verdict(promoted=True, reason=reason)
-    return _judge_against_champion(request, data, version, champion, scores, low_recall)
+        return Verdict(promoted=not objection, reason=objection or "There was no champion yet.")
+    return _judge_against_champion(request, data, version, champion, new, objection)
 
 
-def _differs_only_in_target(version: ModelVersion, champion: ModelVersion) -> bool:
-    """Such a version would tie with the champion, and the new target would never take effect."""
+def _override(version: ModelVersion) -> str:
+    command = f"pixkiln promote {shlex.quote(version.name)} {version.number}"
+    return f"To promote it anyway, run `{command}`."
+
+
+def _is_refuted(version: ModelVersion) -> bool:
+    return version.tags.get(REFUTED_TAG) == "true"
+
+
+def _differs_only_in_promise(version: ModelVersion, champion: ModelVersion) -> bool:
+    """Such a version would tie with the champion, and its thresholds would never take effect."""
     new_target = version.tags.get(TARGET_TAG)
     old_target = champion.tags.get(TARGET_TAG)
     has_same_weights = version.tags.get(WEIGHTS_TAG) == champion.tags.get(WEIGHTS_TAG)
-    return has_same_weights and None not in (new_target, old_target) and new_target != old_target
+    is_new = new_target != old_target or _is_refuted(version) != _is_refuted(champion)
+    return has_same_weights and None not in (new_target, old_target) and is_new
+
+
+def _describe_new_promise(version: ModelVersion, champion: ModelVersion) -> str:
+    if _is_refuted(version):
+        change = "and accepts nothing, because the test images refute its target accuracy"
+    elif version.tags[TARGET_TAG] != champion.tags[TARGET_TAG]:
+        change = "with a new target accuracy"
+    else:
+        change = "with a threshold that the test images do not refute"
+    return f"It has the weights of version {champion.number}, {change}."
+
+
+def _returns_to_target(version: ModelVersion, champion: ModelVersion | None) -> bool:
+    """Whether a new run asks for the champion's weights with a target that they had before."""
+    return (
+        champion is not None
+        and flow_run.run_count <= 1
+        and version.tags.get(TARGET_TAG) != champion.tags.get(TARGET_TAG)
+        and _differs_only_in_promise(version, champion)
+    )
 
 
 def _judge_against_champion(
@@ -170,25 +225,18 @@ def _judge_against_champion(
     data: Dataset,
     version: ModelVersion,
     champion: ModelVersion,
-    scores: Scores,
+    new: Predictions,
     objection: str | None,
 ) -> Verdict:
     from pixkiln.tasks._tracking import registry  # Imports mlflow.
 
-    limits = request.settings.limits
     timeout_seconds = request.settings.jobs.outage_seconds
     champion_folder = registry.model_folder(champion, timeout_seconds)
     candidate_folder = registry.model_folder(version, timeout_seconds)
-    old = predict_unseen(champion_folder, data, TEST_SPLIT, limits)
-    new = predictions_behind(scores, candidate_folder, data, limits)
-
-    override = (
-        f"To promote it anyway, run: pixkiln promote {shlex.quote(version.name)} {version.number}"
-    )
-    outcomes = {
-        digest: Outcome(new[digest].label, old[digest].predicted, new[digest].predicted)
-        for digest in old.keys() & new.keys()
-    }
+    old = predict_unseen(champion_folder, data, TEST_SPLIT, request.settings.limits)
+    seen = read_seen(champion_folder) | read_seen(candidate_folder)
+    outcomes = paired_outcomes(old, new, seen, data, TEST_SPLIT)
+    override = _override(version)
     if not outcomes:
         reason = f"No test image is new to both models, so they cannot be compared. {override}"
         return Verdict(promoted=False, reason=reason)
@@ -207,13 +255,22 @@ def _judge_against_champion(
     ]
     label_drift = gate.check_label_drift(tested_before, champion.number, same_classes=not added)
     if removed:
-        objection = f"It would lose the champion's class(es) {format_list(removed)}. {override}."
+        objection = f"It would lose the champion's class(es) {format_list(removed)}. {override}"
     elif label_drift:
-        objection = f"{label_drift} {override}."
+        objection = f"{label_drift} {override}"
 
     metric = new_card.provenance["recipe"]["metric"]
     comparison = gate.compare(
         list(outcomes.values()), metric, champion.number, multi_label=data.multi_label
     )
-    min_gain = request.params.min_gain
-    return gate.judge(comparison, min_gain=min_gain, added=added, objection=objection)
+    accepts = any(image.decision == "accept" for image in new.values())
+    verdict = gate.judge(
+        comparison,
+        min_gain=request.params.min_gain,
+        added=added,
+        objection=objection,
+        mends_promise=_is_refuted(champion) and accepts,
+    )
+    if added and not (verdict.promoted or objection):  # The user may need the new class at once.
+        return replace(verdict, reason=f"{verdict.reason} {override}")
+    return verdict

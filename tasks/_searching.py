@@ -36,6 +36,8 @@ def check_search(params: TuneParameters) -> Request:
     request = check_parameters(params.for_training())
     request.settings.search_space(params.recipe)
     digest = fingerprint(request.settings_digest, request.settings.tune, params.trials)
+    if params.augment == "standard":  # For train that is the default, but here it is not tuned.
+        digest = fingerprint(digest, params.augment)
     return replace(request, settings_digest=digest)
 
 

@@ -36,6 +36,7 @@ from pixkiln.tasks._config.fields import (
 )
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
+Augment = Literal["none", "no_crop", "no_flip", "standard", "strong"]
 
 
 class InspectParameters(Parameters):
@@ -95,7 +96,7 @@ class TrainParameters(Parameters):
     """Freeze the backbone and train only the last layer, on features that are computed once."""
     balance: bool | None = None
     """Class-balanced sampling: draw every class equally often."""
-    augment: Literal["none", "no_crop", "no_flip", "standard", "strong"] = "standard"
+    augment: Augment = "standard"
     """Data augmentation. standard is the recipe's own. no_crop keeps the whole image in view.
     no_flip turns off horizontal flips. strong adds tighter crops and colour jitter."""
     optimizer: Optimizer | None = None
@@ -116,8 +117,10 @@ class TrainParameters(Parameters):
     target_accuracy: Annotated[float, Field(gt=0, lt=1)] = 0.95
     """The accuracy that predictions marked accept should reach. It sets the confidence threshold.
     Changing only this needs no retraining."""
-    min_gain: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Promote only if the metric beats the champion's by at least this much (0.01 is one point)."""
+    min_gain: Annotated[float, Field(ge=-1, le=1)] = 0.0
+    """To be promoted, the metric must beat the champion's by more than its standard error, and by
+    at least this much (0.01 is one point). Below zero, equal is enough: -0.01 promotes any model
+    that is at most one point worse."""
     min_recall: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Promote only if every class has at least this recall."""
     no_promote: bool = False
@@ -191,6 +194,8 @@ class TuneParameters(TrainParameters):
     """The parameters of the tune flow: those of train, and these. One that you set is not tuned."""
 
     dataset: Dataset
+    augment: Augment | None = None  # type: ignore[assignment]
+    """Data augmentation, as in train. If it is unset, it is tuned."""
     budget: Annotated[float, Field(gt=0)] | None = None
     """On Clore: the spending limit in US dollars for all trials together."""
     job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,39}$")] | None = None
@@ -204,9 +209,12 @@ class TuneParameters(TrainParameters):
     uses the default values."""
 
     def for_training(self) -> TrainParameters:
-        """The default trial's parameters, without those that are about the whole search."""
+        """The default trial's parameters, without those that are about the whole search.
+
+        Its `model_fields_set` has only those that this run fixes.
+        """
         of_the_search = {"trials", "job_id", "fresh", "time_limit_minutes"}
-        return TrainParameters(**self.model_dump(exclude=of_the_search))
+        return TrainParameters(**self.model_dump(exclude=of_the_search, exclude_defaults=True))
 
 
 class _UsesModel(Parameters):

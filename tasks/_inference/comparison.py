@@ -1,5 +1,6 @@
 """Two models on the same images, which neither was trained on."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +9,14 @@ from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.analysis_parameters import CompareParameters
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._datasets.leakage import near_duplicates_of
-from pixkiln.tasks._datasets.prepared import Dataset, used_entries
+from pixkiln.tasks._datasets.prepared import Dataset, split_digests, split_groups, used_entries
 from pixkiln.tasks._datasets.sources.fetch import check_dataset
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, predict_unseen
+from pixkiln.tasks._inference.evaluation import (
+    TEST_SPLIT,
+    Predictions,
+    count_left_out,
+    predict_unseen,
+)
 from pixkiln.tasks._inference.scores import ScoredImage, Scores, compute_scores
 from pixkiln.tasks._models import gate
 from pixkiln.tasks._models.label_sets import kind_name
@@ -37,12 +42,16 @@ class CompareResult:
     left_out: int
     """Images that were not scored, because either model was trained on them."""
     near_duplicates: int
-    """Scored images that have a near-duplicate among those."""
+    """Images that were not scored, because they are near-duplicates of those or in their group."""
+    duplicates: int = 0
+    """Files that repeat another one. Each image counts once."""
+    groups: int | None = None
+    """How many independent groups the scored images form."""
     baseline_score: float
     candidate_score: float
     gain: float
     interval: tuple[float, float]
-    """A paired 95% bootstrap interval for the gain."""
+    """A paired 95% confidence interval for the gain, with groups as the unit."""
     fixed: int
     """Images that only the candidate gets right."""
     broken: int
@@ -87,26 +96,45 @@ def check_comparable(baseline: ResolvedModel, candidate: ResolvedModel) -> None:
         )
 
 
+def paired_outcomes(
+    old: Predictions, new: Predictions, seen: Set[bytes], data: Dataset, splits: tuple[str, ...]
+) -> dict[bytes, gate.Outcome]:
+    """Both models' answers by digest, without the groups in which either has `seen` an image.
+
+    A model has seen a part of a group if it was trained before `group_by` was set.
+    """
+    groups = split_groups(data, *splits).tolist()
+    group_of = dict(zip(split_digests(data, *splits), groups, strict=True))
+    seen_groups = {group for digest, group in group_of.items() if digest in seen}
+    return {
+        key: gate.Outcome(new[key].label, old[key].predicted, new[key].predicted, new[key].group)
+        for key in sorted(old.keys() & new.keys())
+        if group_of[key] not in seen_groups
+    }
+
+
 def compare(
     baseline: ResolvedModel, candidate: ResolvedModel, data: Dataset, metric: str, limits: Limits
 ) -> tuple[CompareResult, list[Difference]]:
     """The differences come with the candidate's most confident first."""
     splits = TEST_SPLIT if data.has_test_split else manifest.SPLITS
-    listed = sum(data.counts[split] for split in splits)
     seen = read_seen(baseline.folder) | read_seen(candidate.folder)
     old = predict_unseen(baseline.folder, data, splits, limits, seen)
     new = predict_unseen(candidate.folder, data, splits, limits, seen)
-    digests = sorted(old.keys() & new.keys())
+    outcomes = paired_outcomes(old, new, seen, data, splits)
+    digests = list(outcomes)
     if not digests:
+        listed = len(set(split_digests(data, *splits)))
         raise InputError(
             f"None of the {listed:,} images is new to both models. Give a dataset that neither "
             "was trained on."
         )
 
-    outcomes = [
-        gate.Outcome(old[key].label, old[key].predicted, new[key].predicted) for key in digests
-    ]
-    paired = gate.compare(outcomes, metric, champion_version=0, multi_label=data.multi_label)
+    paired = gate.compare(
+        list(outcomes.values()), metric, champion_version=0, multi_label=data.multi_label
+    )
+    left_out = count_left_out(seen, data, splits)
+    in_seen_groups = len(old.keys() & new.keys()) - len(digests)
     entries = used_entries(data)
     entry_of = {entry.digest: entry for entry in reversed(entries)}
     differences = [
@@ -115,16 +143,17 @@ def compare(
         if old[key].predicted != new[key].predicted
     ]
     old_scores, new_scores = (
-        compute_scores([images[key] for key in digests], data.classes, listed)
-        for images in (old, new)
+        compute_scores([images[key] for key in digests], data.classes) for images in (old, new)
     )
     result = CompareResult(
         baseline=baseline.title,
         candidate=candidate.title,
         metric=metric,
         count=len(digests),
-        left_out=listed - len(digests),
-        near_duplicates=len(near_duplicates_of(seen, data).intersection(digests)),
+        left_out=left_out.trained_on,
+        near_duplicates=left_out.near_duplicates + in_seen_groups,
+        duplicates=left_out.duplicates,
+        groups=paired.groups,
         baseline_score=paired.champion,
         candidate_score=paired.candidate,
         gain=paired.candidate - paired.champion,

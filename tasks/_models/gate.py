@@ -1,7 +1,8 @@
 """The promotion rule: a pure function of two models' predictions on the same images."""
 
 import json
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._metrics import count_per_class, summarize, summarize_multi_label
-from pixkiln.tasks._models.label_sets import classes_in, label_matrix
+from pixkiln.model_zoo._metrics import count_multi_label, count_per_class, summarize
+from pixkiln.tasks._models.label_sets import as_text, classes_in, label_matrix
 
-_BOOTSTRAP_SAMPLES = 1000
+_STANDARD_ERRORS_IN_95_PERCENT = 1.96
 _MIN_RELABELLED = 3
 _MAX_ACCURACY_DROP = 0.05
 _MAX_CLASSES_SHOWN = 5
@@ -27,6 +28,16 @@ class Outcome(NamedTuple):
     label: str
     champion: str
     candidate: str
+    group: int | None = None
+    """Images with the same number, such as one patient's, are not independent of each other."""
+
+
+class Answer(NamedTuple):
+    """Like `Outcome`, for one model."""
+
+    label: str
+    predicted: str
+    group: int | None = None
 
 
 class Relabelling(NamedTuple):
@@ -36,6 +47,7 @@ class Relabelling(NamedTuple):
     label: str
     champion: str
     candidate: str
+    group: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +61,19 @@ class Comparison:
     candidate: float
     gain_low: float
     gain_high: float
-    """The ends of a paired 95% bootstrap interval for candidate minus champion."""
+    """The ends of a paired 95% confidence interval for candidate minus champion."""
+    standard_error: float | None = None
+    """That of the gain. A verdict that release 0.1 or 0.2 stored has none, and no `groups`."""
+    groups: int | None = None
+    """How many independent groups the images form."""
+
+
+def _gain(comparison: Comparison) -> float:
+    return round(comparison.candidate - comparison.champion, 12)
+
+
+def _noise(comparison: Comparison) -> float:
+    return round(comparison.standard_error or 0, 12)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,42 +95,145 @@ class Verdict:
         return cls(**stored)
 
 
+class _Tally:
+    """Sums from which a metric follows. Those of several groups of images add up."""
+
+    def __init__(self, outcomes: Sequence[Outcome], metric: str, *, multi_label: bool) -> None:
+        texts = {text for outcome in outcomes for text in outcome[:3]}
+        self._names = sorted(
+            {name for text in texts for name in classes_in(str(text), multi_label=multi_label)}
+        )
+        self._index = {name: index for index, name in enumerate(self._names)}
+        self._metric = metric
+        self._multi_label = multi_label
+        self._images = len(outcomes)
+
+    def sums(self, outcomes: Sequence[Outcome]) -> NDArray[np.int64]:
+        """A row for each model: how many images it gets right, and then its counts by class."""
+        labels, *models, _ = zip(*outcomes, strict=True)
+        truth = self._encode(labels)
+        rows = []
+        for answers in models:
+            right = sum(label == answer for label, answer in zip(labels, answers, strict=True))
+            if self._multi_label:
+                counts = count_multi_label(truth, self._encode(answers))
+            else:
+                counts = count_per_class(truth, self._encode(answers), len(self._names))
+            rows.append(np.append(right, counts))
+        return np.stack(rows)
+
+    def score(self, sums: NDArray[np.int64]) -> float:
+        counts = sums[1:].reshape(3, len(self._names))
+        # Where no image has a label, there is no class to average over.
+        if self._metric == "accuracy" or not counts[0].any():
+            return float(sums[0] / self._images)
+        return summarize(counts)[self._metric]
+
+    def _encode(self, texts: Sequence[str]) -> NDArray[Any]:
+        if self._multi_label:
+            return label_matrix(texts, self._names)
+        return np.array([self._index[text] for text in texts])
+
+
 def compare(
     outcomes: Sequence[Outcome], metric: str, champion_version: int, *, multi_label: bool = False
 ) -> Comparison:
-    """Score both models, and bootstrap the difference."""
-    # Resampling the counts of the distinct outcomes equals resampling the images, and is faster.
-    counter = Counter(outcomes)
-    distinct = sorted(counter)
-    observed = np.array([counter[outcome] for outcome in distinct])
-    texts = {text for outcome in distinct for text in outcome}
-    names = sorted({name for text in texts for name in classes_in(text, multi_label=multi_label)})
-    if multi_label:
-        columns = [label_matrix(column, names) for column in zip(*distinct, strict=True)]
-    else:
-        class_index = {name: index for index, name in enumerate(names)}
-        columns = list(np.array([[class_index[name] for name in row] for row in distinct]).T)
-    labels, champion_predicted, candidate_predicted = columns
+    """Score both models, and estimate the sampling error of the difference, group by group.
 
-    def score(predicted: NDArray[Any], repeats: NDArray[Any]) -> float:
-        if multi_label:
-            return summarize_multi_label(labels, predicted, repeats)[metric]
-        return summarize(count_per_class(labels, predicted, len(names), repeats))[metric]
+    If the models are equally good, their answers on any group might as well have been swapped. A
+    group's effect is half of what such a swap takes from the gain, and the gain's variance is the
+    sum of the squared effects. For accuracy and single images, this is McNemar's test.
+    """
+    tally = _Tally(outcomes, metric, multi_label=multi_label)
+    old, new = tally.sums(outcomes)
+    champion, candidate = tally.score(old), tally.score(new)
+    gain = candidate - champion
 
-    rng = np.random.default_rng(0)
-    gains = []
-    for _ in range(_BOOTSTRAP_SAMPLES):
-        sample = rng.multinomial(len(outcomes), observed / len(outcomes))
-        gains.append(score(candidate_predicted, sample) - score(champion_predicted, sample))
-    gain_low, gain_high = np.quantile(gains, [0.025, 0.975]).tolist()
+    groups = _by_group(outcomes)
+    effects = []
+    for differences, repeats in Counter(filter(None, groups)).items():
+        old_part, new_part = tally.sums(differences)
+        moved = new_part - old_part
+        effect = (gain - tally.score(new - moved) + tally.score(old + moved)) / 2
+        if round(effect, 12):
+            effects += [effect] * repeats
+
+    # Few differences understate the noise. So one typical win and one typical loss are added, as
+    # in Bonett and Price's interval. A gain on only one or two groups then never exceeds it.
+    variance = sum(effect**2 for effect in effects) * (1 + 2 / max(1, len(effects)))
+    # Groups can also gain together what none gains alone, as by ridding macro-F1 of a class.
+    standard_error = math.sqrt(variance) if effects else abs(gain)
+    margin = _STANDARD_ERRORS_IN_95_PERCENT * standard_error
     return Comparison(
         champion_version=champion_version,
         metric=metric,
         count=len(outcomes),
-        champion=score(champion_predicted, observed),
-        candidate=score(candidate_predicted, observed),
-        gain_low=gain_low,
-        gain_high=gain_high,
+        champion=champion,
+        candidate=candidate,
+        gain_low=max(gain - margin, -1.0),
+        gain_high=min(gain + margin, 1.0),
+        standard_error=standard_error,
+        groups=len(groups),
+    )
+
+
+def _by_group(outcomes: Sequence[Outcome]) -> list[tuple[Outcome, ...]]:
+    """For each group, its images on which the models differ. Groups that are alike are equal."""
+    groups: defaultdict[int, list[Outcome]] = defaultdict(list)
+    for position, (label, champion, candidate, group) in enumerate(outcomes):
+        differences = groups[-1 - position if group is None else group]
+        if champion != candidate:
+            differences.append(Outcome(label, champion, candidate))
+    return [tuple(sorted(differences)) for differences in groups.values()]
+
+
+def describe_images(count: int, groups: int | None, kind: str = "images") -> str:
+    in_groups = f" in {groups:,} group(s)" if groups and groups < count else ""
+    return f"{count:,} {kind}{in_groups}"
+
+
+def check_beats_guessing(
+    images: Sequence[Answer], metric: str, *, multi_label: bool = False
+) -> str | None:
+    """Returns an objection, unless the model has learnt something from the images.
+
+    It must score higher than always answering the commonest label. Chance alone often does that,
+    and under macro-F1 nearly always. So it must also lead clearly, on a metric on which no way of
+    guessing does better than the one that it is compared with.
+    """
+    labels = Counter(image.label for image in images)
+    commonest = max(sorted(labels), key=labels.__getitem__)
+
+    def against(guess: str, by: str) -> Comparison:
+        outcomes = [Outcome(label, guess, predicted, group) for label, predicted, group in images]
+        return compare(outcomes, by, 0, multi_label=multi_label)
+
+    def leads_clearly(guess: str, by: str) -> bool:
+        found = against(guess, by)
+        # A handful of images or groups cannot show more than halving the mistakes.
+        return _gain(found) > min(_noise(found), round((1 - found.champion) / 2, 12))
+
+    if multi_label:
+        every_class = {name for label in labels for name in classes_in(label, multi_label=True)}
+        by_class = (as_text(every_class), "macro_f1")
+    else:
+        by_class = (commonest, "balanced_accuracy")
+    found = against(commonest, metric)
+    if _gain(found) > 0 and (leads_clearly(commonest, "accuracy") or leads_clearly(*by_class)):
+        return None
+
+    if len(labels) == 1:
+        advice = "Every test image has that label: add images or groups of the other classes."
+    elif _gain(found) <= 0 and leads_clearly(*by_class):
+        advice = f"It does find the rarer classes: to judge by those, set metric to {by_class[1]}."
+    else:
+        advice = "Check the labels, add images or train for longer."
+    answer = commonest if multi_label else f'"{commonest}"'
+    tested = describe_images(found.count, found.groups, "test images")
+    return (
+        f"It does not {'clearly ' if _gain(found) > 0 else ''}beat guessing: its {metric} on "
+        f"{tested} is {found.candidate:.2%}, and always answering {answer} gives "
+        f"{found.champion:.2%}. {advice}"
     )
 
 
@@ -140,9 +267,11 @@ def check_label_drift(
     # A new class makes the old ones harder even if all labels are right.
     if not images or not same_classes:
         return None
-    outcomes = [Outcome(image.old_label, image.champion, image.candidate) for image in images]
+    outcomes = [
+        Outcome(image.old_label, image.champion, image.candidate, image.group) for image in images
+    ]
     result = compare(outcomes, "accuracy", champion_version)
-    if result.gain_high < 0 and result.champion - result.candidate > _MAX_ACCURACY_DROP:
+    if -_gain(result) > max(_noise(result), _MAX_ACCURACY_DROP):
         return (
             f"On the {result.count:,} images that tested version {champion_version}, as labelled "
             f"then, accuracy falls from {result.champion:.1%} to {result.candidate:.1%}. Check "
@@ -152,29 +281,42 @@ def check_label_drift(
 
 
 def judge(
-    comparison: Comparison, *, min_gain: float, added: Sequence[str], objection: str | None
+    comparison: Comparison,
+    *,
+    min_gain: float = 0.0,
+    added: Sequence[str] = (),
+    objection: str | None = None,
+    mends_promise: bool = False,
 ) -> Verdict:
-    """`added` are the classes that only the candidate has. An `objection` prevents promotion."""
-    gain = round(comparison.candidate - comparison.champion, 12)
+    """`added` are the classes that only the candidate has. An `objection` prevents promotion.
+
+    `mends_promise` is whether the candidate accepts predictions where the champion may accept none.
+    """
+    gain, noise = _gain(comparison), _noise(comparison)
     promoted = False
     if objection:
         lead = f"{objection} It has"
+    elif gain > noise and gain >= min_gain:
+        promoted, lead = True, "Better than the champion:"
+    elif min_gain < 0 and gain >= min_gain:
+        promoted, lead = True, f"Good enough for min_gain ({100 * min_gain:g} points):"
+    elif mends_promise and min_gain <= 0 and -gain <= min(noise, _MAX_ACCURACY_DROP):
+        promoted = True
+        lead = "As good as the champion, which accepts no prediction, and it keeps its promise:"
     elif gain < 0:
         lead = "Worse than the champion:"
     elif gain == 0:
         lead = "A tie keeps the champion:"
-    elif gain < min_gain:
-        lead = f"The gain is under min_gain ({100 * min_gain:g} points):"
+    elif gain <= noise:
+        lead = "The gain is within noise, so the champion stays:"
     else:
-        promoted = True
-        caveat = ", but within noise" if comparison.gain_low <= 0 else ""
-        lead = f"Better than the champion{caveat}:"
+        lead = f"The gain is under min_gain ({100 * min_gain:g} points):"
 
+    tested = describe_images(comparison.count, comparison.groups, "test images")
     reason = (
         f"{lead} {comparison.metric} {comparison.candidate:.2%} against {comparison.champion:.2%} "
-        f"for version {comparison.champion_version} on {comparison.count:,} test images "
-        f"(gain {100 * gain:+.2f} points, 95% interval {100 * comparison.gain_low:+.2f} to "
-        f"{100 * comparison.gain_high:+.2f})."
+        f"for version {comparison.champion_version} on {tested} "
+        f"(gain {100 * gain:+.2f} points, standard error {100 * noise:.2f})."
     )
     if added:
         names = ", ".join(added[:_MAX_CLASSES_SHOWN])

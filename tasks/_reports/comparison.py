@@ -10,6 +10,7 @@ from pixkiln.tasks._datasets.manifest import SPLITS
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.comparison import CompareResult, Difference
 from pixkiln.tasks._inference.scores import ScoredImage
+from pixkiln.tasks._models.gate import describe_images
 from pixkiln.tasks._reports.names import shorten, shown_label
 from pixkiln.tasks._reports.pages import escape_markdown, inline_photo, one_row_table, table
 
@@ -32,8 +33,8 @@ def describe_comparison(result: CompareResult) -> str:
         finding = "Neither is clearly better"
     return (
         f"{finding}: {result.metric} {result.candidate_score:.2%} against "
-        f"{result.baseline_score:.2%} on {result.count:,} images (gain {_points(result.gain)} "
-        f"points, 95% interval {_points(low)} to {_points(high)})."
+        f"{result.baseline_score:.2%} on {describe_images(result.count, result.groups)} "
+        f"(gain {_points(result.gain)} points, 95% interval {_points(low)} to {_points(high)})."
     )
 
 
@@ -45,8 +46,12 @@ def comparison_caveats(result: CompareResult) -> list[str]:
         )
     if result.near_duplicates:
         caveats.append(
-            f"{result.near_duplicates:,} of the scored images have a near-duplicate that one of "
-            "the models was trained on, which favours that model."
+            f"Left out {result.near_duplicates:,} image(s) with a near-duplicate, or another image "
+            "of their group, that at least one model was trained on."
+        )
+    if result.duplicates:
+        caveats.append(
+            f"{result.duplicates:,} file(s) are duplicates of others. Each image counts once."
         )
     return caveats
 

@@ -7,13 +7,15 @@ from pixkiln.model_zoo._card import pack_seen, read_card
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._weights import read_model, write_model
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.prepared import split_digests
+from pixkiln.tasks._datasets.prepared import build_dataset, split_digests
 from pixkiln.tasks._inference.comparison import compare, write_comparison
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._reports.comparison import comparison_page, describe_comparison
 from pixkiln.tasks._reports.pages import as_html
-from tests.support.calibrated import finished_job, swatch_dataset
-from tests.support.commands import run_command
+from tests.support.calibrated import CLASSES, finished_job, swatch, swatch_dataset
+from tests.support.commands import command_json, run_command
+from tests.support.data import look
+from tests.support.images import write
 from tests.support.models import make_model
 from tests.support.pages import Page
 from tests.support.predictions import rows_in
@@ -77,3 +79,26 @@ def test_the_command_refuses_models_without_a_common_class_before_it_reads_the_d
     dead = {"PREFECT_API_URL": DEAD_ADDRESS}
     refusal = run_command("compare", first, second, "--dataset", tmp_path, status=2, **dead)
     assert "no class in common" in refusal.stderr
+
+
+def test_copies_in_a_dataset_without_a_test_split_are_duplicates_and_not_trained_on(site, tmp_path):
+    pair = models(tmp_path, swatch_dataset(tmp_path / "data", each=10))
+    files = {f"{name}/{n}.png": swatch(1000 + n, name) for name in CLASSES for n in range(10)}
+    files |= {f"red/copy-{n}.png": files[f"red/{n}.png"] for n in range(4)}
+    data = write(tmp_path / "new", files)
+    flags = "--dataset", data, "--output", tmp_path / "out"
+    result = command_json("compare", *(model.folder for model in pair), *flags)
+    assert (result["count"], result["duplicates"], result["left_out"]) == (30, 4, 0)
+    page = (tmp_path / "out/comparison.html").read_text()
+    assert "4 file(s) are duplicates" in page and "trained on" not in page
+
+
+def test_a_group_of_which_a_model_has_seen_a_part_does_not_count(tmp_path):
+    files = {f"{name}/{n // 5}-{n}.png": swatch(n, name) for name in CLASSES for n in range(10)}
+    data = build_dataset(look(write(tmp_path / "data", files), group_by=r"(\w+/\d+)-"))
+    model = finished_job(tmp_path, data) / "model"
+    seen = pack_seen(split_digests(data, "train")[:1])
+    write_model(tmp_path / "early", *read_model(model), seen)
+    early = resolve_model(str(tmp_path / "early"))
+    result, _ = compare(early, early, data, "accuracy", Limits())
+    assert (result.count, result.groups, result.left_out, result.near_duplicates) == (25, 5, 1, 4)
