@@ -36,7 +36,9 @@ def write_model(folder: Path, card: ModelCard, weights: Weights, seen: bytes) ->
     cpu_weights = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
     card = replace(card, weights_sha256=weights_digest(cpu_weights))
     with atomic_folder(folder) as temporary:
-        torch.save(cpu_weights, temporary / WEIGHTS_FILE)
+        # Given a path, torch would write by itself, and not say why a write has failed.
+        with (temporary / WEIGHTS_FILE).open("wb") as file:
+            torch.save(cpu_weights, file)
         (temporary / SEEN_FILE).write_bytes(seen)
         write_json(temporary / CARD_FILE, card.to_json())
     return card

@@ -33,5 +33,5 @@ def run_check(name: str, probe: Callable[[], str]) -> Check:
 
 def failed_job_check(name: str, error: PixkilnError) -> Check:
     """The error names the job's log. That part is left out, because the log has been removed."""
-    message, _, _ = str(error).partition("\nThe full log")
-    return Check(name, False, message)
+    message, _, _ = str(error).partition("The full log is")
+    return Check(name, False, message.rstrip())

@@ -30,7 +30,9 @@ def write_outputs(session: Session, network: nn.Module, outcome: Outcome) -> Non
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise PixkilnError("The weights are not finite. Lower lr, or set precision to fp32.")
     seen = (session.folder / SEEN_FILE).read_bytes()
-    card = write_model(session.folder / MODEL_FOLDER, session.job.card, weights, seen)
+    card = session.checkpointer.making_room(
+        lambda: write_model(session.folder / MODEL_FOLDER, session.job.card, weights, seen)
+    )
     result = {
         **asdict(outcome),
         "train_seconds": train_seconds,

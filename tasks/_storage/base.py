@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -30,6 +30,8 @@ class StoredFile:
     """The class, from a source whose class names cannot be folder names, such as "T-shirt/top"."""
     refusal: str = ""
     """Why the store would not describe the file, which then has no stamp: see `find_file`."""
+    inode: int = field(default=0, compare=False)
+    """Tells apart two local files with the same size and times. 0 if it is not known."""
 
 
 class UnreadableFileError(Exception):

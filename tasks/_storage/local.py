@@ -26,7 +26,7 @@ class LocalStore(Store):
             return StoredFile(name, location, 0, "")
         # The change time moves even when a copy keeps the size and the modification time.
         stamp = f"{status.st_mtime_ns:x}.{status.st_ctime_ns:x}"
-        return StoredFile(name, location, status.st_size, stamp)
+        return StoredFile(name, location, status.st_size, stamp, inode=status.st_ino)
 
     def walk(self, folder: str, enter: FolderFilter) -> Iterator[StoredFile]:
         return self._walk(folder.rstrip("/") + "/", "", frozenset(), enter)

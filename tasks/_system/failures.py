@@ -9,19 +9,22 @@ import os
 import re
 import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pixkiln.model_zoo._atomic import FULL_DISK_CODES, causes, describe_full_disk, is_nearly_full
 from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.model_zoo._stopping import resend_lost_signals
 from pixkiln.tasks._system.home import home
 
 if TYPE_CHECKING:
     import httpx
 
-_FREE_SPACE = "Free some space, for example with: pixkiln jobs --prune"
+_FREE_SPACE = "Free some space, for example with: pixkiln jobs --prune --unused-days 0"
 _FREE_SPACE_ELSEWHERE = "Free some space there, or choose another path."
 _FREE_SPACE_ANYWHERE = (
     "Free some space for the output, or in PIXKILN_HOME with: pixkiln jobs --prune"
@@ -39,7 +42,6 @@ _REMEDIES = {
     errno.EIO: "Check the disk, or its mount.",
     errno.ESTALE: "Check the disk, or its mount.",
 }
-_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _UNUSABLE_FOLDER = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
 _SQLITE_REMEDIES = {
     sqlite3.SQLITE_FULL: _FREE_SPACE,
@@ -67,32 +69,29 @@ def mask_passwords(text: str) -> str:
 def expected_failures() -> Iterator[None]:
     """Raise an expected failure as a `PixkilnError`. Any other error keeps its traceback."""
     try:
-        yield
+        with resend_lost_signals():
+            yield
     except Exception as error:
-        causes = list(_causes(error))
-        explanation = None if isinstance(error, PixkilnError) else _explain(causes)
-        for cause in causes:
+        explanation = None if isinstance(error, PixkilnError) else _explain(error)
+        for cause in causes(error):
             cause.args = tuple(mask_passwords(a) if isinstance(a, str) else a for a in cause.args)
         if explanation:
             raise PixkilnError(mask_passwords(explanation)) from error
         raise
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and those that led to it. Libraries wrap a full disk in errors of their own."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+def explain_full_home() -> str | None:
+    """None if the home has space. If it has none, servers and libraries fail in many ways."""
+    return _explain_file_error(errno.ENOSPC, home()) if is_nearly_full(home()) else None
 
 
-def _explain(causes: list[BaseException]) -> str | None:
+def _explain(failure: BaseException) -> str | None:
     import httpx  # `--help` does not need it.
 
-    for error in causes:
+    for error in causes(failure):
         if isinstance(error, httpx.HTTPStatusError):
-            return _explain_refusal(error)
+            full_home = explain_full_home() if error.response.is_server_error else None
+            return full_home or _explain_refusal(error)
         if isinstance(error, httpx.TransportError):
             return _explain_no_answer(error)
         if isinstance(error, shutil.Error) and isinstance(error.args[0], list):
@@ -100,22 +99,25 @@ def _explain(causes: list[BaseException]) -> str | None:
         if isinstance(error, OSError) and error.errno in _REMEDIES:
             return _explain_file_error(error.errno, error.filename2 or error.filename)
         if isinstance(error, sqlite3.OperationalError):
-            return _explain_database_error(error)
-    return None
+            return explain_full_home() or _explain_database_error(error)
+    return explain_full_home()
 
 
 def _explain_file_error(code: int, filename: object) -> str:
     """A failed write to an open file has no file name."""
     reason = os.strerror(code)
     remedy = _REMEDIES[code]
+    is_full = code in FULL_DISK_CODES
+    if is_full and not filename:
+        filename = next(filter(is_nearly_full, (home(), Path(tempfile.gettempdir()))), None)
     if not isinstance(filename, str | Path):
-        return f"{reason}. {_FREE_SPACE_ANYWHERE if code in _FULL_DISK else remedy}"
+        return f"{reason}. {_FREE_SPACE_ANYWHERE if is_full else remedy}"
     path = Path(filename)
     is_home = path.is_relative_to(home()) or home().is_relative_to(path)
+    if is_full:
+        return f"{describe_full_disk(path, code)} {_FREE_SPACE if is_home else remedy}"
     if is_home and code in _UNUSABLE_FOLDER:
         remedy = _MOVE_HOME
-    elif is_home and code in _FULL_DISK:
-        remedy = _FREE_SPACE
     return f"Cannot use {path}: {reason}. {remedy}"
 
 

@@ -3,17 +3,22 @@
 import fcntl
 import hashlib
 import json
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_data_path
 
 from pixkiln.model_zoo._atomic import atomic_folder
 from pixkiln.tasks._system.checksums import is_intact, record_checksums
 
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 2
 _locked_entries: dict[Path, int] = {}
 """The open file descriptor of each cache entry that this process protects from pruning."""
 
@@ -42,11 +47,21 @@ def fingerprint(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def lock(name: str) -> FileLock:
-    """A lock among all processes that share this home."""
+@contextmanager
+def lock(name: str, reason: str = "", *, quiet_seconds: float = _QUIET_SECONDS) -> Iterator[None]:
+    """A lock among all processes that share this home. A longer wait is logged, with `reason`."""
     folder = home() / "locks"
     folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / f"{name}.lock")
+    file_lock = FileLock(folder / f"{name}.lock")
+    try:
+        file_lock.acquire(timeout=quiet_seconds)
+    except Timeout:
+        log.info(f"Waiting: {reason or f'another run holds the lock on {name}'}.")
+        file_lock.acquire()
+    try:
+        yield
+    finally:
+        file_lock.release()
 
 
 def protect_from_pruning(entry: Path) -> bool:
@@ -79,7 +94,7 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
     """The cache entry for `key`. If it is missing or damaged, one process calls `fill`."""
     entry = cache_entry(kind, key)
     # There is a lock for each key prefix, so that a slow entry holds up few others.
-    with lock(f"{kind}-{key[:2]}"):
+    with lock(f"{kind}-{key[:2]}", f"another run is filling the cache of {kind}"):
         if not is_cached(entry):
             with atomic_folder(entry) as draft:
                 fill(draft)

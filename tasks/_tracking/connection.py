@@ -2,6 +2,8 @@
 
 import logging
 import os
+import shutil
+import sqlite3
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,8 +11,10 @@ import tenacity
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from pixkiln.model_zoo._atomic import causes, full_disk_error
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._storage.s3_config import checksum_defaults
+from pixkiln.tasks._system.failures import explain_full_home
 from pixkiln.tasks._system.home import lock
 from pixkiln.tasks._tracking.address import (
     REGISTRY_VARIABLE,
@@ -82,6 +86,8 @@ def with_retries(
     try:
         return retrying(lambda: call(client()))
     except Exception as error:
+        if _is_local_failure(error):
+            raise
         if _is_bucket_error(error):
             raise PixkilnError(
                 f"The bucket with MLflow's artifacts cannot be used ({error}). "
@@ -96,9 +102,9 @@ def with_retries(
             ) from None
         if not _is_outage(error):
             raise PixkilnError(f"MLflow at {address} failed: {error}") from None
+        advice = explain_full_home() or f"Start it, or correct {variables}."
         raise RegistryDownError(
-            f"MLflow at {address} cannot be reached ({_root_cause(error)}). "
-            f"Start it, or correct {variables}."
+            f"MLflow at {address} cannot be reached ({_root_cause(error)}). {advice}"
         ) from None
 
 
@@ -127,7 +133,19 @@ def check_reachable() -> None:
         with_retries(lambda mlflow: mlflow.search_experiments(max_results=1))
 
 
+def _is_local_failure(error: BaseException) -> bool:
+    """A full disk here. MLflow calls that an outage, and `expected_failures` explains it."""
+    for cause in causes(error):
+        if isinstance(cause, shutil.Error):
+            return True
+        if getattr(cause, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL:
+            return True
+    return full_disk_error(error) is not None
+
+
 def _is_outage(error: BaseException) -> bool:
+    if _is_local_failure(error):
+        return False
     if isinstance(error, MlflowException):
         return error.error_code in _OUTAGE_CODES
     # A transfer of artifacts through the server raises the HTTPError of `requests`.

@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx
 
 from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._system.failures import explain_full_home
 from pixkiln.tasks._system.home import home
 
 PREFECT_SERVER_MODULE = "pixkiln.tasks._prefect.local.prefect_server"
@@ -38,5 +39,6 @@ def wait_until_ready(
         if not is_alive() or time.monotonic() > deadline:
             path = log_path(service)
             tail = path.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
-            raise PixkilnError(f"{service} did not start. The end of {path}:\n{tail}")
+            reason = explain_full_home() or f"The end of {path}:\n{tail}"
+            raise PixkilnError(f"{service} did not start. {reason}")
         time.sleep(_POLL_SECONDS)
