@@ -24,7 +24,12 @@ from pixkiln.tasks._prefect.artifacts import publish_page
 from pixkiln.tasks._prefect.events import emit_model_event
 from pixkiln.tasks._prefect.shards import ShardCoordinator
 from pixkiln.tasks._prefect.steps import log, step
-from pixkiln.tasks._reports.predictions import describe_dropped, heat_maps_page, predictions_page
+from pixkiln.tasks._reports.predictions import (
+    describe_dropped,
+    describe_other_versions,
+    heat_maps_page,
+    predictions_page,
+)
 from pixkiln.tasks._system.home import fingerprint, home
 from pixkiln.tasks._system.progress import progress
 from pixkiln.tasks._system.waiting import announced_lock
@@ -113,13 +118,10 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
         f"{result.ignored:,} ignored and {result.failed:,} failed. The predictions are in "
         f"{result.output}."
     )
-    if report.dropped:
-        log.warning(describe_dropped(report.dropped))
-    if report.older_rows:
-        log.warning(
-            f"{report.older_rows:,} rows are from other versions than {result.model_version}. "
-            "Set rescore to score those images again."
-        )
+    if result.dropped:
+        log.warning(describe_dropped(result))
+    if other_versions := describe_other_versions(result):
+        log.warning(other_versions)
     for finding in result.drift:
         log.warning(f"Drift. {finding}")
     if result.drift:

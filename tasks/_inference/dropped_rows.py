@@ -1,70 +1,112 @@
-"""Saving the rows that the output is about to lose, such as those of files that are gone."""
+"""Saving every row that leaves the output, whatever has become of its file.
 
+The rows are in a `dropped` file before the output or a part loses them. A run that is killed after
+that leaves the parts, so the next run finds the same rows again. To save each only once, a receipt
+lists the rows of a `dropped` file until their parts are removed.
+"""
+
+import hashlib
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.parts import Part, list_parts, read_part, require_part
+from pixkiln.tasks._inference.parts import Part, read_part, require_part
 from pixkiln.tasks._inference.rows import Row
 from pixkiln.tasks._inference.tables import write_table
+from pixkiln.tasks._storage import store
 
-_CREATE = f"CREATE TABLE dropped ({', '.join(Row._fields)}, PRIMARY KEY (path))"
-_INSERT = f"INSERT OR REPLACE INTO dropped VALUES ({', '.join('?' for _ in Row._fields)})"
-_DELETE = "DELETE FROM dropped WHERE path = ?"
+_KEY_BYTES = 16
+_COLUMNS = ", ".join(Row._fields)
+_CREATE = f"""
+    CREATE TABLE dropped (key PRIMARY KEY, {_COLUMNS});
+    CREATE INDEX errors ON dropped (path, stamp) WHERE status != 'ok';
+"""
+_INSERT = f"INSERT OR IGNORE INTO dropped VALUES (?, {', '.join('?' for _ in Row._fields)})"
+_DELETE = "DELETE FROM dropped WHERE key = ?"
+_DELETE_ERROR = "DELETE FROM dropped WHERE path = ? AND stamp = ? AND status != 'ok'"
 _SELECT_ANY = "SELECT 1 FROM dropped LIMIT 1"
-_COUNT = "SELECT COUNT(*) FROM dropped"
-_SELECT_ALL = "SELECT * FROM dropped ORDER BY path"
+_SELECT_KEYS = "SELECT key FROM dropped"
+_SELECT_ROWS = f"SELECT {_COLUMNS} FROM dropped ORDER BY path, scored_at"
 
 
 class DroppedRows(NamedTuple):
     total: int
-    location: str
-    """A table in the sidecar, with the output's columns."""
+    locations: tuple[str, ...]
+    """Tables in the sidecar, with the output's columns. All but the last are of killed runs."""
+    has_damaged_parts: bool
+    """Whether some rows could not be saved, because their part cannot be read."""
 
 
-def save_dropped_rows(output: Output, parts: list[Part], attempt: str) -> DroppedRows | None:
-    """Save the rows that the sidecar has and `parts` lack. Returns None if there are none."""
-    # A part with the digest of a listed chunk has the same files, whichever model scored them.
-    listed_digests = {part.chunk_digest for part in parts}
-    stored_parts = list(list_parts(output))
-    stale_parts = [part for part in stored_parts if part.chunk_digest not in listed_digests]
+def save_dropped_rows(
+    output: Output, stale_parts: list[Part], parts: list[Part], attempt: str
+) -> DroppedRows:
+    """Save the rows that `stale_parts` have and `parts` lack."""
+    receipts = _read_receipts(output)
+    has_damaged_parts = False
 
     # The database is a temporary file, so that memory stays bounded.
     with closing(sqlite3.connect("")) as database:
-        database.execute(_CREATE)
+        database.executescript(_CREATE)
         for part in stale_parts:
-            database.executemany(_INSERT, _visible(read_part(output, part) or []))
-        # A stale part's files have usually moved to new parts, so the others are seldom opened.
+            rows = read_part(output, part)
+            has_damaged_parts |= rows is None
+            database.executemany(_INSERT, ((_key(part, row), *row) for row in _visible(rows or [])))
+        # A stale part's rows have usually moved to new parts, so the others are seldom opened.
         for part in sorted(parts, key=lambda part: part.attempt != attempt):
             if not database.execute(_SELECT_ANY).fetchone():
                 break
             kept_rows = _visible(require_part(output, part))
-            database.executemany(_DELETE, ((row.path,) for row in kept_rows))
-        database.executemany(_INSERT, _lost_to_errors(output, stored_parts, parts))
+            database.executemany(_DELETE, ((_key(part, row),) for row in kept_rows))
+            # An error is no prediction: another try at the unchanged file takes its place.
+            database.executemany(_DELETE_ERROR, ((row.path, row.stamp) for row in kept_rows))
+        for receipt in receipts.values():
+            database.executemany(_DELETE, ((key,) for key in _keys_in(receipt)))
 
-        (total,) = database.execute(_COUNT).fetchone()
-        if not total:
-            return None
-        suffix = output.suffix or ".parquet"
-        location = f"{output.sidecar}/dropped-{time.strftime('%Y%m%d')}-{attempt}{suffix}"
-        write_table(location, suffix, map(Row._make, database.execute(_SELECT_ALL)))
-    return DroppedRows(total, location)
-
-
-def _lost_to_errors(output: Output, stored_parts: list[Part], parts: list[Part]) -> Iterator[Row]:
-    """The earlier predictions of unchanged files that could not be scored again."""
-    parts_by_digest = {part.chunk_digest: part for part in parts}
-    for old_part in stored_parts:
-        new_part = parts_by_digest.get(old_part.chunk_digest, old_part)
-        if new_part == old_part:
-            continue
-        failed = {row.path for row in require_part(output, new_part) if row.status != "ok"}
-        old_rows = read_part(output, old_part) if failed else None
-        yield from (row for row in old_rows or [] if row.status == "ok" and row.path in failed)
+        receipt = b"".join(key for (key,) in database.execute(_SELECT_KEYS))
+        if receipt:
+            suffix = output.suffix or ".parquet"
+            name = unique_name("dropped") + suffix
+            location = f"{output.sidecar}/{name}"
+            store.write(f"{output.receipts}/{name}.keys", receipt)
+            write_table(location, suffix, map(Row._make, database.execute(_SELECT_ROWS)))
+            receipts[location] = receipt
+    total = sum(len(receipt) // _KEY_BYTES for receipt in receipts.values())
+    return DroppedRows(total, tuple(receipts), has_damaged_parts)
 
 
-def _visible(rows: list[Row]) -> Iterable[Row]:
-    return (row for row in rows if row.status != "ignored")
+def remove_receipts(output: Output) -> None:
+    """Call this once the stale parts are removed."""
+    store.remove(output.receipts, store.names_in(output.receipts))
+
+
+def unique_name(kind: str) -> str:
+    """A name for a file in the sidecar that no other run, retry or repair can choose."""
+    return f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+
+
+def _read_receipts(output: Output) -> dict[str, bytes]:
+    """By the location of their `dropped` file. Without that file, a receipt does not count."""
+    receipts = {}
+    for name in store.names_in(output.receipts):
+        location = f"{output.sidecar}/{name.removesuffix('.keys')}"
+        if store.describe_file(location, "").stamp:
+            receipts[location] = store.read(f"{output.receipts}/{name}") or b""
+    return receipts
+
+
+def _keys_in(receipt: bytes) -> Iterator[bytes]:
+    return (receipt[start : start + _KEY_BYTES] for start in range(0, len(receipt), _KEY_BYTES))
+
+
+def _key(part: Part, row: Row) -> bytes:
+    """Two rows are the same if one model gave them for the same bytes at the same path."""
+    fields = (part.family, row.model, str(row.status == "ok"), row.path, row.sha256 or row.stamp)
+    return hashlib.sha256("\0".join(fields).encode()).digest()[:_KEY_BYTES]
+
+
+def _visible(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row.status != "ignored"]

@@ -18,6 +18,7 @@ BatchItem = EncodedImage | SkipReason
 
 FileBatch = list[tuple[StoredFile, BatchItem]]
 
+PARALLEL_DOWNLOADS = 32
 _MAX_BATCH_BYTES = 2**25
 _SIGNATURE_BYTES = 16
 _IGNORED = SkipReason("ignored", "")

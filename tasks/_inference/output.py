@@ -1,8 +1,9 @@
 """A prediction run's output, and its sidecar.
 
 The sidecar is a folder beside or inside the output. It holds what lets a run reuse earlier rows
-and share its work: `parts/` has the scored chunks, `todo/` has the pending chunks, and
-`index.json` says which run owns the output and what was last published.
+and share its work: `parts/` has the scored chunks, `todo/` has the pending chunks, `receipts/` says
+which dropped rows are saved, and `index.json` says which run owns the output and what was last
+published.
 """
 
 import json
@@ -51,6 +52,8 @@ class Index:
     """For each recent flow run, the model that it started with."""
     parts: str = ""
     """A digest of the parts that were published."""
+    part_names: list[str] = field(default_factory=list)
+    """Their file names. Formats 1 and 2 have only the digest."""
     stamps: dict[str, str] = field(default_factory=dict)
     """The stamp of each published file, which shows whether somebody has changed it since."""
     counts: dict[str, int] = field(default_factory=dict)
@@ -98,6 +101,7 @@ class Output:
         self.sidecar = f"{self.location}.pixkiln" if self.suffix else f"{self.location}/_pixkiln"
         self.parts = f"{self.sidecar}/parts"
         self.pending = f"{self.sidecar}/todo"
+        self.receipts = f"{self.sidecar}/receipts"
         self._index_file = f"{self.sidecar}/index.json"
         self.attempt = ""
         """The attempt that this process has started with `begin_attempt`."""

@@ -91,11 +91,13 @@ def has_lost_parts(output: Output, parts: list[Part], chunk_sizes: dict[str, int
 
     `chunk_sizes` has the number of files in each listed chunk, by digest. Their parts stay closed.
     """
+    index = output.read_index() or Index()
+    if not {part.name for part in parts}.issuperset(index.part_names):
+        return True
     sizes = {}
     for part in parts:
         digest = part.chunk_digest
         sizes[digest] = chunk_sizes.get(digest) or len(read_part(output, part) or [])
-    index = output.read_index() or Index()
     return sum(sizes.values()) < sum(index.counts.values())
 
 

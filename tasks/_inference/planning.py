@@ -1,8 +1,8 @@
 """Finding out what is left to score, by comparing the listing with the parts that exist.
 
-It takes two passes. The first lists the sources, and writes each chunk that has no part to a
+It has two stages. The first lists the sources, and writes each chunk that has no part to a
 temporary file, so that memory stays bounded. The second looks for old rows for those chunks' files,
-and stores what remains as pending chunks.
+by path and stamp or else by content, and stores what remains as pending chunks.
 """
 
 import marshal
@@ -93,6 +93,7 @@ def plan_prediction(
 
         useful_parts = stale_parts.intersection(old_parts) if listing.changed_file_count else set()
         with closing(OldRows(output, useful_parts, model.key, rescore=params.rescore)) as old_rows:
+            old_rows.follow_content(listing.changed_files, limits)
             waiting = _store_changed_chunks(output, listing, old_rows, family, params.shards)
 
     return PredictionPlan(
@@ -119,7 +120,7 @@ def _reusable_parts(parts: list[Part], model_key: str, *, rescore: bool) -> dict
 
 
 class _Listing:
-    """The result of the first pass. A chunk counts as changed if it has no part to reuse."""
+    """The result of the first stage. A chunk counts as changed if it has no part to reuse."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool
@@ -149,6 +150,9 @@ class _Listing:
         for chunk in self.chunks:
             if chunk.reused_part is None:
                 yield chunk.digest, unpack_chunk(marshal.load(self._spool))
+
+    def changed_files(self) -> Iterator[StoredFile]:
+        return (file for _, files in self.changed_chunks() for file in files)
 
 
 def _store_changed_chunks(

@@ -14,7 +14,13 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._inference.decoder import DecodeBatch, decode, decoder_pool
-from pixkiln.tasks._inference.fetching import FileBatch, batch_files, download, is_remote
+from pixkiln.tasks._inference.fetching import (
+    PARALLEL_DOWNLOADS,
+    FileBatch,
+    batch_files,
+    download,
+    is_remote,
+)
 from pixkiln.tasks._inference.rows import Row, as_valid_utf8, row_key
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._inference.status import Decoded, SkipReason
@@ -24,8 +30,6 @@ from pixkiln.tasks._system.cores import cores
 
 LoadedFiles = list[tuple[StoredFile, str | None, SkipReason | None]]
 """Each file of a batch, with its SHA-256 and the reason why it has no pixels, if it has none."""
-
-_PARALLEL_DOWNLOADS = 32
 
 
 class FilePredictor:
@@ -50,7 +54,7 @@ class FilePredictor:
         threads = _count_threads(first_batches)
         is_one_file = sum(map(len, first_batches)) == 1  # It is not worth starting a helper.
         with (
-            ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as downloads,
+            ThreadPoolExecutor(PARALLEL_DOWNLOADS) as downloads,
             self._decoder(processes=0 if is_one_file else threads) as decode_batch,
         ):
             load = partial(self._load, downloads=downloads, decode_batch=decode_batch)

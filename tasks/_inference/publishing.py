@@ -9,7 +9,12 @@ from pathlib import Path
 from pixkiln.model_zoo._atomic import remove_temporary_files
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._inference.drift import ClassDistribution, detect_drift, read_test_distribution
-from pixkiln.tasks._inference.dropped_rows import DroppedRows, save_dropped_rows
+from pixkiln.tasks._inference.dropped_rows import (
+    DroppedRows,
+    remove_receipts,
+    save_dropped_rows,
+    unique_name,
+)
 from pixkiln.tasks._inference.label_choice import choose_to_label
 from pixkiln.tasks._inference.label_files import write_label_files
 from pixkiln.tasks._inference.output import SUCCESS_FILE, DamagedSidecarError, Index, Output
@@ -30,12 +35,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class PredictionReport:
     result: PredictResult
+    model_name: str
+    """Without a version, for an output that has rows of several."""
     distributions: dict[str, ClassDistribution]
     """By title: this run's first, and then its baselines. Empty if the run scored no image."""
     to_label: list[Row]
-    older_rows: int
-    """The number of rows that are kept from other versions of the model."""
-    dropped: DroppedRows | None
     failures: dict[str, str]
     """The error of a few of the failed files, by path."""
 
@@ -45,14 +49,18 @@ def publish(plan: PredictionPlan) -> PredictionReport:
     output = plan.output
     index = output.require_attempt(plan.attempt)
     parts = _parts_to_publish(plan)
+    stale_parts = sorted(set(list_parts(output)) - set(parts))
     stats = RowStats(index.run)  # It stays empty if nothing has changed.
-    dropped = None
-    if not _is_up_to_date(output, parts, index):
-        dropped = _update_output(plan, parts, index, stats)
-    elif not index.describes_rows():
-        for part in parts:
-            stats.add(require_part(output, part))
-        _describe_rows(index, stats)
+    if _is_up_to_date(output, parts, index):
+        # A killed run may have scored files that are gone since.
+        dropped = save_dropped_rows(output, stale_parts, parts, plan.attempt)
+        if not index.describes_rows():
+            for part in parts:
+                stats.add(require_part(output, part))
+            _describe_rows(index, stats)
+    else:
+        dropped = _update_output(plan, parts, stale_parts, index, stats)
+    index.part_names = [part.name for part in parts]
 
     distributions = {}
     drift = []
@@ -69,7 +77,7 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         stem = f"{output.sidecar}/to-label-{time.strftime('%Y%m%d')}-{plan.attempt}"
         label_table, label_studio_tasks = write_label_files(stem, to_label, plan.model)
     output.write_index(index)
-    _clean_sidecar(output, parts)
+    _clean_sidecar(output, stale_parts)
 
     scored = distribution.count if distribution else 0
     result = PredictResult(
@@ -79,8 +87,10 @@ def publish(plan: PredictionPlan) -> PredictionReport:
         ignored=index.counts["ignored"],
         failed=index.counts["failed"],
         decisions=stats.decisions(),
-        dropped=dropped.total if dropped else 0,
+        dropped=dropped.total,
+        dropped_files=dropped.locations,
         model_version=plan.model.version,
+        versions=index.versions,
         output=output.location,
         images_per_second=_images_per_second(plan, scored),
         drift=tuple(drift),
@@ -89,10 +99,9 @@ def publish(plan: PredictionPlan) -> PredictionReport:
     )
     return PredictionReport(
         result=result,
+        model_name=plan.model.name or plan.model.title,
         distributions=distributions,
         to_label=to_label,
-        older_rows=index.counts["ok"] - index.versions.get(plan.model.version, 0),
-        dropped=dropped,
         failures=index.failures,
     )
 
@@ -127,16 +136,17 @@ def _is_up_to_date(output: Output, parts: list[Part], index: Index) -> bool:
 
 
 def _update_output(
-    plan: PredictionPlan, parts: list[Part], index: Index, stats: RowStats
-) -> DroppedRows | None:
+    plan: PredictionPlan, parts: list[Part], stale_parts: list[Part], index: Index, stats: RowStats
+) -> DroppedRows:
     """Merge the parts into the output, add their rows to `stats`, and record that in `index`."""
     output = plan.output
     rows = stats.add_and_filter(require_part(output, part) for part in parts)
     first_row = next(rows, None)
     if first_row is None:
         raise InputError(f"There is no image among the {plan.listed:,} file(s) listed.")
-    _back_up_unless_reproducible(plan, index)
-    dropped = save_dropped_rows(output, parts, plan.attempt)
+    dropped = save_dropped_rows(output, stale_parts, parts, plan.attempt)
+    has_lost_parts = plan.has_lost_parts or dropped.has_damaged_parts
+    _back_up_unless_reproducible(output, index, has_lost_parts=has_lost_parts)
     write_rows(output, chain([first_row], rows))
     output.require_attempt(plan.attempt)
 
@@ -152,20 +162,19 @@ def _describe_rows(index: Index, stats: RowStats) -> None:
     index.failures = {row.path: row.error or "" for row in stats.failures}
 
 
-def _back_up_unless_reproducible(plan: PredictionPlan, index: Index) -> None:
+def _back_up_unless_reproducible(output: Output, index: Index, *, has_lost_parts: bool) -> None:
     """Copy each published file that may hold something which the sidecar does not."""
-    output = plan.output
     for location, stamp in output.published_stamps().items():
         name = location.rpartition("/")[2]
         if name == SUCCESS_FILE:
             continue
-        if plan.has_lost_parts or not index.stamps:
+        if has_lost_parts or not index.stamps:
             reason = f"pixkiln has no complete record of what it wrote to {location}."
         elif stamp != index.stamps.get(location):
-            reason = f"{location} was changed after the last run."
+            reason = f"{location} was changed after the last complete run."
         else:
             continue
-        backup = f"{output.sidecar}/changed-{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+        backup = f"{output.sidecar}/{unique_name('changed')}-{name}"
         store.copy(location, backup)
         log.warning(f"{reason} A backup is in {backup}.")
 
@@ -181,12 +190,13 @@ def _drift_baselines(model: ResolvedModel, index: Index) -> dict[str, ClassDistr
     return baselines
 
 
-def _clean_sidecar(output: Output, published_parts: list[Part]) -> None:
+def _clean_sidecar(output: Output, stale_parts: list[Part]) -> None:
+    """A part that a late shard has written since `stale_parts` were saved is left for next time."""
     remove_pending_chunks(output)
-    unused_parts = set(list_parts(output)) - set(published_parts)
-    store.remove(output.parts, [part.name for part in unused_parts])
+    store.remove(output.parts, [part.name for part in stale_parts])
+    remove_receipts(output)
     if not is_s3(output.location):
-        for folder in (output.sidecar, output.parts, output.pending):
+        for folder in (output.sidecar, output.parts, output.pending, output.receipts):
             remove_temporary_files(Path(folder))
 
 

@@ -62,7 +62,7 @@ class Row(NamedTuple):
 
 
 def row_key(file: StoredFile) -> tuple[str, str]:
-    """The `path` and `stamp` of a file's row. A row is reused while both stay the same."""
+    """The `path` and `stamp` of a file's row. While both stay, the file is not read again."""
     return as_valid_utf8(path_of(file)), f"{file.size}:{file.stamp}"
 
 
@@ -83,8 +83,13 @@ class PredictResult:
     ignored: int
     failed: int
     dropped: int = 0
-    """Rows that left the output because their files are no longer listed. The sidecar has them."""
+    """Rows that left the output: their files were removed, renamed, changed or scored again."""
+    dropped_files: tuple[str, ...] = ()
+    """The locations of the tables in which those rows are saved."""
     model_version: str
+    """The version that this run used. Reused rows may be of other versions."""
+    versions: dict[str, int] = field(default_factory=dict)
+    """How many of the scored and reused rows are of each version of the model."""
     output: str | None = None
     images_per_second: float | None = None
     decisions: dict[str, int] = field(default_factory=dict)

@@ -57,6 +57,7 @@ class RowStats:
             ignored=self.counts["ignored"],
             failed=self.counts["failed"],
             model_version=model_version,
+            versions=dict(self.versions),
             decisions=self.decisions(),
         )
 

@@ -2,7 +2,6 @@
 
 from pixkiln.model_zoo._card import DECISIONS
 from pixkiln.tasks._inference.drift import ClassDistribution
-from pixkiln.tasks._inference.dropped_rows import DroppedRows
 from pixkiln.tasks._inference.heat_map_files import HeatMapFiles
 from pixkiln.tasks._inference.publishing import PredictionReport
 from pixkiln.tasks._inference.rows import PredictResult
@@ -22,13 +21,20 @@ _MAX_CLASS_WIDTH = 60
 
 def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
     result = report.result
-    blocks = [f"# Predictions of {escape_markdown(model_title)}"]
+    other_versions = describe_other_versions(result)
+    title = report.model_name if other_versions else model_title
+    blocks = [f"# Predictions of {escape_markdown(title)}"]
+    if other_versions:
+        blocks.append(f"**Other versions.** {escape_markdown(other_versions)}")
     for finding in result.drift:
         blocks.append(f"**Drift.** {escape_markdown(finding)}")
     blocks.append(_counts_table(result))
     blocks.append(f"The predictions are in {escape_markdown(result.output)}.")
-    if report.dropped:
-        blocks.append(f"**Dropped.** {escape_markdown(describe_dropped(report.dropped))}")
+    if result.dropped:
+        blocks.append(f"**Dropped.** {escape_markdown(describe_dropped(result))}")
+    if result.versions:
+        rows = [(version, f"{count:,}") for version, count in _largest_first(result.versions)]
+        blocks += ["## Rows by version", table(("Model version", "Rows"), rows)]
     if report.failures:
         blocks += _failures_section(report)
     if report.distributions:
@@ -52,12 +58,31 @@ def heat_maps_page(files: HeatMapFiles) -> list[str]:
     return [*blocks, table(("Heat map", "Label", "Image"), rows)] if rows else blocks
 
 
-def describe_dropped(dropped: DroppedRows) -> str:
+def describe_dropped(result: PredictResult) -> str:
     return (
-        f"{dropped.total:,} row(s) were removed from the output, because their files are no "
-        f"longer in the sources, or could not be scored again. "
-        f"They are saved in {dropped.location}."
+        f"{result.dropped:,} row(s) were removed from the output, because their files were "
+        "removed, renamed, changed or scored again. "
+        f"They are saved in {' and '.join(result.dropped_files)}."
     )
+
+
+def describe_other_versions(result: PredictResult) -> str | None:
+    """None if every row is of the version that the run used."""
+    if result.versions.keys() <= {result.model_version}:
+        return None
+    counts = ", ".join(
+        f"{count:,} row(s) of version {version}"
+        for version, count in _largest_first(result.versions)
+    )
+    return (
+        f"This run used version {result.model_version}, but the output has {counts}. To score "
+        f"every image with version {result.model_version}, start a new run with rescore turned on "
+        "in the form, or add --rescore to the command. The replaced rows are saved."
+    )
+
+
+def _largest_first(counts: dict[str, int]) -> list[tuple[str, int]]:
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 
 
 def _counts_table(result: PredictResult) -> str:

@@ -1,5 +1,6 @@
 """The predict flow against real servers and workers."""
 
+import hashlib
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.pending import pending_by_shard
 from pixkiln.tasks._storage import store
 from pixkiln.tasks._tracking import lookup, registry
-from tests.support.commands import run_command
+from tests.support.commands import command_json, run_command
 from tests.support.gated_model import GatedModel, numbered_images
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
@@ -70,6 +71,58 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     check_quick_lookup()  # Through the snapshot of the local store.
     registry.make_champion(registry.require("pinned", 1))
     assert lookup.find_cached("pinned", "champion") is None  # A stale snapshot gives no answer.
+
+
+def test_after_a_rollback_the_page_counts_the_rows_by_version(site, tmp_path):
+    data = write(tmp_path / "undone", colours(each=30))
+    for seed in (0, 1):
+        flows.train(str(data), epochs=1, batch_size=16, seed=seed)
+    images = write(tmp_path / "in", colours(["red"], each=3, first=500))
+    output = tmp_path / "rows.csv"
+    command = "predict", images, "--model", "undone", "--output", output
+
+    def last_page():
+        artifacts = site.of_run("artifacts", runs_on(site, output)[-1]["id"])
+        (page,) = (artifact["data"] for artifact in artifacts if artifact["key"] == "predictions")
+        return page.replace("\\", "")
+
+    for version in (1, 2):
+        registry.make_champion(registry.require("undone", version))
+    assert command_json(*command)["versions"] == {"2": 3}
+    rows_of_version_2 = rows_in(output)
+
+    run_command("rollback", "undone")
+    write(images, {"new.png": picture(600)})
+    assert command_json(*command)["versions"] == {"1": 1, "2": 3}
+    page = last_page()
+    assert page.startswith("# Predictions of undone\n")
+    assert "| 2 | 3 |" in page and "| 1 | 1 |" in page
+    assert "rescore turned on in the form" in page and "--rescore" in page
+    log = site.log_with(runs_on(site, output)[-1]["id"], "--rescore")
+    assert "3 row(s) of version 2, 1 row(s) of version 1" in log
+
+    rescored = command_json(*command, "--rescore")
+    assert (counts(rescored), rescored["versions"]) == ((3, 1, 0, 0), {"1": 4})
+    assert rows_in(*rescored["dropped_files"]) == rows_of_version_2
+    assert "rescore" not in last_page()
+
+
+def test_an_inbox_that_is_refilled_under_the_same_names_loses_no_row(site, tmp_path):
+    output = tmp_path / "rows.csv"
+    command = "predict", tmp_path / "in", "--model", make_model(tmp_path / "m")
+    nights = [{f"IMG_{n}.png": picture(10 * night + n) for n in range(3)} for night in range(3)]
+    earlier_rows = []
+    for photos in nights:
+        write(tmp_path / "in", photos)
+        result = command_json(*command, "--output", output)
+        assert (counts(result), result["dropped"]) == ((3, 0, 0, 0), len(earlier_rows))
+        assert [row for file in result["dropped_files"] for row in rows_in(file)] == earlier_rows
+        earlier_rows = rows_in(output)
+
+    digests = [hashlib.sha256(photo).hexdigest() for night in nights for photo in night.values()]
+    tables = [*tmp_path.glob("rows.csv.pixkiln/dropped-*"), output]
+    assert sorted(row["sha256"] for table in tables for row in rows_in(table)) == sorted(digests)
+    assert [row["sha256"] for row in command_json(*command)["predictions"]] == digests[-3:]
 
 
 def runs_on(site, output):

@@ -3,12 +3,15 @@
 import csv
 import json
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 
 from pyarrow import parquet
 
 from pixkiln.tasks._config.parameters import PredictParameters
 from pixkiln.tasks._config.settings import load_settings
+from pixkiln.tasks._inference import predictor as predictor_module
+from pixkiln.tasks._inference.decoder import decode
 from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
 from pixkiln.tasks._inference.planning import plan_prediction
@@ -38,6 +41,15 @@ def predict_and_report(
     for chunks in pending_by_shard(output, output.attempt).values():
         score_chunks(output, chunks, predictor, on_part)
     return publish_with_repair(plan)
+
+
+def decode_here(monkeypatch):
+    """Starting the helper processes would take most of a small test's time."""
+
+    def pool(preprocessing, processes):
+        return nullcontext(lambda images: [decode(image, preprocessing) for image in images])
+
+    monkeypatch.setattr(predictor_module, "decoder_pool", pool)
 
 
 def counts(result):

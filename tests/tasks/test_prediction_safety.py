@@ -4,15 +4,12 @@ import json
 import os
 import re
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._inference import predictor
-from pixkiln.tasks._inference.decoder import decode
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._reports.pages import as_html
 from pixkiln.tasks._reports.predictions import predictions_page
@@ -20,19 +17,14 @@ from tests.support.cifar import tar
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
 from tests.support.pages import Page
-from tests.support.predictions import counts, predict, predict_and_report, rows_in
+from tests.support.predictions import counts, decode_here, predict, predict_and_report, rows_in
 
 pytestmark = pytest.mark.usefixtures("home")
 
 
 @pytest.fixture(autouse=True)
 def decode_in_this_process(monkeypatch):
-    """Starting the helper processes would take most of these tests' time."""
-
-    def pool(preprocessing, processes):
-        return nullcontext(lambda images: [decode(image, preprocessing) for image in images])
-
-    monkeypatch.setattr(predictor, "decoder_pool", pool)
+    decode_here(monkeypatch)
 
 
 @pytest.fixture
@@ -106,14 +98,14 @@ def test_dropped_rows_are_counted_and_saved_in_the_sidecar(model, images, tmp_pa
     red_rows = [row for row in rows_in(output) if Path(row["path"]).parent.name == "red"]
 
     empty(images / "red")
-    write(images, {"blue/0.png": picture(50)})  # The row of a changed file is not a dropped one.
+    write(images, {"blue/new.png": picture(50)})
     report = predict_and_report(model, images, output)
     assert report.result.dropped == 4
     assert "4 row(s) were removed from the output" in page_text(report)
-    assert report.dropped.location in page_text(report)
+    assert report.result.dropped_files[0] in page_text(report)
 
     assert predict(model, images, output).dropped == 0
-    assert rows_in(report.dropped.location) == red_rows
+    assert rows_in(*report.result.dropped_files) == red_rows
 
 
 def test_the_page_names_failed_files_with_their_reasons(model, images, tmp_path):
@@ -240,4 +232,4 @@ def test_a_rescoring_that_cannot_read_the_files_saves_their_rows(
     newer = replace(model, name="m", version="2", key="2")
     report = predict_and_report(newer, images, output, rescore=True)
     assert report.result.failed == report.result.dropped == len(before)
-    assert rows_in(Path(report.dropped.location)) == before
+    assert rows_in(*report.result.dropped_files) == before

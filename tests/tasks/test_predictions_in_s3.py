@@ -4,6 +4,7 @@
 """
 
 import csv
+import hashlib
 import http.client
 import io
 import shutil
@@ -165,8 +166,26 @@ def test_an_emptied_prefix_stops_a_run_on_an_output_of_the_first_release(server,
 
     report = predict_and_report(model, "s3://photos/other", output)
     assert report.result.dropped == 7
-    dropped = csv.reader(store.read(report.dropped.location).decode().splitlines())
+    dropped = csv.reader(store.read(report.result.dropped_files[0]).decode().splitlines())
     assert [row[:-4] for row in dropped] == list(csv.reader(released.decode().splitlines()))
+
+
+def test_a_refilled_prefix_loses_no_row_and_a_moved_object_keeps_its_own(server, model):
+    def rows_at(location):
+        return list(csv.DictReader(store.read(location).decode().splitlines()))
+
+    output = "s3://photos/rows.csv"
+    upload(server.client, {"in/1.png": picture(1), "in/2.png": picture(2)})
+    predict(model, "s3://photos/in", output)
+    before = rows_at(output)
+    upload(server.client, {"in/1.png": picture(3), "in/2.png": picture(1)})
+    result = predict(model, "s3://photos/in", output)
+
+    assert (counts(result), result.dropped) == ((1, 1, 0, 0), 2)
+    assert rows_at(*result.dropped_files) == before
+    new, moved = rows_at(output)
+    assert new["sha256"] == hashlib.sha256(picture(3)).hexdigest()
+    assert moved == before[0] | {"path": "s3://photos/in/2.png"}
 
 
 def upload_in_parallel(client, files, prefix):
