@@ -80,8 +80,10 @@ class Workloads:
 
     @cached_property
     def cifar_job(self):
-        """The folder of a very short job on CIFAR-10. Its model is registered as "simple"."""
-        return self.train(CIFAR, "--recipe", "tutorial", "--epochs", 0.02, "--name", "simple")
+        """The folder of a very short job on CIFAR-10. Its model is the champion of "simple"."""
+        job = self.train(CIFAR, "--recipe", "tutorial", "--epochs", 0.02, "--name", "simple")
+        self.site.pixkiln("promote", "simple", 1)  # It may not beat guessing.
+        return job
 
     def train(self, dataset, *flags):
         """Run `pixkiln train`, and return the job's folder."""

@@ -24,6 +24,7 @@ from pixkiln.tasks._prefect.run_names import OutcomeTag, tag_run
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.history import labels_at_training
 from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._registration import REFUTED_TAG
 from pixkiln.tasks._system.text import format_list
 from pixkiln.tasks._tracking.version import (
     EXPERIMENT_TAG,
@@ -32,8 +33,6 @@ from pixkiln.tasks._tracking.version import (
     WEIGHTS_TAG,
     ModelVersion,
 )
-
-REFUTED_TAG = "pixkiln.promise_refuted"
 
 
 @step

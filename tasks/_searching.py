@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from prefect.runtime import flow_run
 
-from pixkiln.model_zoo._card import read_seen
 from pixkiln.model_zoo._errors import CancelledError, InputError, PixkilnError
 from pixkiln.tasks._checks import check_parameters
 from pixkiln.tasks._config.parameters import TuneParameters
 from pixkiln.tasks._config.search_spaces import Space
 from pixkiln.tasks._data import prepare_dataset
-from pixkiln.tasks._datasets.prepared import split_digests
 from pixkiln.tasks._datasets.sources.fetch import Source
+from pixkiln.tasks._models import lineage
 from pixkiln.tasks._models.time_limit import closing_seconds
 from pixkiln.tasks._prefect.steps import log
 from pixkiln.tasks._preflight.history import has_champion
@@ -48,13 +47,12 @@ def plan_search(default: Training) -> Space:
             f"{data.title} has no validation images to compare trials on. Add images or groups, "
             "or give train, val and test folders."
         )
-    if request.start and not is_frozen_probe(plan.recipe):
-        seen = read_seen(request.start).intersection(split_digests(data, "val"))
-        if seen:
-            log.warning(
-                f"The starting model has seen {len(seen):,} of the validation images, so the "
-                "trials' scores may be inflated. The test score is not affected."
-            )
+    inherited = lineage.inherited_images(plan.start, is_probe=plan.recipe.probe)
+    if not is_frozen_probe(plan.recipe) and lineage.spent_validation(inherited, data).all():
+        raise InputError(
+            f"The starting model was trained on all validation images of {data.title}, so none is "
+            "left to compare trials on. Add new images, or unset weights and warm_start."
+        )
     space = search_space(request.params, plan, request.settings)
     log.info(f"The search space: {describe_space(space)}.")
     return space
