@@ -39,6 +39,7 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
     # Imports numpy, Pillow and httpx.
     from pixkiln.tasks._config.settings import load_settings
     from pixkiln.tasks._datasets import manifest
+    from pixkiln.tasks._datasets.leakage import leave_out_near_duplicates
     from pixkiln.tasks._datasets.scan import scan_dataset
     from pixkiln.tasks._datasets.sources.fetch import absolute_image_folder, fetch_source
     from pixkiln.tasks._models.choice import RecipeChooser
@@ -56,6 +57,7 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
     # Decode at the size that a default run would use, so that training reuses the cached pixels.
     recipes = RecipeChooser(TrainParameters(), settings)
     scan = scan_dataset(source, params, recipes.preprocessing, settings.limits)
+    leave_out_near_duplicates(scan)
     if csv_path:
         with writing_output(csv_path, manifest.MANIFEST_CSV) as draft:
             manifest.export_csv(draft.path, scan.entries)
@@ -94,7 +96,7 @@ def _summarize(scan: "DatasetScan", max_skipped: float) -> dict[str, Any]:
         "few_held_out": checks.classes_with_few_test_images(counts),
         "masks": checks.likely_masks(scan),
         "errors": checks.too_many_bad(scan, max_skipped) + checks.cannot_train(scan),
-        "digest": manifest.version_digest(scan.entries),
+        "digest": scan.digest,
         "multi_label": scan.multi_label,
         "value_range": scan.preprocessing.value_range,
         "understood": checks.describe(scan),

@@ -20,7 +20,8 @@ _MIN_TEST_IMAGES = 5
 _MAX_HINTS = 5
 _MAX_NOTES = 12
 _MULTI_LABEL_HINT = "If an image can have several labels, give --multi-label."
-_LEAKAGE_KINDS = (ReasonKind.GROUP_HELD_OUT, ReasonKind.IMAGE_HELD_OUT)
+_HELD_OUT_KINDS = (ReasonKind.GROUP_HELD_OUT, ReasonKind.IMAGE_HELD_OUT)
+_LEAKAGE_KINDS = (*_HELD_OUT_KINDS, ReasonKind.NEAR_DUPLICATE)
 _MISPLACED_KINDS = (ReasonKind.OUTSIDE_SPLIT_FOLDERS, ReasonKind.OUTSIDE_CLASS_FOLDERS)
 
 # A dash or a dot beside a digit is not a separator, so that "1.5" and "15" stay different.
@@ -144,11 +145,18 @@ def file_warnings(scan: DatasetScan) -> list[str]:
         has_conflicts = any(_has_cause(entry, (ReasonKind.CONFLICTING_LABELS,)) for entry in bad)
         hint = f" {_MULTI_LABEL_HINT}" if has_conflicts else ""
         warnings.append(f"Skipped {len(bad)} file(s): {_names_with_reasons(bad)}.{hint}")
-    leaked = [entry.file.name for entry in scan.entries if _has_cause(entry, _LEAKAGE_KINDS)]
+    leaked = [entry.file.name for entry in scan.entries if _has_cause(entry, _HELD_OUT_KINDS)]
     if leaked:
         warnings.append(
             f"Left out {len(leaked)} image(s) to prevent data leakage, because a copy or an image "
             f"of the same group is in val or test: {format_list(leaked)}."
+        )
+    siblings = [entry for entry in scan.entries if _has_cause(entry, (ReasonKind.NEAR_DUPLICATE,))]
+    if siblings:
+        warnings.append(
+            f"Left out {len(siblings):,} resized copies or frames of a burst or video, to prevent "
+            f"data leakage: {_names_with_reasons(siblings)}. If their paths show which belong "
+            "together, group_by keeps them all."
         )
     misplaced = [entry.file.name for entry in scan.entries if _has_cause(entry, _MISPLACED_KINDS)]
     if misplaced:

@@ -1,63 +1,82 @@
-"""Near-duplicates on both sides of a split or of a fold, which inflate the scores."""
+"""Keeping near-duplicates from crossing a split or a fold, where they would inflate the scores."""
 
-from collections.abc import Set
-from itertools import compress
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.tasks._datasets import near_duplicates, prepared
-from pixkiln.tasks._datasets.components import connected_groups
-from pixkiln.tasks._datasets.manifest import SPLITS
+from pixkiln.tasks._datasets import prepared
+from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
 from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._system.home import cached_folder, fingerprint
-from pixkiln.tasks._system.text import format_list
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
+from pixkiln.tasks._datasets.scan import DatasetScan
 
-_GROUPS_FILE = "groups.npy"
+_MIN_BURST = 3
+_MAX_SIDE_RATIO_IN_BURST = 1.15
+
+Splits = Mapping[bytes, str]
+"""By the image's digest."""
+
+
+def leave_out_near_duplicates(
+    scan: DatasetScan, earlier_splits: Callable[[], Splits] = dict
+) -> None:
+    """Use each group of near-duplicates in one split, and skip its images in the others.
+
+    So no image changes its split. `earlier_splits` gives those of the model that is retrained. It
+    is called only if some group lies in several splits.
+    """
+    members = defaultdict(list)
+    for entry in used(scan.entries):
+        if entry.digest in scan.near_duplicates:
+            members[scan.near_duplicates[entry.digest]].append(entry)
+    crossing = [group for group in members.values() if len({each.split for each in group}) > 1]
+    earlier = earlier_splits() if crossing else {}
+    for group in crossing:
+        lead = _lead(group, scan, earlier)
+        for entry in group:
+            if entry.split != lead.split:
+                details: dict[str, object] = {"split": lead.split, "name": lead.file.name}
+                entry.skip(Reason(ReasonKind.NEAR_DUPLICATE, details))
+
+
+def _lead(group: Sequence[Entry], scan: DatasetScan, earlier: Splits) -> Entry:
+    """The image whose split the group is used in."""
+    most_held_out = max(group, key=lambda entry: SPLITS.index(entry.split))
+    if scan.has_test_split and most_held_out.split == "test":
+        return most_held_out
+    if scan.has_val_split:
+        return most_held_out
+
+    # A frame that arrives later must not turn a test scene into a training scene, or the reverse.
+    known = [entry for entry in group if earlier.get(entry.digest) == entry.split]
+    if len({entry.split for entry in known}) == 1:
+        return known[0]
+
+    # Nearly every video has a frame in the test split, so if that always won, nothing would be left
+    # to train on. One frame decides instead, chosen by bytes of its hash that its split ignores.
+    if _is_burst([scan.pixels.sides[digest] for digest in {entry.digest for entry in group}]):
+        return min(group, key=lambda entry: entry.digest[8:])
+    return most_held_out
+
+
+def _is_burst(sides: Sequence[int]) -> bool:
+    """Whether several images have about the same size, unlike resized copies."""
+    in_order = sorted(sides)
+    spans = zip(in_order, in_order[_MIN_BURST - 1 :], strict=False)
+    return any(largest <= _MAX_SIDE_RATIO_IN_BURST * smallest for smallest, largest in spans)
 
 
 def near_duplicates_of(seen: Set[bytes], data: Dataset) -> set[bytes]:
-    """The digests of the dataset's other images that are near-duplicates of those in `seen`."""
-    digests = prepared.split_digests(data, *SPLITS)
-    is_seen = np.array([digest in seen for digest in digests], bool)
-    if not is_seen.any():
-        return set()
-    groups = _groups(data)
-    return set(compress(digests, np.isin(groups, groups[is_seen]) & ~is_seen))
+    """The digests of the dataset's other images that are near-duplicates of those in `seen`.
 
-
-def leakage_warning(data: Dataset) -> str | None:
-    training = set(prepared.split_digests(data, "train", "val"))
-    leaked = near_duplicates_of(training, data)
-    if not leaked:
-        return None
-    entries = prepared.used_entries(data)
-    names = format_list(entry.file.name for entry in entries if entry.digest in leaked)
-    return (
-        f"{len(leaked):,} of the {data.counts['test']:,} test images have a near-duplicate in "
-        f"training, which inflates the scores: {names}. To see them, run pixkiln review."
-    )
+    The images that `leave_out_near_duplicates` skipped count too.
+    """
+    groups = prepared.near_duplicate_groups(data)
+    seen_groups = {group for digest, group in groups.items() if digest in seen}
+    return {digest for digest, group in groups.items() if group in seen_groups} - seen
 
 
 def joined_groups(data: Dataset, *splits: str) -> NDArray[np.int64]:
-    """Like `prepared.split_groups`, and near-duplicates also share a number."""
-    groups = prepared.split_groups(data, *SPLITS)
-    originals = _groups(data)
-    labels = prepared.split_rows(data, *SPLITS)["label"]
-    # Most of a class may look the same, as blank images do. One fold must not take them all.
-    is_most_of_class = 2 * np.bincount(originals)[originals] > np.bincount(labels)[labels]
-    is_pair = (groups != groups[originals]) & ~is_most_of_class
-    pairs = np.column_stack([groups, groups[originals]])[is_pair]
-    joined = connected_groups(int(groups.max()) + 1, pairs.tolist())
-    return joined[prepared.split_groups(data, *splits)]
-
-
-def _groups(data: Dataset) -> NDArray[np.int64]:
-    def fill(folder: Path) -> None:
-        images = prepared.split_images(data, *SPLITS)
-        np.save(folder / _GROUPS_FILE, near_duplicates.near_duplicate_groups(images, data.side))
-
-    key = fingerprint(data.digest, data.preprocessing.decoding, data.side, near_duplicates.VERSION)
-    groups: NDArray[np.int64] = np.load(cached_folder("duplicates", key, fill) / _GROUPS_FILE)
-    return groups
+    return prepared.split_groups(data, *splits)

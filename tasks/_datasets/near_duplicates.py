@@ -1,145 +1,279 @@
-"""Finding resized and recompressed copies of an image, by its pixels.
+"""Finding near-duplicates: resized copies, the shots of a burst, and the frames of a video.
 
-Locality-sensitive hashing of tiny thumbnails gives each image a few candidates, so the time grows
-with the number of images, and not with its square. Larger thumbnails then confirm each pair.
+Features that tolerate a shift give each image a few candidates, through random projection trees,
+so no image is compared with all others. `matching` then confirms each pair on its pixels. Last,
+the labels show whether the matches are really distinct photos of identical parts.
 """
 
-from itertools import pairwise
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from pixkiln.model_zoo._packs import PackedImages
+from pixkiln.tasks._datasets import matching
 from pixkiln.tasks._datasets.components import connected_groups
+from pixkiln.tasks._datasets.matching import NO_WARP, Pictures, shrink
 from pixkiln.tasks._system.progress import progress
 
-VERSION = 1
+SEARCH_VERSION = 2
 """Results are cached, so increase this whenever they could change."""
 
-_SIGNATURE_SIDE = 4
-_HASH_TABLES = 8
-_HASH_BITS = 32
-_NEIGHBOURS_IN_TABLE = 3
-_CANDIDATES_PER_IMAGE = 3
-_CHUNK_BYTES = 2**24
+_BATCH_PIXELS = 2**19
+_THUMBNAIL_SIDE = 16
 
-# These are in grey levels from 0 to 255, as a root mean square.
-_MAX_SIGNATURE_DISTANCE = 5.0
-_MAX_BRIGHTNESS_CHANGE = 12.0
-_TOLERANCE = 1.5
-_MIN_DETAIL = 1.0
+_TREES = 5
+_LEAF_SIZE = 256
+_MAX_FEATURE_DISTANCE = 0.6
+_CANDIDATES_IN_SMALL_DATASET = 20_000
+_MAX_CANDIDATES_PER_IMAGE = 16
+_CANDIDATES_IN_LATER_ROUNDS = 3
+_MAX_ROUNDS = 12
 
-_TOLERANCE_OF_CONTRAST = 0.06
-"""Resizing disturbs an image of high contrast more than `_TOLERANCE` allows."""
-_MAX_PEAK_IN_TOLERANCES = 6
-"""A larger difference in one place is content, such as a defect on two otherwise equal parts."""
-_MIN_DETAIL_CORRELATION = 0.4
-_MIN_COARSE_SIDE = 8
-_MAX_COARSE_SIDE = 16
-_FINE_PER_COARSE = 4
+_MIN_THUMBNAIL_CORRELATION = 0.9
+_MAX_WARP = np.array([0.25, 0.25, 0.5])
+"""How far an alignment may scale or turn a picture, and shift it. Its side is 2."""
+_MAX_WARP_IN_PLACE = 0.04
+_MIN_SIDE = 24
+"""A smaller picture has too little grain to be recognised by, and can only be a copy."""
+_SIDE = 64
+_FINE_SIDE = 128
+_MIN_GRAIN_BY_SIDE = ((32, 64), (0.7, 0.35))
+"""In a small picture, less of the grain is particular to the scene."""
 
+_CROSS_CLASS_FOR_A_CLOSER_LOOK = 0.02
+_CROSS_CLASS_OF_IDENTICAL_PARTS = 0.1
+_MIN_IDENTICAL_PARTS = 16
+
+Numbers = NDArray[np.int64]
 Pairs = NDArray[np.int64]
 """Two indices in each row."""
+Flags = NDArray[np.bool_]
+_MATCH = np.dtype([("pair", "i8", 2), ("is_copy", "?"), ("warp", "f4", (2, 3))])
+Matches = NDArray[np.void]
 
 
-def near_duplicate_groups(images: PackedImages, side: int) -> NDArray[np.int64]:
-    """For each image, the index of the first in its group. `side` is the originals' size."""
+class Found(NamedTuple):
+    groups: Numbers
+    """For each image, the index of the first in its group."""
+    look_alikes: Flags
+    """The images that were taken for identical parts, though they could be frames of one video."""
+
+
+def find_near_duplicates(images: PackedImages, sides: Numbers) -> Found:
+    """`sides` has the longer side of each original. The images' labels are only compared."""
     if len(images) < 2:
-        return np.arange(len(images))
-    pairs = _candidates(_signatures(images))
-    coarse_side = min(side, images.size) // _FINE_PER_COARSE
-    coarse_side = min(max(coarse_side, _MIN_COARSE_SIDE), _MAX_COARSE_SIDE)
-    confirmed = []
-    with progress("Confirming near-duplicates", len(pairs), "pairs") as report:
-        for done, pair in enumerate(pairs):
-            report(done)
-            first, second = (Image.fromarray(image).convert("L") for image in images.take(pair))
-            if _are_copies(first, second, coarse_side):
-                confirmed.append(pair)
-    return connected_groups(len(images), confirmed)
+        return Found(np.arange(len(images)), np.zeros(len(images), bool))
+    search = _Search(images, int(np.median(sides)))
+    matches = search.find_matches()
+    labels = images.labels
+
+    shots = matches[~matches["is_copy"]]
+    if (
+        _joins_classes(shots, labels, _CROSS_CLASS_FOR_A_CLOSER_LOOK)
+        or _look_alikes(matches, labels).any()
+    ):
+        shots = search.confirm_finely(shots)
+    copies = matches[matches["is_copy"]]
+    look_alikes = _look_alikes(np.concatenate([copies, shots]), labels)
+
+    # Parts in a fixture match in place, and those may differ in class while bursts do not.
+    is_in_place = np.abs(shots["warp"] - NO_WARP).max((1, 2)) <= _MAX_WARP_IN_PLACE
+    kept = [copies]
+    for kind in (shots[is_in_place], shots[~is_in_place]):
+        if not _joins_classes(kind, labels, _CROSS_CLASS_OF_IDENTICAL_PARTS):
+            kept.append(kind)
+    matches = np.concatenate(kept)
+    first, second = matches["pair"].T
+    is_resized = matches["is_copy"] & (sides[first] != sides[second])
+    pairs = matches["pair"][is_resized | ~look_alikes[first]]
+    return Found(connected_groups(len(images), pairs.tolist()), look_alikes)
 
 
-def _signatures(images: PackedImages) -> NDArray[np.float32]:
-    """Each image's mean colours on a small grid, less its mean brightness."""
-    size = images.size
-    edges = np.arange(_SIGNATURE_SIDE + 1) * size // _SIGNATURE_SIDE
-    cell_of_column = np.searchsorted(edges, np.arange(size), side="right") - 1
-    column_means = np.eye(_SIGNATURE_SIDE)[cell_of_column] / np.diff(edges)
-    averaging = np.kron(column_means, np.eye(3)).astype(np.float32)
-
-    chunk_images = max(1, _CHUNK_BYTES // (3 * size**2))
-    parts = []
-    with progress("Looking for near-duplicates", len(images), "images") as report:
-        for start in range(0, len(images), chunk_images):
-            report(start)
-            pixels = images.take(np.arange(start, min(start + chunk_images, len(images))))
-            rows = pixels.reshape(len(pixels), size, -1)
-            bands = [rows[:, top:end].mean(1, dtype=np.float32) for top, end in pairwise(edges)]
-            parts.append(np.hstack([band @ averaging for band in bands]))
-    signatures: NDArray[np.float32] = np.concatenate(parts)
-    signatures -= signatures.mean(1, keepdims=True)
-    return signatures
+def _joins_classes(matches: Matches, labels: Numbers, share: float) -> bool:
+    """Whether more matches join two classes than a few wrong labels would explain."""
+    first, second = labels[matches["pair"].T]
+    return bool((first != second).sum() >= max(2, share * len(matches)))
 
 
-def _candidates(signatures: NDArray[np.float32]) -> Pairs:
-    """Each image's nearest few among its neighbours in the tables, which are sorted by hash."""
-    rng = np.random.default_rng(0)
-    # In a dataset of similar images, all would otherwise get the same hash.
-    centred = signatures - signatures.mean(0)
-    max_square = _MAX_SIGNATURE_DISTANCE**2 * signatures.shape[1]
-    found = []
-    squares = []
-    for _ in range(_HASH_TABLES):
-        planes = rng.standard_normal((signatures.shape[1], _HASH_BITS), np.float32)
-        hashes = np.packbits(centred @ planes > 0, axis=1).view(">u4").ravel()
-        order = np.argsort(hashes, kind="stable")
-        in_order = centred[order]
-        for step in range(1, _NEIGHBOURS_IN_TABLE + 1):
-            differences = in_order[step:] - in_order[:-step]
-            square = np.einsum("ij,ij->i", differences, differences)
-            near = np.flatnonzero(square <= max_square)
-            found.append(np.stack([order[near], order[near + step]], axis=1))
-            squares.append(square[near])
-    return _nearest_for_each_image(np.concatenate(found), np.concatenate(squares), len(signatures))
+def _look_alikes(matches: Matches, labels: Numbers) -> Flags:
+    """The images in large groups that hold most of a class, or that mix classes."""
+    groups = connected_groups(len(labels), matches["pair"].tolist())
+    sizes = np.bincount(groups, minlength=len(labels))
+    cells, counts = np.unique(np.column_stack([groups, labels]), axis=0, return_counts=True)
+    commonest = np.zeros_like(sizes)
+    np.maximum.at(commonest, cells[:, 0], counts)
+    is_suspect = commonest < (1 - _CROSS_CLASS_OF_IDENTICAL_PARTS) * sizes
+    is_suspect[cells[2 * counts > np.bincount(labels)[cells[:, 1]], 0]] = True
+    flags: Flags = (is_suspect & (sizes >= _MIN_IDENTICAL_PARTS))[groups]
+    return flags
 
 
-def _nearest_for_each_image(pairs: Pairs, distances: NDArray[np.float32], count: int) -> Pairs:
-    both_ways = np.concatenate([pairs, pairs[:, ::-1]])
-    keys, positions = np.unique(both_ways @ (count, 1), return_index=True)
-    order = np.lexsort((np.tile(distances, 2)[positions], keys // count))
-    images, others = np.divmod(keys[order], count)
-    ranks = np.arange(len(images)) - np.searchsorted(images, images)
-    nearest = np.stack([images, others], axis=1)[ranks < _CANDIDATES_PER_IMAGE]
-    return np.unique(np.sort(nearest, axis=1), axis=0)
+class _Search:
+    def __init__(self, images: PackedImages, side: int) -> None:
+        self._images = images
+        self._detail_side = min(side, images.size)
+        count = len(images)
+        self._thumbnails = np.empty((count, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE), np.float16)
+        features = []
+        with progress("Looking for near-duplicates", count, "images") as report:
+            for batch in _batches(np.arange(count), images.size):
+                report(batch[0])
+                planes = images.take(batch).transpose(0, 3, 1, 2).astype(np.float32, order="C")
+                small = shrink(planes.reshape(-1, images.size, images.size), _THUMBNAIL_SIDE)
+                colours = small.reshape(len(batch), 3, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
+                thumbnails = matching.grey(colours.transpose(0, 2, 3, 1))
+                features.append(_features(colours, thumbnails).astype(np.float16))
+                self._thumbnails[batch] = shrink(thumbnails, _THUMBNAIL_SIDE, 0.9)
+        self._features = np.concatenate(features)
+
+    def find_matches(self) -> Matches:
+        """In each round, the groups that have just grown look for more among the other images.
+
+        An image's nearest few would not do, because a video's frames form many tight clusters.
+        """
+        count = len(self._images)
+        rng = np.random.default_rng(0)
+        groups = np.arange(count)
+        is_looking = np.ones(count, bool)
+        each = min(max(_CANDIDATES_IN_SMALL_DATASET // count, 1), _MAX_CANDIDATES_PER_IMAGE)
+        tried = np.zeros(0, np.int64)
+        matches = np.zeros(0, _MATCH)
+        for _ in range(_MAX_ROUNDS):
+            pairs = _nearest(self._features, groups, is_looking, each, rng)
+            keys = np.setdiff1d(np.sort(pairs, axis=1) @ (count, 1), tried)
+            tried = np.concatenate([tried, keys])
+            new = self._confirm(np.column_stack(np.divmod(keys, count)))
+            if not len(new):
+                break
+            matches = np.concatenate([matches, new])
+            groups = connected_groups(count, matches["pair"].tolist())
+            is_looking = np.isin(groups, groups[new["pair"]])
+            each = _CANDIDATES_IN_LATER_ROUNDS
+        return matches
+
+    def _confirm(self, pairs: Pairs) -> Matches:
+        matches = [np.zeros(0, _MATCH)]
+        done = 0
+        with progress("Confirming near-duplicates", len(pairs), "pairs") as report:
+            for batch in _batches(pairs, 2 * _THUMBNAIL_SIDE):
+                report(done)
+                done += len(batch)
+                likely = self._align_thumbnails(batch)
+                matches += map(self._confirm_on_pixels, _batches(likely, self._images.size))
+        return np.concatenate(matches)
+
+    def _align_thumbnails(self, pairs: Pairs) -> Matches:
+        """Those that are alike enough for their pixels to be read."""
+        first, second = self._thumbnails[pairs.T].astype(np.float32)
+        warps, correlation = matching.align(first, second, np.tile(NO_WARP, (len(pairs), 1, 1)), 5)
+        likely = np.zeros(len(pairs), _MATCH)
+        likely["pair"] = pairs
+        likely["warp"] = warps
+        is_near = (np.abs(warps - NO_WARP) <= _MAX_WARP).all((1, 2))
+        return likely[is_near & (correlation >= _MIN_THUMBNAIL_CORRELATION)]
+
+    def _confirm_on_pixels(self, likely: Matches) -> Matches:
+        first, second = self._pictures(likely)
+        is_still = np.abs(likely["warp"] - NO_WARP).max((1, 2)) <= 2 * _MAX_WARP_IN_PLACE
+        if is_still.any():
+            copies = matching.are_copies(first[is_still], second[is_still], self._detail_side)
+            likely["is_copy"][is_still] = copies
+        if self._detail_side < _MIN_SIDE:
+            return likely[likely["is_copy"]]
+        side = min(self._detail_side, _SIDE)
+        if side > _SIDE // 2:
+            halves = (shrink(each, _SIDE // 2) for each in (first, second))
+            likely["warp"], _ = matching.align(*halves, warps=likely["warp"], steps=2)
+        return likely[_share_grain(first, second, likely, side) | likely["is_copy"]]
+
+    def confirm_finely(self, matches: Matches) -> Matches:
+        """Those that also match in finer detail, which noise and movement disturb more."""
+        side = min(self._detail_side, _FINE_SIDE)
+        if side <= _SIDE:
+            return matches
+        kept = [matches[:0]]
+        with progress("Comparing look-alikes", len(matches), "pairs") as report:
+            for number, batch in enumerate(_batches(matches, self._images.size)):
+                report(number * len(batch))
+                kept.append(batch[_share_grain(*self._pictures(batch), batch, side)])
+        return np.concatenate(kept)
+
+    def _pictures(self, matches: Matches) -> tuple[Pictures, Pictures]:
+        first, second = (matching.grey(self._images.take(each)) for each in matches["pair"].T)
+        return first, second
 
 
-def _are_copies(first: Image.Image, second: Image.Image, coarse_side: int) -> bool:
-    coarse = [_thumbnail(image, coarse_side) for image in (first, second)]
-    difference = coarse[0] - coarse[1]
-    brightness_change = difference.mean()
-    tolerance = max(_TOLERANCE, _TOLERANCE_OF_CONTRAST * coarse[0].std())
-    if abs(brightness_change) > _MAX_BRIGHTNESS_CHANGE or difference.std() > tolerance:
-        return False
-    if np.abs(difference - brightness_change).max() > _MAX_PEAK_IN_TOLERANCES * tolerance:
-        return False
-
-    # Two patches of one fabric are alike from afar, but their grain differs.
-    details = [_detail(image, coarse_side) for image in (first, second)]
-    strengths = [detail.std() for detail in details]
-    if min(strengths) < _MIN_DETAIL:
-        return bool(max(strengths) < 2 * _MIN_DETAIL)
-    correlation = (details[0] * details[1]).mean() / (strengths[0] * strengths[1])
-    return bool(correlation >= _MIN_DETAIL_CORRELATION)
+def _share_grain(first: Pictures, second: Pictures, matches: Matches, side: int) -> Flags:
+    """Also refines the warps of `matches`."""
+    first, second = shrink(first, side), shrink(second, side)
+    matches["warp"], _ = matching.align(first, second, matches["warp"], 3)
+    grain = matching.grain_correlation(first, second, matches["warp"])
+    flags: Flags = grain >= np.interp(side, *_MIN_GRAIN_BY_SIDE)
+    return flags
 
 
-def _thumbnail(image: Image.Image, side: int) -> NDArray[np.float32]:
-    return np.asarray(image.resize((side, side), Image.Resampling.BOX), np.float32)
+def _batches(items: NDArray[Any], side: int) -> Iterator[NDArray[Any]]:
+    size = max(1, _BATCH_PIXELS // side**2)
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _detail(image: Image.Image, coarse_side: int) -> NDArray[np.float32]:
-    """What a finer thumbnail shows, and the coarse one does not."""
-    fine = _thumbnail(image, _FINE_PER_COARSE * coarse_side)
-    cells = fine.reshape(coarse_side, _FINE_PER_COARSE, coarse_side, _FINE_PER_COARSE)
-    detail: NDArray[np.float32] = cells - cells.mean((1, 3), keepdims=True)
-    return detail
+def _features(colours: NDArray[np.float32], thumbnails: Pictures) -> NDArray[np.float32]:
+    """The colours and the edges of four directions, each blurred over a coarse grid."""
+    # A dark border that one shot has and the next lacks would outweigh all else.
+    colours, thumbnails = colours[..., 1:-1, 1:-1], thumbnails[..., 1:-1, 1:-1]
+    count, side = thumbnails.shape[:2]
+    brightness = thumbnails.mean((1, 2))[:, None] + 10
+    layout = shrink(colours.reshape(-1, side, side), 4).reshape(count, -1)
+    down, right = np.gradient(thumbnails, axis=(1, 2))
+    slopes = np.stack([right, down, (right + down) / 2**0.5, (right - down) / 2**0.5], 1)
+    edges = shrink(np.abs(slopes).reshape(-1, side, side), 3, 0.5).reshape(count, -1)
+    pattern = np.hstack([layout - layout.mean(1, keepdims=True), 6 * edges]) / brightness
+    pattern /= np.linalg.norm(pattern, axis=1, keepdims=True) + 0.1
+    return np.hstack([pattern, 0.3 * np.log(brightness)])
+
+
+def _nearest(
+    features: NDArray[np.float16],
+    groups: Numbers,
+    is_looking: Flags,
+    each: int,
+    rng: np.random.Generator,
+) -> Pairs:
+    """For every image that is looking, about the `each` nearest images of other groups."""
+    count = len(features)
+    best = np.full((count, each), np.inf, np.float32)
+    others = np.zeros((count, each), np.int64)
+    for _ in range(_TREES if count > _LEAF_SIZE else 1):
+        for leaf in _leaves(features, np.arange(count), rng):
+            looks = is_looking[leaf]
+            rows = leaf[looks]
+            vectors = features[leaf].astype(np.float32)
+            vectors -= vectors.mean(0)
+            lengths = np.einsum("ij,ij->i", vectors, vectors)
+            squares = lengths[looks, None] + lengths - 2 * vectors[looks] @ vectors.T
+            squares[groups[rows, None] == groups[leaf]] = np.inf
+            # A neighbour that an earlier tree found must not fill two places.
+            places = np.searchsorted(leaf, others[rows]).clip(max=len(leaf) - 1)
+            best[rows] = np.where(leaf[places] == others[rows], np.inf, best[rows])
+            squares = np.hstack([best[rows], squares])
+            chosen = np.argpartition(squares, each - 1, axis=1)[:, :each]
+            best[rows] = np.take_along_axis(squares, chosen, 1)
+            earlier = np.take_along_axis(others[rows], chosen.clip(max=each - 1), 1)
+            others[rows] = np.where(chosen < each, earlier, leaf[(chosen - each).clip(min=0)])
+    images, ranks = np.nonzero(best <= _MAX_FEATURE_DISTANCE**2)
+    return np.column_stack([images, others[images, ranks]])
+
+
+def _leaves(
+    features: NDArray[np.float16], indices: Numbers, rng: np.random.Generator
+) -> Iterator[Numbers]:
+    """Halve the images along the line between two of them, again and again. Leaves are sorted."""
+    if len(indices) <= _LEAF_SIZE:
+        yield np.sort(indices)
+        return
+    start, end = features[indices[rng.integers(len(indices), size=2)]].astype(np.float32)
+    order = np.argsort(features[indices] @ (end - start), kind="stable")
+    for half in np.array_split(indices[order], 2):
+        yield from _leaves(features, half, rng)

@@ -17,13 +17,14 @@ from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import manifest
 from pixkiln.tasks._datasets.manifest import Entry
+from pixkiln.tasks._datasets.near_duplicates import SEARCH_VERSION
 from pixkiln.tasks._datasets.pixel_cache import PixelCache
 from pixkiln.tasks._datasets.scan import DatasetScan
 from pixkiln.tasks._datasets.splits import group_numbers
 from pixkiln.tasks._system.home import cached_folder, fingerprint
 
 log = logging.getLogger(__name__)
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 """Increase this whenever the files in a dataset's cache folder change."""
 
 
@@ -46,7 +47,7 @@ class Dataset:
     has_val_split: bool = False
     """Whether the validation split came from the user."""
     source_digest: str = ""
-    """What `digest` would be with all siblings left in. Only the user's changes alter it."""
+    """What `digest` would be with all near-duplicates left in. Only the user's changes alter it."""
     folder: Path
     """The cache folder with the manifest, the list of packs, and each split's rows and digests."""
     multi_label: bool = False
@@ -71,7 +72,9 @@ def build_dataset(scan: DatasetScan) -> Dataset:
         (folder / "packs.json").write_text(json.dumps(packs))
         indexed_sets = [sorted(class_indices[name] for name in labels) for labels in label_sets]
         (folder / "label_sets.json").write_text(json.dumps(indexed_sets))
-        groups = group_numbers(images)
+        near_duplicates = {digest.hex(): group for digest, group in scan.near_duplicates.items()}
+        (folder / "near_duplicates.json").write_text(json.dumps(near_duplicates))
+        groups = group_numbers(images, scan.near_duplicates)
         for split in manifest.SPLITS:
             in_split = np.array([entry.split == split for entry in images], bool)
             np.save(folder / f"{split}.npy", rows[in_split])
@@ -81,7 +84,8 @@ def build_dataset(scan: DatasetScan) -> Dataset:
 
     digest = manifest.version_digest(scan.entries)
     listing = _listing_digest(scan.entries)
-    cache_key = fingerprint(digest, packs, listing, scan.preprocessing.decoding, _LAYOUT_VERSION)
+    versions = (scan.preprocessing.decoding, SEARCH_VERSION, _LAYOUT_VERSION)
+    cache_key = fingerprint(digest, scan.digest, packs, listing, versions)
     return Dataset(
         title=scan.title,
         digest=digest,
@@ -89,9 +93,9 @@ def build_dataset(scan: DatasetScan) -> Dataset:
         counts=_count_entries(scan.entries),
         preprocessing=scan.preprocessing,
         side=scan.side,
-        has_test_split=any(split != "train" for split in scan.user_splits),
-        has_val_split={"val", "test"} <= set(scan.user_splits),
-        source_digest=digest,
+        has_test_split=scan.has_test_split,
+        has_val_split=scan.has_val_split,
+        source_digest=scan.digest,
         folder=cached_folder("datasets", cache_key, fill),
         multi_label=scan.multi_label,
     )
@@ -153,10 +157,16 @@ def label_matrix(dataset: Dataset) -> NDArray[np.bool_]:
 def split_groups(dataset: Dataset, *splits: str) -> NDArray[np.int64]:
     """A number for each image, in the order of `split_rows`.
 
-    Copies of an image and the images of one group share a number. Cross-validation must keep them
-    in one fold.
+    Copies, near-duplicates and the images of one group share a number. They must stay in one fold,
+    and count as one sample in an interval.
     """
     return np.concatenate([np.load(dataset.folder / f"{split}.groups.npy") for split in splits])
+
+
+def near_duplicate_groups(dataset: Dataset) -> dict[bytes, int]:
+    """By digest, a group's number for each image that has near-duplicates, used or left out."""
+    stored = json.loads((dataset.folder / "near_duplicates.json").read_bytes())
+    return {bytes.fromhex(digest): group for digest, group in stored.items()}
 
 
 def split_digests(dataset: Dataset, *splits: str) -> list[bytes]:

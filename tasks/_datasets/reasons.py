@@ -43,6 +43,7 @@ class ReasonKind(Enum):
     # Known from comparing the file with the others.
     GROUP_HELD_OUT = "held out: its group is in {split}, as {name}"
     IMAGE_HELD_OUT = "held out: the same image is in {split}, as {name}"
+    NEAR_DUPLICATE = "a near-duplicate is in {split}, as {name}"
     CONFLICTING_LABELS = "one image under the labels {labels}"
     DUPLICATE = "duplicate of {name}"
 

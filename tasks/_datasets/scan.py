@@ -3,19 +3,27 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
 
 from pixkiln.model_zoo._card import Preprocessing, ValueRange
 from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._config.parameters import DatasetSelection
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.dataset_pixels import DatasetPixels
 from pixkiln.tasks._datasets.joining import Relatives, find_relatives, join
-from pixkiln.tasks._datasets.manifest import Entry, class_names, used
+from pixkiln.tasks._datasets.manifest import Entry, class_names, used, version_digest
+from pixkiln.tasks._datasets.near_duplicates import SEARCH_VERSION, find_near_duplicates
 from pixkiln.tasks._datasets.pixel_cache import PixelCache, typical_side
 from pixkiln.tasks._datasets.reading import read_dataset
 from pixkiln.tasks._datasets.sources.fetch import Source
 from pixkiln.tasks._datasets.sources.records import Findings
 from pixkiln.tasks._datasets.splits import assign_splits, remove_leaks_and_duplicates
+from pixkiln.tasks._system.home import cached_folder, fingerprint
+from pixkiln.tasks._system.text import format_list
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +39,25 @@ class DatasetScan:
     findings: Findings
     user_splits: dict[str, set[str]]
     """The classes in each split that the user defined, with folders or in a table."""
+    digest: str
+    """Identifies the dataset by content, labels and splits, with all near-duplicates left in."""
+    near_duplicates: dict[bytes, int]
+    """By digest, a group's number for each image that has near-duplicates."""
     side: int
     """The typical longer side of the original images, in pixels."""
     preprocessing: Preprocessing
     pixels: PixelCache
     decoded: int
     """How many images this scan decoded. The others were already in the cache."""
+
+    @property
+    def has_test_split(self) -> bool:
+        """Whether it came from the user, whose only held-out split is always the test split."""
+        return any(split != "train" for split in self.user_splits)
+
+    @property
+    def has_val_split(self) -> bool:
+        return {"val", "test"} <= self.user_splits.keys()
 
 
 def scan_dataset(
@@ -78,6 +99,8 @@ def scan_dataset(
         each.keep_together()
     remove_leaks_and_duplicates(entries)
     main.findings.add(pixels.finish(entries, start_range))
+    digest = version_digest(entries)
+    near_duplicates = _group_near_duplicates(used(entries), pixels, digest, main.findings)
     return DatasetScan(
         title=source.title,
         entries=entries,
@@ -86,11 +109,41 @@ def scan_dataset(
         format=main.format,
         findings=main.findings,
         user_splits=user_splits,
+        digest=digest,
+        near_duplicates=near_duplicates,
         side=side,
         preprocessing=pixels.preprocessing,
         pixels=pixels.cache,
         decoded=pixels.decoded,
     )
+
+
+def _group_near_duplicates(
+    images: Sequence[Entry], pixels: DatasetPixels, dataset_digest: str, findings: Findings
+) -> dict[bytes, int]:
+    entry_of = {entry.digest: entry for entry in images}
+    digests = sorted(entry_of)
+
+    def fill(folder: Path) -> None:
+        packs, rows = pixels.cache.locate(digests)
+        labels = [entry_of[digest].label for digest in digests]
+        number_of = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+        rows["label"] = [number_of[label] for label in labels]
+        sides = np.array([pixels.cache.sides[digest] for digest in digests])
+        found = find_near_duplicates(PackedImages(packs, rows, pixels.preprocessing), sides)
+        np.save(folder / "found.npy", found)
+
+    key = fingerprint(dataset_digest, pixels.preprocessing.decoding, SEARCH_VERSION)
+    groups, look_alikes = np.load(cached_folder("duplicates", key, fill) / "found.npy")
+    ungrouped = [entry_of[digest] for digest in compress(digests, look_alikes)]
+    names = sorted(entry.file.name for entry in ungrouped if not entry.group)
+    if names:
+        findings.notes.append(
+            f"{len(names):,} images look the same, and count as photos of identical parts: "
+            f"{format_list(names)}. If they are frames of one scene, say so with group_by."
+        )
+    in_groups = np.flatnonzero(np.bincount(groups)[groups] > 1)
+    return {digests[index]: int(groups[index]) for index in in_groups}
 
 
 def _check_class_count(source: Source, images: Sequence[Entry], limits: Limits) -> None:

@@ -5,7 +5,7 @@ dataset never moves it.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -94,13 +94,15 @@ def _resolve_copies(copies: Sequence[Entry]) -> None:
             other.ignore(Reason(ReasonKind.DUPLICATE, {"name": kept.file.name}))
 
 
-def group_numbers(images: Sequence[Entry]) -> NDArray[np.int64]:
-    """A number for each image. Images share one if they have the same group or the same content."""
-    first_with: dict[str | bytes, int] = {}
+def group_numbers(
+    images: Sequence[Entry], near_duplicates: Mapping[bytes, int]
+) -> NDArray[np.int64]:
+    """A number for each image. Copies, near-duplicates and the images of one group share theirs."""
+    first_with: dict[str | bytes | int, int] = {}
     pairs = []
     for index, entry in enumerate(images):
-        for key in (entry.digest, entry.group):
-            first = first_with.setdefault(key, index) if key else index
+        for key in (near_duplicates.get(entry.digest, entry.digest), entry.group):
+            first = index if key == "" else first_with.setdefault(key, index)
             if first != index:
                 pairs.append((first, index))
     return connected_groups(len(images), pairs)

@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._datasets.components import connected_groups
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
-from pixkiln.tasks._datasets.near_duplicates import near_duplicate_groups
 from pixkiln.tasks._datasets.reasons import ReasonKind
 from pixkiln.tasks._datasets.scan import DatasetScan
 from pixkiln.tasks._inference.devices import reserved_gpus
@@ -84,7 +82,7 @@ def _review_on(device: str, images: ReviewImages) -> Review:
     row_of = {digest: row for row, digest in enumerate(all_digests)}  # Each content counts once.
     rows = list(row_of.values())
     entries = [entry_of[digest] for digest in row_of]
-    groups = _join_groups(prepared.split_groups(data, *SPLITS)[rows], entries, review.duplicates)
+    groups = prepared.split_groups(data, *SPLITS)[rows]
     # Test labels are judged too, but they have no say in which training labels get corrected.
     is_test = np.array([entry.split == "test" for entry in entries])
 
@@ -124,24 +122,8 @@ def _find_duplicates(scan: DatasetScan, limits: Limits) -> list[DuplicateGroup]:
     # A scan caches an image that is deeper than 8 bits only if training uses it.
     scan.pixels.fill([entry for entry in files.values() if entry.status != "used"], limits)
     entries = [entry for entry in files.values() if entry.digest]
-    digests = list(dict.fromkeys(entry.digest for entry in entries))
-    numbers = near_duplicate_groups(_packed(scan, digests), scan.side)
-    group_of = dict(zip(digests, numbers, strict=True))
     members = defaultdict(list)
     for entry in entries:
-        members[group_of[entry.digest]].append(entry)
+        members[scan.near_duplicates.get(entry.digest, entry.digest)].append(entry)
     groups = [DuplicateGroup(entries) for entries in members.values() if len(entries) > 1]
     return sorted(groups, key=lambda group: (not group.crosses_labels, not group.crosses_splits))
-
-
-def _join_groups(
-    groups: NDArray[np.int64], entries: Sequence[Entry], duplicates: Sequence[DuplicateGroup]
-) -> NDArray[np.int64]:
-    """The user's groups, joined wherever they hold near-duplicates."""
-    group_of = {entry.digest: group for entry, group in zip(entries, groups, strict=True)}
-    pairs = []
-    for duplicate in duplicates:
-        members = [group_of[item.digest] for item in duplicate.entries if item.digest in group_of]
-        pairs += [(members[0], other) for other in members[1:]]
-    joined: NDArray[np.int64] = connected_groups(int(groups.max()) + 1, pairs)[groups]
-    return joined

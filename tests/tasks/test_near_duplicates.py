@@ -1,99 +1,177 @@
-"""Finding copies by their pixels, and what they do to a test score."""
+"""Resized copies, bursts and video frames stay on one side of a split. Look-alikes stay apart."""
 
-import io
+import tarfile
+from collections import defaultdict
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets import near_duplicates
-from pixkiln.tasks._datasets.leakage import joined_groups, leakage_warning
-from pixkiln.tasks._datasets.prepared import build_dataset
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
-from pixkiln.tasks._reports.scores import score_caveats
-from tests.support.calibrated import finished_job
-from tests.support.data import look
-from tests.support.images import encode, write
-from tests.support.scenes import scene, smaller_copy
+from pixkiln.tasks._datasets import matching
+from tests.support.commands import command_json
+from tests.support.images import colours, encode, write
+from tests.support.predictions import rows_in
+from tests.support.scenes import as_jpeg, landscape, scene, shot, smaller_copy
 
 pytestmark = pytest.mark.usefixtures("home")
+COLOURS = ("red", "blue")
 
 
-class Images:
-    def __init__(self, pictures, size=96):
-        resized = [Image.open(io.BytesIO(each)).resize((size, size)) for each in pictures]
-        self.take = np.stack(resized).__getitem__
-        self.size = size
-        self._count = len(resized)
-
-    def __len__(self):
-        return self._count
+def manifest(folder):
+    """Each file's row, by its path."""
+    path = folder.with_suffix(".csv")
+    command_json("inspect", folder, "--manifest", path)
+    return {row["path"]: row for row in rows_in(path)}
 
 
-def groups_of(*pictures):
-    return near_duplicates.near_duplicate_groups(Images(pictures), side=96).tolist()
+def splits_by_scene(rows):
+    """The splits in which each scene is used. Its files are named SCENE-FRAME."""
+    splits = defaultdict(set)
+    for path, row in rows.items():
+        used_in = splits[path.rpartition("-")[0]]
+        if row["status"] == "used":
+            used_in.add(row["split"])
+    return splits
 
 
-def as_png(values):
-    return encode(Image.fromarray(np.clip(values, 0, 255).astype(np.uint8)))
+def bursts(count, frames):
+    files = {}
+    for number in range(count):
+        colour = COLOURS[number % 2]
+        for frame in frames:
+            rng = np.random.default_rng([number, frame])
+            files[f"{colour}/{number}-{frame}.jpg"] = shot(landscape(number, colour), rng)
+    return files
 
 
-def test_resized_and_recompressed_copies_join_their_original_and_nothing_else():
-    originals = [scene(seed) for seed in range(60)]
-    copies = [smaller_copy(picture) for picture in originals[:20]]
-    assert groups_of(*originals, *copies) == [*range(60), *range(20)]
+def left_out(rows):
+    return [path for path, row in rows.items() if row["status"] != "used"]
 
 
-def test_images_that_are_alike_only_from_afar_are_no_copies():
+def test_each_burst_is_used_in_one_split_and_most_are_trained_on(tmp_path):
+    splits = splits_by_scene(manifest(write(tmp_path / "data", bursts(60, range(4)))))
+    assert {len(each) for each in splits.values()} == {1}
+    trained_on = sum(each == {"train"} for each in splits.values())
+    assert 35 <= trained_on <= 50
+
+
+def test_a_video_is_one_scene_though_its_ends_do_not_overlap(tmp_path):
     rng = np.random.default_rng(0)
-    grain = [as_png(rng.normal(128, 8, (96, 96, 3))) for _ in range(20)]
-    assert groups_of(*grain) == list(range(20))
-
-    whole = np.array(Image.open(io.BytesIO(scene(0))), float)
-    dented = whole.copy()
-    dented[42:48, 42:48] += 35
-    assert groups_of(as_png(whole), as_png(dented)) == [0, 1]
-
-
-def test_blank_images_are_copies_only_if_they_have_one_colour():
-    colours = [(9, 9, 9), (10, 10, 10), (200, 200, 200), (0, 0, 80)]
-    assert groups_of(*(as_png(np.full((96, 96, 3), each)) for each in colours)) == [0, 0, 2, 3]
+    files = {}
+    for number in range(8):
+        colour = COLOURS[number % 2]
+        panorama = landscape(number, colour, (216, 96))
+        for frame in range(40):
+            view = panorama[:, 3 * frame : 3 * frame + 96] + rng.normal(0, 2, (96, 96, 1))
+            files[f"{colour}/{number}-{frame}.jpg"] = as_jpeg(view)
+    splits = splits_by_scene(manifest(write(tmp_path / "data", files)))
+    assert {len(each) for each in splits.values()} == {1}
 
 
-def test_the_pairs_to_confirm_grow_with_the_images_even_if_all_are_alike():
-    signatures = np.random.default_rng(0).normal(0, 0.5, (3000, 48)).astype(np.float32)
-    signatures[1000:] = 0
-    assert 3000 <= len(near_duplicates._candidates(signatures)) <= 3 * 3000
-
-
-def test_near_duplicates_share_a_fold_unless_they_are_most_of_their_class(tmp_path):
-    files = {f"train/scene/{seed}.jpg": scene(seed) for seed in range(6)}
-    files["train/scene/copy.jpg"] = smaller_copy(scene(0))
-    files |= {f"train/blank/{n}.png": as_png(np.full((96 + n, 96, 3), 9)) for n in range(4)}
-    files |= {"val/scene/a.jpg": scene(6), "test/scene/b.jpg": scene(7)}
-    groups = joined_groups(build_dataset(look(write(tmp_path / "data", files))), "train")
-    assert sorted(np.unique(groups, return_counts=True)[1]) == [1] * 9 + [2]
-
-
-def test_a_score_is_also_given_without_the_test_images_that_have_a_copy_in_training(tmp_path):
+def test_a_still_camera_films_one_scene_while_something_moves_through_it(tmp_path):
     files = {}
     for number in range(12):
-        colour = ("red", "green", "blue")[number % 3]
-        files[f"train/{colour}/{number}.png"] = picture = scene(number, colour)
-        if number < 3:
-            files[f"test/{colour}/copy.jpg"] = smaller_copy(picture)
-    # The model goes by colour, so it gets the first of these wrong.
-    files["test/red/wrong.png"] = scene(20, "blue")
-    files["test/red/right.png"] = scene(21, "red")
-    data = build_dataset(look(write(tmp_path / "data", files), size=64))
+        for frame in range(6):
+            pixels = landscape(number, COLOURS[number % 2])
+            pixels[40:52, 12 * frame : 12 * frame + 12] += 40
+            files[f"{COLOURS[number % 2]}/{number}-{frame}.jpg"] = as_jpeg(pixels)
+    splits = splits_by_scene(manifest(write(tmp_path / "data", files)))
+    assert {len(each) for each in splits.values()} == {1}
 
-    assert "3 of the 5 test images" in leakage_warning(data)
-    assert "test/blue/copy.jpg" in leakage_warning(data)
-    model = finished_job(tmp_path, data) / "model"
-    scores = evaluate_model(model, data, TEST_SPLIT, Limits())
-    assert (scores.accuracy, scores.near_duplicates) == (0.8, 3)
-    assert scores.accuracy_without_near_duplicates == 0.5
-    assert "Without them, accuracy is 50.00%" in score_caveats(scores, data.classes)[0]
 
-    assert leakage_warning(build_dataset(look(tmp_path / "data", exclude=["*copy*"]))) is None
+def test_resized_copies_of_test_images_are_not_trained_on_and_move_nothing(tmp_path):
+    files = {
+        f"{name}/{number}.png": scene(number, name) for name in COLOURS for number in range(40)
+    }
+    before = manifest(write(tmp_path / "data", files))
+    copies = {
+        f"{path}.{scale}.jpg": smaller_copy(files[path], scale)
+        for path, row in before.items()
+        for scale in (0.5, 0.7, 1.5)
+        if row["split"] == "test"
+    }
+    after = manifest(write(tmp_path / "data", copies))
+    assert {path: after[path] for path in before} == before
+    assert {after[path]["split"] for path in copies if after[path]["status"] == "used"} == {"test"}
+    assert "a near-duplicate is in test" in after[left_out(after)[0]]["reason"]
+
+
+def test_the_users_test_split_always_wins(tmp_path):
+    files = {f"train/{path}": content for path, content in bursts(20, range(4)).items()}
+    files |= {f"test/{path}": content for path, content in bursts(6, [9]).items()}
+    rows = manifest(write(tmp_path / "data", files))
+    splits = splits_by_scene({path.partition("/")[2]: row for path, row in rows.items()})
+    assert [splits[f"{COLOURS[number % 2]}/{number}"] for number in range(6)] == [{"test"}] * 6
+
+
+@pytest.mark.parametrize("jitter", [0, 4])
+def test_photos_of_identical_parts_stay_distinct(tmp_path, jitter):
+    rng = np.random.default_rng(0)
+    files = {}
+    for number in range(120):
+        top, left = rng.integers(0, jitter + 1, 2)
+        pixels = landscape(0, size=(100, 100))[top : top + 96, left : left + 96]
+        pixels += rng.normal(0, 2, (96, 96, 1))
+        if number % 2:
+            top, left = rng.integers(10, 80, 2)
+            pixels[top : top + 2, left : left + 9] -= 60
+        files[f"{'scratched' if number % 2 else 'good'}/{number}.jpg"] = as_jpeg(pixels)
+    data = write(tmp_path / "data", files)
+    assert left_out(manifest(data)) == []
+    assert "photos of identical parts" in " ".join(command_json("inspect", data)["understood"])
+
+
+def test_images_that_are_alike_only_from_afar_stay_distinct(tmp_path):
+    files = colours(side=96)
+    for number in range(12):
+        files[f"red/blank-{number}.png"] = encode(Image.new("RGB", (96, 96), (200 + number, 0, 0)))
+    assert left_out(manifest(write(tmp_path / "data", files))) == []
+
+
+def test_ten_times_the_images_are_at_most_twelve_times_the_comparisons(tmp_path, monkeypatch):
+    """All are alike, so that no image is short of candidates."""
+    compared = []
+    align = matching.align
+
+    def counting(first, *others, **options):
+        compared[-1] += len(first)
+        return align(first, *others, **options)
+
+    monkeypatch.setattr(matching, "align", counting)
+    for each in (150, 1500):
+        compared.append(0)
+        command_json("inspect", write(tmp_path / str(each), colours(each=each)))
+    assert 0 < compared[1] <= 12 * compared[0]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["trash", "solar"])
+def test_real_photos_stay_distinct_and_their_bursts_do_not(real_data, tmp_path, name):
+    with tarfile.open(real_data / f"photos/{name}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    photos = sorted((tmp_path / name).glob("train/*/*"))
+    assert len(left_out(manifest(tmp_path / name / "train"))) <= 3
+
+    rng = np.random.default_rng(0)
+    files = {}
+    for number, path in enumerate(rng.choice(photos, 200, replace=False)):
+        pixels = np.asarray(Image.open(path).convert("RGB"))
+        files |= {f"{path.parent.name}/{number}-{n}.jpg": shot(pixels, rng) for n in range(4)}
+    splits = splits_by_scene(manifest(write(tmp_path / "bursts", files))).values()
+    assert sum(len(each) != 1 for each in splits) <= 8
+    assert sum(each == {"train"} for each in splits) >= 120
+
+
+def test_frames_that_arrive_later_join_their_scene_where_the_champion_had_it(site, tmp_path):
+    data = write(tmp_path / "data", bursts(60, [0]))
+    quick = ("--name", "frames", "--recipe", "sprint", "--image-size", 32, "--epochs", 3)
+    assert command_json("train", data, *quick, "--output", tmp_path / "first")["promoted"]
+    write(data, bursts(60, range(1, 5)))
+    second = command_json("train", data, *quick, "--output", tmp_path / "second")
+
+    before, after = (
+        splits_by_scene({row["path"]: row for row in rows_in(tmp_path / name / "manifest.csv")})
+        for name in ("first", "second")
+    )
+    assert after == before
+    assert second["comparison"]["groups"] == sum(each == {"test"} for each in before.values())
