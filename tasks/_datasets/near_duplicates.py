@@ -44,6 +44,7 @@ _MIN_GRAIN_BY_SIDE = ((32, 64), (0.7, 0.35))
 
 _CROSS_CLASS_FOR_A_CLOSER_LOOK = 0.02
 _CROSS_CLASS_OF_IDENTICAL_PARTS = 0.1
+_CLASS_SHARE_OF_IDENTICAL_PARTS = 0.75
 _MIN_IDENTICAL_PARTS = 16
 
 Numbers = NDArray[np.int64]
@@ -98,14 +99,15 @@ def _joins_classes(matches: Matches, labels: Numbers, share: float) -> bool:
 
 
 def _look_alikes(matches: Matches, labels: Numbers) -> Flags:
-    """The images in large groups that hold most of a class, or that mix classes."""
+    """The images in large groups that hold nearly all of a class, or that mix classes."""
     groups = connected_groups(len(labels), matches["pair"].tolist())
     sizes = np.bincount(groups, minlength=len(labels))
     cells, counts = np.unique(np.column_stack([groups, labels]), axis=0, return_counts=True)
     commonest = np.zeros_like(sizes)
     np.maximum.at(commonest, cells[:, 0], counts)
     is_suspect = commonest < (1 - _CROSS_CLASS_OF_IDENTICAL_PARTS) * sizes
-    is_suspect[cells[2 * counts > np.bincount(labels)[cells[:, 1]], 0]] = True
+    fills_class = counts > _CLASS_SHARE_OF_IDENTICAL_PARTS * np.bincount(labels)[cells[:, 1]]
+    is_suspect[cells[fills_class, 0]] = True
     flags: Flags = (is_suspect & (sizes >= _MIN_IDENTICAL_PARTS))[groups]
     return flags
 
