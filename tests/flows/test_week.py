@@ -39,7 +39,8 @@ def test_a_week_from_a_review_to_retraining_on_new_labels(site, need, tmp_path):
     data = tiles(tmp_path / "tiles")
 
     first = command_json("train", data, *QUICK, "--lr", 1e-6, "--output", tmp_path / "first")
-    assert (first["promoted"], first["near_duplicates"]) == (True, 1)
+    assert first["near_duplicates"] == 1
+    command_json("promote", "week", 1)  # It has learnt nothing, so the gate may have refused it.
     images = Page((tmp_path / "first/report.html").read_text()).images
     assert "Heat map" in {image["alt"] for image in images}
 
