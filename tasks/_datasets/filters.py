@@ -21,6 +21,7 @@ _SYSTEM_PATH = re.compile(
     r"(^|/)("
     r"\.(?!\.?/)"  # A hidden file or folder, but not "./" or "../".
     r"|(__MACOSX|@eaDir|\$RECYCLE\.BIN)/"
+    r"|([^/]*\.|_)pixkiln/"  # A prediction output's sidecar, with its copies of images to label.
     r"|(thumbs\.db|desktop\.ini)$"
     r")",
     re.IGNORECASE,

@@ -1,13 +1,17 @@
 """Joining an extra dataset to the images before it, so that none of those changes its split."""
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, class_names, used
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._datasets.sources import roboflow
-from pixkiln.tasks._datasets.sources.records import Listing
+from pixkiln.tasks._datasets.sources.names import split_named
+from pixkiln.tasks._datasets.sources.records import Listing, place_of
+from pixkiln.tasks._storage import archives
 from pixkiln.tasks._system.text import format_list
 
 
@@ -55,13 +59,14 @@ def find_relatives(earlier: Sequence[Entry], extra: Listing) -> list[Relatives]:
 def join(earlier: Sequence[Entry], extra: Listing) -> None:
     """Relabel the earlier images that `extra` also has. Both must have their digests."""
     _warn_of_new_classes(earlier, extra)
+    _inherit_split_folders(earlier, extra)
     copies_by_digest = defaultdict(list)
     split_by_group = {}
     for entry in used(earlier):
         copies_by_digest[entry.digest].append(entry)
         if entry.group:
             split_by_group[entry.group] = entry.split
-    left_out = {_place(entry): entry for entry in earlier if entry.cause and entry.file.stamp}
+    left_out = {place_of(entry): entry for entry in earlier if entry.cause and entry.file.stamp}
 
     later_labels: dict[bytes, tuple[str, ...]] = {}
     relabelled = set()
@@ -69,7 +74,7 @@ def join(earlier: Sequence[Entry], extra: Listing) -> None:
     for entry in used(extra.entries):
         copies = copies_by_digest.get(entry.digest)
         if not copies:
-            added += _add(entry, left_out.get(_place(entry)), split_by_group)
+            added += _add(entry, left_out.get(place_of(entry)), split_by_group)
             continue
         entry.split = copies[0].split
         entry.group = copies[0].group
@@ -94,6 +99,28 @@ def _warn_of_new_classes(earlier: Sequence[Entry], extra: Listing) -> None:
         )
 
 
+def _inherit_split_folders(earlier: Sequence[Entry], extra: Listing) -> None:
+    """A new image in a folder such as test/ has the split of the earlier images in it."""
+    splits_below = defaultdict(set)
+    on_disk = (entry for entry in used(earlier) if not archives.is_packed(entry.file))
+    for folder, split in {(e.file.location.rpartition("/")[0], e.split) for e in on_disk}:
+        for parent in _split_named_parents(folder):
+            splits_below[parent].add(split)
+    parents_of = cache(_split_named_parents)
+    for entry in used(extra.entries):
+        for parent in parents_of(entry.file.location.rpartition("/")[0]):
+            split = split_named(posixpath.basename(parent))
+            if not entry.split and splits_below.get(parent) == {split}:
+                entry.split = split
+
+
+def _split_named_parents(folder: str) -> list[str]:
+    """The folder and those above it, as far as they have a split's name, innermost first."""
+    parts = folder.split("/")
+    ends = range(len(parts), 0, -1)
+    return ["/".join(parts[:end]) for end in ends if split_named(parts[end - 1])]
+
+
 def _add(entry: Entry, same_file: Entry | None, split_by_group: dict[str, str]) -> bool:
     """Place a new image with its group, or where the dataset had it without a label."""
     if same_file and same_file.cause and same_file.cause.is_by_choice:
@@ -105,7 +132,3 @@ def _add(entry: Entry, same_file: Entry | None, split_by_group: dict[str, str]) 
         same_file.ignore(Reason(ReasonKind.LABELLED_LATER))
     entry.split = split_by_group.get(entry.group, entry.split)
     return True
-
-
-def _place(entry: Entry) -> tuple[str, int]:
-    return entry.file.location, entry.file.offset

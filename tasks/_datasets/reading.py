@@ -14,6 +14,7 @@ from pixkiln.tasks._datasets.sources import roboflow
 from pixkiln.tasks._datasets.sources.discovery import SourceReader
 from pixkiln.tasks._datasets.sources.fetch import Source, fetch_source
 from pixkiln.tasks._datasets.sources.records import Listing
+from pixkiln.tasks._datasets.sources.tables.split_columns import NO_COLUMN
 
 _MAX_REASONS_SHOWN = 4
 _TABLE_PARAMETERS = ("path_column", "label_column", "image_folder")
@@ -28,6 +29,7 @@ def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> li
     listings = [SourceReader(source, params, limits).read()]
     for extra in sources[1:]:
         listings.append(_read_extra(extra, params, limits, listings))
+    _ask_questions(params, listings)
     multi_label = _is_multi_label(params, listings)
     for each_source, listing in zip(sources, listings, strict=True):
         _set_kind(listing.entries, multi_label)
@@ -51,6 +53,18 @@ def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> li
     return listings
 
 
+def _ask_questions(params: DatasetSelection, listings: Sequence[Listing]) -> None:
+    answer = (params.split_column or NO_COLUMN).strip()
+    if answer.lower() != NO_COLUMN and not any(each.findings.has_split_column for each in listings):
+        raise InputError(
+            f'split_column is "{answer}", but no table that was read has that column. Give its '
+            f"heading or its number, or {NO_COLUMN}."
+        )
+    for listing in listings:
+        if listing.findings.questions:
+            raise InputError(listing.findings.questions[0])
+
+
 def _read_extra(
     source: Source, params: DatasetSelection, limits: Limits, earlier: Sequence[Listing]
 ) -> Listing:
@@ -69,6 +83,8 @@ def _flags_to_try(source: Source, params: DatasetSelection) -> list[DatasetSelec
     unset: dict[str, object] = dict.fromkeys(_TABLE_PARAMETERS)
     if source.kind == "file":
         unset["label_from"] = None
+    if (params.split_column or "").partition("=")[0].isdecimal():
+        unset["split_column"] = None
     updates = [unset, unset | {"label_from": None}]
     if params.label_column and not any(name.isdecimal() for name in params.label_column):
         # A heading means the same in any table. A column's number does not.

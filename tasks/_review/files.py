@@ -1,33 +1,37 @@
 """The files of a review's output folder."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pixkiln.tasks._datasets.manifest import Entry
-from pixkiln.tasks._models.output_kinds import REPORT, table_kind
+from pixkiln.tasks._models.output_kinds import REPORT
 from pixkiln.tasks._review.findings import Review
-from pixkiln.tasks._storage.outputs import check_output, writing_output
+from pixkiln.tasks._storage.base import RefusedError, UnreadableFileError
+from pixkiln.tasks._storage.outputs import OutputKind, check_output, starts_with, writing_output
+from pixkiln.tasks._storage.store import read_file
 from pixkiln.tasks._system.text import write_csv
 
 REPORT_FILE = "review.html"
 _COLUMNS = {
-    "suspects.csv": ("path", "label", "suggested", "confidence"),
+    "suspects.csv": ("path", "label", "suggested", "confidence", "sha256"),
     "near_duplicates.csv": ("path", "group"),
-    "outliers.csv": ("path", "label", "similarity"),
+    "outliers.csv": ("path", "label", "similarity", "sha256"),
 }
 
 
 def check_review_output(folder: Path) -> None:
     check_output(folder / REPORT_FILE, REPORT)
     for name, columns in _COLUMNS.items():
-        check_output(folder / name, table_kind(columns))
+        check_output(folder / name, _table_kind(columns))
 
 
 def write_review(folder: Path, review: Review, html: str) -> None:
     path_of = _path_namer(review)
     suspects = [
-        (path_of(entry), entry.label, suggested, round(confidence, 6))
+        (path_of(entry), entry.label, suggested, round(confidence, 6), _sha256(entry))
         for entry, suggested, confidence in review.suspects
     ]
     duplicates = [
@@ -35,13 +39,32 @@ def write_review(folder: Path, review: Review, html: str) -> None:
         for number, group in enumerate(review.duplicates, 1)
         for entry in group.entries
     ]
-    outliers = [(path_of(entry), entry.label, round(value, 4)) for entry, value in review.outliers]
+    outliers = [
+        (path_of(entry), entry.label, round(value, 4), _sha256(entry))
+        for entry, value in review.outliers
+    ]
     tables: list[Sequence[Sequence[object]]] = [suspects, duplicates, outliers]
     for (name, columns), rows in zip(_COLUMNS.items(), tables, strict=True):
-        with writing_output(folder / name, table_kind(columns)) as draft:
+        with writing_output(folder / name, _table_kind(columns)) as draft:
             write_csv(draft.path, columns, rows)
     with writing_output(folder / REPORT_FILE, REPORT) as draft:
         draft.path.write_text(html, encoding="utf-8")
+
+
+def _table_kind(columns: Sequence[str]) -> OutputKind:
+    """A table from release 0.2 lacks the hash."""
+    start = ",".join(name for name in columns if name != "sha256").encode()
+    ends = (b"\r\n", b",sha256\r\n")
+    return OutputKind("a table", lambda path: any(starts_with(path, start + end) for end in ends))
+
+
+def _sha256(entry: Entry) -> str:
+    """It keeps a correction on this image. Of a file that has since changed, its start is known."""
+    with suppress(UnreadableFileError, RefusedError):
+        digest = hashlib.sha256(read_file(entry.file)).digest()
+        if digest.startswith(entry.digest):
+            return digest.hex()
+    return entry.digest.hex()
 
 
 def _path_namer(review: Review) -> Callable[[Entry], str]:

@@ -48,16 +48,11 @@ def test_a_test_table_without_answers_gives_no_negatives(tmp_path):
     assert [entry.file.name for entry in used(look(tmp_path).entries)] == ["a.png", "b.png"]
 
 
-def test_split_folders_that_are_not_kept_get_a_warning(tmp_path):
-    rows = lines(["path", "label"], ["train/a.png", "x"], ["test/b.png", "y"])
-    table = write(tmp_path / "1", images("train/a.png", "test/b.png") | {"all.csv": rows})
-    assert "makes its own splits" in warnings_of(look(table / "all.csv"))
-    assert warnings_of(look(table)) == ""
-
+def test_a_table_in_a_folder_that_is_no_split_is_named(tmp_path):
     rows = lines(["file_name", "label"], ["a.png", "x"])
-    tables = {"train/metadata.csv": rows, "eval/metadata.csv": rows}
-    folder = write(tmp_path / "2", images("train/a.png", "eval/a.png") | tables)
-    assert "count as training images: eval/metadata.csv" in warnings_of(look(folder))
+    tables = {"train/metadata.csv": rows, "more/metadata.csv": rows}
+    write(tmp_path, images("train/a.png", "more/a.png") | tables)
+    assert "count as training images: more/metadata.csv" in warnings_of(look(tmp_path))
 
 
 def test_label_studios_project_number_is_not_taken_for_a_folder(tmp_path):

@@ -191,8 +191,7 @@ def test_label_from_takes_labels_from_names_and_keeps_the_split_folders(read):
     ("folders", "warning"),
     [
         (["day1/cat", "day1/dog", "day2/cat"], "hold only other folders.*--label-from"),
-        (["cat/train", "cat/test", "dog/train"], "the layout must be SPLIT/CLASS"),
-        (["train", "test", "extra"], "look like splits: test, train"),
+        (["valid", "test", "extra"], "look like splits: test, valid"),
         (["label", "no_label"], '"no_label" counts as a class'),
         (["train", "car", "bus"], "^$"),
         (["valid", "invalid"], "^$"),
@@ -203,13 +202,6 @@ def test_classes_that_may_be_something_else_get_a_warning(read, folders, warning
     scan = read({f"{folder}/1.png": picture(seed) for seed, folder in enumerate(folders)})
     assert set(scan.classes) == {folder.partition("/")[0] for folder in folders}
     assert re.search(warning, "".join(scan.findings.warnings))
-
-
-def test_a_dangling_link_to_a_class_folder_is_named(read, tmp_path):
-    (write(tmp_path / "data", colours(each=2)) / "green").symlink_to("/no/such/disk")
-    assert "links are broken, so a class or a split may be missing: green." in "".join(
-        checks.file_warnings(read({}))
-    )
 
 
 def test_class_folders_keep_their_labels_beside_a_table_until_a_column_is_named(read):

@@ -86,7 +86,7 @@ def test_label_studios_export_of_the_tasks_goes_back_in(tmp_path):
     for task in tasks:
         (prediction,) = task["predictions"]
         assert 0.9 < prediction["score"] <= 1
-        is_skipped = task["data"]["image"] == f"/data/local-files/?d={tmp_path}/new/c.png"
+        is_skipped = task["data"]["path"] == f"{tmp_path}/new/c.png"
         task["annotations"] = [] if is_skipped else [{"result": prediction["result"]}]
     export = write(tmp_path / "downloads", {"export.json": json.dumps(tasks).encode()})
     assert added_by(export / "export.json", tmp_path) == {ODD_NAME: "red", "b.png": "blue"}

@@ -9,7 +9,7 @@ from defusedxml.ElementTree import iterparse
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.reasons import UNTAGGED
-from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set
+from pixkiln.tasks._datasets.sources.names import label_set, split_named
 from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, NoLabelsError, Row
 
 
@@ -59,6 +59,6 @@ def _row(image: Element, is_project: bool) -> Row:
     return Row(
         path=f"{subset}/{name}" if is_project and subset else name,
         labels=labels,
-        split=SPLIT_NAMES.get(subset.lower(), ""),
+        split=split_named(subset),
         problem=None if labels else UNTAGGED,
     )

@@ -1,6 +1,7 @@
 """Reading one source: find where its labels are, and give them to that format's reader."""
 
 import posixpath
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.parameters import DatasetSelection
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.filters import GlobFilter, is_system_file
+from pixkiln.tasks._datasets.filters import GlobFilter, has_image_suffix, is_system_file
 from pixkiln.tasks._datasets.manifest import Entry, used
 from pixkiln.tasks._datasets.reasons import NOT_IN_TABLE, ReasonKind
 from pixkiln.tasks._datasets.sources import folders, label_files, parquet, shards
@@ -17,7 +18,8 @@ from pixkiln.tasks._datasets.sources.formats import read_labels, suffix_of
 from pixkiln.tasks._datasets.sources.label_files import Candidate
 from pixkiln.tasks._datasets.sources.locating import ImageLocator
 from pixkiln.tasks._datasets.sources.names import splits_among, splits_of_paths
-from pixkiln.tasks._datasets.sources.records import Findings, LabelFile, Listing
+from pixkiln.tasks._datasets.sources.records import Findings, LabelFile, Listing, place_of
+from pixkiln.tasks._datasets.sources.tables.split_columns import NO_COLUMN
 from pixkiln.tasks._datasets.sources.tree import FileTree
 from pixkiln.tasks._storage import archives, zip_names
 from pixkiln.tasks._storage.base import StoredFile
@@ -25,7 +27,8 @@ from pixkiln.tasks._storage.store import describe_file, list_files
 from pixkiln.tasks._system.text import ENCODING_REMEDY, format_list
 
 _MAX_STRAY_TABLE_BYTES = 2**25
-"""Beside class folders, a table is read only to warn that it is unused, which must be quick."""
+"""Beside class folders, a table is read only for its splits and as a check, which must be quick."""
+_NOT_MEANT = (ReasonKind.SYSTEM_FILE, ReasonKind.NOT_AN_IMAGE, ReasonKind.NOT_IN_TABLE)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,14 @@ class SourceReader:
             listing.findings.add(findings)
         if self.params.label_from:
             folders.label_by_pattern(listing.entries, self.params.label_from)
+        if listing.format != folders.FORMAT:
+            # A table's images are often all in one folder such as test/, and are then to be split.
+            is_table_alone = self.source.kind == "file" and not self.earlier
+            folders.assign_split_folders(
+                [entry for entry in listing.entries if entry.file.stamp and _is_meant(entry)],
+                listing.findings,
+                one_is_enough=not is_table_alone and listing.format != parquet.FORMAT,
+            )
         listing.entries.sort(key=lambda entry: entry.file.name)
         return listing
 
@@ -63,8 +74,6 @@ class SourceReader:
             return shards.read_shards([table], locator)
         labels = read_labels(table)
         entries = locator.entries(table, labels)
-        if not self.earlier:
-            _warn_of_unused_split_folders(entries, table.findings)
         return Listing(
             format=labels.format,
             entries=entries,
@@ -88,16 +97,17 @@ class SourceReader:
     def _read_tree(self, tree: FileTree) -> Listing:
         entries = folders.list_entries(tree.files())
         images = used(entries)
-        if self.params.label_from and images:
-            folders.assign_split_folders(images)
-            return Listing(format="labels in paths", entries=entries)
         tables = self._label_files(label_files.possible_label_files(entries))
+        if self.params.label_from and images:
+            listing = Listing(format="labels in paths", entries=entries)
+            self._take_splits_from_tables(tree, listing, tables)
+            return listing
         by_folders = folders.label_by_folders(entries)
-        _warn_of_dangling_links(by_folders)
         classes = {entry.label for entry in used(images)}
         params = self.params
         names_columns = params.label_column or params.path_column or params.image_folder
         if len(classes) > 1 and len(splits_among(classes)) < 2 and not names_columns:
+            self._check_links(by_folders)
             return self._prefer_folders(tree, by_folders, images, tables)
 
         parquet_files = self._label_files(_parquet_files(entries))
@@ -108,7 +118,10 @@ class SourceReader:
         if classes and not by_folders.findings.errors and not names_columns:
             candidates = [item for item in candidates if not item.labels.is_own_output]
         if candidates:
-            return self._read_candidates(tree, entries, images, candidates, errors)
+            listing = self._read_candidates(tree, entries, images, candidates, errors)
+            others = [table for table in tables if table.file.name not in listing.label_files]
+            self._take_splits_from_tables(tree, listing, others)
+            return listing
         likeliest = next(iter(label_files.damaged(errors) or errors.values()), None)
         if likeliest and (names_columns or not classes or by_folders.findings.errors):
             raise likeliest
@@ -119,6 +132,7 @@ class SourceReader:
             )
         if likeliest:
             by_folders.findings.warnings.append(str(likeliest))
+        self._check_links(by_folders)
         return by_folders
 
     def _prefer_folders(
@@ -141,14 +155,94 @@ class SourceReader:
         if any(not item.labels.is_inferred for item in exports):
             return self._read_candidates(tree, by_folders.entries, images, exports, errors)
         by_folders.findings.errors += map(str, label_files.damaged_exports(errors))
+        for item in candidates:
+            self._check_agreement(tree, by_folders, item)
+        self._take_splits_from_tables(tree, by_folders, tables)
         likely = {table.file.name for table in tables if label_files.may_hold_labels(table.file)}
         unused = sorted((likely - own_outputs) | {item.name for item in candidates})
+        unused = [name for name in unused if name not in by_folders.label_files]
         if unused:
             by_folders.findings.warnings.append(
                 f"The labels come from the folder names, and {format_list(unused)} was not used. "
                 "To take the labels from a table, name its column with --label-column."
             )
         return by_folders
+
+    def _check_agreement(self, tree: FileTree, by_folders: Listing, table: Candidate) -> None:
+        """Folders such as batch1 and batch2 are no classes, if a table labels their images anew."""
+        if table.labels.is_inferred:
+            return
+        classes = {place_of(entry): entry.label for entry in used(by_folders.entries)}
+        rows = used(self._locator(tree).entries(*table, required=False))
+        rows = [entry for entry in rows if place_of(entry) in classes]
+        pairs = {(classes[place_of(entry)], entry.labels) for entry in rows}
+        only_renames = len(pairs) == len(dict(pairs)) == len({labels for _, labels in pairs})
+        if len(rows) * 2 > len(classes) and not only_renames:
+            by_folders.findings.errors.append(
+                f"The folders and {table.name} give the images different labels. To use the "
+                f"table's, name its column with --label-column. To use "
+                f"the folders', give --exclude {shlex.quote(table.name)}."
+            )
+
+    def _take_splits_from_tables(
+        self, tree: FileTree, listing: Listing, tables: Sequence[LabelFile]
+    ) -> None:
+        """A table may hold only the splits, in a column or, like test.txt, in its name."""
+        images = [entry for entry in listing.entries if entry.file.stamp and _is_meant(entry)]
+        is_named = (self.params.split_column or NO_COLUMN).lower() != NO_COLUMN
+        is_wanted = is_named and not listing.findings.has_split_column
+        if not tables or (any(entry.split for entry in images) and not is_wanted):
+            return
+        # With label_from, a reader looks for no label column.
+        params = self.params.model_copy(update={"label_from": "()", "label_column": None})
+        small = [table for table in tables if table.file.size <= _MAX_STRAY_TABLE_BYTES]
+        candidates, _ = label_files.read_candidates(
+            [replace(table, params=params, findings=Findings()) for table in small]
+        )
+        candidates = [item for item in candidates if not item.labels.is_own_output]
+        named = splits_of_paths([posixpath.splitext(item.name)[0] for item in candidates])
+        if len(set(named.values())) < 2 or params.split_column == NO_COLUMN:
+            named = {}
+        by_place = {place_of(entry): entry for entry in images}
+        source_of: dict[tuple[str, int], str] = {}
+        for source, labels in candidates:
+            name = source.file.name
+            split = named.get(posixpath.splitext(name)[0], "")
+            if not (split or source.findings.questions or any(row.split for row in labels.rows)):
+                continue
+            rows = self._locator(tree).entries(source, labels, split, required=False)
+            rows = [row for row in rows if place_of(row) in by_place]
+            if not rows:
+                continue
+            listing.label_files.append(name)
+            listing.findings.notes.append(f"Splits from {name}.")
+            listing.findings.questions += source.findings.questions
+            listing.findings.has_split_column |= source.findings.has_split_column
+            for row in rows:
+                image = by_place[place_of(row)]
+                other = source_of.setdefault(place_of(row), name) if row.split else name
+                if other != name and image.split != row.split:
+                    listing.findings.questions.append(
+                        f"{other} and {name} put {image.file.name} in different splits. Correct "
+                        "one, or leave it out with --exclude."
+                    )
+                    return
+                image.split = row.split or image.split
+
+    def _check_links(self, listing: Listing) -> None:
+        """A link to a folder on a disk that is not mounted would take a class or a split away."""
+        globs = GlobFilter(None, self.params.exclude)
+        names = [
+            entry.file.name
+            for entry in listing.entries
+            if not entry.file.stamp and entry.cause and entry.cause.kind is ReasonKind.NOT_AN_IMAGE
+        ]
+        names = [n for n in names if has_image_suffix(n) is None and not globs.why_rejected(n)]
+        if names:
+            listing.findings.errors.append(
+                "These symbolic links are broken, so a class or a split may be missing: "
+                f"{format_list(names)}. Mend them, or leave them out with --exclude."
+            )
 
     def _read_candidates(
         self,
@@ -162,7 +256,7 @@ class SourceReader:
         first, _ = chosen[0]
         is_metadata = label_files.is_metadata_file(first.source.file)
         kind = "Hugging Face image folder" if is_metadata else first.labels.format
-        listing = Listing(format=kind, entries=[])
+        listing = Listing(format=kind, entries=[], label_files=[item.name for item, _ in chosen])
         listing.findings.errors += map(str, label_files.damaged(errors, like=first.name))
         locator = self._locator(tree)
         for (table, labels), split in chosen:
@@ -176,8 +270,6 @@ class SourceReader:
                 f"These are not named after a split, so their images count as training images: "
                 f"{format_list(without_split)}. To hold a folder out, name it val or test."
             )
-        if not any(entry.split for entry in listing.entries):
-            folders.assign_split_folders([entry for entry in listing.entries if entry.file.stamp])
 
         unread = {item.name for item in candidates if not item.labels.is_own_output}
         unread -= {item.name for item, _ in chosen}
@@ -199,7 +291,9 @@ class SourceReader:
         return [self._label_file(file, file.name) for file in wanted]
 
     def _label_file(self, file: StoredFile, title: str) -> LabelFile:
-        return LabelFile(file, title, self.params, self.limits, self.multi_label_classes)
+        return LabelFile(
+            file, title, self.params, self.limits, self.multi_label_classes, bool(self.earlier)
+        )
 
     def _locator(self, tree: FileTree) -> ImageLocator:
         is_bare_table = self.source.kind == "file"
@@ -211,28 +305,6 @@ def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:
     return [f for f in files if suffix_of(f.name) == ".parquet" and not is_system_file(f.name)]
 
 
-def _warn_of_unused_split_folders(entries: Sequence[Entry], findings: Findings) -> None:
-    """Release 0.1 split such a table by hash, and an image must keep its split."""
-    if any(entry.split for entry in entries):
-        return
-    splits = splits_of_paths({posixpath.dirname(entry.file.name) for entry in entries})
-    if len(set(splits.values())) > 1:
-        findings.warnings.append(
-            "The images lie in folders that are named after splits, but the table has no split "
-            "column, so pixkiln makes its own splits. To keep yours, add that column, or give the "
-            "table's folder as the dataset."
-        )
-
-
-def _warn_of_dangling_links(listing: Listing) -> None:
-    """A link to a folder on a disk that is not mounted would silently take a class away."""
-    names = [
-        entry.file.name
-        for entry in listing.entries
-        if not entry.file.stamp and entry.cause and entry.cause.kind is ReasonKind.NOT_AN_IMAGE
-    ]
-    if names:
-        listing.findings.warnings.append(
-            "These symbolic links are broken, so a class or a split may be missing: "
-            f"{format_list(names)}."
-        )
+def _is_meant(entry: Entry) -> bool:
+    """Whether the source has the file as an image, even if it has no label for it yet."""
+    return entry.cause is None or entry.cause.kind not in _NOT_MEANT

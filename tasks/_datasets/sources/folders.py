@@ -1,5 +1,6 @@
 """The reader for labels in paths: `[wrapper/][split/]class/.../file`, or the user's pattern."""
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,13 +8,21 @@ from functools import lru_cache
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.filters import why_not_an_image
-from pixkiln.tasks._datasets.manifest import Entry, used
+from pixkiln.tasks._datasets.manifest import Entry, class_names, used
 from pixkiln.tasks._datasets.reasons import UNTAGGED, Reason, ReasonKind
-from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES, label_set, splits_among
+from pixkiln.tasks._datasets.sources.names import (
+    ALL_SPLIT_NAMES,
+    SPLIT_NAMES,
+    label_set,
+    splits_among,
+    splits_in_paths,
+)
 from pixkiln.tasks._datasets.sources.records import Findings, Listing
+from pixkiln.tasks._storage import archives
 from pixkiln.tasks._storage.base import StoredFile
 from pixkiln.tasks._system.text import format_list
 
+FORMAT = "class folders"
 _Folder = tuple[str, ...]
 """The parts of a folder's relative path."""
 _UNTAGGED_FOLDER = "no_label"  # CVAT's name for it.
@@ -64,7 +73,9 @@ def label_by_folders(entries: list[Entry]) -> Listing:
                 entry.ignore(UNTAGGED)
     if splits:
         findings.notes.append(f"Splits from the folders {format_list(sorted(splits))}.")
-    return Listing(format="class folders", entries=entries, findings=findings)
+    elif not findings.errors:  # As in CLASS/train and CLASS/test.
+        assign_split_folders(used(images), findings)
+    return Listing(format=FORMAT, entries=entries, findings=findings)
 
 
 def label_by_pattern(entries: Sequence[Entry], label_from: str) -> None:
@@ -83,18 +94,50 @@ def label_by_pattern(entries: Sequence[Entry], label_from: str) -> None:
         )
 
 
-def assign_split_folders(images: Sequence[Entry]) -> None:
-    """Take the splits from the outermost folders, for images that get their labels elsewhere."""
-    folders = {_folder_of(entry) for entry in images}
+def assign_split_folders(
+    images: Sequence[Entry], findings: Findings, *, one_is_enough: bool = False
+) -> None:
+    """Give each image without a split that of its folder. The images must have their labels.
+
+    With `one_is_enough`, a source that is all in one split's folder is in that split.
+    """
+    if all(entry.split for entry in images):
+        return
+    # A table may mix relative and absolute paths, so a file's own location is what counts.
+    is_packed = any(archives.is_packed(entry.file) for entry in images)
+    paths = [(e.file.name if is_packed else e.file.location).rpartition("/")[0] for e in images]
+    splits = splits_in_paths(set(paths), class_names(images))
+    if not splits and one_is_enough and not any(entry.split for entry in images):
+        paths = [posixpath.dirname(entry.file.name) for entry in images]
+        splits = _outermost_splits(set(paths), class_names(images))
+    assigned = set()
+    for entry, path in zip(images, paths, strict=True):
+        if not entry.split and path in splits:
+            entry.split = splits[path]
+            assigned.add(entry.split)
+    if assigned:
+        findings.notes.append(f"Splits from the images' folders: {format_list(sorted(assigned))}.")
+    if "train" in assigned:
+        for entry in images:
+            entry.split = entry.split or "train"
+
+
+def _outermost_splits(paths: set[str], classes: set[str]) -> dict[str, str]:
+    """Only paths inside the source count, since any folder above it may be called "test"."""
+    parts = {path: _folder_parts(path) for path in paths}
+    if any(path.startswith(("/", "../", "s3://")) for path in paths):
+        return {}
+    folders = set(parts.values())
     depth = _wrapper_depth(folders)
     names = _names_at(folders, depth)
     splits = splits_among(names)
     if splits.keys() != names:
         splits = _split_folders(folders, depth)
-    for entry in images:
-        folder = _folder_of(entry)
-        if not entry.split and len(folder) > depth:
-            entry.split = splits.get(folder[depth], "")
+    return {
+        path: splits[folder[depth]]
+        for path, folder in parts.items()
+        if len(folder) > depth and folder[depth] in splits and folder[depth] not in classes
+    }
 
 
 def _folder_of(entry: Entry) -> _Folder:
@@ -122,15 +165,21 @@ def _split_folders(folders: set[_Folder], depth: int) -> dict[str, str]:
 
     They are splits if a "train" folder has subfolders, or if all of them have a split's name and
     one has subfolders. Otherwise "test" or "valid" is a class, and so is a "train" folder that
-    holds pictures of trains. Names such as "training_set" count only where the plain ones do not.
+    holds pictures of trains. Names such as "training_set" count only for a split that has no
+    plain one.
     """
     names = _names_at(folders, depth)
     parents = _names_with_subfolders(folders, depth)
     plain = {name: SPLIT_NAMES[name.lower()] for name in names if name.lower() in SPLIT_NAMES}
-    for splits in (plain, splits_among(names)):
+    named = splits_among(names)
+    for splits in (plain, named):
         has_train = any(splits.get(name) == "train" for name in parents)
         if has_train or (parents and splits.keys() == names):
-            return splits
+            return splits | {
+                name: split
+                for name, split in named.items()
+                if name.lower() in ALL_SPLIT_NAMES or split not in splits.values()
+            }
     return {}
 
 
@@ -158,11 +207,18 @@ def _check_classes(subfolders: dict[str, set[str]]) -> Findings:
     """`subfolders` has the folders in each class's folder, and "" if it holds images itself."""
     findings = Findings()
     like_splits = sorted(splits_among(subfolders))
+    kinds = set(splits_among(subfolders).values())
     if like_splits and len(like_splits) == len(subfolders):
         findings.errors.append(
             f"The folders {format_list(like_splits)} look like splits, and there are no labels in "
             "them. Add class folders or a label table, or give --label-from with a pattern for the "
             "class in a path. If they are classes, give --label-from '([^/]+)/[^/]+$'."
+        )
+    elif "train" in kinds and len(kinds) > 1:
+        findings.errors.append(
+            f"The classes {format_list(like_splits)} look like splits. If they are, put class "
+            "folders in them, or add a label table. If they are classes, give --label-from "
+            "'([^/]+)/[^/]+$'."
         )
     elif len(like_splits) > 1 or any(name.lower() not in SPLIT_NAMES for name in like_splits):
         findings.warnings.append(
@@ -171,17 +227,11 @@ def _check_classes(subfolders: dict[str, set[str]]) -> Findings:
         )
     inner = sorted({name for names in subfolders.values() for name in names})
     has_several = any(len(names) > 1 for names in subfolders.values())
-    if has_several and "" not in inner:
-        if splits_among(inner).keys() == set(inner):
-            advice = "They are not used as splits: for that, the layout must be SPLIT/CLASS."
-        else:
-            advice = (
-                "If those are the classes, give --label-from '([^/]+)/[^/]+$'. If each holds the "
-                "photos of one object, give that pattern to --group-by."
-            )
+    if has_several and "" not in inner and splits_among(inner).keys() != set(inner):
         findings.warnings.append(
             f"The classes {format_list(subfolders)} hold only other folders, such as "
-            f"{format_list(inner)}. {advice}"
+            f"{format_list(inner)}. If those are the classes, give --label-from '([^/]+)/[^/]+$'. "
+            "If each holds the photos of one object, give that pattern to --group-by."
         )
     return findings
 

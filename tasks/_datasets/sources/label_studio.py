@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,6 +13,8 @@ from pixkiln.tasks._datasets.filters import has_image_suffix
 from pixkiln.tasks._datasets.reasons import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
 from pixkiln.tasks._datasets.sources.names import label_set
 from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, NoLabelsError, Row
+from pixkiln.tasks._datasets.sources.tables.json_records import as_table, cell_text
+from pixkiln.tasks._datasets.sources.tables.split_columns import read_splits
 from pixkiln.tasks._system.text import format_list
 
 _LOCAL_FILES_PREFIX = "/data/local-files/?d="
@@ -56,19 +59,34 @@ def read_tasks(source: LabelFile, records: Sequence[dict[str, Any]]) -> Labels:
         raise InputError(f"{source.title}, {place}: {first['msg']}.") from None
     image_key = _image_key(source, tasks)
     control = _control_name(source, tasks)
+    table = as_table([task.data for task in tasks])
+    taken = [table.header.index(image_key)]
+    splits = read_splits(source, replace(table, unit="task"), taken, has_labels=True)
+    names = format_list(map(table.name, splits.columns))
     source.findings.notes.append(
-        f'{source.title}: paths from "{image_key}", labels from the choices of "{control}".'
+        f'{source.title}: paths from "{image_key}", labels from the choices of "{control}"'
+        f"{names and f', splits from {names}'}."
     )
     rows = []
-    for task in tasks:
-        path = image_path(str(task.data.get(image_key) or ""))
-        rows.append(Row(path, (), problem=NOT_ANNOTATED))
+    for number, (task, split) in enumerate(zip(tasks, splits.splits, strict=True), 1):
+        address = image_path(str(task.data.get(image_key) or ""))
+        sha256 = cell_text(task.data.get("sha256")).strip()
+        # pixkiln's own tasks show a copy of the image, and also say where the original was.
+        path = (sha256 and cell_text(task.data.get("path"))) or address
+        answers: list[tuple[tuple[str, ...], Reason | None]] = [((), NOT_ANNOTATED)]
         for annotation in _valid_annotations(task):
             results = [result for result in annotation.result or () if result.from_name == control]
             choices = [choice for result in results for choice in result.value.choices or ()]
             labels = label_set(*(choice.strip() for choice in choices))
-            rows.append(Row(path, labels, problem=None if labels else UNTAGGED))
-    return Labels(format="Label Studio JSON", rows=combine_annotations(source, rows))
+            answers.append((labels, None if labels else UNTAGGED))
+        for labels, problem in answers:
+            row = Row(path, labels, split, problem=problem)
+            rows.append(row.checked(f"task {number}", sha256, address))
+    return Labels(
+        format="Label Studio JSON",
+        rows=combine_annotations(source, rows),
+        is_train_implied=splits.is_train_implied,
+    )
 
 
 def image_path(address: str) -> str:
@@ -79,12 +97,12 @@ def image_path(address: str) -> str:
 
 def combine_annotations(source: LabelFile, rows: Iterable[Row]) -> list[Row]:
     """One row for each image, with the labels that more than half of its annotations have."""
-    rows_by_path = defaultdict(list)
+    rows_by_image = defaultdict(list)
     for row in rows:
-        rows_by_path[row.path].append(row)
+        rows_by_image[row.path, row.digest].append(row)
     combined = []
     outvoted = []
-    for path, image_rows in rows_by_path.items():
+    for (path, _), image_rows in rows_by_image.items():
         votes = [row for row in image_rows if row.problem is not NOT_ANNOTATED] or image_rows
         counts = Counter(row.labels for row in votes)
         labels, count = counts.most_common(1)[0]

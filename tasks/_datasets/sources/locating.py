@@ -1,24 +1,30 @@
 """Turning a label file's rows into entries, by finding the image that each row names."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
+from pixkiln.tasks._datasets.sources import contents
 from pixkiln.tasks._datasets.sources.image_search import ImageSearch
-from pixkiln.tasks._datasets.sources.names import split_in
+from pixkiln.tasks._datasets.sources.names import split_in, splits_in_paths
 from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, Row
 from pixkiln.tasks._datasets.sources.tables.delimited import QUOTE_REMEDY
 from pixkiln.tasks._datasets.sources.tree import FileTree
 from pixkiln.tasks._storage import archives
-from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._storage.base import RefusedError, StoredFile
 from pixkiln.tasks._storage.paths import is_s3, local_path
+from pixkiln.tasks._storage.store import walk_files
 from pixkiln.tasks._system.text import format_list
 
 _SAMPLE_ROWS = 50
+_SEARCH_DEPTH = 2
+"""How many levels below its former folder an image is looked for. That folder may be a home."""
 
 
 @dataclass
@@ -57,15 +63,75 @@ class ImageLocator:
         else:
             table_split = split or split_in(posixpath.splitext(source.file.name)[0])
             entries = [self._search_for(row, table_split) for row in rows]
-            if required:
+            if required and not any(row.digest for row in rows):
                 _check_found(source, rows, entries)
+        self._follow_contents(source, rows, entries, folder)
+        if labels.is_snapshot:
+            _skip_newer_files(source, rows, entries)
         for entry, row in zip(entries, rows, strict=True):
             entry.labels = row.labels
-            entry.split = row.split or split
+            entry.split = labels.split_of(row, split)
             entry.group = row.group
             if row.problem and not (entry.cause and row.problem.allows_negative):
                 entry.leave_out(row.problem)
+        if labels.is_train_implied:
+            _keep_test_folder(entries)
         return entries
+
+    def _follow_contents(
+        self, source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry], folder: str
+    ) -> None:
+        """Give each row that has a hash the file with that content, or else no file at all."""
+        pairs = [(r, e) for r, e in zip(rows, entries, strict=True) if r.digest and r.may_be_used]
+        if not pairs:
+            return
+        digests = contents.digests_of([entry.file for _, entry in pairs], source.limits)
+        lost = [
+            pair for pair, digest in zip(pairs, digests, strict=True) if digest != pair[0].digest
+        ]
+        unreadable = {
+            id(entry) for (_, entry), digest in zip(pairs, digests, strict=True) if not digest
+        }
+        wanted = {row.digest for row, _ in lost}
+        # The copies come first and alone, so that no folder is listed while they are all there.
+        copies = self._look_up([Row(row.copy, ()) for row, _ in lost if row.copy], folder)
+        found = contents.find_by_content(wanted, copies, source.limits)
+        places = self._within_reach([row for row, _ in lost], folder)
+        found |= contents.find_by_content(wanted - found.keys(), places, source.limits)
+        for row, entry in lost:
+            if row.digest in found:
+                entry.file = found[row.digest]
+                entry.use()
+            elif entry.file.refusal or (entry.file.stamp and id(entry) in unreadable):
+                continue  # Decoding it fails too, and says why.
+            else:
+                kind = (
+                    ReasonKind.CONTENT_CHANGED if entry.file.stamp else ReasonKind.CONTENT_MISSING
+                )
+                entry.file = StoredFile(entry.file.name, "", 0, "")
+                entry.skip(Reason(kind))
+        moved = [(row, entry) for row, entry in lost if row.digest in found]
+        if moved:
+            row, entry = moved[0]
+            source.findings.notes.append(
+                f'Found {len(moved):,} image(s) by their sha256, such as "{row.path}" at '
+                f"{entry.file.name}."
+            )
+
+    def _within_reach(self, rows: Sequence[Row], folder: str) -> Iterator[StoredFile]:
+        """The earlier images, the files near where these rows say, and the table's whole tree."""
+        yield from self.earlier
+        former = self._look_up(rows, folder)
+        on_disk = (file for file in former if file.location and not archives.is_packed(file))
+        folders = {posixpath.dirname(f.location): posixpath.dirname(f.name) for f in on_disk}
+        for location, name in sorted(folders.items()):
+            # The folder may be gone too, and a bucket may allow reading but not listing.
+            with suppress(InputError, RefusedError):
+                for file in walk_files(location, lambda path: path.count("/") < _SEARCH_DEPTH):
+                    file.name = posixpath.join(name, file.name)
+                    yield file
+        with suppress(InputError, RefusedError):
+            yield from self.tree.files()
 
     def _look_up(self, rows: Sequence[Row], folder: str) -> list[StoredFile]:
         files = self.tree.get_all([_join(folder, row.path) for row in rows])
@@ -132,6 +198,25 @@ def _either(nearby: list[StoredFile], earlier: list[StoredFile]) -> list[StoredF
     if len(earlier) == 1 and any(file.size == earlier[0].size for file in nearby):
         return earlier
     return earlier + nearby
+
+
+def _skip_newer_files(source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry]) -> None:
+    """Without a hash, only a file's time can show that it is not the one that was listed."""
+    pairs = zip(rows, entries, strict=True)
+    unhashed = [entry for row, entry in pairs if not row.digest and row.may_be_used]
+    changes = contents.changed_after(source.file, [entry.file for entry in unhashed])
+    for entry in compress(unhashed, changes):
+        entry.skip(Reason(ReasonKind.NEWER_THAN_TABLE))
+
+
+def _keep_test_folder(entries: Sequence[Entry]) -> None:
+    """A column such as is_valid cannot name test images, unless it divides that folder too."""
+    folders = {posixpath.dirname(entry.file.name) for entry in entries}
+    tests = {folder for folder, split in splits_in_paths(folders).items() if split == "test"}
+    inside = [entry for entry in entries if posixpath.dirname(entry.file.name) in tests]
+    if all(entry.split == "train" for entry in inside):
+        for entry in inside:
+            entry.split = "test"
 
 
 def _check_found(source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry]) -> None:

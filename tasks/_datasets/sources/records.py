@@ -1,16 +1,22 @@
 """The records that the readers take and return."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pixkiln.model_zoo._card import DIGEST_BYTES
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._config.parameters import DatasetSelection
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._datasets.manifest import Entry
-from pixkiln.tasks._datasets.reasons import Reason
+from pixkiln.tasks._datasets.reasons import Reason, ReasonKind
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.store import read_file
 from pixkiln.tasks._system.text import ENCODING_REMEDY, decode
+
+NO_SPLIT = "unused"
+"""The split of a row that a table with a column for each split puts in none of them."""
+_SHA256 = re.compile(r"(?:sha256[:=])?((?:[0-9a-f]{2}){16,32})", re.IGNORECASE)
 
 
 class NoLabelsError(InputError):
@@ -25,11 +31,17 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     """Reasons not to train, which `inspect` shows without stopping."""
+    questions: list[str] = field(default_factory=list)
+    """What the user must say before the dataset can be read. Each gives its possible answers."""
+    has_split_column: bool = False
+    """Whether a table has the column that `split_column` names."""
 
     def add(self, other: "Findings") -> None:
         self.notes += other.notes
         self.warnings += other.warnings
         self.errors += other.errors
+        self.questions += other.questions
+        self.has_split_column |= other.has_split_column
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class LabelFile:
     limits: Limits
     multi_label_classes: frozenset[str] = frozenset()
     """The classes of the multi-label dataset that this file adds to, if it does."""
+    is_extra: bool = False
+    """Whether the file belongs to an extra dataset."""
     findings: Findings = field(default_factory=Findings)
 
     def read_bytes(self) -> bytes:
@@ -75,6 +89,26 @@ class Row(NamedTuple):
     group: str = ""
     problem: Reason | None = None
     """Why the row gives no label, or must be left out."""
+    digest: bytes = b""
+    """That of the image that was labelled, if known. The label is never put on other bytes."""
+    copy: str = ""
+    """Another path at which that image may be."""
+
+    def checked(self, place: str, sha256: str, copy: str) -> "Row":
+        """The row with its image's digest, or with the problem that its hash or its split has."""
+        if self.split == NO_SPLIT:
+            details: dict[str, object] = {"status": NO_SPLIT, "place": place}
+            return self._replace(split="", problem=Reason(ReasonKind.MARKED_IN_TABLE, details))
+        match = _SHA256.fullmatch(sha256)
+        if match:
+            return self._replace(digest=bytes.fromhex(match[1])[:DIGEST_BYTES], copy=copy)
+        if sha256 and self.may_be_used:
+            return self._replace(problem=Reason(ReasonKind.BAD_SHA256, {"place": place}))
+        return self
+
+    @property
+    def may_be_used(self) -> bool:
+        return self.problem is None or self.problem.allows_negative
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +125,17 @@ class Labels:
     """Whether the label column was chosen by its values, and not by its heading or by the user."""
     is_own_output: bool = False
     """Whether pixkiln wrote the file, as a manifest or as predictions."""
+    is_snapshot: bool = False
+    """Whether pixkiln listed these files for labelling, so that they are older than the list."""
+    is_train_implied: bool = False
+    """Whether a row's "train" only says that its column does not hold it out, as a test/ may."""
     enclosed_paths: dict[str, int] = field(default_factory=dict)
     """Text inside a quoted cell that looks like another row's path, and the line of that cell."""
+
+    def split_of(self, row: Row, named: str) -> str:
+        """`named` is the split that the row's file or sheet is named after, if any."""
+        is_overruled = named == "test" and self.is_train_implied
+        return named if is_overruled else row.split or named
 
 
 @dataclass(kw_only=True)
@@ -103,3 +146,10 @@ class Listing:
     entries: list[Entry]
     findings: Findings = field(default_factory=Findings)
     has_negatives: bool = False
+    label_files: list[str] = field(default_factory=list)
+    """The names of a folder's files that gave labels or splits."""
+
+
+def place_of(entry: Entry) -> tuple[str, int]:
+    """The same for two entries of one file, under whatever names."""
+    return entry.file.location, entry.file.offset

@@ -37,8 +37,9 @@ def read_shards(shards: Sequence[LabelFile], locator: ImageLocator) -> Listing:
         split = splits.get(name, "") if len(shards) > 1 else ""
         listing.entries += _entries(shard, labels, split, locator)
         listing.has_negatives |= labels.has_negatives
-        listing.findings.warnings += shard.findings.warnings
-        listing.findings.notes = listing.findings.notes or shard.findings.notes
+        notes = list(listing.findings.notes or shard.findings.notes)  # The files are all alike.
+        listing.findings.add(shard.findings)
+        listing.findings.notes = notes
     if unread:
         listing.findings.warnings.append(
             f"These files are not named after a split, and were not read: {format_list(unread)}."
@@ -67,7 +68,7 @@ def _entries(shard: LabelFile, labels: Labels, split: str, locator: ImageLocator
             continue
         file = extracted.get(row.path) or StoredFile("", "", 0, "")
         file.name = posixpath.join(folder, row.path)
-        entries.append(Entry(file, row.labels, row.split or split, row.group))
+        entries.append(Entry(file, row.labels, labels.split_of(row, split), row.group))
         if row.problem:
             entries[-1].leave_out(row.problem)
     return entries + locator.entries(

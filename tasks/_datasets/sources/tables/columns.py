@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pixkiln.tasks._datasets.filters import has_image_suffix
@@ -18,7 +18,7 @@ PATH_HEADINGS = ("path", "filepath", "imagepath", "filename", "file", "image")
 ID_HEADINGS = ("imageid", "imagename", "imgid", "imgname", "img", "idcode", "id")
 LABEL_HEADINGS = ("label", "class", "category", "labels", "target", "choice", "tags", "classname")
 _NEVER_LABELS = {
-    *("", "id", "group", "split", "status", "reason"),
+    *("", "id", "group", "split", "status", "reason", "sha256"),
     *("note", "notes", "comment", "comments", "remarks"),
     *("annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement"),
 }
@@ -109,13 +109,13 @@ def named_label_columns(source: LabelFile, table: Table) -> list[int]:
     return [] if by_heading is None else [by_heading]
 
 
-def infer_label_columns(source: LabelFile, table: Table, path_column: int) -> list[int]:
+def infer_label_columns(source: LabelFile, table: Table, taken: Collection[int]) -> list[int]:
     """The other columns, if they all hold 0 or 1, or the only other one, if its values repeat."""
     has_header = any(table.header)
     others = [
         index
         for index, heading in enumerate(table.header)
-        if index != path_column and not (has_header and plain(heading) in _NEVER_LABELS)
+        if index not in taken and not (has_header and plain(heading) in _NEVER_LABELS)
     ]
     counts = {index: Counter(filter(None, table.values(index))) for index in others}
     flags = [index for index in others if _mostly_flags(counts[index])]
@@ -146,7 +146,12 @@ def _named_columns(source: LabelFile, table: Table, wanted: Iterable[str]) -> li
 
 def _unclear_labels(source: LabelFile, table: Table, likely: Sequence[int]) -> NoLabelsError:
     if not likely:
-        return _unclear(source, table, "None holds labels. For labels in paths, give --label-from")
+        return _unclear(
+            source,
+            table,
+            "None holds labels. For labels in paths, give --label-from, "
+            "or name a column with --label-column",
+        )
     names = [table.header[index].strip() or str(index + 1) for index in likely]
     flags = " ".join(f"--label-column {shlex.quote(name)}" for name in names[:_MAX_COLUMNS_SHOWN])
     return _unclear(source, table, f"Name the label column(s), as in {flags}")

@@ -4,22 +4,23 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pixkiln.model_zoo._errors import InputError, suggest
-from pixkiln.tasks._datasets.manifest import SPLITS
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._datasets.reasons import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
 from pixkiln.tasks._datasets.sources import label_studio, roboflow
-from pixkiln.tasks._datasets.sources.names import SPLIT_NAMES
-from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, Row
+from pixkiln.tasks._datasets.sources.records import NO_SPLIT, LabelFile, Labels, Row
 from pixkiln.tasks._datasets.sources.tables import cells, columns, delimited, header
 from pixkiln.tasks._datasets.sources.tables.class_columns import Parsed, read_class_columns
 from pixkiln.tasks._datasets.sources.tables.columns import Table
 from pixkiln.tasks._datasets.sources.tables.delimited import cell_at
+from pixkiln.tasks._datasets.sources.tables.split_columns import TableSplits, read_splits
 from pixkiln.tasks._system.text import format_list
 
 _LEFT_OUT_STATUSES = ("ignored", "skipped")
 _MANIFEST_HEADINGS = ("group", "split", "status", "reason")
 _TO_LABEL_HEADINGS = ("guess", "confidence")
 """Of the table of images to label that `predict` writes. Its user may fill in only some rows."""
+_SUSPECTS_HEADINGS = ("suggested", "confidence")
+"""Of the table of likely wrong labels that `review` writes."""
 _MAX_COLUMNS_SHOWN = 12
 
 
@@ -49,15 +50,19 @@ def read_table(source: LabelFile, table: Table) -> Labels:
     elif not source.params.label_from:
         label_columns = columns.named_label_columns(source, table)
         is_inferred = not label_columns
-        label_columns = label_columns or columns.infer_label_columns(source, table, path_column)
-    _describe(source, table, path_column, label_columns)
+    has_labels = table.column(*columns.LABEL_HEADINGS) is not None or bool(table.label_columns)
+    splits = read_splits(source, table, [path_column, *label_columns], has_labels=has_labels)
+    if is_inferred:
+        taken = [path_column, *splits.never_labels]
+        label_columns = columns.infer_label_columns(source, table, taken)
+    _describe(source, table, path_column, label_columns, splits)
 
     if len(label_columns) > 1:
         parsed = read_class_columns(source, table, label_columns)
     else:
         parsed = list(_from_one_column(source, table, next(iter(label_columns), None)))
     is_manifest = _is_manifest(source, table)
-    rows = list(_rows(source, table, path_column, label_columns, parsed, is_manifest))
+    rows = list(_rows(source, table, path_column, label_columns, parsed, splits, is_manifest))
     is_label_studio = table.column("annotator", "annotationid") is not None and (
         table.column("annotationid", "choice") is not None
     )
@@ -71,24 +76,36 @@ def read_table(source: LabelFile, table: Table) -> Labels:
             f"{table.name(label_columns[0])} was used. Confirm that with --label-column."
         )
     tool = "Label Studio " if is_label_studio else "Roboflow " if is_roboflow else ""
+    is_prediction = table.column("modelversion") is not None
+    is_listed = _has_columns(table, _TO_LABEL_HEADINGS) or _has_columns(table, _SUSPECTS_HEADINGS)
     return Labels(
         format=tool + table.format,
         rows=rows,
         has_negatives=not is_label_studio and any(row.problem is UNTAGGED for row in rows),
         is_inferred=is_inferred,
-        is_own_output=is_manifest or table.column("modelversion") is not None,
+        is_own_output=is_manifest or is_prediction,
+        is_snapshot=is_prediction or is_listed,
+        is_train_implied=splits.is_train_implied,
     )
 
 
-def _describe(source: LabelFile, table: Table, path_column: int, labels: Sequence[int]) -> None:
+def _has_columns(table: Table, headings: Sequence[str]) -> bool:
+    return None not in map(table.column, headings)
+
+
+def _describe(
+    source: LabelFile, table: Table, path_column: int, labels: Sequence[int], splits: TableSplits
+) -> None:
     parts = [f"images from {table.name(path_column)}"]
     if labels:
         names = format_list(map(table.name, labels), _MAX_COLUMNS_SHOWN)
         parts.append(f"labels from {'the 0 or 1 in ' if len(labels) > 1 else ''}{names}")
-    for field in ("split", "group"):
-        index = table.column(field)
-        if index is not None and index not in labels:
-            parts.append(f"{field}s from {table.name(index)}")
+    if splits.columns:
+        parts.append(f"splits from {format_list(map(table.name, splits.columns))}")
+    for heading, content in (("group", "groups"), ("sha256", "contents")):
+        index = table.column(heading)
+        if index is not None and index not in (*labels, *splits.columns):
+            parts.append(f"{content} from {table.name(index)}")
     source.findings.notes.append(f"{source.title}: {'; '.join(parts)}.")
 
 
@@ -100,7 +117,8 @@ def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Ite
         heading = columns.plain(table.header[column])
     labels = cells.parse_labels(source, heading, set(texts))
     annotator = table.column("annotationid", "annotator")
-    is_to_label = None not in map(table.column, _TO_LABEL_HEADINGS)
+    is_to_label = _has_columns(table, _TO_LABEL_HEADINGS)
+    error = table.column("error") if table.column("modelversion") is not None else None
     for record, text in zip(table.records, texts, strict=True):
         if labels[text]:
             yield labels[text], None
@@ -110,7 +128,11 @@ def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Ite
             yield (), Reason(ReasonKind.ERROR_VALUE, {"value": text, "place": place})
         elif text:  # An empty list.
             yield (), UNTAGGED
-        elif is_to_label or (annotator is not None and not cell_at(record.cells, annotator)):
+        elif (
+            is_to_label
+            or cell_at(record.cells, error)
+            or (annotator is not None and not cell_at(record.cells, annotator))
+        ):
             yield (), NOT_ANNOTATED
         else:
             yield (), table.no_label or Reason(ReasonKind.NO_LABEL, {"place": place})
@@ -122,30 +144,33 @@ def _rows(
     path_column: int,
     label_columns: Sequence[int],
     parsed: Sequence[Parsed],
+    splits: TableSplits,
     is_manifest: bool,
 ) -> Iterator[Row]:
-    split_column, group_column, status_column = (
-        None if index in label_columns else index
-        for index in map(table.column, ("split", "group", "status"))
+    taken = (path_column, *label_columns, *splits.columns)
+    # In Label Studio's export of pixkiln's tasks, "image" is the address of the copy.
+    others = (("group",), ("status",), ("sha256",), ("copy", "image"))
+    group_column, status_column, sha256_column, copy_column = (
+        None if index in taken else index for index in (table.column(*names) for names in others)
     )
-    for (line, _, record), (labels, problem) in zip(table.records, parsed, strict=True):
+    for (line, _, record), (labels, problem), split in zip(
+        table.records, parsed, splits.splits, strict=True
+    ):
         path = cell_at(record, path_column)
         if not path and not labels:
             continue
-        split_text = cell_at(record, split_column)
-        split = SPLIT_NAMES.get(split_text.lower(), "")
-        if split_text and not split:
-            raise InputError(
-                f'{source.title}, {table.unit} {line}: "{split_text}" is not a split.'
-                f"{suggest(split_text, SPLITS)}"
-            )
+        place = f"{table.unit} {line}"
         status = cell_at(record, status_column)
+        sha256 = cell_at(record, sha256_column)
         if is_manifest and status in _LEFT_OUT_STATUSES:
-            place = f"{table.unit} {line}"
             problem = Reason(ReasonKind.MARKED_IN_TABLE, {"status": status, "place": place})
         elif not path:
-            problem = Reason(ReasonKind.NO_PATH, {"place": f"{table.unit} {line}"})
-        yield Row(path, labels, split, cell_at(record, group_column), problem)
+            problem = Reason(ReasonKind.NO_PATH, {"place": place})
+        row = Row(path, labels, split, cell_at(record, group_column), problem)
+        if sha256 or split == NO_SPLIT:
+            copy = label_studio.image_path(cell_at(record, copy_column))
+            row = row.checked(place, sha256, copy)
+        yield row
 
 
 def _as_annotation(row: Row) -> Row:
@@ -161,7 +186,7 @@ def _is_manifest(source: LabelFile, table: Table) -> bool:
     if status_column is None:
         return False
     statuses = table.values(status_column)
-    has_all_columns = None not in map(table.column, _MANIFEST_HEADINGS)
+    has_all_columns = _has_columns(table, _MANIFEST_HEADINGS)
     has_our_values = "used" in statuses and set(statuses) <= {"used", *_LEFT_OUT_STATUSES, ""}
     if has_all_columns or has_our_values:
         return True

@@ -40,6 +40,7 @@ def read_workbook(source: LabelFile) -> Labels:
     splits = splits_among(sheets)
     if len(splits) < 2:
         splits = {min(sheets, key=lambda name: sheets[name][0].is_inferred): ""}
+        splits |= dict.fromkeys(_continuations(sheets, next(iter(splits))), "")
     unread = [f'"{name}"' for name in sheets if name not in splits]
     if unread:
         source.findings.warnings.append(
@@ -50,8 +51,23 @@ def read_workbook(source: LabelFile) -> Labels:
     for name, split in splits.items():
         labels, findings = sheets[name]
         source.findings.add(findings)
-        rows += [row._replace(split=row.split or split) for row in labels.rows]
-    return replace(labels, rows=rows)
+        rows += [row._replace(split=labels.split_of(row, split)) for row in labels.rows]
+    has_negatives = any(sheets[name][0].has_negatives for name in splits)
+    return replace(labels, rows=rows, has_negatives=has_negatives)
+
+
+def _continuations(sheets: dict[str, tuple[Labels, Findings]], first: str) -> list[str]:
+    """The sheets that give other images some of the same classes, as one for each week would."""
+    paths = {row.path for row in sheets[first][0].rows}
+    classes = {name for row in sheets[first][0].rows for name in row.labels}
+    names = []
+    for name, (labels, _) in sheets.items():
+        own_paths = {row.path for row in labels.rows}
+        shares_a_class = any(classes.intersection(row.labels) for row in labels.rows)
+        if shares_a_class and paths.isdisjoint(own_paths):
+            names.append(name)
+            paths |= own_paths
+    return names
 
 
 def _load_sheets(source: LabelFile) -> dict[str, list[Record]]:
