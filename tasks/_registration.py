@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from pixkiln.model_zoo._atomic import write_json
 from pixkiln.model_zoo._card import FORMAT_VERSION, SCORES_FILE, ModelCard, read_card
+from pixkiln.tasks._checks import settled_name
 from pixkiln.tasks._config.command_line import train_command
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -11,13 +12,12 @@ from pixkiln.tasks._inference.evaluation import current_scores
 from pixkiln.tasks._inference.scores import Scores
 from pixkiln.tasks._models.accept_bound import promise_check
 from pixkiln.tasks._prefect.steps import log, step
+from pixkiln.tasks._preflight.history import version_tags
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._tracking.version import (
     ACCURACY_TAG,
     COMMAND_TAG,
-    DATASET_TAG,
     RECIPE_TAG,
-    SETTINGS_TAG,
     TARGET_TAG,
     ModelVersion,
 )
@@ -32,6 +32,13 @@ def register_model(
     request: Request, data: Dataset, trained: TrainedModel, scores: Scores
 ) -> ModelVersion:
     """Add the model to the registry with its scores and manifest. A retry adds nothing."""
+    with settled_name(request) as settled:
+        return _register(settled, data, trained, scores)
+
+
+def _register(
+    request: Request, data: Dataset, trained: TrainedModel, scores: Scores
+) -> ModelVersion:
     from pixkiln.tasks._tracking import registry, runs  # Imports mlflow.
 
     timeout_seconds = request.settings.jobs.outage_seconds
@@ -57,8 +64,7 @@ def register_model(
         model_folder=trained.folder,
         files=[data.folder / MANIFEST_FILE, scores_file],
         tags={
-            DATASET_TAG: data.digest,
-            SETTINGS_TAG: request.settings_digest,
+            **version_tags(request, data),
             RECIPE_TAG: provenance["recipe"]["name"],
             COMMAND_TAG: train_command(request.params),
             "pixkiln.code_version": provenance["code_version"],
