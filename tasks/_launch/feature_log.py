@@ -1,4 +1,4 @@
-"""Showing the progress of the features that `head_only` and the probe compute."""
+"""Showing the progress of the features that `head_only` and the probe compute, and of its fit."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -30,6 +30,11 @@ def show_feature_progress(on_event: OnEvent) -> Iterator[OnEvent]:
                 total = event["total"]
                 log.info(f"Computing the features of {total:,} images.")
                 report = display.enter_context(progress("Computing features", total, "images"))
+            report(event["done"])
+        elif event["kind"] == "fitting" and not event.get("replayed"):
+            if report is None:
+                fitting = progress("Fitting the head", event["total"], "steps")
+                report = display.enter_context(fitting)
             report(event["done"])
         on_event(event)
 

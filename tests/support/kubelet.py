@@ -16,6 +16,8 @@ class Kubelet:
         self.api = api
         self.running = {}  # Each pod's process, by the pod's name.
         self.pull_errors = {}  # By the image. A pod with such an image stays pending.
+        self.mount_errors = {}  # By a volume's name. A pod with such a volume is never created.
+        self.unschedulable = {}  # By the image: the scheduler's message about such a pod.
         self.oom_killed = set()  # The names of the pods whose end is reported as OOMKilled.
         self._terminated = set()
 
@@ -64,6 +66,11 @@ class Kubelet:
         name = pod["metadata"]["name"]
         spec = pod["spec"]
         (container,) = spec["containers"]
+        if container["image"] in self.unschedulable:
+            held = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+            conditions = [held | {"message": self.unschedulable[container["image"]]}]
+            self.api("PATCH", f"pods/{name}/status", {"status": {"conditions": conditions}})
+            return
         if "nodeName" not in spec:
             binding = {"metadata": {"name": name}, "target": {"name": "node"}}
             self.api("POST", f"pods/{name}/binding", binding)
@@ -71,6 +78,10 @@ class Kubelet:
             waiting = {"reason": self.pull_errors[container["image"]], "message": "no such image"}
             self._set_status(name, "Pending", waiting=waiting)
             return
+        for volume in spec["volumes"]:
+            if volume["name"] in self.mount_errors:
+                self._fail_to_mount(pod, self.mount_errors[volume["name"]])
+                return
 
         variables = {item["name"]: self._variable_value(pod, item) for item in container["env"]}
         pod_folder = self.folder / name
@@ -92,6 +103,15 @@ class Kubelet:
                 stderr=output,
             )
         self._set_status(name, "Running", running={})
+
+    def _fail_to_mount(self, pod, message):
+        """The pod's status does not say why it waits. Only an event does."""
+        name = pod["metadata"]["name"]
+        if "containerStatuses" not in pod["status"]:
+            about = {"kind": "Pod", "name": name, "namespace": "default"}
+            event = {"involvedObject": about, "reason": "FailedMount", "message": message}
+            self.api("POST", "events", {"metadata": {"name": name}, **event})
+        self._set_status(name, "Pending", waiting={"reason": "ContainerCreating"})
 
     def _variable_value(self, pod, variable):
         source = variable.get("valueFrom")

@@ -46,8 +46,13 @@ def staged_job(folder, **changes):
 
 def run_before_each_step(job, line):
     """Make each rank run a line of Python, which may use `rank`, `step` and the learner `self`."""
+    run_at_startup(job, before_each_step(line))
+
+
+def before_each_step(line):
+    """The text of a sitecustomize.py that does that."""
     usual_sitecustomize = (STARTUP / "sitecustomize.py").read_text()
-    run_at_startup(job, _SITECUSTOMIZE.format(usual_sitecustomize=usual_sitecustomize, line=line))
+    return _SITECUSTOMIZE.format(usual_sitecustomize=usual_sitecustomize, line=line)
 
 
 def run_at_startup(job, code):

@@ -10,6 +10,8 @@ import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._launch.launcher import ResourceRequest, Status
+from tests.support.commands import run_command
+from tests.support.hosts import as_toml
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.launching import begin, check_probe_runs, launcher, logged, run_job, staged_job
 from tests.support.manifests import RUNAI, plan
@@ -44,6 +46,10 @@ def shared_cluster(node_python):
         kubernetes_cluster(Path(folder), node_python) as cluster,
     ):
         cluster.kubelet.pull_errors["typo"] = "ImagePullBackOff"
+        cluster.kubelet.mount_errors["certs"] = 'configmap "certs" not found'
+        cluster.kubelet.unschedulable["no-claim"] = (
+            '0/3 nodes are available: persistentvolumeclaim "scans" not found. preemption: 0/3'
+        )
         yield cluster
 
 
@@ -56,6 +62,10 @@ def cluster(request, need, monkeypatch):
         monkeypatch.setenv(name, value)
     yield cluster
     cluster.kubectl("delete jobs,resourcequotas --all")
+
+
+def with_volume(volume):
+    return {"pod_template": {"spec": {"volumes": [volume]}}}
 
 
 def validate_job(cluster, handle):
@@ -120,13 +130,38 @@ def test_a_job_waits_for_its_quota_starts_only_once_and_owns_its_objects(cluster
         ({"image": "typo", "start_seconds": 1}, r"is pending \(ImagePullBackOff: no such image"),
         ({"image": "typo", "max_hours": 0.001}, "reached the target's max_hours"),
         ({"setup": ["false"]}, r"(?s)A pod failed.*This setup line failed: false"),
+        (
+            with_volume({"name": "certs", "configMap": {"name": "certs"}}) | {"start_seconds": 1},
+            r'cannot start: .*FailedMount: configmap "certs" not found',
+        ),
+        (
+            with_volume({"name": "own", "persistentVolumeClaim": {"claimName": "own"}}),
+            'has no volume claim "own"',
+        ),
+        ({"image": "no-claim"}, 'has no volume claim "scans"'),
     ],
-    ids=["image", "deadline", "setup"],
+    ids=["image", "deadline", "setup", "mount", "claim in a template", "claim at the scheduler"],
 )
 def test_a_job_that_cannot_start_says_why_and_leaves_nothing(cluster, tmp_path, settings, message):
     with pytest.raises(PixkilnError, match=message):
         run_job(staged_job(tmp_path / "job"), cluster.target | {"nodes": 1} | settings)
     wait_for(lambda: not cluster.objects(), 30)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"claim": "shard"}, 'has no volume claim "shard"'),
+        ({"volumes": [{"claim": "scans", "path": "/scans"}]}, 'has no volume claim "scans"'),
+        ({"folder": "/mnt/not-mounted"}, "/mnt/not-mounted, does not exist on the worker"),
+    ],
+)
+def test_a_missing_volume_is_refused_before_any_work(cluster, home, settings, message):
+    (home / "pixkiln.toml").write_text(as_toml("pods", cluster.target | settings))
+    refusal = run_command("train", "--dataset", "digits", "--target", "pods", status=2)
+    assert message in refusal.stderr
+    assert not (home / "jobs").exists()
 
 
 @pytest.mark.full
