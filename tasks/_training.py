@@ -61,6 +61,8 @@ def plan_training(request: Request, data: Dataset) -> TrainingPlan:
     if history.has_released_photo_job(request, data):
         request.recipes.choose_as_released()
     plan = make_plan(request.recipes, data, request.start, gpu=has_gpu)
+    if request.launcher.is_remote:
+        plan = replace(plan, remote_target=fingerprint(request.target.model_dump(mode="json")))
     if plan.recipe.probe and request.params.recipe == "auto":
         log.info(request.recipes.explain(plan.recipe, gpu=has_gpu))
     log.info(describe_plan(plan))

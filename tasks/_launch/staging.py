@@ -1,5 +1,6 @@
 """Filling a job's folder with all that its ranks need."""
 
+import json
 import logging
 import shutil
 import zipfile
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo._atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo._card import SEEN_FILE, pack_seen, read_card, read_seen
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._job import (
+    JOB_FILE,
     LABEL_SETS_FILE,
     START_FOLDER,
     TRAIN_ROWS,
@@ -28,6 +31,8 @@ from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._launch.command import CODE_FILE
 from pixkiln.tasks._launch.jobs import Job
 from pixkiln.tasks._launch.probe_files import stage_probe
+from pixkiln.tasks._launch.results import newest_checkpoint
+from pixkiln.tasks._models import lineage
 from pixkiln.tasks._system.code import code_version, model_zoo_files
 from pixkiln.tasks._system.home import fingerprint
 
@@ -77,6 +82,7 @@ def stage(
     if deepspeed.ignored:
         keys = ", ".join(deepspeed.ignored)
         log.warning(f"These keys of {params.deepspeed_config} have no effect in pixkiln: {keys}.")
+    _check_same_clipping(job, deepspeed.engine_options)
     packs = _stage_images(job.folder, plan, data)
     if plan.start:
         _copy_start_weights(plan.start, job.folder / START_FOLDER)
@@ -113,6 +119,23 @@ def stage(
     )
 
 
+def _check_same_clipping(job: Job, deepspeed_options: dict[str, Any]) -> None:
+    """Of the options that DeepSpeed gets, only this changes what is learned."""
+    if not newest_checkpoint(job.folder):
+        return
+    try:
+        stored = json.loads((job.folder / JOB_FILE).read_bytes())
+    except (OSError, ValueError):  # Each attempt writes this file anew.
+        return
+    before = stored.get("deepspeed_options", {}).get("gradient_clipping", "unset")
+    now = deepspeed_options.get("gradient_clipping", "unset")
+    if before != now:
+        raise InputError(
+            f"Job {job.id} has other settings: gradient_clipping was {before}, is {now}. "
+            "Change it back to resume the job, or set fresh."
+        )
+
+
 def _value_range_setting(data: Dataset) -> dict[str, list[float]]:
     """Empty without a range, so that a job from release 0.1 can be resumed."""
     value_range = data.preprocessing.value_range
@@ -130,14 +153,10 @@ def write_code(folder: Path) -> None:
 
 def _stage_images(folder: Path, plan: TrainingPlan, data: Dataset) -> list[str]:
     """Write the rows of the training and validation images. Returns the packs that they are in."""
-    val_rows = prepared.split_rows(data, "val")
-    if plan.recipe.keep == "last":  # No epoch is chosen, so the validation images are trained on.
-        tables = {TRAIN_ROWS: prepared.split_rows(data, "train", "val"), VAL_ROWS: val_rows[:0]}
-    else:
-        tables = {TRAIN_ROWS: prepared.split_rows(data, "train"), VAL_ROWS: val_rows}
-
-    for name, rows in tables.items():
-        _save_array(folder / name, rows)
+    rows = prepared.split_rows(data, "train", "val")
+    chosen = lineage.job_images(plan, data, folder)
+    _save_array(folder / TRAIN_ROWS, rows[chosen.train])
+    _save_array(folder / VAL_ROWS, rows[chosen.val])
     return prepared.pack_paths(data)
 
 

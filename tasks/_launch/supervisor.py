@@ -87,7 +87,8 @@ class Supervisor:
                     log.warning(f"{message} Resuming (retry {retries} of {max_retries}).")
                     continue
                 message += f" That was after {retries} retries."
-            raise PixkilnError(f"{message}\nThe full log is {self.job.log()}")
+            separator = "\n" if "\n" in message else " "
+            raise PixkilnError(f"{message}{separator}The full log is {self.job.log()}")
 
     def _plan_attempt(self) -> Handle:
         """Save the handle before anything starts, so that a later run can find the attempt."""

@@ -132,6 +132,7 @@ class Search:
         if data.source_digest != self.default.data.source_digest:
             raise PixkilnError(f"{data.title} has changed since the search began.")
         plan = make_plan(recipes, data, request.start, gpu=default_plan.gpu)
+        plan = replace(plan, remote_target=default_plan.remote_target)
         if is_frozen_probe(plan.recipe) != is_frozen_probe(default_plan.recipe):
             raise InputError(
                 f"{plan.recipe.network} would use another kind of recipe than the first trial, so "

@@ -35,7 +35,7 @@ def search_space(params: TrainParameters, plan: TrainingPlan, settings: Settings
     """A parameter that the run sets is left out."""
     recipe_name = plan.recipe.name if params.recipe == "auto" else params.recipe
     space = _default_space(plan) | settings.search_space(recipe_name)
-    fixed = params.model_dump(exclude_defaults=True)
+    fixed = params.model_dump(exclude_unset=True, exclude_none=True)
     space = {key: dimension for key, dimension in space.items() if dimension and key not in fixed}
     if not space:
         raise InputError(

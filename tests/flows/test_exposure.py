@@ -19,7 +19,7 @@ from tests.support.images import colours, write
 from tests.support.launching import before_each_step
 
 LISTEN = "0A"
-QUICK = "--model", "simple_cnn", "--image-size", 16, "--epochs", 2
+QUICK = "--model", "simple_cnn", "--image-size", 16
 
 
 def listening_addresses(process):
@@ -81,7 +81,7 @@ def test_a_local_job_listens_only_on_loopback(site, tmp_path):
     dataset = write(tmp_path / "colours", colours())
     job = "--dataset", dataset, "--name", "private", "--job-id", "private-local"
     with watch_sockets("private-local") as sockets:
-        run_command("train", *job, *QUICK, "--processes", 2, "--strategy", "fsdp")
+        run_command("train", *job, *QUICK, "--epochs", 2, "--processes", 2, "--strategy", "fsdp")
     assert sockets == {"torchrun": {"127.0.0.1"}, "rank": {"127.0.0.1"}}
 
 
@@ -100,7 +100,7 @@ def test_hosts_get_only_the_jobs_own_images_and_listen_only_where_they_must(site
     def train(job_id, *flags):
         job = "--dataset", dataset, "--name", "sent", "--target", "pair", "--job-id", job_id
         with watch_sockets(job_id) as sockets:
-            assert command_json("train", *job, *QUICK, *flags)["version"]
+            assert command_json("train", *job, *QUICK, "--epochs", 2, *flags)["version"]
         return sockets
 
     # One node, at a site whose profile names the cluster's interface.
@@ -145,9 +145,8 @@ def test_the_first_node_listens_on_the_cable_if_its_name_is_not_its_address(host
 def test_a_search_leaves_no_folder_of_a_pruned_or_failed_trial(site, hosts, tmp_path, monkeypatch):
     (ant, _), target = hosts
     monkeypatch.setattr("optuna.pruners.MedianPruner.prune", lambda _, __, trial: trial.number > 0)
-    slow = write(
-        tmp_path / "slow", {"sitecustomize.py": before_each_step("time.sleep(1)").encode()}
-    )
+    pause = before_each_step("time.sleep(1)")
+    slow = write(tmp_path / "slow", {"sitecustomize.py": pause.encode()})
     setup = ["[[ $job != *trial-2-* ]]", f"[[ $job != *trial-3-* ]] || export PYTHONPATH={slow}"]
     site.configure(as_toml("pair", target | {"setup": setup}))
     dataset = write(tmp_path / "colours", colours())
