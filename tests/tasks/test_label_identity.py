@@ -122,6 +122,18 @@ def test_predictions_as_labels_never_reach_the_next_photos(tmp_path, night, adde
     assert (labels, len(reasons)) == ({}, 4)
 
 
+def test_a_table_and_its_copies_can_move_to_another_machine(tmp_path, night):
+    """The copies' paths hold a folder "test", which is no split."""
+    table = night({f"test/{name}": content for name, content in MONDAY.items()})
+    table.write_bytes(lines(*filled_in(table)))
+    flags = ("inspect", tmp_path / "data", "--extra-dataset")
+    before = command_json(*flags, table)
+    moved = table.parent.rename(tmp_path / "elsewhere") / table.name
+    shutil.rmtree(tmp_path / "inbox")
+    after = command_json(*flags, moved)
+    assert (after["used"], after["digest"]) == (16, before["digest"])
+
+
 def test_a_damaged_hash_is_not_taken_for_no_hash(tmp_path, night, added):
     table = night(MONDAY)
     header, first, *rows = filled_in(table)

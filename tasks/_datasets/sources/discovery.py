@@ -57,10 +57,11 @@ class SourceReader:
         if listing.format != folders.FORMAT:
             # A table's images are often all in one folder such as test/, and are then to be split.
             is_table_alone = self.source.kind == "file" and not self.earlier
+            is_own_layout = listing.format != parquet.FORMAT and not listing.has_copies
             folders.assign_split_folders(
                 [entry for entry in listing.entries if entry.file.stamp and _is_meant(entry)],
                 listing.findings,
-                one_is_enough=not is_table_alone and listing.format != parquet.FORMAT,
+                one_is_enough=is_own_layout and not is_table_alone,
             )
         listing.entries.sort(key=lambda entry: entry.file.name)
         return listing
@@ -79,6 +80,7 @@ class SourceReader:
             entries=entries,
             findings=table.findings,
             has_negatives=labels.has_negatives,
+            has_copies=any(row.copy for row in labels.rows),
         )
 
     def _list_archive(self, findings: Findings) -> list[StoredFile]:

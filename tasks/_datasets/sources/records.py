@@ -146,6 +146,8 @@ class Listing:
     entries: list[Entry]
     findings: Findings = field(default_factory=Findings)
     has_negatives: bool = False
+    has_copies: bool = False
+    """Whether its images may be copies, whose paths repeat all the folders above the originals."""
     label_files: list[str] = field(default_factory=list)
     """The names of a folder's files that gave labels or splits."""
 

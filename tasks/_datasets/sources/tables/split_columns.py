@@ -250,7 +250,9 @@ def _question(source: LabelFile, table: Table, columns: Sequence[int]) -> str:
         answer = f"Name the one that does, as in {_flag_for(table, index)}."
     else:
         example = next((text for text in values if split_named(text) == "test"), None)
-        example = example or (values[-1] if is_flag else values[0])
+        example = example or (
+            min(values, key=table.values(index).count) if len(values) == 2 else values[0]
+        )
         answer = (
             f"If so, name the value of the test images, as in {_flag_for(table, index, example)}."
         )
