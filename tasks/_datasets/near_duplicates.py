@@ -5,7 +5,7 @@ so no image is compared with all others. `matching` then confirms each pair on i
 the labels show whether the matches are really distinct photos of identical parts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,26 +69,27 @@ def find_near_duplicates(images: PackedImages, sides: Numbers) -> Found:
     search = _Search(images, int(np.median(sides)))
     matches = search.find_matches()
     labels = images.labels
+    first, second = matches["pair"].T
+    is_resized = matches["is_copy"] & (sides[first] != sides[second])
+    resized, matches = matches[is_resized], matches[~is_resized]
 
     shots = matches[~matches["is_copy"]]
     if (
         _joins_classes(shots, labels, _CROSS_CLASS_FOR_A_CLOSER_LOOK)
         or _look_alikes(matches, labels).any()
     ):
-        shots = search.confirm_finely(shots)
-    copies = matches[matches["is_copy"]]
-    look_alikes = _look_alikes(np.concatenate([copies, shots]), labels)
+        matches = search.confirm_finely(matches)
+    look_alikes = _look_alikes(matches, labels)
 
     # Parts in a fixture match in place, and those may differ in class while bursts do not.
+    shots = matches[~matches["is_copy"]]
     is_in_place = np.abs(shots["warp"] - NO_WARP).max((1, 2)) <= _MAX_WARP_IN_PLACE
-    kept = [copies]
+    kept = [matches[matches["is_copy"]]]
     for kind in (shots[is_in_place], shots[~is_in_place]):
         if not _joins_classes(kind, labels, _CROSS_CLASS_OF_IDENTICAL_PARTS):
             kept.append(kind)
-    matches = np.concatenate(kept)
-    first, second = matches["pair"].T
-    is_resized = matches["is_copy"] & (sides[first] != sides[second])
-    pairs = matches["pair"][is_resized | ~look_alikes[first]]
+    pairs = np.concatenate(kept)["pair"]
+    pairs = np.concatenate([pairs[~look_alikes[pairs[:, 0]]], resized["pair"]])
     return Found(connected_groups(len(images), pairs.tolist()), look_alikes)
 
 
@@ -126,7 +127,7 @@ class _Search:
                 small = shrink(planes.reshape(-1, images.size, images.size), _THUMBNAIL_SIDE)
                 colours = small.reshape(len(batch), 3, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
                 thumbnails = matching.grey(colours.transpose(0, 2, 3, 1))
-                features.append(_features(colours, thumbnails).astype(np.float16))
+                features.append(_features(colours, thumbnails))
                 self._thumbnails[batch] = shrink(thumbnails, _THUMBNAIL_SIDE, 0.9)
         self._features = np.concatenate(features)
 
@@ -138,12 +139,14 @@ class _Search:
         count = len(self._images)
         rng = np.random.default_rng(0)
         groups = np.arange(count)
+        trees = range(_TREES if count > _LEAF_SIZE else 1)
+        leaves = [leaf for _ in trees for leaf in _leaves(self._features, np.arange(count), rng)]
         is_looking = np.ones(count, bool)
         each = min(max(_CANDIDATES_IN_SMALL_DATASET // count, 1), _MAX_CANDIDATES_PER_IMAGE)
         tried = np.zeros(0, np.int64)
         matches = np.zeros(0, _MATCH)
         for _ in range(_MAX_ROUNDS):
-            pairs = _nearest(self._features, groups, is_looking, each, rng)
+            pairs = _nearest(self._features, leaves, groups, is_looking, each)
             keys = np.setdiff1d(np.sort(pairs, axis=1) @ (count, 1), tried)
             tried = np.concatenate([tried, keys])
             new = self._confirm(np.column_stack(np.divmod(keys, count)))
@@ -237,45 +240,43 @@ def _features(colours: NDArray[np.float32], thumbnails: Pictures) -> NDArray[np.
 
 
 def _nearest(
-    features: NDArray[np.float16],
+    features: NDArray[np.float32],
+    leaves: Sequence[Numbers],
     groups: Numbers,
     is_looking: Flags,
     each: int,
-    rng: np.random.Generator,
 ) -> Pairs:
-    """For every image that is looking, about the `each` nearest images of other groups."""
-    count = len(features)
-    best = np.full((count, each), np.inf, np.float32)
-    others = np.zeros((count, each), np.int64)
-    for _ in range(_TREES if count > _LEAF_SIZE else 1):
-        for leaf in _leaves(features, np.arange(count), rng):
-            looks = is_looking[leaf]
-            rows = leaf[looks]
-            vectors = features[leaf].astype(np.float32)
-            vectors -= vectors.mean(0)
-            lengths = np.einsum("ij,ij->i", vectors, vectors)
-            squares = lengths[looks, None] + lengths - 2 * vectors[looks] @ vectors.T
-            squares[groups[rows, None] == groups[leaf]] = np.inf
-            # A neighbour that an earlier tree found must not fill two places.
-            places = np.searchsorted(leaf, others[rows]).clip(max=len(leaf) - 1)
-            best[rows] = np.where(leaf[places] == others[rows], np.inf, best[rows])
-            squares = np.hstack([best[rows], squares])
-            chosen = np.argpartition(squares, each - 1, axis=1)[:, :each]
-            best[rows] = np.take_along_axis(squares, chosen, 1)
-            earlier = np.take_along_axis(others[rows], chosen.clip(max=each - 1), 1)
-            others[rows] = np.where(chosen < each, earlier, leaf[(chosen - each).clip(min=0)])
+    """For every image that is looking, the `each` nearest images of other groups in its leaves."""
+    best = np.full((len(features), each), np.inf, np.float32)
+    others = np.zeros((len(features), each), np.int64)
+    for leaf in leaves:
+        rows = leaf[is_looking[leaf]]
+        if not len(rows):
+            continue
+        vectors = features[leaf]
+        squares = (vectors**2).sum(1) - 2 * features[rows] @ vectors.T
+        squares[groups[rows, None] == groups[leaf]] = np.inf
+        # A neighbour that an earlier leaf had must not fill two places.
+        places = np.searchsorted(leaf, others[rows]).clip(max=len(leaf) - 1)
+        squares = np.hstack([np.where(leaf[places] == others[rows], np.inf, best[rows]), squares])
+        # argpartition takes many times as long as argmin.
+        chosen = squares.argmin(1)[:, None] if each == 1 else squares.argpartition(each)[:, :each]
+        best[rows] = np.take_along_axis(squares, chosen, 1)
+        earlier = np.take_along_axis(others[rows], chosen.clip(max=each - 1), 1)
+        others[rows] = np.where(chosen < each, earlier, leaf[(chosen - each).clip(min=0)])
+    best += np.einsum("ij,ij->i", features, features)[:, None]
     images, ranks = np.nonzero(best <= _MAX_FEATURE_DISTANCE**2)
     return np.column_stack([images, others[images, ranks]])
 
 
 def _leaves(
-    features: NDArray[np.float16], indices: Numbers, rng: np.random.Generator
+    features: NDArray[np.float32], indices: Numbers, rng: np.random.Generator
 ) -> Iterator[Numbers]:
     """Halve the images along the line between two of them, again and again. Leaves are sorted."""
     if len(indices) <= _LEAF_SIZE:
         yield np.sort(indices)
         return
-    start, end = features[indices[rng.integers(len(indices), size=2)]].astype(np.float32)
-    order = np.argsort(features[indices] @ (end - start), kind="stable")
+    start, end = features[indices[rng.integers(len(indices), size=2)]]
+    order = np.argsort(features[indices] @ (end - start))
     for half in np.array_split(indices[order], 2):
         yield from _leaves(features, half, rng)
