@@ -19,6 +19,7 @@ from pixkiln.tasks._datasets.manifest import Entry, class_names, used, version_d
 from pixkiln.tasks._datasets.near_duplicates import SEARCH_VERSION, find_near_duplicates
 from pixkiln.tasks._datasets.pixel_cache import PixelCache, typical_side
 from pixkiln.tasks._datasets.reading import read_dataset
+from pixkiln.tasks._datasets.sources import roboflow
 from pixkiln.tasks._datasets.sources.fetch import Source
 from pixkiln.tasks._datasets.sources.records import Findings
 from pixkiln.tasks._datasets.splits import assign_splits, remove_leaks_and_duplicates
@@ -85,6 +86,7 @@ def scan_dataset(
         preprocessing, params.value_range, limits, for_trained_model=for_trained_model
     )
     pixels.read_files(images)
+    roboflow.keep_photos_in_place(used(images))
     earlier = list(main.entries)
     relatives: list[Relatives] = []
     for extra in extras:

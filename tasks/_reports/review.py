@@ -83,9 +83,8 @@ def _duplicates(review: Review, max_pictures: int) -> list[str]:
         paths = [shorten(entry.file.name, 2 * _MAX_PATH_WIDTH // len(shown)) for entry in shown]
         blocks.append(table(header, [labels, paths]))
     advice = (
-        "Copies with different labels are label noise. Copies in different splits are data "
-        "leakage, which inflates the test score. Keep one image of each group, or keep the group "
-        "in one split with `group_by`."
+        "Copies with different labels are label noise. Training uses each group in only one "
+        "split, and leaves out its images in the others."
     )
     return [advice, *blocks]
 
