@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..._atomic import reserve_space
 from ..._inputs import Normalize
 from ..._job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, JobSpec
 from ..._packs import PackedImages
@@ -39,6 +40,7 @@ class Features:
         shape = (int((~is_cached).sum()), width)
         self.new = np.lib.format.open_memmap(folder / NEW_FEATURES_FILE, "w+", np.float16, shape)
         """The rows that this job computes."""
+        reserve_space(folder / NEW_FEATURES_FILE)
 
     def __len__(self) -> int:
         return len(self._is_cached)

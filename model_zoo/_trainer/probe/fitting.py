@@ -1,8 +1,10 @@
 """From the features of all images to a fitted head and its held-out predictions."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,6 +20,10 @@ from .regression import Regression
 
 _MAX_HELD_OUT_IMAGES = 20_000
 _MAX_EMBEDDINGS = 5_000
+_FITS_PER_SEARCH = 5
+_STEPS_PER_FIT = 12
+"""The passes that a fit of many classes usually takes. Only the display of progress uses these."""
+_PROGRESS_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +61,29 @@ class FittedProbe:
     """The number of images whose features this job computed."""
 
 
+class _Progress:
+    """Counts the passes of each search's fits, and of the last fit. One that ends early jumps."""
+
+    def __init__(self, searches: int, on_progress: Callable[[int, int], None]) -> None:
+        self._searched_fits = searches * _FITS_PER_SEARCH
+        self._on_progress = on_progress
+        self._is_searching = True
+        self._done = 0
+        self._next_time = 0.0
+
+    def end_searches(self) -> None:
+        self._is_searching = False
+
+    def report(self, search: int, fit: int, passes: int) -> None:
+        fits = self._searched_fits
+        if self._is_searching:
+            fits = min(fits, search * _FITS_PER_SEARCH + fit)
+        self._done = max(self._done, fits * _STEPS_PER_FIT + min(passes, _STEPS_PER_FIT))
+        if time.monotonic() >= self._next_time:
+            self._next_time = time.monotonic() + _PROGRESS_SECONDS
+            self._on_progress(self._done, (self._searched_fits + 1) * _STEPS_PER_FIT)
+
+
 def fit_probe(
     data: ProbeData,
     objective: Objective,
@@ -71,11 +100,15 @@ def fit_probe(
     # The class token knows what an object is, and the other features know its texture. With few
     # images of objects, they would drown it out. So cross-validation decides how much it counts.
     candidates = []
-    for emphasized in dict.fromkeys((data.class_token_width, 0)):
-        regression = Regression(data.features, labels, objective, on_chunk, emphasized)
+    emphases = dict.fromkeys((data.class_token_width, 0))
+    progress = _Progress(len(emphases), on_progress)
+    for search, emphasized in enumerate(emphases):
+        on_pass = partial(progress.report, search)
+        regression = Regression(data.features, labels, objective, on_chunk, emphasized, on_pass)
         validated = cross_validate(regression, objective, labels, folds, balance)
         candidates.append((validated, regression))
     chosen, regression = min(candidates, key=lambda candidate: candidate[0].loss)
+    progress.end_searches()
     weights = regression.fit(chosen.mean_weights, balance[:, None], chosen.penalty)
     held_out_labels = labels[folds >= 0]
 

@@ -5,7 +5,9 @@ Several models, such as those of all folds, are fitted together, in one pass ove
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +29,27 @@ _BIAS_FEATURE = 0.3
 _MAX_ITERATIONS = 40
 _HISTORY = 7
 
+_MANY_CLASSES = 32
+"""Above this, passes are slow, and the typical curvature is far too high."""
+_CURVATURE_KEPT = 0.3
+"""The share of the curvature at a fit's start that is left at its optimum."""
+_FIRST_STEP = 0.1
+_TOLERANCE = 1e-3
+"""A fit of many classes ends when it could lower its loss by about this fraction at most."""
+_NEGLIGIBLE = 1e-20
+_BASIS_PAYS_AFTER_PASSES = 100
+
+
+class _ConvergedError(Exception):
+    pass
+
+
+class _Evaluation(NamedTuple):
+    loss: float
+    gradient: Tensor
+    curvature: float
+    """The mean of p(1 - p). It is measured only for many classes."""
+
 
 @dataclass(frozen=True)
 class LinearHead:
@@ -39,7 +62,10 @@ class LinearHead:
 class Regression:
     """Weights are (width + 1) x classes x models, for standardized features and a constant one.
 
+    With many classes and few images, their first dimension is a basis of the images instead.
+
     `on_chunk` is called before each chunk of the features. It may raise to stop the fit.
+    `on_pass` is called before each pass of a fit, with the numbers of both, counted from 0.
     The first `emphasized` features are scaled up until they have half of the total variance.
     """
 
@@ -50,6 +76,7 @@ class Regression:
         objective: Objective,
         on_chunk: Callable[[], None],
         emphasized: int = 0,
+        on_pass: Callable[[int, int], None] = lambda _fit, _pass: None,
     ) -> None:
         self._features = features
         self._labels = labels
@@ -62,39 +89,82 @@ class Regression:
         if emphasized:
             for half in (self._scale[:emphasized], self._scale[emphasized:]):
                 half *= math.sqrt(features.width / 2 / len(half))
+        self._has_many_classes = objective.num_classes > _MANY_CLASSES
+        self._basis: Tensor | None = None
         self._resident: list[Tensor] | None = None
-        if 4 * len(features) * features.width <= MAX_RESIDENT_BYTES:
+        fits_in_memory = 4 * len(features) * features.width <= MAX_RESIDENT_BYTES
+        if fits_in_memory and self._has_many_classes and self._basis_pays():
+            # The best weights lie in the span of the images, which has far fewer dimensions.
+            self._basis, coordinates = torch.linalg.qr(self._standardized(slice(None)).T)
+            self._resident = list(coordinates.T.contiguous().split(_CHUNK_IMAGES))
+        elif fits_in_memory:
             self._resident = [self._standardized(part) for part in self._parts]
         self._axes, self._variances = self._principal_axes()
+        self._on_pass = on_pass
+        self._fits = self._passes = 0
 
     def zero_weights(self, num_models: int) -> Tensor:
-        shape = (self._features.width + 1, self._objective.num_classes, num_models)
+        shape = (len(self._axes), self._objective.num_classes, num_models)
         return torch.zeros(shape, device=self._device)
 
     def fit(self, start: Tensor, image_weights: Tensor, penalty: float) -> Tensor:
         """`image_weights` is images x models. An image of weight 0 is left out of that model."""
+        self._fits += 1
+        self._passes = 0
+        if self._has_many_classes:
+            return self._fit_many_classes(start, image_weights, penalty)
+        precondition = self._preconditioner(_TYPICAL_CURVATURE, penalty)
+        offset = torch.zeros_like(start, requires_grad=True)
+
+        def closure() -> float:
+            weights = start + precondition(offset.detach())
+            loss, gradient, _ = self._evaluate(weights, image_weights, penalty)
+            offset.grad = precondition(gradient)
+            return loss
+
+        _optimizer(offset).step(closure)
+        return start + precondition(offset.detach())
+
+    def _fit_many_classes(self, start: Tensor, image_weights: Tensor, penalty: float) -> Tensor:
+        """A pass takes long here, so the fit needs few, and ends once little is left to gain."""
+        first = self._evaluate(start, image_weights, penalty)
+        # Most of the probabilities are nearly zero, so the curvature is far below the typical one.
+        curvature = min(_TYPICAL_CURVATURE, _CURVATURE_KEPT * first.curvature)
+        precondition = self._preconditioner(curvature, penalty)
+        # L-BFGS scales its first step to a sum of one, and needs several passes to lengthen it.
+        unit = _FIRST_STEP * precondition(first.gradient).abs().sum().item()
+        offset = torch.zeros_like(start, requires_grad=True)
+        best_loss, best = first.loss, start
+
+        def closure() -> float:
+            nonlocal best_loss, best
+            loss, gradient, _ = first
+            if offset.any():
+                weights = start + unit * precondition(offset.detach())
+                loss, gradient, _ = self._evaluate(weights, image_weights, penalty)
+                if loss < best_loss:
+                    best_loss, best = loss, weights
+            gradient = precondition(gradient)
+            if gradient.square().sum() / 2 <= _TOLERANCE * loss:
+                raise _ConvergedError
+            offset.grad = unit * gradient
+            return loss
+
+        with suppress(_ConvergedError):
+            _optimizer(offset).step(closure)
+        return best
+
+    def _preconditioner(self, curvature: float, penalty: float) -> Callable[[Tensor], Tensor]:
         # Features are strongly correlated. Shrinking the steps along their principal axes lets
         # L-BFGS converge in tens of iterations, where it would take hundreds.
-        shrink = (1 + _TYPICAL_CURVATURE * self._variances / penalty).rsqrt()
+        shrink = (1 + curvature * self._variances / penalty).rsqrt()
 
         def precondition(values: Tensor) -> Tensor:
             flat = values.flatten(1)
             change = self._axes @ ((shrink - 1)[:, None] * (self._axes.T @ flat))
             return (flat + change).view_as(values) / math.sqrt(penalty)
 
-        offset = torch.zeros_like(start, requires_grad=True)
-        optimizer = torch.optim.LBFGS(
-            [offset], max_iter=_MAX_ITERATIONS, history_size=_HISTORY, line_search_fn="strong_wolfe"
-        )
-
-        def closure() -> float:
-            weights = start + precondition(offset.detach())
-            loss, gradient = self._loss_and_gradient(weights, image_weights, penalty)
-            offset.grad = precondition(gradient)
-            return loss
-
-        optimizer.step(closure)
-        return start + precondition(offset.detach())
+        return precondition
 
     def held_out_logits(self, weights: Tensor, models: Tensor) -> Tensor:
         """The logits of each image whose entry in `models` is not -1, from that model."""
@@ -107,24 +177,45 @@ class Regression:
         return torch.cat(logits)
 
     def head(self, weights: Tensor) -> LinearHead:
-        """Fold the standardization into one model's weights, which are (width + 1) x classes."""
+        """Fold the standardization into one model's weights, which have no third dimension."""
+        if self._basis is not None:
+            weights = self._basis @ weights
         weight = weights[:-1].double() * self._scale.double()[:, None]
         bias = weights[-1] * _BIAS_FEATURE - self._mean.double() @ weight
         return LinearHead(weight.T.float().cpu(), bias.float().cpu())
 
-    def _loss_and_gradient(
-        self, weights: Tensor, image_weights: Tensor, penalty: float
-    ) -> tuple[float, Tensor]:
+    def _evaluate(self, weights: Tensor, image_weights: Tensor, penalty: float) -> _Evaluation:
+        self._on_pass(self._fits - 1, self._passes)
+        self._passes += 1
         loss = penalty / 2 * weights.square().sum().item()
         gradient = penalty * weights
+        curvature = torch.zeros((), device=self._device)
         for part, chunk in self._chunks():
+            labels, chunk_weights = self._labels[part], image_weights[part]
+            if self._has_many_classes and not (is_used := chunk_weights.any(1)).all():
+                chunk, labels, chunk_weights = (
+                    chunk[is_used],
+                    labels[is_used],
+                    chunk_weights[is_used],
+                )
             logits = torch.tensordot(chunk, weights, 1).requires_grad_()
-            losses = self._objective.losses(logits, self._labels[part])
-            chunk_loss = (losses * image_weights[part]).sum()
+            chunk_loss = (self._objective.losses(logits, labels) * chunk_weights).sum()
             (logit_gradient,) = torch.autograd.grad(chunk_loss, logits)
+            if self._has_many_classes:
+                # Many processors take a hundred times as long to multiply a denormal number.
+                logit_gradient = torch.nn.functional.hardshrink(logit_gradient, _NEGLIGIBLE)
+                errors = logit_gradient.abs()  # The image's weight times either p or 1 - p.
+                image_weight = chunk_weights[:, None].clamp(min=_NEGLIGIBLE)
+                curvature += (errors * (1 - errors / image_weight)).sum()
             gradient += torch.tensordot(chunk.T, logit_gradient, 1)
             loss += chunk_loss.item()
-        return loss, gradient
+        num_logits = len(self._labels) * weights[0].numel()
+        return _Evaluation(loss, gradient, curvature.item() / num_logits)
+
+    def _basis_pays(self) -> bool:
+        images, width = len(self._features), self._features.width
+        saved_per_pass = (width - images) * self._objective.num_classes
+        return images * width <= _BASIS_PAYS_AFTER_PASSES * saved_per_pass
 
     def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
         for number, part in enumerate(self._parts):
@@ -157,4 +248,12 @@ class Regression:
         sample = self._standardized(slice(None, None, stride))
         rank = min(_PRECONDITIONED_AXES, *sample.shape)
         _, singular_values, axes = torch.svd_lowrank(sample, rank)
+        if self._basis is not None:
+            axes = self._basis.T @ axes
         return axes, singular_values.square() * stride
+
+
+def _optimizer(offset: Tensor) -> torch.optim.LBFGS:
+    return torch.optim.LBFGS(
+        [offset], max_iter=_MAX_ITERATIONS, history_size=_HISTORY, line_search_fn="strong_wolfe"
+    )
