@@ -103,11 +103,16 @@ class OpenedImage:
         self.traits = self._find_traits()
 
     def pixels(self, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+        return np.asarray(self.resized(preprocessing))
+
+    def resized(self, preprocessing: Preprocessing) -> Image.Image:
         size = (preprocessing.size, preprocessing.size)
         if self._content and self._image and self._image.format in ("JPEG", "MPO"):
             self._image.draft(None, size)  # A JPEG decodes faster at a reduced size.
         image = self.to_rgb(preprocessing.value_range)
-        return np.asarray(image.resize(size, Image.Resampling.BILINEAR, reducing_gap=3.0))
+        if image.size == size:
+            return image
+        return image.resize(size, Image.Resampling.BILINEAR, reducing_gap=3.0)
 
     def to_rgb(self, value_range: ValueRange | None) -> Image.Image:
         """Load the pixels, convert them to RGB, and apply the EXIF orientation."""

@@ -60,7 +60,7 @@ class PixelDecoder:
         # A pack may already hold a file that was renamed, moved or copied.
         if not self.stores(record) or self.is_cached(self.key(record)):
             return record, None
-        return record, image.pixels(self.preprocessing).tobytes()
+        return record, image.resized(self.preprocessing).tobytes()
 
     @property
     def measures(self) -> bool:

@@ -37,7 +37,9 @@ class ImageRecord(NamedTuple):
 
 
 class DigestCache:
-    """A record is valid for as long as the file's stamp and size stay the same.
+    """A record is valid for as long as the file's stamp, size and inode stay the same.
+
+    The stamp changes when a file is replaced, but not when its folder or a link to it is.
 
     A damaged database is replaced by an empty one, and a damaged record counts as missing.
     """
@@ -111,5 +113,6 @@ def _unpack(file: StoredFile, packed: bytes | None) -> ImageRecord | None:
 
 def _check_value(file: StoredFile, fields: bytes) -> bytes:
     """Differs if the file has changed, and also if the record is damaged."""
-    version = f"{file.stamp}\0{file.size}".encode(errors="surrogatepass")
+    inode = f"\0{file.inode}" if file.inode else ""
+    version = f"{file.stamp}\0{file.size}{inode}".encode(errors="surrogatepass")
     return hashlib.blake2b(version + fields, digest_size=_CHECK_BYTES, salt=_LAYOUT).digest()

@@ -33,7 +33,10 @@ from pixkiln.tasks._datasets.decoding import content_digest as content_digest
 from pixkiln.tasks._datasets.digest_cache import DigestCache, ImageRecord, open_digest_cache
 from pixkiln.tasks._datasets.manifest import Entry
 from pixkiln.tasks._datasets.reasons import Reason
+from pixkiln.tasks._storage.archives import is_packed
 from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks._storage.paths import is_s3
+from pixkiln.tasks._storage.store import describe_file
 from pixkiln.tasks._system.checksums import checksum_file, is_intact, record_checksums
 from pixkiln.tasks._system.home import cache, fingerprint, protect_from_pruning
 from pixkiln.tasks._system.progress import progress
@@ -92,6 +95,7 @@ class PixelCache:
 
         Returns the number of images that had to be decoded.
         """
+        _restore_inodes(entry.file for entry in entries if entry.digest)
         with open_digest_cache() as digest_cache:
             missing = self._missing(entries, digest_cache)
             if not missing:
@@ -261,6 +265,13 @@ class PixelCache:
             protect_from_pruning(pack)
         else:
             shutil.rmtree(pack, ignore_errors=True)
+
+
+def _restore_inodes(files: Iterable[StoredFile]) -> None:
+    """A manifest does not store them, and the digest cache would take each file for a new one."""
+    for file in files:
+        if not (file.inode or is_s3(file.location) or is_packed(file)):
+            file.inode = describe_file(file.location, file.name).inode
 
 
 def newest_first(entries: Iterable[Path], file: str) -> list[Path]:
