@@ -63,7 +63,7 @@ def describe_calibration(card: ModelCard | None) -> str:
             f"No confidence threshold reliably gives an accuracy of {target} on them, so nothing "
             "is accepted. Add labelled images, or lower target_accuracy. Even if all are right, "
             f"it takes {min_images_to_accept(calibration.target_accuracy):,} held-out images, and "
-            "a group or a scene counts as one."
+            "a group counts as one."
         )
     else:
         sentences.append(

@@ -20,6 +20,7 @@ from pixkiln.model_zoo._trainer.probe import features as features_module
 from pixkiln.model_zoo._trainer.probe import job as job_module
 from pixkiln.model_zoo._trainer.probe.features import Features
 from pixkiln.model_zoo._trainer.probe.fitting import ProbeData, fit_probe
+from pixkiln.model_zoo._trainer.probe.scenes import folds_by_scene
 from pixkiln.model_zoo._weights import read_model
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
 
@@ -67,6 +68,45 @@ def fit(folder, values, labels, folds, class_token_width=0, copies=(), **changes
 def predicted(probe, values):
     logits = torch.tensor(values).float() @ probe.head["weight"].T + probe.head["bias"]
     return logits.argmax(1).numpy()
+
+
+def scene_folds(folder, values, labels):
+    rows = np.zeros(len(labels), PROBE_ROW)
+    rows["group"] = np.arange(len(labels))
+    rows["fold"] = np.random.default_rng(0).permutation(len(labels)) % 5
+    return rows["fold"], folds_by_scene(stored_features(folder, values), labels, rows, lambda: None)
+
+
+@pytest.mark.parametrize(("scenes", "classes"), [(240, 40), (2400, 2)])
+def test_shots_of_one_scene_share_a_fold_and_other_images_stay(tmp_path, scenes, classes):
+    """A third of the scenes has three shots. Large classes are not compared pair by pair."""
+    values, labels = clusters(scenes, classes, width=200)
+    repeated = scenes // 3
+    shots = np.concatenate([np.arange(scenes), np.arange(repeated), np.arange(repeated)])
+    noise = 0.05 * np.random.default_rng(1).normal(size=(len(shots), 200))
+    before, after = scene_folds(tmp_path, values[shots] + noise, labels[shots])
+    assert np.mean([len(set(after[shots == scene])) == 1 for scene in range(repeated)]) > 0.85
+    assert (after == before)[repeated:scenes].all()
+
+
+def test_a_class_that_is_one_scene_still_lies_in_several_folds(tmp_path):
+    values, labels = clusters(400, 40, width=200)
+    values[labels < 10] = values[labels[labels < 10]]
+    _, folds = scene_folds(tmp_path, values, labels)
+    assert all(2 <= len(set(folds[labels == label])) <= 3 for label in range(10))
+
+
+def test_cross_validation_does_not_flatter_on_repeated_shots(tmp_path):
+    """The labels are random, so only a look at another shot of the scene could tell them."""
+    job = make_probe_job(tmp_path, images=180, val=0)
+    scenes = np.random.default_rng(0).integers(0, 250, (60, 16, 16, 3), np.uint8)
+    (
+        np.tile(scenes, (3, 1, 1, 1)) + np.arange(180, dtype=np.uint8)[:, None, None, None] // 60
+    ).tofile(job / "pixels")
+    rows = np.load(job / "probe.npy")
+    rows["fold"] = (np.arange(180) + np.arange(180) // 60) % 5
+    np.save(job / "probe.npy", rows)
+    assert train_in_process(job)["validation"]["accuracy"] < 0.5
 
 
 @pytest.mark.parametrize("fits_in_memory", [True, False])

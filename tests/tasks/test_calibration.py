@@ -13,13 +13,15 @@ from pixkiln.model_zoo._embeddings import Embedder
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._images import read_pixels
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._inference.calibration import calibrate
+from pixkiln.tasks._datasets.prepared import build_dataset
+from pixkiln.tasks._inference.calibration import calibrate, check_promise
 from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._models import exporting
 from pixkiln.tasks._models.references import resolve_model
 from pixkiln.tasks._reports.predictions import predictions_page
 from tests.support.calibrated import finished_job, stranger, swatch, swatch_dataset
+from tests.support.data import look
 from tests.support.images import write
 from tests.support.predictions import predict, predict_and_report, rows_in
 
@@ -77,6 +79,39 @@ def test_a_new_target_changes_only_the_threshold_and_the_key(job, data, monkeypa
     assert decisions(job) == ["review", "unknown"]
     assert resolve_model(str(job / "model")).key != first_key
     assert calibrate(job, data, 0.999) == second
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize(("wrong", "is_refuted"), [(6, False), (16, True)])
+def test_test_images_veto_a_threshold_beyond_chance_and_never_set_one(
+    tmp_path, monkeypatch, multi_label, wrong, is_refuted
+):
+    files = {}
+    for number in range(240):
+        colour = ("red", "green", "blue")[number % 3]
+        label = "green" if number % 3 == 0 and number < 3 * wrong else colour
+        split = ("test", "val", "train")[number // 80]
+        files[f"{split}/{label}/{number}.png"] = swatch(number, colour)
+    data = build_dataset(look(write(tmp_path / "data", files), multi_label=multi_label))
+    job = finished_job(tmp_path / "job", data)
+    model = job / "model"
+
+    def promise(target):
+        fitted = calibrate(job, data, target).accept_threshold
+        check_promise(model, data, Limits())
+        with monkeypatch.context() as patch:
+            patch.delattr(Scorer, "score")  # The check has run the model already.
+            scores = evaluate_model(model, data, TEST_SPLIT, Limits())
+        assert scores == evaluate_model(model, data, TEST_SPLIT, Limits())
+        assert fitted and read_card(model).calibration.accept_threshold in (fitted, None)
+        return scores.accepted_share > 0
+
+    calibrate(job, data, 0.95)  # As a run that is killed before the check, and then retried.
+    assert [promise(target) for target in (0.95, 0.7, 0.95)] == [
+        not is_refuted,
+        True,
+        not is_refuted,
+    ]
 
 
 def test_images_that_trained_a_model_or_an_ancestor_never_calibrate_it(tmp_path, data):

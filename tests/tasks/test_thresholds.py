@@ -45,6 +45,21 @@ def test_accepted_predictions_seldom_miss_the_target(count):
     assert sum(accuracy < 0.93 for accuracy in accuracies) <= 0.05 * 200
 
 
+@pytest.mark.parametrize("num_groups", [20, 300])
+def test_groups_that_are_right_or_wrong_together_count_once(num_groups):
+    """The true accuracy is 93%. Counted as images, 20 groups of 30 would often promise 95%."""
+    generator = torch.Generator().manual_seed(0)
+    groups = torch.arange(num_groups).repeat_interleave(30)
+    certainty = torch.ones(len(groups))
+    promises = 0
+    for _ in range(100):
+        is_correct = (torch.rand(num_groups, generator=generator) < 0.93)[groups]
+        promises += thresholds.fit_accept_threshold(certainty, is_correct, 0.95, groups) is not None
+    assert promises <= 2
+    all_right = thresholds.fit_accept_threshold(certainty, groups >= 0, 0.95, groups)
+    assert (all_right is not None) == (num_groups >= 52)
+
+
 def test_nothing_is_accepted_when_the_images_are_too_few_for_the_target():
     confidence = torch.linspace(0.9, 1, 25)
     all_correct = torch.ones(25, dtype=torch.bool)

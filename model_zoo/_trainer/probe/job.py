@@ -20,6 +20,7 @@ from ..session import Session
 from ..train_metrics import DivergedError
 from .features import FeatureExtractor, Features, restore
 from .fitting import FittedProbe, ProbeData, fit_probe
+from .scenes import folds_by_scene
 
 _HEARTBEAT_SECONDS = 1.0
 
@@ -99,9 +100,12 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
 
     features.new.flush()
     session.note(f"Fitting the head to the features of {len(features):,} images.")
+    heartbeat = _Heartbeat(session, len(new_images))
+    labels = image_rows["label"].astype(np.int64)
+    rows["fold"] = folds_by_scene(features, labels, rows, heartbeat)
     data = ProbeData(
         features=features,
-        labels=torch.from_numpy(image_rows["label"].astype(np.int64)).to(ranks.device),
+        labels=torch.from_numpy(labels).to(ranks.device),
         rows=rows,
         num_train=len(train_rows),
         embedding_width=extractor.embedding_width,
@@ -112,7 +116,7 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
         data,
         session.objective,
         job.recipe,
-        _Heartbeat(session, len(new_images)),
+        heartbeat,
         lambda fitted, total: ranks.emit_from_first("fitting", done=fitted, total=total),
     )
     probe.held_out["logit_groups"] = torch.from_numpy(
@@ -187,7 +191,11 @@ def _prefers_fine_tuned(session: Session, probe: FittedProbe, tuned: Outcome) ->
     before = probe.val_scores[metric]
     after = tuned.validation[metric]
     num_images = len(np.load(session.folder / VAL_ROWS))
-    standard_error = math.sqrt(before * (1 - before) / num_images)
+    _, sizes = np.unique(
+        np.load(session.folder / PROBE_ROWS)["group"][-num_images:], return_counts=True
+    )
+    effective_groups = num_images**2 / (sizes**2).sum()
+    standard_error = math.sqrt(before * (1 - before) / effective_groups)
     is_better = after > before + standard_error
     if is_better:
         verdict = "Keeping the fine-tuned network."
