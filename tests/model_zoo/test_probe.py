@@ -93,7 +93,8 @@ def test_a_class_that_is_one_scene_still_lies_in_several_folds(tmp_path):
     values, labels = clusters(400, 40, width=200)
     values[labels < 10] = values[labels[labels < 10]]
     _, folds = scene_folds(tmp_path, values, labels)
-    assert all(2 <= len(set(folds[labels == label])) <= 3 for label in range(10))
+    assert all(len(set(folds[labels == label])) >= 2 for label in range(10))
+    assert (np.bincount(folds[labels == 0]) == 5).any()
 
 
 def test_cross_validation_does_not_flatter_on_repeated_shots(tmp_path):

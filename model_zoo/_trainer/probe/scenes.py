@@ -14,14 +14,16 @@ from torch.nn import functional
 
 from .features import Features
 
-_CLOSENESS = 0.6
-"""Two shots are of one scene below this fraction of the median distance within the classes."""
+_MAX_DISTANCE = 0.4
+"""Between two shots of one scene. This cosine distance is about 1 for unrelated images."""
+_SHOTS_PER_LOOKALIKE = 4
+"""A distance marks a scene only if it lies within a class this much more often than across two."""
 _NEIGHBOURS = 4
 _MAX_SCENE_IMAGES = 12
 """In a dense class, every image has a close neighbour. A chain of them is not one scene."""
 _BLOCK_IMAGES = 512
 """A larger class is cut into blocks of similar images, and only those of a block are compared."""
-_SAMPLE_IMAGES = 4096
+_SAMPLE_IMAGES = 1024
 _SKETCH_WIDTH = 16
 
 Indices = NDArray[np.int64]
@@ -67,7 +69,9 @@ def _parts(images: Indices, keys: Indices) -> list[Indices]:
 
 def _close_pairs(features: Features, labels: Indices, on_block: Callable[[], None]) -> Indices:
     """Pairs of images of one class that may show one scene, the closest first."""
-    sample = features.take(slice(None, None, -(-len(labels) // _SAMPLE_IMAGES))).float()
+    # Images are in the order of their digests, so every n-th one is a random sample.
+    sampled = np.arange(0, len(labels), -(-len(labels) // _SAMPLE_IMAGES))
+    sample = features.take(sampled).float()
     mean, std = sample.mean(0), sample.std(0, correction=0)
     scale = 1 / std.clamp(min=max(1e-6, 0.05 * std.median().item()))
 
@@ -75,19 +79,17 @@ def _close_pairs(features: Features, labels: Indices, on_block: Callable[[], Non
         on_block()
         return functional.normalize((features.take(images).float() - mean) * scale, dim=1)
 
-    pairs, distances, medians = [], [], []
+    def distances_among(images: Indices) -> Tensor:
+        vectors = directions(images)
+        return 1 - vectors @ vectors.T
+
+    limit = _scene_distance(distances_among(sampled), labels[sampled])
+    pairs, distances = [], []
     for of_class in _parts(np.arange(len(labels)), labels):
         if len(of_class) < 2:
             continue
-        # Images are in the order of their digests, so the first ones are a random sample.
-        vectors = directions(of_class[:_BLOCK_IMAGES])
-        apart = 1 - vectors @ vectors.T
-        others = ~torch.eye(len(apart), dtype=torch.bool)
-        medians.append(np.full(len(of_class), apart[others].median().item()))
         for block in _blocks(of_class, directions, features.width):
-            if len(block) < len(of_class):
-                vectors = directions(block)
-                apart = 1 - vectors @ vectors.T
+            apart = distances_among(block)
             nearest = apart.fill_diagonal_(torch.inf).topk(
                 min(_NEIGHBOURS, len(block) - 1), largest=False
             )
@@ -98,8 +100,20 @@ def _close_pairs(features: Features, labels: Indices, on_block: Callable[[], Non
         return np.zeros((0, 2), np.int64)
     # Rounded, so that the last bits of a feature, which depend on the hardware, rarely matter.
     distance = np.concatenate(distances).round(3)
-    close = np.flatnonzero(distance < _CLOSENESS * np.median(np.concatenate(medians)))
+    close = np.flatnonzero(distance < limit)
     return np.concatenate(pairs)[close[np.argsort(distance[close], kind="stable")]]
+
+
+def _scene_distance(apart: Tensor, labels: Indices) -> float:
+    """Where all images look alike, as parts on a production line do, a scene must be closer."""
+    apart = apart.clamp(min=0).fill_diagonal_(torch.inf)
+    is_same_class = torch.from_numpy(labels[:, None] == labels)
+    candidates = torch.linspace(0, _MAX_DISTANCE, 21)
+    shots, lookalikes = (
+        (apart.masked_fill(~is_pair, torch.inf).amin(1)[:, None] < candidates).sum(0)
+        for is_pair in (is_same_class, ~is_same_class)
+    )
+    return candidates[shots >= _SHOTS_PER_LOOKALIKE * lookalikes].max().item()
 
 
 def _blocks(
