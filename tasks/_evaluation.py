@@ -40,7 +40,7 @@ def resolve_model(model: str | None, weights: str | None = None) -> ResolvedMode
 def score_model(model: Path, data: Dataset, *, whole: bool = False) -> Scores:
     """Score a model folder on the test split, or on the `whole` dataset, without augmentation.
 
-    Images that the model was trained on are left out, and so are their siblings.
+    Images that the model was trained on are left out, and so are their near-duplicates.
     """
     splits = SPLITS if whole else TEST_SPLIT
     scores = evaluate_model(model, data, splits, load_settings().limits)

@@ -13,9 +13,15 @@ from pixkiln.model_zoo._card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._top_k import TopK
 from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.leakage import joined_groups, near_duplicates_of
+from pixkiln.tasks._datasets.leakage import near_duplicates_of
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE, read_manifest
-from pixkiln.tasks._datasets.prepared import Dataset, label_sets, load_images, split_digests
+from pixkiln.tasks._datasets.prepared import (
+    Dataset,
+    label_sets,
+    load_images,
+    split_digests,
+    split_groups,
+)
 from pixkiln.tasks._inference.cached_scoring import can_score_from_cache, score_from_cache
 from pixkiln.tasks._inference.scorer import Scorer
 from pixkiln.tasks._inference.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
@@ -49,7 +55,7 @@ class LeftOut(NamedTuple):
 
     trained_on: int
     near_duplicates: int
-    """Siblings of the images that were trained on."""
+    """Those of the images that were trained on."""
     duplicates: int
     """Files that repeat another one of these splits."""
 
@@ -147,7 +153,7 @@ def predict_unseen(
 ) -> Predictions:
     """Predict the images that the model was not trained on, with its own preprocessing.
 
-    `left_out` has the digests of more images to skip. The siblings of both kinds are skipped too,
+    `left_out` has the digests of more images to skip. Near-duplicates of both are skipped too,
     so there may be no prediction at all.
     """
     scorer = Scorer(model)
@@ -163,7 +169,7 @@ def predict_unseen(
     unseen = np.flatnonzero([digest not in seen for digest in digests])
     if not len(unseen):
         return {}
-    groups = joined_groups(data, *splits).tolist()
+    groups = split_groups(data, *splits).tolist()
     group_of = dict(zip(split_digests(data, *splits), groups, strict=True))
     top_k = len(card.classes) if card.multi_label else 5
     scored_image = _MultiLabelImages(card, data) if card.multi_label else _Images(card, data)

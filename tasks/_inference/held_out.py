@@ -13,7 +13,7 @@ from pixkiln.model_zoo._card import ModelCard
 from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._packs import PackedImages
 from pixkiln.model_zoo._sampling import covering_sample
-from pixkiln.tasks._datasets import leakage, prepared
+from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.scorer import Scorer
 
@@ -152,4 +152,4 @@ def _run_model(
     rows = prepared.split_rows(data, split)[chosen]
     images = PackedImages(prepared.pack_paths(data), rows, scorer.card.preprocessing)
     logits, vectors = scorer.logits_and_embeddings(images)
-    return logits, Embeddings(vectors, leakage.joined_groups(data, split)[chosen])
+    return logits, Embeddings(vectors, prepared.split_groups(data, split)[chosen])

@@ -34,7 +34,7 @@ class ScoredImage:
     decision: Decision | None = None
     multi_label: "MultiLabelDetails | None" = field(default=None, compare=False)
     group: int | None = field(default=None, compare=False)
-    """Siblings, and the images of one group, have the same number. None stands for no group."""
+    """Near-duplicates, and the images of one group, have the same number."""
 
     @property
     def certainty(self) -> float:
@@ -85,7 +85,7 @@ class Scores:
     mean_average_precision: float | None = None
     """Only a multi-label model has this."""
     near_duplicates: int = 0
-    """Images that were not scored because they are siblings of those that it was trained on."""
+    """Images that were not scored as near-duplicates of those that it was trained on."""
     accuracy_without_near_duplicates: float | None = None
     """The same as `accuracy` if there are such images, and otherwise None."""
     duplicates: int = 0

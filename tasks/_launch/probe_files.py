@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo._atomic import atomic_file
 from pixkiln.model_zoo._job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, PROBE_ROWS, TrainingPlan
 from pixkiln.model_zoo._packs import PROBE_ROW
-from pixkiln.tasks._datasets import leakage, prepared
+from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.feature_cache import FeatureCache
 from pixkiln.tasks._datasets.folds import NOT_HELD_OUT, assign_folds
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -28,7 +28,7 @@ def stage_probe(folder: Path, plan: TrainingPlan, data: Dataset) -> None:
     order = np.concatenate(lineage.job_images(plan, data, folder))
     digests = _digests(data, order)
     rows = np.zeros(len(digests), PROBE_ROW)
-    rows["group"] = leakage.joined_groups(data, *_SPLITS)[order]
+    rows["group"] = prepared.split_groups(data, *_SPLITS)[order]
     rows["fold"] = _folds(plan, data, order, rows["group"])
     rows["is_cached"] = FeatureCache.for_training(plan).export(
         digests, folder / CACHED_FEATURES_FILE

@@ -1,6 +1,6 @@
 """The images that a starting model, or any of its ancestors, was trained on.
 
-Such an image, and its siblings, can neither validate nor calibrate a model that starts from it.
+Such an image, or a near-duplicate, can neither validate nor calibrate a model that starts from it.
 """
 
 import shutil
@@ -24,7 +24,7 @@ from pixkiln.model_zoo._card import (
 from pixkiln.model_zoo._job import TRAIN_ROWS, TrainingPlan
 from pixkiln.tasks._datasets import leakage
 from pixkiln.tasks._datasets.manifest import MANIFEST_FILE, SPLITS, read_manifest, used
-from pixkiln.tasks._datasets.prepared import Dataset, split_digests
+from pixkiln.tasks._datasets.prepared import Dataset, split_digests, split_groups
 from pixkiln.tasks._system.home import cached_folder, fingerprint
 from pixkiln.tasks._tracking.version import DATASET_TAG, WEIGHTS_TAG
 
@@ -77,13 +77,13 @@ def inherited_images(start: Path | None, *, is_probe: bool) -> set[bytes]:
 
 
 def spent_validation(inherited: set[bytes], data: Dataset) -> NDArray[np.bool_]:
-    """For each validation image: whether it, a sibling or one of its group is in `inherited`."""
+    """For each validation image: whether it, a near-duplicate or one of its group is inherited."""
     if not inherited:
         return np.zeros(data.counts["val"], bool)
     spent = inherited | leakage.near_duplicates_of(inherited, data)
     is_spent = [digest in spent for digest in split_digests(data, *SPLITS)]
-    spent_groups = leakage.joined_groups(data, *SPLITS)[is_spent]
-    return np.isin(leakage.joined_groups(data, "val"), spent_groups)
+    spent_groups = split_groups(data, *SPLITS)[is_spent]
+    return np.isin(split_groups(data, "val"), spent_groups)
 
 
 def job_images(plan: TrainingPlan, data: Dataset, folder: Path | None = None) -> JobImages:

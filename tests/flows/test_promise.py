@@ -96,7 +96,7 @@ def model(site, tmp_path):
     return str(finished_job(tmp_path, data) / "model")
 
 
-def test_siblings_and_duplicates_are_counted_apart_and_not_scored(model, tmp_path):
+def test_near_duplicates_and_duplicates_are_counted_apart_and_not_scored(model, tmp_path):
     files = {f"red/{number}.png": scene(number, "red") for number in (0, 1, 20)}
     files["red/smaller.jpg"] = smaller_copy(scene(0, "red"))
     files["red/wrong.png"] = scene(21, "blue")
