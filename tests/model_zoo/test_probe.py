@@ -80,7 +80,7 @@ def scene_folds(folder, values, labels):
 @pytest.mark.parametrize(("scenes", "classes"), [(240, 40), (2400, 2)])
 def test_shots_of_one_scene_share_a_fold_and_other_images_stay(tmp_path, scenes, classes):
     """A third of the scenes has three shots. Large classes are not compared pair by pair."""
-    values, labels = clusters(scenes, classes, width=200)
+    values, labels = clusters(scenes, classes, width=200, noise=2)
     repeated = scenes // 3
     shots = np.concatenate([np.arange(scenes), np.arange(repeated), np.arange(repeated)])
     noise = 0.05 * np.random.default_rng(1).normal(size=(len(shots), 200))
