@@ -133,7 +133,7 @@ class NameFinder:
             return self._stored_place is None
         # Even if another dataset has taken the champion, the name is for the deployment's own.
         own = [v for v in versions if v.tags.get(PLACE_TAG, "") == self._stored_place]
-        witnesses = [*own[:1]] or _witnesses(name)
+        witnesses: list[ModelVersion] = [own[0]] if own else _witnesses(name)
         return self._has_same_place(witnesses) or self._has_same_images(witnesses)
 
     @property
