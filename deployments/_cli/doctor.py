@@ -21,7 +21,7 @@ def doctor(
     scaling: Annotated[bool, Parameter(help="Also time training on 1, 2, 4 ... ranks.")] = False,
     json: Json = False,
 ) -> int:
-    """Check the servers, the storage and a target's nodes, by running a small job there.
+    """Check the servers, each champion, the storage and a target's nodes, with a small job there.
 
     Example:
       pixkiln doctor --target hpc --scaling

@@ -1,7 +1,10 @@
-"""Checks of what the worker needs: settings, Prefect, MLflow and storage."""
+"""Checks of what the worker needs: settings, Prefect, MLflow, the champions and storage."""
 
 import shutil
+import tempfile
 import uuid
+from functools import partial
+from pathlib import Path
 
 from pixkiln.deployments._doctor.check import MIN_DISK_GB, Check, run_check
 from pixkiln.deployments._stack import connect
@@ -9,20 +12,21 @@ from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.tasks._config.settings import load_settings, settings_path
 from pixkiln.tasks._prefect.name_prefix import prefixed
 from pixkiln.tasks._storage import store
+from pixkiln.tasks._system.failures import expected_failures
 from pixkiln.tasks._system.home import home
 from pixkiln.tasks._tracking.address import tracking_uri, without_credentials
+from pixkiln.tasks._tracking.version import WEIGHTS_TAG, ModelVersion
 
 _NO_PREFECT = "no server is up, so each command starts its own. For deployments, run: pixkiln up"
 
 
 def check_services() -> list[Check]:
     has_prefect = connect.use_servers()
-    return [
-        run_check("settings", _probe_settings),
-        run_check("Prefect", _probe_prefect if has_prefect else lambda: _NO_PREFECT),
-        run_check("MLflow", _probe_mlflow),
-        run_check("storage", _probe_storage),
-    ]
+    settings = run_check("settings", _probe_settings)
+    prefect = run_check("Prefect", _probe_prefect if has_prefect else lambda: _NO_PREFECT)
+    mlflow = run_check("MLflow", _probe_mlflow)
+    champions = _check_champions() if mlflow.ok and settings.ok else []
+    return [settings, prefect, mlflow, *champions, run_check("storage", _probe_storage)]
 
 
 def _probe_settings() -> str:
@@ -57,6 +61,41 @@ def _probe_mlflow() -> str:
 
     check_reachable()
     return f"{without_credentials(tracking_uri())} answers"
+
+
+def _check_champions() -> list[Check]:
+    from pixkiln.tasks._tracking import catalog, registry  # Imports mlflow.
+
+    try:
+        champions = [registry.find(name, "champion") for name in catalog.model_names()]
+    except PixkilnError as error:
+        return [Check("models", False, str(error))]
+    return [
+        run_check(f"model {champion.name}", partial(_probe_champion, champion))
+        for champion in champions
+        if champion and WEIGHTS_TAG in champion.tags  # A shared registry has other models too.
+    ]
+
+
+def _probe_champion(champion: ModelVersion) -> str:
+    """Read the model from the registry's own files. A copy in the cache would hide their loss."""
+    from PIL import Image
+
+    from pixkiln.model_zoo import Classifier  # Imports torch.
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    try:
+        load_settings().trust_networks()
+        with expected_failures(), tempfile.TemporaryDirectory() as scratch:
+            folder = registry.fetch_model_folder(champion, Path(scratch))
+            Classifier.load(folder, device="cpu").predict(Image.linear_gradient("L"))
+    except Exception as error:  # A custom network's code may raise anything.
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise PixkilnError(
+            f"Its champion, version {champion.number}, does not load: {reason} "
+            f"To use another version: pixkiln promote {champion.name} VERSION"
+        ) from None
+    return f"its champion, version {champion.number}, loads and predicts"
 
 
 def _probe_storage() -> str:

@@ -3,14 +3,16 @@
 import logging
 import os
 import re
+import socket
 import sys
 import time
+from collections.abc import Collection
 from functools import partial
 from ipaddress import IPv4Address
 
 from pixkiln.deployments._stack import services
 from pixkiln.deployments._stack.connect import check_prefect
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._config.settings import load_settings, settings_path
 from pixkiln.tasks._prefect.local import startup
 from pixkiln.tasks._prefect.local.state import (
@@ -25,8 +27,15 @@ from pixkiln.tasks._prefect.local.state import (
     local_prefect_environment,
 )
 from pixkiln.tasks._prefect.name_prefix import prefixed
-from pixkiln.tasks._system.home import home, lock
-from pixkiln.tasks._tracking.address import local_store, local_uri, without_credentials
+from pixkiln.tasks._system.failures import expected_failures
+from pixkiln.tasks._system.home import fingerprint, home, lock
+from pixkiln.tasks._tracking.address import (
+    local_artifacts,
+    local_store,
+    local_uri,
+    without_credentials,
+)
+from pixkiln.tasks._tracking.relocation import follow_moved_home
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +53,9 @@ def up(
     load_settings()  # Report a mistake in pixkiln.toml before anything starts.
     with lock("stack"):
         stack = Stack.read()
+        if services.home_has_moved(stack):
+            log.info("Stopping the services that were started before this home was moved.")
+            services.stop(stack, (*WORKERS, *SERVERS), grace_seconds=_WORKER_GRACE_SECONDS)
         local_servers = [server for server in SERVERS if not stack.external_address(server)]
         requested_ports = {"prefect": prefect_port, "mlflow": mlflow_port}
         _choose_addresses(stack, local_servers, requested_ports, host)
@@ -54,6 +66,7 @@ def up(
         try:
             _check_external_servers(local_servers)
             _start_servers_and_register(stack, local_servers, to_start)
+            _end_dead_runs(stack, [worker for worker in WORKERS if worker in to_start])
             _start_workers(stack, to_start)
         except BaseException:
             services.stop(stack, to_start, grace_seconds=_GRACE_SECONDS)
@@ -66,8 +79,40 @@ def down() -> int:
     with lock("stack"):
         stack = Stack.read()
         stopped = services.stop(stack, WORKERS, grace_seconds=_WORKER_GRACE_SECONDS)
-        stopped += services.stop(stack, SERVERS, grace_seconds=_GRACE_SECONDS)
+        try:
+            if stopped and stack.addresses:
+                is_local = stack.is_local_address("prefect", stack.saved_address("prefect"))
+                # Another stack may have the port of a local server that is not running.
+                if stack.is_running("prefect") or not is_local:
+                    _set_environment(stack, ["prefect"] if is_local else [])
+                    _end_dead_runs(stack, WORKERS)
+        finally:
+            stopped += services.stop(stack, SERVERS, grace_seconds=_GRACE_SECONDS)
     return stopped
+
+
+def _end_dead_runs(stack: Stack, stopped_workers: Collection[str]) -> None:
+    """If Prefect cannot be used, that is left to the next `up`, or to the automation."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings  # Slow to import.
+
+    from pixkiln.deployments._stack.dead_runs import end_dead_runs
+
+    address = stack.saved_address("prefect")
+    names = {_worker_name(worker) for worker in stopped_workers}
+    # A home's own server moves with it. On an external one, the original of a copy may be at work.
+    if stack.is_local_address("prefect", address):
+        names |= {name for worker, name in stack.worker_names.items() if worker in stopped_workers}
+    try:
+        with expected_failures(), temporary_settings({PREFECT_API_URL: address}):
+            for run in end_dead_runs(names):
+                log.info(f"The run {run} was interrupted. It can be retried in Prefect.")
+    except PixkilnError as error:
+        log.info(f"Interrupted runs could not be looked up. {error}")
+
+
+def _worker_name(worker: str) -> str:
+    """No other stack on the same Prefect server has a worker of this name."""
+    return f"pixkiln {worker} {socket.gethostname()} {fingerprint(str(home().resolve()))[:8]}"
 
 
 def workers_are_running() -> bool:
@@ -161,6 +206,7 @@ def _start_servers_and_register(
 ) -> None:
     # A command that runs without a stack may be creating the same databases' tables just now.
     with lock("prefect"), lock("mlflow"):
+        follow_moved_home()
         if "prefect" in to_start:
             _start_prefect(stack)
         if "mlflow" in to_start:
@@ -194,7 +240,7 @@ def _start_mlflow(stack: Stack) -> None:
     arguments += ["--backend-store-uri", local_uri()]
     # Clients read artifacts as plain files, so that models also load while the server is down.
     arguments += ["--no-serve-artifacts"]
-    arguments += ["--default-artifact-root", (local_store() / "artifacts").as_uri()]
+    arguments += ["--default-artifact-root", local_artifacts().as_uri()]
     arguments += ["--workers", "1"]
     variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", MLFLOW_VARIABLE: local_uri()}
     services.start(stack, "mlflow", arguments, variables)
@@ -215,7 +261,8 @@ def _start_workers(stack: Stack, to_start: list[str]) -> None:
 def _start_worker(stack: Stack, worker: str) -> None:
     pool = prefixed(worker.removesuffix("-worker"))
     arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
-    arguments += ["--install-policy", "never"]
+    stack.worker_names[worker] = _worker_name(worker)
+    arguments += ["--install-policy", "never", "--name", stack.worker_names[worker]]
     # Unless the user has set these, poll every second, so that a run starts at once. An external
     # server may limit the rate of requests, so there the workers keep Prefect's own interval.
     variables = {}

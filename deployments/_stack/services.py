@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +14,10 @@ import psutil
 
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.tasks._prefect.local.startup import log_path
-from pixkiln.tasks._prefect.local.state import NO_TELEMETRY, Stack
+from pixkiln.tasks._prefect.local.state import NO_TELEMETRY, SERVICE_VARIABLE, Stack, is_this_home
 from pixkiln.tasks._system.home import home
 
-_SERVICE_VARIABLE = "PIXKILN_SERVICE"
+_RUN_VARIABLE = "PREFECT__FLOW_RUN_ID"
 _KILL_TIMEOUT_SECONDS = 10
 _POLL_SECONDS = 0.2
 
@@ -49,7 +49,7 @@ def start(stack: Stack, service: str, arguments: list[str], variables: Mapping[s
         **NO_TELEMETRY,
         **variables,
         "PATH": os.pathsep.join([str(scripts_folder), os.environ.get("PATH", "")]),
-        _SERVICE_VARIABLE: _service_id(service),
+        SERVICE_VARIABLE: f"{service} {home()}",
     }
     with log_path(service).open("ab") as log:
         process = psutil.Popen(
@@ -70,12 +70,13 @@ def stop(stack: Stack, services: Collection[str], *, grace_seconds: float) -> in
 
     Each gets SIGTERM first, and SIGKILL if it is still running after `grace_seconds`.
     """
-    processes = _find_processes(services)
+    homes = _former_homes(stack)
+    processes = _find_processes(services, homes)
     _send_signal(processes, signal.SIGTERM)
 
     kill_time = time.monotonic() + grace_seconds
     give_up_time = kill_time + _KILL_TIMEOUT_SECONDS
-    while (remaining := _find_processes(services)) and time.monotonic() < give_up_time:
+    while (remaining := _find_processes(services, homes)) and time.monotonic() < give_up_time:
         if time.monotonic() > kill_time:
             _send_signal(remaining, signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
@@ -94,20 +95,53 @@ def _send_signal(processes: list[psutil.Process], signal_number: signal.Signals)
             process.send_signal(signal_number)
 
 
-def _service_id(service: str) -> str:
-    """This includes the home folder, because one machine can run several stacks."""
-    return f"{service} {home()}"
+def home_has_moved(stack: Stack) -> bool:
+    """Whether services still run that were started before the home was renamed."""
+    return bool(_former_homes(stack))
 
 
-def _find_processes(services: Collection[str]) -> list[psutil.Process]:
-    """Find the services' processes by an environment variable that their children inherit.
+def live_run_ids() -> set[str]:
+    """The flow runs for which a worker of this home has started a process that is still alive."""
+    return {
+        process.info["environ"][_RUN_VARIABLE]
+        for process, _, its_home in _marked_processes()
+        if is_this_home(its_home) and _RUN_VARIABLE in process.info["environ"]
+    }
 
-    The process tree would miss some, because a flow run outlives a worker that was killed.
+
+def _former_homes(stack: Stack) -> set[str]:
+    """A service works in its home, and stays in that folder when the folder is renamed."""
+    recorded = {pid for pid, _ in stack.processes.values()}
+    return {
+        its_home
+        for process, _, its_home in _marked_processes()
+        if process.pid in recorded and not is_this_home(its_home) and _works_in_this_home(process)
+    }
+
+
+def _works_in_this_home(process: psutil.Process) -> bool:
+    try:
+        return is_this_home(process.cwd())
+    except psutil.Error:
+        return False
+
+
+def _find_processes(services: Collection[str], former_homes: set[str]) -> list[psutil.Process]:
+    return [
+        process
+        for process, service, its_home in _marked_processes()
+        if service in services and (is_this_home(its_home) or its_home in former_homes)
+    ]
+
+
+def _marked_processes() -> Iterator[tuple[psutil.Process, str, str]]:
+    """Each process of any stack on this machine, with its service and its home.
+
+    They are found by a variable that children inherit. The process tree would miss some, because a
+    flow run outlives a worker that was killed.
     """
-    service_ids = {_service_id(service) for service in services}
-    processes = []
     for process in psutil.process_iter(["environ"]):
         environment = process.info["environ"] or {}
-        if environment.get(_SERVICE_VARIABLE) in service_ids:
-            processes.append(process)
-    return processes
+        service, _, its_home = environment.get(SERVICE_VARIABLE, "").partition(" ")
+        if its_home:
+            yield process, service, its_home

@@ -27,7 +27,7 @@ from pixkiln.tasks._launch.jobs import Job, all_jobs, try_lock_job
 from pixkiln.tasks._launch.results import newest_checkpoint
 from pixkiln.tasks._launch.staging import PIXELS_FILE
 from pixkiln.tasks._system.checksums import checksum_file
-from pixkiln.tasks._system.home import cache
+from pixkiln.tasks._system.home import cache, home
 
 _SECONDS_PER_DAY = 86400
 _NEEDED_ONLY_FOR_TRAINING = (CHECKPOINT_FOLDER, START_FOLDER, PIXELS_FILE)
@@ -43,6 +43,14 @@ _CACHE_FOLDERS = (
     "speeds",
     "answers",
     "pixels/*",
+)
+_FOLDERS_WITH_DRAFTS = (
+    *(f"cache/{folder}" for folder in _CACHE_FOLDERS),
+    *(".", "cache", "jobs/**", "networks", "predictions/**", "reviews/**"),
+)
+_DRAFT_PATTERNS = (
+    *(f"{folder}/.*.partial" for folder in _FOLDERS_WITH_DRAFTS),
+    "cache/downloads/*.part.*",  # boto3's own draft of a download.
 )
 
 
@@ -144,17 +152,23 @@ def _unneeded(unused_days: float) -> Iterator[tuple[str, Path]]:
                         yield folder.partition("/")[0], entry
 
     # A killed run leaves its drafts behind. Those of a live run are younger than this.
-    draft_cutoff = min(cutoff, time.time() - _SECONDS_PER_DAY)
-    for folder in (".", *_CACHE_FOLDERS):
-        for draft in list(cache().glob(f"{folder}/.*.partial")):
-            if _last_change(draft) < draft_cutoff:
+    yesterday = time.time() - _SECONDS_PER_DAY
+    for pattern in _DRAFT_PATTERNS:
+        for draft in list(home().glob(pattern)):
+            if _last_change(draft) < yesterday:
                 yield "drafts", draft
+
+    for download in list(cache().glob("downloads/*.part")):  # A live download holds a lock on it.
+        with _lock_if_unused(download, max(cutoff, yesterday)) as is_unused:
+            if is_unused:
+                yield "downloads", download
 
 
 def _cache_entries_of(job: Job) -> set[Path]:
     try:
         spec = json.loads((job.folder / JOB_FILE).read_bytes())
-        return {Path(pack).parent for pack in spec["packs"]}
+        # The home may have moved since, so only the path inside the cache counts.
+        return {cache().joinpath(*Path(pack).parts[-4:-1]) for pack in spec["packs"]}
     except (OSError, ValueError, KeyError, TypeError):  # Each attempt writes this file anew.
         return set()
 

@@ -1,10 +1,12 @@
 """Pretrained weights for a network, fetched on the worker."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from pixkiln.model_zoo._atomic import full_disk_error
 from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, TIMM_PREFIX
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._models.state_dicts import WeightsFile, read_state_dict
@@ -21,6 +23,35 @@ _HUB_REPOSITORIES = {f"resnet{n}": f"timm/resnet{n}.a1_in1k" for n in (18, 34, 5
 _HUB_REPOSITORIES["vit_b_16"] = _GOOGLE_VIT
 _HUB_REPOSITORIES["dinov2_small"] = "timm/vit_small_patch14_dinov2.lvd142m"
 _HUB_REPOSITORIES["dinov2_base"] = "facebook/dinov2-base"
+# The commit that is downloaded from each repository, and the SHA-256 of its weights.
+_PINS = {
+    "timm/resnet18.a1_in1k": (
+        "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+        "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+    ),
+    "timm/resnet34.a1_in1k": (
+        "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+        "829a220f9529d2b1ffdc8719d3273463001e0daf411eaf1916865d9db62c0ed2",
+    ),
+    "timm/resnet50.a1_in1k": (
+        "767268603ca0cb0bfe326fa87277f19c419566ef",
+        "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+    ),
+    _GOOGLE_VIT: (
+        "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+        "1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d",
+    ),
+    "timm/vit_small_patch14_dinov2.lvd142m": (
+        "4610ca143709d58a633b6397a74412c2c3842454",
+        "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
+    ),
+    "facebook/dinov2-base": (
+        "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+        "d73036b56966966d07975d696bde331762f37297e2f095de8cea0040c3aa0841",
+    ),
+}
+_UNPINNED = ("main", None)
+_HUB_FILE = "model.safetensors"
 # From the parameter names of Hugging Face's ViT to those of torchvision's.
 _VIT_RENAMES = (
     (r"vit\.embeddings\.cls_token", "class_token"),
@@ -52,7 +83,10 @@ def fetch_pretrained(network: str) -> WeightsFile:
     try:
         path = _download_from_hub(repository) if repository else _download_from_torchvision(network)
     except Exception as error:  # Each download client raises its own types.
-        address = f"https://huggingface.co/{repository}/resolve/main/model.safetensors"
+        if full_disk_error(error):
+            raise
+        revision, _ = _PINS.get(repository or "", _UNPINNED)
+        address = f"https://huggingface.co/{repository}/resolve/{revision}/{_HUB_FILE}"
         cause = str(error).partition("\n")[0].rstrip(".")
         raise PixkilnError(
             f"Cannot fetch the weights of {network} from {repository or 'torchvision'} ({cause}). "
@@ -90,10 +124,26 @@ def _download_from_hub(repository: str) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache  # Reads the variable above.
 
-    cached = try_to_load_from_cache(repository, "model.safetensors")
-    if isinstance(cached, str):
-        return Path(cached)
-    return Path(hf_hub_download(repository, "model.safetensors"))
+    revision, sha256 = _PINS.get(repository, _UNPINNED)
+    # A download of the main branch serves too, if it has the same weights.
+    for cached_revision in dict.fromkeys((revision, "main")):
+        cached = try_to_load_from_cache(repository, _HUB_FILE, revision=cached_revision)
+        if isinstance(cached, str) and _has_digest(Path(cached), sha256):
+            return Path(cached)
+
+    path = Path(hf_hub_download(repository, _HUB_FILE, revision=revision))
+    if not _has_digest(path, sha256):  # The client has returned a damaged file from its cache.
+        path = Path(hf_hub_download(repository, _HUB_FILE, revision=revision, force_download=True))
+        if not _has_digest(path, sha256):
+            raise PixkilnError(f"the file's SHA-256 is not {sha256}")
+    return path
+
+
+def _has_digest(path: Path, sha256: str | None) -> bool:
+    if sha256 is None:
+        return True
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
 
 
 def _download_from_torchvision(network: str) -> Path:

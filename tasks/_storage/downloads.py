@@ -1,5 +1,6 @@
 """Cached downloads that resume, retry, fall back to mirrors and verify checksums."""
 
+import fcntl
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,26 +91,30 @@ def _fetch_one(remote: Remote) -> Path:
 
     def fill(folder: Path) -> None:
         log.info(f"Downloading {redact_url(remote.location)}")
-        is_resumed = partial.exists()
+        is_resumed = _file_size(partial) > 0
         try:
-            _download_and_verify(remote, partial)
+            _download_and_verify(remote, partial, folder / "file")
         except ChecksumError:
             if not is_resumed:
                 raise
-            _download_and_verify(remote, partial)  # The damage may have been in the older part.
-        partial.rename(folder / "file")
+            # The damage may have been in the older part.
+            _download_and_verify(remote, partial, folder / "file")
 
     return cached_folder("downloads", key, fill) / "file"
 
 
-def _download_and_verify(remote: Remote, path: Path) -> None:
+def _download_and_verify(remote: Remote, partial: Path, complete: Path) -> None:
     """A file with the wrong checksum is deleted."""
-    _download(remote.location, path)
-    try:
-        verify(str(path), remote)
-    except ChecksumError:
-        path.unlink()
-        raise
+    with partial.open("ab") as in_use:
+        fcntl.flock(in_use, fcntl.LOCK_SH)  # Pruning skips a file that is locked.
+        try:
+            _download(remote.location, partial)
+            verify(str(partial), remote)
+        except BaseException as error:
+            if isinstance(error, ChecksumError) or not _file_size(partial):
+                partial.unlink(missing_ok=True)
+            raise
+        partial.rename(complete)
 
 
 def _download(location: str, path: Path) -> None:

@@ -42,6 +42,10 @@ def cache() -> Path:
     return home() / "cache"
 
 
+def prefect_database() -> Path:
+    return home() / "prefect" / "prefect.db"
+
+
 def fingerprint(*values: Any) -> str:
     """A SHA-256 digest of JSON-serializable values, which is the same in every process."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

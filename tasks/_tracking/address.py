@@ -22,6 +22,10 @@ def local_database() -> Path:
     return local_store() / "mlflow.db"
 
 
+def local_artifacts() -> Path:
+    return local_store() / "artifacts"
+
+
 def local_uri() -> str:
     return f"sqlite:///{local_database()}"
 

@@ -26,6 +26,7 @@ from pixkiln.tasks._tracking.address import (
     tracking_uri,
     without_credentials,
 )
+from pixkiln.tasks._tracking.relocation import follow_moved_home
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -56,6 +57,7 @@ def client() -> MlflowClient:
         if local_uri() in uris:
             local_store().mkdir(parents=True, exist_ok=True)
         with lock("mlflow"):  # The first client creates a new database's tables.
+            follow_moved_home()
             _clients[uris] = MlflowClient(*uris)
     return _clients[uris]
 

@@ -118,11 +118,18 @@ def model_folder(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_S
 
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            fetched = fetch_artifact(version, _MODEL_FOLDER, Path(scratch), timeout_seconds)
-            read_card(fetched)  # A damaged folder must not enter the cache.
+            fetched = fetch_model_folder(version, Path(scratch), timeout_seconds)
             shutil.copytree(fetched, folder, dirs_exist_ok=True)
 
     return cached_folder("models", version.cache_key, fill)
+
+
+def fetch_model_folder(
+    version: ModelVersion, into: Path, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+) -> Path:
+    folder = fetch_artifact(version, _MODEL_FOLDER, into, timeout_seconds)
+    read_card(folder)  # A damaged folder must not enter the cache.
+    return folder
 
 
 def fetch_artifact(

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
 
 from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._tracking.address import local_store, tracking_uri
+from pixkiln.tasks._tracking.address import local_artifacts, tracking_uri
 from pixkiln.tasks._tracking.connection import (
     SHORT_TIMEOUT_SECONDS,
     create_if_missing,
@@ -37,7 +37,7 @@ def open_run(
     """Find or create the job's run, in an experiment named after the model, and mark it running."""
     if artifact_root is None and tracking_uri().startswith("sqlite:"):
         # MLflow's default is ./mlruns, and a deployment's working folder is temporary.
-        artifact_root = (local_store() / "artifacts").as_uri()
+        artifact_root = local_artifacts().as_uri()
 
     def call(mlflow: MlflowClient) -> str:
         experiment_id = _open_experiment(mlflow, model, artifact_root)

@@ -140,8 +140,8 @@ def test_a_dead_workers_run_crashes_and_a_finished_run_stays_finished(fragile_si
     for process in (site.service("gpu-worker"), *site.flows()):
         process.kill()
     assert site.state(lost)["type"] == "RUNNING"
-    following = site.up().submit("train/cifar", dataset="digits", epochs=1)
     assert "No heartbeat" in site.finish(lost, 2 * CRASHED_AFTER_SECONDS)["message"]
+    following = site.up().submit("train/cifar", dataset="digits", epochs=1)
     assert site.finish(following)["type"] == "COMPLETED"
     assert not site.trainers() and mlflow_status(site, "lost") == "KILLED"
     assert site.state(finished)["type"] == "COMPLETED"

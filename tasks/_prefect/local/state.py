@@ -10,7 +10,7 @@ from typing import Self
 import psutil
 
 from pixkiln.model_zoo._atomic import atomic_file
-from pixkiln.tasks._system.home import home
+from pixkiln.tasks._system.home import home, prefect_database
 from pixkiln.tasks._tracking.address import without_credentials
 
 SERVERS = ("prefect", "mlflow")
@@ -22,6 +22,8 @@ MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
 ADDRESS_VARIABLES = {"prefect": PREFECT_VARIABLE, "mlflow": MLFLOW_VARIABLE}
 SERVER_AUTH_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
 CLIENT_AUTH_VARIABLE = "PREFECT_API_AUTH_STRING"
+SERVICE_VARIABLE = "PIXKILN_SERVICE"
+"""Marks a service and all that it starts, with the service's name, a space, and its home."""
 NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -49,6 +51,8 @@ class Stack:
     """Each service's process id and start time."""
     host: str = LOOPBACK
     """Where Prefect listens. MLflow has no authentication, so it always listens on loopback."""
+    worker_names: dict[str, str] = field(default_factory=dict)
+    """The name in Prefect with which each worker was last started. Its runs carry that name."""
 
     @classmethod
     def read(cls) -> Self:
@@ -61,6 +65,7 @@ class Stack:
             addresses=stored["addresses"],
             processes=stored["processes"],
             host=stored.get("host", LOOPBACK),
+            worker_names=stored.get("worker_names", {}),
         )
 
     def write(self) -> None:
@@ -76,7 +81,11 @@ class Stack:
             process = psutil.Process(pid)
             # The system reuses process ids, so the start time must match too.
             is_same = abs(process.create_time() - start_time) < _START_TIME_TOLERANCE_SECONDS
-            return is_same and process.status() != psutil.STATUS_ZOMBIE
+            if not is_same or process.status() == psutil.STATUS_ZOMBIE:
+                return False
+            # A copied home has its original's file. A process shows no variables while it starts.
+            mark = process.environ().get(SERVICE_VARIABLE)
+            return mark is None or is_this_home(mark.partition(" ")[2])
         except psutil.Error:
             return False
 
@@ -146,6 +155,11 @@ class Stack:
         return "export " + " ".join(assignments)
 
 
+def is_this_home(path: str) -> bool:
+    """Links can give one home several paths."""
+    return Path(path).resolve() == home().resolve()
+
+
 def _state_file() -> Path:
     return home() / "stack.json"
 
@@ -155,13 +169,13 @@ def local_prefect_environment() -> dict[str, str]:
 
     They set a separate Prefect home, so that the user's profiles are neither read nor changed.
     """
-    folder = home() / "prefect"
+    folder = prefect_database().parent
     folder.mkdir(parents=True, exist_ok=True)
     environment = {
         **NO_TELEMETRY,
         "PREFECT_HOME": str(folder),
         "PREFECT_PROFILES_PATH": str(folder / "profiles.toml"),
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{folder / 'prefect.db'}",
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{prefect_database()}",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         # With leases in memory, a restarted server would forget who holds a concurrency slot,
         # and would never free that slot.
