@@ -1,6 +1,7 @@
 """Registered versions: adding, finding and downloading them, and moving their aliases."""
 
 import os
+import shlex
 import shutil
 import tempfile
 import time
@@ -69,6 +70,11 @@ def require(name: str, which: str | int) -> ModelVersion:
         raise InputError(f'"{name}" has no version {which}; {newest}.')
     aliases = with_retries(lambda mlflow: mlflow.get_registered_model(name).aliases)
     hint = suggest(which, sorted(aliases))
+    if which == "champion":
+        hint = (
+            f" To see why none was promoted, run `pixkiln models {shlex.quote(name)} --json`. "
+            f"To use that version anyway, give {name}/{latest.number}."
+        )
     raise InputError(f'"{name}" has no alias "{which}"; {newest}.{hint}')
 
 
