@@ -128,13 +128,13 @@ def test_a_run_can_be_retried_at_once_after_down_and_in_a_copy_that_was_never_st
             )
             stopping = original.spawn("pixkiln", "down")
             wait_for(lambda: not original.processes("--pool cpu"))
-        assert "It can be retried" in stopping.communicate()[1]
+        assert stopping.communicate()[0] == "The stack is down.\n"
         assert stored_state(original, run) == "CRASHED"
 
         before = files_in(original.home)
         retry = {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}, "force": True}
         copy.api("POST", f"/flow_runs/{run}/set_state", retry)
-        assert copy.finish(run, 240)["type"] == "COMPLETED"
+        assert copy.finish(run)["type"] == "COMPLETED"
         assert copy.events("job", "start")[-1]["step"] > 0
         assert copy.mlflow().get_model_version("moved", "1").source.startswith(copy.home.as_uri())
         image = copy.home / "digits/0/0.png"

@@ -1,4 +1,6 @@
 import hashlib
+import os
+import time
 
 import pytest
 
@@ -7,6 +9,7 @@ from pixkiln.tasks._storage import downloads
 from pixkiln.tasks._storage.downloads import fetch
 from pixkiln.tasks._storage.remotes import Remote
 from tests.support.cifar import tar
+from tests.support.commands import command_json
 from tests.support.data import look
 from tests.support.images import colours, write
 from tests.support.servers import web_server
@@ -60,6 +63,29 @@ def test_a_damaged_partial_file_is_downloaded_again_from_the_start(home):
         partial.write_bytes(bytes(partial.stat().st_size))
         assert fetch([remote(address)]).read_bytes() == CONTENT
     assert [byte_range for _, byte_range in requests] == [None, SECOND_HALF, SECOND_HALF, None]
+
+
+def test_an_abandoned_download_is_pruned_and_a_recent_one_is_resumed(home):
+    with web_server({"/a": CONTENT}, ["cut", 403]) as (address, requests):
+        with pytest.raises(PixkilnError, match="answered HTTP 403"):
+            fetch([remote(address)])
+        abandoned = ["cache/downloads/a.part", "cache/downloads/b.part.1f2e", "jobs/a/b/.c.partial"]
+        write(home, dict.fromkeys(abandoned, b"12345"))
+        for name in abandoned:
+            os.utime(home / name, (0, time.time() - 2 * 86400))
+        assert command_json("jobs", "--prune")["freed_bytes"] == 15
+        assert not any((home / name).exists() for name in abandoned)
+        assert fetch([remote(address)]).read_bytes() == CONTENT
+    assert requests[-1] == ("/a", SECOND_HALF)
+
+
+def test_a_download_in_progress_is_not_pruned(monkeypatch):
+    def prune_meanwhile(*_):
+        assert command_json("jobs", "--prune", "--unused-days", 0)["freed_bytes"] == 0
+
+    monkeypatch.setattr(downloads, "verify", prune_meanwhile)
+    with web_server({"/a": CONTENT}) as (address, _):
+        assert fetch([remote(address)]).read_bytes() == CONTENT
 
 
 def test_mirrors_are_tried_in_order():
