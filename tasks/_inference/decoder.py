@@ -1,25 +1,16 @@
-"""Decoding images in helper processes.
-
-Threads would not be enough: decoding small images holds the GIL, and a malicious file can crash a
-codec. Each helper runs this module as a script, and exchanges pickles over its stdin and stdout.
-"""
+"""Reading, hashing and decoding images, in helper processes."""
 
 import hashlib
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from queue import SimpleQueue
-from typing import IO, cast
+from contextlib import contextmanager
+from functools import partial
 
 from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.model_zoo._errors import PixkilnError
 from pixkiln.model_zoo._images import ImageError, ImageLimitError, read_pixels
 from pixkiln.tasks._inference.status import Decoded, SkipReason
 from pixkiln.tasks._storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks._storage.store import describe_file, read_file
+from pixkiln.tasks._system.helpers import Crash, helper_pool
 
 EncodedImage = StoredFile | bytes
 """An image file that is still to be read, or its content."""
@@ -51,84 +42,11 @@ def decode(image: EncodedImage, preprocessing: Preprocessing) -> Decoded:
         return Decoded(SkipReason("error", str(error)), sha256)
 
 
-class DecoderProcess:
-    """One helper process. It exits when its stdin closes, so it never outlives this process."""
-
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        self._preprocessing = preprocessing
-        self._start()
-
-    def decode(self, images: list[EncodedImage]) -> list[Decoded]:
-        """Decode a batch. A helper that is killed by a signal is restarted."""
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
-            return self._request(images)
-
-        exit_code = self.close()
-        if exit_code >= 0:
-            raise PixkilnError(f"A decoder ended with status {exit_code}. Its error is on stderr.")
-        self._start()
-        if len(images) == 1:
-            return [Decoded(SkipReason("retry", f"the decoder died of signal {-exit_code}"))]
-        # Decode the images one by one, so that only the one that crashes the helper is lost.
-        results = []
-        for image in images:
-            results += self.decode([image])
-        return results
-
-    def close(self) -> int:
-        """Stop the helper, and return its exit code. A negative code is a signal's number."""
-        with suppress(OSError), self._process:
-            pass  # Leaving the block closes the pipes.
-        return self._process.wait()
-
-    def _start(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-
-    def _request(self, images: list[EncodedImage]) -> list[Decoded]:
-        requests = cast(IO[bytes], self._process.stdin)
-        replies = cast(IO[bytes], self._process.stdout)
-        pickle.dump((images, self._preprocessing), requests)
-        requests.flush()
-        return list(pickle.load(replies))
-
-
 @contextmanager
 def decoder_pool(preprocessing: Preprocessing, processes: int) -> Iterator[DecodeBatch]:
     """Yield a function that decodes a batch in an idle helper. Any thread may call it."""
-    idle_decoders: SimpleQueue[DecoderProcess] = SimpleQueue()
-
-    def decode_batch(images: list[EncodedImage]) -> list[Decoded]:
-        decoder = idle_decoders.get()
-        try:
-            return decoder.decode(images)
-        finally:
-            idle_decoders.put(decoder)
-
-    with ExitStack() as stack:
-        for _ in range(processes):
-            decoder = DecoderProcess(preprocessing)
-            stack.callback(decoder.close)
-            idle_decoders.put(decoder)
-        yield decode_batch
-
-
-def _serve_requests() -> None:
-    """The helper's main loop. It ends when the main process closes a pipe."""
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
-            images, preprocessing = pickle.load(sys.stdin.buffer)
-            results = [decode(image, preprocessing) for image in images]
-            pickle.dump(results, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    _serve_requests()
-    # A normal exit would flush stdout, which is either empty by now or has no reader.
-    os._exit(0)
+    with helper_pool(partial(decode, preprocessing=preprocessing), processes) as map_batch:
+        yield lambda images: [
+            Decoded(SkipReason("retry", result.text)) if isinstance(result, Crash) else result
+            for result in map_batch(images)
+        ]

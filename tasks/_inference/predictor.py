@@ -52,10 +52,11 @@ class FilePredictor:
         if not first_batches:
             return
         threads = _count_threads(first_batches)
-        is_one_file = sum(map(len, first_batches)) == 1  # It is not worth starting a helper.
+        # One printed label is not worth starting a helper. A flow run must survive a codec's crash.
+        is_one_label = not self._run and sum(map(len, first_batches)) == 1
         with (
             ThreadPoolExecutor(PARALLEL_DOWNLOADS) as downloads,
-            self._decoder(processes=0 if is_one_file else threads) as decode_batch,
+            self._decoder(processes=0 if is_one_label else threads) as decode_batch,
         ):
             load = partial(self._load, downloads=downloads, decode_batch=decode_batch)
             all_batches = chain(first_batches, later_batches)

@@ -1,8 +1,4 @@
-"""A file's status, the reason why a file is not scored, and what decoding a file gives.
-
-These are not in `decoder`, because its helper process runs that module as `__main__`. A class that
-was defined there could not be unpickled by the main process.
-"""
+"""A file's status, the reason why a file is not scored, and what decoding a file gives."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

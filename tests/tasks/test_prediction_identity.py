@@ -65,11 +65,11 @@ def in_order(rows):
 @pytest.fixture
 def files_read(monkeypatch):
     """The names of the local images that are read from here on."""
-    names = []
+    names = set()
     read_file = LocalStore.read_file
 
     def spy(store, file, max_bytes):
-        names.append(file.name)
+        names.add(Path(file.location).name)
         return read_file(store, file, max_bytes)
 
     monkeypatch.setattr(LocalStore, "read_file", spy)
@@ -111,7 +111,7 @@ def test_a_row_follows_its_bytes_and_only_files_that_may_match_are_read(
     assert not files_read
     write(images, {"IMG_0000a.bmp": photos(1)["IMG_0000.bmp"]})
     assert counts(predict(newer, images, output)) == (1, 200, 0, 0)
-    assert files_read == ["IMG_0000a.bmp"]
+    assert files_read == {"IMG_0000a.bmp"}
 
     (images / "IMG_0001.bmp").touch()
     result = predict(newer, images, output)
@@ -307,7 +307,7 @@ def test_a_row_of_format_2_is_reused_unread_and_never_gets_a_digest(model, tmp_p
     files_read.clear()
     refill = photos(1, 1)
     assert counts(predict(model, write(images, refill), output)) == (1, 2, 0, 0)
-    assert files_read == list(refill)
+    assert files_read == set(refill)
     assert [row["sha256"] for row in rows_in(output)] == [sha256(*refill.values()), "", ""]
     assert [(row["path"], row["sha256"]) for row in saved_rows(output)] == [
         (str(images / "IMG_0000.bmp"), "")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,8 @@ import numpy as np
 import pytest
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import Preprocessing
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.tasks._inference import tables
-from pixkiln.tasks._inference.decoder import DecoderProcess
 from pixkiln.tasks._inference.drift import ClassDistribution, detect_drift
 from pixkiln.tasks._models.references import resolve_model
 from tests.support.cifar import tar
@@ -257,14 +254,14 @@ def test_of_two_runs_on_one_output_only_the_later_publishes(model, images, tmp_p
     assert {Path(row["path"]).parent.name for row in rows_in(output)} == {"red"}
 
 
-def test_a_decoder_that_is_killed_costs_no_image():
-    batch = [picture(0), picture(1)]
-    decoder = DecoderProcess(Preprocessing(size=16))
-    pixels = decoder.decode(batch)
-    assert [len(image.pixels) for image in pixels] == [16 * 16 * 3] * 2
-    decoder._process.send_signal(signal.SIGKILL)
-    assert decoder.decode(batch) == pixels
-    assert decoder.close() == 0
+def test_a_lone_file_that_crashes_a_codec_is_an_error_row(model, tmp_path, monkeypatch):
+    """Such a file is tried again by each run, and is often the only one that waits."""
+    crash = b"import os, PIL.ImageFile as f; f.ImageFile.load = lambda _: os.kill(os.getpid(), 9)"
+    startup = write(tmp_path / "startup", {"sitecustomize.py": crash})
+    monkeypatch.setenv("PYTHONPATH", str(startup), prepend=os.pathsep)
+    output = tmp_path / "rows.csv"
+    predict(model, write(tmp_path / "in", {"a.png": picture(0)}), output)
+    assert [row["error"] for row in rows_in(output)] == ["the decoder died of signal 9"]
 
 
 @pytest.mark.parametrize("size", [10, 100, 10_000])
