@@ -69,6 +69,11 @@ def test_corrected_suspects_relabel_the_dataset_and_uncorrected_ones_change_noth
     with pytest.raises(InputError, match=r"suspects.csv was changed after pixkiln wrote it"):
         review(data)
 
+    (data / "red/=wrong.png").rename(data / "red/renamed.png")
+    write(data, {"red/=wrong.png": swatch(500, "red")})
+    after = labels(look(data, extra_dataset=[str(table)]))
+    assert (after["red/=wrong.png"], after["red/renamed.png"]) == ("red", "blue")
+
 
 def test_a_correction_reaches_the_right_one_of_two_images_with_the_same_name(review, tmp_path):
     data = write(tmp_path / "data", swatches() | {"red/x.png": swatch(100, "blue")})

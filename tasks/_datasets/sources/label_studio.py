@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,8 +12,6 @@ from pixkiln.tasks._datasets.filters import has_image_suffix
 from pixkiln.tasks._datasets.reasons import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
 from pixkiln.tasks._datasets.sources.names import label_set
 from pixkiln.tasks._datasets.sources.records import LabelFile, Labels, NoLabelsError, Row
-from pixkiln.tasks._datasets.sources.tables.json_records import as_table, cell_text
-from pixkiln.tasks._datasets.sources.tables.split_columns import read_splits
 from pixkiln.tasks._system.text import format_list
 
 _LOCAL_FILES_PREFIX = "/data/local-files/?d="
@@ -49,7 +46,10 @@ def is_export(records: Sequence[dict[str, Any]]) -> bool:
     )
 
 
-def read_tasks(source: LabelFile, records: Sequence[dict[str, Any]]) -> Labels:
+def read_tasks(
+    source: LabelFile, records: Sequence[dict[str, Any]], splits: Sequence[str]
+) -> Labels:
+    """`splits` has each task's split, or an empty text."""
     try:
         tasks = TypeAdapter(list[_Task]).validate_python(records)
     except ValidationError as error:
@@ -59,20 +59,15 @@ def read_tasks(source: LabelFile, records: Sequence[dict[str, Any]]) -> Labels:
         raise InputError(f"{source.title}, {place}: {first['msg']}.") from None
     image_key = _image_key(source, tasks)
     control = _control_name(source, tasks)
-    table = as_table([task.data for task in tasks])
-    taken = [table.header.index(image_key)]
-    splits = read_splits(source, replace(table, unit="task"), taken, has_labels=True)
-    names = format_list(map(table.name, splits.columns))
     source.findings.notes.append(
-        f'{source.title}: paths from "{image_key}", labels from the choices of "{control}"'
-        f"{names and f', splits from {names}'}."
+        f'{source.title}: paths from "{image_key}", labels from the choices of "{control}".'
     )
     rows = []
-    for number, (task, split) in enumerate(zip(tasks, splits.splits, strict=True), 1):
+    for number, (task, split) in enumerate(zip(tasks, splits, strict=True), 1):
         address = image_path(str(task.data.get(image_key) or ""))
-        sha256 = cell_text(task.data.get("sha256")).strip()
+        sha256 = str(task.data.get("sha256") or "").strip()
         # pixkiln's own tasks show a copy of the image, and also say where the original was.
-        path = (sha256 and cell_text(task.data.get("path"))) or address
+        path = str((sha256 and task.data.get("path")) or address)
         answers: list[tuple[tuple[str, ...], Reason | None]] = [((), NOT_ANNOTATED)]
         for annotation in _valid_annotations(task):
             results = [result for result in annotation.result or () if result.from_name == control]
@@ -82,11 +77,7 @@ def read_tasks(source: LabelFile, records: Sequence[dict[str, Any]]) -> Labels:
         for labels, problem in answers:
             row = Row(path, labels, split, problem=problem)
             rows.append(row.checked(f"task {number}", sha256, address))
-    return Labels(
-        format="Label Studio JSON",
-        rows=combine_annotations(source, rows),
-        is_train_implied=splits.is_train_implied,
-    )
+    return Labels(format="Label Studio JSON", rows=combine_annotations(source, rows))
 
 
 def image_path(address: str) -> str:
