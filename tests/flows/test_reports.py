@@ -21,7 +21,7 @@ NASTY = "<img src=x onerror=alert(1)> *a|b* $x^$ [c](d) 猫"
 
 
 def test_one_report_in_three_places_and_an_event_for_each_verdict(site, tmp_path):
-    files = {name.replace("blue", NASTY): content for name, content in colours(each=40).items()}
+    files = {name.replace("blue", NASTY): content for name, content in colours(each=80).items()}
     files |= {f"red/<b>{n}.png": picture(n, "blue") for n in range(100, 110)} | {"red/_x_.png": b""}
     data = write(tmp_path / "reported", files)
     flows.train(str(data), epochs=3)
