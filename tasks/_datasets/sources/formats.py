@@ -15,7 +15,9 @@ def _read_json(source: LabelFile) -> Labels:
     if not label_studio.is_export(records):
         return reader.read_table(source, json_records.as_table(records))
     # The data of the tasks has the columns of the table that they were imported from.
-    data = [record["data"] if isinstance(record.get("data"), dict) else {} for record in records]
+    data: list[dict[str, object]] = [
+        record["data"] if isinstance(record.get("data"), dict) else {} for record in records
+    ]
     table = replace(json_records.as_table(data), unit="task")
     splits = split_columns.read_splits(source, table, (), has_labels=True)
     labels = label_studio.read_tasks(source, records, splits.splits)
