@@ -10,8 +10,9 @@ from tests.support.images import colours, write
 
 # The signal arrives inside a weakref callback, while a step of the flow lists a folder.
 COMMAND = """
-import os, signal, threading, time, weakref
+import os, signal, sys, threading, time, weakref
 from pixkiln.deployments._cli import app
+from prefect.context import TaskRunContext
 
 class Doomed:
     pass
@@ -20,14 +21,13 @@ def signal_in_a_callback(_):
     signal.raise_signal({signal_number})
 
 def list_files(path=".", real=os.scandir):
-    from prefect.context import TaskRunContext
     if TaskRunContext.get() and threading.current_thread() is threading.main_thread():
         doomed = Doomed()
         reference = weakref.ref(doomed, signal_in_a_callback)
-        print("signalling", flush=True)
+        print("signalling", file=sys.stderr, flush=True)
         del doomed
         time.sleep(20)
-        print("still running", flush=True)
+        print("still running", file=sys.stderr, flush=True)
         os._exit(0)
     return real(path)
 
@@ -43,5 +43,6 @@ def test_a_signal_in_a_weakref_callback_stops_the_run(site, tmp_path, signal_num
     dataset = write(tmp_path / "colours", colours())
     code = COMMAND.format(signal_number=int(signal_number))
     command = [sys.executable, "-c", code, "train", "--dataset", dataset, "--name", "signalled"]
-    process = subprocess.run(command, env=site.env, capture_output=True, text=True)
-    assert (process.stdout, process.returncode) == ("signalling\n", status), process.stderr
+    process = subprocess.run(command, env=site.env | site.addresses, capture_output=True, text=True)
+    assert "signalling" in process.stderr and "still running" not in process.stderr
+    assert process.returncode == status

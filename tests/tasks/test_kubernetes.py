@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks._launch import claiming
 from pixkiln.tasks._launch.launcher import ResourceRequest, Status
 from tests.support.commands import run_command
 from tests.support.hosts import as_toml
@@ -162,6 +163,18 @@ def test_a_missing_volume_is_refused_before_any_work(cluster, home, settings, me
     refusal = run_command("train", "--dataset", "digits", "--target", "pods", status=2)
     assert message in refusal.stderr
     assert not (home / "jobs").exists()
+
+
+@pytest.mark.full
+def test_a_job_that_is_started_afresh_leaves_nothing_in_the_staging_area(cluster, home):
+    target = cluster.target | {"nodes": 1, "image": "typo"}
+    job = staged_job(home / "jobs/job")
+    job.record.target = target
+    begin(job, launcher(target))
+    job.save()
+    assert list(cluster.folder.glob(f"shared/jobs/job-{job.record.key[:8]}-*"))
+    with claiming.claim({}, job_id="job", flow_run_id="another", fresh=True):
+        assert not list(cluster.folder.glob(f"shared/jobs/job-{job.record.key[:8]}-*"))
 
 
 @pytest.mark.full

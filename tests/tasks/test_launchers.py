@@ -1,20 +1,24 @@
 """One contract for every back end, and the mistakes that can be made in a target."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
 from pixkiln.model_zoo._errors import InputError, PixkilnError
 from pixkiln.model_zoo._weights import read_model
 from pixkiln.tasks._config.hostfile import read_hostfile
+from pixkiln.tasks._launch import job_files, staging
 from pixkiln.tasks._launch.backends.common import remote, shell
 from pixkiln.tasks._launch.launcher import ResourceRequest
 from pixkiln.tasks._launch.staging import write_code
+from tests.support.images import write
 from tests.support.jobs import make_job, result, train_ranks
 from tests.support.launching import (
     begin,
@@ -148,6 +152,46 @@ def test_a_mistake_is_named_by_its_key(table, message):
 def test_each_remote_launcher_knows_whether_it_uses_infiniband(table):
     assert not launcher(table).uses_infiniband
     assert launcher(table | {"infiniband": True}).uses_infiniband
+
+
+def test_a_node_gets_each_own_image_once_and_a_removal_changes_one_pack(tmp_path, monkeypatch):
+    monkeypatch.setattr(job_files, "_SECTION_BYTES", 40 * 16 * 16 * 3)
+    folder = staged_job(tmp_path / "job").folder
+    pixels = np.fromfile(folder / "pixels", np.uint8).reshape(120, -1)
+    np.save(folder / "label_sets.npy", np.eye(4, dtype=bool))  # No image has the last set.
+
+    def send(rows):
+        np.save(folder / "train.npy", rows)
+        files, _ = job_files.job_files(folder)
+        return {file.name: b"".join(file.chunks()) for file in files}
+
+    rows = np.load(folder / "train.npy")[[90, 3, 50, 3, 7]]
+    sent = send(rows)
+    packs = [np.frombuffer(sent[f"pack-{n}"], np.uint8).reshape(-1, 768) for n in range(3)]
+    assert [len(pack) for pack in packs] == [2, 1, 1 + 24]
+    for row, on_node in zip(rows, np.load(io.BytesIO(sent["train.npy"])), strict=True):
+        assert (packs[on_node["pack"]][on_node["row"]] == pixels[row["row"]]).all()
+        assert on_node["label"] == row["label"]
+    assert np.load(io.BytesIO(sent["label_sets.npy"])).sum(axis=1).tolist() == [1, 1, 1, 0]
+    changed = {name for name, content in send(rows[:-1]).items() if content != sent[name]}
+    assert changed == {"pack-0", "train.npy"}
+
+
+def test_a_file_that_cannot_be_read_while_it_is_sent_is_named():
+    def chunks():
+        yield bytes(2**20)
+        raise PixkilnError("the pack is damaged")
+
+    with pytest.raises(PixkilnError, match="the pack is damaged"):
+        shell.Shell(None).run("cat >/dev/null; exit 1", chunks())
+
+
+def test_a_job_does_not_resume_with_other_gradient_clipping(tmp_path):
+    job = staged_job(tmp_path / "job", job={"deepspeed_options": {"gradient_clipping": 1.0}})
+    write(job.folder, {"checkpoints/step-000000004.pt": b""})
+    staging._check_same_clipping(job, {"gradient_clipping": 1.0, "steps_per_print": 5})
+    with pytest.raises(InputError, match=r"gradient_clipping was 1\.0, is 0\.5"):
+        staging._check_same_clipping(job, {"gradient_clipping": 0.5})
 
 
 def test_a_command_that_hangs_counts_as_no_answer(monkeypatch):
