@@ -1,5 +1,6 @@
 """A Prefect server for one command, for when no other server is in use."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ def ensure_prefect_server(while_starting: Callable[[], object]) -> Iterator[None
     `while_starting` is called once the environment is set, without waiting for the server.
     Prefect must not be imported before then.
     """
+    # Otherwise Prefect prints each log line that its server cannot store, as on a full disk.
+    logging.raiseExceptions = False
     if use_servers():
         while_starting()
         check_prefect()

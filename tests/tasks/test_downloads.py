@@ -80,8 +80,11 @@ def test_an_abandoned_download_is_pruned_and_a_recent_one_is_resumed(home):
 
 
 def test_a_download_in_progress_is_not_pruned(monkeypatch):
-    def prune_meanwhile(*_):
+    verify = downloads.verify
+
+    def prune_meanwhile(*arguments):
         assert command_json("jobs", "--prune", "--unused-days", 0)["freed_bytes"] == 0
+        verify(*arguments)
 
     monkeypatch.setattr(downloads, "verify", prune_meanwhile)
     with web_server({"/a": CONTENT}) as (address, _):
