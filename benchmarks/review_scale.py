@@ -51,11 +51,16 @@ def write_archive(path, files, count):
             archive.addfile(member, io.BytesIO(content))
 
 
+def cpu_seconds_with_helpers():
+    processes = [psutil.Process(), *psutil.Process().children()]
+    return sum(sum(process.cpu_times()[:4]) for process in processes)
+
+
 def decode_and_fill_cache(dataset):
     """Returns the CPU seconds of listing and decoding."""
-    start = time.process_time()
+    start = cpu_seconds_with_helpers()
     images = prepare(dataset, image_size=IMAGE_SIZE)
-    seconds = time.process_time() - start
+    seconds = cpu_seconds_with_helpers() - start
     rng = np.random.default_rng(0)
     centres = 0.45 * rng.standard_normal((10, LATENT_WIDTH), np.float32)
     mixing = rng.standard_normal((LATENT_WIDTH, FEATURE_WIDTH), np.float32)

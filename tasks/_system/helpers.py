@@ -56,10 +56,12 @@ class _Process:
     def is_usable(self) -> bool:
         return self._origin == _origin() and self._popen.poll() is None
 
-    def request(self, message: object) -> Any:
+    def send(self, message: object) -> None:
         requests = cast(IO[bytes], self._popen.stdin)
         pickle.dump(message, requests)
         requests.flush()
+
+    def receive(self) -> Any:
         return pickle.load(cast(IO[bytes], self._popen.stdout))
 
     def close(self) -> int:
@@ -77,8 +79,7 @@ def _origin() -> tuple[object, ...]:
 class _Helper(Generic[Item, Result]):
     def __init__(self, function: Callable[[Item], Result]) -> None:
         self._function = function
-        self._process = _spare_or_new_process()
-        self._has_function = False
+        self._start()
 
     def map(self, items: Sequence[Item]) -> list[Result | Crash]:
         """After a crash the items are tried one by one, so that only the one at fault is lost."""
@@ -90,25 +91,33 @@ class _Helper(Generic[Item, Result]):
         return [each if isinstance(each, Crash) else each[0] for each in attempts]
 
     def release(self) -> None:
-        if _spares:
-            self._process.close()
-        else:
+        if self._is_ready and not _spares:
             _spares.append(self._process)
+        else:
+            self._process.close()
+
+    def _start(self) -> None:
+        """This does not wait, so the helper imports the function while the caller goes on."""
+        self._process = _spare_or_new_process()
+        self._is_ready = False
+        with suppress(OSError):  # The first attempt finds that it has ended.
+            self._process.send(self._function)
 
     def _attempt(self, items: Sequence[Item]) -> list[Result] | Crash:
         try:
-            if not self._has_function:
-                self._process.request(self._function)
-                self._has_function = True
-            reply: list[Result] | Exception = self._process.request(list(items))
+            if not self._is_ready:
+                self._process.receive()
+                self._is_ready = True
+            self._process.send(list(items))
+            reply: list[Result] | Exception = self._process.receive()
         except _BROKEN_PIPE:
             crash = Crash(self._process.close())
-            if not self._has_function:
+            was_ready = self._is_ready
+            self._start()
+            if not was_ready:
                 raise PixkilnError(
                     f"No image can be read: {crash.text} as it started. Its error is on stderr."
                 ) from None
-            self._process = _Process()
-            self._has_function = False
             return crash
         if isinstance(reply, Exception):
             raise reply
