@@ -13,6 +13,7 @@ from prefect.client.schemas.filters import (
 )
 
 from pixkiln.tasks._prefect.client import call_prefect
+from pixkiln.tasks._system.failures import explain_full_home
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ def publish_page(key: str, *blocks: str, description: str | None = None) -> None
     try:
         call_prefect(lambda _: create_markdown_artifact(markdown, key=key, description=description))
     except Exception as error:
-        log.warning(f"Could not publish the {key} page: {error}")
+        if not explain_full_home():  # The run itself reports that, in one line.
+            log.warning(f"Could not publish the {key} page: {error}")
 
 
 def remove_page(key: str, run_id: UUID) -> None:
