@@ -10,7 +10,7 @@ from pixkiln import flows
 from pixkiln.model_zoo import Classifier
 from pixkiln.tasks._datasets.prepared import build_dataset
 from tests.support.calibrated import finished_job, swatch
-from tests.support.commands import command_json
+from tests.support.commands import command_json, run_command
 from tests.support.data import look
 from tests.support.images import encode, write
 from tests.support.models import make_model
@@ -75,10 +75,12 @@ def test_a_warm_start_holds_out_no_image_that_an_ancestor_was_trained_on(site, t
         return len(rows), calibration_in(output)["held_out_count"]
 
     assert train({0, 1, 2, 3}, **QUICK) == (8, 8)
+    run_command("promote", "resplit", 1)
     assert train({0, 1, 2, 4}, **QUICK, warm_start=True) == (6, 6)
-    # The parent trained on 3. It has moved 4 to training, since the grandparent trained on that.
+    # The parent was trained on 3. It had 4 in its validation split, but its own parent did not.
     parent = tmp_path / "parent"
     (tmp_path / "output/model").rename(parent)
+    (parent / "spared.bin").unlink()  # As in release 0.2, so the registry must tell.
     assert train({0, 1, 3, 4}, recipe="probe", head_only=True, weights=str(parent)) == (4, 4)
 
     (data / "test").rename(tmp_path / "swap")
@@ -113,16 +115,14 @@ def test_near_duplicates_and_duplicates_are_counted_apart_and_not_scored(model, 
 
 
 def test_the_report_names_untested_classes_and_counts_groups(model, tmp_path):
-    rows = ["path,label,part"]
+    rows = ["path,label,group"]
     for number in range(40):
         colour = ("red", "blue")[number % 2]
         write(tmp_path / "parts", {f"{number}.png": scene(100 + number, colour)})
         rows.append(f"{number}.png,{colour},{number % 4}")
     table = write(tmp_path / "parts", {"labels.csv": "\n".join(rows).encode()}) / "labels.csv"
     output = tmp_path / "out"
-    result = command_json(
-        "evaluate", "--dataset", table, "--model", model, "--group-by", "part", "--output", output
-    )
+    result = command_json("evaluate", "--dataset", table, "--model", model, "--output", output)
     assert (result["count"], result["effective_count"]) == (40, 4)
     assert result["untested_classes"] == ["green"]
     report = (output / "report.html").read_text()
