@@ -3,8 +3,6 @@
 import shlex
 from dataclasses import replace
 
-from prefect.runtime import flow_run
-
 from pixkiln.model_zoo._card import read_card, read_seen
 from pixkiln.tasks._datasets.prepared import Dataset
 from pixkiln.tasks._inference.comparison import paired_outcomes
@@ -20,7 +18,7 @@ from pixkiln.tasks._models.gate import Answer, Relabelling, Verdict
 from pixkiln.tasks._models.label_sets import classes_in
 from pixkiln.tasks._prefect.events import EventKind, emit_model_event
 from pixkiln.tasks._prefect.locks import promotion_lock
-from pixkiln.tasks._prefect.run_names import OutcomeTag, tag_run
+from pixkiln.tasks._prefect.run_names import OutcomeTag, current_run, tag_run
 from pixkiln.tasks._prefect.steps import log, step
 from pixkiln.tasks._preflight.history import labels_at_training
 from pixkiln.tasks._preflight.request import Request
@@ -211,9 +209,11 @@ def _describe_new_promise(version: ModelVersion, champion: ModelVersion) -> str:
 
 def _returns_to_target(version: ModelVersion, champion: ModelVersion | None) -> bool:
     """Whether a new run asks for the champion's weights with a target that they had before."""
+    run = current_run()
+    is_retry = run is not None and run.run_count > 1
     return (
         champion is not None
-        and flow_run.run_count <= 1
+        and not is_retry
         and version.tags.get(TARGET_TAG) != champion.tags.get(TARGET_TAG)
         and _differs_only_in_promise(version, champion)
     )
