@@ -11,7 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pixkiln.tasks._config.settings import Limits
 from pixkiln.tasks._inference.decoder import read_content
-from pixkiln.tasks._inference.fetching import PARALLEL_DOWNLOADS, BatchItem, batch_files, download
+from pixkiln.tasks._inference.fetching import (
+    PARALLEL_DOWNLOADS,
+    BatchItem,
+    batch_files,
+    download,
+    is_remote,
+)
 from pixkiln.tasks._inference.output import Output
 from pixkiln.tasks._inference.parts import Part, read_part
 from pixkiln.tasks._inference.rows import Row, row_key
@@ -21,6 +27,8 @@ from pixkiln.tasks._storage.paths import is_s3
 from pixkiln.tasks._system.progress import progress
 
 _FILES_PER_BATCH = 256
+_SMALL_FILE_BYTES = 2**18
+"""Handing a smaller local file to a thread takes longer than hashing it."""
 _COLUMNS = ", ".join(Row._fields)
 _PLACEHOLDERS = ", ".join("?" for _ in Row._fields)
 _CREATE = f"""
@@ -34,8 +42,8 @@ _INSERT_OR_REPLACE = f"INSERT OR REPLACE INTO old VALUES ({_PLACEHOLDERS})"
 _INSERT_IF_ABSENT = f"INSERT OR IGNORE INTO old VALUES ({_PLACEHOLDERS})"
 _SELECT = "SELECT * FROM old WHERE path = ? AND stamp = ?"
 _FILL_VANISHED = """
-    INSERT INTO vanished SELECT * FROM old
-    WHERE sha256 IS NOT NULL AND (path, stamp) NOT IN (SELECT * FROM listed)
+    INSERT INTO vanished SELECT old.* FROM old LEFT JOIN listed USING (path, stamp)
+    WHERE listed.path IS NULL AND sha256 IS NOT NULL
 """
 
 
@@ -119,7 +127,9 @@ def _hash_files(
     with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
         for batch in batch_files(files, _FILES_PER_BATCH, limits):
             batch_of_files, items = zip(*batch, strict=True)
-            yield from zip(batch_of_files, pool.map(_hash, items), strict=True)
+            is_slow = any(is_remote(item) or file.size > _SMALL_FILE_BYTES for file, item in batch)
+            digests = pool.map(_hash, items) if is_slow else map(_hash, items)
+            yield from zip(batch_of_files, digests, strict=True)
 
 
 def _hash(item: BatchItem) -> str | None:
