@@ -63,6 +63,7 @@ def _log_other_name(name: str, taken: str) -> None:
 def check_history(request: Request, data: Dataset) -> str | None:
     """Compare the data with earlier versions'. Returns the reason to skip the run, if any."""
     history.check_shares_a_class(request.name, data)
+    history.check_shares_an_image(request, data)
     reason = history.reason_to_skip(request, data)
     if reason:
         log.info(f"Skipped: {reason}")

@@ -1,8 +1,6 @@
 """The steps from a dataset's name to its decoded pixels."""
 
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 from pixkiln.model_zoo._card import read_card
 from pixkiln.model_zoo._errors import InputError
@@ -11,17 +9,15 @@ from pixkiln.tasks._config.parameters import EvaluateParameters
 from pixkiln.tasks._config.settings import load_settings
 from pixkiln.tasks._datasets import checks
 from pixkiln.tasks._datasets.leakage import leave_out_near_duplicates
-from pixkiln.tasks._datasets.manifest import MANIFEST_FILE, read_manifest, used
 from pixkiln.tasks._datasets.prepared import Dataset, build_dataset
 from pixkiln.tasks._datasets.scan import DatasetScan, scan_dataset
 from pixkiln.tasks._datasets.sources.fetch import Source, fetch_source
 from pixkiln.tasks._datasets.value_range import check_model_has_range
-from pixkiln.tasks._launch.jobs import all_jobs
 from pixkiln.tasks._models.references import ResolvedModel
 from pixkiln.tasks._prefect.steps import log, step
+from pixkiln.tasks._preflight import history
 from pixkiln.tasks._preflight.request import Request
 from pixkiln.tasks._review.images import ReviewImages, backbone_chooser
-from pixkiln.tasks._system.home import fingerprint
 from pixkiln.tasks._system.text import format_list
 
 _MAX_ERRORS_SHOWN = 3
@@ -43,40 +39,12 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     scan = scan_dataset(
         source, params, request.recipes.preprocessing, limits, start_range=start_range
     )
-    if not _resumes_job_with_near_duplicates(request, scan.digest):
-        leave_out_near_duplicates(scan, lambda: _champions_splits(request))
+    if not history.resumes_job_with_near_duplicates(request, scan.digest):
+        leave_out_near_duplicates(scan, lambda: history.champions_splits(request))
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
     _raise_if_any(checks.cannot_train(scan))
     return _build_and_log(scan)
-
-
-def _resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> bool:
-    """A job that release 0.2 began needs all its images. Its scores still leave them out."""
-    params = request.params
-    parameters_digest = fingerprint(params.model_dump(exclude_defaults=True))
-    for job in [] if params.fresh else all_jobs():
-        record = job.record
-        claimed_by = [claim.get("parameters_digest") for claim in record.claims.values()]
-        has_same_parameters = parameters_digest in claimed_by or not claimed_by
-        is_this_runs = job.id == params.job_id if params.job_id else has_same_parameters
-        has_same_data = record.settings.get("dataset_digest") == dataset_digest
-        is_same_model = record.settings.get("name") == request.name
-        if is_this_runs and has_same_data and is_same_model and record.state != "done":
-            return True
-    return False
-
-
-def _champions_splits(request: Request) -> dict[bytes, str]:
-    from pixkiln.tasks._tracking import registry  # Imports mlflow.
-
-    timeout_seconds = request.settings.jobs.outage_seconds
-    champion = registry.find(request.name, "champion", timeout_seconds)
-    if champion is None:
-        return {}
-    with tempfile.TemporaryDirectory() as scratch:
-        manifest = registry.fetch_artifact(champion, MANIFEST_FILE, Path(scratch), timeout_seconds)
-        return {entry.digest: entry.split for entry in used(read_manifest(manifest))}
 
 
 @step

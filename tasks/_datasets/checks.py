@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo._errors import suggest
 from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
+from pixkiln.tasks._datasets.manifest import SPLITS, Entry, class_names, used
 from pixkiln.tasks._datasets.reasons import ReasonKind
 from pixkiln.tasks._datasets.scan import DatasetScan
 from pixkiln.tasks._system.text import format_list
@@ -109,6 +109,7 @@ def _remedy(files: Sequence[Entry]) -> str:
 def cannot_train(scan: DatasetScan) -> list[str]:
     """The errors that would make training on this dataset fail."""
     errors = scan.findings.errors + _classes_missing_from_train(scan)
+    errors += _classes_with_only_held_out_scenes(scan)
     if len(scan.classes) < 2:
         found = f'only "{scan.classes[0]}"' if scan.classes else "none"
         errors.append(f"Training needs two classes, and {scan.title} has {found}.")
@@ -132,6 +133,21 @@ def _classes_missing_from_train(scan: DatasetScan) -> list[str]:
             hint = suggest(name, sorted(train_classes)) if len(errors) < _MAX_HINTS else ""
             errors.append(f'{split} has class "{name}", but train does not.{hint}')
     return errors
+
+
+def _classes_with_only_held_out_scenes(scan: DatasetScan) -> list[str]:
+    left_out = (entry for entry in scan.entries if _has_cause(entry, (ReasonKind.NEAR_DUPLICATE,)))
+    trained = class_names(entry for entry in used(scan.entries) if entry.split == "train")
+    lost = class_names(entry for entry in left_out if entry.split == "train") - trained
+    if not lost:
+        return []
+    advice = "Add images of other scenes."
+    if scan.has_test_split:
+        advice = "Put whole scenes in each split, or give the images without splits."
+    return [
+        f"Every training image of {format_list(sorted(lost))} is a near-duplicate of a validation "
+        f"or test image, so none is left to train on. {advice}"
+    ]
 
 
 def file_warnings(scan: DatasetScan) -> list[str]:

@@ -3,9 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pixkiln.tasks._datasets import prepared
 from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
 from pixkiln.tasks._datasets.prepared import Dataset
@@ -76,7 +73,3 @@ def near_duplicates_of(seen: Set[bytes], data: Dataset) -> set[bytes]:
     groups = prepared.near_duplicate_groups(data)
     seen_groups = {group for digest, group in groups.items() if digest in seen}
     return {digest for digest, group in groups.items() if group in seen_groups} - seen
-
-
-def joined_groups(data: Dataset, *splits: str) -> NDArray[np.int64]:
-    return prepared.split_groups(data, *splits)

@@ -42,8 +42,11 @@ _FINE_SIDE = 128
 _MIN_GRAIN_BY_SIDE = ((32, 64), (0.7, 0.35))
 """In a small picture, less of the grain is particular to the scene."""
 
-_CROSS_CLASS_FOR_A_CLOSER_LOOK = 0.02
-_CROSS_CLASS_OF_IDENTICAL_PARTS = 0.1
+# How often matches join two classes, against how often random pairs do.
+_CROSS_CLASS_FOR_A_CLOSER_LOOK = 0.03
+_CROSS_CLASS_OF_IDENTICAL_PARTS = 0.3
+
+_MIXED_SHARE_OF_IDENTICAL_PARTS = 0.15
 _CLASS_SHARE_OF_IDENTICAL_PARTS = 0.75
 _MIN_IDENTICAL_PARTS = 16
 
@@ -84,10 +87,14 @@ def find_near_duplicates(images: PackedImages, sides: Numbers) -> Found:
     # Parts in a fixture match in place, and those may differ in class while bursts do not.
     shots = matches[~matches["is_copy"]]
     is_in_place = np.abs(shots["warp"] - NO_WARP).max((1, 2)) <= _MAX_WARP_IN_PLACE
+    in_place, shifted = shots[is_in_place], shots[~is_in_place]
     kept = [matches[matches["is_copy"]]]
-    for kind in (shots[is_in_place], shots[~is_in_place]):
-        if not _joins_classes(kind, labels, _CROSS_CLASS_OF_IDENTICAL_PARTS):
-            kept.append(kind)
+    if not _joins_classes(in_place, labels, _CROSS_CLASS_OF_IDENTICAL_PARTS):
+        kept.append(in_place)
+    if search.has_fine_detail or not _joins_classes(
+        shifted, labels, _CROSS_CLASS_OF_IDENTICAL_PARTS
+    ):
+        kept.append(shifted)
     pairs = np.concatenate(kept)["pair"]
     pairs = np.concatenate([pairs[~look_alikes[pairs[:, 0]]], resized["pair"]])
     return Found(connected_groups(len(images), pairs.tolist()), look_alikes)
@@ -96,7 +103,8 @@ def find_near_duplicates(images: PackedImages, sides: Numbers) -> Found:
 def _joins_classes(matches: Matches, labels: Numbers, share: float) -> bool:
     """Whether more matches join two classes than a few wrong labels would explain."""
     first, second = labels[matches["pair"].T]
-    return bool((first != second).sum() >= max(2, share * len(matches)))
+    by_chance = 1 - ((np.bincount(labels) / len(labels)) ** 2).sum()
+    return bool((first != second).sum() >= max(2, share * by_chance * len(matches)))
 
 
 def _look_alikes(matches: Matches, labels: Numbers) -> Flags:
@@ -106,7 +114,7 @@ def _look_alikes(matches: Matches, labels: Numbers) -> Flags:
     cells, counts = np.unique(np.column_stack([groups, labels]), axis=0, return_counts=True)
     commonest = np.zeros_like(sizes)
     np.maximum.at(commonest, cells[:, 0], counts)
-    is_suspect = commonest < (1 - _CROSS_CLASS_OF_IDENTICAL_PARTS) * sizes
+    is_suspect = commonest < (1 - _MIXED_SHARE_OF_IDENTICAL_PARTS) * sizes
     fills_class = counts > _CLASS_SHARE_OF_IDENTICAL_PARTS * np.bincount(labels)[cells[:, 1]]
     is_suspect[cells[fills_class, 0]] = True
     flags: Flags = (is_suspect & (sizes >= _MIN_IDENTICAL_PARTS))[groups]
@@ -117,6 +125,7 @@ class _Search:
     def __init__(self, images: PackedImages, side: int) -> None:
         self._images = images
         self._detail_side = min(side, images.size)
+        self.has_fine_detail = self._detail_side > _SIDE
         count = len(images)
         self._thumbnails = np.empty((count, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE), np.float16)
         features = []
@@ -195,9 +204,9 @@ class _Search:
 
     def confirm_finely(self, matches: Matches) -> Matches:
         """Those that also match in finer detail, which noise and movement disturb more."""
-        side = min(self._detail_side, _FINE_SIDE)
-        if side <= _SIDE:
+        if not self.has_fine_detail:
             return matches
+        side = min(self._detail_side, _FINE_SIDE)
         kept = [matches[:0]]
         with progress("Comparing look-alikes", len(matches), "pairs") as report:
             for number, batch in enumerate(_batches(matches, self._images.size)):

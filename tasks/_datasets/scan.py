@@ -140,9 +140,10 @@ def _group_near_duplicates(
     ungrouped = [entry_of[digest] for digest in compress(digests, look_alikes)]
     names = sorted(entry.file.name for entry in ungrouped if not entry.group)
     if names:
-        findings.notes.append(
+        (findings.warnings if 2 * len(names) > len(digests) else findings.notes).append(
             f"{len(names):,} images look the same, and count as photos of identical parts: "
-            f"{format_list(names)}. If they are frames of one scene, say so with group_by."
+            f"{format_list(names)}. If they are frames of one scene, the test score says nothing "
+            "about other scenes: add more, and name each with group_by."
         )
     in_groups = np.flatnonzero(np.bincount(groups)[groups] > 1)
     return {digests[index]: int(groups[index]) for index in in_groups}

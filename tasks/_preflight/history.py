@@ -4,18 +4,19 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo._card import read_card, read_seen
 from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._job import Strategy
 from pixkiln.model_zoo._recipes import Recipe
-from pixkiln.tasks._datasets.manifest import Entry, used
-from pixkiln.tasks._datasets.prepared import Dataset, used_entries
+from pixkiln.tasks._datasets.manifest import SPLITS, Entry, used
+from pixkiln.tasks._datasets.prepared import Dataset, split_digests, used_entries
 from pixkiln.tasks._launch.jobs import all_jobs
 from pixkiln.tasks._models.choice import RecipeChooser
 from pixkiln.tasks._models.fitting import fit_recipe
 from pixkiln.tasks._models.label_sets import kind_name
 from pixkiln.tasks._preflight.naming import PLACE_TAG, dataset_place, entries_at_training
 from pixkiln.tasks._preflight.request import Request
+from pixkiln.tasks._system.home import fingerprint
 from pixkiln.tasks._system.text import format_list
 from pixkiln.tasks._tracking.version import (
     DATASET_TAG,
@@ -72,6 +73,48 @@ def has_released_photo_job(request: Request, data: Dataset) -> bool:
         if is_released and is_this_runs and wanted.items() <= record.settings.items():
             return True
     return False
+
+
+def resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> bool:
+    """A job that release 0.2 began needs all its images. Its scores still leave them out."""
+    params = request.params
+    parameters_digest = fingerprint(params.model_dump(exclude_defaults=True))
+    for job in [] if params.fresh else all_jobs():
+        record = job.record
+        claimed_by = [claim.get("parameters_digest") for claim in record.claims.values()]
+        has_same_parameters = parameters_digest in claimed_by or not claimed_by
+        is_this_runs = job.id == params.job_id if params.job_id else has_same_parameters
+        has_same_data = record.settings.get("dataset_digest") == dataset_digest
+        is_same_model = record.settings.get("name") == request.name
+        if is_this_runs and has_same_data and is_same_model and record.state != "done":
+            return True
+    return False
+
+
+def champions_splits(request: Request) -> dict[bytes, str]:
+    """The split in which each image was used when the champion was trained, by its digest."""
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    timeout_seconds = request.settings.jobs.outage_seconds
+    champion = registry.find(request.name, "champion", timeout_seconds)
+    entries = entries_at_training(champion, timeout_seconds) if champion else []
+    return {entry.digest: entry.split for entry in used(entries)}
+
+
+def check_shares_an_image(request: Request, data: Dataset) -> None:
+    """Refuse a name that was found by the dataset's place, if all images there were replaced."""
+    from pixkiln.tasks._tracking import registry  # Imports mlflow.
+
+    if request.name_finder is None:
+        return
+    versions = [registry.find(request.name, alias) for alias in ("champion", "latest")]
+    digests = split_digests(data, *SPLITS)
+    is_unrelated = (read_seen(registry.model_folder(v)).isdisjoint(digests) for v in versions if v)
+    if versions[0] and all(is_unrelated):
+        raise InputError(
+            f'{data.title} has none of the images that "{request.name}" was trained on. If they '
+            f'are for that model, set name to "{request.name}". Otherwise set another name.'
+        )
 
 
 def check_shares_a_class(name: str, data: Dataset) -> None:

@@ -55,6 +55,15 @@ def test_each_burst_is_used_in_one_split_and_most_are_trained_on(tmp_path):
     assert 35 <= trained_on <= 50
 
 
+def test_wrong_labels_on_some_frames_do_not_hide_the_bursts(tmp_path):
+    files = bursts(60, range(4))
+    for number in range(0, 60, 4):
+        files[f"blue/{number}-0.jpg"] = files.pop(f"red/{number}-0.jpg")
+    rows = manifest(write(tmp_path / "data", files))
+    splits = splits_by_scene({path.partition("/")[2]: row for path, row in rows.items()})
+    assert {len(each) for each in splits.values()} == {1}
+
+
 def test_a_video_is_one_scene_though_its_ends_do_not_overlap(tmp_path):
     rng = np.random.default_rng(0)
     files = {}
@@ -104,6 +113,13 @@ def test_the_users_test_split_always_wins(tmp_path):
     assert [splits[f"{COLOURS[number % 2]}/{number}"] for number in range(6)] == [{"test"}] * 6
 
 
+def test_a_split_that_divides_every_scene_is_refused(tmp_path):
+    files = {f"train/{path}": content for path, content in bursts(12, range(2)).items()}
+    files |= {f"test/{path}": content for path, content in bursts(12, [9]).items()}
+    errors = command_json("inspect", write(tmp_path / "data", files))["errors"]
+    assert errors[0].startswith("Every training image of blue, red is a near-duplicate")
+
+
 @pytest.mark.parametrize("jitter", [0, 4])
 def test_photos_of_identical_parts_stay_distinct(tmp_path, jitter):
     rng = np.random.default_rng(0)
@@ -118,7 +134,7 @@ def test_photos_of_identical_parts_stay_distinct(tmp_path, jitter):
         files[f"{'scratched' if number % 2 else 'good'}/{number}.jpg"] = as_jpeg(pixels)
     data = write(tmp_path / "data", files)
     assert left_out(manifest(data)) == []
-    assert "photos of identical parts" in " ".join(command_json("inspect", data)["understood"])
+    assert "photos of identical parts" in " ".join(command_json("inspect", data)["warnings"])
 
 
 def test_images_that_are_alike_only_from_afar_stay_distinct(tmp_path):
