@@ -12,7 +12,7 @@ from pixkiln.tasks._inference.evaluation import (
     predict_unseen,
     predictions_behind,
 )
-from pixkiln.tasks._inference.scores import Scores
+from pixkiln.tasks._inference.scores import Scores, compute_scores, refute_promise
 from pixkiln.tasks._models import gate
 from pixkiln.tasks._models.gate import Answer, Relabelling, Verdict
 from pixkiln.tasks._models.label_sets import classes_in
@@ -240,7 +240,8 @@ def _judge_against_champion(
         reason = f"No test image is new to both models, so they cannot be compared. {override}"
         return Verdict(promoted=False, reason=reason)
 
-    old_classes = read_card(champion_folder).classes
+    old_card = read_card(champion_folder)
+    old_classes = old_card.classes
     new_card = read_card(candidate_folder)
     added = [name for name in new_card.classes if name not in old_classes]
     removed = [name for name in old_classes if name not in new_card.classes]
@@ -263,12 +264,13 @@ def _judge_against_champion(
         list(outcomes.values()), metric, champion.number, multi_label=data.multi_label
     )
     accepts = any(image.decision == "accept" for image in new.values())
+    breaks_promise = refute_promise(compute_scores(list(old.values()), data.classes), old_card)
     verdict = gate.judge(
         comparison,
         min_gain=request.params.min_gain,
         added=added,
         objection=objection,
-        mends_promise=_is_refuted(champion) and accepts,
+        mends_promise=breaks_promise or (_is_refuted(champion) and accepts),
     )
     if added and not (verdict.promoted or objection):  # The user may need the new class at once.
         return replace(verdict, reason=f"{verdict.reason} {override}")

@@ -44,9 +44,9 @@ def _open_store() -> object:
     address, port = listener.getsockname()
     os.environ["PET_MASTER_PORT"] = str(port)
 
-    from torch.distributed import TCPStore  # After the bind: the port is free only for a moment.
+    import torch  # After the bind: the port is free only for a moment.
 
-    return TCPStore(
+    return torch.distributed.TCPStore(  # type: ignore[attr-defined]
         address,
         port,
         is_master=True,

@@ -125,8 +125,11 @@ class FeatureCache:
                 stored = np.fromfile(entry / _DIGESTS_FILE, _DIGEST_DTYPE)
             except OSError:
                 continue
-            # A digest is wanted several times if its image has copies.
+            # A digest is wanted and stored several times if its image has copies.
             starts, ends = ordered.searchsorted(stored), ordered.searchsorted(stored, "right")
+            is_repeat = np.ones(len(stored), bool)
+            is_repeat[np.unique(stored, return_index=True)[1]] = False
+            ends[is_repeat] = starts[is_repeat]
             rows = np.repeat(np.arange(len(stored)), ends - starts)
             matches = images[np.arange(len(rows)) + (ends - (ends - starts).cumsum())[rows]]
             is_new = ~is_found[matches]

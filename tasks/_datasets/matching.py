@@ -62,7 +62,7 @@ def _gaussian_weights(old_side: int, side: int, sigma: float) -> Values:
 
 
 def _centres(side: int) -> Values:
-    return (np.arange(side, dtype=np.float32) + 0.5) * 2 / side - 1
+    return np.linspace(1 / side - 1, 1 - 1 / side, side, dtype=np.float32)
 
 
 def align(first: Pictures, second: Pictures, warps: Warps, steps: int) -> tuple[Warps, Values]:
@@ -75,7 +75,7 @@ def align(first: Pictures, second: Pictures, warps: Warps, steps: int) -> tuple[
 
     points = _points(side, margin)
     wanted, spread = _standardize(inner(first))
-    slopes = np.stack([inner(each) for each in np.gradient(first, 2 / side, axis=(2, 1))], 1)
+    slopes = np.stack([inner(np.gradient(first, 2 / side, axis=axis)) for axis in (2, 1)], 1)
     jacobian = ((slopes / spread[:, None])[:, :, None] * points).reshape(count, 6, -1)
     # No warp should make up for a change of brightness or contrast.
     jacobian -= jacobian.mean(2, keepdims=True)
@@ -192,7 +192,7 @@ def are_copies(first: Pictures, second: Pictures, detail_side: int) -> NDArray[n
 def _layers(pictures: Pictures, coarse_side: int) -> tuple[Values, Values]:
     """Coarse thumbnails, and the details that finer ones add to them."""
     size = (_FINE_PER_COARSE * coarse_side,) * 2
-    fine = np.stack([Image.fromarray(each).resize(size, Image.Resampling.BOX) for each in pictures])
+    fine = np.array([Image.fromarray(each).resize(size, Image.Resampling.BOX) for each in pictures])
     cells = _tiles(fine, _FINE_PER_COARSE)
     coarse = cells.mean(2)
     return coarse, (cells - coarse[..., None]).reshape(len(pictures), -1)

@@ -55,7 +55,8 @@ Pairs = NDArray[np.int64]
 """Two indices in each row."""
 Flags = NDArray[np.bool_]
 _MATCH = np.dtype([("pair", "i8", 2), ("is_copy", "?"), ("warp", "f4", (2, 3))])
-Matches = NDArray[np.void]
+Matches = NDArray[Any]
+"""Records of `_MATCH`."""
 
 
 class Found(NamedTuple):
@@ -186,7 +187,7 @@ class _Search:
         likely["pair"] = pairs
         likely["warp"] = warps
         is_near = (np.abs(warps - NO_WARP) <= _MAX_WARP).all((1, 2))
-        return likely[is_near & (correlation >= _MIN_THUMBNAIL_CORRELATION)]
+        return likely.compress(is_near & (correlation >= _MIN_THUMBNAIL_CORRELATION))
 
     def _confirm_on_pixels(self, likely: Matches) -> Matches:
         first, second = self._pictures(likely)
@@ -195,12 +196,12 @@ class _Search:
             copies = matching.are_copies(first[is_still], second[is_still], self._detail_side)
             likely["is_copy"][is_still] = copies
         if self._detail_side < _MIN_SIDE:
-            return likely[likely["is_copy"]]
+            return likely.compress(likely["is_copy"])
         side = min(self._detail_side, _SIDE)
         if side > _SIDE // 2:
-            halves = (shrink(each, _SIDE // 2) for each in (first, second))
-            likely["warp"], _ = matching.align(*halves, warps=likely["warp"], steps=2)
-        return likely[_share_grain(first, second, likely, side) | likely["is_copy"]]
+            halves = shrink(first, _SIDE // 2), shrink(second, _SIDE // 2)
+            likely["warp"], _ = matching.align(*halves, likely["warp"], 2)
+        return likely.compress(_share_grain(first, second, likely, side) | likely["is_copy"])
 
     def confirm_finely(self, matches: Matches) -> Matches:
         """Those that also match in finer detail, which noise and movement disturb more."""

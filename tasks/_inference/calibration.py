@@ -28,7 +28,7 @@ from pixkiln.tasks._inference.held_out import (
     write_logits,
 )
 from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._inference.scores import compute_scores, effective_size
+from pixkiln.tasks._inference.scores import compute_scores, effective_size, refute_promise
 from pixkiln.tasks._models import lineage, thresholds
 from pixkiln.tasks._models.accept_bound import (
     PromiseCheck,
@@ -73,13 +73,10 @@ def check_promise(model: Path, data: Dataset, limits: Limits) -> None:
     if not predictions:
         return
     scores = compute_scores(list(predictions.values()), data.classes)
-    accuracy = scores.accepted_accuracy
-    is_refuted = accuracy is not None and refutes(
-        accuracy, scores.effective_accepted or 0, calibration.target_accuracy
-    )
+    is_refuted = refute_promise(scores, card)
     check = PromiseCheck(
         accepted=sum(image.decision == "accept" for image in predictions.values()),
-        accuracy=accuracy,
+        accuracy=scores.accepted_accuracy,
         is_refuted=is_refuted,
         has_given_split=data.has_test_split,
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._card import Decision
+from pixkiln.model_zoo._card import Decision, ModelCard
 from pixkiln.model_zoo._metrics import (
     count_multi_label,
     count_per_class,
@@ -17,6 +17,7 @@ from pixkiln.model_zoo._metrics import (
     summarize,
     summarize_multi_label,
 )
+from pixkiln.tasks._models.accept_bound import refutes
 from pixkiln.tasks._models.label_sets import classes_in, label_matrix
 
 _CALIBRATION_BINS = 10
@@ -236,3 +237,11 @@ def calibration_bins(images: Sequence[ScoredImage]) -> list[CalibrationBin]:
             )
         )
     return bins
+
+
+def refute_promise(scores: Scores, card: ModelCard) -> bool:
+    """Whether the accepted images fall short of the model's target accuracy beyond chance."""
+    if card.calibration is None or scores.accepted_accuracy is None:
+        return False
+    count = scores.effective_accepted or 0
+    return refutes(scores.accepted_accuracy, count, card.calibration.target_accuracy)

@@ -290,7 +290,8 @@ def judge(
 ) -> Verdict:
     """`added` are the classes that only the candidate has. An `objection` prevents promotion.
 
-    `mends_promise` is whether the candidate accepts predictions where the champion may accept none.
+    `mends_promise` is whether the test images refute the champion's promise, and the candidate
+    keeps its own or stops the champion's from being broken.
     """
     gain, noise = _gain(comparison), _noise(comparison)
     promoted = False
@@ -302,7 +303,7 @@ def judge(
         promoted, lead = True, f"Good enough for min_gain ({100 * min_gain:g} points):"
     elif mends_promise and min_gain <= 0 and -gain <= min(noise, _MAX_ACCURACY_DROP):
         promoted = True
-        lead = "As good as the champion, which accepts no prediction, and it keeps its promise:"
+        lead = "As good as the champion, whose target accuracy the test images refute:"
     elif gain < 0:
         lead = "Worse than the champion:"
     elif gain == 0:

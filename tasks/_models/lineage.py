@@ -160,7 +160,7 @@ def _validation_of_registered(card: ModelCard) -> set[bytes] | None:
     versions = catalog.list_versions(found[0].name)
     weights = [version.tags.get(WEIGHTS_TAG) for version in versions]
     lineage = versions[weights.index(card.weights_sha256) :]
-    if card.provenance.get("start_weights_sha256") not in filter(None, weights):
+    if card.provenance.get("start_weights_sha256") not in set(filter(None, weights)):
         lineage = lineage[:1]
 
     by_split: dict[str, set[bytes]] = {split: set() for split in SPLITS}

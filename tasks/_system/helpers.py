@@ -44,9 +44,11 @@ class _Process:
 
     def __init__(self) -> None:
         self._origin = _origin()
+        variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         self._popen = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -66,6 +68,9 @@ class _Process:
 
     def close(self) -> int:
         """Stop the process, and return its exit code."""
+        if self._origin[0] == os.getpid():  # A forked child may hold the stdin open.
+            with suppress(OSError, ValueError):
+                self.send(None)
         with suppress(OSError), self._popen:
             pass  # Leaving the block closes the pipes.
         return self._popen.wait()
@@ -73,7 +78,7 @@ class _Process:
 
 def _origin() -> tuple[object, ...]:
     """What a helper inherits when it starts, as far as that changes its results."""
-    return os.getpid(), os.environ.get("PYTHONPATH"), os.environ.get("PIXKILN_MAX_PIXELS")
+    return os.getpid(), tuple(sys.path), os.environ.get("PIXKILN_MAX_PIXELS")
 
 
 class _Helper(Generic[Item, Result]):
@@ -165,13 +170,12 @@ def helper_pool(
 
 
 def serve() -> None:
-    """A helper's main loop. A request is either the function to apply, or a list of items."""
+    """A helper's main loop. A request is the function to apply, a list of items, or None to end."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a codec prints must not end up among the replies.
     function: Any = None
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
-            request = pickle.load(sys.stdin.buffer)
+        while (request := pickle.load(sys.stdin.buffer)) is not None:
             reply: object = None
             if callable(request):
                 function = request

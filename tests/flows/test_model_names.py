@@ -10,6 +10,7 @@ import pytest
 from prefect import flow
 
 from pixkiln import flows, tasks
+from pixkiln.model_zoo._errors import InputError
 from pixkiln.model_zoo._recipes import RECIPES
 from tests.support.commands import command_json, run_command
 from tests.support.images import colours, write
@@ -82,6 +83,19 @@ def test_unrelated_datasets_with_one_folder_name_each_keep_their_own_model(site,
     with as_released(site, "shots", "command"):
         assert preview(shots / "a/shots") == ("shots", UNCHANGED)
         assert preview(third)[0] == "b-shots-2"
+
+
+def test_other_images_in_the_same_place_do_not_take_the_model_over(shots):
+    place = shots / "a/shots"
+    kept = place.rename(shots / "a/kept")
+    try:
+        write(place, colours(each=60, first=2000))
+        with pytest.raises(InputError, match='none of the images that "shots" was trained on'):
+            preview(place)
+        assert preview(place, name="shots") == ("shots", TRAINS)
+    finally:
+        shutil.rmtree(place)
+        kept.rename(place)
 
 
 def test_a_dataset_keeps_its_model_when_it_is_packed_moved_grown_or_relabelled(shots, tmp_path):

@@ -39,7 +39,8 @@ def test_a_week_from_a_review_to_retraining_on_new_labels(site, need, tmp_path):
     data = tiles(tmp_path / "tiles")
 
     first = command_json("train", data, *QUICK, "--lr", 1e-6, "--output", tmp_path / "first")
-    assert first["near_duplicates"] == 1
+    files = {row["path"]: row for row in rows_in(tmp_path / "first/manifest.csv")}
+    assert first["near_duplicates"] == 0 and files["train/red/20.png"]["status"] == "skipped"
     command_json("promote", "week", 1)  # It has learnt nothing, so the gate may have refused it.
     images = Page((tmp_path / "first/report.html").read_text()).images
     assert "Heat map" in {image["alt"] for image in images}
