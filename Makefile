@@ -6,7 +6,7 @@ TEST_WORKERS ?= 3
 .PHONY: demo test test-all lint bench
 
 demo: .venv/.installed
-	@$(BIN)/python -m pixkiln.deployments._demo
+	@$(BIN)/python -m pixkiln.deployments.demo
 
 # Needs no network, GPU, root or real data. Only one of these tests starts a server for Prefect.
 test: .venv/.installed-dev

@@ -24,11 +24,11 @@ import torch
 from benchmarks import gpu_peers
 from benchmarks.parts import clock
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._images import read_pixels
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._packs import PROBE_ROW, ROW
-from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.model_zoo.images.packs import PROBE_ROW, ROW
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.recipes import RECIPES
 from tests.support.jobs import train_in_process
 
 REPOSITORY = Path(__file__).parents[1]

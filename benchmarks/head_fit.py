@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo._networks.dinov2 import Dinov2
-from pixkiln.model_zoo._packs import PROBE_ROW
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._trainer.objective import Objective
-from pixkiln.model_zoo._trainer.probe.features import Features
-from pixkiln.model_zoo._trainer.probe.fitting import ProbeData, fit_probe
-from pixkiln.tasks._datasets.folds import assign_folds
+from pixkiln.model_zoo.images.packs import PROBE_ROW
+from pixkiln.model_zoo.model.objective import Objective
+from pixkiln.model_zoo.networks.dinov2 import Dinov2
+from pixkiln.model_zoo.probe.features import Features
+from pixkiln.model_zoo.probe.fitting import ProbeData, fit_probe
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.tasks.data.splits import assign_folds
 
 IMAGE_SIZE = 224
 FACTORS = 512

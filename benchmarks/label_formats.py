@@ -19,10 +19,10 @@ import pyarrow
 from pyarrow import parquet
 
 from benchmarks.rig import check_targets
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._datasets.reading import read_dataset
-from pixkiln.tasks._datasets.sources.fetch import fetch_source
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.data.formats.fetch import fetch_source
+from pixkiln.tasks.data.reading import read_dataset
 from tests.support.data import look
 
 ROWS = (250_000, 1_000_000)

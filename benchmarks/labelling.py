@@ -14,17 +14,17 @@ import numpy as np
 import torch
 
 from benchmarks.photo_features import SETS, parser, photo_suite, prepare_labelled, sample_of
-from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.model_zoo._sketches import sketch
-from pixkiln.model_zoo._trainer.objective import Objective
-from pixkiln.model_zoo._trainer.probe.cross_validation import cross_validate
-from pixkiln.model_zoo._trainer.probe.regression import Regression
-from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._datasets.folds import assign_folds
-from pixkiln.tasks._datasets.manifest import SPLITS
-from pixkiln.tasks._inference.label_choice import rank
-from pixkiln.tasks._models.thresholds import fit_temperature
-from pixkiln.tasks._review.features import Backbone, FeatureSample
+from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.model_zoo.model.objective import Objective
+from pixkiln.model_zoo.model.top_k import sketch
+from pixkiln.model_zoo.probe.fitting import cross_validate
+from pixkiln.model_zoo.probe.regression import Regression
+from pixkiln.tasks.data import prepared
+from pixkiln.tasks.data.manifest import SPLITS
+from pixkiln.tasks.data.splits import assign_folds
+from pixkiln.tasks.evaluation.thresholds import fit_temperature
+from pixkiln.tasks.prediction.labelling import rank
+from pixkiln.tasks.review.features import Backbone, FeatureSample
 
 REPEATS = 12
 START = 60

@@ -11,8 +11,8 @@ from PIL import Image
 
 from benchmarks.photo_features import SETS, photo_suite, prepare
 from benchmarks.rig import CIFAR, check_targets, read_archive_files
-from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.tasks._datasets.near_duplicates import find_near_duplicates
+from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.tasks.data.near_duplicates import find_near_duplicates
 from tests.support.images import write
 from tests.support.scenes import shot
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from pixkiln.model_zoo._allocator import keep_freed_memory
-from pixkiln.model_zoo._card import read_card
-from pixkiln.model_zoo._stopping import StopRequest
-from pixkiln.model_zoo._trainer.loop import Trainer
-from pixkiln.model_zoo._trainer.session import Session
+from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.cpu import keep_freed_memory
+from pixkiln.model_zoo.stopping import StopRequest
+from pixkiln.model_zoo.trainer.loop import Trainer
+from pixkiln.model_zoo.trainer.session import Session
 
 WARM_UP_ROUNDS = 2
 TIMED_EPOCHS = 10
@@ -103,8 +103,8 @@ def predict(folder, model, engine="onnx"):
     import pandas  # noqa: F401
     import torchvision  # noqa: F401
 
-    from pixkiln.tasks._inference import scorer
-    from pixkiln.tasks._models.references import resolve_model
+    from pixkiln.tasks.evaluation import scorer
+    from pixkiln.tasks.registry.references import resolve_model
     from tests.support import predictions
 
     if engine == "torch":

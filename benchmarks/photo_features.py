@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.rig import scratch_site
-from pixkiln.tasks._config.analysis_parameters import ReviewParameters
-from pixkiln.tasks._data import fetch_dataset, prepare_review
-from pixkiln.tasks._system.text import write_csv
+from pixkiln.tasks.config.analysis_parameters import ReviewParameters
+from pixkiln.tasks.runtime.text import write_csv
+from pixkiln.tasks.steps.data import fetch_dataset, prepare_review
 from tests.support.images import REAL_DATA
 
 SETS = ("trash", "clothing", "coffee", "solar")

@@ -14,12 +14,12 @@ import threading
 import time
 from pathlib import Path
 
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._datasets.prepared import build_dataset
-from pixkiln.tasks._datasets.scan import scan_dataset
-from pixkiln.tasks._datasets.sources.fetch import fetch_source
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.data.formats.fetch import fetch_source
+from pixkiln.tasks.data.prepared import build_dataset
+from pixkiln.tasks.data.scan import scan_dataset
 
 MEMORY_LIMIT = 2 * 2**30
 
@@ -90,7 +90,7 @@ def growth(site, title, originals, count):
 def within_memory_limit(site, dataset):
     """The limit applies to each of the flow, torchrun and the rank. Reserved pages count too."""
     script = (
-        "import resource, sys; from pixkiln.deployments._cli.app import main; "
+        "import resource, sys; from pixkiln.deployments.cli.app import main; "
         f"resource.setrlimit(resource.RLIMIT_DATA, ({MEMORY_LIMIT},) * 2); sys.exit(main())"
     )
     flags = "--recipe", "sprint", "--image-size", 144, "--epochs", 0.05, "--batch-size", 32

@@ -15,7 +15,7 @@ from benchmarks.photo_features import (
     sample_of,
 )
 from benchmarks.rig import check_targets
-from pixkiln.tasks._review.findings import review_dataset
+from pixkiln.tasks.review.findings import review_dataset
 
 SEEDS = range(3)
 WRONG_SHARE = 0.05

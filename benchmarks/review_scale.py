@@ -24,12 +24,12 @@ from PIL import Image, ImageOps
 
 from benchmarks.photo_features import prepare
 from benchmarks.rig import CIFAR, check_targets, read_archive_files, scratch_site
-from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._datasets.feature_cache import FeatureCache
-from pixkiln.tasks._datasets.manifest import SPLITS
-from pixkiln.tasks._reports.review import FILE_PICTURES, review_page
-from pixkiln.tasks._review.files import write_review
-from pixkiln.tasks._review.findings import review_dataset
+from pixkiln.tasks.data import prepared
+from pixkiln.tasks.data.manifest import SPLITS
+from pixkiln.tasks.embeddings.store import FeatureCache
+from pixkiln.tasks.reports.review import FILE_PICTURES, review_page
+from pixkiln.tasks.review.files import write_review
+from pixkiln.tasks.review.findings import review_dataset
 from tests.support.images import encode
 
 COUNTS = (10_000, 100_000)

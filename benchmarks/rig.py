@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from pixkiln.tasks._system.cores import cores
+from pixkiln.tasks.runtime.machine import cores
 from tests.support.images import REAL_DATA
 from tests.support.site import Site
 

@@ -12,7 +12,7 @@ from functools import partial
 from benchmarks.rig import CIFAR, scratch_site
 from benchmarks.table import Row, publish
 from benchmarks.workloads import PHOTO_COUNT, Workloads
-from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo.recipes import RECIPES
 from tests.support.models import make_model
 from tests.support.site import wait_for
 

@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.rig import CIFAR, read_archive_files
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._launch.command import torchrun
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.tasks.jobs.launcher import torchrun
 from tests.support.images import REAL_DATA, write
 from tests.support.jobs import events_in
 

@@ -5,7 +5,7 @@ Stored deployments name `pixkiln.flows._sweep.sweep`, so this file and function 
 
 from prefect import flow
 
-from pixkiln.tasks._reaping import reap_rentals
+from pixkiln.tasks.steps.reaping import reap_rentals
 
 
 @flow(persist_result=False)

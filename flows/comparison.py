@@ -1,10 +1,10 @@
 """Two models on the same unseen images."""
 
 from pixkiln import tasks
-from pixkiln.tasks._comparing import compare_models
-from pixkiln.tasks._config.analysis_parameters import CompareParameters
-from pixkiln.tasks._inference.comparison import CompareResult, check_comparable, check_comparison
-from pixkiln.tasks._prefect.flat_flow import flat_flow
+from pixkiln.tasks.config.analysis_parameters import CompareParameters
+from pixkiln.tasks.evaluation.comparison import CompareResult, check_comparable, check_comparison
+from pixkiln.tasks.orchestration.flat_flow import flat_flow
+from pixkiln.tasks.steps.evaluation import compare_models
 
 __all__ = ["CompareResult", "compare"]
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from pixkiln import tasks
-from pixkiln.tasks._inference.scores import Scores
-from pixkiln.tasks._models.output_kinds import check_evaluate_output
-from pixkiln.tasks._prefect.flat_flow import flat_flow
-from pixkiln.tasks._storage.paths import local_path
+from pixkiln.tasks.evaluation.scores import Scores
+from pixkiln.tasks.orchestration.flat_flow import flat_flow
+from pixkiln.tasks.registry.output_kinds import check_evaluate_output
+from pixkiln.tasks.storage.base import local_path
 
 __all__ = ["EvaluateResult", "evaluate"]
 

@@ -1,8 +1,8 @@
 """Labels for many images."""
 
 from pixkiln import tasks
-from pixkiln.tasks._inference.rows import PredictResult
-from pixkiln.tasks._prefect.flat_flow import flat_flow
+from pixkiln.tasks.orchestration.flat_flow import flat_flow
+from pixkiln.tasks.prediction.rows import PredictResult
 
 __all__ = ["PredictResult", "predict"]
 

@@ -1,8 +1,8 @@
 """A change of champion by hand."""
 
-from pixkiln.tasks._config.parameters import PromoteParameters
-from pixkiln.tasks._manual_promotion import promote_version
-from pixkiln.tasks._prefect.flat_flow import flat_flow
+from pixkiln.tasks.config.parameters import PromoteParameters
+from pixkiln.tasks.orchestration.flat_flow import flat_flow
+from pixkiln.tasks.steps.promotion import promote_version
 
 __all__ = ["promote"]
 

@@ -1,12 +1,12 @@
 """A dataset's likely wrong labels, near-duplicates and outliers."""
 
 from pixkiln import tasks
-from pixkiln.tasks._config.analysis_parameters import ReviewParameters
-from pixkiln.tasks._data import prepare_review
-from pixkiln.tasks._prefect.flat_flow import flat_flow
-from pixkiln.tasks._preflight.naming import dataset_subject
-from pixkiln.tasks._review.checks import check_review
-from pixkiln.tasks._reviewing import ReviewResult, report_review, review_images
+from pixkiln.tasks.config.analysis_parameters import ReviewParameters
+from pixkiln.tasks.orchestration.flat_flow import flat_flow
+from pixkiln.tasks.planning.naming import dataset_subject
+from pixkiln.tasks.review.files import check_review
+from pixkiln.tasks.steps.data import prepare_review
+from pixkiln.tasks.steps.reviewing import ReviewResult, report_review, review_images
 
 __all__ = ["ReviewResult", "review"]
 

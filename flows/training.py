@@ -3,12 +3,12 @@
 from prefect.runtime import flow_run
 
 from pixkiln import tasks
-from pixkiln.model_zoo._job import TrainingPlan
-from pixkiln.tasks._datasets.prepared import Dataset
-from pixkiln.tasks._prefect.flat_flow import flat_flow
-from pixkiln.tasks._preflight.naming import dataset_subject
-from pixkiln.tasks._preflight.request import Request
-from pixkiln.tasks._reporting import TrainResult
+from pixkiln.model_zoo.job import TrainingPlan
+from pixkiln.tasks.data.prepared import Dataset
+from pixkiln.tasks.orchestration.flat_flow import flat_flow
+from pixkiln.tasks.planning.naming import dataset_subject
+from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.steps.reporting import TrainResult
 
 __all__ = ["TrainResult", "train"]
 

@@ -4,12 +4,19 @@ from prefect.runtime import flow_run
 
 from pixkiln import tasks
 from pixkiln.flows.training import train_and_promote
-from pixkiln.tasks._config.parameters import TuneParameters
-from pixkiln.tasks._prefect.flat_flow import flat_flow
-from pixkiln.tasks._preflight.naming import dataset_subject
-from pixkiln.tasks._searching import check_search, claim_search, plan_search
-from pixkiln.tasks._trials import TuneResult, choose_winner, run_trial, search_result
-from pixkiln.tasks._tuning.search import Training
+from pixkiln.tasks.config.parameters import TuneParameters
+from pixkiln.tasks.orchestration.flat_flow import flat_flow
+from pixkiln.tasks.planning.naming import dataset_subject
+from pixkiln.tasks.steps.searching import (
+    TuneResult,
+    check_search,
+    choose_winner,
+    claim_search,
+    plan_search,
+    run_trial,
+    search_result,
+)
+from pixkiln.tasks.tuning.search import Training
 
 __all__ = ["TuneResult", "tune"]
 

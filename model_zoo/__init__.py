@@ -4,11 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._classifier import Classifier, Prediction
-    from ._images import read_image
+    from .images.decoder import read_image
+    from .model.classifier import Classifier, Prediction
 
 __all__ = ["Classifier", "Prediction", "read_image"]
-_MODULE_OF = {"Classifier": "._classifier", "Prediction": "._classifier", "read_image": "._images"}
+_MODULE_OF = {
+    "Classifier": ".model.classifier",
+    "Prediction": ".model.classifier",
+    "read_image": ".images.decoder",
+}
 
 
 def __getattr__(name: str) -> Any:

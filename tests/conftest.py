@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from pixkiln.tasks import _tracking
+from pixkiln.tasks import registry
 from tests.support import scheduling
 from tests.support.environments import STARTUP, without_pixkiln
 from tests.support.images import REAL_DATA
@@ -20,7 +20,7 @@ _scratch = tempfile.TemporaryDirectory()
 _environment = isolated(os.environ)
 os.environ.clear()
 os.environ.update(
-    _environment | _tracking.DEFAULT_ENVIRONMENT,  # These were set when it was imported.
+    _environment | registry.DEFAULT_ENVIRONMENT,  # These were set when it was imported.
     PIXKILN_HOME=f"{_scratch.name}/home",
     PREFECT_HOME=f"{_scratch.name}/prefect",
     PREFECT_SERVER_ALLOW_EPHEMERAL_MODE="false",
@@ -169,7 +169,7 @@ def market(need, node_python, tmp_path):
 @pytest.fixture
 def quick_market(market, monkeypatch):
     """For launchers in this process, which do not wait out the rate limits."""
-    from pixkiln.tasks._launch.backends.clore import api
+    from pixkiln.tasks.jobs.backends.clore import api
     from tests.support.clore import KEY
 
     monkeypatch.setenv("CLORE_API_KEY", KEY)

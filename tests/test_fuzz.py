@@ -8,16 +8,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pixkiln.model_zoo._card import read_card
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._events import parse
-from pixkiln.tasks._config.documents import read_document, validate_model
-from pixkiln.tasks._config.hostfile import read_hostfile
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import Settings, load_settings
-from pixkiln.tasks._datasets.reading import read_dataset
-from pixkiln.tasks._datasets.sources.fetch import fetch_source
-from pixkiln.tasks._launch.diagnosis import diagnose
+from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.events import parse
+from pixkiln.tasks.config.documents import read_document, validate_model
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Settings, load_settings, read_hostfile
+from pixkiln.tasks.data.formats.fetch import fetch_source
+from pixkiln.tasks.data.reading import read_dataset
+from pixkiln.tasks.jobs.attempt_log import diagnose
 from tests.support.images import write
 from tests.support.label_formats import annotation, hugging_face_parquet, workbook
 

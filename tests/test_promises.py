@@ -16,16 +16,16 @@ from prefect.flows import load_flow_from_entrypoint
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.tasks import TrainParameters
-from pixkiln.tasks._config.settings import load_settings
-from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.parts import list_parts, require_part
-from pixkiln.tasks._launch import jobs
-from pixkiln.tasks._models.output_kinds import REPORT
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._preflight.request import check_request
-from pixkiln.tasks._storage.outputs import writing_output
-from pixkiln.tasks._tracking import connection
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.data import manifest
+from pixkiln.tasks.jobs import jobs
+from pixkiln.tasks.planning.request import check_request
+from pixkiln.tasks.prediction.output import Output
+from pixkiln.tasks.prediction.parts import list_parts, require_part
+from pixkiln.tasks.registry import connection
+from pixkiln.tasks.registry.output_kinds import REPORT
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.storage.outputs import writing_output
 from tests.support import interface, later_samples
 from tests.support.data import look
 from tests.support.jobs import train_in_process

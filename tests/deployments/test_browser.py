@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo.card import read_card
 from tests.support.images import colours, write
 from tests.support.site import wait_for
 

@@ -11,8 +11,8 @@ import hcl2
 import pytest
 
 from pixkiln import deployments
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.settings import load_settings
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.settings import load_settings
 from tests.support.site import Site
 
 MODULE = Path(deployments.__file__).with_name("terraform")

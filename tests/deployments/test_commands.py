@@ -13,8 +13,8 @@ import pytest
 import torch
 from PIL import Image
 
-from pixkiln.deployments._cli import app, runs
-from pixkiln.model_zoo._networks.simple_cnn import SimpleCNN
+from pixkiln.deployments.cli import app, runs
+from pixkiln.model_zoo.networks.build import SimpleCNN
 from tests.support.commands import command_json, run_command
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
@@ -163,7 +163,7 @@ def test_a_registry_that_cannot_be_used_fails_before_training(shared_home, uri, 
     "code",
     [
         "import pixkiln.flows",
-        "from pixkiln.deployments._cli.app import app; app(['train', '--help'])",
+        "from pixkiln.deployments.cli.app import app; app(['train', '--help'])",
     ],
 )
 def test_neither_torch_nor_mlflow_is_loaded_early(tmp_path, code):
@@ -186,7 +186,7 @@ ask off; ask train --budg
 
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_none(tmp_path):
     code = (
-        "import time; from pixkiln.tasks._system.progress import progress\n"
+        "import time; from pixkiln.tasks.runtime.progress import progress\n"
         "with progress('[red]Work', 9, 'files') as report:\n"
         "    for done in range(4): report(done); time.sleep(0.3)"
     )

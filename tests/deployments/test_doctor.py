@@ -2,9 +2,9 @@
 
 import pytest
 
-from pixkiln.deployments._doctor.nodes import check_all_reduce, check_node
-from pixkiln.model_zoo._node.infiniband import nccl_variables, rdma_ports
-from pixkiln.model_zoo._trainer.checkup import nccl_transport
+from pixkiln.deployments.doctor.nodes import check_all_reduce, check_node
+from pixkiln.model_zoo.node.infiniband import nccl_variables, rdma_ports
+from pixkiln.model_zoo.trainer.checkup import nccl_transport
 from tests.support.images import write
 from tests.support.site import Site, free_port
 

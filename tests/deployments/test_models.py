@@ -4,17 +4,17 @@ import shlex
 
 import pytest
 
-from pixkiln.deployments._cli import runs
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._config.command_line import train_command
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._tracking import catalog, connection
-from pixkiln.tasks._tracking.version import ACCURACY_TAG, COMMAND_TAG, WEIGHTS_TAG
+from pixkiln.deployments.cli import runs
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.config.command_line import train_command
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.registry import connection, registry
+from pixkiln.tasks.registry.version import ACCURACY_TAG, COMMAND_TAG, WEIGHTS_TAG
 from tests.support.commands import command_json, run_command
 
 
 def test_models_lists_what_is_registered_and_what_is_live(home, monkeypatch):
-    monkeypatch.setattr(catalog, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(registry, "_PAGE_SIZE", 2)
     assert command_json("models") == {"models": []}
     mlflow = connection.client()
     for name in ("tiles", "empty", "Ann's forecast"):

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from pixkiln.tasks._prefect.local.prefect_server import RetryWhenBusy
+from pixkiln.tasks.orchestration.servers.prefect_server import RetryWhenBusy
 from tests.support.commands import run_command
 from tests.support.images import colours, write
 from tests.support.site import DEAD_ADDRESS, TRAIN_STEPS, Site, wait_for
@@ -130,7 +130,7 @@ def test_servers_that_are_named_are_used_and_left_running(tmp_path):
 
 def test_the_demo_falls_back_to_digits_and_says_so(site):
     site.configure(f'[datasets.cifar10]\nmirrors = ["{DEAD_ADDRESS}"]')
-    done = site.call("python", "-m", "pixkiln.deployments._demo")
+    done = site.call("python", "-m", "pixkiln.deployments.demo")
     assert "uses the bundled digits" in done.stderr
     assert float(re.search(r"models:/digits/\d+: ([\d.]+)%", done.stdout)[1]) >= 90
     assert site.addresses["MLFLOW_TRACKING_URI"] in done.stdout and "pixkiln down" in done.stdout

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pixkiln import flows
-from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.pending import pending_by_shard
-from pixkiln.tasks._storage import store
-from pixkiln.tasks._tracking import lookup, registry
+from pixkiln.tasks.prediction.output import Output
+from pixkiln.tasks.prediction.pending import pending_by_shard
+from pixkiln.tasks.registry import lookup, registry
+from pixkiln.tasks.storage import store
 from tests.support.commands import command_json, run_command
 from tests.support.gated_model import GatedModel, numbered_images
 from tests.support.images import colours, picture, write

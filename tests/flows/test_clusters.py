@@ -37,22 +37,22 @@ def test_two_ssh_hosts_through_a_killed_rank_and_a_killed_flow(site, hosts):
     where = {"dataset": "digits", "name": "pair", "target": "pair", "job_id": "pair"}
     run = site.submit("train/cifar", epochs=EPOCHS, checkpoint_seconds=1, **where)
     wait_for(lambda: site.events("pair", "checkpoint"))
-    bee.kill("-u ", "_trainer")
+    bee.kill("-u ", ".trainer")
     sent = {file.name for file in bee.disk.glob("*/store/*")}
     assert sent and all(digest in dry_run for digest in sent)
     wait_for_steps(site, "pair", after_start=2)
     assert site.events("pair", "start")[1]["step"] > 0
 
     # The job must not finish before the retry is there to reattach to it.
-    with suspended(ant.processes("-u ", "_trainer") + bee.processes("-u ", "_trainer")):
+    with suspended(ant.processes("-u ", ".trainer") + bee.processes("-u ", ".trainer")):
         site.flow(run).kill()
-        assert site.finish(run)["type"] == "CRASHED" and ant.processes("_trainer")
+        assert site.finish(run)["type"] == "CRASHED" and ant.processes(".trainer")
         site.retry(run)
         wait_for(lambda: site.state(run)["type"] == "RUNNING")
     assert site.finish(run)["type"] == "COMPLETED" and site.record("pair")["attempts"] == 3
     champion = site.mlflow().get_model_version_by_alias("pair", "champion")
     assert float(champion.tags["pixkiln.test_accuracy"]) > 0.95
-    assert not list(ant.disk.glob("*/jobs/*")) and not bee.processes("_trainer")
+    assert not list(ant.disk.glob("*/jobs/*")) and not bee.processes(".trainer")
 
 
 def test_slurm_through_a_requeue_the_warning_signal_and_a_cancel(site, slurm):
@@ -80,7 +80,7 @@ def test_slurm_through_a_requeue_the_warning_signal_and_a_cancel(site, slurm):
     run = site.submit("train/cifar", job_id="endless", epochs=10_000, **where)
     wait_for_steps(site, "endless", after_start=1)
     site.cancel(run)
-    wait_for(lambda: not slurm.queue() and not slurm.processes("_trainer"), 20, "empty queue")
+    wait_for(lambda: not slurm.queue() and not slurm.processes(".trainer"), 20, "empty queue")
     assert site.finish(run)["type"] == "CANCELLED"
     assert list(slurm.folder.glob("*/jobs/endless-*/checkpoints/step-*.pt"))
 

@@ -6,7 +6,7 @@ import onnx
 import pandas
 
 from pixkiln import flows
-from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo.card import read_card
 from tests.support.commands import command_json, run_command
 from tests.support.images import deep_images, write
 from tests.support.predictions import rows_in

@@ -47,7 +47,7 @@ def watch_sockets(job_id):
             for process in psutil.process_iter():
                 with suppress(psutil.Error, OSError):
                     words = process.cmdline()
-                    if not any(word.endswith("._trainer") for word in words):
+                    if not any(word.endswith(".trainer") for word in words):
                         continue
                     if job_id not in process.cwd():
                         continue
@@ -135,7 +135,7 @@ def test_the_first_node_listens_on_the_cable_if_its_name_is_not_its_address(host
     """Its own name means loopback to it, as on Debian, or is a router's address."""
     (ant, _), _ = hosts
     code = (
-        "from pixkiln.model_zoo._node.rendezvous import listening_address;"
+        "from pixkiln.model_zoo.node.rendezvous import listening_address;"
         f"print(listening_address({first_address!r}, {ADDRESSES[1]!r}))"
     )
     output = subprocess.check_output([*ant.enter.split(), sys.executable, "-c", code], text=True)

@@ -8,7 +8,7 @@ import pytest
 
 from pixkiln import flows
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import read_card
+from pixkiln.model_zoo.card import read_card
 from tests.support import weights
 from tests.support.images import write
 from tests.support.jobs import result as job_result

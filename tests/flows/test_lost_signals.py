@@ -11,7 +11,7 @@ from tests.support.images import colours, write
 # The signal arrives inside a weakref callback, while a step of the flow lists a folder.
 COMMAND = """
 import os, signal, sys, threading, time, weakref
-from pixkiln.deployments._cli import app
+from pixkiln.deployments.cli import app
 from prefect.context import TaskRunContext
 
 class Doomed:

@@ -10,8 +10,8 @@ import pytest
 from prefect import flow
 
 from pixkiln import flows, tasks
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._recipes import RECIPES
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.recipes import RECIPES
 from tests.support.commands import command_json, run_command
 from tests.support.images import colours, write
 from tests.support.servers import web_server

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixkiln.deployments._cli.app import app
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.deployments.cli.app import app
+from pixkiln.model_zoo.errors import InputError
 from tests.support.images import colours, encode, picture, write
 from tests.support.site import wait_for
 

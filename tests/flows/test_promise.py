@@ -8,7 +8,7 @@ from PIL import Image
 
 from pixkiln import flows
 from pixkiln.model_zoo import Classifier
-from pixkiln.tasks._datasets.prepared import build_dataset
+from pixkiln.tasks.data.prepared import build_dataset
 from tests.support.calibrated import finished_job, swatch
 from tests.support.commands import command_json, run_command
 from tests.support.data import look

@@ -13,9 +13,9 @@ from PIL import Image
 
 from pixkiln import flows
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import read_card, read_seen
-from pixkiln.tasks._prefect.locks import promotion_lock
-from pixkiln.tasks._tracking import connection, registry
+from pixkiln.model_zoo.card import read_card, read_seen
+from pixkiln.tasks.orchestration.locks import promotion_lock
+from pixkiln.tasks.registry import connection, registry
 from tests.support.commands import command_json, run_command
 from tests.support.images import colours, encode, picture, write
 from tests.support.site import DEAD_ADDRESS
@@ -32,7 +32,7 @@ print(json.dumps([list(model.predict(batch)["label"]) for batch in batches]))
 """
 TAKE_THE_LOCK = """
 import time
-from pixkiln.tasks._prefect.locks import promotion_lock
+from pixkiln.tasks.orchestration.locks import promotion_lock
 print("asking", flush=True)
 with promotion_lock("shared", 0):
     print(time.time())

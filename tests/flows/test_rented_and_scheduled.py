@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from pixkiln.tasks._launch.backends.clore import reaper
+from pixkiln.tasks.jobs.backends.clore import reaper
 from tests.support.clore import KEY, server
 from tests.support.commands import command_json, run_command
 from tests.support.hosts import as_toml

@@ -9,9 +9,8 @@ from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.runtime import flow_run
 
 from pixkiln import flows
-from pixkiln.tasks._prefect.events import emit_model_event
-from pixkiln.tasks._prefect.run_names import name_run
-from pixkiln.tasks._reports.pages import as_html
+from pixkiln.tasks.orchestration.runs import emit_model_event, name_run
+from pixkiln.tasks.reports.pages import as_html
 from tests.support.images import colours, picture, write
 from tests.support.pages import Page
 from tests.support.servers import web_server

@@ -5,8 +5,8 @@ import uuid
 import pytest
 
 from pixkiln import flows
-from pixkiln.tasks._prefect import locks
-from pixkiln.tasks._tracking import connection
+from pixkiln.tasks.orchestration import locks
+from pixkiln.tasks.registry import connection
 from tests.support.commands import command_json, run_command
 from tests.support.site import Site, suspended, wait_for
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pixkiln import flows
-from pixkiln.tasks._prefect.local.startup import is_healthy
+from pixkiln.tasks.orchestration.servers.temporary import is_healthy
 from tests.support.commands import run_command
 from tests.support.environments import without_pixkiln
 from tests.support.exports import onnx_predictions
@@ -56,7 +56,7 @@ def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
     from mlflow.exceptions import MlflowException
     from mlflow.pyfunc import load_model, scoring_server
 
-    from pixkiln.tasks._tracking.packaging import save_mlflow_model
+    from pixkiln.tasks.registry.packaging import save_mlflow_model
 
     model = load_model(str(save_mlflow_model(make_model(tmp_path / "model"), tmp_path / "packed")))
 

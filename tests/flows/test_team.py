@@ -61,7 +61,7 @@ def test_one_worker_trains_another_predicts_and_no_secret_is_left_anywhere(tmp_p
         keys = [item["Key"] for item in bucket.list_objects_v2(Bucket="photos")["Contents"]]
         stored = {key: bucket.get_object(Bucket="photos", Key=key)["Body"].read() for key in keys}
 
-    assert any(key.endswith("report.html") for key in keys) and any("_trainer" in s for s in seen)
+    assert any(key.endswith("report.html") for key in keys) and any(".trainer" in s for s in seen)
     files = (path for path in site.folder.rglob("*") if path.is_file())
     stored |= {str(path): path.read_bytes() for path in files}
     stored |= {"Prefect": json.dumps(said).encode(), "processes": " ".join(seen).encode()}

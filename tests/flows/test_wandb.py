@@ -4,8 +4,8 @@ import json
 import signal
 from collections import ChainMap
 
-from pixkiln.tasks._launch import claiming
-from pixkiln.tasks._launch.mirror import mirror_to_wandb
+from pixkiln.tasks.jobs import claiming
+from pixkiln.tasks.jobs.tracking import mirror_to_wandb
 from tests.support.images import colours, write
 from tests.support.site import wait_for
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from pixkiln import tasks
-from pixkiln.tasks._tuning.study import Study
+from pixkiln.tasks.tuning.study import Study
 from tests.support import weights
 from tests.support.commands import command_json, run_command
 from tests.support.images import write

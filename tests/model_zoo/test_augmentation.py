@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._trainer.augment import augment, mixup_or_cutmix
-from pixkiln.model_zoo._trainer.sampler import Draw, Sampler
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.trainer.augment import augment, mixup_or_cutmix
+from pixkiln.model_zoo.trainer.sampler import Draw, Sampler
 
 CPU = torch.device("cpu")
 

@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import BUILT_IN_NETWORKS, ModelCard, Preprocessing, read_card
-from pixkiln.model_zoo._networks.build import build_network, full_name
-from pixkiln.model_zoo._networks.folding import fold_batch_norm
-from pixkiln.model_zoo._weights import load_start_weights, read_model
+from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, ModelCard, Preprocessing, read_card
+from pixkiln.model_zoo.model.weights import load_start_weights, read_model
+from pixkiln.model_zoo.networks.build import build_network, fold_batch_norm, full_name
 from tests.support.images import picture
 from tests.support.models import make_model
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._end_to_end import EndToEndModel
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._stopping import StopRequest
-from pixkiln.model_zoo._trainer import augment, batches, train_metrics
-from pixkiln.model_zoo._trainer.compiling import CompilePlanner
-from pixkiln.model_zoo._trainer.loop import Trainer
-from pixkiln.model_zoo._trainer.optimizers import build_optimizers
-from pixkiln.model_zoo._trainer.probe import regression
-from pixkiln.model_zoo._trainer.session import Session
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.model.end_to_end import EndToEndModel
+from pixkiln.model_zoo.probe import regression
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.stopping import StopRequest
+from pixkiln.model_zoo.trainer import augment, batches, progress
+from pixkiln.model_zoo.trainer.ddp import CompilePlanner
+from pixkiln.model_zoo.trainer.loop import Trainer
+from pixkiln.model_zoo.trainer.optimizers import build_optimizers
+from pixkiln.model_zoo.trainer.session import Session
 from tests.support.jobs import StopAfter, make_job, train_in_process
 from tests.support.models import make_model
 
@@ -90,7 +90,7 @@ def test_the_second_rank_never_touches_the_first_gpu(gpus, tmp_path, monkeypatch
 
 
 def test_a_planted_wait_is_counted(gpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(train_metrics.TrainMetrics, "add", lambda _, totals: totals.tolist())
+    monkeypatch.setattr(progress.TrainMetrics, "add", lambda _, totals: totals.tolist())
     assert syncs_in_a_step(gpus, gpu_job(tmp_path, "tutorial")) == 1
 
 

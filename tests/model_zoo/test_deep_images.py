@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pixkiln.model_zoo import read_image
-from pixkiln.model_zoo._card import DECODER_VERSION, Preprocessing
-from pixkiln.model_zoo._images import ImageError, OpenedImage, Traits, read_pixels
+from pixkiln.model_zoo.card import DECODER_VERSION, Preprocessing
+from pixkiln.model_zoo.images.decoder import ImageError, OpenedImage, Traits, read_pixels
 from tests.support.images import encode
 from tests.support.tiffs import tiff
 

@@ -2,9 +2,9 @@ import pytest
 import timm
 import torch
 
-from pixkiln.model_zoo._networks import dinov2
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._trainer.optimizers import build_optimizers
+from pixkiln.model_zoo.networks import dinov2
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.trainer.optimizers import build_optimizers
 
 
 @pytest.fixture(scope="module")

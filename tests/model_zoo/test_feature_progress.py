@@ -4,10 +4,10 @@ import itertools
 import time
 from types import SimpleNamespace
 
-from pixkiln.model_zoo._events import parse
-from pixkiln.model_zoo._trainer import batches
-from pixkiln.tasks._launch.feature_log import show_feature_progress
-from pixkiln.tasks._system import progress
+from pixkiln.model_zoo.events import parse
+from pixkiln.model_zoo.trainer import batches
+from pixkiln.tasks.jobs.feature_log import show_feature_progress
+from pixkiln.tasks.runtime import progress
 from tests.support.jobs import events_in, make_job, train_in_process
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._stopping import StopRequest
-from pixkiln.model_zoo._trainer import compiling, heartbeat, loop
-from pixkiln.model_zoo._trainer.session import Session
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.stopping import StopRequest
+from pixkiln.model_zoo.trainer import ddp, loop, progress
+from pixkiln.model_zoo.trainer.session import Session
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -28,7 +28,7 @@ def data_path(request, monkeypatch):
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize("recipe", TRAINED_BY_STEPS)
 def test_it_learns_and_resumes(tmp_path, monkeypatch, data_path, recipe, precision):
-    monkeypatch.setattr(heartbeat, "_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(progress, "_INTERVAL_SECONDS", 0)
     make_job(tmp_path, recipe, precision=precision, **ON_GPU)
     assert train_in_process(tmp_path, StopAfter(5)) is None
     assert train_in_process(tmp_path)["validation"]["accuracy"] > 0.9
@@ -63,8 +63,8 @@ def test_a_long_run_compiles_into_cuda_graphs(tmp_path, monkeypatch, threshold):
 
     torch.compiler.reset()
     counters.clear()
-    monkeypatch.setattr(compiling, threshold, 0)
-    monkeypatch.setattr(heartbeat, "_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(ddp, threshold, 0)
+    monkeypatch.setattr(progress, "_INTERVAL_SECONDS", 0)
     assert train_in_process(make_job(tmp_path, **ON_GPU))["validation"]["accuracy"] > 0.9
     assert counters["aot_autograd"]["ok"]
     assert counters["frames"]["ok"] == counters["frames"]["total"]

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from benchmarks.head_fit import synthetic_features
-from pixkiln.model_zoo._trainer.objective import MultiLabelObjective, Objective
-from pixkiln.model_zoo._trainer.probe import fitting, regression
-from pixkiln.model_zoo._trainer.probe.features import Features
-from pixkiln.tasks._launch.feature_log import show_feature_progress
-from pixkiln.tasks._system import progress
+from pixkiln.model_zoo.model.objective import MultiLabelObjective, Objective
+from pixkiln.model_zoo.probe import fitting, regression
+from pixkiln.model_zoo.probe.features import Features
+from pixkiln.tasks.jobs.feature_log import show_feature_progress
+from pixkiln.tasks.runtime import progress
 from tests.support.jobs import events_in, make_job, train_in_process
 
 CLASSES = 60

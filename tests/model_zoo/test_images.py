@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pixkiln.model_zoo import Classifier, read_image
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._images import ImageError, read_pixels
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.images.decoder import ImageError, read_pixels
 from tests.support.images import encode
 from tests.support.models import make_model
 

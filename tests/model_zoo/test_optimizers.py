@@ -3,9 +3,8 @@
 import torch
 from torch import nn
 
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._trainer.lr_scheduler import lr_factor
-from pixkiln.model_zoo._trainer.muon import Muon, orthogonalize
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.trainer.optimizers import Muon, lr_factor, orthogonalize
 
 
 def test_the_tutorial_recipe_halves_its_learning_rate_every_ten_epochs():

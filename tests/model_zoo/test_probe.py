@@ -9,19 +9,19 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._packs import PROBE_ROW, ROW, find_copies
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._sampling import covering_sample
-from pixkiln.model_zoo._trainer.objective import Objective
-from pixkiln.model_zoo._trainer.probe import cross_validation, regression
-from pixkiln.model_zoo._trainer.probe import features as features_module
-from pixkiln.model_zoo._trainer.probe import job as job_module
-from pixkiln.model_zoo._trainer.probe.features import Features
-from pixkiln.model_zoo._trainer.probe.fitting import ProbeData, fit_probe
-from pixkiln.model_zoo._trainer.probe.scenes import folds_by_scene
-from pixkiln.model_zoo._weights import read_model
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.images.packs import PROBE_ROW, ROW, find_copies
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.model.objective import Objective
+from pixkiln.model_zoo.model.weights import read_model
+from pixkiln.model_zoo.probe import fitting, regression
+from pixkiln.model_zoo.probe.features import Features
+from pixkiln.model_zoo.probe.fitting import ProbeData, fit_probe
+from pixkiln.model_zoo.probe.sampling import covering_sample
+from pixkiln.model_zoo.probe.scenes import folds_by_scene
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.trainer import feature_extraction as features_module
+from pixkiln.model_zoo.trainer import probe_job as job_module
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
 
 FINE_TUNING = {"head_only": False, "lr": 1e-4, "crop_area": 1.0}
@@ -153,7 +153,7 @@ def test_the_class_token_gets_more_weight_only_where_that_helps(tmp_path):
 
 
 def test_a_thousand_classes_of_two_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(cross_validation, "_PENALTIES", [0.0016])
+    monkeypatch.setattr(fitting, "_PENALTIES", [0.0016])
     values, labels = clusters(2000, 1000, width=24, noise=0.1)
     folds = np.where(np.arange(2000) < 200, 0, -1)
     probe = fit(tmp_path, values, labels, folds)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo._weights import read_model
+from pixkiln.model_zoo.model.weights import read_model
 from tests.support.jobs import (
     StopAfter,
     events_in,

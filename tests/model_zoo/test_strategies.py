@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from pixkiln.model_zoo._weights import read_model
+from pixkiln.model_zoo.model.weights import read_model
 from tests.support.jobs import make_job, result, train_in_process, train_ranks
 
 pytestmark = pytest.mark.full

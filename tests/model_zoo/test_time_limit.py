@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pixkiln.model_zoo._trainer.learner import Learner
+from pixkiln.model_zoo.trainer.learner import Learner
 from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
 
 pytestmark = pytest.mark.usefixtures("heartbeat_at_each_step")

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._networks.build import build_network, full_name
-from pixkiln.model_zoo._weights import load_start_weights, read_model, write_model
-from pixkiln.tasks._models.state_dicts import read_state_dict
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.weights import load_start_weights, read_model, write_model
+from pixkiln.model_zoo.networks.build import build_network, full_name
+from pixkiln.tasks.registry.state_dicts import read_state_dict
 from tests.support.jobs import make_job, train_in_process
 
 pytestmark = pytest.mark.full  # timm is slow to import.

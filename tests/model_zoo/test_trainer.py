@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn import functional
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.model_zoo._trainer import prefetcher
-from pixkiln.model_zoo._trainer.device_stats import GpuUtilization
-from pixkiln.model_zoo._weights import read_model
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.model_zoo.model.weights import read_model
+from pixkiln.model_zoo.trainer import batches
+from pixkiln.model_zoo.trainer.progress import GpuUtilization
 from tests.support.jobs import events_in, make_job, result, train_in_process, train_ranks
 from tests.support.models import make_model
 from tests.support.site import wait_for
@@ -134,7 +134,7 @@ def test_prefetching_does_not_change_the_weights(tmp_path, monkeypatch):
         return real_take(images, indices)
 
     monkeypatch.setattr(PackedImages, "take", recording_take)
-    monkeypatch.setattr(prefetcher, "_MAX_DIRECT_LOAD_BYTES", 0)
+    monkeypatch.setattr(batches, "_MAX_DIRECT_LOAD_BYTES", 0)
     prefetched = train_in_process(make_job(tmp_path / "prefetched", accumulation=2))
     assert loading_threads - {threading.current_thread()}
     assert prefetched["weights_sha256"] == direct["weights_sha256"]

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing, pack_seen
-from pixkiln.model_zoo._networks.custom import code_digest, trust
-from pixkiln.model_zoo._weights import write_model
-from pixkiln.tasks._datasets.prepared import build_dataset, split_digests
+from pixkiln.model_zoo.card import ModelCard, Preprocessing, pack_seen
+from pixkiln.model_zoo.model.weights import write_model
+from pixkiln.model_zoo.networks.custom import code_digest, trust
+from pixkiln.tasks.data.prepared import build_dataset, split_digests
 from tests.support.data import look
 from tests.support.images import write
 

@@ -8,8 +8,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from contextvars import copy_context
 from unittest import mock
 
-import pixkiln.tasks._tracking  # noqa: F401  Sets variables on import, which must outlast a call.
-from pixkiln.deployments._cli import app
+import pixkiln.tasks.registry  # noqa: F401  Sets variables on import, which must outlast a call.
+from pixkiln.deployments.cli import app
 
 
 def run_command(*arguments, status=0, **environment):

@@ -1,11 +1,11 @@
 """Scanning a dataset without Prefect."""
 
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import load_settings
-from pixkiln.tasks._datasets.manifest import used
-from pixkiln.tasks._datasets.scan import scan_dataset
-from pixkiln.tasks._datasets.sources.fetch import fetch_source
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.data.formats.fetch import fetch_source
+from pixkiln.tasks.data.manifest import used
+from pixkiln.tasks.data.scan import scan_dataset
 
 
 def look(dataset, size=16, scan_options=None, **parameters):

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.model_zoo._images import read_pixels
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.model_zoo.images.decoder import read_pixels
 
 
 def onnx_predictions(path, images):

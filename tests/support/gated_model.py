@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing, pack_seen
-from pixkiln.model_zoo._weights import write_model
+from pixkiln.model_zoo.card import ModelCard, Preprocessing, pack_seen
+from pixkiln.model_zoo.model.weights import write_model
 from tests.support.images import picture
 
 _NETWORK = """

@@ -15,16 +15,16 @@ import yaml
 from prefect.flows import load_flow_from_entrypoint
 
 from pixkiln import flows, model_zoo, tasks
-from pixkiln.deployments._cli.app import COMMANDS, app
-from pixkiln.model_zoo._card import BUILT_IN_NETWORKS
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._config.targets import KINDS
-from pixkiln.tasks._config.targets.hosts import Cluster
-from pixkiln.tasks._datasets.sources.builtin import BUILT_IN
-from pixkiln.tasks._inference.rows import COLUMNS
-from pixkiln.tasks._models.gate import Comparison
-from pixkiln.tasks._prefect.events import EventKind
+from pixkiln.deployments.cli.app import COMMANDS, app
+from pixkiln.model_zoo.card import BUILT_IN_NETWORKS
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.targets import KINDS
+from pixkiln.tasks.config.targets.hosts import Cluster
+from pixkiln.tasks.data.formats.builtin import BUILT_IN
+from pixkiln.tasks.evaluation.gate import Comparison
+from pixkiln.tasks.orchestration.runs import EventKind
+from pixkiln.tasks.prediction.rows import COLUMNS
 from tests.support.reference import SETTINGS_TABLES, choices, recipe_keys
 
 ROOT = Path(__file__).parents[2]

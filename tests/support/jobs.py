@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._events import parse
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._packs import PROBE_ROW, ROW
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.model_zoo._stopping import StopRequest
-from pixkiln.model_zoo._trainer.job import run_job
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.events import parse
+from pixkiln.model_zoo.images.packs import PROBE_ROW, ROW
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.stopping import StopRequest
+from pixkiln.model_zoo.trainer.job import run_job
 
 
 def make_job(folder, recipe="sprint", *, images=96, val=24, size=16, job=None, **changes):
@@ -66,7 +66,7 @@ def start_ranks(folder, count):
     """Uses only model_zoo, because the GPU tests run where pixkiln.tasks cannot be imported."""
     torchrun = [sys.executable, "-m", "torch.distributed.run"]
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
-    command = [*torchrun, *options, "--module", "pixkiln.model_zoo._trainer", str(folder)]
+    command = [*torchrun, *options, "--module", "pixkiln.model_zoo.trainer", str(folder)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 

@@ -8,16 +8,16 @@ import torch
 from PIL import Image
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._atomic import write_json
-from pixkiln.model_zoo._card import ModelCard, Preprocessing, read_card
-from pixkiln.model_zoo._networks.build import build_network
-from pixkiln.tasks._config.search_spaces import Range
-from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._inference.calibration import calibrate
-from pixkiln.tasks._models.output_kinds import REPORT
-from pixkiln.tasks._storage.outputs import writing_output
-from pixkiln.tasks._tuning.study import Study
-from pixkiln.tasks._tuning.trials import TrialResult
+from pixkiln.model_zoo.atomic import write_json
+from pixkiln.model_zoo.card import ModelCard, Preprocessing, read_card
+from pixkiln.model_zoo.networks.build import build_network
+from pixkiln.tasks.config.recipes import Range
+from pixkiln.tasks.data import manifest
+from pixkiln.tasks.evaluation.calibration import calibrate
+from pixkiln.tasks.registry.output_kinds import REPORT
+from pixkiln.tasks.storage.outputs import writing_output
+from pixkiln.tasks.tuning.study import Study
+from pixkiln.tasks.tuning.trials import TrialResult
 from tests.support.calibrated import finished_job, swatch, swatch_dataset
 from tests.support.images import write
 from tests.support.jobs import StopAfter, make_job, train_in_process

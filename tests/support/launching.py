@@ -5,14 +5,13 @@ import zipfile
 import numpy as np
 import psutil
 
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.tasks._config.settings import JobSettings, Settings
-from pixkiln.tasks._launch.backends.registry import launcher_for
-from pixkiln.tasks._launch.command import CODE_FILE
-from pixkiln.tasks._launch.jobs import Job, JobRecord
-from pixkiln.tasks._launch.launcher import ResourceRequest
-from pixkiln.tasks._launch.staging import write_code
-from pixkiln.tasks._launch.supervisor import Supervisor
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.tasks.config.settings import JobSettings, Settings
+from pixkiln.tasks.jobs.backends.registry import launcher_for
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
+from pixkiln.tasks.jobs.launcher import CODE_FILE, ResourceRequest
+from pixkiln.tasks.jobs.staging import write_code
+from pixkiln.tasks.jobs.supervisor import Supervisor
 from tests.support.environments import STARTUP
 from tests.support.jobs import events_in, make_job, result, train_in_process
 
@@ -21,7 +20,7 @@ _SITECUSTOMIZE = """
 import os, time
 {usual_sitecustomize}
 if "RANK" in os.environ:
-    from pixkiln.model_zoo._trainer.learner import Learner
+    from pixkiln.model_zoo.trainer.learner import Learner
     rank = int(os.environ["RANK"])
     real_step = Learner.step
 

@@ -1,6 +1,6 @@
 """Kubernetes targets for the tests that only plan a Job."""
 
-from pixkiln.tasks._launch.launcher import ResourceRequest
+from pixkiln.tasks.jobs.launcher import ResourceRequest
 from tests.support.launching import launcher, staged_job
 
 EVERY_SETTING = {

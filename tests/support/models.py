@@ -2,9 +2,9 @@
 
 import torch
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing, pack_seen
-from pixkiln.model_zoo._networks.build import build_network
-from pixkiln.model_zoo._weights import write_model
+from pixkiln.model_zoo.card import ModelCard, Preprocessing, pack_seen
+from pixkiln.model_zoo.model.weights import write_model
+from pixkiln.model_zoo.networks.build import build_network
 
 
 def make_model(folder, classes=("a", "b", "c"), network="simple_cnn", size=16, seen=(), **options):

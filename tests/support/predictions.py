@@ -8,15 +8,14 @@ from pathlib import Path
 
 from pyarrow import parquet
 
-from pixkiln.tasks._config.parameters import PredictParameters
-from pixkiln.tasks._config.settings import load_settings
-from pixkiln.tasks._inference import predictor as predictor_module
-from pixkiln.tasks._inference.decoder import decode
-from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.pending import pending_by_shard, score_chunks
-from pixkiln.tasks._inference.planning import plan_prediction
-from pixkiln.tasks._inference.predictor import FilePredictor
-from pixkiln.tasks._inference.repair import publish_with_repair
+from pixkiln.tasks.config.parameters import PredictParameters
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.prediction import predictor as predictor_module
+from pixkiln.tasks.prediction.output import Output
+from pixkiln.tasks.prediction.pending import pending_by_shard, score_chunks
+from pixkiln.tasks.prediction.planning import plan_prediction
+from pixkiln.tasks.prediction.predictor import FilePredictor, decode
+from pixkiln.tasks.prediction.publishing import publish_with_repair
 
 
 def predict(model, images, output, **options):

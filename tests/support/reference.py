@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from pixkiln import flows, model_zoo, tasks
-from pixkiln.deployments._cli.app import COMMANDS
-from pixkiln.model_zoo._recipes import Recipe
-from pixkiln.tasks._config import parameters, settings
-from pixkiln.tasks._config.targets import base, clore, hosts, kubernetes
+from pixkiln.deployments.cli.app import COMMANDS
+from pixkiln.model_zoo.recipes import Recipe
+from pixkiln.tasks.config import parameters, settings
+from pixkiln.tasks.config.targets import base, clore, hosts, kubernetes
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 INTRODUCTION = """# Reference

@@ -13,10 +13,10 @@ import tempfile
 from pathlib import Path
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._launch.jobs import Job, JobRecord
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._tracking import registry, runs
+from pixkiln.tasks.data import manifest
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
+from pixkiln.tasks.registry import registry, runs
+from pixkiln.tasks.registry.references import resolve_model
 from tests.support.data import look
 from tests.support.images import colours, write
 from tests.support.jobs import StopAfter, make_job, train_in_process

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from pixkiln.tasks._prefect.local.state import NO_TELEMETRY
+from pixkiln.tasks.orchestration.servers.state import NO_TELEMETRY
 
 SCRIPTS = Path(sys.executable).parent
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
@@ -242,7 +242,7 @@ class Site:
         ]
 
     def events(self, job, kind):
-        from pixkiln.model_zoo._events import parse
+        from pixkiln.model_zoo.events import parse
 
         logs = (self.home / "jobs" / job).glob("attempt-*.log")
         logs = sorted(logs, key=lambda path: int(path.stem.split("-")[1]))
@@ -265,13 +265,13 @@ class Site:
         return found
 
     def ranks(self, job=""):
-        return self.processes(" -u ", "_trainer", job)
+        return self.processes(" -u ", ".trainer", job)
 
     def torchruns(self, job=""):
         return self.processes("torch.distributed.run", job)
 
     def trainers(self, job=""):
-        return self.processes("model_zoo._trainer", job)
+        return self.processes("model_zoo.trainer", job)
 
     def flows(self):
         return self.processes("prefect.engine")

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from pixkiln.tasks._prefect.local.startup import is_healthy
+from pixkiln.tasks.orchestration.servers.temporary import is_healthy
 from tests.support.site import free_port, wait_for
 
 PASSWORD = "prefect-password-7d1e"

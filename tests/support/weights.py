@@ -2,7 +2,7 @@
 
 from huggingface_hub import try_to_load_from_cache
 
-from pixkiln.tasks._models import pretrained
+from pixkiln.tasks.planning import pretrained
 
 NETWORKS = ("resnet18", "dinov2_small", "vit_b_16")
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets import prepared
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data import prepared
 from tests.support import cifar
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, picture, write

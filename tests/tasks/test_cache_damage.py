@@ -7,14 +7,12 @@ import shutil
 import numpy as np
 import pytest
 
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._launch import housekeeping
-from pixkiln.tasks._storage.downloads import fetch
-from pixkiln.tasks._storage.remotes import Remote
-from pixkiln.tasks._system import checksums
-from pixkiln.tasks._system import home as home_module
-from pixkiln.tasks._system.home import cached_folder
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data import prepared
+from pixkiln.tasks.jobs import housekeeping
+from pixkiln.tasks.runtime import home as home_module
+from pixkiln.tasks.runtime.home import cached_folder
+from pixkiln.tasks.storage.downloads import Remote, fetch
 from tests.support.cifar import tar
 from tests.support.data import labels, look
 from tests.support.images import colours, write
@@ -82,16 +80,16 @@ def test_damage_to_any_page_of_the_file_database_is_mended(home, tmp_path):
 
 
 def test_a_large_file_is_read_only_when_its_time_has_changed(home, monkeypatch):
-    monkeypatch.setattr(checksums, "_ALWAYS_READ_BYTES", 0)
+    monkeypatch.setattr(home, "_ALWAYS_READ_BYTES", 0)
     entry = cached_folder("models", "key", lambda draft: (draft / "a").write_text("weights"))
     reads = []
-    crc = checksums._crc
-    monkeypatch.setattr(checksums, "_crc", lambda path: reads.append(path) or crc(path))
-    assert checksums.is_intact(entry) and not reads
+    crc = home._crc
+    monkeypatch.setattr(home, "_crc", lambda path: reads.append(path) or crc(path))
+    assert home.is_intact(entry) and not reads
     os.utime(entry / "a", (1, 1))
-    assert checksums.is_intact(entry) and checksums.is_intact(entry) and len(reads) == 1
+    assert home.is_intact(entry) and home.is_intact(entry) and len(reads) == 1
     (entry / "a").write_text("WEIGHTS")
-    assert not checksums.is_intact(entry)
+    assert not home.is_intact(entry)
 
 
 def test_a_cache_from_the_first_release_is_still_used(home, tmp_path):

@@ -8,13 +8,13 @@ import numpy as np
 import psutil
 import pytest
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._images import read_pixels
-from pixkiln.model_zoo._job import TrainingPlan
-from pixkiln.model_zoo._packs import PackedImages
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._datasets import feature_cache
-from pixkiln.tasks._datasets.feature_cache import FeatureCache
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.model_zoo.job import TrainingPlan
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.tasks.embeddings import store
+from pixkiln.tasks.embeddings.store import FeatureCache
 from tests.support.data import look
 from tests.support.images import colours, write
 
@@ -75,9 +75,9 @@ def test_a_monthly_model_keeps_its_features_and_a_replaced_backbone_does_not(tmp
 def test_features_are_reused_only_in_the_precision_that_they_were_computed_in(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(feature_cache, "cpu_prefers_bfloat16", lambda _: True)
+    monkeypatch.setattr(store, "cpu_prefers_bfloat16", lambda _: True)
     assert train(tmp_path, range(5)) == 5
-    monkeypatch.setattr(feature_cache, "cpu_prefers_bfloat16", lambda _: False)
+    monkeypatch.setattr(store, "cpu_prefers_bfloat16", lambda _: False)
     assert train(tmp_path, range(5)) == 5
     assert train(tmp_path, range(5), replace(PLAN, remote_target="cluster")) == 5
     for precision in ("bf16", "fp32"):

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._networks import dinov2
-from pixkiln.model_zoo._networks.build import build_network
-from pixkiln.model_zoo._weights import write_model
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._inference.evaluation import predict_unseen
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.model.weights import write_model
+from pixkiln.model_zoo.networks import dinov2
+from pixkiln.model_zoo.networks.build import build_network
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.evaluation.evaluation import predict_unseen
 from tests.support.calibrated import CLASSES, swatch_dataset
 
 pytestmark = pytest.mark.usefixtures("home")

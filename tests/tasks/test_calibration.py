@@ -8,18 +8,18 @@ import pytest
 import torch
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import DECISIONS, read_card
-from pixkiln.model_zoo._embeddings import Embedder
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.model_zoo._images import read_pixels
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.prepared import build_dataset
-from pixkiln.tasks._inference.calibration import calibrate, check_promise
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
-from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._models import exporting
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._reports.predictions import predictions_page
+from pixkiln.model_zoo.card import DECISIONS, read_card
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.model_zoo.model.reference import Embedder
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data.prepared import build_dataset
+from pixkiln.tasks.evaluation import exporting
+from pixkiln.tasks.evaluation.calibration import calibrate, check_promise
+from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, evaluate_model
+from pixkiln.tasks.evaluation.scorer import Scorer
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.reports.predictions import predictions_page
 from tests.support.calibrated import finished_job, stranger, swatch, swatch_dataset
 from tests.support.data import look
 from tests.support.images import write

@@ -2,15 +2,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from pixkiln.model_zoo._card import read_card
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import Settings, load_settings
-from pixkiln.tasks._models import speed
-from pixkiln.tasks._models.choice import RecipeChooser
-from pixkiln.tasks._models.fitting import fit_recipe, unused_parameters
-from pixkiln.tasks._models.plan import make_plan
+from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Settings, load_settings
+from pixkiln.tasks.planning import time_limit
+from pixkiln.tasks.planning.choice import RecipeChooser
+from pixkiln.tasks.planning.fitting import fit_recipe, unused_parameters
+from pixkiln.tasks.planning.plan import make_plan
 from tests.support.models import make_model
 
 
@@ -68,7 +68,7 @@ def test_what_is_chosen(case, name, size, head_only):
 def test_a_time_limit_gives_the_best_probe_that_fits(
     home, monkeypatch, case, network, size, head_only
 ):
-    monkeypatch.setattr(speed, "seconds_per_image", lambda card: 0.1)
+    monkeypatch.setattr(time_limit, "seconds_per_image", lambda card: 0.1)
     recipe, found = choose(side=500, images=1200, **case)
     assert (recipe.network, found, recipe.head_only) == (network, size, head_only)
 
@@ -82,7 +82,7 @@ def test_fine_tuning_on_gpus_takes_batches_that_eight_can_share():
 
 def test_a_run_that_resumes_chooses_the_same_on_a_busier_machine(home, monkeypatch):
     speeds = iter([0.1, 10])
-    monkeypatch.setattr(speed, "seconds_per_image", lambda card: next(speeds))
+    monkeypatch.setattr(time_limit, "seconds_per_image", lambda card: next(speeds))
     case = {"side": 500, "images": 1200, "time_limit_minutes": 30}
     assert choose(**case) == choose(**case)
 

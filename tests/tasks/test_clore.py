@@ -13,14 +13,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._config.targets.clore import CloreTarget
-from pixkiln.tasks._launch.backends.clore import api, reaper
-from pixkiln.tasks._launch.backends.clore.costs import Workload
-from pixkiln.tasks._launch.backends.clore.ledger import read_rental, rentals
-from pixkiln.tasks._launch.backends.clore.renting import rent_server
-from pixkiln.tasks._launch.results import newest_checkpoint
-from pixkiln.tasks._launch.usage import job_usage
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.config.targets.clore import CloreTarget
+from pixkiln.tasks.jobs.backends.clore import api, reaper
+from pixkiln.tasks.jobs.backends.clore.costs import Workload
+from pixkiln.tasks.jobs.backends.clore.ledger import read_rental, rentals
+from pixkiln.tasks.jobs.backends.clore.renting import rent_server
+from pixkiln.tasks.jobs.results import newest_checkpoint
+from pixkiln.tasks.jobs.usage import job_usage
 from tests.support.clore import server
 from tests.support.jobs import result
 from tests.support.launching import run_job, staged_job

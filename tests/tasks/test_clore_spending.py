@@ -2,12 +2,12 @@
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._config.targets.clore import CloreTarget
-from pixkiln.tasks._launch.backends.clore import api
-from pixkiln.tasks._launch.backends.clore.costs import Workload
-from pixkiln.tasks._launch.backends.clore.renting import rent_server
-from pixkiln.tasks._launch.launcher import ResourceRequest
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.config.targets.clore import CloreTarget
+from pixkiln.tasks.jobs.backends.clore import api
+from pixkiln.tasks.jobs.backends.clore.costs import Workload
+from pixkiln.tasks.jobs.backends.clore.renting import rent_server
+from pixkiln.tasks.jobs.launcher import ResourceRequest
 from tests.support.clore import server
 from tests.support.launching import launcher, staged_job
 

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from pixkiln.model_zoo._card import pack_seen, read_card
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._weights import read_model, write_model
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets.prepared import build_dataset, split_digests
-from pixkiln.tasks._inference.comparison import compare, write_comparison
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._reports.comparison import comparison_page, describe_comparison
-from pixkiln.tasks._reports.pages import as_html
+from pixkiln.model_zoo.card import pack_seen, read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.weights import read_model, write_model
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data.prepared import build_dataset, split_digests
+from pixkiln.tasks.evaluation.comparison import compare, write_comparison
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.reports.evaluation import comparison_page, describe_comparison
+from pixkiln.tasks.reports.pages import as_html
 from tests.support.calibrated import CLASSES, finished_job, swatch, swatch_dataset
 from tests.support.commands import command_json, run_command
 from tests.support.data import look

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.deepspeed import read_deepspeed_config
-from pixkiln.tasks._config.parameters import TrainParameters
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.deepspeed import read_deepspeed_config
+from pixkiln.tasks.config.parameters import TrainParameters
 
 TYPICAL = {
     "train_batch_size": 64,

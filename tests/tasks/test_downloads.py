@@ -4,10 +4,9 @@ import time
 
 import pytest
 
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._storage import downloads
-from pixkiln.tasks._storage.downloads import fetch
-from pixkiln.tasks._storage.remotes import Remote
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.storage import downloads
+from pixkiln.tasks.storage.downloads import Remote, fetch
 from tests.support.cifar import tar
 from tests.support.commands import command_json
 from tests.support.data import look

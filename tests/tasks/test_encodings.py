@@ -7,8 +7,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._system.text import decode
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.runtime.text import decode
 from tests.support.data import look
 from tests.support.images import picture, write
 from tests.support.label_formats import zipped

@@ -5,19 +5,19 @@ from dataclasses import asdict, fields, replace
 
 import pytest
 
-from pixkiln.model_zoo._card import read_card
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._networks.build import build_network
-from pixkiln.model_zoo._weights import write_model
-from pixkiln.tasks import _evaluation as steps
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets import manifest
-from pixkiln.tasks._datasets.prepared import build_dataset, split_digests
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model, predictions_behind
-from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._inference.scores import Scores
-from pixkiln.tasks._models.output_kinds import check_evaluate_output
-from pixkiln.tasks._models.references import resolve_model
+from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.weights import write_model
+from pixkiln.model_zoo.networks.build import build_network
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data import manifest
+from pixkiln.tasks.data.prepared import build_dataset, split_digests
+from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, evaluate_model, predictions_behind
+from pixkiln.tasks.evaluation.scorer import Scorer
+from pixkiln.tasks.evaluation.scores import Scores
+from pixkiln.tasks.registry.output_kinds import check_evaluate_output
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.steps import evaluation as steps
 from tests.support.data import look
 from tests.support.images import colours, write
 from tests.support.models import make_model

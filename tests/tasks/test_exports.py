@@ -9,11 +9,11 @@ from PIL import Image
 from torchvision.models import vision_transformer
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._images import read_pixels
-from pixkiln.model_zoo._networks import dinov2
-from pixkiln.tasks._models import exporting
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.model_zoo.networks import dinov2
+from pixkiln.tasks.evaluation import exporting
 from tests.support.exports import onnx_predictions
 from tests.support.images import picture
 from tests.support.models import make_model

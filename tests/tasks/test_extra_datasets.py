@@ -1,7 +1,7 @@
 import pytest
 
-from pixkiln.tasks._datasets import checks
-from pixkiln.tasks._datasets.manifest import used
+from pixkiln.tasks.data import checks
+from pixkiln.tasks.data.manifest import used
 from tests.support.commands import command_json
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, picture, write

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._prefect.steps import step
-from pixkiln.tasks._system.failures import expected_failures, mask_passwords
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.orchestration.steps import step
+from pixkiln.tasks.runtime.failures import expected_failures, mask_passwords
 from tests.support.commands import run_command
 from tests.support.images import colours, write
 from tests.support.site import DEAD_ADDRESS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixkiln.tasks._reports.figures import confusion_matrix
+from pixkiln.tasks.reports.figures import confusion_matrix
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixkiln.model_zoo._card import Preprocessing
-from pixkiln.model_zoo._images import read_pixels
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._datasets import checks, manifest, pixel_cache, prepared
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data import checks, manifest, pixel_cache, prepared
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, encode, picture, write
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._weights import read_model, write_model
-from pixkiln.tasks._system.failures import expected_failures
-from pixkiln.tasks._system.home import cached_folder
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.model.weights import read_model, write_model
+from pixkiln.tasks.runtime.failures import expected_failures
+from pixkiln.tasks.runtime.home import cached_folder
 from tests.support.jobs import StopAfter, make_job, train_in_process
 
 IN_SMALL_DISK = 'mount -t tmpfs -o size=96m none "$1" && PYTHONPATH=. exec "$0" "$2" "$1"'

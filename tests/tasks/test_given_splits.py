@@ -9,7 +9,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from pixkiln.tasks._datasets.prepared import build_dataset
+from pixkiln.tasks.data.prepared import build_dataset
 from tests.support.commands import command_json, run_command
 from tests.support.data import look
 from tests.support.images import colours, picture, write

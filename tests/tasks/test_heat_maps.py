@@ -10,20 +10,20 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._inputs import Normalize
-from pixkiln.model_zoo._networks.build import build_network
-from pixkiln.model_zoo._networks.custom import code_digest, trust
-from pixkiln.model_zoo._networks.dinov2 import adapt_weights
-from pixkiln.model_zoo._weights import write_model
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._inference.heat_map_files import check_heat_map_folder, write_heat_maps
-from pixkiln.tasks._inference.heat_maps import Explainer
-from pixkiln.tasks._inference.scores import ScoredImage
-from pixkiln.tasks._models.pretrained import fetch_pretrained
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._reports.mistakes import Mistake, with_heat_maps
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.end_to_end import Normalize
+from pixkiln.model_zoo.model.weights import write_model
+from pixkiln.model_zoo.networks.build import build_network
+from pixkiln.model_zoo.networks.custom import code_digest, trust
+from pixkiln.model_zoo.networks.dinov2 import adapt_weights
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.evaluation.heat_maps import Explainer
+from pixkiln.tasks.evaluation.scores import ScoredImage
+from pixkiln.tasks.planning.pretrained import fetch_pretrained
+from pixkiln.tasks.prediction.heat_map_files import check_heat_map_folder, write_heat_maps
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.reports.mistakes import Mistake, with_heat_maps
 from tests.support import weights
 from tests.support.commands import run_command
 from tests.support.images import encode, picture, write

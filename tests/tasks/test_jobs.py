@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from pixkiln.deployments._cli import job_actions
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._launch import claiming, housekeeping
-from pixkiln.tasks._system.cores import cores
-from pixkiln.tasks._system.home import protect_from_pruning
+from pixkiln.deployments.cli import job_actions
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.jobs import claiming, housekeeping
+from pixkiln.tasks.runtime.home import protect_from_pruning
+from pixkiln.tasks.runtime.machine import cores
 from tests.support.commands import run_command
 from tests.support.images import write
 

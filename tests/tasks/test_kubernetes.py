@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch import claiming
-from pixkiln.tasks._launch.launcher import ResourceRequest, Status
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.jobs import claiming
+from pixkiln.tasks.jobs.launcher import ResourceRequest, Status
 from tests.support.commands import run_command
 from tests.support.hosts import as_toml
 from tests.support.kubernetes import kubernetes_cluster

@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._config.targets.kubernetes import KubernetesTarget
-from pixkiln.tasks._launch.backends.common.shell import UnreachableError
-from pixkiln.tasks._launch.backends.kubernetes.kubectl import Kubectl
-from pixkiln.tasks._launch.launcher import ResourceRequest
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.config.targets.kubernetes import KubernetesTarget
+from pixkiln.tasks.jobs.backends.kubernetes.kubectl import Kubectl
+from pixkiln.tasks.jobs.backends.shell import UnreachableError
+from pixkiln.tasks.jobs.launcher import ResourceRequest
 from tests.support.launching import launcher, staged_job
 from tests.support.manifests import EVERY_SETTING, RUNAI, plan
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from pixkiln.tasks._datasets import checks
-from pixkiln.tasks._datasets.manifest import used
+from pixkiln.tasks.data import checks
+from pixkiln.tasks.data.manifest import used
 from tests.support.data import labels, look
 from tests.support.images import picture, write
 from tests.support.label_formats import lines

@@ -3,7 +3,7 @@ from io import BytesIO
 
 import pytest
 
-from pixkiln.model_zoo._errors import InputError
+from pixkiln.model_zoo.errors import InputError
 from tests.support.data import look
 from tests.support.images import write
 from tests.support.label_formats import parquet_file, workbook, zipped

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from pixkiln.tasks._models.references import resolve_model
+from pixkiln.tasks.registry.references import resolve_model
 from tests.support.calibrated import CLASSES, finished_job, swatch, swatch_dataset
 from tests.support.commands import command_json
 from tests.support.images import write

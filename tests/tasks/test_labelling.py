@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from pixkiln.model_zoo._card import Calibration
-from pixkiln.tasks._datasets.checks import too_many_bad
-from pixkiln.tasks._inference.label_choice import choose_to_label, most_uncertain, rank
-from pixkiln.tasks._inference.rows import Row
-from pixkiln.tasks._models.references import resolve_model
+from pixkiln.model_zoo.card import Calibration
+from pixkiln.tasks.data.checks import too_many_bad
+from pixkiln.tasks.prediction.labelling import choose_to_label, most_uncertain, rank
+from pixkiln.tasks.prediction.rows import Row
+from pixkiln.tasks.registry.references import resolve_model
 from tests.support.calibrated import finished_job, swatch, swatch_dataset
 from tests.support.data import labels, look
 from tests.support.images import write

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.model_zoo._weights import read_model
-from pixkiln.tasks._config.hostfile import read_hostfile
-from pixkiln.tasks._launch import job_files, staging
-from pixkiln.tasks._launch.backends.common import remote, shell
-from pixkiln.tasks._launch.launcher import ResourceRequest
-from pixkiln.tasks._launch.staging import write_code
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.model_zoo.model.weights import read_model
+from pixkiln.tasks.config.settings import read_hostfile
+from pixkiln.tasks.jobs import job_files, staging
+from pixkiln.tasks.jobs.backends import remote, shell
+from pixkiln.tasks.jobs.launcher import ResourceRequest
+from pixkiln.tasks.jobs.staging import write_code
 from tests.support.images import write
 from tests.support.jobs import make_job, result, train_ranks
 from tests.support.launching import (
@@ -283,7 +283,7 @@ def test_ranks_get_the_cores_that_slurm_granted_and_the_node_has(granted, tmp_pa
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(granted))
     (tmp_path / "wanted").touch()
     options = "--node 0 --names one --processes 1 --wanted wanted --reattach-seconds 60"
-    node = [sys.executable, "-m", "pixkiln.model_zoo._node", *options.split()]
+    node = [sys.executable, "-m", "pixkiln.model_zoo.node", *options.split()]
     output = subprocess.check_output([*node, "--", "printenv", "OMP_NUM_THREADS"], cwd=tmp_path)
     threads = int(output.splitlines()[-1])
     assert threads == min(granted, len(os.sched_getaffinity(0)))

@@ -7,13 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._inference.chunks import split_into_chunks
-from pixkiln.tasks._inference.listing import path_of, stream_files
-from pixkiln.tasks._inference.output import Output
-from pixkiln.tasks._inference.source_lists import store_if_long
-from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.prediction.listing import path_of, split_into_chunks, stream_files
+from pixkiln.tasks.prediction.output import Output, store_if_long
+from pixkiln.tasks.storage.base import StoredFile
 from tests.support.cifar import tar
 from tests.support.images import write
 

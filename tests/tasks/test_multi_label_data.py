@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from pixkiln.tasks._datasets import checks, manifest, prepared
+from pixkiln.tasks.data import checks, manifest, prepared
 from tests.support.data import look
 from tests.support.images import colours, picture, write
 

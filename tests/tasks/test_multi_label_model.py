@@ -8,16 +8,16 @@ import pytest
 from sklearn import metrics
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._inference.calibration import calibrate
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
-from pixkiln.tasks._inference.scores import MultiLabelDetails, ScoredImage, compute_scores
-from pixkiln.tasks._models import gate
-from pixkiln.tasks._models.label_sets import as_text
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._reports.mistakes import Mistake
-from pixkiln.tasks._reports.training import class_sections
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.evaluation import gate
+from pixkiln.tasks.evaluation.calibration import calibrate
+from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, evaluate_model
+from pixkiln.tasks.evaluation.label_sets import as_text
+from pixkiln.tasks.evaluation.scores import MultiLabelDetails, ScoredImage, compute_scores
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.reports.mistakes import Mistake
+from pixkiln.tasks.reports.training import class_sections
 from tests.support.calibrated import CLASSES, finished_job, swatch, swatch_dataset
 from tests.support.images import write
 from tests.support.models import make_model

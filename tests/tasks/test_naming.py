@@ -2,9 +2,9 @@
 
 import pytest
 
-from pixkiln.tasks import _checks
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._tracking import catalog, connection
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.registry import connection, registry
+from pixkiln.tasks.steps import data as _checks
 from tests.support.images import colours, write
 
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
@@ -29,8 +29,8 @@ def test_other_classes_are_called_cifar10_only_if_the_user_chose_that_name(
 ):
     monkeypatch.setattr(_checks, "stored_deployment", lambda: deployment, raising=False)
     monkeypatch.setattr(connection, "check_reachable", lambda: None)
-    monkeypatch.setattr(catalog, "model_names", list)
-    monkeypatch.setattr(catalog, "list_versions", lambda _: [])
+    monkeypatch.setattr(registry, "model_names", list)
+    monkeypatch.setattr(registry, "list_versions", lambda _: [])
     image = colours()["red/0.png"]
     data = write(tmp_path / "tiles", {f"{label}/0.png": image for label in classes.split()})
 

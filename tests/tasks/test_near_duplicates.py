@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixkiln.tasks._datasets import matching
+from pixkiln.tasks.data import matching
 from tests.support.commands import command_json
 from tests.support.images import colours, encode, write
 from tests.support.predictions import rows_in

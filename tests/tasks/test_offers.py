@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._config.targets.clore import CloreTarget
-from pixkiln.tasks._launch.backends.clore import costs
-from pixkiln.tasks._launch.backends.clore.compatibility import Architecture, architecture_of
-from pixkiln.tasks._launch.backends.clore.ledger import Rental
-from pixkiln.tasks._launch.backends.clore.offers import matching_offers
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.targets.clore import CloreTarget
+from pixkiln.tasks.jobs.backends.clore import costs
+from pixkiln.tasks.jobs.backends.clore.ledger import Rental
+from pixkiln.tasks.jobs.backends.clore.offers import Architecture, architecture_of, matching_offers
 from tests.support.clore import server
 
 SERVERS = [

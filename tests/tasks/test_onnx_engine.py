@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._atomic import write_json
-from pixkiln.model_zoo._card import Calibration, read_card
-from pixkiln.model_zoo._embeddings import write_reference
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._inference.onnx_engine import load_engine
-from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._models import exporting
+from pixkiln.model_zoo.atomic import write_json
+from pixkiln.model_zoo.card import Calibration, read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.reference import write_reference
+from pixkiln.tasks.evaluation import exporting
+from pixkiln.tasks.evaluation.onnx_engine import load_engine
+from pixkiln.tasks.evaluation.scorer import Scorer
 from tests.support.calibrated import swatch
 from tests.support.models import make_model
 
@@ -111,7 +111,7 @@ def test_one_image_from_the_command_line_imports_no_heavy_library(model, tmp_pat
     image.write_bytes(swatch(0, "red"))
     assert engine_of(model)
     script = (
-        "import sys; from pixkiln.deployments._cli.app import main; main(); "
+        "import sys; from pixkiln.deployments.cli.app import main; main(); "
         "print({'torch', 'prefect', 'mlflow'} & set(sys.modules), file=sys.stderr)"
     )
     command = [sys.executable, "-c", script, "predict", image, "--model", model, "--json"]

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks import _reporting
-from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._models import exporting
-from pixkiln.tasks._reports.pages import as_html
-from pixkiln.tasks._storage import outputs
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.data import prepared
+from pixkiln.tasks.evaluation import exporting
+from pixkiln.tasks.reports.pages import as_html
+from pixkiln.tasks.steps import reporting
+from pixkiln.tasks.storage import outputs
 from tests.support.commands import run_command
 from tests.support.data import look
 from tests.support.images import colours, write
@@ -34,11 +34,11 @@ def finish_training(tmp_path):
     def finish(name):
         model = make_model(tmp_path / "trained", classes=(name, "other"))
         data = prepared.build_dataset(look(write(tmp_path / name, colours([name], each=3))))
-        result = _reporting.TrainResult(name=name, reason="")
+        result = reporting.TrainResult(name=name, reason="")
         report = tmp_path / "page.html"
         report.write_text(as_html(name, []))
         scores = SimpleNamespace(per_class={})
-        _reporting._write_output(tmp_path / "out", model, data, result, scores, report)
+        reporting._write_output(tmp_path / "out", model, data, result, scores, report)
 
     return finish
 

@@ -18,8 +18,8 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._storage.local import LocalStore
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.storage.store import LocalStore
 from tests.support.cifar import tar
 from tests.support.images import encode, picture, write
 from tests.support.models import make_model

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._reports.pages import as_html
-from pixkiln.tasks._reports.predictions import predictions_page
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.reports.pages import as_html
+from pixkiln.tasks.reports.predictions import predictions_page
 from tests.support.cifar import tar
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model

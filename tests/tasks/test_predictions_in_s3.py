@@ -22,9 +22,9 @@ from types import SimpleNamespace
 import pytest
 
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._storage import s3, store
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.storage import s3, store
 from tests.support.cifar import tar
 from tests.support.images import colours, picture
 from tests.support.models import make_model

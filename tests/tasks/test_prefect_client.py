@@ -6,10 +6,10 @@ from uuid import uuid4
 import pytest
 import tenacity
 
-from pixkiln.deployments._stack.connect import check_prefect
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._prefect import shards
-from pixkiln.tasks._prefect.client import wait_for_prefect
+from pixkiln.deployments.stack.connect import check_prefect
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.orchestration import shards
+from pixkiln.tasks.orchestration.client import wait_for_prefect
 from tests.support.prefect_stub import CLOUD_PATH, prefect_stub
 
 

@@ -19,8 +19,8 @@ REPOSITORY = "models--timm--resnet18.a1_in1k"
 NEWER_COMMIT = "f" * 40
 PROGRAM = """
 import sys
-from pixkiln.tasks._models.pretrained import fetch_pretrained
-from pixkiln.model_zoo._errors import PixkilnError
+from pixkiln.tasks.planning.pretrained import fetch_pretrained
+from pixkiln.model_zoo.errors import PixkilnError
 for line in sys.stdin:
     try:
         print(fetch_pretrained("resnet18").path, flush=True)

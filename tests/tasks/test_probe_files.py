@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._job import TrainingPlan
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._datasets.feature_cache import FeatureCache
-from pixkiln.tasks._datasets.folds import assign_folds
-from pixkiln.tasks._launch.housekeeping import discard_weights
-from pixkiln.tasks._launch.jobs import Job, JobRecord
-from pixkiln.tasks._launch.probe_files import collect_features, stage_probe
-from pixkiln.tasks._launch.staging import job_settings
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.job import TrainingPlan
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.tasks.data import prepared
+from pixkiln.tasks.data.splits import assign_folds
+from pixkiln.tasks.embeddings.store import FeatureCache
+from pixkiln.tasks.jobs.housekeeping import discard_weights
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
+from pixkiln.tasks.jobs.probe_files import collect_features, stage_probe
+from pixkiln.tasks.jobs.staging import job_settings
 from tests.support.data import look
 
 pytestmark = pytest.mark.usefixtures("home")

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._launch import claiming
-from pixkiln.tasks._models.choice import RecipeChooser
-from pixkiln.tasks._preflight.history import has_released_photo_job
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.jobs import claiming
+from pixkiln.tasks.planning.choice import RecipeChooser
+from pixkiln.tasks.planning.history import has_released_photo_job
 
 SETTINGS = {"name": "parts", "dataset_digest": "abc", "network": "resnet50"}
 

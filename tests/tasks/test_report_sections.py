@@ -12,14 +12,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from pixkiln.tasks._inference.scores import ScoredImage, compute_scores
-from pixkiln.tasks._reports import scores as sections
-from pixkiln.tasks._reports.confidence import calibration_section
-from pixkiln.tasks._reports.confusion import confusion_section
-from pixkiln.tasks._reports.mistakes import Mistake
-from pixkiln.tasks._reports.names import shorten
-from pixkiln.tasks._reports.pages import as_html, table
-from pixkiln.tasks._reports.training import class_sections
+from pixkiln.tasks.evaluation.scores import ScoredImage, compute_scores
+from pixkiln.tasks.reports import scores as sections
+from pixkiln.tasks.reports.confidence import calibration_section
+from pixkiln.tasks.reports.mistakes import Mistake, confusion_section
+from pixkiln.tasks.reports.pages import as_html, shorten, table
+from pixkiln.tasks.reports.training import class_sections
 from tests.support.pages import Page
 
 PREFECT_PAGE_WIDTH = 846  # Of an artifact, in a window that is 1,400 pixels wide.

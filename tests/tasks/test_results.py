@@ -7,13 +7,13 @@ import shutil
 import pytest
 import torch
 
-from pixkiln.model_zoo._card import read_card, read_seen
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._events import parse
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.model_zoo._weights import read_model, weights_digest
-from pixkiln.tasks._launch.backends.common import shell
-from pixkiln.tasks._launch.results import check_returned_model, fetch_checkpoint
+from pixkiln.model_zoo.card import read_card, read_seen
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.events import parse
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.model.weights import read_model, weights_digest
+from pixkiln.tasks.jobs.backends import shell
+from pixkiln.tasks.jobs.results import check_returned_model, fetch_checkpoint
 from tests.support.jobs import make_job, result, train_in_process
 
 

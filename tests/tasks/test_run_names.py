@@ -3,7 +3,7 @@ import random
 import pytest
 from prefect.utilities.names import generate_slug
 
-from pixkiln.tasks._prefect.run_names import is_generated_name
+from pixkiln.tasks.orchestration.runs import is_generated_name
 
 
 def test_prefects_own_names_are_recognised():

@@ -6,10 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._datasets import prepared
-from pixkiln.tasks._storage import s3_client, store
-from pixkiln.tasks._storage.base import UnreadableFileError
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.data import prepared
+from pixkiln.tasks.storage import s3_client, store
+from pixkiln.tasks.storage.base import UnreadableFileError
 from tests.support.cifar import tar
 from tests.support.data import labels, look
 from tests.support.images import colours, picture, write
@@ -121,7 +121,7 @@ def test_mlflows_uploads_carry_none_of_the_newer_checksum_headers(tmp_path):
             self.end_headers()
 
     script = (
-        "from pixkiln.tasks._tracking.connection import client; "
+        "from pixkiln.tasks.registry.connection import client; "
         "run = client().create_run(client().create_experiment('e', 's3://photos/mlflow')); "
         "client().log_text(run.info.run_id, 'hello', 'a.txt')"
     )

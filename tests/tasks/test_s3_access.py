@@ -8,11 +8,11 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._inference.listing import stream_files
-from pixkiln.tasks._storage import s3_client, s3_config, store
-from pixkiln.tasks._storage.base import RefusedError
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.prediction.listing import stream_files
+from pixkiln.tasks.storage import s3_client, s3_config, store
+from pixkiln.tasks.storage.base import RefusedError
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours
 from tests.support.s3_mock import error, s3_mock

@@ -1,7 +1,7 @@
 """The nulls that Prefect's schedule dialog stores. tests/deployments/test_browser.py drives it."""
 
-from pixkiln.tasks._config.parameters import PredictParameters, TrainParameters
-from pixkiln.tasks._prefect.scheduled_runs import fill_nulls
+from pixkiln.tasks.config.parameters import PredictParameters, TrainParameters
+from pixkiln.tasks.orchestration.deployments import fill_nulls
 
 
 def as_scheduled(model, deployed, **overrides):

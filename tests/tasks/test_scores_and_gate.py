@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from pixkiln.tasks._inference.scores import ScoredImage, compute_scores
-from pixkiln.tasks._models.gate import (
+from pixkiln.tasks.evaluation.gate import (
     Answer,
     Outcome,
     Relabelling,
@@ -16,6 +15,7 @@ from pixkiln.tasks._models.gate import (
     compare,
     judge,
 )
+from pixkiln.tasks.evaluation.scores import ScoredImage, compute_scores
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo._node import gpu_check, gpu_locks
-from pixkiln.model_zoo._runner import Runner, default_device
-from pixkiln.tasks._config.settings import Limits
-from pixkiln.tasks._config.targets.base import LocalTarget
-from pixkiln.tasks._inference import devices
-from pixkiln.tasks._inference.calibration import calibrate
-from pixkiln.tasks._inference.evaluation import TEST_SPLIT, evaluate_model
-from pixkiln.tasks._inference.scorer import Scorer
-from pixkiln.tasks._system import gpus as machine
+from pixkiln.model_zoo.model.engine import Runner, default_device
+from pixkiln.model_zoo.node import gpus as gpu_check
+from pixkiln.model_zoo.node import gpus as gpu_locks
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.config.targets.base import LocalTarget
+from pixkiln.tasks.evaluation import scorer
+from pixkiln.tasks.evaluation.calibration import calibrate
+from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, evaluate_model
+from pixkiln.tasks.evaluation.scorer import Scorer
+from pixkiln.tasks.runtime import machine
 from tests.support.calibrated import finished_job, swatch_dataset
 from tests.support.models import make_model
 
@@ -70,8 +71,8 @@ def test_a_gpu_that_a_training_job_holds_is_left_alone(gpus, model, run_log, hel
 
 
 def test_scoring_keeps_to_the_targets_visible_devices(gpus, model, monkeypatch):
-    monkeypatch.setattr(devices, "_uuids_of", lambda visible: [f"GPU-pretend-{visible}"])
-    with devices.scoring_on(LocalTarget(env={"CUDA_VISIBLE_DEVICES": "1"})):
+    monkeypatch.setattr(scorer, "_uuids_of", lambda visible: [f"GPU-pretend-{visible}"])
+    with scorer.scoring_on(LocalTarget(env={"CUDA_VISIBLE_DEVICES": "1"})):
         score(model)
     assert gpus.contexts == {1}
 
@@ -102,7 +103,7 @@ def test_a_gpu_that_torch_cannot_use_is_explained(
         raise RuntimeError(f"{error}\nCompile with TORCH_USE_CUDA_DSA.")
 
     monkeypatch.setattr(module, function, fail)
-    with devices.reserved_gpus() as found:
+    with scorer.reserved_gpus() as found:
         assert found == []
     assert f"{error}. Check that" in run_log[0]
 

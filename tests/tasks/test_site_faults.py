@@ -4,17 +4,17 @@ import os
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.tasks._config.settings import JobSettings
-from pixkiln.tasks._config.targets.clore import CloreTarget
-from pixkiln.tasks._launch import claiming
-from pixkiln.tasks._launch.backends.clore import api, ledger, reaper
-from pixkiln.tasks._launch.backends.common.shell import Shell, UnreachableError
-from pixkiln.tasks._launch.backends.kubernetes import states
-from pixkiln.tasks._launch.backends.slurm.launcher import SlurmLauncher
-from pixkiln.tasks._launch.launcher import ResourceRequest
-from pixkiln.tasks._launch.supervisor import Supervisor
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.tasks.config.settings import JobSettings
+from pixkiln.tasks.config.targets.clore import CloreTarget
+from pixkiln.tasks.jobs import claiming
+from pixkiln.tasks.jobs.backends.clore import api, ledger, reaper
+from pixkiln.tasks.jobs.backends.kubernetes import states
+from pixkiln.tasks.jobs.backends.shell import Shell, UnreachableError
+from pixkiln.tasks.jobs.backends.slurm.launcher import SlurmLauncher
+from pixkiln.tasks.jobs.launcher import ResourceRequest
+from pixkiln.tasks.jobs.supervisor import Supervisor
 from tests.support.images import write
 from tests.support.launching import launcher, staged_job
 

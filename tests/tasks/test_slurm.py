@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.launcher import ResourceRequest
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.jobs.launcher import ResourceRequest
 from tests.support.images import write
 from tests.support.launching import begin, check_probe_runs, launcher, run_job, staged_job
 from tests.support.site import wait_for

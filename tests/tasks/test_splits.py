@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pixkiln.tasks._datasets.manifest import Entry, used
-from pixkiln.tasks._datasets.splits import assign_splits, remove_leaks_and_duplicates
-from pixkiln.tasks._storage.base import StoredFile
+from pixkiln.tasks.data.manifest import Entry, used
+from pixkiln.tasks.data.splits import assign_splits, remove_leaks_and_duplicates
+from pixkiln.tasks.storage.base import StoredFile
 from tests.support.data import look
 from tests.support.images import picture, write
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.tasks._launch.backends.common.shell import Shell
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.jobs.backends.shell import Shell
 from tests.support.hosts import make_key
 from tests.support.launching import (
     begin,
@@ -36,7 +36,7 @@ elif sys.orig_argv[-1].endswith("gpu_check"):
     print('{"GPU-a": null, "GPU-b": "CUDA error: out of memory", "GPU-c": null}', flush=True)
     os._exit(0)
 else:
-    from pixkiln.model_zoo._node import gpu_locks
+    from pixkiln.model_zoo.node import gpu_locks
     gpu_locks.LOCK_FOLDER = pathlib.Path("/mnt")  # The hosts share /tmp, but not /mnt.
 """
 
@@ -64,7 +64,7 @@ def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log
         wait_for(has_progressed)
 
     wait_for_progress()
-    environment = bee.processes("-u", "_trainer")[-1].environ()
+    environment = bee.processes("-u", ".trainer")[-1].environ()
     assert environment["WORDS"] == needs_quoting
     assert not (bee.disk / "ran").exists()
     assert environment["SET"] == "up"
@@ -77,7 +77,7 @@ def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log
     wait_for_progress()
 
     # Nothing polls now, as if the flow had been killed.
-    wait_for(lambda: not ant.processes("_trainer") and not bee.processes("_trainer"), 40)
+    wait_for(lambda: not ant.processes(".trainer") and not bee.processes(".trainer"), 40)
     wait_for(lambda: ssh_launcher.poll(handle).state == "ended", 10)
     assert logged(job, "stopped")
     assert "No flow run has monitored" in logged(job, "warning")[0]["message"]
@@ -105,7 +105,7 @@ def test_a_node_that_the_others_cannot_reach_or_that_vanishes_is_named(hosts, tm
 
     with pytest.raises(PixkilnError, match=r"bee cannot be reached.*Gave up after 5 s"):
         run_job(staged_job(tmp_path / "gone", **ENDLESS), target, shut_down_bee_once)
-    assert not ant.processes("_trainer")
+    assert not ant.processes(".trainer")
 
 
 def test_the_hosts_gpus_and_packages_are_checked_before_anything_is_sent(hosts, tmp_path):

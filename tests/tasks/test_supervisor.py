@@ -5,16 +5,16 @@ import signal
 
 import pytest
 
-from pixkiln.model_zoo._errors import PixkilnError
-from pixkiln.model_zoo._job import JobSpec
-from pixkiln.tasks._config.settings import JobSettings
-from pixkiln.tasks._config.targets.base import LocalTarget
-from pixkiln.tasks._launch import claiming, jobs
-from pixkiln.tasks._launch.backends.local import LocalLauncher
-from pixkiln.tasks._launch.diagnosis import diagnose
-from pixkiln.tasks._launch.launcher import ResourceRequest
-from pixkiln.tasks._launch.supervisor import Supervisor
-from pixkiln.tasks._system import gpus
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.job import JobSpec
+from pixkiln.tasks.config.settings import JobSettings
+from pixkiln.tasks.config.targets.base import LocalTarget
+from pixkiln.tasks.jobs import claiming, jobs
+from pixkiln.tasks.jobs.attempt_log import diagnose
+from pixkiln.tasks.jobs.backends.local import LocalLauncher
+from pixkiln.tasks.jobs.launcher import ResourceRequest
+from pixkiln.tasks.jobs.supervisor import Supervisor
+from pixkiln.tasks.runtime import machine
 from tests.support.jobs import make_job, result, train_in_process
 from tests.support.launching import is_alive, run_before_each_step
 
@@ -100,8 +100,8 @@ def test_ranks_checkpoint_when_torchrun_is_ended_and_repeat_no_step(tmp_path, si
 
 
 def test_two_jobs_never_take_one_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("pixkiln.model_zoo._node.gpu_locks.LOCK_FOLDER", tmp_path)
-    monkeypatch.setattr(gpus, "visible_gpus", lambda _: ["GPU-a", "GPU-b", "GPU-c"])
+    monkeypatch.setattr("pixkiln.model_zoo.node.gpus.LOCK_FOLDER", tmp_path)
+    monkeypatch.setattr(machine, "visible_gpus", lambda _: ["GPU-a", "GPU-b", "GPU-c"])
 
     def start(attempt, gpu_count):
         """In place of torchrun, start a command that prints its GPUs and waits to be stopped."""

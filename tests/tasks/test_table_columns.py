@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.tasks._datasets import checks, manifest
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.data import checks, manifest
 from tests.support.data import by_name, labels, look
 from tests.support.images import picture, write
 from tests.support.label_formats import lines, zipped

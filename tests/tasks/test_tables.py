@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from pixkiln.tasks._datasets import manifest
+from pixkiln.tasks.data import manifest
 from tests.support.data import by_name, labels, look
 from tests.support.images import picture, write
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from pixkiln.model_zoo._embeddings import cosine_similarities, mean_of_nearest
-from pixkiln.tasks._models import thresholds
-from pixkiln.tasks._models.accept_bound import min_images_to_accept
+from pixkiln.model_zoo.model.reference import cosine_similarities, mean_of_nearest
+from pixkiln.tasks.evaluation import thresholds
+from pixkiln.tasks.evaluation.accept_bound import min_images_to_accept
 
 
 @pytest.fixture(autouse=True)

@@ -19,14 +19,14 @@ from mlflow.protos.databricks_pb2 import (
 from mlflow.server.security_utils import INVALID_HOST_MSG, is_allowed_host_header
 from requests import HTTPError, Response
 
-from pixkiln.model_zoo._errors import InputError, PixkilnError
-from pixkiln.tasks import _training
-from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._launch.jobs import Job, JobRecord
-from pixkiln.tasks._models.references import resolve_model
-from pixkiln.tasks._system.home import cache
-from pixkiln.tasks._tracking import address, connection, lookup, registry
-from pixkiln.tasks._tracking.version import WEIGHTS_TAG
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
+from pixkiln.tasks.registry import address, connection, lookup, registry
+from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.registry.version import WEIGHTS_TAG
+from pixkiln.tasks.runtime.home import cache
+from pixkiln.tasks.steps import training
 from tests.support.models import make_model
 from tests.support.s3_mock import s3_mock
 from tests.support.servers import web_server
@@ -34,7 +34,7 @@ from tests.support.site import DEAD_ADDRESS
 
 RESOLVE = """
 import sys
-from pixkiln.tasks._models.references import resolve_model
+from pixkiln.tasks.registry.references import resolve_model
 print(resolve_model("tiles").version, resolve_model("tiles/1").version, "mlflow" in sys.modules)
 """
 
@@ -200,7 +200,7 @@ def open_run(folder, name, artifact_root=None):
     job = Job("job", JobRecord(settings={"lr": 1}), folder)
     settings = Settings(artifact_root=artifact_root)
     request = SimpleNamespace(name=name, settings=settings, search_run_id=None)
-    return _training._open_mlflow_run(job, request, SimpleNamespace(title="data"), "")
+    return training._open_mlflow_run(job, request, SimpleNamespace(title="data"), "")
 
 
 def test_a_bucket_without_credentials_is_refused_before_training(mlflow, tmp_path, monkeypatch):

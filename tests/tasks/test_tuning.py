@@ -7,28 +7,26 @@ from dataclasses import replace
 
 import pytest
 
-from pixkiln.model_zoo._card import ModelCard, Preprocessing
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._job import TrainingPlan
-from pixkiln.model_zoo._recipes import RECIPES
-from pixkiln.tasks._config.deepspeed import read_deepspeed_config
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.search_spaces import Range
-from pixkiln.tasks._config.settings import Settings
-from pixkiln.tasks._config.targets.clore import CloreTarget
-from pixkiln.tasks._datasets.prepared import build_dataset
-from pixkiln.tasks._launch.jobs import Job, JobRecord
-from pixkiln.tasks._launch.usage import Usage
-from pixkiln.tasks._models.choice import RecipeChooser
-from pixkiln.tasks._models.plan import make_plan
-from pixkiln.tasks._preflight.request import Request
-from pixkiln.tasks._tuning import search as search_module
-from pixkiln.tasks._tuning.search import Search, Training
-from pixkiln.tasks._tuning.space import default_values, search_space
-from pixkiln.tasks._tuning.storage import locked_study_file
-from pixkiln.tasks._tuning.study import Study
-from pixkiln.tasks._tuning.trials import TrialResult, best_of
-from pixkiln.tasks._tuning.watcher import TrialWatcher
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.job import TrainingPlan
+from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.tasks.config.deepspeed import read_deepspeed_config
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.recipes import Range
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.targets.clore import CloreTarget
+from pixkiln.tasks.data.prepared import build_dataset
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
+from pixkiln.tasks.jobs.usage import Usage
+from pixkiln.tasks.planning.choice import RecipeChooser
+from pixkiln.tasks.planning.plan import make_plan
+from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.tuning import search as search_module
+from pixkiln.tasks.tuning.search import Search, Training, locked_study_file
+from pixkiln.tasks.tuning.space import default_values, search_space
+from pixkiln.tasks.tuning.study import Study
+from pixkiln.tasks.tuning.trials import TrialResult, TrialWatcher, best_of
 from tests.support.data import look
 from tests.support.images import colours, write
 

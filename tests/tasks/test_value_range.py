@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixkiln.deployments._cli.app import app
+from pixkiln.deployments.cli.app import app
 from pixkiln.model_zoo import Classifier
-from pixkiln.model_zoo._card import ModelCard, Preprocessing, read_card
-from pixkiln.model_zoo._errors import InputError
-from pixkiln.model_zoo._images import read_pixels
-from pixkiln.model_zoo._samples import Spread
-from pixkiln.tasks._config.documents import validate_model
-from pixkiln.tasks._config.parameters import TrainParameters
-from pixkiln.tasks._config.settings import Limits, Settings
-from pixkiln.tasks._datasets.prepared import build_dataset, load_images
-from pixkiln.tasks._datasets.value_range import check_model_has_range, find_value_range
-from pixkiln.tasks._launch.staging import job_settings
-from pixkiln.tasks._models.choice import RecipeChooser
-from pixkiln.tasks._models.plan import make_plan
+from pixkiln.model_zoo.card import ModelCard, Preprocessing, read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.model_zoo.images.samples import Spread
+from pixkiln.tasks.config.documents import validate_model
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Limits, Settings
+from pixkiln.tasks.data.pixels import check_model_has_range, find_value_range
+from pixkiln.tasks.data.prepared import build_dataset, load_images
+from pixkiln.tasks.jobs.staging import job_settings
+from pixkiln.tasks.planning.choice import RecipeChooser
+from pixkiln.tasks.planning.plan import make_plan
 from tests.support.data import look
 from tests.support.images import colours, deep_images, encode, write
 from tests.support.models import make_model

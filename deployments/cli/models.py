@@ -1,0 +1,136 @@
+"""The commands that list, promote and export the registered models."""
+
+import re
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from pixkiln.deployments.cli.options import Json, flags_from, show
+from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.documents import validate_model
+from pixkiln.tasks.config.parameters import MODEL_NAME, ExportParameters
+from pixkiln.tasks.storage.base import local_path
+from pixkiln.tasks.storage.outputs import check_output, writing_output
+
+_ALIASES = ("challenger", "previous")
+
+
+def models(name: str | None = None, /, *, json: Json = False) -> None:
+    """List the registered models, or one model's versions and how each was made.
+
+    Examples:
+      pixkiln models
+      pixkiln models tiles
+    """
+    from pixkiln.deployments.stack import connect  # Imports psutil.
+
+    if name is not None:
+        _check_name(name)
+    connect.use_servers()
+
+    from pixkiln.deployments.cli import model_listing  # Imports mlflow.
+
+    if name is None:
+        model_listing.show_models(json)
+    else:
+        model_listing.show_versions(name, json)
+
+
+def promote(name: str, version: str, /, *, json: Json = False) -> None:
+    """Make a version the champion, regardless of its scores.
+
+    VERSION is its number, challenger, or previous for a rollback.
+
+    Examples:
+      pixkiln promote tiles 7
+      pixkiln promote tiles challenger
+    """
+    if version.isdecimal():
+        _set_champion(name, int(version), json)
+    elif version in _ALIASES:
+        _set_champion(name, version, json)
+    else:
+        raise InputError(f'VERSION is "{version}". Give a number, {" or ".join(_ALIASES)}.')
+
+
+def rollback(name: str, /, *, json: Json = False) -> None:
+    """Make the previous champion the champion again. A second rollback undoes the first."""
+    _set_champion(name, "previous", json)
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(MODEL_NAME, name):
+        raise InputError(f'"{name}" is not the name of a model.')
+
+
+def _set_champion(name: str, number_or_alias: int | str, json: bool) -> None:
+    from pixkiln.deployments.stack import connect  # Imports psutil.
+    from pixkiln.tasks.orchestration.manual_promotion import MANUAL_REASON, set_champion
+
+    _check_name(name)
+    has_prefect = connect.use_servers()
+    if has_prefect:
+        connect.check_prefect()
+
+    promotion = set_champion(name, number_or_alias, has_prefect=has_prefect)
+    number = promotion.champion.number
+    if has_prefect and promotion.is_changed:
+        from pixkiln.tasks.orchestration.runs import emit_model_event  # Imports Prefect.
+
+        emit_model_event("promoted", name, number, MANUAL_REASON)
+    show(json, {"name": name, "version": number}, promotion.summary)
+
+
+@flags_from(ExportParameters)
+def export(*, json: Json = False, **values: Any) -> None:
+    """Write a model as ONNX, torch.export or a model folder, and check it against the original.
+
+    Example:
+      pixkiln export --model tiles --output tiles.onnx
+    """
+    from pixkiln.deployments.stack.connect import use_servers  # Imports psutil.
+    from pixkiln.tasks.registry import output_kinds, references  # Slow to import.
+
+    params = validate_model(ExportParameters, values)
+    output = local_path(params.output)
+    export_format = params.format or _format_from_suffix(output)
+    kind = output_kinds.MODEL_FOLDER if export_format == "folder" else output_kinds.EXPORTED_MODEL
+    check_output(output, kind)
+
+    use_servers()
+    with redirect_stdout(sys.stderr):
+        model = references.resolve(params.model, params.weights)
+
+        from pixkiln.tasks.evaluation import exporting  # Imports torch.
+
+        with writing_output(output, kind) as draft:
+            difference = exporting.export(
+                model.folder, export_format, draft.path, with_decision=params.with_decision
+            )
+
+    output = draft.destination
+    value_range = read_card(model.folder).preprocessing.value_range
+    record = {
+        "output": str(output),
+        "format": export_format,
+        "model_version": model.version,
+        "largest_difference": difference,
+        "value_range": value_range,
+    }
+    lines = [
+        f"Exported {model.title} to {output}. Its probabilities differ from the original's by "
+        f"{difference:.1g} at most."
+    ]
+    if value_range and export_format != "folder":
+        low, high = value_range
+        lines.append(f"It takes 8-bit pixels: first scale {low:.10g} to 0 and {high:.10g} to 255.")
+    show(json, record, *lines)
+
+
+def _format_from_suffix(output: Path) -> str:
+    export_format = output.suffix.lower().removeprefix(".") or "folder"
+    if export_format not in ("onnx", "pt2", "folder"):
+        raise InputError(f"{output} ends in neither .onnx nor .pt2, so give --format.")
+    return export_format

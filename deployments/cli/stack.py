@@ -1,0 +1,108 @@
+"""The commands that start and stop the local stack, and that register the deployments."""
+
+import logging
+import signal
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from pixkiln.deployments.cli.options import Json, show
+from pixkiln.tasks.registry.address import without_credentials
+
+if TYPE_CHECKING:
+    from pixkiln.tasks.orchestration.servers.state import Stack
+
+log = logging.getLogger(__name__)
+
+
+def up(
+    *,
+    detach: Annotated[bool, Parameter(help="Leave it running in the background.")] = False,
+    port: Annotated[
+        int | None, Parameter(help="Prefect's port. By default the last one used, or 4200.")
+    ] = None,
+    mlflow_port: Annotated[
+        int | None, Parameter(help="MLflow's port. By default the last one used, or 5050.")
+    ] = None,
+    host: Annotated[
+        str | None,
+        Parameter(
+            help="The address that Prefect listens on. Any address other than loopback needs "
+            "PREFECT_SERVER_API_AUTH_STRING."
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Start Prefect, MLflow and two workers on this machine, and register the deployments.
+
+    A server that PREFECT_API_URL or MLFLOW_TRACKING_URI names is used instead of a new one.
+    """
+    from pixkiln.deployments.stack import lifecycle  # Imports httpx.
+
+    in_foreground = not detach and not lifecycle.workers_are_running()
+    # Treat these like Ctrl-C, so that they too stop the services.
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, signal.default_int_handler)
+    stack = lifecycle.up(prefect_port=port, mlflow_port=mlflow_port, host=host)
+
+    if json:
+        log.info(stack.export_line())
+    show(
+        json,
+        _address_record(stack),
+        f"Prefect: {without_credentials(stack.prefect_ui_url)}",
+        f"MLflow:  {without_credentials(stack.mlflow_url)}",
+        "For Prefect's and MLflow's own commands:",
+        f"  {stack.export_line()}",
+        f"To stop: {'Ctrl-C' if in_foreground else 'pixkiln down'}",
+    )
+    if in_foreground:
+        lifecycle.wait_in_foreground(stack)
+
+
+def down(*, json: Json = False) -> None:
+    """Stop everything that `up` started. Running jobs checkpoint first; all data is kept."""
+    # These import httpx and psutil.
+    from pixkiln.deployments.stack import lifecycle
+    from pixkiln.tasks.orchestration.servers.state import Stack
+
+    stopped_processes = lifecycle.down()
+    message = "The stack is down." if stopped_processes else "No stack was up."
+    show(json, _address_record(Stack.read()), message)
+
+
+def _address_record(stack: "Stack") -> dict[str, str | None]:
+    """The addresses for `--json`. They are None if no stack has ever been started."""
+    record = {}
+    for key, server in (("prefect_api_url", "prefect"), ("mlflow_tracking_uri", "mlflow")):
+        address = stack.saved_address(server)
+        record[key] = without_credentials(address) if address else None
+    return record
+
+
+def deploy(
+    *,
+    retrain_dataset: Annotated[
+        str | None, Parameter(help="The dataset of train/retrain. Switches its schedule on.")
+    ] = None,
+    cron: Annotated[
+        str | None,
+        Parameter(help='The schedule of train/retrain, in UTC. Initially "0 3 * * 1", on Mondays.'),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Register the work pools, deployments and automation on the configured Prefect server.
+
+    If others use the same names there, set PIXKILN_NAME_PREFIX.
+
+    Example:
+      pixkiln deploy --retrain-dataset s3://photos/tiles --cron "0 3 * * 1"
+    """
+    from pixkiln.deployments.stack.connect import use_servers  # Imports psutil.
+
+    use_servers()
+
+    # This imports Prefect, so the server's address must be set first.
+    from pixkiln.deployments.cli.deploying import register_and_schedule
+
+    register_and_schedule(retrain_dataset, cron, json)

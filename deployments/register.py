@@ -1,0 +1,375 @@
+"""Registering the work pools, deployments, forms and automation on a Prefect server.
+
+Registering again keeps the changes that users have made, such as parameters and schedules.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import yaml
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import (
+    DeploymentScheduleCreate,
+    DeploymentUpdate,
+    WorkPoolCreate,
+)
+from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterWorkQueueName
+from prefect.client.schemas.objects import DeploymentSchedule, StateType
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.utilities.importtools import import_object
+from prefect.workers.process import ProcessWorker
+from pydantic import ValidationError
+
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.data.formats.builtin import BUILT_IN
+from pixkiln.tasks.jobs.backends.clore.api import KEY_VARIABLE
+from pixkiln.tasks.jobs.backends.clore.ledger import rentals
+from pixkiln.tasks.orchestration.deployments import (
+    PREFIX_VARIABLE,
+    enable_reaper_schedule,
+    is_ours,
+    name_prefix,
+    prefixed,
+)
+from pixkiln.tasks.orchestration.runs import SILENT_RUN_MESSAGE
+from pixkiln.tasks.planning.naming import dataset_place
+from pixkiln.tasks.runtime.text import format_list
+from pixkiln.tasks.storage.base import redact_url
+
+Specs = Mapping[str, Mapping[str, Any]]
+"""The entries of `prefect.yaml`, by FLOW/NAME."""
+
+_ALWAYS = ("dataset", "name", "recipe", "time_limit_minutes", "group_by", "target", "no_promote")
+SHORT_FORMS = {
+    ("train", "custom"): (*_ALWAYS, "epochs", "image_size"),
+    ("tune", "search"): (*_ALWAYS, "metric", "budget", "trials"),
+}
+"""The fields that are shown, by the names of the flow and of the deployment."""
+_DATASET_HELP = (
+    "Your labelled images: a folder with a subfolder for each class, an archive or a label table. "
+    "Give an absolute path on the worker, or an s3:// or https:// address."
+)
+
+_POOLS = ("gpu", "cpu")
+_DEFAULT_QUEUE = "default"
+_AUTOMATION_NAME = "pixkiln: mark silent runs as crashed"
+
+
+def check_names(client: SyncPrefectClient, specs: Specs, *, starts_workers: bool) -> None:
+    """Refuse, before anything is written, if registering would touch what is not pixkiln's."""
+    clashes = list(_clashes(client, specs, starts_workers))
+    if not clashes:
+        return
+    other = f"{name_prefix()}-2" if name_prefix() else "pixkiln"
+    raise InputError(
+        f"{' '.join(clashes)} Nothing was changed. To use other names, such as the pool "
+        f"{other}-cpu and the deployment train/{other}-retrain, set {PREFIX_VARIABLE}={other}"
+    )
+
+
+def _clashes(client: SyncPrefectClient, specs: Specs, starts_workers: bool) -> Iterator[str]:
+    pools = set()
+    for name, spec in specs.items():
+        try:
+            existing = client.read_deployment_by_name(name)
+        except ObjectNotFound:
+            existing = None
+        if existing and not is_ours(existing):
+            yield f"The deployment {name} is someone else's: it runs {existing.entrypoint}."
+
+        # An existing deployment stays in the pool and the queue that the user has given it.
+        pool = spec["work_pool"]["name"]
+        queue = spec["work_pool"].get("work_queue_name")
+        if starts_workers or not (existing and is_ours(existing)):
+            pools.add(pool)
+        others = others_on_queue(client, pool, queue) if queue and not existing else []
+        if others:
+            yield f"The work queue {queue} of the pool {pool} is used by {format_list(others)}."
+
+    for pool in sorted(pools):
+        kind = _pool_type(client, pool)
+        if kind not in (None, "process"):
+            yield f"The work pool {pool} has the type {kind}, and pixkiln needs process."
+
+
+def _pool_type(client: SyncPrefectClient, name: str) -> str | None:
+    try:
+        return client.read_work_pool(name).type
+    except ObjectNotFound:
+        return None
+
+
+def others_on_queue(client: SyncPrefectClient, pool: str, queue: str) -> list[str]:
+    """The names of the deployments on this work queue that are not pixkiln's."""
+    on_queue = DeploymentFilter(work_queue_name=DeploymentFilterWorkQueueName(any_=[queue]))
+    deployments = client.read_deployments(deployment_filter=on_queue)
+    return [each.name for each in deployments if each.work_pool_name == pool and not is_ours(each)]
+
+
+def short_form(schema: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """A flow's parameter schema, with few fields shown and the dataset required.
+
+    The UI draws only `properties`. The server checks `patternProperties` too, so Prefect's API
+    still accepts every other parameter.
+    """
+    fields = schema["properties"]
+    shown = {name: field for name, field in fields.items() if name in names}
+    hidden = {f"^{name}$": field for name, field in fields.items() if name not in names}
+    built_in = "|".join(BUILT_IN)
+    shown["dataset"] = {
+        "title": "dataset",
+        "position": 0,
+        "type": "string",
+        "description": _DATASET_HELP,
+        "pattern": rf"^(/|~|\w+://|({built_in})$)",
+    }
+    return schema | {"properties": shown, "patternProperties": hidden, "required": ["dataset"]}
+
+
+def retrain_deployment() -> str:
+    return f"train/{prefixed('retrain')}"
+
+
+def parse_cron(cron: str) -> CronSchedule:
+    try:
+        return CronSchedule(cron=cron)
+    except ValidationError:
+        raise InputError(f'"{cron}" is not a cron expression, such as "0 3 * * 1".') from None
+
+
+def retraining_dataset() -> str:
+    """Empty if train/retrain has none yet."""
+    with get_client(sync_client=True) as client:
+        parameters = client.read_deployment_by_name(retrain_deployment()).parameters
+    return str(parameters.get("dataset") or "")
+
+
+def schedule_retraining(dataset: str | None, cron: CronSchedule | None) -> str:
+    """Set the dataset of train/retrain, its schedule or both, and switch the schedule on.
+
+    Returns a description of the schedule that is now active.
+    """
+    name = retrain_deployment()
+    with get_client(sync_client=True) as client:
+        deployment = client.read_deployment_by_name(name)
+        if dataset:
+            _check_keeps_its_name(name, deployment.parameters, dataset)
+            parameters = deployment.parameters | {"dataset": dataset}
+            client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters))
+        elif not deployment.parameters.get("dataset"):
+            raise InputError(f"{name} has no dataset yet: give --retrain-dataset too.")
+
+        if not deployment.schedules:
+            if cron is None:
+                raise InputError(f"{name} has no schedule: give --cron too.")
+            new_schedule = DeploymentScheduleCreate(schedule=cron)
+            client.create_deployment_schedules(deployment.id, [new_schedule])
+            return cron.cron
+
+        existing = _retraining_schedule(deployment.schedules)
+        schedule = existing.schedule
+        if cron:
+            cron.timezone = getattr(existing.schedule, "timezone", None)
+            schedule = cron
+        client.update_deployment_schedule(
+            deployment.id, existing.id, active=True, schedule=schedule
+        )
+        # The user may have replaced the cron schedule with another kind in Prefect's UI.
+        return schedule.cron if isinstance(schedule, CronSchedule) else str(schedule)
+
+
+def _check_keeps_its_name(deployment: str, stored: dict[str, Any], dataset: str) -> None:
+    """A name that was stored for one dataset must not pass to another unseen."""
+    model, earlier = stored.get("name"), stored.get("dataset")
+    if model and earlier and dataset_place(earlier) != dataset_place(dataset):
+        raise InputError(
+            f'{deployment} registers its model as "{model}", a name that was chosen for '
+            f"{redact_url(earlier)}. Its dataset was not changed. Edit the deployment in "
+            "Prefect's UI, and set both dataset and name there."
+        )
+
+
+def _retraining_schedule(schedules: list[DeploymentSchedule]) -> DeploymentSchedule:
+    """The schedule that pixkiln created, or the first one if the user has deleted that."""
+    for schedule in schedules:
+        if schedule.slug == "retrain":
+            return schedule
+    return schedules[0]
+
+
+def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str]:
+    """Register all that is in `prefect.yaml`. Returns the deployments' names, as FLOW/NAME.
+
+    Give `worker_python` only if every worker has that interpreter. Runs then start sooner.
+    """
+    specs = _read_specs()
+    with get_client(sync_client=True) as client:
+        check_names(client, specs, starts_workers=starts_workers)
+        for pool in _POOLS:
+            _create_work_pool(client, prefixed(pool))
+        for name, spec in specs.items():
+            _deploy(client, name, spec, worker_python)
+        _limit_retraining_to_one_run(client)
+        _put_promotions_first(client)
+        _register_crash_automation(client)
+
+    has_clore_key = bool(os.environ.get(KEY_VARIABLE))
+    if has_clore_key or any(not rental.ended for rental in rentals()):
+        enable_reaper_schedule()
+    return list(specs)
+
+
+def _read_specs() -> dict[str, dict[str, Any]]:
+    """The entries of `prefect.yaml` by FLOW/NAME, with the names that they have on the server."""
+    document = yaml.safe_load(files("pixkiln.deployments").joinpath("prefect.yaml").read_text())
+    specs = {}
+    for spec in document["deployments"]:
+        spec["name"] = prefixed(spec["name"])
+        pool = spec["work_pool"]
+        for key in pool.keys() & {"name", "work_queue_name"}:
+            pool[key] = prefixed(pool[key])
+        if name_prefix():  # A run looks up other deployments, and its worker may lack the prefix.
+            pool["job_variables"]["env"][PREFIX_VARIABLE] = name_prefix()
+        flow = import_object(spec["entrypoint"])
+        specs[f"{flow.name}/{spec['name']}"] = spec
+    return specs
+
+
+def _create_work_pool(client: SyncPrefectClient, name: str) -> None:
+    # Unlike `prefect work-pool create`, this does not fetch the template from the internet.
+    template = ProcessWorker.get_default_base_job_template()
+    pool = WorkPoolCreate(name=name, type="process", base_job_template=template)
+    with suppress(ObjectAlreadyExists):
+        client.create_work_pool(pool)
+
+
+def _deploy(
+    client: SyncPrefectClient, name: str, spec: dict[str, Any], worker_python: str | None
+) -> None:
+    """Create or update one deployment. `spec` is its entry in `prefect.yaml`."""
+    flow = import_object(spec["entrypoint"])
+    schema = flow.parameters.model_dump_for_openapi()
+    for (flow_name, deployment), shown in SHORT_FORMS.items():
+        if name == f"{flow_name}/{prefixed(deployment)}":
+            schema = short_form(schema, shown)
+    # These must match the installed code, so they also replace an existing deployment's values.
+    code_fields: dict[str, Any] = {
+        "entrypoint": spec["entrypoint"],
+        "version": version("pixkiln"),
+        # Without this, the server would accept a misspelt parameter, and the run would crash.
+        "parameter_openapi_schema": schema | {"additionalProperties": False},
+        "pull_steps": [],
+    }
+    job_overrides = {}
+    if worker_python:
+        job_overrides["command"] = shlex.join([worker_python, "-m", "prefect.engine"])
+
+    try:
+        existing = client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        pool = spec["work_pool"]
+        client.create_deployment(
+            client.create_flow(flow),
+            spec["name"],
+            description=spec["description"],
+            tags=spec["tags"],
+            parameters=spec["parameters"],
+            schedules=[_parse_schedule(entry) for entry in spec.get("schedules", ())],
+            work_pool_name=pool["name"],
+            work_queue_name=pool.get("work_queue_name"),
+            job_variables=pool["job_variables"] | job_overrides,
+            enforce_parameter_schema=True,
+            **code_fields,
+        )
+    else:
+        job_variables = (existing.job_variables or {}) | job_overrides
+        update = DeploymentUpdate(job_variables=job_variables, **code_fields)
+        client.update_deployment(existing.id, update)
+
+
+def _parse_schedule(entry: dict[str, Any]) -> DeploymentScheduleCreate:
+    return DeploymentScheduleCreate(
+        schedule=CronSchedule(cron=entry["cron"]), active=entry["active"], slug=entry["slug"]
+    )
+
+
+def _limit_retraining_to_one_run(client: SyncPrefectClient) -> None:
+    """`prefect.yaml` says why the limit is on the work queue, and not on the deployment."""
+    deployment = client.read_deployment_by_name(retrain_deployment())
+    pool = deployment.work_pool_name
+    queue = prefixed("retrain")
+    # The user may have moved the deployment to a queue that others use.
+    if not pool or deployment.work_queue_name != queue or others_on_queue(client, pool, queue):
+        return
+    _update_queue(client, pool, queue, concurrency_limit=1)
+
+
+def _put_promotions_first(client: SyncPrefectClient) -> None:
+    """Releases 0.1 and 0.2 left promote/version in the default queue, among the predictions."""
+    deployment = client.read_deployment_by_name(f"promote/{prefixed('version')}")
+    pool = prefixed("cpu")
+    queue = prefixed("promote")
+    is_moved = deployment.work_queue_name not in (queue, _DEFAULT_QUEUE)
+    if deployment.work_pool_name != pool or is_moved or others_on_queue(client, pool, queue):
+        return
+    if deployment.work_queue_name != queue:
+        update = DeploymentUpdate(work_pool_name=pool, work_queue_name=queue)
+        client.update_deployment(deployment.id, update)
+    _update_queue(client, pool, queue, priority=1)
+
+
+def _update_queue(client: SyncPrefectClient, pool: str, queue: str, **fields: int) -> None:
+    client.request(
+        "PATCH",
+        "/work_pools/{work_pool_name}/queues/{name}",
+        path_params={"work_pool_name": pool, "name": queue},
+        json=fields,
+    )
+
+
+def _register_crash_automation(client: SyncPrefectClient) -> None:
+    timeout = timedelta(seconds=load_settings().jobs.crashed_after_seconds)
+    automation = _crash_automation(timeout)
+    matches = client.read_automations_by_name(_AUTOMATION_NAME)
+    if not matches:
+        client.create_automation(automation)
+        return
+
+    # An update makes the automation forget the runs that it is watching, so avoid a needless one.
+    existing = matches[0]
+    if getattr(existing.trigger, "within", None) != timeout:
+        automation.enabled = existing.enabled
+        client.update_automation(existing.id, automation)
+
+
+def _crash_automation(timeout: timedelta) -> AutomationCore:
+    """The automation that marks a run as Crashed if it sends no event within `timeout`.
+
+    Without it, a run whose worker died would stay Running, and keep its concurrency slot for ever.
+    """
+    kinds = ("heartbeat", "Pending", "Submitting", "Running")
+    trigger = EventTrigger(
+        match={"prefect.resource.id": "prefect.flow-run.*"},
+        match_related={"prefect.resource.id": "prefect.tag.pixkiln"},
+        after={f"prefect.flow-run.{kind}" for kind in kinds},
+        expect={"prefect.flow-run.*"},
+        for_each={"prefect.resource.id"},
+        posture=Posture.Proactive,
+        threshold=1,
+        within=timeout,
+    )
+    action = ChangeFlowRunState(
+        name=None, state=StateType.CRASHED, message=SILENT_RUN_MESSAGE, force=False
+    )
+    return AutomationCore(name=_AUTOMATION_NAME, trigger=trigger, actions=[action])

@@ -1,0 +1,198 @@
+"""`model.json`, and the other parts of a model folder that can be read without torch."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from .errors import InputError
+from .recipes import Views
+
+FORMAT_VERSION = 2
+"""A field that version 1 lacks has a default, with which such a model predicts as it always did."""
+CARD_FILE = "model.json"
+WEIGHTS_FILE = "weights.pt"
+SEEN_FILE = "seen.bin"
+"""The digests of the images that the model has seen: see `read_seen`."""
+SPARED_FILE = "spared.bin"
+"""Those of them that never trained its network: see `read_spared`. This file is optional."""
+SCORES_FILE = "scores.json"
+"""The model's scores on its test split. This file is optional."""
+REFERENCE_FILE = "reference.npy"
+"""The embeddings of some training images. Only a model that can say `unknown` has this file."""
+DIGEST_BYTES = 16
+"""An image is identified by this many leading bytes of its file's SHA-256."""
+
+# A stored model refers to its network by name, so these architectures must never change.
+BUILT_IN_NETWORKS = ("simple_cnn", "sprint_net", "speedrun_net")
+TIMM_PREFIX = "timm/"
+
+Decision = Literal["accept", "review", "unknown"]
+DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")
+"""An exported model gives a decision as its index here, so the order must never change."""
+NO_DECISION = -1
+
+DECODER_VERSION = 2
+"""The decoder that new models get. Any change to the pixels of a file needs a new version."""
+ValueRange = tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """How an image becomes the network's input. It is stored with the weights."""
+
+    size: int
+    """The whole image is resized to a square of this side, whatever its aspect ratio."""
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    views: Views = "plain"
+    """Test-time augmentation: see `Recipe.views`."""
+    value_range: ValueRange | None = None
+    """The samples that become black and white, in an image that is deeper than 8 bits."""
+    decoder_version: int = 1
+
+    @property
+    def decoding(self) -> tuple[int, int, ValueRange | None]:
+        """The fields that decide the decoded pixels."""
+        return self.size, self.decoder_version, self.value_range
+
+    @property
+    def image_bytes(self) -> int:
+        """The size of one decoded image, at three bytes a pixel."""
+        return 3 * self.size**2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """How logits become probabilities and decisions. It is fitted on held-out images."""
+
+    temperature: float
+    """The logits are divided by this."""
+    target_accuracy: float
+    accept_threshold: float | None
+    """The lowest confidence that is accepted. None if the images could not support the target."""
+    held_out_count: int
+    class_thresholds: tuple[float, ...] = ()
+    """For a multi-label model: the probability from which each class applies."""
+    unknown_threshold: float | None = None
+    """An image that is less similar than this to the reference is `unknown`."""
+    reference_sha256: str = ""
+
+    def __post_init__(self) -> None:
+        thresholds = (self.accept_threshold, self.unknown_threshold)
+        numbers = [*self.class_thresholds, *(value for value in thresholds if value is not None)]
+        if not (0 < self.temperature < math.inf and all(map(math.isfinite, numbers))):
+            raise ValueError("The temperature must be positive, and each threshold finite.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    """The content of `model.json`: everything about a model but its weights."""
+
+    network: str
+    small_stem: bool = False
+    """Whether a ResNet starts with a 3 x 3 convolution and no pooling, which suits small images."""
+    code: str = ""
+    """The source code of a custom network."""
+    classes: tuple[str, ...]
+    multi_label: bool = False
+    """Whether any number of classes can apply to an image. Each logit then gets a sigmoid."""
+    preprocessing: Preprocessing
+    calibration: Calibration | None = None
+    """Without it, probabilities are the network's own, and the model makes no decisions."""
+    weights_sha256: str = ""
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        thresholds = self.calibration.class_thresholds if self.calibration else ()
+        if thresholds and len(thresholds) != len(self.classes):
+            raise ValueError("Each class needs one threshold.")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "ModelCard":
+        check_version("model", stored["format_version"], FORMAT_VERSION)
+        preprocessing = stored["preprocessing"]
+        check_version("model's decoder", preprocessing.get("decoder_version", 1), DECODER_VERSION)
+        return cls(
+            network=stored["network"],
+            small_stem=stored["small_stem"],
+            code=stored.get("code", ""),
+            classes=tuple(stored["classes"]),
+            multi_label=stored.get("multi_label", False),
+            preprocessing=Preprocessing(
+                size=preprocessing["size"],
+                mean=tuple(preprocessing["mean"]),
+                std=tuple(preprocessing["std"]),
+                views=preprocessing["views"],
+                value_range=_read_value_range(preprocessing.get("value_range")),
+                decoder_version=preprocessing.get("decoder_version", 1),
+            ),
+            calibration=_read_calibration(stored.get("calibration")),
+            weights_sha256=stored["weights_sha256"],
+            provenance=stored["provenance"],
+        )
+
+
+def _read_calibration(stored: dict[str, Any] | None) -> Calibration | None:
+    if stored is None:
+        return None
+    return replace(Calibration(**stored), class_thresholds=tuple(stored["class_thresholds"]))
+
+
+def _read_value_range(stored: list[float] | None) -> ValueRange | None:
+    if stored is None:
+        return None
+    low, high = map(float, stored)
+    if not 0 < high - low < float("inf"):
+        raise ValueError(f"value_range is {stored}")
+    return low, high
+
+
+def check_version(kind: str, version: int, max_version: int) -> None:
+    """Refuse a file that a newer pixkiln wrote."""
+    if version > max_version:
+        raise InputError(
+            f"This {kind} has format version {version}, and this pixkiln reads up to "
+            f"{max_version}. Upgrade pixkiln."
+        )
+
+
+def read_card(folder: Path) -> ModelCard:
+    path = folder / CARD_FILE
+    if not path.is_file():
+        raise InputError(f"{folder} is not a model folder: it has no {CARD_FILE}.")
+    try:
+        return ModelCard.from_json(json.loads(path.read_bytes()))
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error!r}).") from None
+
+
+def read_seen(folder: Path) -> set[bytes]:
+    """The digests of the training and validation images of this model and those it started from."""
+    try:
+        return _unpack((folder / SEEN_FILE).read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{folder} is incomplete: it has no {SEEN_FILE}.") from None
+
+
+def read_spared(folder: Path) -> set[bytes]:
+    """The seen images that at most chose an epoch or fitted a probe's head, in all ancestors."""
+    path = folder / SPARED_FILE
+    return _unpack(path.read_bytes()) if path.exists() else set()
+
+
+def _unpack(packed: bytes) -> set[bytes]:
+    starts = range(0, len(packed), DIGEST_BYTES)
+    return {packed[start : start + DIGEST_BYTES] for start in starts}
+
+
+def pack_seen(digests: Iterable[bytes]) -> bytes:
+    """The content of `seen.bin` for these digests."""
+    return b"".join(sorted(set(digests)))

@@ -1,1 +1,0 @@
-"""Converters from the published files of the built-in datasets to archives of class folders."""

@@ -1,1 +1,0 @@
-"""Choosing a recipe, resolving a model, exporting it, and the promotion rule."""

@@ -1,1 +1,0 @@
-"""The checks that can end a run before it costs anything."""

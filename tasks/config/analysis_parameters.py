@@ -1,0 +1,61 @@
+"""The parameters of the flows that examine a dataset or two models, and train nothing."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from pixkiln.model_zoo.recipes import Metric
+from pixkiln.tasks.config import fields
+from pixkiln.tasks.config.fields import Parameters
+
+
+class _DatasetOptions(Parameters):
+    include: fields.Include = None
+    exclude: fields.Exclude = None
+    group_by: fields.GroupBy = None
+    max_skipped: fields.MaxSkipped = 0.1
+    path_column: fields.PathColumn = None
+    label_column: fields.LabelColumn = None
+    split_column: fields.SplitColumn = None
+    image_folder: fields.ImageFolder = None
+    label_separator: fields.LabelSeparator = None
+    multi_label: fields.MultiLabel = None
+    label_from: fields.LabelFrom = None
+    extra_dataset: fields.ExtraDataset = None
+    encoding: fields.Encoding = None
+    value_range: fields.ValueRange = None
+
+
+class _Comparison(Parameters):
+    baseline: Annotated[str, Field(min_length=1)]
+    """The model to compare with: NAME (its champion), NAME@alias, NAME/3, a URI or a folder."""
+    candidate: Annotated[str, Field(min_length=1)]
+    """The other model. A positive gain means that this one is better."""
+    dataset: fields.Dataset
+    metric: Metric = "accuracy"
+    """The metric to compare. Its gain is reported with a 95% confidence interval."""
+    output: str | None = None
+    """Also write comparison.html, and differences.csv with each image on which the models differ,
+    to this folder."""
+
+
+class _Review(Parameters):
+    dataset: fields.Dataset
+    output: str | None = None
+    """The folder for review.html, suspects.csv, near_duplicates.csv and outliers.csv. By default
+    a new one under PIXKILN_HOME."""
+    model: str | None = None
+    """The pretrained backbone that computes the images' features. By default dinov2_small."""
+    weights: str | None = None
+    """A state dict (.pth, .safetensors) for the backbone, instead of its pretrained weights."""
+    image_size: Annotated[int, Field(ge=16, le=2048)] | None = None
+    """The backbone's input size in pixels. Half the size takes a quarter of the time."""
+
+
+# The fields of the last base class come first, in a form and in --help.
+class CompareParameters(_DatasetOptions, _Comparison):
+    """The parameters of the compare flow."""
+
+
+class ReviewParameters(_DatasetOptions, _Review):
+    """The parameters of the review flow."""

@@ -1,0 +1,137 @@
+"""What the text in a label cell means: one class, several, a 0 or 1, or no label at all."""
+
+import json
+import re
+import shlex
+from ast import literal_eval
+from collections.abc import Collection
+from contextlib import suppress
+
+from pixkiln.tasks.data.formats.records import LabelFile, label_set
+
+_TRUE = re.compile(r"1([.,]0+)?(e\+?0+)?|true|yes|x", re.IGNORECASE)
+_FALSE = re.compile(r"0([.,]0+)?(e\+?0+)?|false|no|", re.IGNORECASE)
+_ERROR_VALUE = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|ERROR!)|<NA>")
+_ARRAY_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[\d.]+""")
+_NUMPY_ARRAY = re.compile(rf"\[\s*(?:{_ARRAY_ITEM.pattern})(?:\s+(?:{_ARRAY_ITEM.pattern}))+\s*\]")
+_SCALARS = (str, int, float)
+_BITS = {"0", "0.0", "False", "1", "1.0", "True"}
+_SEPARATORS = "|;, "
+_PLURAL_HEADINGS = ("labels", "tags")
+_MAX_LIST_LENGTH = 10_000
+
+
+def flag_value(text: str) -> bool | None:
+    """Whether a cell in a class's own column says that it applies. None for any other text."""
+    if _TRUE.fullmatch(text):
+        return True
+    return False if _FALSE.fullmatch(text) else None
+
+
+def is_error_value(text: str) -> bool:
+    """Whether a spreadsheet or pandas wrote this in place of a value."""
+    return bool(_ERROR_VALUE.fullmatch(text))
+
+
+def parse_labels(
+    source: LabelFile, heading: str, values: Collection[str]
+) -> dict[str, tuple[str, ...]]:
+    """The labels that each distinct value of a column stands for."""
+    lists = {value: _as_list(value) for value in values}
+    if _are_multi_hot([names for names in lists.values() if names]):
+        source.findings.notes.append("Each list has a 0 or 1 per class. Classes count from 0.")
+        lists = {value: names and _positions_of_ones(names) for value, names in lists.items()}
+    texts = {value for value in values if lists[value] is None and not is_error_value(value)}
+    separator = source.params.label_separator or _find_separator(source, heading, texts)
+    labels = {}
+    for value, names in lists.items():
+        if is_error_value(value):
+            names = []
+        elif names is None:
+            names = _split(value, separator) if separator else [value]
+        labels[value] = label_set(*names)
+    return labels
+
+
+def _as_list(text: str) -> list[str] | None:
+    """The items of `["a", "b"]`, of `['a', 'b']` as pandas saves it, or of `{"choices": [...]}`."""
+    if not text.startswith(("[", "{")) or len(text) > _MAX_LIST_LENGTH:
+        return None
+    if _NUMPY_ARRAY.fullmatch(text):  # It has no commas, so Python would join its strings.
+        text = f"[{','.join(_ARRAY_ITEM.findall(text))}]"
+    for parse in (json.loads, literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            items = value.get("choices") if isinstance(value, dict) else value
+            if isinstance(items, list) and all(isinstance(item, _SCALARS) for item in items):
+                return [str(item).strip() for item in items]
+    return None
+
+
+def _are_multi_hot(lists: Collection[list[str]]) -> bool:
+    lengths = {len(items) for items in lists}
+    return len(lengths) == 1 and lengths != {1} and all(map(_BITS.issuperset, lists))
+
+
+def _positions_of_ones(bits: list[str]) -> list[str]:
+    return [str(position) for position, bit in enumerate(bits) if flag_value(bit)]
+
+
+def _split(text: str, separator: str) -> list[str]:
+    return [part.strip() for part in text.split(separator) if part.strip()]
+
+
+def _find_separator(source: LabelFile, heading: str, texts: Collection[str]) -> str | None:
+    """A class's name may hold a space or a comma, so a doubtful separator only gets a warning."""
+    multi_label = source.params.multi_label
+    if multi_label is False:
+        return None
+    for separator in _SEPARATORS:
+        example = next((text for text in sorted(texts) if len(_split(text, separator)) > 1), None)
+        if example is None:
+            continue
+        expected = bool(multi_label) or heading in _PLURAL_HEADINGS
+        is_reused = _parts_recur(texts, separator)
+        if _joins_classes(texts, separator, source.multi_label_classes):
+            is_certain = True
+        elif separator == "|":  # In a hierarchy, such as "animal|cat", every label has it.
+            is_certain = expected or any("|" not in text for text in texts)
+        elif separator == " ":
+            is_certain = expected and is_reused
+        else:
+            is_likely = is_reused or _a_part_stands_alone(texts, separator)
+            is_certain = bool(multi_label) or (expected and is_likely)
+        if is_certain:
+            source.findings.notes.append(
+                f'Labels are separated by "{separator}", as in "{example}".'
+            )
+            return separator
+        if expected or is_reused or separator == "|":
+            source.findings.warnings.append(
+                f'"{example}" was read as one class. If it is several labels, give '
+                f"--label-separator {shlex.quote(separator)}."
+            )
+            return None
+    return None
+
+
+def _joins_classes(texts: Collection[str], separator: str, classes: frozenset[str]) -> bool:
+    """Whether a cell combines known classes, none of which has the separator in its name."""
+    if any(separator in name for name in classes):
+        return False
+    combinations = (_split(text, separator) for text in texts)
+    return any(len(parts) > 1 and classes.issuperset(parts) for parts in combinations)
+
+
+def _a_part_stands_alone(texts: Collection[str], separator: str) -> bool:
+    combinations = (_split(text, separator) for text in texts)
+    return any(part in texts for parts in combinations if len(parts) > 1 for part in parts)
+
+
+def _parts_recur(texts: Collection[str], separator: str) -> bool:
+    """Whether the cells look like combinations of a few names."""
+    combinations = [_split(text, separator) for text in texts]
+    alone = {parts[0] for parts in combinations if len(parts) == 1}
+    if any(len(parts) > 1 and alone.issuperset(parts) for parts in combinations):
+        return True
+    return len({part for parts in combinations for part in parts}) < len(combinations)

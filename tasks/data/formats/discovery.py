@@ -1,0 +1,315 @@
+"""Reading one source: find where its labels are, and give them to that format's reader."""
+
+import posixpath
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.config.parameters import DatasetSelection
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data.filters import GlobFilter, has_image_suffix, is_system_file
+from pixkiln.tasks.data.formats import folders, label_files, parquet, shards
+from pixkiln.tasks.data.formats.fetch import Source
+from pixkiln.tasks.data.formats.label_files import Candidate, read_labels, suffix_of
+from pixkiln.tasks.data.formats.locating import FileTree, ImageLocator
+from pixkiln.tasks.data.formats.records import (
+    Findings,
+    LabelFile,
+    Listing,
+    place_of,
+    splits_among,
+    splits_of_paths,
+)
+from pixkiln.tasks.data.formats.split_columns import NO_COLUMN
+from pixkiln.tasks.data.manifest import NOT_IN_TABLE, Entry, ReasonKind, used
+from pixkiln.tasks.runtime.text import ENCODING_REMEDY, format_list
+from pixkiln.tasks.storage import archives
+from pixkiln.tasks.storage.base import StoredFile
+from pixkiln.tasks.storage.store import describe_file, list_files
+
+_MAX_STRAY_TABLE_BYTES = 2**25
+"""Beside class folders, a table is read only for its splits and as a check, which must be quick."""
+_NOT_MEANT = (ReasonKind.SYSTEM_FILE, ReasonKind.NOT_AN_IMAGE, ReasonKind.NOT_IN_TABLE)
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    source: Source
+    params: DatasetSelection
+    limits: Limits
+    earlier: Sequence[StoredFile] = ()
+    """The images of the dataset that this source is joined to."""
+    multi_label_classes: frozenset[str] = frozenset()
+    """The classes of that dataset, if it is multi-label."""
+
+    def read(self) -> Listing:
+        """An entry for each file, sorted by name. No image is decoded."""
+        if self.source.kind == "file":
+            listing = self._read_file()
+        elif self.source.kind == "folder":
+            location = self.source.location
+            listing = self._read_tree(FileTree(location, list_files(location)))
+        else:
+            findings = Findings()
+            listing = self._read_tree(FileTree(None, self._list_archive(findings)))
+            listing.findings.add(findings)
+        if self.params.label_from:
+            folders.label_by_pattern(listing.entries, self.params.label_from)
+        if listing.format != folders.FORMAT:
+            # A table's images are often all in one folder such as test/, and are then to be split.
+            is_table_alone = self.source.kind == "file" and not self.earlier
+            is_own_layout = listing.format != parquet.FORMAT and not listing.has_copies
+            folders.assign_split_folders(
+                [entry for entry in listing.entries if entry.file.stamp and _is_meant(entry)],
+                listing.findings,
+                one_is_enough=is_own_layout and not is_table_alone,
+            )
+        listing.entries.sort(key=lambda entry: entry.file.name)
+        return listing
+
+    def _read_file(self) -> Listing:
+        folder, name = posixpath.split(self.source.location)
+        file = describe_file(self.source.location, self.source.file_name or name)
+        table = self._label_file(file, self.source.title)
+        locator = self._locator(FileTree(folder))
+        if suffix_of(file.name) == ".parquet" and parquet.image_column(table):
+            return shards.read_shards([table], locator)
+        labels = read_labels(table)
+        entries = locator.entries(table, labels)
+        return Listing(
+            format=labels.format,
+            entries=entries,
+            findings=table.findings,
+            has_negatives=labels.has_negatives,
+            has_copies=any(row.copy for row in labels.rows),
+        )
+
+    def _list_archive(self, findings: Findings) -> list[StoredFile]:
+        files = archives.list_unpacked(Path(self.source.location))
+        if self.source.archive is None or all(file.name.isascii() for file in files):
+            return files
+        encoding = self.params.encoding
+        renamed = archives.legacy_names(self.source.archive, self.source.title, encoding)
+        if renamed and not encoding:
+            findings.warnings.append(
+                f"The names in {self.source.title} are not Unicode, and were read as cp437, as in "
+                f'"{next(iter(renamed))}". {ENCODING_REMEDY}'
+            )
+        return [replace(file, name=renamed.get(file.name, file.name)) for file in files]
+
+    def _read_tree(self, tree: FileTree) -> Listing:
+        entries = folders.list_entries(tree.files())
+        images = used(entries)
+        tables = self._label_files(label_files.possible_label_files(entries))
+        if self.params.label_from and images:
+            listing = Listing(format="labels in paths", entries=entries)
+            self._take_splits_from_tables(tree, listing, tables)
+            return listing
+        by_folders = folders.label_by_folders(entries)
+        classes = {entry.label for entry in used(images)}
+        params = self.params
+        names_columns = params.label_column or params.path_column or params.image_folder
+        if len(classes) > 1 and len(splits_among(classes)) < 2 and not names_columns:
+            self._check_links(by_folders)
+            return self._prefer_folders(tree, by_folders, images, tables)
+
+        parquet_files = self._label_files(_parquet_files(entries))
+        image_shards = [table for table in parquet_files if parquet.image_column(table)]
+        if image_shards:
+            return shards.read_shards(image_shards, self._locator(tree))
+        candidates, errors = label_files.read_candidates(tables)
+        if classes and not by_folders.findings.errors and not names_columns:
+            candidates = [item for item in candidates if not item.labels.is_own_output]
+        if candidates:
+            listing = self._read_candidates(tree, entries, images, candidates, errors)
+            others = [table for table in tables if table.file.name not in listing.label_files]
+            self._take_splits_from_tables(tree, listing, others)
+            return listing
+        likeliest = next(iter(label_files.damaged(errors) or errors.values()), None)
+        if likeliest and (names_columns or not classes or by_folders.findings.errors):
+            raise likeliest
+        if names_columns:
+            raise InputError(
+                f"{self.source.title} has no label table, so path_column, label_column and "
+                "image_folder do not apply."
+            )
+        if likeliest:
+            by_folders.findings.warnings.append(str(likeliest))
+        self._check_links(by_folders)
+        return by_folders
+
+    def _prefer_folders(
+        self,
+        tree: FileTree,
+        by_folders: Listing,
+        images: list[Entry],
+        tables: list[LabelFile],
+    ) -> Listing:
+        """Class folders give the labels, unless a tool's own label file lies among them."""
+        readable = [
+            table
+            for table in tables
+            if label_files.is_export_file(table.file) or table.file.size <= _MAX_STRAY_TABLE_BYTES
+        ]
+        candidates, errors = label_files.read_candidates(readable)
+        own_outputs = {item.name for item in candidates if item.labels.is_own_output}
+        candidates = [item for item in candidates if item.name not in own_outputs]
+        exports = [item for item in candidates if label_files.is_export_file(item.source.file)]
+        if any(not item.labels.is_inferred for item in exports):
+            return self._read_candidates(tree, by_folders.entries, images, exports, errors)
+        by_folders.findings.errors += map(str, label_files.damaged_exports(errors))
+        for item in candidates:
+            self._check_agreement(tree, by_folders, item)
+        self._take_splits_from_tables(tree, by_folders, tables)
+        likely = {table.file.name for table in tables if label_files.may_hold_labels(table.file)}
+        unused = sorted((likely - own_outputs) | {item.name for item in candidates})
+        unused = [name for name in unused if name not in by_folders.label_files]
+        if unused:
+            by_folders.findings.warnings.append(
+                f"The labels come from the folder names, and {format_list(unused)} was not used. "
+                "To take the labels from a table, name its column with --label-column."
+            )
+        return by_folders
+
+    def _check_agreement(self, tree: FileTree, by_folders: Listing, table: Candidate) -> None:
+        """Folders such as batch1 and batch2 are no classes, if a table labels their images anew."""
+        if table.labels.is_inferred:
+            return
+        classes = {place_of(entry): entry.label for entry in used(by_folders.entries)}
+        rows = used(self._locator(tree).entries(*table, required=False))
+        rows = [entry for entry in rows if place_of(entry) in classes]
+        pairs = {(classes[place_of(entry)], entry.labels) for entry in rows}
+        only_renames = len(pairs) == len(dict(pairs)) == len({labels for _, labels in pairs})
+        if len(rows) * 2 > len(classes) and not only_renames:
+            by_folders.findings.errors.append(
+                f"The folders and {table.name} give the images different labels. To use the "
+                f"table's, name its column with --label-column. To use "
+                f"the folders', give --exclude {shlex.quote(table.name)}."
+            )
+
+    def _take_splits_from_tables(
+        self, tree: FileTree, listing: Listing, tables: Sequence[LabelFile]
+    ) -> None:
+        """A table may hold only the splits, in a column or, like test.txt, in its name."""
+        images = [entry for entry in listing.entries if entry.file.stamp and _is_meant(entry)]
+        is_named = (self.params.split_column or NO_COLUMN).lower() != NO_COLUMN
+        is_wanted = is_named and not listing.findings.has_split_column
+        if not tables or (any(entry.split for entry in images) and not is_wanted):
+            return
+        # With label_from, a reader looks for no label column.
+        params = self.params.model_copy(update={"label_from": "()", "label_column": None})
+        small = [table for table in tables if table.file.size <= _MAX_STRAY_TABLE_BYTES]
+        candidates, _ = label_files.read_candidates(
+            [replace(table, params=params, findings=Findings()) for table in small]
+        )
+        candidates = [item for item in candidates if not item.labels.is_own_output]
+        named = splits_of_paths([posixpath.splitext(item.name)[0] for item in candidates])
+        if len(set(named.values())) < 2 or params.split_column == NO_COLUMN:
+            named = {}
+        by_place = {place_of(entry): entry for entry in images}
+        source_of: dict[tuple[str, int], str] = {}
+        for source, labels in candidates:
+            name = source.file.name
+            split = named.get(posixpath.splitext(name)[0], "")
+            if not (split or source.findings.questions or any(row.split for row in labels.rows)):
+                continue
+            rows = self._locator(tree).entries(source, labels, split, required=False)
+            rows = [row for row in rows if place_of(row) in by_place]
+            if not rows:
+                continue
+            listing.label_files.append(name)
+            listing.findings.notes.append(f"Splits from {name}.")
+            listing.findings.questions += source.findings.questions
+            listing.findings.has_split_column |= source.findings.has_split_column
+            for row in rows:
+                image = by_place[place_of(row)]
+                other = source_of.setdefault(place_of(row), name) if row.split else name
+                if other != name and image.split != row.split:
+                    listing.findings.questions.append(
+                        f"{other} and {name} put {image.file.name} in different splits. Correct "
+                        "one, or leave it out with --exclude."
+                    )
+                    return
+                image.split = row.split or image.split
+
+    def _check_links(self, listing: Listing) -> None:
+        """A link to a folder on a disk that is not mounted would take a class or a split away."""
+        globs = GlobFilter(None, self.params.exclude)
+        names = [
+            entry.file.name
+            for entry in listing.entries
+            if not entry.file.stamp and entry.cause and entry.cause.kind is ReasonKind.NOT_AN_IMAGE
+        ]
+        names = [n for n in names if has_image_suffix(n) is None and not globs.why_rejected(n)]
+        if names:
+            listing.findings.errors.append(
+                "These symbolic links are broken, so a class or a split may be missing: "
+                f"{format_list(names)}. Mend them, or leave them out with --exclude."
+            )
+
+    def _read_candidates(
+        self,
+        tree: FileTree,
+        entries: list[Entry],
+        images: list[Entry],
+        candidates: list[Candidate],
+        errors: dict[str, PixkilnError],
+    ) -> Listing:
+        chosen = label_files.choose(candidates)
+        first, _ = chosen[0]
+        is_metadata = label_files.is_metadata_file(first.source.file)
+        kind = "Hugging Face image folder" if is_metadata else first.labels.format
+        listing = Listing(format=kind, entries=[], label_files=[item.name for item, _ in chosen])
+        listing.findings.errors += map(str, label_files.damaged(errors, like=first.name))
+        locator = self._locator(tree)
+        for (table, labels), split in chosen:
+            rows = label_files.without_blank_answers(labels) if split else labels
+            listing.entries += locator.entries(table, rows, split)
+            listing.findings.add(table.findings)
+            listing.has_negatives |= labels.has_negatives
+        without_split = [item.name for item, split in chosen if not split]
+        if 0 < len(without_split) < len(chosen):
+            listing.findings.warnings.append(
+                f"These are not named after a split, so their images count as training images: "
+                f"{format_list(without_split)}. To hold a folder out, name it val or test."
+            )
+
+        unread = {item.name for item in candidates if not item.labels.is_own_output}
+        unread -= {item.name for item, _ in chosen}
+        if unread:
+            listing.findings.warnings.append(
+                f"These may also hold labels, and were not read: {format_list(sorted(unread))}."
+            )
+        for entry in images:
+            entry.labels = ()
+            entry.split = ""
+            entry.ignore(NOT_IN_TABLE)
+        named = {entry.file.name for entry in listing.entries}
+        listing.entries += [entry for entry in entries if entry.file.name not in named]
+        return listing
+
+    def _label_files(self, files: Sequence[StoredFile]) -> list[LabelFile]:
+        globs = GlobFilter(None, self.params.exclude)
+        wanted = [file for file in files if not globs.why_rejected(file.name)]
+        return [self._label_file(file, file.name) for file in wanted]
+
+    def _label_file(self, file: StoredFile, title: str) -> LabelFile:
+        return LabelFile(
+            file, title, self.params, self.limits, self.multi_label_classes, bool(self.earlier)
+        )
+
+    def _locator(self, tree: FileTree) -> ImageLocator:
+        is_bare_table = self.source.kind == "file"
+        return ImageLocator(tree, self.params.image_folder, self.earlier, is_bare_table)
+
+
+def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:
+    files = (entry.file for entry in entries if entry.cause)
+    return [f for f in files if suffix_of(f.name) == ".parquet" and not is_system_file(f.name)]
+
+
+def _is_meant(entry: Entry) -> bool:
+    """Whether the source has the file as an image, even if it has no label for it yet."""
+    return entry.cause is None or entry.cause.kind not in _NOT_MEANT

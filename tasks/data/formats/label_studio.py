@@ -1,0 +1,145 @@
+"""Label Studio's exports. JSON has its reader here; JSON-MIN and CSV are read as tables."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.data.filters import has_image_suffix
+from pixkiln.tasks.data.formats.records import LabelFile, Labels, NoLabelsError, Row, label_set
+from pixkiln.tasks.data.manifest import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
+from pixkiln.tasks.runtime.text import format_list
+
+_LOCAL_FILES_PREFIX = "/data/local-files/?d="
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(defer_build=True, coerce_numbers_to_str=True)
+
+
+class _Value(_Record):
+    choices: list[str] | None = None
+
+
+class _Result(_Record):
+    from_name: str = "choice"
+    value: _Value = _Value.model_construct()
+
+
+class _Annotation(_Record):
+    was_cancelled: bool | None = None
+    result: list[_Result] | None = None
+
+
+class _Task(_Record):
+    data: dict[str, Any]
+    annotations: list[_Annotation] | None = None
+
+
+def is_export(records: Sequence[dict[str, Any]]) -> bool:
+    return any(
+        isinstance(record.get("data"), dict) and "annotations" in record for record in records
+    )
+
+
+def read_tasks(
+    source: LabelFile, records: Sequence[dict[str, Any]], splits: Sequence[str]
+) -> Labels:
+    """`splits` has each task's split, or an empty text."""
+    try:
+        tasks = TypeAdapter(list[_Task]).validate_python(records)
+    except ValidationError as error:
+        first = error.errors()[0]
+        index, *keys = first["loc"]
+        place = f"task {int(index) + 1}, {'.'.join(map(str, keys))}"
+        raise InputError(f"{source.title}, {place}: {first['msg']}.") from None
+    image_key = _image_key(source, tasks)
+    control = _control_name(source, tasks)
+    source.findings.notes.append(
+        f'{source.title}: paths from "{image_key}", labels from the choices of "{control}".'
+    )
+    rows = []
+    for number, (task, split) in enumerate(zip(tasks, splits, strict=True), 1):
+        address = image_path(str(task.data.get(image_key) or ""))
+        sha256 = str(task.data.get("sha256") or "").strip()
+        # pixkiln's own tasks show a copy of the image, and also say where the original was.
+        path = str((sha256 and task.data.get("path")) or address)
+        answers: list[tuple[tuple[str, ...], Reason | None]] = [((), NOT_ANNOTATED)]
+        for annotation in _valid_annotations(task):
+            results = [result for result in annotation.result or () if result.from_name == control]
+            choices = [choice for result in results for choice in result.value.choices or ()]
+            labels = label_set(*(choice.strip() for choice in choices))
+            answers.append((labels, None if labels else UNTAGGED))
+        for labels, problem in answers:
+            row = Row(path, labels, split, problem=problem)
+            rows.append(row.checked(f"task {number}", sha256, address))
+    return Labels(format="Label Studio JSON", rows=combine_annotations(source, rows))
+
+
+def image_path(address: str) -> str:
+    """The address of a local file holds its path in a query, where it is percent-encoded."""
+    _, prefix, path = address.strip().rpartition(_LOCAL_FILES_PREFIX)
+    return unquote(path, errors="surrogateescape") if prefix else path
+
+
+def combine_annotations(source: LabelFile, rows: Iterable[Row]) -> list[Row]:
+    """One row for each image, with the labels that more than half of its annotations have."""
+    rows_by_image = defaultdict(list)
+    for row in rows:
+        rows_by_image[row.path, row.digest].append(row)
+    combined = []
+    outvoted = []
+    for (path, _), image_rows in rows_by_image.items():
+        votes = [row for row in image_rows if row.problem is not NOT_ANNOTATED] or image_rows
+        counts = Counter(row.labels for row in votes)
+        labels, count = counts.most_common(1)[0]
+        winner = next(row for row in votes if row.labels == labels)
+        if count * 2 <= len(votes):
+            options = " or ".join(" + ".join(option) or "no label" for option in counts)
+            problem = Reason(ReasonKind.ANNOTATIONS_DISAGREE, {"labels": options})
+            winner = winner._replace(labels=(), problem=problem)
+        elif len(counts) > 1:
+            outvoted.append(path)
+        combined.append(winner)
+    if outvoted:
+        source.findings.warnings.append(
+            f"The annotations of {len(outvoted)} image(s) disagree, and the majority decided: "
+            f"{format_list(outvoted)}."
+        )
+    return combined
+
+
+def _valid_annotations(task: _Task) -> list[_Annotation]:
+    return [annotation for annotation in task.annotations or () if not annotation.was_cancelled]
+
+
+def _image_key(source: LabelFile, tasks: Sequence[_Task]) -> str:
+    keys = list(dict.fromkeys(key for task in tasks for key in task.data))
+    likely = [key for key in keys if key == "image"] or [
+        key for key in keys if any(has_image_suffix(str(task.data.get(key))) for task in tasks)
+    ]
+    return _choose(source, "--path-column", source.params.path_column, likely or keys, keys)
+
+
+def _control_name(source: LabelFile, tasks: Sequence[_Task]) -> str:
+    annotations = [annotation for task in tasks for annotation in _valid_annotations(task)]
+    results = [result for annotation in annotations for result in annotation.result or ()]
+    names = sorted({result.from_name for result in results if result.value.choices is not None})
+    if not names:
+        raise NoLabelsError(f"{source.title} has no annotation with choices, so it has no labels.")
+    wanted = ",".join(source.params.label_column or ())
+    return _choose(source, "--label-column", wanted, names, names)
+
+
+def _choose(
+    source: LabelFile, flag: str, wanted: str | None, likely: list[str], names: list[str]
+) -> str:
+    if wanted and wanted in names:
+        return wanted
+    if not wanted and len(likely) == 1:
+        return likely[0]
+    found = format_list((f'"{name}"' for name in names), 20)
+    raise NoLabelsError(f"The tasks in {source.title} have {found}. Name one with {flag}.")

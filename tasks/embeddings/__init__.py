@@ -1,0 +1,1 @@
+"""A frozen backbone's features, cached by the image's content."""

@@ -1,0 +1,1 @@
+"""Running a model on labelled images: calibration, scores, the promotion gate, and export."""

@@ -1,0 +1,228 @@
+"""Calibrating a finished job's model, and storing the result in its folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from pixkiln.model_zoo.atomic import write_json
+from pixkiln.model_zoo.card import CARD_FILE, Calibration, ModelCard, read_card
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
+from pixkiln.model_zoo.model.end_to_end import multi_label_outputs, single_label_outputs
+from pixkiln.model_zoo.model.reference import write_reference
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data.prepared import Dataset
+from pixkiln.tasks.evaluation import thresholds
+from pixkiln.tasks.evaluation.accept_bound import (
+    PromiseCheck,
+    min_images_to_accept,
+    promise_check,
+    refutes,
+    with_promise_check,
+)
+from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, keep_for_scoring, predict_unseen
+from pixkiln.tasks.evaluation.held_out import (
+    HeldOut,
+    embed_training,
+    read_held_out,
+    reference_size,
+    sample,
+    score_validation,
+    write_logits,
+)
+from pixkiln.tasks.evaluation.scorer import Scorer
+from pixkiln.tasks.evaluation.scores import compute_scores, effective_size, refute_promise
+from pixkiln.tasks.jobs import lineage
+
+_LOGITS_FILE = "calibration.npz"
+"""In the job's folder: the held-out logits, from which a new target gets its threshold."""
+_MAX_LOGITS = 20_000_000
+
+
+def calibrate(job_folder: Path, data: Dataset, target_accuracy: float) -> Calibration | None:
+    """Returns None if the model has no held-out images. It is safe to interrupt and to repeat."""
+    model = job_folder / MODEL_FOLDER
+    card = read_card(model)
+    if card.calibration is None:
+        card = _calibrated(job_folder, card, data, target_accuracy)
+    elif card.calibration.target_accuracy != target_accuracy:
+        refitted = fit_calibration(read_held_out(job_folder / _LOGITS_FILE, card), target_accuracy)
+        calibration = replace(
+            card.calibration,
+            target_accuracy=target_accuracy,
+            accept_threshold=refitted.accept_threshold,
+            held_out_count=refitted.held_out_count,
+        )
+        card = with_promise_check(replace(card, calibration=calibration), None)
+    # The card is written last and in one step, so it never describes a file that is not there.
+    write_json(model / CARD_FILE, card.to_json())
+    return card.calibration
+
+
+def check_promise(model: Path, data: Dataset, limits: Limits) -> None:
+    """Take the model's threshold away if the test images refute its target. They never set one."""
+    card = read_card(model)
+    calibration = card.calibration
+    if not calibration or calibration.accept_threshold is None or promise_check(card):
+        return
+    predictions = predict_unseen(model, data, TEST_SPLIT, limits)
+    if not predictions:
+        return
+    scores = compute_scores(list(predictions.values()), data.classes)
+    is_refuted = refute_promise(scores, card)
+    check = PromiseCheck(
+        accepted=sum(image.decision == "accept" for image in predictions.values()),
+        accuracy=scores.accepted_accuracy,
+        is_refuted=is_refuted,
+        has_given_split=data.has_test_split,
+    )
+    write_json(model / CARD_FILE, with_promise_check(card, check).to_json())
+    for digest, image in predictions.items():
+        if is_refuted and image.decision == "accept":
+            predictions[digest] = replace(image, decision="review")
+    keep_for_scoring(model, data, predictions)
+
+
+def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float) -> ModelCard:
+    recipe = lineage.recipe_of(card)
+    start = job_folder / START_FOLDER
+    if start.exists():  # An earlier release may have begun the job.
+        start = lineage.with_spared_images(start, data)
+    is_probe = (job_folder / HELD_OUT_FILE).exists()
+    inherited = lineage.inherited_images(start, is_probe=is_probe or bool(recipe.get("probe")))
+    is_spent = lineage.spent_validation(inherited, data)
+    part: lineage.Part
+    if is_probe:
+        part, held_out = "head", _out_of_fold(job_folder, card, data, is_spent)
+        card = _as_probe(card, start)
+    elif recipe.get("keep") == "last":
+        part, held_out = "network", None
+    else:
+        part, held_out = "nothing", score_validation(job_folder / MODEL_FOLDER, data, ~is_spent)
+    lineage.write_spared(job_folder / MODEL_FOLDER, inherited, data, part)
+    card = replace(card, provenance=card.provenance | {lineage.FITTED_ON_VALIDATION: part})
+    if held_out is None or not len(held_out.logits):
+        return card
+    if is_probe and not held_out.training.vectors.size:
+        scorer = Scorer(job_folder / MODEL_FOLDER)
+        held_out = replace(held_out, training=embed_training(scorer, data))
+    write_logits(job_folder / _LOGITS_FILE, held_out)
+    calibration = fit_calibration(held_out, target)
+    reference, threshold = fit_unknown(held_out, reference_size(card))
+    if threshold is not None:
+        sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
+        calibration = replace(calibration, unknown_threshold=threshold, reference_sha256=sha256)
+    return replace(card, calibration=calibration)
+
+
+def _as_probe(card: ModelCard, start: Path) -> ModelCard:
+    """If fine-tuning was tried and lost, the backbone is still that of the starting model."""
+    was_trained = start.exists() and lineage.has_trained_backbone(read_card(start))
+    return replace(card, provenance=card.provenance | {"backbone_was_trained": was_trained})
+
+
+def _out_of_fold(
+    job_folder: Path, card: ModelCard, data: Dataset, is_spent: NDArray[np.bool_]
+) -> HeldOut | None:
+    """A probe's held-out outputs, without those on the validation images that are spent."""
+    path = job_folder / HELD_OUT_FILE
+    held_out = read_held_out(path, card)
+    if held_out.images is None:
+        return None if is_spent.any() else held_out
+    order = lineage.staged_order(job_folder, data)
+    if ((held_out.images < 0) | (held_out.images >= len(order))).any():
+        raise PixkilnError(f"{path} is damaged (an image is unknown). Train again, with fresh set.")
+    images = order[held_out.images]
+    train = data.counts["train"]
+    held_out = replace(held_out, is_given_validation=(images >= train) & data.has_val_split)
+    return held_out.take(~np.isin(images, train + np.flatnonzero(is_spent)))
+
+
+def fit_calibration(held_out: HeldOut, target_accuracy: float) -> Calibration:
+    """The temperature, and the thresholds for `accept` and for the classes."""
+    images, classes = held_out.logits.shape
+    held_out = held_out.take(sample(np.arange(images), _MAX_LOGITS // classes))
+    logits = torch.from_numpy(held_out.logits)
+    labels = torch.from_numpy(held_out.labels)
+    temperature = thresholds.fit_temperature(logits, labels)
+
+    class_thresholds: tuple[float, ...] = ()
+    if labels.ndim == 2:
+        class_thresholds = thresholds.fit_class_thresholds(logits / temperature, labels)
+        outputs = multi_label_outputs(logits, temperature, torch.tensor(class_thresholds))
+        _, applies, certainty = outputs
+        is_correct = (applies == labels.bool()).all(1)
+    else:
+        probabilities, certainty = single_label_outputs(logits, temperature)
+        is_correct = probabilities.argmax(1) == labels
+
+    groups = torch.from_numpy(held_out.groups)
+    threshold = thresholds.fit_accept_threshold(certainty, is_correct, target_accuracy, groups)
+    count = len(labels)
+    if threshold is not None and _is_other_source(
+        held_out, is_correct.numpy(), (certainty >= threshold).numpy(), target_accuracy
+    ):
+        given = torch.from_numpy(held_out.is_given_validation)
+        threshold = thresholds.fit_accept_threshold(
+            certainty[given], is_correct[given], target_accuracy, groups[given]
+        )
+        count = int(given.sum())
+    return Calibration(
+        temperature=temperature,
+        target_accuracy=target_accuracy,
+        accept_threshold=threshold,
+        held_out_count=count,
+        class_thresholds=class_thresholds,
+    )
+
+
+def _is_other_source(
+    held_out: HeldOut, is_correct: NDArray[np.bool_], is_accepted: NDArray[np.bool_], target: float
+) -> bool:
+    """Whether the user's validation images fare so badly that they alone must set the threshold.
+
+    Otherwise the far more numerous training images would outvote them.
+    """
+    given = held_out.is_given_validation
+    if given.all() or not given.any():
+        return False
+
+    def outcome(chosen: NDArray[np.bool_]) -> tuple[float, float]:
+        sizes = np.unique(held_out.groups[chosen], return_counts=True)[1]
+        return float(is_correct[chosen].mean()), effective_size(sizes.tolist())
+
+    if refutes(*outcome(given), claim=float(is_correct[~given].mean())):
+        return True
+    if not (given & is_accepted).any():
+        return False
+    accuracy, count = outcome(given & is_accepted)
+    if count >= min_images_to_accept(target):
+        return accuracy < target
+    return refutes(accuracy, count, target)  # So few can only take the threshold away.
+
+
+def fit_unknown(held_out: HeldOut, size: int) -> tuple[Tensor, float | None]:
+    """A reference of at most `size` embeddings, and its threshold if there can be one."""
+    vectors, groups = map(torch.from_numpy, held_out.training)
+    reference = functional.normalize(vectors[:size], dim=1).half()
+    if not reference.numel():
+        return reference, None
+
+    # A network draws the images that it was trained on close together. New images are further
+    # away, so the validation images can lower the threshold.
+    found = []
+    for embeddings in filter(None, (held_out.training, held_out.validation)):
+        threshold = thresholds.fit_unknown_threshold(
+            torch.from_numpy(embeddings.vectors),
+            torch.from_numpy(embeddings.groups),
+            reference.float(),
+            groups[:size],
+        )
+        if threshold is not None:
+            found.append(threshold)
+    return reference, min(found, default=None)

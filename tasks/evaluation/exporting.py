@@ -1,0 +1,174 @@
+"""Exporting a model to run without pixkiln. The copy is kept only if it predicts the same."""
+
+import json
+import logging
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor, nn
+
+from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo.atomic import atomic_file, atomic_folder
+from pixkiln.model_zoo.card import CARD_FILE, Preprocessing, read_card
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.model_zoo.model.end_to_end import EndToEndModel
+from pixkiln.tasks.evaluation.onnx_session import open_session
+
+Predict = Callable[[NDArray[np.uint8]], list[Any]]
+"""From a batch of pixels to a list of outputs, of which the first is each class's probability."""
+
+_TOLERANCE = 1e-3
+_ENGINE_TOLERANCE = 1e-4
+_OUTPUT_NAMES = ("probabilities", "decision")
+
+
+class _ExportedModel(nn.Module):
+    """N x size x size x 3 bytes in; N x classes probabilities out, and perhaps N decisions."""
+
+    def __init__(self, folder: Path, *, with_decision: bool) -> None:
+        super().__init__()
+        self.model = EndToEndModel(folder)
+        self.with_decision = with_decision
+
+    def forward(self, pixels: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        images = self.model.normalize(pixels).contiguous()
+        outputs = self.model.outputs(*self.model.logits_and_embedding(images))
+        if self.with_decision:
+            return outputs.probabilities, outputs.decision
+        return outputs.probabilities
+
+
+class _EngineModel(nn.Module):
+    """Gives all that `rank_classes` needs."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.model = EndToEndModel(folder)
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        images = self.model.normalize(pixels).contiguous()
+        return self.model.outputs_and_embedding(*self.model.logits_and_embedding(images))
+
+
+def write_engine(folder: Path, path: Path) -> str | None:
+    """Write the ONNX copy that pixkiln itself predicts with. Returns why it is unusable, if so."""
+    model = _EngineModel(folder).eval()
+    images = _test_images(model.model.card.preprocessing)[-3:]
+    with torch.no_grad():
+        expected = model(torch.from_numpy(images))[0].numpy()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The exporters warn about internals.
+            # ONNX Runtime optimizes the graph when it loads it, and is quicker at that.
+            _as_onnx(_trace(model, images[:2]), optimize=False).save(path)
+        predict = _onnx_predictor(path)
+        found = np.concatenate([predict(images[:1])[0], predict(images)[0][1:]])
+    except (OSError, MemoryError, ImportError):  # These say nothing about the model.
+        raise
+    except Exception as error:  # Exporters raise many types, for operators that they lack.
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    if not np.allclose(found, expected, rtol=0, atol=_ENGINE_TOLERANCE):
+        return "its probabilities differ."
+    return None
+
+
+def export(folder: Path, kind: str, target: Path, *, with_decision: bool = False) -> float:
+    """Returns the largest difference between a probability of the copy and of the original."""
+    card = read_card(folder)
+    if with_decision and not card.calibration:
+        raise InputError("This model was stored without thresholds, so it has no decision to give.")
+    if kind == "folder" and target.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"The output cannot be inside the model's own folder, {folder}.")
+    original = _predict_with(folder)
+    images = _test_images(card.preprocessing)
+    atomic = atomic_folder if kind == "folder" else atomic_file
+    with atomic(target) as draft:
+        if kind == "folder":
+            shutil.copytree(folder, draft, dirs_exist_ok=True)
+            copy = _predict_with(draft)
+        else:
+            write = _write_onnx if kind == "onnx" else _write_pt2
+            model = _ExportedModel(folder, with_decision=with_decision).eval()
+            with warnings.catch_warnings(action="ignore"):  # The exporters warn about internals.
+                copy = write(_trace(model, images[:2]), json.dumps(card.to_json()), draft)
+        # Two batch sizes show that the batch dimension is dynamic.
+        return max(_compare(copy(batch), original(batch), kind) for batch in (images[:1], images))
+
+
+def _compare(copy: list[Any], original: list[Any], kind: str) -> float:
+    """Returns the largest difference in a probability, unless the outputs are too different."""
+    difference = float(np.abs(copy[0] - original[0]).max())
+    if np.isnan(difference) or difference > _TOLERANCE:
+        problem = f"by {difference:.2g} in a probability"
+    elif len(copy) > 1 and (copy[1] != original[1]).any():
+        problem = "in a decision"
+    else:
+        return difference
+    raise PixkilnError(f"The {kind} copy differs from the original {problem}, so it was not kept.")
+
+
+def _test_images(preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    """Noise at several scales, from a flat colour to single pixels."""
+    size = preprocessing.size
+    rng = np.random.default_rng(0)
+    images = []
+    for side in (4, 1, 2, 8, 12, 16, size):
+        noise = rng.integers(0, 256, (side, side, 3), np.uint8)
+        images.append(np.asarray(Image.fromarray(noise).resize((size, size))))
+    return np.stack(images)
+
+
+def _trace(model: nn.Module, example: NDArray[np.uint8]) -> torch.export.ExportedProgram:
+    dynamic_batch = {0: torch.export.Dim.AUTO}
+    return torch.export.export(model, (torch.from_numpy(example),), dynamic_shapes=(dynamic_batch,))
+
+
+def _predict_with(folder: Path) -> Predict:
+    classifier = Classifier.load(folder, device="cpu")
+
+    def predict(pixels: NDArray[np.uint8]) -> list[Any]:
+        probabilities, _, _, decisions = classifier._outputs(pixels)
+        return [probabilities, decisions]
+
+    return predict
+
+
+def _write_pt2(program: torch.export.ExportedProgram, card_json: str, path: Path) -> Predict:
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files={CARD_FILE: card_json})
+    with path.open("rb") as saved:
+        loaded = torch.export.load(saved).module()
+
+    def predict(pixels: NDArray[np.uint8]) -> list[Any]:
+        outputs = loaded(torch.from_numpy(pixels))
+        tensors = [outputs] if isinstance(outputs, Tensor) else outputs
+        return [tensor.detach().numpy() for tensor in tensors]
+
+    return predict
+
+
+def _write_onnx(program: torch.export.ExportedProgram, card_json: str, path: Path) -> Predict:
+    output_names = _OUTPUT_NAMES[: len(program.graph_signature.user_outputs)]
+    onnx = _as_onnx(program, output_names=output_names)
+    onnx.model.metadata_props[CARD_FILE] = card_json
+    path.write_bytes(onnx.model_proto.SerializeToString())
+    return _onnx_predictor(path)
+
+
+def _as_onnx(program: torch.export.ExportedProgram, **options: Any) -> torch.onnx.ONNXProgram:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    onnx = torch.onnx.export(program, dynamo=True, verbose=False, input_names=["pixels"], **options)
+    if onnx is None:
+        raise PixkilnError("torch's ONNX exporter gave no model.")
+    return onnx
+
+
+def _onnx_predictor(path: Path) -> Predict:
+    session = open_session(path)
+    return lambda pixels: list(session.run(None, {"pixels": pixels}))

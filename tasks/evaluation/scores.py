@@ -1,0 +1,247 @@
+"""The scores that follow from a model's predictions on labelled images."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.model_zoo.card import Decision, ModelCard
+from pixkiln.model_zoo.model.labels import (
+    count_multi_label,
+    count_per_class,
+    per_class,
+    summarize,
+    summarize_multi_label,
+)
+from pixkiln.tasks.evaluation.accept_bound import refutes
+from pixkiln.tasks.evaluation.label_sets import classes_in, label_matrix
+
+_CALIBRATION_BINS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredImage:
+    """For a multi-label model, `label` and `predicted` are sorted JSON lists of classes."""
+
+    label: str
+    predicted: str
+    in_top5: bool
+    confidence: float
+    """The probability of the most probable class."""
+    decision: Decision | None = None
+    multi_label: "MultiLabelDetails | None" = field(default=None, compare=False)
+    group: int | None = field(default=None, compare=False)
+    """Near-duplicates, and the images of one group, have the same number."""
+
+    @property
+    def certainty(self) -> float:
+        """The probability that the model gives to all of `predicted` being right."""
+        return self.multi_label.certainty if self.multi_label else self.confidence
+
+    @property
+    def is_top_class_right(self) -> bool:
+        if self.multi_label:
+            return self.multi_label.top_class in json.loads(self.label)
+        return self.label == self.predicted
+
+
+class MultiLabelDetails(NamedTuple):
+    top_class: str
+    certainty: float
+    probabilities: NDArray[np.float32]
+    """In the order of the dataset's classes. A class that the model does not know has 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """A model's metrics, as fractions, on images that it was not trained on."""
+
+    accuracy: float
+    """For a multi-label model: the share of images with all of their labels right."""
+    top5_accuracy: float
+    macro_f1: float
+    balanced_accuracy: float
+    mean_confidence: float
+    count: int
+    left_out: int = 0
+    """Images that were not scored because the model, or an ancestor, was trained on them."""
+    per_class: dict[str, dict[str, float]]
+    """`precision`, `recall`, `f1`, `count` and `predicted`, for each class that occurs.
+
+    A multi-label model also has `average_precision`, and `most_confident`, which counts the images
+    on which the class is the most probable one. `effective_count` and `effective_predicted` are to
+    `count` and `predicted` what `Scores.effective_count` is to `Scores.count`.
+    """
+    calibration_error: float | None = None
+    """The expected calibration error of the most probable class, over ten bins of equal width."""
+    accepted_share: float | None = None
+    """The share of images marked `accept`. None if the model makes no decisions."""
+    accepted_accuracy: float | None = None
+    """The accuracy on those images. None if there are none."""
+    unknown_share: float | None = None
+    mean_average_precision: float | None = None
+    """Only a multi-label model has this."""
+    near_duplicates: int = 0
+    """Images that were not scored as near-duplicates of those that it was trained on."""
+    accuracy_without_near_duplicates: float | None = None
+    """The same as `accuracy` if there are such images, and otherwise None."""
+    duplicates: int = 0
+    """Files that were not scored because they repeat another file of the dataset."""
+    untested_classes: tuple[str, ...] = ()
+    """The model's classes that no scored image has. No score says how well they are recognized."""
+    effective_count: float | None = None
+    """The number of independent images that the scored ones are worth, with groups as the unit."""
+    effective_accepted: float | None = None
+    """The same for the images marked `accept`."""
+
+    @property
+    def multi_label(self) -> bool:
+        return self.mean_average_precision is not None
+
+
+class CalibrationBin(NamedTuple):
+    mean_confidence: float
+    accuracy: float
+    images: int
+
+
+def effective_size(group_sizes: Sequence[int]) -> float:
+    """Kish's effective sample size, if all images of a group are right or wrong together.
+
+    Groups of equal size count once each. Unequal ones count less, since the large ones decide.
+    """
+    return sum(group_sizes) ** 2 / max(1, sum(size**2 for size in group_sizes))
+
+
+def _effective_count(images: Iterable[ScoredImage]) -> float:
+    sizes = Counter(image.group for image in images)
+    alone = sizes.pop(None, 0)
+    return effective_size([1] * alone + list(sizes.values()))
+
+
+def compute_scores(
+    images: Sequence[ScoredImage], classes: Sequence[str], listed: int = 0
+) -> Scores:
+    """There must be an image. `listed` also counts those that the model was trained on."""
+    class_scores = _multi_label_scores if images[0].multi_label else _single_label_scores
+    bins = calibration_bins(images)
+    total_gap = sum(abs(confidence - accuracy) * count for confidence, accuracy, count in bins)
+    return Scores(
+        **class_scores(images, classes),
+        **_decision_scores(images),
+        top5_accuracy=sum(image.in_top5 for image in images) / len(images),
+        mean_confidence=sum(image.confidence for image in images) / len(images),
+        calibration_error=total_gap / len(images),
+        count=len(images),
+        left_out=max(0, listed - len(images)),
+        effective_count=_effective_count(images),
+    )
+
+
+def _single_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -> dict[str, Any]:
+    # The model may predict a class that the dataset does not have.
+    other_classes = sorted({image.predicted for image in images} - set(classes))
+    names = [*classes, *other_classes]
+    class_index = {name: index for index, name in enumerate(names)}
+    labels = np.array([class_index[image.label] for image in images])
+    predicted = np.array([class_index[image.predicted] for image in images])
+    counts = count_per_class(labels, predicted, len(names))
+    rows = _per_class_rows(counts, names, images)
+    occurring = {name: row for name, row in rows.items() if row["count"] or row["predicted"]}
+    return {**summarize(counts), "per_class": occurring}
+
+
+def _multi_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -> dict[str, Any]:
+    from sklearn.metrics import average_precision_score  # Slow to import.
+
+    details = [image.multi_label for image in images if image.multi_label]
+    top_counts = Counter(detail.top_class for detail in details)
+    predicted_classes = {name for image in images for name in json.loads(image.predicted)}
+    names = [*classes, *sorted((predicted_classes | top_counts.keys()) - set(classes))]
+    labels = label_matrix([image.label for image in images], names)
+    predicted = label_matrix([image.predicted for image in images], names)
+    probabilities = np.stack([detail.probabilities for detail in details])
+
+    occurring = {}
+    rows = _per_class_rows(count_multi_label(labels, predicted), names, images)
+    for index, (name, row) in enumerate(rows.items()):
+        row |= {"average_precision": 0.0, "most_confident": top_counts[name]}
+        if row["count"]:
+            precision = average_precision_score(labels[:, index], probabilities[:, index])
+            row["average_precision"] = float(precision)
+        if row["count"] or row["predicted"] or row["most_confident"]:
+            occurring[name] = row
+    precisions = [row["average_precision"] for row in rows.values() if row["count"]]
+    return {
+        **summarize_multi_label(labels, predicted),
+        "per_class": occurring,
+        "mean_average_precision": sum(precisions) / max(1, len(precisions)),
+    }
+
+
+def _per_class_rows(
+    counts: NDArray[np.int64], names: list[str], images: Sequence[ScoredImage]
+) -> dict[str, dict[str, float]]:
+    labelled_as = defaultdict(list)
+    predicted_as = defaultdict(list)
+    for image in images:
+        is_multi_label = image.multi_label is not None
+        for name in classes_in(image.label, multi_label=is_multi_label):
+            labelled_as[name].append(image)
+        for name in classes_in(image.predicted, multi_label=is_multi_label):
+            predicted_as[name].append(image)
+
+    metrics = per_class(counts)
+    labelled, predicted, _ = counts
+    rows = {}
+    for index, name in enumerate(names):
+        rows[name] = {metric: float(values[index]) for metric, values in metrics.items()} | {
+            "count": int(labelled[index]),
+            "predicted": int(predicted[index]),
+            "effective_count": _effective_count(labelled_as[name]),
+            "effective_predicted": _effective_count(predicted_as[name]),
+        }
+    return rows
+
+
+def _decision_scores(images: Sequence[ScoredImage]) -> dict[str, Any]:
+    if images[0].decision is None:
+        return {}
+    accepted = [image for image in images if image.decision == "accept"]
+    right = sum(image.label == image.predicted for image in accepted)
+    return {
+        "accepted_share": len(accepted) / len(images),
+        "accepted_accuracy": right / len(accepted) if accepted else None,
+        "effective_accepted": _effective_count(accepted),
+        "unknown_share": sum(image.decision == "unknown" for image in images) / len(images),
+    }
+
+
+def calibration_bins(images: Sequence[ScoredImage]) -> list[CalibrationBin]:
+    """Group the images by confidence into bins of equal width. Empty bins are left out."""
+    confidences = np.array([image.confidence for image in images])
+    is_correct = np.array([image.is_top_class_right for image in images])
+    bin_indices = np.minimum(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    bins = []
+    for index in np.unique(bin_indices):
+        in_bin = bin_indices == index
+        bins.append(
+            CalibrationBin(
+                mean_confidence=float(confidences[in_bin].mean()),
+                accuracy=float(is_correct[in_bin].mean()),
+                images=int(in_bin.sum()),
+            )
+        )
+    return bins
+
+
+def refute_promise(scores: Scores, card: ModelCard) -> bool:
+    """Whether the accepted images fall short of the model's target accuracy beyond chance."""
+    if card.calibration is None or scores.accepted_accuracy is None:
+        return False
+    count = scores.effective_accepted or 0
+    return refutes(scores.accepted_accuracy, count, card.calibration.target_accuracy)

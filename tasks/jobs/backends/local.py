@@ -1,0 +1,203 @@
+"""torchrun on this machine.
+
+The ranks' standard input is a pipe from the flow. When that closes, they checkpoint and stop, so
+they never outlive the flow for long.
+"""
+
+import fcntl
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from pixkiln.model_zoo import events as _events
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.node.gpus import reserve
+from pixkiln.model_zoo.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE
+from pixkiln.tasks.config.targets.base import LocalTarget
+from pixkiln.tasks.jobs.attempt_log import parse_events
+from pixkiln.tasks.jobs.jobs import Job
+from pixkiln.tasks.jobs.launcher import (
+    CODE_FILE,
+    STOP_TIMEOUT_SECONDS,
+    Handle,
+    Launcher,
+    ResourceRequest,
+    Status,
+    torchrun,
+)
+from pixkiln.tasks.runtime import machine
+from pixkiln.tasks.runtime.machine import cores
+
+_KILL_AFTER_SECONDS = GRACE_SECONDS + 1
+_STOP_POLL_SECONDS = 0.05
+
+
+class LocalLauncher(Launcher):
+    is_remote = False
+
+    def __init__(self, target: LocalTarget) -> None:
+        self._target = target
+        self._torchrun: subprocess.Popen[bytes] | None = None
+        self._is_waiting_for_gpus = False
+        self._gpu_locks: dict[str, int] = {}
+
+    @cached_property
+    def _gpu_uuids(self) -> list[str]:
+        return machine.visible_gpus(self._target.env)
+
+    @property
+    def gpus(self) -> int:
+        return len(self._gpu_uuids)
+
+    def count_nodes(self, requested: int | None) -> int:
+        if requested and requested > 1:
+            raise InputError(
+                f"nodes is {requested}, but a local target is one machine. Set target to a cluster."
+            )
+        return 1
+
+    def plan(self, job: Job, resources: ResourceRequest) -> Handle:
+        for package in resources.packages:
+            if not find_spec(package):
+                raise InputError(f"This job needs {package}. Run: pip install {package}")
+        processes = resources.ranks_per_node(self._target, self.gpus)
+        command = torchrun(sys.executable, str(job.folder), processes)
+        # Without this setting, torchrun would give each of several ranks only one thread.
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // processes))
+        return {
+            "job": str(job.folder),
+            "log": str(job.log()),
+            "nodes": 1,
+            "gpus": min(processes, self.gpus),
+            "processes": processes,
+            "command": command,
+            "shown": f"On this machine, with {threads} thread(s) a rank:\n{shlex.join(command)}",
+            "threads": threads,
+        }
+
+    def start(self, handle: Handle) -> None:
+        """If other jobs have the GPUs, this starts nothing, and `poll` tries again."""
+        gpu_locks = reserve(self._gpu_uuids, handle["gpus"])
+        self._is_waiting_for_gpus = gpu_locks is None
+        if gpu_locks is None:
+            return
+        self._gpu_locks = gpu_locks
+        with Path(handle["log"]).open("ab") as log:
+            # torchrun and the ranks inherit this lock with their standard output. It is released
+            # when the last of them has ended, even if that one was killed.
+            fcntl.flock(log, fcntl.LOCK_EX)
+            _events.emit("began", log.fileno(), node=0)
+            self._torchrun = subprocess.Popen(
+                handle["command"],
+                cwd=handle["job"],
+                env=self._environment(handle),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=list(gpu_locks.values()),
+                start_new_session=True,
+            )
+        handle["pid"] = self._torchrun.pid
+
+    def _environment(self, handle: Handle) -> dict[str, str]:
+        python_path = str(Path(handle["job"]) / CODE_FILE)
+        if os.environ.get("PYTHONPATH"):
+            python_path += os.pathsep + os.environ["PYTHONPATH"]
+        environment = {
+            **os.environ,
+            "OMP_NUM_THREADS": handle["threads"],
+            **self._target.env,
+            "PYTHONPATH": python_path,
+            PARENT_PIPE_VARIABLE: "1",
+        }
+        if self._gpu_locks:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_locks)
+        return environment
+
+    def poll(self, handle: Handle) -> Status:
+        if self._is_waiting_for_gpus:
+            self.start(handle)
+            return Status("waiting", "another job on this machine has the GPUs")
+
+        exit_code = None
+        if self._torchrun:
+            exit_code = self._torchrun.poll()
+            if exit_code is None:
+                return Status("running")
+            self._close_pipe()  # This stops any rank that has outlived torchrun.
+        if _is_locked(Path(handle["log"])):
+            return Status("running")
+        while self._gpu_locks:
+            _, descriptor = self._gpu_locks.popitem()
+            os.close(descriptor)
+        return Status("ended", exit_code=exit_code)
+
+    def collect(self, handle: Handle) -> None:
+        """There is nothing to copy, because the ranks write directly into the job's folder."""
+
+    def stop(self, handle: Handle) -> None:
+        self._is_waiting_for_gpus = False
+        self._close_pipe()
+        if not self._torchrun:  # Another process started the attempt, and may still hold the pipe.
+            _signal_attempt(handle, signal.SIGTERM)
+        requested_at = time.monotonic()
+        while self.poll(handle).state != "ended":
+            waited = time.monotonic() - requested_at
+            if waited >= STOP_TIMEOUT_SECONDS:
+                break
+            if waited > _KILL_AFTER_SECONDS:
+                _signal_attempt(handle, signal.SIGKILL)
+            time.sleep(_STOP_POLL_SECONDS)
+
+    def release(self, job: Job) -> None:
+        """There is nothing to free, because an attempt's GPUs are unlocked when it ends."""
+
+    def _close_pipe(self) -> None:
+        if self._torchrun and self._torchrun.stdin:
+            self._torchrun.stdin.close()
+
+
+def _is_locked(log: Path) -> bool:
+    try:
+        with log.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _signal_attempt(handle: Handle, signal_number: int) -> None:
+    for process in _attempt_processes(handle):
+        with suppress(psutil.Error):
+            process.send_signal(signal_number)
+
+
+def _attempt_processes(handle: Handle) -> list[psutil.Process]:
+    """The attempt's torchrun and ranks, with their children, each listed once."""
+    pids = [handle.get("pid")]
+    log = Path(handle["log"])
+    if log.exists():
+        events = parse_events(log.read_text(errors="replace"))
+        pids += [event["pid"] for event in events if event["kind"] == "rank"]
+
+    processes = []
+    for pid in filter(None, pids):
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            # The process id may belong to another program by now.
+            module, job = ["", "", *process.cmdline()][-2:]
+            # A job runs the copy of model_zoo that it began with, whose names may differ.
+            if job == handle["job"] and module.startswith("pixkiln.model_zoo."):
+                processes += [process, *process.children()]
+    return list(dict.fromkeys(processes))

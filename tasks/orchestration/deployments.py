@@ -1,0 +1,142 @@
+"""pixkiln's deployments on a Prefect server: their names, parameters and schedules.
+
+The schedule dialog of Prefect's V2 UI stores a null for each optional parameter that the user
+leaves alone, and a schedule's values override the deployment's. So a null in a scheduled run is
+read as "not overridden".
+"""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import deployment
+from pydantic import BaseModel, ValidationError
+
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.orchestration.client import call_prefect
+from pixkiln.tasks.orchestration.runs import current_run, update_run
+
+PREFIX_VARIABLE = "PIXKILN_NAME_PREFIX"
+
+log = logging.getLogger(__name__)
+
+
+def name_prefix() -> str:
+    prefix = os.environ.get(PREFIX_VARIABLE, "")
+    # Prefect reserves the names of work pools that start with "prefect".
+    if prefix and not re.fullmatch(r"(?!prefect)[a-z0-9][a-z0-9-]{0,39}", prefix):
+        raise InputError(
+            f'{PREFIX_VARIABLE} is "{prefix}". Use up to 40 lower-case letters, digits and '
+            'dashes, and do not start with "prefect".'
+        )
+    return prefix
+
+
+def prefixed(name: str) -> str:
+    """The name that a work pool, work queue or deployment of `prefect.yaml` has on the server."""
+    prefix = name_prefix()
+    return f"{prefix}-{name}" if prefix else name
+
+
+def is_ours(deployment: DeploymentResponse) -> bool:
+    """Users may edit a deployment's tags and description, but it keeps running pixkiln's flow."""
+    return (deployment.entrypoint or "").startswith("pixkiln.flows.")
+
+
+def read_own_deployment(flow: str, name: str) -> DeploymentResponse:
+    """`name` is the deployment's name in `prefect.yaml`."""
+    full_name = f"{flow}/{prefixed(name)}"
+    deployment = call_prefect(lambda client: client.read_deployment_by_name(full_name))
+    if not is_ours(deployment):
+        raise PixkilnError(f"The deployment {full_name} is not pixkiln's.")
+    return deployment
+
+
+def stored_deployment() -> tuple[str, dict[str, Any]] | None:
+    """The deployment's name and default parameters, or None if the run has no deployment.
+
+    A run's own parameters have these merged in, so they do not show what the user has set.
+    """
+    if deployment.id is None:
+        return None
+    try:
+        with get_client(sync_client=True) as client:
+            stored = client.read_deployment(deployment.id)
+    except ObjectNotFound:
+        return None
+    return stored.name, stored.parameters
+
+
+def enable_reaper_schedule() -> None:
+    """The schedule is off until the first rental, so that it clutters no other site's run list."""
+    try:
+        deployment = read_own_deployment("sweep", "rentals")
+        call_prefect(lambda client: _activate_schedules(client, deployment))
+    except Exception:
+        log.warning(
+            "sweep/rentals is not scheduled, so nothing ends the rental if this machine restarts. "
+            "In that case, run: pixkiln jobs"
+        )
+
+
+def _activate_schedules(client: SyncPrefectClient, deployment: DeploymentResponse) -> None:
+    for schedule in deployment.schedules:
+        if not schedule.active:
+            client.update_deployment_schedule(deployment.id, schedule.id, active=True)
+
+
+def with_deployment_values(model: type[BaseModel], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The flow's arguments, without a schedule's nulls. The run's page shows the result too."""
+    run = current_run()
+    if not (run and run.auto_scheduled and run.deployment_id):
+        return dict(arguments)
+    if None not in run.parameters.values():
+        return dict(arguments)
+
+    # This may not fail in silence, or the run would train another model.
+    with get_client(sync_client=True) as client:
+        deployed = client.read_deployment(run.deployment_id).parameters
+    parameters = fill_nulls(model, run.parameters, deployed)
+    update_run(run, parameters=parameters)
+    return parameters
+
+
+def fill_nulls(
+    model: type[BaseModel], scheduled: Mapping[str, Any], deployed: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Replace each null with the deployment's value, or else leave it to the default.
+
+    A null stays if the deployment's value conflicts with one of the schedule's own. So a schedule
+    can give `weights` where the deployment has `model`.
+    """
+    parameters = {name: value for name, value in scheduled.items() if value is not None}
+    nulls = [name for name in scheduled if name not in parameters]
+    inherited = {name: deployed[name] for name in nulls if deployed.get(name) is not None}
+    parameters |= inherited
+    if not _has_conflict(model, parameters):
+        return parameters
+    for name in inherited:
+        cleared = parameters | {name: None}
+        if not _errors(model, cleared):
+            return cleared
+    return parameters
+
+
+def _has_conflict(model: type[BaseModel], values: Mapping[str, Any]) -> bool:
+    """Whether each value is valid alone, but not together. Such an error names no field."""
+    return () in _errors(model, values)
+
+
+def _errors(model: type[BaseModel], values: Mapping[str, Any]) -> list[tuple[int | str, ...]]:
+    """The location of each error."""
+    try:
+        model.model_validate(values)
+    except ValidationError as error:
+        return [detail["loc"] for detail in error.errors()]
+    return []

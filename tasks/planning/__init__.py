@@ -1,0 +1,1 @@
+"""All that is decided before a job starts: the checks, the model's name, and the recipe."""

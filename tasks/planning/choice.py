@@ -1,0 +1,160 @@
+"""Choosing the recipe and the image size for a run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, ModelCard, Preprocessing
+from pixkiln.model_zoo.recipes import DINOV2_WIDTHS, RECIPES, Recipe
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.planning import time_limit
+from pixkiln.tasks.planning.time_limit import DEFAULT_BACKBONE, LARGE_BACKBONE, Backbone, CpuPlan
+
+SMALL_SIDE = 64
+"""Images up to this side are thumbnails, like CIFAR's. Larger ones are photos."""
+PHOTO_SIZE = 224
+_MIN_SIZE = 16
+_PROBE_THUMBNAIL_SIZE = 112
+_RECIPE_FOR_NETWORK = {"sprint_net": "sprint", "speedrun_net": "speedrun", "simple_cnn": "tutorial"}
+
+
+class RecipeChooser:
+    """Chooses a run's recipe once. The image size and the training plan both follow from it.
+
+    `side` is always the typical longer side of the dataset's images. `start` is the card of the
+    model to start from.
+    """
+
+    def __init__(
+        self,
+        params: TrainParameters,
+        settings: Settings,
+        start: ModelCard | None = None,
+        *,
+        has_gpu: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.params = params
+        self.settings = settings
+        self._start = start
+        self._chosen: dict[int, Recipe | None] = {}
+        self._has_gpu = has_gpu
+        self._allows_probe = True
+        self._cpu_plan: CpuPlan | None = None
+
+    @property
+    def has_time_to_fine_tune(self) -> bool:
+        return self._cpu_plan is not None and self._cpu_plan.has_time_to_fine_tune
+
+    def choose_as_released(self) -> None:
+        """Give photos a ResNet-50, as release 0.1 did, so that one of its jobs can be resumed."""
+        self._allows_probe = False
+        self._chosen.clear()
+
+    def base_recipe(self, side: int, *, gpu: bool) -> Recipe:
+        """The recipe, before it is fitted to the dataset's size and the run's parameters."""
+        if side not in self._chosen:
+            self._chosen[side] = self._choose(side)
+        recipe = self._chosen[side] or RECIPES["speedrun" if gpu else "sprint"]
+        if not recipe.probe or self.params.recipe != "auto":
+            return recipe
+        if self._cpu_plan:
+            return replace(recipe, network=self._cpu_plan.backbone.network)
+        return replace(recipe, network=LARGE_BACKBONE.network) if gpu else recipe
+
+    def preprocessing(self, side: int, images: int) -> Preprocessing:
+        """How to decode this many images. The plan adds the network's mean and std later."""
+        params = self.params
+        size = params.image_size or self._default_size(side)
+        is_auto_probe = params.recipe == "auto" and self.base_recipe(side, gpu=False).probe
+        if is_auto_probe and params.time_limit_minutes and not self._has_gpu():
+            self._cpu_plan = self._plan_for_cpu(size, images, 60 * params.time_limit_minutes)
+            size = self._cpu_plan.backbone.size
+        return Preprocessing(size=size)
+
+    def explain(self, recipe: Recipe, *, gpu: bool) -> str:
+        """Why `auto` chose this probe, in a sentence or two for the log."""
+        plan = self._cpu_plan
+        if plan:
+            text = f"At this machine's measured speed, {recipe.network} at {plan.backbone.size} px "
+            text += f"sees every image in {plan.probe_seconds / 60:.1f} minutes. "
+            if not plan.fits:
+                return text + "That is the quickest choice, and the run may exceed its time limit."
+            text += "It is the best backbone that fits the time limit"
+            return text + ("." if recipe.head_only else ", and the rest goes to fine-tuning.")
+        if gpu:
+            return "These are photos and there is a GPU, so auto starts from a large backbone."
+        if not recipe.head_only:
+            return "These are photos, so auto fits a head first, and fine-tunes from there."
+        return (
+            "These are photos and there is no GPU, so auto keeps a pretrained backbone frozen and "
+            "fits only a head. With a time limit, it can take a larger backbone and fine-tune it."
+        )
+
+    def _plan_for_cpu(self, size: int, images: int, limit_seconds: float) -> CpuPlan:
+        """What the user has fixed, the network or the size, stays as it is."""
+        params = self.params
+        network = self._start.network if self._start else params.model
+        is_size_fixed = bool(params.image_size or self._start)
+        candidates = [
+            Backbone(network or each.network, size if is_size_fixed else min(size, each.size))
+            for each in time_limit.BEST_FIRST
+        ]
+        preprocessing = Preprocessing(size=DEFAULT_BACKBONE.size)
+        card = ModelCard(
+            network=DEFAULT_BACKBONE.network, classes=("",), preprocessing=preprocessing
+        )
+        run_key = (params.dataset, images, limit_seconds)
+        seconds_per_image = time_limit.remembered_seconds_per_image(card, run_key)
+        return time_limit.plan_for_cpu(candidates, images, limit_seconds, seconds_per_image)
+
+    def _choose(self, side: int) -> Recipe | None:
+        """None means the default for thumbnails, which depends on the device."""
+        params = self.params
+        if params.recipe != "auto":
+            return self.settings.recipe(params.recipe)
+        network = self._start.network if self._start else params.model
+        is_photos = side > SMALL_SIDE
+        if network in _RECIPE_FOR_NETWORK:
+            return RECIPES[_RECIPE_FOR_NETWORK[network]]
+        if network in self.settings.networks and not (params.weights or params.warm_start):
+            return RECIPES["resnet"]
+        if self._wants_probe(network, is_photos=is_photos):
+            return RECIPES["probe"]
+        if is_photos and params.pretrained is not False and not params.weights:
+            return replace(RECIPES["finetune"], network="resnet50")
+        if params.pretrained or params.weights or (self._start and not params.model):
+            return RECIPES["finetune"]
+        if network or is_photos or params.strategy != "ddp":
+            return RECIPES["resnet"]
+        return None
+
+    def _wants_probe(self, network: str | None, *, is_photos: bool) -> bool:
+        params = self.params
+        if params.pretrained is False or params.strategy != "ddp" or not self._allows_probe:
+            return False
+        if network:
+            return network in DINOV2_WIDTHS
+        return is_photos and not params.weights
+
+    def _default_size(self, side: int) -> int:
+        recipe = self.base_recipe(side, gpu=False)  # Both thumbnail defaults take the same size.
+        if recipe.image_size:
+            return recipe.image_size
+        if self._start:
+            return self._start.preprocessing.size
+        network = self.params.model or recipe.network
+        if network == "simple_cnn":
+            return 32
+        if network in BUILT_IN_NETWORKS:
+            return min(max(side, _MIN_SIZE), SMALL_SIDE)
+        if network in self.settings.networks and side <= SMALL_SIDE:
+            return max(side, _MIN_SIZE)
+        if network in DINOV2_WIDTHS and side <= SMALL_SIDE:
+            return _PROBE_THUMBNAIL_SIZE
+        if network.startswith("inception_v3"):
+            return 299
+        if side > SMALL_SIDE or "resnet" not in network:
+            return PHOTO_SIZE
+        # Pretrained filters expect larger objects than a thumbnail shows, so it is upscaled.
+        is_pretrained = recipe.name == "finetune" or recipe.probe or self.params.pretrained
+        return max(32, side) * (3 if is_pretrained else 1)

@@ -1,0 +1,258 @@
+"""Comparing a run's data and settings with the versions that are registered already."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pixkiln.model_zoo.card import read_card, read_seen
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.job import Strategy
+from pixkiln.model_zoo.recipes import Recipe
+from pixkiln.tasks.data.manifest import SPLITS, Entry, used
+from pixkiln.tasks.data.prepared import Dataset, split_digests, used_entries
+from pixkiln.tasks.evaluation.label_sets import kind_name
+from pixkiln.tasks.jobs.jobs import all_jobs
+from pixkiln.tasks.planning.choice import RecipeChooser
+from pixkiln.tasks.planning.fitting import fit_recipe
+from pixkiln.tasks.planning.naming import PLACE_TAG, dataset_place, entries_at_training
+from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.registry.version import (
+    DATASET_TAG,
+    SETTINGS_TAG,
+    VERDICT_TAG,
+    WEIGHTS_TAG,
+    ModelVersion,
+)
+from pixkiln.tasks.runtime.home import fingerprint
+from pixkiln.tasks.runtime.text import format_list
+
+# Versions from releases 0.1 and 0.2 lack these two.
+_SOURCE_TAG = "pixkiln.source_digest"
+_HARDWARE_TAG = "pixkiln.hardware"
+
+
+class _Hardware(NamedTuple):
+    """What decides the recipe, besides the data and the settings digest.
+
+    A version stores this and not its recipe, so that a release with better recipes starts no run.
+    """
+
+    gpu: bool
+    strategy: Strategy
+
+
+def version_tags(request: Request, data: Dataset) -> dict[str, str]:
+    """The tags by which later runs find a version's model, and see what has changed since."""
+    hardware = _Hardware(request.launcher.gpus > 0, request.recipes.params.strategy)
+    return {
+        DATASET_TAG: data.digest,
+        _SOURCE_TAG: data.source_digest,
+        SETTINGS_TAG: request.settings_digest,
+        _HARDWARE_TAG: json.dumps(hardware._asdict()),
+        PLACE_TAG: dataset_place(request.params.dataset, request.params.include),
+        **(request.name_finder.tags(request.name) if request.name_finder else {}),
+    }
+
+
+def has_champion(request: Request) -> bool:
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    return registry.find(request.name, "champion") is not None
+
+
+def has_released_photo_job(request: Request, data: Dataset) -> bool:
+    """Whether this run may continue a job for which release 0.1's `auto` chose a ResNet-50."""
+    params = request.params
+    if params.recipe != "auto" or params.fresh:
+        return False
+    wanted = {"name": request.name, "dataset_digest": data.digest, "network": "resnet50"}
+    for job in all_jobs():
+        record = job.record
+        is_released = any(run not in record.claims for run in record.flow_run_ids)
+        is_this_runs = job.id == params.job_id if params.job_id else record.state != "done"
+        if is_released and is_this_runs and wanted.items() <= record.settings.items():
+            return True
+    return False
+
+
+def resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> bool:
+    """A job that release 0.2 began needs all its images. Its scores still leave them out."""
+    params = request.params
+    parameters_digest = fingerprint(params.model_dump(exclude_defaults=True))
+    for job in [] if params.fresh else all_jobs():
+        record = job.record
+        claimed_by = [claim.get("parameters_digest") for claim in record.claims.values()]
+        has_same_parameters = parameters_digest in claimed_by or not claimed_by
+        is_this_runs = job.id == params.job_id if params.job_id else has_same_parameters
+        has_same_data = record.settings.get("dataset_digest") == dataset_digest
+        is_same_model = record.settings.get("name") == request.name
+        if is_this_runs and has_same_data and is_same_model and record.state != "done":
+            return True
+    return False
+
+
+def champions_splits(request: Request) -> dict[bytes, str]:
+    """The split in which each image was used when the champion was trained, by its digest."""
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    timeout_seconds = request.settings.jobs.outage_seconds
+    champion = registry.find(request.name, "champion", timeout_seconds)
+    entries = entries_at_training(champion, timeout_seconds) if champion else []
+    return {entry.digest: entry.split for entry in used(entries)}
+
+
+def check_shares_an_image(request: Request, data: Dataset) -> None:
+    """Refuse a name that was found by the dataset's place, if all images there were replaced."""
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    if request.name_finder is None:
+        return
+    versions = [registry.find(request.name, alias) for alias in ("champion", "latest")]
+    digests = split_digests(data, *SPLITS)
+    is_unrelated = (read_seen(registry.model_folder(v)).isdisjoint(digests) for v in versions if v)
+    if versions[0] and all(is_unrelated):
+        raise InputError(
+            f'{data.title} has none of the images that "{request.name}" was trained on. If they '
+            f'are for that model, set name to "{request.name}". Otherwise set another name.'
+        )
+
+
+def check_shares_a_class(name: str, data: Dataset) -> None:
+    """Refuse data of another kind than that name's champion, or with none of its classes."""
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    champion = registry.find(name, "champion")
+    if champion is None:
+        return
+    card = read_card(registry.model_folder(champion))
+    if card.multi_label != data.multi_label:
+        raise InputError(
+            f'"{name}" is a {kind_name(card.multi_label)} model, but this data is '
+            f"{kind_name(data.multi_label)}. Register it under another name, or set multi_label."
+        )
+    known = card.classes
+    if set(known).isdisjoint(data.classes):
+        raise InputError(
+            f'"{name}" has the classes {format_list(known)}, but this data has '
+            f"{format_list(data.classes)}. Register it under another name."
+        )
+
+
+def reason_to_skip(request: Request, data: Dataset) -> str | None:
+    """Why this run would add nothing to the newest version, or None if it should train."""
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    params = request.params
+    if not params.skip_unchanged:
+        return None
+    versions = registry.list_versions(request.name)
+    # An experiment neither makes a regular run skip, nor makes it train again.
+    regular = [version for version in versions if params.no_promote or not version.is_experiment]
+    # Two schedules that feed one model from two places must not set each other off.
+    place = dataset_place(params.dataset, params.include)
+    from_here = [version for version in regular if version.tags.get(PLACE_TAG) == place]
+    own_weights = {version.tags.get(WEIGHTS_TAG) for version in versions}
+    for newest in {version.number: version for version in regular[:1] + from_here[:1]}.values():
+        reason = _adds_too_little(request, data, newest)
+        if reason and _trains_as(newest, request, data, own_weights):
+            return reason
+    return None
+
+
+def _adds_too_little(request: Request, data: Dataset, newest: ModelVersion) -> str | None:
+    # A version without a verdict is from a run that died before promotion.
+    if VERDICT_TAG not in newest.tags or newest.tags.get(SETTINGS_TAG) != request.settings_digest:
+        return None
+    if newest.tags.get(_SOURCE_TAG, newest.tags.get(DATASET_TAG)) == data.source_digest:
+        return f"Data and settings are unchanged since version {newest.number}."
+
+    min_new_images = request.params.min_new_images
+    if not min_new_images:
+        return None
+    labels_before = labels_at_training(newest, request.settings.jobs.outage_seconds)
+    new_images = len(_labels(used_entries(data)).items() - labels_before.items())
+    if new_images >= min_new_images:
+        return None
+    return (
+        f"{new_images} image(s) are new since version {newest.number}, "
+        f"and min_new_images is {min_new_images}."
+    )
+
+
+def _trains_as(
+    version: ModelVersion, request: Request, data: Dataset, own_weights: set[str | None]
+) -> bool:
+    """Whether equal settings still mean the same starting weights and the same recipe."""
+    if request.params.weights and request.start:
+        # A model that starts from itself would otherwise train again after each promotion.
+        start = read_card(request.start).weights_sha256
+        if start not in own_weights and start != _provenance(version)["start_weights_sha256"]:
+            return False
+
+    strategy = request.recipes.params.strategy
+    recipes = {gpu: _recipe(request, data, _Hardware(gpu, strategy)) for gpu in (False, True)}
+    # Counting a target's GPUs can take seconds.
+    gpu = recipes[False] != recipes[True] and request.launcher.gpus > 0
+    if _HARDWARE_TAG in version.tags:
+        earlier = _Hardware(**json.loads(version.tags[_HARDWARE_TAG]))
+    else:
+        earlier = _guess_hardware(version, request, data, _Hardware(gpu, strategy))
+    return recipes[gpu] == _recipe(request, data, earlier)
+
+
+def _recipe(
+    request: Request, data: Dataset, hardware: _Hardware, *, as_released: bool = False
+) -> Recipe | None:
+    """None if the hardware cannot train it. Unlike the plan, this needs no torch and no timing."""
+    params = request.recipes.params.model_copy(update={"strategy": hardware.strategy})
+    start = read_card(request.start) if request.start else None
+    chooser = RecipeChooser(params, request.settings, start)
+    if as_released:
+        chooser.choose_as_released()
+    base = chooser.base_recipe(data.side, gpu=hardware.gpu)
+    try:
+        return fit_recipe(
+            base,
+            params,
+            network=start.network if start else params.model or base.network,
+            classes=data.classes,
+            images=data.counts["train"],
+            gpu=hardware.gpu,
+            has_start=bool(start or params.weights) or params.pretrained is not False,
+        )
+    except InputError:
+        return None
+
+
+def _guess_hardware(
+    version: ModelVersion, request: Request, data: Dataset, current: _Hardware
+) -> _Hardware:
+    """For a version of release 0.1 or 0.2: the current one, unless its recipe speaks against it."""
+
+    def kind(recipe: dict[str, Any]) -> tuple[str, object]:
+        return recipe["name"], recipe.get("frozen_blocks" if recipe.get("probe") else "head_only")
+
+    stored = _provenance(version)["recipe"]
+    strategies: tuple[Strategy, ...] = (current.strategy, "ddp", "fsdp")
+    for strategy in strategies:
+        for gpu in (current.gpu, not current.gpu):
+            hardware = _Hardware(gpu, strategy)
+            recipe = _recipe(request, data, hardware, as_released="probe" not in stored)
+            if recipe and kind(vars(recipe)) == kind(stored):
+                return hardware
+    return current
+
+
+def _provenance(version: ModelVersion) -> dict[str, Any]:
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    return read_card(registry.model_folder(version)).provenance
+
+
+def labels_at_training(version: ModelVersion, timeout_seconds: float) -> dict[bytes, str]:
+    """Each image's label when this version was trained, by the image's digest."""
+    return _labels(used(entries_at_training(version, timeout_seconds)))
+
+
+def _labels(entries: Iterable[Entry]) -> dict[bytes, str]:
+    return {entry.digest: entry.label for entry in entries}

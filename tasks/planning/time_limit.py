@@ -1,0 +1,138 @@
+"""How fast this machine's CPU runs a network, and so what fits in a time limit."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pixkiln.model_zoo.card import ModelCard
+from pixkiln.model_zoo.recipes import DINOV2_PATCH_SIZE, DINOV2_WIDTHS
+from pixkiln.tasks.runtime.home import cached_folder, fingerprint
+
+_MIN_TIMED_SECONDS = 1.0
+_SPEED_FILE = "seconds"
+
+OVERHEAD_SECONDS = 25.0
+"""For starting the ranks, registering the model and writing the report."""
+CPU_FROZEN_BLOCKS = 8
+"""A CPU fine-tunes only the last third of the backbone, which about halves the cost of a step."""
+_TRAINING_COST = 1 + 2 * (12 - CPU_FROZEN_BLOCKS) / 12
+"""In forward passes. The backward pass of a trained block costs twice its forward pass."""
+_MAX_PROBE_SHARE = 0.75
+"""The rest of the time is for decoding the images and fitting the head."""
+_MIN_FINE_TUNING_EPOCHS = 2
+_MAX_EMBEDDED_IMAGES = 1_000
+
+
+class Speeds(NamedTuple):
+    """Images per second."""
+
+    candidate: float
+    champion: float | None
+
+
+def seconds_per_image(card: ModelCard) -> float:
+    """The time that this model takes to score one image."""
+    import torch
+
+    from pixkiln.model_zoo.model.end_to_end import scoring_batch_size, tta_logits
+    from pixkiln.model_zoo.networks.build import build_network, fold_batch_norm
+
+    size = card.preprocessing.size
+    batch_size = scoring_batch_size(size, torch.device("cpu"))
+    images = torch.zeros(batch_size, size, size, 3).permute(0, 3, 1, 2)
+    network = build_network(card).eval()
+    fold_batch_norm(network)
+    with torch.inference_mode():
+        network(images[:1])  # The first call is slow.
+        start_time = time.monotonic()
+        batches = 0
+        while time.monotonic() - start_time < _MIN_TIMED_SECONDS:
+            tta_logits(network, images, card.preprocessing.views)
+            batches += 1
+    return (time.monotonic() - start_time) / (batches * batch_size)
+
+
+def remembered_seconds_per_image(card: ModelCard, run_key: object) -> float:
+    """Like `seconds_per_image`, but measured once for each `run_key`.
+
+    A run that resumes a job must choose what the job's first run chose, however busy the machine.
+    """
+
+    def measure(folder: Path) -> None:
+        (folder / _SPEED_FILE).write_text(repr(seconds_per_image(card)))
+
+    entry = cached_folder("speeds", fingerprint(card.network, run_key), measure)
+    return float((entry / _SPEED_FILE).read_text())
+
+
+def has_gpu_for_scoring() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@dataclass(frozen=True)
+class Backbone:
+    network: str
+    size: int
+
+    @property
+    def cost(self) -> int:
+        """The multiply-adds of one block for one image."""
+        width = DINOV2_WIDTHS[self.network]
+        tokens = 1 + round(self.size / DINOV2_PATCH_SIZE) ** 2
+        return tokens * width * (12 * width + 2 * tokens)
+
+
+DEFAULT_BACKBONE = Backbone("dinov2_small", 224)
+
+LARGE_BACKBONE = Backbone("dinov2_base", 224)
+
+BEST_FIRST = (
+    LARGE_BACKBONE,
+    DEFAULT_BACKBONE,
+    *(Backbone("dinov2_small", size) for size in (168, 112, 84, 56)),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuPlan:
+    backbone: Backbone
+    probe_seconds: float
+    """The time that the backbone takes to see every image once."""
+    fits: bool
+    has_time_to_fine_tune: bool
+
+
+def plan_for_cpu(
+    candidates: list[Backbone], images: int, limit_seconds: float, default_seconds_per_image: float
+) -> CpuPlan:
+    """Take the first of the candidates that fits, or else the last.
+
+    `default_seconds_per_image` is the measured speed of `DEFAULT_BACKBONE`.
+    """
+    available = limit_seconds - OVERHEAD_SECONDS
+    for backbone in candidates:
+        probe_seconds = images * default_seconds_per_image * backbone.cost / DEFAULT_BACKBONE.cost
+        fits = probe_seconds <= _MAX_PROBE_SHARE * available
+        if fits:
+            break
+    # About seven images in ten are training images.
+    epoch_seconds = 0.7 * probe_seconds * _TRAINING_COST
+    needed = probe_seconds + _MIN_FINE_TUNING_EPOCHS * epoch_seconds
+    return CpuPlan(
+        backbone=backbone,
+        probe_seconds=probe_seconds,
+        fits=fits,
+        has_time_to_fine_tune=needed <= available,
+    )
+
+
+def closing_seconds(card: ModelCard, counts: dict[str, int], *, has_champion: bool) -> float:
+    """The time that a run needs beside training. Most of it is for calibrating and scoring."""
+    if has_gpu_for_scoring():
+        return OVERHEAD_SECONDS
+    images = counts["val"] + min(counts["train"], _MAX_EMBEDDED_IMAGES)
+    images += counts["test"] * (2 if has_champion else 1)
+    return OVERHEAD_SECONDS + images * seconds_per_image(card)

@@ -1,0 +1,177 @@
+"""The images that are most worth labelling, as a table to fill in and as tasks for Label Studio.
+
+Uncertainty alone would fill the list with many views of one hard case.
+
+An inbox may be refilled under the same names long before anybody has labelled them. So each row has
+its image's hash, and the images are copied beside the table.
+"""
+
+import hashlib
+import heapq
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Any
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pixkiln.model_zoo.card import ModelCard, read_card
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.model.top_k import sketches_from_text
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.prediction.rows import Row
+from pixkiln.tasks.registry.references import ResolvedModel
+from pixkiln.tasks.runtime.text import write_csv
+from pixkiln.tasks.storage import store
+from pixkiln.tasks.storage.archives import is_archive, read_archive
+from pixkiln.tasks.storage.base import RefusedError, UnreadableFileError, is_s3
+
+_MAX_TO_LABEL = 100
+_MAX_CANDIDATES = 1000
+_UNKNOWN_UNCERTAINTY = 0.5
+"""A model can be confident about an image that is unlike all of its training images."""
+_MIN_DISTANCE = 1e-6
+"""So that uncertainty still decides among images whose sketches are equal."""
+
+# The names in Label Studio's own template for image classification.
+_IMAGE = "image"
+_CHOICE = "choice"
+_COLUMNS = ("path", "label", "guess", "confidence", "sha256", "copy")
+_THREADS = 8
+
+
+def most_uncertain(rows: Iterable[Row]) -> list[Row]:
+    """The candidates for `choose_to_label`."""
+    return heapq.nlargest(_MAX_CANDIDATES, rows, key=_uncertainty)
+
+
+def choose_to_label(candidates: Sequence[Row]) -> list[Row]:
+    uncertainties = np.array([_uncertainty(row) for row in candidates])
+    sketches = sketches_from_text(row.sketch for row in candidates)
+    return [candidates[index] for index in rank(uncertainties, sketches, _MAX_TO_LABEL)]
+
+
+def rank(
+    uncertainties: NDArray[np.float64], sketches: NDArray[np.float32], count: int
+) -> list[int]:
+    """Each next image has the largest product of uncertainty and distance from those before it.
+
+    So the start of the list is a good choice too, for somebody who labels only a part.
+    """
+    chosen: list[int] = []
+    distances = np.ones(len(sketches))
+    for _ in range(min(count, len(sketches))):
+        worth = uncertainties * np.maximum(distances, _MIN_DISTANCE)
+        worth[chosen] = -1
+        best = int(worth.argmax())
+        from_best = np.linalg.norm(sketches - sketches[best], axis=1)
+        distances = np.minimum(distances, from_best) if chosen else from_best
+        chosen.append(best)
+    return chosen
+
+
+def _uncertainty(row: Row) -> float:
+    uncertainty = 1 - (row.certainty or 0.0)
+    return max(uncertainty, _UNKNOWN_UNCERTAINTY) if row.decision == "unknown" else uncertainty
+
+
+def write_label_files(stem: str, rows: Sequence[Row], model: ResolvedModel) -> tuple[str, str]:
+    """Write STEM/, STEM.csv, STEM.json and STEM.xml. Returns the table's and the tasks' places."""
+    card = read_card(model.folder)
+    copies = _copy_images(stem, rows)
+    with store.writing(f"{stem}.csv") as draft:
+        guesses = (row.labels if card.multi_label else row.label for row in rows)
+        cells = (
+            (row.path, "", guess, row.certainty, row.sha256, copies.get(row.path))
+            for row, guess in zip(rows, guesses, strict=True)
+        )
+        write_csv(draft, _COLUMNS, cells)
+
+    model_version = f"{model.name}/{model.version}" if model.name else model.version
+    tasks = [_task(row, copies.get(row.path, row.path), model_version) for row in rows]
+    store.write(f"{stem}.json", json.dumps(tasks, indent=1).encode())
+    store.write(f"{stem}.xml", _labelling_interface(card))
+    return f"{stem}.csv", f"{stem}.json"
+
+
+def _copy_images(folder: str, rows: Sequence[Row]) -> dict[str, str]:
+    """The location of each row's copy, by its path. An image that has already changed has none."""
+    hashes = {row.path: row.sha256 for row in rows}
+    copies = {}
+
+    def save(path: str, content: bytes) -> None:
+        if hashlib.sha256(content).hexdigest() == hashes[path]:
+            # The copy ends in the whole path, so that group_by and the globs match it alike.
+            names = [name for name in path.removeprefix("s3://").split("/") if name.strip(".")]
+            copies[path] = posixpath.join(folder, *names)
+            store.write(copies[path], content)
+
+    def copy_file(path: str) -> bool:
+        try:
+            content = store.read_file(store.find_file(path, ""))
+        except (UnreadableFileError, RefusedError):
+            return False
+        save(path, content)
+        return True
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        were_read = list(pool.map(copy_file, hashes))
+    others = [path for path, was_read in zip(hashes, were_read, strict=True) if not was_read]
+    for path, content in _archive_members(others):
+        save(path, content)
+    return copies
+
+
+def _archive_members(paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+    """The content at each path that leads into an archive. Each archive is read once."""
+    by_archive = defaultdict(set)
+    for path in paths:
+        parents = (path[:end] for end, character in enumerate(path) if character == "/")
+        for parent in filter(is_archive, parents):
+            by_archive[parent].add(path)
+    for archive, wanted in by_archive.items():
+        members = read_archive(archive, archive, load_settings().limits, best_effort=True)
+        with suppress(PixkilnError), closing(members):  # It may be a folder, or already gone.
+            for member in members:
+                path = f"{archive}/{member.name}"
+                if path in wanted and member.content:
+                    yield path, member.content
+                    wanted.remove(path)
+                if not wanted:
+                    break
+
+
+def _task(row: Row, shown: str, model_version: str) -> dict[str, Any]:
+    address = shown if is_s3(shown) else f"/data/local-files/?d={quote(shown)}"
+    labels = json.loads(row.labels or "[]")
+    choices = {
+        "type": "choices",
+        "from_name": _CHOICE,
+        "to_name": _IMAGE,
+        "value": {"choices": labels},
+    }
+    prediction = {
+        "model_version": model_version,
+        "score": row.certainty,
+        "result": [choices] if labels else [],
+    }
+    data = {_IMAGE: address, "path": row.path, "sha256": row.sha256}
+    return {"data": data, "predictions": [prediction]}
+
+
+def _labelling_interface(card: ModelCard) -> bytes:
+    """The configuration of a Label Studio project that can show these tasks."""
+    view = ElementTree.Element("View")
+    ElementTree.SubElement(view, "Image", name=_IMAGE, value=f"${_IMAGE}")
+    kind = "multiple" if card.multi_label else "single"
+    choices = ElementTree.SubElement(view, "Choices", name=_CHOICE, toName=_IMAGE, choice=kind)
+    for name in card.classes:
+        ElementTree.SubElement(choices, "Choice", value=name)
+    ElementTree.indent(view)
+    return ElementTree.tostring(view, "unicode").encode(errors="backslashreplace") + b"\n"

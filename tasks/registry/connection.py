@@ -1,0 +1,169 @@
+"""The MLflow client, and retries that tell an outage from a refused request."""
+
+import logging
+import os
+import shutil
+import sqlite3
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from pixkiln.model_zoo.atomic import causes, full_disk_error
+from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.registry.address import (
+    REGISTRY_VARIABLE,
+    TRACKING_VARIABLE,
+    has_separate_registry,
+    local_store,
+    local_uri,
+    registry_uri,
+    tracking_uri,
+    without_credentials,
+)
+from pixkiln.tasks.registry.relocation import follow_moved_home
+from pixkiln.tasks.runtime.failures import explain_full_home
+from pixkiln.tasks.runtime.home import lock
+from pixkiln.tasks.storage.s3_config import checksum_defaults
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SHORT_TIMEOUT_SECONDS = 3.0
+_OUTAGE_CODES = {
+    "INTERNAL_ERROR",  # Also a broken connection, and HTTP 408 and 502.
+    "TEMPORARILY_UNAVAILABLE",
+    "DEADLINE_EXCEEDED",  # HTTP 504.
+    "REQUEST_LIMIT_EXCEEDED",
+    "RESOURCE_EXHAUSTED",  # HTTP 429.
+}
+_OUTAGE_STATUSES = {408, 429, 500, 502, 503, 504}
+_BUCKET_PACKAGES = ("boto3", "botocore", "s3transfer")
+_clients: dict[tuple[str, str], MlflowClient] = {}
+
+
+class RegistryDownError(PixkilnError):
+    """MLflow did not answer."""
+
+
+def client() -> MlflowClient:
+    uris = tracking_uri(), registry_uri()
+    if uris not in _clients:
+        # MLflow makes its own boto3 client, which only variables can configure.
+        for name, value in checksum_defaults(os.environ.get("MLFLOW_S3_ENDPOINT_URL")).items():
+            os.environ[f"AWS_{name.upper()}"] = value
+        if local_uri() in uris:
+            local_store().mkdir(parents=True, exist_ok=True)
+        with lock("mlflow"):  # The first client creates a new database's tables.
+            follow_moved_home()
+            _clients[uris] = MlflowClient(*uris)
+    return _clients[uris]
+
+
+def with_retries(
+    call: Callable[[MlflowClient], T], timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+) -> T:
+    """Repeat `call`, which must be idempotent, while MLflow is down and the timeout lasts."""
+    address = without_credentials(tracking_uri())
+    variables = TRACKING_VARIABLE
+    if has_separate_registry():
+        address += f" or its registry at {without_credentials(registry_uri())}"
+        variables += f" or {REGISTRY_VARIABLE}"
+
+    def warn_once(state: tenacity.RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        if error and state.attempt_number == 1 and timeout_seconds > SHORT_TIMEOUT_SECONDS:
+            cause = _root_cause(error)
+            log.warning(f"MLflow does not answer ({cause}). Waiting up to {timeout_seconds:g} s.")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_outage),
+        stop=tenacity.stop_before_delay(timeout_seconds),
+        wait=tenacity.wait_exponential(multiplier=0.5, max=4),
+        before_sleep=warn_once,
+        reraise=True,
+    )
+    try:
+        return retrying(lambda: call(client()))
+    except Exception as error:
+        if _is_local_failure(error):
+            raise
+        if _is_bucket_error(error):
+            raise PixkilnError(
+                f"The bucket with MLflow's artifacts cannot be used ({error}). "
+                "Check this worker's credentials for it, such as AWS_ACCESS_KEY_ID."
+            ) from None
+        if not isinstance(error, MlflowException | OSError):
+            raise
+        if "Invalid Host header" in str(error):
+            raise PixkilnError(
+                f"MLflow at {address} refuses this host name. Add it, with its port, to the "
+                "server's --allowed-hosts."
+            ) from None
+        if not _is_outage(error):
+            raise PixkilnError(f"MLflow at {address} failed: {error}") from None
+        advice = explain_full_home() or f"Start it, or correct {variables}."
+        raise RegistryDownError(
+            f"MLflow at {address} cannot be reached ({_root_cause(error)}). {advice}"
+        ) from None
+
+
+def none_if_missing(call: Callable[[], T]) -> T | None:
+    """None for a model, version, alias or run that does not exist."""
+    try:
+        return call()
+    except MlflowException as error:
+        no_alias = error.error_code == "INVALID_PARAMETER_VALUE" and "not found" in error.message
+        if no_alias or error.error_code == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise
+
+
+def create_if_missing(create: Callable[[], object]) -> None:
+    try:
+        create()
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+
+
+def check_reachable() -> None:
+    with_retries(lambda mlflow: mlflow.search_registered_models(max_results=1))
+    if has_separate_registry():
+        with_retries(lambda mlflow: mlflow.search_experiments(max_results=1))
+
+
+def _is_local_failure(error: BaseException) -> bool:
+    """A full disk here. MLflow calls that an outage, and `expected_failures` explains it."""
+    for cause in causes(error):
+        if isinstance(cause, shutil.Error):
+            return True
+        if getattr(cause, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL:
+            return True
+    return full_disk_error(error) is not None
+
+
+def _is_outage(error: BaseException) -> bool:
+    if _is_local_failure(error):
+        return False
+    if isinstance(error, MlflowException):
+        return error.error_code in _OUTAGE_CODES
+    # A transfer of artifacts through the server raises the HTTPError of `requests`.
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status is not None:
+        return status in _OUTAGE_STATUSES
+    # The errors of `requests` are OSErrors too. A built-in one, such as a full disk, is local.
+    return isinstance(error, OSError) and type(error).__module__ != "builtins"
+
+
+def _is_bucket_error(error: BaseException) -> bool:
+    """MLflow passes on the errors of boto3, which has made its own retries by then."""
+    return type(error).__module__.partition(".")[0] in _BUCKET_PACKAGES
+
+
+def _root_cause(error: BaseException) -> str:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return str(error)[:200] or type(error).__name__

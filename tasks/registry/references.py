@@ -1,0 +1,126 @@
+"""From what the user typed as a model, or as weights, to a model folder on this machine."""
+
+import re
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from pixkiln.model_zoo.card import CARD_FILE, ModelCard, read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.parameters import MODEL_NAME
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.registry import output_kinds, state_dicts
+from pixkiln.tasks.registry.lookup import find_cached
+from pixkiln.tasks.registry.version import ModelVersion
+from pixkiln.tasks.runtime.home import fingerprint
+from pixkiln.tasks.storage.base import in_deployment, local_path
+
+_REGISTRY_REFERENCE = re.compile(
+    rf"(?:models:/)?(?P<name>{MODEL_NAME})(?:@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))?"
+)
+_FORMAT_1_PREPROCESSING = ("size", "mean", "std", "views")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedModel:
+    """One exact model, wherever its name or alias may point later."""
+
+    title: str
+    version: str
+    """The registered version's number, or else the start of the weights' digest."""
+    folder: Path
+    name: str | None
+    """The name of the registered model, if it is one."""
+    key: str
+    """A short digest that tells this model's prediction rows from any other model's."""
+
+
+def resolve(model: str | None, weights: str | None) -> ResolvedModel:
+    return resolve_tutorial_weights(weights) if weights else resolve_model(model or "")
+
+
+def resolve_model(reference: str) -> ResolvedModel:
+    """A registered name wins over a folder of that name. `./name` is always a folder."""
+    load_settings().trust_networks()
+    registered = _find_registered(reference)
+    if registered:
+        return _registered(*registered)
+    if reference.startswith("models:"):
+        raise InputError(f'"{reference}" is neither models:/NAME@alias nor models:/NAME/3.')
+
+    path = local_path(reference)
+    # A run's output folder and an MLflow model each hold a model folder.
+    for inner in (path / "model", path / "artifacts" / "model"):
+        if (inner / CARD_FILE).is_file():
+            return _unregistered(inner, str(path))
+    return _unregistered(path, str(path))
+
+
+def resolve_tutorial_weights(reference: str) -> ResolvedModel:
+    weights = state_dicts.read_state_dict(state_dicts.check_weights_file(reference))
+    card = state_dicts.tutorial_card(weights)
+    if card is None:
+        raise InputError(
+            f"{weights.path} is not the tutorial's SimpleCNN, and a state dict does not store "
+            "its classes and preprocessing. Give a model folder or a registered model."
+        )
+    return _unregistered(state_dicts.as_model_folder(weights, card), str(weights.path))
+
+
+def check_model_target(folder: Path) -> None:
+    """Refuse a train run that could not write this model folder, or the files beside it."""
+    output_kinds.check_train_output(folder.parent)
+
+
+def _find_registered(reference: str) -> tuple[ModelVersion, Path] | None:
+    """None if the reference must be read as a path."""
+    match = _REGISTRY_REFERENCE.fullmatch(reference)
+    if not match:
+        return None
+    name = match["name"]
+    selector = match["alias"] or match["number"] or "champion"
+    which = int(selector) if selector.isdigit() else selector
+    cached = find_cached(name, which)
+    if cached:
+        return cached
+
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    is_also_a_folder = not in_deployment.get() and Path(reference).is_dir()
+    version = registry.find(name, which) if is_also_a_folder else registry.require(name, which)
+    if version is None:
+        return None
+    folder = registry.model_folder(version)
+    registry.refresh_snapshot()
+    return version, folder
+
+
+def _registered(version: ModelVersion, folder: Path) -> ResolvedModel:
+    return ResolvedModel(
+        title=version.uri,
+        version=str(version.number),
+        folder=folder,
+        name=version.name,
+        key=fingerprint(version.number, version.cache_key)[:12],
+    )
+
+
+def _unregistered(folder: Path, title: str) -> ResolvedModel:
+    card = read_card(folder)
+    return ResolvedModel(
+        title=title,
+        version=f"sha256:{card.weights_sha256[:12]}",
+        folder=folder,
+        name=None,
+        key=_folder_key(card),
+    )
+
+
+def _folder_key(card: ModelCard) -> str:
+    """Stored rows hold this key, so a field that format 1 lacks counts only where it is set."""
+    preprocessing = {}
+    for field in fields(card.preprocessing):
+        value = getattr(card.preprocessing, field.name)
+        if field.name in _FORMAT_1_PREPROCESSING or value != field.default:
+            preprocessing[field.name] = value
+    calibration = [vars(card.calibration)] if card.calibration else []
+    return fingerprint(card.weights_sha256, card.classes, preprocessing, *calibration)[:12]

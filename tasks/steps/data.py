@@ -1,0 +1,175 @@
+"""The steps from a run's parameters to its checked and decoded dataset."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.analysis_parameters import CompareParameters, ReviewParameters
+from pixkiln.tasks.config.parameters import EvaluateParameters, TrainParameters
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.data import checks
+from pixkiln.tasks.data.formats.fetch import Source, fetch_source
+from pixkiln.tasks.data.leakage import leave_out_near_duplicates
+from pixkiln.tasks.data.pixels import check_model_has_range
+from pixkiln.tasks.data.prepared import Dataset, build_dataset
+from pixkiln.tasks.data.scan import DatasetScan, scan_dataset
+from pixkiln.tasks.orchestration.deployments import stored_deployment
+from pixkiln.tasks.orchestration.locks import promotion_lock
+from pixkiln.tasks.orchestration.steps import log, step
+from pixkiln.tasks.planning import history
+from pixkiln.tasks.planning.naming import NameFinder
+from pixkiln.tasks.planning.request import Request, check_request, prechecked
+from pixkiln.tasks.registry.references import ResolvedModel
+from pixkiln.tasks.review.findings import ReviewImages, backbone_chooser
+from pixkiln.tasks.runtime.text import format_list
+
+_MAX_ERRORS_SHOWN = 3
+_MAX_CLASSES_SHOWN = 30
+
+
+@step
+def check_parameters(given: TrainParameters) -> Request:
+    """Check the target, recipe, network, paths and registry, and find the model's name."""
+    request = prechecked.get()
+    if request is None or request.params != given:
+        request = check_request(given)
+    finder = NameFinder(given, request.settings, stored_deployment() if given.name else None)
+    if finder.is_given:
+        return request
+    name = finder.find()
+    if name != request.name:
+        _log_other_name(name, request.name)
+        # The name decides the model of a warm start.
+        renamed = check_request(given.model_copy(update={"name": name}))
+        request = replace(renamed, start_time=request.start_time)
+    return replace(request, name_finder=finder)
+
+
+@contextmanager
+def settled_name(request: Request) -> Iterator[Request]:
+    """Register the version inside this. Another dataset may have taken a free name meanwhile."""
+    from pixkiln.tasks.registry import registry  # Imports mlflow.
+
+    finder = request.name_finder
+    timeout_seconds = request.settings.jobs.outage_seconds
+    while finder and finder.was_free:
+        with promotion_lock(request.name, timeout_seconds):
+            is_free = registry.find(request.name, "latest", timeout_seconds) is None
+            name = request.name if is_free else finder.find()
+            if name == request.name:
+                yield request
+                return
+        _log_other_name(name, request.name)
+        params = request.params.model_copy(update={"name": name})
+        request = replace(request, name=name, params=params)
+    yield request
+
+
+def _log_other_name(name: str, taken: str) -> None:
+    log.info(
+        f'"{taken}" is the name of another dataset\'s model, so this one is named "{name}". '
+        "Set name to choose another."
+    )
+
+
+@step
+def check_history(request: Request, data: Dataset) -> str | None:
+    """Compare the data with earlier versions'. Returns the reason to skip the run, if any."""
+    history.check_shares_a_class(request.name, data)
+    history.check_shares_an_image(request, data)
+    reason = history.reason_to_skip(request, data)
+    if reason:
+        log.info(f"Skipped: {reason}")
+    return reason
+
+
+@step
+def fetch_dataset(dataset: str) -> Source:
+    """Download and unpack the dataset, if it needs that."""
+    return fetch_source(dataset, load_settings())
+
+
+@step
+def prepare_dataset(source: Source, request: Request) -> Dataset:
+    """List the source once, decode the new images into the cache, and split them."""
+    params = request.params
+    start_range = read_card(request.start).preprocessing.value_range if request.start else None
+    limits = request.settings.limits
+    scan = scan_dataset(
+        source, params, request.recipes.preprocessing, limits, start_range=start_range
+    )
+    if not history.resumes_job_with_near_duplicates(request, scan.digest):
+        leave_out_near_duplicates(scan, lambda: history.champions_splits(request))
+    _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
+    _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
+    _raise_if_any(checks.cannot_train(scan))
+    return _build_and_log(scan)
+
+
+@step
+def prepare_test_images(
+    source: Source, model: ResolvedModel, given: EvaluateParameters | CompareParameters
+) -> Dataset:
+    """Like `prepare_dataset`, with the preprocessing of a trained model."""
+    card = read_card(model.folder)
+    if given.multi_label is None:
+        given = given.model_copy(update={"multi_label": card.multi_label})
+    check_model_has_range(model.title, card.preprocessing.value_range, given.value_range)
+    limits = load_settings().limits
+    scan = scan_dataset(
+        source, given, lambda *_: card.preprocessing, limits, for_trained_model=True
+    )
+    _log_understood(scan, checks.file_warnings(scan))
+    errors = scan.findings.errors + checks.too_many_bad(scan, given.max_skipped)
+    known_classes = set(card.classes)
+    unknown = [name for name in scan.classes if name not in known_classes]
+    if not errors and unknown == scan.classes:
+        known = format_list(card.classes)
+        raise InputError(
+            f"{model.title} has the classes {known}, but the data has {format_list(unknown)}. Use "
+            "a dataset with the same class names."
+        )
+    if unknown:
+        log.warning(f"The model does not know {format_list(unknown)}. Their images count as wrong.")
+    _raise_if_any(errors)
+    return _build_and_log(scan)
+
+
+@step
+def prepare_review(source: Source, params: ReviewParameters) -> ReviewImages:
+    """Like `prepare_dataset`, for the backbone that a review looks through. No split is needed."""
+    chooser = backbone_chooser(params, load_settings())
+    scan = scan_dataset(source, params, chooser.preprocessing, chooser.settings.limits)
+    _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
+    # Copies under two labels count as bad files, but to show those is what a review is for.
+    others = [entry for entry in scan.entries if not entry.digest or entry.status != "skipped"]
+    _raise_if_any(checks.too_many_bad(replace(scan, entries=others), params.max_skipped))
+    _raise_if_any(scan.findings.errors)
+    return ReviewImages(scan, _build_and_log(scan), chooser)
+
+
+def _raise_if_any(errors: list[str]) -> None:
+    if errors:
+        raise InputError(" ".join(errors[:_MAX_ERRORS_SHOWN]))
+
+
+def _log_understood(scan: DatasetScan, warnings: list[str]) -> None:
+    """This comes before any error, which it may explain."""
+    counts = checks.counts_by_class(scan)
+    classes = (f"{name} ({sum(counts[name].values()):,})" for name in scan.classes)
+    log.info(" ".join(checks.describe(scan)))
+    log.info(f"Classes: {format_list(classes, _MAX_CLASSES_SHOWN)}.")
+    for warning in warnings:
+        log.warning(warning)
+
+
+def _build_and_log(scan: DatasetScan) -> Dataset:
+    data = build_dataset(scan)
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in data.counts.items())
+    log.info(
+        f"{data.title}: {len(data.classes)} classes; {counts}. "
+        f"Newly decoded into the cache, at {data.preprocessing.size} px: {scan.decoded:,}."
+    )
+    return data

@@ -1,0 +1,137 @@
+"""The steps that label many images."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from prefect.runtime import flow_run
+
+from pixkiln.tasks.config.parameters import PredictParameters
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.orchestration.runs import emit_model_event, publish_page
+from pixkiln.tasks.orchestration.shards import ShardCoordinator
+from pixkiln.tasks.orchestration.steps import log, step
+from pixkiln.tasks.prediction.heat_map_files import check_heat_map_folder, write_heat_maps
+from pixkiln.tasks.prediction.listing import open_sources
+from pixkiln.tasks.prediction.output import Output, TakenOverError
+from pixkiln.tasks.prediction.pending import pending_by_shard, score_chunks
+from pixkiln.tasks.prediction.planning import PredictionPlan, plan_prediction
+from pixkiln.tasks.prediction.predictor import FilePredictor
+from pixkiln.tasks.prediction.publishing import check_any_image_scored, publish_with_repair
+from pixkiln.tasks.prediction.rows import PredictResult, Row
+from pixkiln.tasks.prediction.summary import RowStats
+from pixkiln.tasks.registry import references
+from pixkiln.tasks.registry.references import ResolvedModel
+from pixkiln.tasks.reports.predictions import (
+    describe_dropped,
+    describe_other_versions,
+    heat_maps_page,
+    predictions_page,
+)
+from pixkiln.tasks.runtime.home import announced_lock, fingerprint, home
+from pixkiln.tasks.runtime.progress import progress
+
+
+@contextmanager
+def claim_output(given: PredictParameters) -> Iterator[Output]:
+    """Check the sources and the output, and lock it. The other prediction steps go inside."""
+    output = Output(given.output or str(home() / "predictions" / f"{flow_run.id}.csv"))
+    open_sources(given.images)
+    output.check()
+    if given.explain:
+        check_heat_map_folder(given.explain, given.images)
+    name = f"output-{fingerprint(output.location)[:16]}"
+    with announced_lock(name, f"another run is writing {output.location}"):
+        yield output
+
+
+@step
+def pin_model(output: Output, given: PredictParameters) -> ResolvedModel:
+    """Resolve the model once for this flow run. A retry keeps it, even if the alias has moved."""
+    run = flow_run.id or uuid.uuid4().hex
+    reference = output.pinned_model(run) or given.model
+    model = references.resolve(reference, given.weights)
+    output.begin_attempt(run, model.title)
+    log.info(f"Using {model.title}.")
+    return model
+
+
+@step
+def list_images(output: Output, model: ResolvedModel, given: PredictParameters) -> PredictionPlan:
+    """List the sources, and find the images that the output does not have yet."""
+    work = plan_prediction(output, model, given, load_settings().limits)
+    log.info(f"Listed {work.listed:,} files; {work.waiting:,} of them need scoring.")
+    return work
+
+
+@step
+def score_images(work: PredictionPlan, given: PredictParameters) -> None:
+    """Score the first shard here and the others on the work pool. Take over any that stalls."""
+    if not work.waiting:
+        return
+    settings = load_settings()
+    run = work.output.require_attempt(work.attempt).run
+    predictor = FilePredictor(work.model, given.top_k, settings.limits, run)
+    scored = 0
+    with (
+        ShardCoordinator(work, given, settings.jobs) as shards,
+        progress("Scored here", work.waiting, "files") as report,
+    ):
+
+        def on_part(rows: list[Row]) -> None:
+            nonlocal scored
+            scored += len(rows)
+            report(scored)
+            shards.retry_failed()
+
+        for chunks in shards.chunks_to_score_here():
+            score_chunks(work.output, chunks, predictor, on_part)
+
+
+@step
+def score_shard(given: PredictParameters) -> PredictResult:
+    """Score what is left of one shard of another run."""
+    attempt, _, shard = str(given.shard).partition("/")
+    output = Output(str(given.output))
+    model = references.resolve(given.model, given.weights)
+    open_sources(given.images)  # A worker that cannot see the images would write only errors.
+    stats = RowStats("")
+    with suppress(TakenOverError):  # The parent run has finished, or a later run owns the output.
+        run = output.require_attempt(attempt).run
+        predictor = FilePredictor(model, given.top_k, load_settings().limits, run)
+        chunks = pending_by_shard(output, attempt).get(int(shard), [])
+        score_chunks(output, chunks, predictor, stats.add)
+    log.info(f"Shard {shard} scored {stats.counts['ok']:,} images.")
+    return stats.result(model.version)
+
+
+@step
+def write_predictions(work: PredictionPlan) -> PredictResult:
+    """Merge the parts into the output, and report on the new rows."""
+    report = publish_with_repair(work)
+    result = report.result
+    log.info(
+        f"Of {result.listed:,} files, {result.scored:,} were scored, {result.reused:,} reused, "
+        f"{result.ignored:,} ignored and {result.failed:,} failed. The predictions are in "
+        f"{result.output}."
+    )
+    if result.dropped:
+        log.warning(describe_dropped(result))
+    if other_versions := describe_other_versions(result):
+        log.warning(other_versions)
+    for finding in result.drift:
+        log.warning(f"Drift. {finding}")
+    if result.drift:
+        name = work.model.name or result.model_version
+        emit_model_event("drifted", name, result.model_version, " ".join(result.drift))
+    page = predictions_page(report, work.model.title)
+    publish_page("predictions", *page)
+    check_any_image_scored(report)
+    return result
+
+
+@step
+def explain_images(model: ResolvedModel, given: PredictParameters) -> None:
+    """Write a heat map over each image into the folder `explain`, unless it is there already."""
+    heat_maps = write_heat_maps(model, given.images, str(given.explain), load_settings().limits)
+    publish_page("heat-maps", *heat_maps_page(heat_maps))
