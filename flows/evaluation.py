@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pixkiln import tasks
 from pixkiln.tasks.evaluation.scores import Scores
 from pixkiln.tasks.orchestration.flat_flow import flat_flow
-from pixkiln.tasks.registry.output_kinds import check_evaluate_output
 from pixkiln.tasks.storage.base import local_path
+from pixkiln.tasks.storage.outputs import check_evaluate_output
 
 __all__ = ["EvaluateResult", "evaluate"]
 

@@ -23,7 +23,6 @@ from pixkiln.tasks.planning.request import check_request
 from pixkiln.tasks.prediction.output import Output
 from pixkiln.tasks.prediction.parts import list_parts, require_part
 from pixkiln.tasks.registry import connection
-from pixkiln.tasks.registry.output_kinds import REPORT
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.storage.outputs import writing_output
 from tests.support import interface, later_samples
@@ -270,6 +269,6 @@ def test_a_released_search_goes_on_with_its_interrupted_trial(sample):
 
 @since_0_2
 def test_a_released_output_is_still_known_as_pixkilns_own(sample):
-    with writing_output(sample / "output/report.html", REPORT) as draft:
+    with writing_output(sample / "output/report.html") as draft:
         draft.path.write_text("New")
     assert [path.read_text() for path in sample.glob("output/*.html")] == ["New"]

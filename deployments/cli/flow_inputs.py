@@ -22,10 +22,10 @@ from pixkiln.tasks.planning.request import check_request, prechecked
 from pixkiln.tasks.prediction.heat_map_files import check_heat_map_folder
 from pixkiln.tasks.prediction.listing import open_sources
 from pixkiln.tasks.prediction.output import Output, store_if_long
-from pixkiln.tasks.registry.output_kinds import check_evaluate_output
 from pixkiln.tasks.registry.references import resolve, resolve_model
 from pixkiln.tasks.registry.state_dicts import is_weights_file
 from pixkiln.tasks.storage.base import local_path
+from pixkiln.tasks.storage.outputs import check_evaluate_output
 
 
 def check_train(params: TrainParameters) -> None:

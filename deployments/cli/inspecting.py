@@ -48,7 +48,7 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
     settings = load_settings()
     csv_path = local_path(params.manifest) if params.manifest else None
     if csv_path:
-        check_output(csv_path, manifest.MANIFEST_CSV)
+        check_output(csv_path)
     source = fetch_source(params.dataset, settings)
     if params.image_folder:
         image_folder = absolute_image_folder(params.image_folder, params.dataset)
@@ -58,7 +58,7 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
     scan = scan_dataset(source, params, recipes.preprocessing, settings.limits)
     leave_out_near_duplicates(scan)
     if csv_path:
-        with writing_output(csv_path, manifest.MANIFEST_CSV) as draft:
+        with writing_output(csv_path) as draft:
             manifest.export_csv(draft.path, scan.entries)
     return scan
 

@@ -91,13 +91,12 @@ def export(*, json: Json = False, **values: Any) -> None:
       pixkiln export --model tiles --output tiles.onnx
     """
     from pixkiln.deployments.stack.connect import use_servers  # Imports psutil.
-    from pixkiln.tasks.registry import output_kinds, references  # Slow to import.
+    from pixkiln.tasks.registry import references  # Slow to import.
 
     params = validate_model(ExportParameters, values)
     output = local_path(params.output)
     export_format = params.format or _format_from_suffix(output)
-    kind = output_kinds.MODEL_FOLDER if export_format == "folder" else output_kinds.EXPORTED_MODEL
-    check_output(output, kind)
+    check_output(output, is_folder=export_format == "folder")
 
     use_servers()
     with redirect_stdout(sys.stderr):
@@ -105,7 +104,7 @@ def export(*, json: Json = False, **values: Any) -> None:
 
         from pixkiln.tasks.evaluation import exporting  # Imports torch.
 
-        with writing_output(output, kind) as draft:
+        with writing_output(output) as draft:
             difference = exporting.export(
                 model.folder, export_format, draft.path, with_decision=params.with_decision
             )

@@ -12,7 +12,6 @@ from typing import Literal
 from pixkiln.model_zoo.card import check_version
 from pixkiln.tasks.runtime.text import write_csv
 from pixkiln.tasks.storage.base import StoredFile
-from pixkiln.tasks.storage.outputs import OutputKind, starts_with
 
 FORMAT_VERSION = 2
 """Version 2 adds lists of labels. A single-label manifest is still written as version 1."""
@@ -20,8 +19,6 @@ MANIFEST_FILE = "manifest.jsonl.gz"
 SPLITS = ("train", "val", "test")
 _CSV_COLUMNS = ("path", "label", "split", "group", "status", "reason")
 _MANIFEST_COLUMNS = (*_CSV_COLUMNS, "digest", "location", "size", "stamp", "offset")
-_CSV_HEADER = ",".join(_CSV_COLUMNS).encode() + b"\r\n"
-MANIFEST_CSV = OutputKind("a manifest", lambda path: starts_with(path, _CSV_HEADER))
 
 
 @unique

@@ -20,7 +20,6 @@ from pixkiln.tasks.evaluation.evaluation import (
 )
 from pixkiln.tasks.evaluation.label_sets import kind_name
 from pixkiln.tasks.evaluation.scores import ScoredImage, Scores, compute_scores
-from pixkiln.tasks.registry.output_kinds import REPORT, table_kind
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.runtime.text import format_list, write_csv
 from pixkiln.tasks.storage.base import local_path
@@ -78,8 +77,8 @@ class Difference:
 def check_comparison(params: CompareParameters) -> None:
     check_dataset(params.dataset)
     if params.output:
-        check_output(local_path(params.output) / _REPORT_FILE, REPORT)
-        check_output(local_path(params.output) / _TABLE_FILE, table_kind(_COLUMNS))
+        check_output(local_path(params.output) / _REPORT_FILE)
+        check_output(local_path(params.output) / _TABLE_FILE)
 
 
 def check_comparable(baseline: ResolvedModel, candidate: ResolvedModel) -> None:
@@ -188,7 +187,7 @@ def write_comparison(folder: Path, differences: list[Difference], html: str) -> 
         predicted = (item.baseline.predicted, item.candidate.predicted)
         confidences = (round(item.baseline.certainty, 6), round(item.candidate.certainty, 6))
         rows.append((item.entry.file.name, item.baseline.label, *predicted, *confidences))
-    with writing_output(folder / _TABLE_FILE, table_kind(_COLUMNS)) as draft:
+    with writing_output(folder / _TABLE_FILE) as draft:
         write_csv(draft.path, _COLUMNS, rows)
-    with writing_output(folder / _REPORT_FILE, REPORT) as draft:
+    with writing_output(folder / _REPORT_FILE) as draft:
         draft.path.write_text(html, encoding="utf-8")

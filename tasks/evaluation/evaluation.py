@@ -27,7 +27,6 @@ from pixkiln.tasks.evaluation.cached_scoring import can_score_from_cache, score_
 from pixkiln.tasks.evaluation.label_sets import as_text, kind_name
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.evaluation.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
-from pixkiln.tasks.registry.output_kinds import SCORED_COLUMNS
 from pixkiln.tasks.runtime.progress import progress
 from pixkiln.tasks.runtime.text import write_csv
 
@@ -244,4 +243,4 @@ def write_scored_rows(path: Path, data: Dataset, predictions: Predictions) -> No
             is_correct = int(image.label == image.predicted)
             prediction = (image.predicted, round(image.confidence, 6), image.decision)
             rows.append((entry.file.name, image.label, *prediction, is_correct))
-    write_csv(path, SCORED_COLUMNS, rows)
+    write_csv(path, ("path", "label", "predicted", "confidence", "decision", "correct"), rows)

@@ -22,6 +22,7 @@ from pixkiln.tasks.registry import references, state_dicts
 from pixkiln.tasks.registry.address import registry_uri, tracking_uri
 from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.storage.base import local_path
+from pixkiln.tasks.storage.outputs import check_train_output
 from pixkiln.tasks.storage.store import describe_file
 
 # These parameters decide neither the model nor its promotion, so the settings digest omits them.
@@ -85,7 +86,7 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
         settings.recipe(params.recipe)
     dataset = check_dataset(typed_dataset or params.dataset)
     if params.output:
-        references.check_model_target(local_path(params.output) / "model")
+        check_train_output(local_path(params.output))
     weights_stamp = _weights_file_stamp(params)
     tracking_uri()
     registry_uri()

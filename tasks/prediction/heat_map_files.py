@@ -28,7 +28,7 @@ from pixkiln.tasks.storage.base import (
     check_writable,
     local_path,
 )
-from pixkiln.tasks.storage.outputs import OutputKind, writing_output
+from pixkiln.tasks.storage.outputs import writing_output
 from pixkiln.tasks.storage.store import read_file
 
 if TYPE_CHECKING:
@@ -129,8 +129,7 @@ def _save(example: Example, target: Path, origin: str) -> None:
     metadata.add_text(_ORIGIN_KEY, origin)
     metadata.add_itxt("Source", example.path)
     metadata.add_itxt("Title", example.label)
-    kind = OutputKind("a heat map", lambda path: _origin_of(path) is not None)
-    with writing_output(target, kind) as draft:
+    with writing_output(target) as draft:
         example.picture.save(draft.path, "PNG", pnginfo=metadata, compress_level=3)
 
 

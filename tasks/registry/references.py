@@ -8,7 +8,7 @@ from pixkiln.model_zoo.card import CARD_FILE, ModelCard, read_card
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.parameters import MODEL_NAME
 from pixkiln.tasks.config.settings import load_settings
-from pixkiln.tasks.registry import output_kinds, state_dicts
+from pixkiln.tasks.registry import state_dicts
 from pixkiln.tasks.registry.lookup import find_cached
 from pixkiln.tasks.registry.version import ModelVersion
 from pixkiln.tasks.runtime.home import fingerprint
@@ -64,11 +64,6 @@ def resolve_tutorial_weights(reference: str) -> ResolvedModel:
             "its classes and preprocessing. Give a model folder or a registered model."
         )
     return _unregistered(state_dicts.as_model_folder(weights, card), str(weights.path))
-
-
-def check_model_target(folder: Path) -> None:
-    """Refuse a train run that could not write this model folder, or the files beside it."""
-    output_kinds.check_train_output(folder.parent)
 
 
 def _find_registered(reference: str) -> tuple[ModelVersion, Path] | None:

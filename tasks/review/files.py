@@ -10,11 +10,10 @@ from pixkiln.tasks.config.analysis_parameters import ReviewParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.formats.fetch import check_dataset
 from pixkiln.tasks.data.manifest import Entry
-from pixkiln.tasks.registry.output_kinds import REPORT
 from pixkiln.tasks.review.findings import Review, backbone_chooser
 from pixkiln.tasks.runtime.text import write_csv
 from pixkiln.tasks.storage.base import RefusedError, UnreadableFileError, local_path
-from pixkiln.tasks.storage.outputs import OutputKind, check_output, starts_with, writing_output
+from pixkiln.tasks.storage.outputs import check_output, writing_output
 from pixkiln.tasks.storage.store import read_file
 
 REPORT_FILE = "review.html"
@@ -26,9 +25,8 @@ _COLUMNS = {
 
 
 def check_review_output(folder: Path) -> None:
-    check_output(folder / REPORT_FILE, REPORT)
-    for name, columns in _COLUMNS.items():
-        check_output(folder / name, _table_kind(columns))
+    for name in (REPORT_FILE, *_COLUMNS):
+        check_output(folder / name)
 
 
 def write_review(folder: Path, review: Review, html: str) -> None:
@@ -48,17 +46,10 @@ def write_review(folder: Path, review: Review, html: str) -> None:
     ]
     tables: list[Sequence[Sequence[object]]] = [suspects, duplicates, outliers]
     for (name, columns), rows in zip(_COLUMNS.items(), tables, strict=True):
-        with writing_output(folder / name, _table_kind(columns)) as draft:
+        with writing_output(folder / name) as draft:
             write_csv(draft.path, columns, rows)
-    with writing_output(folder / REPORT_FILE, REPORT) as draft:
+    with writing_output(folder / REPORT_FILE) as draft:
         draft.path.write_text(html, encoding="utf-8")
-
-
-def _table_kind(columns: Sequence[str]) -> OutputKind:
-    """A table from release 0.2 lacks the hash."""
-    start = ",".join(name for name in columns if name != "sha256").encode()
-    ends = (b"\r\n", b",sha256\r\n")
-    return OutputKind("a table", lambda path: any(starts_with(path, start + end) for end in ends))
 
 
 def _sha256(entry: Entry) -> str:

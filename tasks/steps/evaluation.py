@@ -21,7 +21,6 @@ from pixkiln.tasks.evaluation.scores import Scores
 from pixkiln.tasks.orchestration.runs import publish_page
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.registry import references
-from pixkiln.tasks.registry.output_kinds import EVALUATE_OUTPUTS
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.reports.evaluation import (
     comparison_caveats,
@@ -85,7 +84,7 @@ def _write_output(folder: Path, report: str, data: Dataset, predictions: Predict
         "report.html": lambda path: path.write_text(report, encoding="utf-8"),
     }
     for name, write in writers.items():
-        with writing_output(folder / name, EVALUATE_OUTPUTS[name]) as draft:
+        with writing_output(folder / name) as draft:
             write(draft.path)
     log.info(f"The report and each image's prediction are in {folder}.")
 

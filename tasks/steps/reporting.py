@@ -20,7 +20,6 @@ from pixkiln.tasks.orchestration.runs import publish_page
 from pixkiln.tasks.orchestration.steps import step
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.planning.time_limit import Speeds, seconds_per_image
-from pixkiln.tasks.registry.output_kinds import TRAIN_OUTPUTS
 from pixkiln.tasks.registry.version import ModelVersion
 from pixkiln.tasks.reports.confidence import describe_refutation
 from pixkiln.tasks.reports.pages import as_html, escape_markdown
@@ -169,5 +168,5 @@ def _write_output(
         _REPORT_FILE: lambda path: shutil.copyfile(report, path),
     }
     for name, write in writers.items():
-        with writing_output(output / name, TRAIN_OUTPUTS[name]) as draft:
+        with writing_output(output / name) as draft:
             write(draft.path)

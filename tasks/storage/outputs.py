@@ -8,10 +8,9 @@ outputs, and every worker that shares the folder sees them.
 import hashlib
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from itertools import count
 from pathlib import Path
 
@@ -24,15 +23,6 @@ log = logging.getLogger(__name__)
 _DIGESTS_FOLDER = ".pixkiln-outputs"
 
 
-@dataclass(frozen=True)
-class OutputKind:
-    noun: str
-    """What messages call it, such as "a manifest"."""
-    has_our_format: Callable[[Path], bool]
-    """Recognizes an output that has no digest, such as one from release 0.1."""
-    is_folder: bool = False
-
-
 @dataclass
 class Draft:
     path: Path
@@ -41,71 +31,67 @@ class Draft:
     """Where it is once the `with` block has ended."""
 
 
-class _State(Enum):
-    REPLACEABLE = auto()
-    """It is missing, empty, or just as pixkiln wrote it."""
-    UNVERIFIED = auto()
-    """It has pixkiln's format, but no digest shows whether it was edited."""
-    EDITED = auto()
-    FOREIGN = auto()
-
-
-def check_output(path: Path, kind: OutputKind) -> None:
+def check_output(path: Path, *, is_folder: bool = False) -> None:
     """Raise `InputError` if the output could not take its place. Call this before the work."""
     check_writable(path.parent)
-    state = _state_of(path, kind)
-    remedy = "Move it, or choose another output."
-    if state is _State.EDITED:
-        raise InputError(f"{path} was changed after pixkiln wrote it. {remedy}")
-    if state is _State.FOREIGN:
-        raise InputError(f"{path} exists and is not {kind.noun} that pixkiln wrote. {remedy}")
+    if _is_replaceable(path, is_folder):
+        return
+    if _recorded_digests(path) and path.is_dir() == is_folder:
+        problem = "was changed after pixkiln wrote it"
+    else:
+        noun = "folder" if is_folder else "file"
+        problem = f"exists, and nothing shows that it is a {noun} that pixkiln wrote"
+    raise InputError(f"{path} {problem}. Move it, or choose another output.")
+
+
+def check_train_output(folder: Path) -> None:
+    check_output(folder / "model", is_folder=True)
+    for name in ("manifest.csv", "result.json", "report.html"):
+        check_output(folder / name)
+
+
+def check_evaluate_output(folder: Path) -> None:
+    result = folder / "result.json"
+    if result.exists() and _recorded_digests(result):
+        raise InputError(
+            f"{folder} is a train run's output, whose report would be lost. Choose another folder."
+        )
+    for name in ("predictions.csv", "report.html"):
+        check_output(folder / name)
 
 
 @contextmanager
-def writing_output(path: Path, kind: OutputKind) -> Iterator[Draft]:
+def writing_output(path: Path) -> Iterator[Draft]:
     """Yield a draft, which then replaces `path` atomically if the rule allows that.
 
     The work is done by now, so nothing is refused. If `path` is the user's, it stays, and the draft
-    gets another name. If it only may be the user's, it is kept under another name.
+    gets another name.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=path.parent) as scratch:
         draft = Draft(Path(scratch, path.name), path)
         yield draft
-        digest = _digest(draft.path)
-        state = _state_of(path, kind)
-        if state in (_State.EDITED, _State.FOREIGN):
-            draft.destination = _free_name(path, "new")
+        if not _is_replaceable(path, draft.path.is_dir()):
+            draft.destination = _free_name(path)
             log.warning(
                 f"{path} was changed or is not from pixkiln, so it was not replaced. This run "
                 f"wrote {draft.destination} instead."
             )
-        elif state is _State.UNVERIFIED and _digest(path) != digest:
-            kept = path.rename(_free_name(path, "old"))
-            log.warning(f"{path} may have been edited, so it is kept as {kept}.")
-        _publish(draft, digest)
+        _publish(draft)
 
 
-def starts_with(path: Path, prefix: bytes) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(prefix)) == prefix
-
-
-def _state_of(path: Path, kind: OutputKind) -> _State:
+def _is_replaceable(path: Path, is_folder: bool) -> bool:
+    """Whether it is missing, empty, or just as pixkiln wrote it."""
     if path.is_symlink():  # pixkiln makes no links.
-        return _State.FOREIGN
+        return False
     if not path.exists():
-        return _State.REPLACEABLE
-    if path.is_dir() != kind.is_folder:
-        return _State.FOREIGN
+        return True
+    if path.is_dir() != is_folder:
+        return False
     if _is_empty(path):
-        return _State.REPLACEABLE
+        return True
     recorded = _recorded_digests(path)
-    if recorded:
-        return _State.REPLACEABLE if _digest(path) in recorded else _State.EDITED
-    return _State.UNVERIFIED if kind.has_our_format(path) else _State.FOREIGN
+    return bool(recorded) and _digest(path) in recorded
 
 
 def _is_empty(path: Path) -> bool:
@@ -114,7 +100,8 @@ def _is_empty(path: Path) -> bool:
     return path.is_file() and path.stat().st_size == 0
 
 
-def _publish(draft: Draft, digest: str) -> None:
+def _publish(draft: Draft) -> None:
+    digest = _digest(draft.path)
     path = draft.destination
     # Both digests count until the rename is over, so a crash leaves no output that seems edited.
     _record_digests(path, [digest, *_recorded_digests(path)])
@@ -147,12 +134,12 @@ def _recorded_digests(path: Path) -> list[str]:
 
 
 def _record_digests(path: Path, digests: list[str]) -> None:
-    """In a shared folder, another user may own the digests. The output is then unverified."""
+    """In a shared folder, another user may own the digests. The output then has none."""
     with suppress(PermissionError), atomic_file(_digests_file(path)) as temporary:
         temporary.write_text("\n".join(digests) + "\n")
 
 
-def _free_name(path: Path, label: str) -> Path:
-    """A name that is not taken, such as `manifest.old-1.csv` for `manifest.csv`."""
-    names = (path.with_stem(f"{path.stem}.{label}-{number}") for number in count(1))
+def _free_name(path: Path) -> Path:
+    """A name that is not taken, such as `manifest.new-1.csv` for `manifest.csv`."""
+    names = (path.with_stem(f"{path.stem}.new-{number}") for number in count(1))
     return next(name for name in names if not name.exists() and not name.is_symlink())

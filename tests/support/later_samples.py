@@ -14,7 +14,6 @@ from pixkiln.model_zoo.networks.build import build_network
 from pixkiln.tasks.config.recipes import Range
 from pixkiln.tasks.data import manifest
 from pixkiln.tasks.evaluation.calibration import calibrate
-from pixkiln.tasks.registry.output_kinds import REPORT
 from pixkiln.tasks.storage.outputs import writing_output
 from pixkiln.tasks.tuning.study import Study
 from pixkiln.tasks.tuning.trials import TrialResult
@@ -31,7 +30,7 @@ def make_later_samples(folder, scratch):
     }
     (folder / "expected-later.json").write_text(json.dumps(expected))
     _make_search(folder)
-    with writing_output(folder / "output/report.html", REPORT) as draft:
+    with writing_output(folder / "output/report.html") as draft:
         draft.path.write_text("Only its digest shows that pixkiln wrote this.")
 
 

@@ -15,9 +15,9 @@ from pixkiln.tasks.data.prepared import build_dataset, split_digests
 from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, evaluate_model, predictions_behind
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.evaluation.scores import Scores
-from pixkiln.tasks.registry.output_kinds import check_evaluate_output
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.steps import evaluation as steps
+from pixkiln.tasks.storage.outputs import check_evaluate_output
 from tests.support.data import look
 from tests.support.images import colours, write
 from tests.support.models import make_model

@@ -98,28 +98,25 @@ def test_an_edit_during_training_loses_neither_the_edit_nor_the_new_output(finis
     assert "was changed after pixkiln wrote it" in refusal_of_train("data", "out")
 
 
-def test_outputs_without_digests_are_kept_beside_the_new_ones_once(finish_training):
+def test_outputs_without_digests_are_refused_until_they_are_moved(finish_training):
     """Release 0.1 wrote the same files, and no digests."""
     finish_training("first")
     shutil.rmtree("out/.pixkiln-outputs")
-    assert passes_the_check("out")
+    assert "Move it, or choose another output" in refusal_of_train("data", "out")
     finish_training("second")
-    finish_training("third")
-    kept = [
-        "model.old-1/model.json",
-        "manifest.old-1.csv",
-        "result.old-1.json",
-        "report.old-1.html",
-    ]
-    assert all("first" in Path("out", name).read_text() for name in kept)
-    assert all("third" in Path("out", name).read_text() for name in TRAIN_FILES)
-    assert len(visible_names("out")) == 8
+    assert all("first" in Path("out", name).read_text() for name in TRAIN_FILES)
+    Path("out").rename("kept")
+    assert passes_the_check("out")
+
+
+def test_evaluate_does_not_replace_the_report_of_a_train_run(finish_training):
+    finish_training("first")
+    with pytest.raises(InputError, match="is a train run's output"):
+        outputs.check_evaluate_output(Path("out"))
 
 
 def test_inspect_replaces_its_manifest_until_that_is_edited():
     command = "inspect", "data", "--manifest", "out/files.csv"
-    run_command(*command)
-    shutil.rmtree("out/.pixkiln-outputs")
     run_command(*command)
     run_command(*command, "--exclude", "0.png")
     assert visible_names("out") == ["files.csv"]
@@ -154,14 +151,14 @@ def test_export_refuses_a_model_from_another_tool(name):
     "name",
     ["copy", *(pytest.param(f"a.{kind}", marks=pytest.mark.full) for kind in ("onnx", "pt2"))],
 )
-def test_export_keeps_a_copy_without_a_digest_and_then_replaces_its_own(name):
+def test_export_replaces_its_own_copy_but_none_without_a_digest(name):
     command = "export", "--model", "./m", "--output", f"out/{name}"
-    for label in ("first", "second", "third"):
+    for label in ("first", "second"):
         make_model(Path("m"), classes=(label, "other"))
         run_command(*command)
-        if label == "first":
-            shutil.rmtree("out/.pixkiln-outputs")
-    assert len(visible_names("out")) == 2
+    shutil.rmtree("out/.pixkiln-outputs")
+    assert "that pixkiln wrote" in run_command(*command, status=2).stderr
+    assert visible_names("out") == [name]
 
 
 def test_an_output_is_written_where_another_user_owns_the_digests(tmp_path, monkeypatch):
@@ -172,9 +169,7 @@ def test_an_output_is_written_where_another_user_owns_the_digests(tmp_path, monk
 
     real_atomic_file = outputs.atomic_file
     monkeypatch.setattr(outputs, "atomic_file", atomic_file)
-    with outputs.writing_output(
-        tmp_path / "a.txt", outputs.OutputKind("text", Path.is_file)
-    ) as draft:
+    with outputs.writing_output(tmp_path / "a.txt") as draft:
         draft.path.write_text("done")
     assert (tmp_path / "a.txt").read_text() == "done"
 
