@@ -23,11 +23,11 @@ import torch
 
 from benchmarks import gpu_peers
 from benchmarks.parts import clock
-from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import ModelCard, Preprocessing
 from pixkiln.model_zoo.images.decoder import read_pixels
 from pixkiln.model_zoo.images.packs import PROBE_ROW, ROW
 from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.recipes import RECIPES
 from tests.support.jobs import train_in_process
 
@@ -84,15 +84,15 @@ def train(scratch, pixels, labels, recipe):
     classes = tuple(map(str, range(labels.max() + 1)))
     card = ModelCard(network=recipe.network, classes=classes, preprocessing=preprocessing)
     JobSpec(recipe=recipe, card=card, packs=["pixels"], identity="", use_gpu=True).write(folder)
-    return train_in_process(folder)["train_seconds"], Classifier.load(folder / "model")
+    return train_in_process(folder)["train_seconds"], Engine(folder / "model")
 
 
 def speedrun_rows(scratch, arrays):
     runs = []
     for seed in range(4):
         recipe = replace(SPEEDRUN, seed=seed)
-        seconds, classifier = train(scratch, arrays["train"], arrays["train_labels"], recipe)
-        predictions = classifier._probabilities(arrays["test"]).argmax(1)
+        seconds, engine = train(scratch, arrays["train"], arrays["train_labels"], recipe)
+        predictions = engine.outputs(arrays["test"])[0].argmax(1)
         runs.append((seconds, (predictions == arrays["test_labels"]).mean()))
     seconds, accuracies = zip(*runs[1:], strict=True)
     yield "`speedrun`, first run", f"{runs[0][0]:.2f} s", ""
@@ -125,12 +125,12 @@ def photo_rows(scratch):
 
     for network, peer_network in PEER_NETWORKS.items():
         recipe = replace(RECIPES["finetune"], network=network, **FINE_TUNING)
-        seconds, classifier = train(scratch, pixels, labels, recipe)
+        seconds, engine = train(scratch, pixels, labels, recipe)
         peer_seconds = gpu_peers.fine_tune(peer_network, pixels, labels, **FINE_TUNING)
         yield row(f"Fine-tuning {network}", recipe.epochs * PHOTOS, seconds, peer_seconds)
         for _ in range(2):  # The first pass is a warm-up.
             start = clock()
-            classifier._probabilities(pixels)
+            engine.outputs(pixels)
         seconds = clock() - start
         yield row(
             f"Predicting, {network}", PHOTOS, seconds, gpu_peers.predict(peer_network, pixels)

@@ -5,23 +5,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from ..card import Decision, read_card
 from ..images.arrays import Array, holds_pixels, images_in
-from ..images.decoder import ImageInput, max_pixels, read_pixels
-from ..networks.build import fold_batch_norm
+from ..images.decoder import ImageInput, read_pixels
 from ..networks.custom import code_digest, trust
-from ..networks.dinov2 import Dinov2
-from .end_to_end import EndToEndModel
-from .engine import Runner, default_device
-from .top_k import TopK, rank_classes
+from .engine import Engine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +35,9 @@ class Prediction:
 class Classifier:
     """A trained network with its own classes and preprocessing. Make one with `load`."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        max_pixels()  # A bad limit fails here, and not in a decoder process or at each request.
-        model = EndToEndModel(folder)
-        fold_batch_norm(model.network)
-        self._model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._card = model.card
-        self._device = device
-        self._runner = Runner(self._model, device)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._card = engine.card
 
     @classmethod
     def load(
@@ -61,7 +50,7 @@ class Classifier:
         """
         if trust_code:
             trust([code_digest(read_card(Path(folder)).code)])
-        return cls(Path(folder), torch.device(device or default_device()))
+        return cls(Engine(Path(folder), device))
 
     @property
     def classes(self) -> list[str]:
@@ -79,7 +68,7 @@ class Classifier:
             images = [images]
         remaining = self._with_arrays_as_images(images)
         predictions = []
-        while batch := list(islice(remaining, self._runner.batch_size)):
+        while batch := list(islice(remaining, self._engine.batch_size)):
             pixels = np.stack([read_pixels(image, self._card.preprocessing) for image in batch])
             predictions += self._predict_pixels(pixels, top_k)
         return predictions
@@ -94,7 +83,7 @@ class Classifier:
     def _predict_pixels(self, pixels: NDArray[np.uint8], top_k: int) -> list[Prediction]:
         classes = self._card.classes
         predictions = []
-        for result in self._top_k(pixels, top_k):
+        for result in self._engine.top_k(pixels, top_k):
             names = [classes[index] for index in result.class_indices]
             prediction = Prediction(
                 label=names[0],
@@ -105,29 +94,3 @@ class Classifier:
             )
             predictions.append(prediction)
         return predictions
-
-    def _top_k(self, pixels: NDArray[np.uint8], top_k: int) -> list[TopK]:
-        return rank_classes(self._runner.run(pixels, self._model.outputs_and_embedding), top_k)
-
-    @torch.inference_mode()
-    def _features(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """The input of a DINOv2 network's head, on the CPU."""
-        network = cast(Dinov2, self._model.network)
-        return network.features(self._model.normalize(torch.from_numpy(pixels))).numpy()
-
-    @torch.inference_mode()
-    def _top_k_of_features(self, features: NDArray[np.float32], top_k: int) -> list[TopK]:
-        network = cast(Dinov2, self._model.network)
-        outputs = self._model.outputs_and_embedding(*network.classify(torch.from_numpy(features)))
-        return rank_classes([output.numpy() for output in outputs], top_k)
-
-    def _probabilities(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        return self._outputs(pixels)[0]
-
-    def _outputs(self, pixels: NDArray[np.uint8]) -> list[NDArray[Any]]:
-        """The fields of `Outputs`."""
-        return self._runner.run(pixels, self._model.outputs)
-
-    def _logits_and_embeddings(self, pixels: NDArray[np.uint8]) -> list[NDArray[Any]]:
-        """The logits are not calibrated."""
-        return self._runner.run(pixels, lambda logits, embeddings: (logits, embeddings.float()))

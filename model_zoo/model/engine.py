@@ -1,15 +1,20 @@
-"""Running a loaded model on decoded pixels, in batches and a precision that suit its device."""
+"""Running a model folder on decoded pixels, in batches and a precision that suit its device."""
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..images.decoder import max_pixels
+from ..networks.build import fold_batch_norm
+from ..networks.dinov2 import Dinov2
 from .end_to_end import EndToEndModel, scoring_batch_size
+from .top_k import TopK, rank_classes
 
 Finish = Callable[[Tensor, Tensor], Iterable[Tensor]]
 """From the logits and the embeddings to the wanted results, each with a row for each image."""
@@ -22,22 +27,55 @@ def default_device() -> str:
     try:
         torch.ones(1, device="cuda").item()
     except RuntimeError as error:
-        warnings.warn(f"The GPU cannot be used, so the CPU predicts: {error}", stacklevel=3)
+        warnings.warn(f"The GPU cannot be used, so the CPU predicts: {error}", stacklevel=4)
         return "cpu"
     return "cuda"
 
 
-class Runner:
-    """A GPU computes in float16, which is as exact as the TF32 that its convolutions use anyway."""
+class Engine:
+    """A model on one device. Pixels are N x size x size x 3 bytes. Threads may share an engine.
 
-    def __init__(self, model: EndToEndModel, device: torch.device) -> None:
-        self._model = model
-        self._device = device
-        self._uses_half = device.type == "cuda"
-        self.batch_size = scoring_batch_size(model.card.preprocessing.size, device)
+    A GPU computes in float16, which is as exact as the TF32 that its convolutions use anyway.
+    """
+
+    def __init__(self, folder: Path, device: str | None = None) -> None:
+        max_pixels()  # A bad limit fails here, and not in a decoder process or at each request.
+        self.device = torch.device(device or default_device())
+        model = EndToEndModel(folder)
+        fold_batch_norm(model.network)
+        self._model = model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._uses_half = self.device.type == "cuda"
+        self.card = model.card
+        self.network = model.network
+        self.batch_size = scoring_batch_size(model.card.preprocessing.size, self.device)
+
+    def top_k(self, pixels: NDArray[np.uint8], k: int) -> list[TopK]:
+        if not len(pixels):
+            return []
+        return rank_classes(self._run(pixels, self._model.outputs_and_embedding), k)
+
+    def outputs(self, pixels: NDArray[np.uint8]) -> list[NDArray[Any]]:
+        """The fields of `Outputs`, of which the first is the probabilities."""
+        return self._run(pixels, self._model.outputs)
+
+    def logits_and_embeddings(self, pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
+        """The logits are not calibrated."""
+        return self._run(pixels, lambda logits, embeddings: (logits, embeddings.float()))
 
     @torch.inference_mode()
-    def run(self, pixels: NDArray[np.uint8], finish: Finish) -> list[NDArray[Any]]:
+    def features(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The input of a DINOv2 network's head, on the CPU."""
+        network = cast(Dinov2, self._model.network)
+        return network.features(self._model.normalize(torch.from_numpy(pixels))).numpy()
+
+    @torch.inference_mode()
+    def top_k_of_features(self, features: NDArray[np.float32], k: int) -> list[TopK]:
+        network = cast(Dinov2, self._model.network)
+        outputs = self._model.outputs_and_embedding(*network.classify(torch.from_numpy(features)))
+        return rank_classes([output.numpy() for output in outputs], k)
+
+    @torch.inference_mode()
+    def _run(self, pixels: NDArray[np.uint8], finish: Finish) -> list[NDArray[Any]]:
         """After an overflow it goes on in float32, and after running out of memory in halves."""
         while True:
             uses_half = self._uses_half
@@ -63,15 +101,15 @@ class Runner:
         return torch.cat(logits), torch.cat(embeddings)
 
     def _to_device(self, pixels: Tensor) -> Tensor:
-        if self._device.type != "cuda":
-            return pixels.to(self._device)
-        with torch.cuda.device(self._device):  # Pinning would open a context on the first GPU.
-            return pixels.pin_memory().to(self._device, non_blocking=True)
+        if self.device.type != "cuda":
+            return pixels.to(self.device)
+        with torch.cuda.device(self.device):  # Pinning would open a context on the first GPU.
+            return pixels.pin_memory().to(self.device, non_blocking=True)
 
     def _to_cpu(self, *tensors: Tensor) -> list[Tensor]:
         """This waits for a GPU only once."""
-        if self._device.type != "cuda":
+        if self.device.type != "cuda":
             return [tensor.cpu() for tensor in tensors]
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        torch.cuda.current_stream(self._device).synchronize()
+        torch.cuda.current_stream(self.device).synchronize()
         return copies

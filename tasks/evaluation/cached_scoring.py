@@ -23,7 +23,7 @@ from pixkiln.tasks.runtime.home import cache
 from pixkiln.tasks.runtime.machine import may_have_gpu
 
 if TYPE_CHECKING:
-    from pixkiln.model_zoo.model.classifier import Classifier
+    from pixkiln.model_zoo.model.engine import Engine
 
 Indices = NDArray[np.int64]
 _BATCH_SIZE = 256
@@ -46,8 +46,8 @@ def score_from_cache(
     scorer: Scorer, images: PackedImages, digests: Sequence[bytes], indices: Indices, top_k: int
 ) -> Iterator[tuple[Indices, list[TopK]]]:
     """Score the images at `indices`, those with cached features first."""
-    classifier = scorer.cpu_classifier
-    backbone_digest = digest_without_head(classifier._model.network, scorer.card)
+    engine = scorer.cpu_engine
+    backbone_digest = digest_without_head(engine.network, scorer.card)
     feature_cache = FeatureCache.for_scoring(scorer.card, backbone_digest)
     with tempfile.TemporaryDirectory(".partial", ".", cache()) as scratch:
         cached_file = Path(scratch) / "cached.npy"
@@ -57,12 +57,12 @@ def score_from_cache(
             cached = indices[is_cached]
             for start in range(0, len(cached), _BATCH_SIZE):
                 batch = slice(start, start + _BATCH_SIZE)
-                yield cached[batch], classifier._top_k_of_features(np.array(features[batch]), top_k)
+                yield cached[batch], engine.top_k_of_features(np.array(features[batch]), top_k)
 
         new = indices[~is_cached]
         new_file = Path(scratch) / "new.npy"
         for batch_indices, rows in _compute_features(scorer, images.take, new, new_file):
-            yield batch_indices, classifier._top_k_of_features(rows, top_k)
+            yield batch_indices, engine.top_k_of_features(rows, top_k)
         feature_cache.add([digests[index] for index in new], new_file)
 
 
@@ -71,8 +71,8 @@ def _compute_features(
 ) -> Iterator[tuple[Indices, NDArray[np.float32]]]:
     """Yield the features batch by batch, and write all of them to `path`."""
 
-    def compute(classifier: "Classifier", pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        return classifier._features(pixels)
+    def compute(engine: "Engine", pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        return engine.features(pixels)
 
     batches, threads = scorer.split(indices)
     stored = None

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo.card import CARD_FILE, Preprocessing, read_card
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.model.end_to_end import EndToEndModel
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.tasks.evaluation.onnx_session import open_session
 
 Predict = Callable[[NDArray[np.uint8]], list[Any]]
@@ -130,10 +130,10 @@ def _trace(model: nn.Module, example: NDArray[np.uint8]) -> torch.export.Exporte
 
 
 def _predict_with(folder: Path) -> Predict:
-    classifier = Classifier.load(folder, device="cpu")
+    engine = Engine(folder, "cpu")
 
     def predict(pixels: NDArray[np.uint8]) -> list[Any]:
-        probabilities, _, _, decisions = classifier._outputs(pixels)
+        probabilities, _, _, decisions = engine.outputs(pixels)
         return [probabilities, decisions]
 
     return predict

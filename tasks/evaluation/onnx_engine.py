@@ -27,17 +27,17 @@ _BATCH_PIXELS = 2**16
 
 
 class OnnxEngine:
-    """Several threads may share one engine."""
+    """It has the `top_k` of torch's `Engine`. Threads may share it."""
 
     def __init__(self, path: Path, image_size: int, threads_per_batch: int) -> None:
         self._session = open_session(path, threads_per_batch)
         self._batch_size = max(1, _BATCH_PIXELS // image_size**2)
 
-    def top_k(self, pixels: NDArray[np.uint8], top_k: int) -> list[TopK]:
+    def top_k(self, pixels: NDArray[np.uint8], k: int) -> list[TopK]:
         results = []
         for start in range(0, len(pixels), self._batch_size):
             batch = pixels[start : start + self._batch_size]
-            results += rank_classes(self._session.run(None, {"pixels": batch}), top_k)
+            results += rank_classes(self._session.run(None, {"pixels": batch}), k)
         return results
 
 

@@ -35,7 +35,7 @@ from pixkiln.tasks.runtime import machine
 from pixkiln.tasks.runtime.machine import cores, may_have_gpu
 
 if TYPE_CHECKING:
-    from pixkiln.model_zoo.model.classifier import Classifier
+    from pixkiln.model_zoo.model.engine import Engine
 
 
 log = logging.getLogger(__name__)
@@ -137,32 +137,38 @@ class Scorer:
         back with the predictions.
         """
         threads_per_batch = max(1, cores() // threads)
-        engine = self._tries_onnx and load_engine(self._folder, self.card, threads_per_batch)
-        if engine:
+        onnx = self._tries_onnx and load_engine(self._folder, self.card, threads_per_batch)
+        if not onnx:
+            return self.run(
+                batches, load, lambda engine, pixels: engine.top_k(pixels, top_k), threads
+            )
 
-            def score_batch(batch: Batch) -> tuple[Context, list[TopK]]:
-                context, pixels = load(batch)
-                return context, engine.top_k(pixels, top_k)
+        def score_batch(batch: Batch) -> tuple[Context, list[TopK]]:
+            context, pixels = load(batch)
+            return context, onnx.top_k(pixels, top_k)
 
-            return _map_in_order(score_batch, batches, threads)
-
-        def predict(classifier: "Classifier", pixels: NDArray[np.uint8]) -> list[TopK]:
-            return classifier._top_k(pixels, top_k) if len(pixels) else []
-
-        return self.run(batches, load, predict, threads)
+        return _map_in_order(score_batch, batches, threads)
 
     def logits_and_embeddings(
         self, images: PackedImages
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The network's uncalibrated outputs, with a row for each image."""
+        from pixkiln.model_zoo.model.engine import Engine  # Imports torch.
 
-        def run(classifier: "Classifier", pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
-            return classifier._logits_and_embeddings(pixels)
-
-        batches, threads = self.split(np.arange(len(images)))
-        results = self.run(batches, lambda indices: (None, images.take(indices)), run, threads)
-        logits, embeddings = zip(*(result for _, result in results), strict=True)
+        results = self.map(Engine.logits_and_embeddings, images, np.arange(len(images)))
+        logits, embeddings = zip(*results, strict=True)
         return np.concatenate(logits), np.concatenate(embeddings)
+
+    def map(
+        self,
+        compute: "Callable[[Engine, NDArray[np.uint8]], Result]",
+        images: PackedImages,
+        indices: NDArray[np.int64],
+    ) -> Iterator[Result]:
+        """Run one of the engine's methods on the images at `indices`, batch by batch."""
+        batches, threads = self.split(indices)
+        results = self.run(batches, lambda batch: (None, images.take(batch)), compute, threads)
+        return (result for _, result in results)
 
     def split(self, indices: NDArray[np.int64]) -> tuple[list[NDArray[np.int64]], int]:
         """Split indices into batches. Also returns the number of threads that suits them."""
@@ -174,63 +180,63 @@ class Scorer:
         self,
         batches: Iterable[Batch],
         load: Callable[[Batch], tuple[Context, NDArray[np.uint8]]],
-        compute: "Callable[[Classifier, NDArray[np.uint8]], Result]",
+        compute: "Callable[[Engine, NDArray[np.uint8]], Result]",
         threads: int,
     ) -> Generator[tuple[Context, Result], None, None]:
         """Like `score`, for any computation that torch does."""
         import torch  # torch is slow to import.
 
-        idle_classifiers: SimpleQueue[Classifier] = SimpleQueue()
+        idle_engines: SimpleQueue[Engine] = SimpleQueue()
 
         def score_batch(batch: Batch) -> tuple[Context, Result]:
             context, pixels = load(batch)
-            classifier = idle_classifiers.get()
+            engine = idle_engines.get()
             try:
-                return context, compute(classifier, pixels)
+                return context, compute(engine, pixels)
             except torch.OutOfMemoryError:
                 _warn_of_full_gpu()
-                classifier = self.cpu_classifier
-                return context, compute(classifier, pixels)
+                engine = self.cpu_engine
+                return context, compute(engine, pixels)
             finally:
-                idle_classifiers.put(classifier)
+                idle_engines.put(engine)
 
         keep_freed_memory(unlimited=False)
         torch_threads = torch.get_num_threads()
         share_cores = partial(torch.set_num_threads, max(1, torch_threads // threads))
-        with self._classifiers() as classifiers:
-            is_on_gpus = classifiers[0]._device.type == "cuda"
-            slots = _BATCHES_PER_GPU * len(classifiers) if is_on_gpus else threads
-            for classifier in islice(cycle(classifiers), slots):
-                idle_classifiers.put(classifier)
+        with self._engines() as engines:
+            is_on_gpus = engines[0].device.type == "cuda"
+            slots = _BATCHES_PER_GPU * len(engines) if is_on_gpus else threads
+            for engine in islice(cycle(engines), slots):
+                idle_engines.put(engine)
             try:
                 yield from _map_in_order(score_batch, batches, threads, share_cores)
             finally:
                 torch.set_num_threads(torch_threads)
 
     @contextmanager
-    def _classifiers(self) -> "Iterator[list[Classifier]]":
+    def _engines(self) -> "Iterator[list[Engine]]":
         """One copy of the model on each free GPU, or else one on the CPU."""
         import torch  # torch is slow to import.
 
-        from pixkiln.model_zoo import Classifier  # Imports torch.
+        from pixkiln.model_zoo.model.engine import Engine  # Imports torch.
 
         with reserved_gpus() as devices:
             on_gpus = []
             for device in devices:
                 try:
-                    on_gpus.append(Classifier.load(self._folder, device=device))
+                    on_gpus.append(Engine(self._folder, device))
                 except torch.OutOfMemoryError:
                     _warn_of_full_gpu()
             try:
-                yield on_gpus or [self.cpu_classifier]
+                yield on_gpus or [self.cpu_engine]
             finally:
                 torch.cuda.empty_cache()  # A training job may be waiting for these GPUs.
 
     @cached_property
-    def cpu_classifier(self) -> "Classifier":
-        from pixkiln.model_zoo import Classifier  # Imports torch.
+    def cpu_engine(self) -> "Engine":
+        from pixkiln.model_zoo.model.engine import Engine  # Imports torch.
 
-        return Classifier.load(self._folder, device="cpu")
+        return Engine(self._folder, "cpu")
 
 
 def _warn_of_full_gpu() -> None:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.job import JobSpec
 from pixkiln.model_zoo.model.end_to_end import EndToEndModel
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.probe import regression
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.stopping import StopRequest
@@ -155,11 +155,11 @@ def test_the_time_left_decides_how_a_step_is_compiled(
 
 def test_prediction_sends_bytes_and_waits_once(gpus, tmp_path):
     pixels = random_pixels(40)
-    expected = Classifier.load(make_model(tmp_path / "m"), device="cpu")._probabilities(pixels)
-    classifier = Classifier.load(tmp_path / "m", device="cuda:1")
+    expected = Engine(make_model(tmp_path / "m"), device="cpu").outputs(pixels)[0]
+    engine = Engine(tmp_path / "m", device="cuda:1")
     gpus.syncs = 0
     gpus.uploads.clear()
-    probabilities = classifier._probabilities(pixels)
+    probabilities = engine.outputs(pixels)[0]
     assert (gpus.uploads, gpus.syncs, gpus.contexts) == ([(torch.uint8, 40)], 1, {1})
     assert 0 < np.abs(probabilities - expected).max() < 1e-3  # The GPU computes in float16.
 
@@ -167,8 +167,8 @@ def test_prediction_sends_bytes_and_waits_once(gpus, tmp_path):
 def test_a_network_that_overflows_float16_predicts_in_float32(gpus, tmp_path):
     make_model(tmp_path / "m", std=(1e-7,) * 3)
     pixels = random_pixels(4)
-    expected = Classifier.load(tmp_path / "m", device="cpu")._probabilities(pixels)
-    assert np.array_equal(Classifier.load(tmp_path / "m")._probabilities(pixels), expected)
+    expected = Engine(tmp_path / "m", device="cpu").outputs(pixels)[0]
+    assert np.array_equal(Engine(tmp_path / "m").outputs(pixels)[0], expected)
 
 
 def test_prediction_halves_a_batch_that_does_not_fit(gpus, tmp_path, monkeypatch):
@@ -177,8 +177,8 @@ def test_prediction_halves_a_batch_that_does_not_fit(gpus, tmp_path, monkeypatch
             raise torch.OutOfMemoryError
         return forward(model, images)
 
-    classifier = Classifier.load(make_model(tmp_path / "m"))
-    expected = classifier._probabilities(random_pixels(10))
+    engine = Engine(make_model(tmp_path / "m"))
+    expected = engine.outputs(random_pixels(10))[0]
     forward = EndToEndModel.logits_and_embedding
     monkeypatch.setattr(EndToEndModel, "logits_and_embedding", with_little_memory)
-    assert np.allclose(classifier._probabilities(random_pixels(10)), expected, atol=1e-3)
+    assert np.allclose(engine.outputs(random_pixels(10))[0], expected, atol=1e-3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.stopping import StopRequest
 from pixkiln.model_zoo.trainer import ddp, loop, progress
@@ -81,8 +81,8 @@ def test_a_run_reports_how_busy_the_gpu_was(tmp_path, capfd):
 def test_a_gpu_predicts_what_a_cpu_predicts(tmp_path, recipe):
     train_in_process(make_job(tmp_path, recipe, **ON_GPU))
     pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 32, 32, 3)
-    on_gpu = Classifier.load(tmp_path / "model")._probabilities(pixels)
-    on_cpu = Classifier.load(tmp_path / "model", device="cpu")._probabilities(pixels)
+    on_gpu = Engine(tmp_path / "model").outputs(pixels)[0]
+    on_cpu = Engine(tmp_path / "model", device="cpu").outputs(pixels)[0]
     assert np.abs(on_gpu - on_cpu).max() < 0.02
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PROBE_ROW, ROW, find_copies
 from pixkiln.model_zoo.job import JobSpec
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.objective import Objective
 from pixkiln.model_zoo.model.weights import read_model
 from pixkiln.model_zoo.probe import fitting, regression
@@ -207,7 +207,7 @@ def test_the_stored_model_predicts_what_the_head_learned(tmp_path):
     outcome = train_in_process(make_probe_job(tmp_path))
     assert outcome["validation"]["accuracy"] > 0.9
     pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 16, 16, 3)
-    probabilities = Classifier.load(tmp_path / "model")._probabilities(pixels)
+    probabilities = Engine(tmp_path / "model").outputs(pixels)[0]
     assert (probabilities.argmax(1) == np.arange(120) % 3).all()
     held_out = np.load(tmp_path / "held_out.npz")
     assert (held_out["logits"].argmax(1) == held_out["labels"]).mean() == pytest.approx(

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import ModelCard, Preprocessing
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.weights import load_start_weights, read_model, write_model
 from pixkiln.model_zoo.networks.build import build_network, full_name
 from pixkiln.tasks.registry.state_dicts import read_state_dict
@@ -77,7 +77,7 @@ def test_both_heads_of_a_distilled_network_are_new_and_trained(tmp_path, name, s
     biases = [tensor for key, tensor in after.items() if key.endswith("bias") and len(tensor) == 3]
     assert len(biases) == 2 and all(bias.any() for bias in biases)  # timm starts them at zero.
     pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 64, 64, 3)[24:]
-    probabilities = Classifier.load(tmp_path / "model")._probabilities(pixels)
+    probabilities = Engine(tmp_path / "model").outputs(pixels)[0]
     loss = -np.log(probabilities[np.arange(6), np.arange(6) % 3]).mean()
     assert loss == pytest.approx(trained["validation"]["loss"], rel=1e-4)
 

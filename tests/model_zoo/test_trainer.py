@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import Preprocessing
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.weights import read_model
 from pixkiln.model_zoo.trainer import batches
 from pixkiln.model_zoo.trainer.progress import GpuUtilization
@@ -27,7 +27,7 @@ def predict_val_images(folder):
     """The saved model's probabilities for the job's validation images, and their labels."""
     images = PackedImages([folder / "pixels"], np.load(folder / "val.npy"), Preprocessing(size=16))
     pixels = images.take(np.arange(len(images)))
-    return Classifier.load(folder / "model")._probabilities(pixels), images.labels
+    return Engine(folder / "model").outputs(pixels)[0], images.labels
 
 
 @pytest.mark.parametrize(

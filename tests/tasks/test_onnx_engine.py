@@ -14,6 +14,7 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.atomic import write_json
 from pixkiln.model_zoo.card import Calibration, read_card
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.reference import write_reference
 from pixkiln.tasks.evaluation import exporting
 from pixkiln.tasks.evaluation.onnx_engine import load_engine
@@ -44,11 +45,11 @@ def calibrate_to_give_every_decision(model, *, multi_label):
         temperature=0.05, target_accuracy=0.9, accept_threshold=None, held_out_count=9
     )
     store(plain)
-    classifier = Classifier.load(model)
-    _, embeddings = classifier._logits_and_embeddings(PIXELS)
+    engine = Engine(model)
+    _, embeddings = engine.logits_and_embeddings(PIXELS)
     directions = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
     similarities = np.sort((directions @ directions[:3].T).mean(1))
-    certainties = np.sort(classifier._outputs(PIXELS)[2])
+    certainties = np.sort(engine.outputs(PIXELS)[2])
     calibration = replace(
         plain,
         accept_threshold=float(certainties[4:6].mean()),
@@ -61,7 +62,7 @@ def calibrate_to_give_every_decision(model, *, multi_label):
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_the_engine_agrees_with_torch_whatever_the_batch(model, multi_label):
     calibrate_to_give_every_decision(model, multi_label=multi_label)
-    expected = Classifier.load(model)._top_k(PIXELS, 3)
+    expected = Engine(model).top_k(PIXELS, 3)
     assert {result.decision for result in expected} == {"accept", "review", "unknown"}
     engine = engine_of(model)
     alone = [engine.top_k(pixels[None], 3)[0] for pixels in PIXELS]
@@ -94,7 +95,7 @@ def test_torch_runs_a_model_whose_copy_is_unusable(model, monkeypatch, run_log, 
     for _ in range(2):
         scorer = Scorer(model, allows_onnx=True)
         ((_, found),) = scorer.score([PIXELS], lambda pixels: (None, pixels), top_k=1, threads=1)
-        assert found == Classifier.load(model)._top_k(PIXELS, 1)
+        assert found == Engine(model).top_k(PIXELS, 1)
     assert sum("so torch does" in line for line in run_log) == 1
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo.model.engine import Runner, default_device
+from pixkiln.model_zoo.model.engine import Engine, default_device
 from pixkiln.model_zoo.node import gpus as gpu_check
 from pixkiln.model_zoo.node import gpus as gpu_locks
 from pixkiln.tasks.config.settings import Limits
@@ -78,13 +78,13 @@ def test_scoring_keeps_to_the_targets_visible_devices(gpus, model, monkeypatch):
 
 
 def test_the_cpu_takes_over_when_a_gpu_has_no_memory_left(gpus, model, monkeypatch, run_log):
-    def fail_on_gpu(runner, pixels):
-        if runner._device.type == "cuda":
+    def fail_on_gpu(engine, pixels):
+        if engine.device.type == "cuda":
             raise torch.OutOfMemoryError
         return pixels
 
     expected = score(model)
-    monkeypatch.setattr(Runner, "_to_device", fail_on_gpu)
+    monkeypatch.setattr(Engine, "_to_device", fail_on_gpu)
     assert score(model) == pytest.approx(expected, abs=0.01)
     assert "no memory left" in run_log[0]
 
@@ -145,11 +145,11 @@ def test_a_mig_slice_has_its_own_prefix(gpus):
 def test_many_threads_put_few_batches_on_a_gpu_at_once(gpus, model):
     running = []
 
-    def count_running(classifier, _):
-        running.append(classifier)
+    def count_running(engine, _):
+        running.append(engine)
         time.sleep(0.05)
-        at_once = running.count(classifier)
-        running.remove(classifier)
+        at_once = running.count(engine)
+        running.remove(engine)
         return at_once
 
     results = Scorer(model).run(range(16), lambda _: (None, PIXELS[0]), count_running, threads=16)
