@@ -17,6 +17,7 @@ from benchmarks.photo_features import SETS, parser, photo_suite, prepare_labelle
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.objective import Objective
 from pixkiln.model_zoo.model.top_k import sketch
+from pixkiln.model_zoo.probe.features import FeatureSample
 from pixkiln.model_zoo.probe.fitting import cross_validate
 from pixkiln.model_zoo.probe.regression import Regression
 from pixkiln.tasks.data import prepared
@@ -24,7 +25,7 @@ from pixkiln.tasks.data.manifest import SPLITS
 from pixkiln.tasks.data.splits import assign_folds
 from pixkiln.tasks.evaluation.thresholds import fit_temperature
 from pixkiln.tasks.prediction.labelling import rank
-from pixkiln.tasks.review.features import Backbone, FeatureSample
+from pixkiln.tasks.review.features import Backbone
 
 REPEATS = 12
 START = 60

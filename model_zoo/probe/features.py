@@ -36,3 +36,17 @@ class Features:
         rows[is_cached] = self._cached[positions[is_cached]]
         rows[~is_cached] = self.new[positions[~is_cached]]
         return torch.from_numpy(rows)
+
+
+class FeatureSample(Features):
+    """Some rows of the features, in memory."""
+
+    def __init__(self, features: Features, indices: NDArray[np.int64]) -> None:
+        self.width = features.width
+        self._rows = features.take(indices)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, images: slice | NDArray[np.int64]) -> Tensor:
+        return self._rows[images]

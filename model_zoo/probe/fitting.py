@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,6 +31,20 @@ _STEPS_PER_FIT = 12
 _PROGRESS_SECONDS = 1.0
 
 
+def fit_folds(
+    regression: Regression, folds: Tensor, num_folds: int, balance: Tensor
+) -> Iterator[tuple[float, Tensor, Tensor]]:
+    """Yield each penalty, a model for each fold that leaves it out, and the held-out logits.
+
+    `folds` has each image's fold, or -1 if it is never held out. `balance` has its weight.
+    """
+    is_trained_on = folds[:, None] != torch.arange(num_folds, device=folds.device)
+    weights = regression.zero_weights(num_folds)
+    for penalty in _PENALTIES:
+        weights = regression.fit(weights, is_trained_on * balance[:, None], penalty)
+        yield penalty, weights, regression.held_out_logits(weights, folds)
+
+
 @dataclass(frozen=True, kw_only=True)
 class CrossValidation:
     penalty: float
@@ -44,7 +58,7 @@ class CrossValidation:
 def cross_validate(
     regression: Regression, objective: Objective, labels: Tensor, folds: Tensor, balance: Tensor
 ) -> CrossValidation:
-    """`folds` has each image's fold, or -1 if it is never held out. `balance` has its weight."""
+    """Weaken the penalty until the held-out loss rises."""
     num_folds = int(folds.max()) + 1
     if num_folds == 0:
         no_logits = torch.empty(0, objective.num_classes, device=labels.device)
@@ -52,12 +66,8 @@ def cross_validate(
         return CrossValidation(penalty=_PENALTIES[2], loss=0, mean_weights=start, logits=no_logits)
 
     is_held_out = folds >= 0
-    is_trained_on = folds[:, None] != torch.arange(num_folds, device=folds.device)
-    weights = regression.zero_weights(num_folds)
     best_loss = math.inf
-    for penalty in _PENALTIES:
-        weights = regression.fit(weights, is_trained_on * balance[:, None], penalty)
-        logits = regression.held_out_logits(weights, folds)
+    for penalty, weights, logits in fit_folds(regression, folds, num_folds, balance):
         loss = _calibrated_loss(objective, logits, labels[is_held_out], balance[is_held_out])
         if loss > best_loss * (1 + _TOLERANCE):
             break

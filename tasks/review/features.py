@@ -28,20 +28,6 @@ _MAX_ENTRIES = 100
 _FLOAT16_MAX = 65504
 
 
-class FeatureSample(Features):
-    """Some rows of the features, in memory."""
-
-    def __init__(self, features: Features, indices: NDArray[np.int64]) -> None:
-        self.width = features.width
-        self._rows = features.take(indices)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def take(self, images: slice | NDArray[np.int64]) -> torch.Tensor:
-        return self._rows[images]
-
-
 class Backbone:
     def __init__(self, plan: TrainingPlan, device: str) -> None:
         self.device = torch.device(device)

@@ -16,15 +16,14 @@ from torch.nn import functional
 
 from pixkiln.model_zoo.model.objective import MultiLabelObjective, Objective
 from pixkiln.model_zoo.model.reference import NEIGHBOURS, cosine_similarities, mean_of_nearest
-from pixkiln.model_zoo.probe.features import Features
+from pixkiln.model_zoo.probe.features import Features, FeatureSample
+from pixkiln.model_zoo.probe.fitting import fit_folds
 from pixkiln.model_zoo.probe.regression import Regression
 from pixkiln.tasks.data.splits import deal_groups
 from pixkiln.tasks.evaluation.thresholds import fit_temperature
-from pixkiln.tasks.review.features import FeatureSample
 from pixkiln.tasks.runtime.progress import progress
 
 _FOLDS = 5
-_PENALTIES = (1.0, 0.2, 0.04, 0.008, 0.0016)
 _MAX_FITTED_IMAGES = 5_000
 _MIN_FITTED_PER_CLASS = 20
 """More images would hardly change which labels stand out, so a large dataset fits on a sample."""
@@ -69,7 +68,7 @@ def find_suspect_labels(data: LabelledFeatures, device: torch.device) -> list[Su
     if data.multi_label:
         objective = MultiLabelObjective(torch.from_numpy(data.label_sets).to(device))
     labels = torch.from_numpy(data.labels).to(device)
-    weights, biases = _fit_folds(data, fitted, torch.from_numpy(folds).to(device), objective)
+    weights, biases = _fold_classifiers(data, fitted, torch.from_numpy(folds).to(device), objective)
 
     ranked = []
     for start in range(0, len(labels), _CHUNK_IMAGES):
@@ -95,24 +94,21 @@ def _sample(data: LabelledFeatures) -> NDArray[np.int64]:
     return np.unique(np.concatenate(chosen))
 
 
-def _fit_folds(
+def _fold_classifiers(
     data: LabelledFeatures, fitted: NDArray[np.int64], all_folds: Tensor, objective: Objective
 ) -> tuple[Tensor, Tensor]:
     """The calibrated weights and biases of a classifier for each fold, which is left out of it."""
     device = all_folds.device
     folds = all_folds[fitted]
     labels = torch.from_numpy(data.labels[fitted]).to(device)
-    is_trained_on = (folds[:, None] != torch.arange(_FOLDS, device=device)).float()
+    balance = torch.ones(len(fitted), device=device)
     passes = count()
     with progress("Judging the labels", None, "passes") as report, torch.random.fork_rng():
         torch.manual_seed(0)
         sample = FeatureSample(data.features, fitted)
         regression = Regression(sample, labels, objective, lambda: report(next(passes)))
-        weights = regression.zero_weights(_FOLDS)
         best_loss = math.inf
-        for penalty in _PENALTIES:
-            weights = regression.fit(weights, is_trained_on, penalty)
-            logits = regression.held_out_logits(weights, folds)
+        for _, weights, logits in fit_folds(regression, folds, _FOLDS, balance):
             temperature = fit_temperature(logits.cpu(), objective.targets(labels).cpu())
             loss = objective.summed_loss(logits / temperature, labels).item()
             if loss >= best_loss:
@@ -134,7 +130,7 @@ def find_outliers(
     sample = np.sort(
         np.random.default_rng(0).permutation(one_of_each_group)[:_MAX_REFERENCE_IMAGES]
     )
-    reference = FeatureSample(features, sample).take(slice(None))[:, :embedding_width]
+    reference = features.take(sample)[:, :embedding_width]
     reference = functional.normalize(reference.float(), dim=1)
 
     parts = []
