@@ -1,4 +1,7 @@
-"""The part of a network that `head_only` and the probe train."""
+"""A network's head, which `head_only` and the probe train, and the features that it takes."""
+
+import threading
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +33,43 @@ def linear_heads(network: nn.Module, network_name: str) -> list[nn.Linear]:
             f"{network_name} has no plain linear head, which head_only and the probe need."
         )
     return heads
+
+
+class SplitNetwork:
+    """Any network with a linear head, as two steps: images to features, and features to logits.
+
+    Threads may share it. The caller chooses the network's mode, the precision and `no_grad`.
+    """
+
+    def __init__(self, network: nn.Module, network_name: str) -> None:
+        self._network = network
+        self._heads = linear_heads(network, network_name)
+        self.width = sum(head.in_features for head in self._heads)
+        self.embedding_width = self.width if len(self._heads) == 1 else 0
+        """How many of the first features are the embedding that prediction uses. May be none."""
+        if hasattr(network, "logits_and_embedding"):
+            self.embedding_width = getattr(network, "embedding_width", 0)
+        self.class_token_width: int = getattr(network, "class_token_width", 0)
+        """How many of the first features are a class token, which the probe may emphasize."""
+
+    def features(self, images: Tensor) -> Tensor:
+        """The inputs of the heads, side by side. `images` are normalized."""
+        inputs_by_head: dict[nn.Module, Tensor] = {}
+        thread = threading.get_ident()
+
+        def keep(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if threading.get_ident() == thread:
+                inputs_by_head[head] = inputs[0]
+
+        with ExitStack() as hooks:
+            for head in self._heads:
+                hooks.enter_context(head.register_forward_pre_hook(keep))
+            self._network(images)
+        return torch.cat([inputs_by_head[head] for head in self._heads], dim=1)
+
+    def classify(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits and the embedding."""
+        return as_one_module(self._heads)(features), features[:, : self.embedding_width]
 
 
 def as_one_module(heads: list[nn.Linear]) -> nn.Module:
