@@ -1,7 +1,6 @@
 """The steps of pixkiln's flows, for flows of your own.
 
-`__init__.pyi` lists the public names, and each is imported on first use. Several steps call their
-parameters `given`. That is a released argument name, so it stays.
+`__init__.pyi` lists the public names, and each is imported on first use.
 """
 
 import lazy_loader

@@ -35,7 +35,6 @@ from pixkiln.tasks.data.manifest import Entry, Reason
 from pixkiln.tasks.runtime.home import (
     announced_lock,
     cache,
-    checksum_file,
     fingerprint,
     is_intact,
     protect_from_pruning,
@@ -184,8 +183,7 @@ class PixelCache:
 
     def _read_digests(self, pack: Path) -> NDArray[np.bytes_] | None:
         """None if the pack is damaged, or has just been deleted."""
-        # A pack from release 0.1 has no checksums, so only its size can be checked.
-        if checksum_file(pack).exists() and not is_intact(pack):
+        if not is_intact(pack):
             return None
         try:
             digests: NDArray[np.bytes_] = np.load(pack / "digests.npy")

@@ -25,12 +25,11 @@ from pixkiln.model_zoo.job import (
 from pixkiln.tasks.jobs.claiming import may_still_be_running
 from pixkiln.tasks.jobs.jobs import Job, all_jobs, try_lock_job
 from pixkiln.tasks.jobs.results import newest_checkpoint
-from pixkiln.tasks.jobs.staging import PIXELS_FILE
 from pixkiln.tasks.runtime.home import cache, checksum_file, home
+from pixkiln.tasks.upgrade import JOB_LEFTOVERS
 
 _SECONDS_PER_DAY = 86400
-_NEEDED_ONLY_FOR_TRAINING = (CHECKPOINT_FOLDER, START_FOLDER, PIXELS_FILE)
-# Only release 0.1 wrote "answers", which held a model's predictions on test images.
+_NEEDED_ONLY_FOR_TRAINING = (CHECKPOINT_FOLDER, START_FOLDER, *JOB_LEFTOVERS)
 _CACHE_FOLDERS = (
     "downloads",
     "archives",
@@ -40,7 +39,6 @@ _CACHE_FOLDERS = (
     "features",
     "engines",
     "speeds",
-    "answers",
     "pixels/*",
 )
 _FOLDERS_WITH_DRAFTS = (

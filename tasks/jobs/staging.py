@@ -24,6 +24,7 @@ from pixkiln.model_zoo.job import (
     TrainingPlan,
 )
 from pixkiln.model_zoo.networks.custom import code_digest
+from pixkiln.tasks import upgrade
 from pixkiln.tasks.config.deepspeed import read_deepspeed_config
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.data import prepared
@@ -38,11 +39,6 @@ from pixkiln.tasks.runtime.home import fingerprint
 
 log = logging.getLogger(__name__)
 
-PIXELS_FILE = "pixels"
-"""A copy of the job's images, which releases 0.1 and 0.2 made for a rented server."""
-_OMITTED_SETTINGS = {"probe": False, "frozen_blocks": 0, "layer_decay": 1.0, "time_limit": None}
-"""Release 0.1 lacks these. They are left out at these values, so that its jobs still resume."""
-
 
 def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]:
     """The settings that must be the same when a job is resumed."""
@@ -51,6 +47,7 @@ def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]
     for key in ("accumulation", "micro_batch_size", "compile"):
         del recipe[key]
     code = plan.card.code
+    value_range = data.preprocessing.value_range
     settings = {
         **recipe,
         "recipe": recipe["name"],
@@ -58,15 +55,12 @@ def job_settings(name: str, plan: TrainingPlan, data: Dataset) -> dict[str, Any]
         "dataset_digest": data.digest,
         "images": sum(data.counts[split] for split in ("train", "val", "test")),
         "image_size": data.preprocessing.size,
-        **_value_range_setting(data),
+        "value_range": list(value_range) if value_range else None,
         "network_code": code_digest(code) if code else code,
         "start_weights": read_card(plan.start).weights_sha256 if plan.start else None,
         "time_limit": plan.time_limit_minutes,
     }
-    for key, default in _OMITTED_SETTINGS.items():
-        if settings[key] == default:
-            del settings[key]
-    return settings
+    return upgrade.comparable_job_settings(settings)
 
 
 def stage(
@@ -134,12 +128,6 @@ def _check_same_clipping(job: Job, deepspeed_options: dict[str, Any]) -> None:
             f"Job {job.id} has other settings: gradient_clipping was {before}, is {now}. "
             "Change it back to resume the job, or set fresh."
         )
-
-
-def _value_range_setting(data: Dataset) -> dict[str, list[float]]:
-    """Empty without a range, so that a job from release 0.1 can be resumed."""
-    value_range = data.preprocessing.value_range
-    return {"value_range": list(value_range)} if value_range else {}
 
 
 def write_code(folder: Path) -> None:

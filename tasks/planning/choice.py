@@ -38,17 +38,11 @@ class RecipeChooser:
         self._start = start
         self._chosen: dict[int, Recipe | None] = {}
         self._has_gpu = has_gpu
-        self._allows_probe = True
         self._cpu_plan: CpuPlan | None = None
 
     @property
     def has_time_to_fine_tune(self) -> bool:
         return self._cpu_plan is not None and self._cpu_plan.has_time_to_fine_tune
-
-    def choose_as_released(self) -> None:
-        """Give photos a ResNet-50, as release 0.1 did, so that one of its jobs can be resumed."""
-        self._allows_probe = False
-        self._chosen.clear()
 
     def base_recipe(self, side: int, *, gpu: bool) -> Recipe:
         """The recipe, before it is fitted to the dataset's size and the run's parameters."""
@@ -130,7 +124,7 @@ class RecipeChooser:
 
     def _wants_probe(self, network: str | None, *, is_photos: bool) -> bool:
         params = self.params
-        if params.pretrained is False or params.strategy != "ddp" or not self._allows_probe:
+        if params.pretrained is False or params.strategy != "ddp":
             return False
         if network:
             return network in DINOV2_WIDTHS

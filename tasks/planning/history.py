@@ -8,6 +8,7 @@ from pixkiln.model_zoo.card import read_card, read_seen
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.job import Strategy
 from pixkiln.model_zoo.recipes import Recipe
+from pixkiln.tasks import upgrade
 from pixkiln.tasks.data.manifest import SPLITS, Entry, used
 from pixkiln.tasks.data.prepared import Dataset, split_digests, used_entries
 from pixkiln.tasks.evaluation.label_sets import kind_name
@@ -58,21 +59,6 @@ def has_champion(request: Request) -> bool:
     from pixkiln.tasks.registry import registry  # Imports mlflow.
 
     return registry.find(request.name, "champion") is not None
-
-
-def has_released_photo_job(request: Request, data: Dataset) -> bool:
-    """Whether this run may continue a job for which release 0.1's `auto` chose a ResNet-50."""
-    params = request.params
-    if params.recipe != "auto" or params.fresh:
-        return False
-    wanted = {"name": request.name, "dataset_digest": data.digest, "network": "resnet50"}
-    for job in all_jobs():
-        record = job.record
-        is_released = any(run not in record.claims for run in record.flow_run_ids)
-        is_this_runs = job.id == params.job_id if params.job_id else record.state != "done"
-        if is_released and is_this_runs and wanted.items() <= record.settings.items():
-            return True
-    return False
 
 
 def resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> bool:
@@ -201,15 +187,18 @@ def _trains_as(
 
 
 def _recipe(
-    request: Request, data: Dataset, hardware: _Hardware, *, as_released: bool = False
+    request: Request, data: Dataset, hardware: _Hardware, stored: dict[str, Any] | None = None
 ) -> Recipe | None:
-    """None if the hardware cannot train it. Unlike the plan, this needs no torch and no timing."""
+    """None if the hardware cannot train it. Unlike the plan, this needs no torch and no timing.
+
+    With a version's `stored` recipe, the choice is that of the release that trained it.
+    """
     params = request.recipes.params.model_copy(update={"strategy": hardware.strategy})
     start = read_card(request.start) if request.start else None
     chooser = RecipeChooser(params, request.settings, start)
-    if as_released:
-        chooser.choose_as_released()
     base = chooser.base_recipe(data.side, gpu=hardware.gpu)
+    if stored:
+        base = upgrade.base_recipe_then(base, stored)
     try:
         return fit_recipe(
             base,
@@ -237,7 +226,7 @@ def _guess_hardware(
     for strategy in strategies:
         for gpu in (current.gpu, not current.gpu):
             hardware = _Hardware(gpu, strategy)
-            recipe = _recipe(request, data, hardware, as_released="probe" not in stored)
+            recipe = _recipe(request, data, hardware, stored)
             if recipe and kind(vars(recipe)) == kind(stored):
                 return hardware
     return current

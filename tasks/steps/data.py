@@ -30,19 +30,19 @@ _MAX_CLASSES_SHOWN = 30
 
 
 @step
-def check_parameters(given: TrainParameters) -> Request:
+def check_parameters(params: TrainParameters) -> Request:
     """Check the target, recipe, network, paths and registry, and find the model's name."""
     request = prechecked.get()
-    if request is None or request.params != given:
-        request = check_request(given)
-    finder = NameFinder(given, request.settings, stored_deployment() if given.name else None)
+    if request is None or request.params != params:
+        request = check_request(params)
+    finder = NameFinder(params, request.settings, stored_deployment() if params.name else None)
     if finder.is_given:
         return request
     name = finder.find()
     if name != request.name:
         _log_other_name(name, request.name)
         # The name decides the model of a warm start.
-        renamed = check_request(given.model_copy(update={"name": name}))
+        renamed = check_request(params.model_copy(update={"name": name}))
         request = replace(renamed, start_time=request.start_time)
     return replace(request, name_finder=finder)
 
@@ -110,19 +110,19 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
 
 @step
 def prepare_test_images(
-    source: Source, model: ResolvedModel, given: EvaluateParameters | CompareParameters
+    source: Source, model: ResolvedModel, params: EvaluateParameters | CompareParameters
 ) -> Dataset:
     """Like `prepare_dataset`, with the preprocessing of a trained model."""
     card = read_card(model.folder)
-    if given.multi_label is None:
-        given = given.model_copy(update={"multi_label": card.multi_label})
-    check_model_has_range(model.title, card.preprocessing.value_range, given.value_range)
+    if params.multi_label is None:
+        params = params.model_copy(update={"multi_label": card.multi_label})
+    check_model_has_range(model.title, card.preprocessing.value_range, params.value_range)
     limits = load_settings().limits
     scan = scan_dataset(
-        source, given, lambda *_: card.preprocessing, limits, for_trained_model=True
+        source, params, lambda *_: card.preprocessing, limits, for_trained_model=True
     )
     _log_understood(scan, checks.file_warnings(scan))
-    errors = scan.findings.errors + checks.too_many_bad(scan, given.max_skipped)
+    errors = scan.findings.errors + checks.too_many_bad(scan, params.max_skipped)
     known_classes = set(card.classes)
     unknown = [name for name in scan.classes if name not in known_classes]
     if not errors and unknown == scan.classes:

@@ -33,48 +33,48 @@ from pixkiln.tasks.runtime.progress import progress
 
 
 @contextmanager
-def claim_output(given: PredictParameters) -> Iterator[Output]:
+def claim_output(params: PredictParameters) -> Iterator[Output]:
     """Check the sources and the output, and lock it. The other prediction steps go inside."""
-    output = Output(given.output or str(home() / "predictions" / f"{flow_run.id}.csv"))
-    open_sources(given.images)
+    output = Output(params.output or str(home() / "predictions" / f"{flow_run.id}.csv"))
+    open_sources(params.images)
     output.check()
-    if given.explain:
-        check_heat_map_folder(given.explain, given.images)
+    if params.explain:
+        check_heat_map_folder(params.explain, params.images)
     name = f"output-{fingerprint(output.location)[:16]}"
     with announced_lock(name, f"another run is writing {output.location}"):
         yield output
 
 
 @step
-def pin_model(output: Output, given: PredictParameters) -> ResolvedModel:
+def pin_model(output: Output, params: PredictParameters) -> ResolvedModel:
     """Resolve the model once for this flow run. A retry keeps it, even if the alias has moved."""
     run = flow_run.id or uuid.uuid4().hex
-    reference = output.pinned_model(run) or given.model
-    model = references.resolve(reference, given.weights)
+    reference = output.pinned_model(run) or params.model
+    model = references.resolve(reference, params.weights)
     output.begin_attempt(run, model.title)
     log.info(f"Using {model.title}.")
     return model
 
 
 @step
-def list_images(output: Output, model: ResolvedModel, given: PredictParameters) -> PredictionPlan:
+def list_images(output: Output, model: ResolvedModel, params: PredictParameters) -> PredictionPlan:
     """List the sources, and find the images that the output does not have yet."""
-    work = plan_prediction(output, model, given, load_settings().limits)
+    work = plan_prediction(output, model, params, load_settings().limits)
     log.info(f"Listed {work.listed:,} files; {work.waiting:,} of them need scoring.")
     return work
 
 
 @step
-def score_images(work: PredictionPlan, given: PredictParameters) -> None:
+def score_images(work: PredictionPlan, params: PredictParameters) -> None:
     """Score the first shard here and the others on the work pool. Take over any that stalls."""
     if not work.waiting:
         return
     settings = load_settings()
     run = work.output.require_attempt(work.attempt).run
-    predictor = FilePredictor(work.model, given.top_k, settings.limits, run)
+    predictor = FilePredictor(work.model, params.top_k, settings.limits, run)
     scored = 0
     with (
-        ShardCoordinator(work, given, settings.jobs) as shards,
+        ShardCoordinator(work, params, settings.jobs) as shards,
         progress("Scored here", work.waiting, "files") as report,
     ):
 
@@ -89,16 +89,16 @@ def score_images(work: PredictionPlan, given: PredictParameters) -> None:
 
 
 @step
-def score_shard(given: PredictParameters) -> PredictResult:
+def score_shard(params: PredictParameters) -> PredictResult:
     """Score what is left of one shard of another run."""
-    attempt, _, shard = str(given.shard).partition("/")
-    output = Output(str(given.output))
-    model = references.resolve(given.model, given.weights)
-    open_sources(given.images)  # A worker that cannot see the images would write only errors.
+    attempt, _, shard = str(params.shard).partition("/")
+    output = Output(str(params.output))
+    model = references.resolve(params.model, params.weights)
+    open_sources(params.images)  # A worker that cannot see the images would write only errors.
     stats = RowStats("")
     with suppress(TakenOverError):  # The parent run has finished, or a later run owns the output.
         run = output.require_attempt(attempt).run
-        predictor = FilePredictor(model, given.top_k, load_settings().limits, run)
+        predictor = FilePredictor(model, params.top_k, load_settings().limits, run)
         chunks = pending_by_shard(output, attempt).get(int(shard), [])
         score_chunks(output, chunks, predictor, stats.add)
     log.info(f"Shard {shard} scored {stats.counts['ok']:,} images.")
@@ -131,7 +131,7 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
 
 
 @step
-def explain_images(model: ResolvedModel, given: PredictParameters) -> None:
+def explain_images(model: ResolvedModel, params: PredictParameters) -> None:
     """Write a heat map over each image into the folder `explain`, unless it is there already."""
-    heat_maps = write_heat_maps(model, given.images, str(given.explain), load_settings().limits)
+    heat_maps = write_heat_maps(model, params.images, str(params.explain), load_settings().limits)
     publish_page("heat-maps", *heat_maps_page(heat_maps))

@@ -60,8 +60,6 @@ class TrainedModel:
 def plan_training(request: Request, data: Dataset) -> TrainingPlan:
     """Fit the recipe to the data and the target, and fetch the weights to start from."""
     has_gpu = request.launcher.gpus > 0
-    if history.has_released_photo_job(request, data):
-        request.recipes.choose_as_released()
     plan = make_plan(request.recipes, data, request.start, gpu=has_gpu)
     if request.launcher.is_remote:
         plan = replace(plan, remote_target=fingerprint(request.target.model_dump(mode="json")))

@@ -65,7 +65,7 @@ def _python_names():
             title = f"{module.__name__}.{name}"
             if is_dataclass(value):
                 yield from _dataclass_fields(title, value)
-            elif inspect.isclass(value):
+            elif inspect.isclass(value) or module is tasks:  # Flows call a task by position.
                 yield title
             else:
                 yield from _function_arguments(title, getattr(value, "fn", value))

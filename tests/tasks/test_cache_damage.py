@@ -92,16 +92,16 @@ def test_a_large_file_is_read_only_when_its_time_has_changed(home, monkeypatch):
     assert not home.is_intact(entry)
 
 
-def test_a_cache_from_the_first_release_is_still_used(home, tmp_path):
-    """It has no checksum files."""
+def test_without_checksum_files_downloads_are_kept_and_pixels_rebuilt(home, tmp_path):
     folder = write(tmp_path / "data", colours(each=4))
     with web_server({"/a": ARCHIVE}) as (address, _):
         remote = Remote(f"{address}/a", f"sha256:{hashlib.sha256(ARCHIVE).hexdigest()}")
         fetch([remote])
-    look(folder)
+    decoded = look(folder).decoded
     for path in list(home.rglob("*.checksums")):
         path.unlink()
     assert fetch([remote]).read_bytes() == ARCHIVE
+    assert look(folder).decoded == decoded > 0
     assert look(folder).decoded == 0
 
 
