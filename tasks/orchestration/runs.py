@@ -1,10 +1,9 @@
 """What a run shows and tells: its name, its tags, its pages and its events.
 
-The Prefect events that trigger users' notifications. Their names and keys are public.
+The events trigger users' notifications, so their names and keys are public.
 """
 
 import logging
-import random
 import re
 import textwrap
 import time
@@ -12,7 +11,6 @@ from contextlib import suppress
 from typing import Any, Literal, get_args
 from uuid import UUID
 
-import coolname
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import (
@@ -39,10 +37,6 @@ OutcomeTag = Literal["promoted", "rejected", "not promoted", "former champion"]
 
 _OUTCOME_TAG = re.compile("|".join([*get_args(OutcomeTag), r"accuracy [\d.]+%", "error: .*"]))
 _OUR_NAME = re.compile(r"\S+-\d{8}-\d{6}")
-_FAILED = " failed: "
-_GENERATED_SHAPE = re.compile(r"(?:[a-z]+-){1,2}(?P<noun>[a-z]+)")
-_MAX_DRAWS = 20_000
-_MAX_REASON_IN_NAME = 300
 _MAX_REASON_IN_TAG = 60  # Prefect's UI hides all tags if one of them does not fit.
 _ERROR_PAGE = "error"
 
@@ -78,9 +72,16 @@ def emit_model_event(kind: EventKind, model: str, version: object, reason: str) 
 
 
 def name_run(subject: str) -> None:
-    """Replace a name that Prefect generated. A user's name stays, and so does a retried run's."""
-    run = current_run()
-    if run and is_generated_name(run.name):
+    """Name the run after its subject, if nobody can have named it. A retried run keeps its name.
+
+    Prefect does not record who chose a name, so a run that was submitted to a deployment keeps it.
+    """
+    context = FlowRunContext.get()
+    if not (context and context.flow and context.flow_run):
+        return
+    run = context.flow_run
+    is_unnamed = run.auto_scheduled if run.deployment_id else context.flow.flow_run_name is None
+    if is_unnamed and not _OUR_NAME.fullmatch(run.name):
         slug = re.sub(r"[^\w.+]+", "-", subject)[:60].strip("-")
         update_run(run, name=f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}")
 
@@ -92,8 +93,6 @@ def clear_outcome() -> None:
         return
     if _other_tags(run) != run.tags:
         update_run(run, tags=_other_tags(run))
-    if _FAILED in run.name and _may_change_name(run):
-        update_run(run, name=_name_without_failure(run))
     if run.run_count > 1:
         remove_page(_ERROR_PAGE, run.id)
 
@@ -106,41 +105,16 @@ def tag_run(outcome: OutcomeTag, accuracy: float) -> None:
 
 
 def show_failure(message: str) -> None:
-    """Put the reason on the run's first screen, and the whole message in an artifact.
-
-    The only text on that screen that can be long is the run's name. A name that a program gave
-    stays, because the program may look for it, so such a run gets a tag instead.
-    """
+    """Put the reason's start in a tag, on the run's first screen, and all of it in an artifact."""
     run = current_run()
     if not run:
         return
     printable = mask_passwords(message).encode(errors="backslashreplace").decode()
     reason, _, details = printable.strip().partition("\n")
-    if _may_change_name(run):
-        name = _name_without_failure(run)
-        update_run(run, name=f"{name}{_FAILED}{_shorten(reason, _MAX_REASON_IN_NAME)}")
-    else:
-        update_run(run, tags=[*run.tags, f"error: {_shorten(reason, _MAX_REASON_IN_TAG)}"])
+    update_run(run, tags=[*run.tags, f"error: {_shorten(reason, _MAX_REASON_IN_TAG)}"])
     summary = escape_markdown(reason)
     blocks = "# The run failed", summary, textwrap.indent(details, "    ")
     publish_page(_ERROR_PAGE, *blocks, description=summary)
-
-
-def _name_without_failure(run: FlowRun) -> str:
-    return run.name.partition(_FAILED)[0]
-
-
-def _may_change_name(run: FlowRun) -> bool:
-    return bool(_OUR_NAME.fullmatch(_name_without_failure(run))) or _was_started_in_ui(run)
-
-
-def _was_started_in_ui(run: FlowRun) -> bool:
-    """The UI gives a run's first state a message, if only an empty one. Other clients do not."""
-    with suppress(Exception):
-        states = call_prefect(lambda client: client.read_flow_run_states(run.id))
-        first = min(states, key=lambda state: state.timestamp)
-        return first.is_scheduled() and first.message is not None
-    return False
 
 
 def _shorten(text: str, limit: int) -> str:
@@ -149,23 +123,6 @@ def _shorten(text: str, limit: int) -> str:
 
 def _other_tags(run: FlowRun) -> list[str]:
     return [tag for tag in run.tags if not _OUTCOME_TAG.fullmatch(tag)]
-
-
-def is_generated_name(name: str) -> bool:
-    """Whether the name is one of Prefect's own: an adjective and an animal, from coolname.
-
-    Prefect does not record who chose a name, and coolname does not publish its word list. So
-    this draws names until one ends in the same word. There are about 450 animals, which makes
-    the chance of missing one negligible.
-    """
-    match = _GENERATED_SHAPE.fullmatch(name)
-    if not match:
-        return False
-    state = random.getstate()  # coolname draws from the global generator, which a user may seed.
-    try:
-        return any(coolname.generate(2)[-1] == match["noun"] for _ in range(_MAX_DRAWS))
-    finally:
-        random.setstate(state)
 
 
 def current_run() -> FlowRun | None:

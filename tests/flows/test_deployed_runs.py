@@ -80,9 +80,9 @@ def test_a_failed_copy_of_a_promoted_run_shows_only_its_own_outcome_until_a_retr
     run = site.api("POST", path, copy)["id"]
     state = site.finish(run)
     assert state["type"] == "FAILED" and "does not exist" in state["message"]
-    assert sorted(site.run(run)["tags"]) == ["mine", "pixkiln"]
-    name, reason = site.run(run)["name"].split(" failed: ")
-    assert reason.startswith("There is no dataset")
+    name = site.run(run)["name"]
+    error, *others = sorted(site.run(run)["tags"])
+    assert error.startswith("error: There is no dataset") and others == ["mine", "pixkiln"]
     (page,) = site.of_run("artifacts", run)
     assert page["key"] == "error" and "does not exist" in page["data"]
     log = site.log_with(run, "Finished in state Failed")
@@ -92,6 +92,7 @@ def test_a_failed_copy_of_a_promoted_run_shows_only_its_own_outcome_until_a_retr
     site.retry(run)
     assert site.finish(run)["type"] == "COMPLETED"
     assert site.run(run)["name"] == name
+    assert sorted(site.run(run)["tags"]) == ["mine", "pixkiln"]
     assert "error" not in [page["key"] for page in site.of_run("artifacts", run)]
 
 
