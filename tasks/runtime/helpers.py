@@ -44,11 +44,10 @@ class _Process:
 
     def __init__(self) -> None:
         self._origin = _origin()
-        variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
         self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            env=os.environ | variables,
+            [sys.executable, "-P", "-c", program, *filter(None, sys.path)],
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -78,7 +77,7 @@ class _Process:
 
 def _origin() -> tuple[object, ...]:
     """What a helper inherits when it starts, as far as that changes its results."""
-    return os.getpid(), tuple(sys.path), os.environ.get("PIXKILN_MAX_PIXELS")
+    return os.getpid(), *sys.path, *map(os.environ.get, ("PYTHONPATH", "PIXKILN_MAX_PIXELS"))
 
 
 class _Helper(Generic[Item, Result]):
