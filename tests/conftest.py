@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from pixkiln.tasks import registry
+from pixkiln.tasks.orchestration.servers.prefect_internals import flush_logs_and_events
 from tests.support import scheduling
 from tests.support.environments import STARTUP, without_pixkiln
 from tests.support.images import REAL_DATA
@@ -52,17 +53,8 @@ def pytest_runtest_teardown(item, nextitem):
         return (yield)
     finally:
         if stack and not (nextitem and scheduling.uses_stack(nextitem)):
-            _flush_to_prefect()
+            flush_logs_and_events()
             stack.down()
-
-
-def _flush_to_prefect():
-    """Prefect sends logs and events in the background, and would keep trying a stopped server."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    APILogWorker.drain_all(timeout=10)
-    EventsWorker.drain_all(timeout=10)
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pixkiln.tasks.orchestration.servers.prefect_internals import server_app
+
 _MAX_ATTEMPTS = 12
 _BACKOFF_SECONDS = 0.05
 _FLUSH_SECONDS = 0.3
@@ -84,10 +86,7 @@ class RetryWhenBusy:
 
 
 def _create_server(*, temporary: bool, **address: Any) -> uvicorn.Server:
-    # Prefect reads its settings when it is imported, and the callers set them first.
-    from prefect.server.api.server import create_app
-
-    app = RetryWhenBusy(create_app(ephemeral=temporary, final=True))
+    app = RetryWhenBusy(server_app(temporary=temporary))
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3, **address)
     return uvicorn.Server(config)
 

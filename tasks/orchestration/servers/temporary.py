@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from pathlib import Path
 import httpx
 
 from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.orchestration.servers.prefect_internals import flush_logs_and_events
 from pixkiln.tasks.orchestration.servers.state import LOOPBACK, local_prefect_environment
 from pixkiln.tasks.runtime.failures import explain_full_home
 from pixkiln.tasks.runtime.home import home, lock
@@ -23,7 +23,6 @@ _POLL_SECONDS = 0.2
 _LOG_TAIL_CHARACTERS = 1500
 
 _SERVICE = "prefect-temporary"
-_FLUSH_TIMEOUT_SECONDS = 10
 
 
 def log_path(service: str) -> Path:
@@ -65,7 +64,7 @@ def temporary_server(while_starting: Callable[[str], object] = lambda _: None) -
     try:
         yield address
     finally:
-        _flush_logs_and_events()
+        flush_logs_and_events()
         server.communicate()  # This closes the server's stdin, which tells it to exit.
 
 
@@ -102,18 +101,3 @@ def _spawn_server(listener: socket.socket) -> subprocess.Popen[bytes]:
             # Ctrl-C must not reach the server, which still has to record the end of the run.
             start_new_session=True,
         )
-
-
-def _flush_logs_and_events() -> None:
-    # Prefect may only be imported once the server's address is set.
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    def drain() -> None:
-        APILogWorker.drain_all(timeout=_FLUSH_TIMEOUT_SECONDS)
-        EventsWorker.drain_all(timeout=_FLUSH_TIMEOUT_SECONDS)
-
-    # In a thread with a running event loop, as in a notebook, `drain_all` would not wait.
-    thread = threading.Thread(target=drain)
-    thread.start()
-    thread.join()
