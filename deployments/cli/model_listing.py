@@ -6,8 +6,7 @@ from typing import Any
 from pixkiln.deployments.cli.options import format_columns, show
 from pixkiln.tasks.config.parameters import MODEL_NAME
 from pixkiln.tasks.evaluation.gate import Verdict
-from pixkiln.tasks.registry import registry
-from pixkiln.tasks.registry.registry import ListedVersion
+from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import (
     ACCURACY_TAG,
     COMMAND_TAG,
@@ -15,6 +14,7 @@ from pixkiln.tasks.registry.version import (
     RECIPE_TAG,
     VERDICT_TAG,
     WEIGHTS_TAG,
+    ListedVersion,
 )
 
 Record = dict[str, Any]
@@ -24,6 +24,7 @@ _DIGEST_CHARACTERS = 8
 
 def show_models(json: bool) -> None:
     """A shared registry may also hold models that pixkiln did not make. They are left out."""
+    registry = Registry()
     records = []
     for name in registry.model_names():
         versions = registry.list_versions(name) if re.fullmatch(MODEL_NAME, name) else []
@@ -39,6 +40,7 @@ def show_models(json: bool) -> None:
 
 
 def show_versions(name: str, json: bool) -> None:
+    registry = Registry()
     registry.require(name, "latest")
     records = [_version_record(version) for version in registry.list_versions(name)]
     table = [["version", "aliases", "accuracy", "registered", "data", "recipe", "command"]]

@@ -30,7 +30,7 @@ def models(name: str | None = None, /, *, json: Json = False) -> None:
         _check_name(name)
     connect.use_servers()
 
-    from pixkiln.deployments.cli import model_listing  # Imports mlflow.
+    from pixkiln.deployments.cli import model_listing  # Imports numpy.
 
     if name is None:
         model_listing.show_models(json)

@@ -13,6 +13,8 @@ from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.settings import load_settings, settings_path
 from pixkiln.tasks.orchestration.deployments import prefixed
 from pixkiln.tasks.registry.address import tracking_uri, without_credentials
+from pixkiln.tasks.registry.connection import check_reachable
+from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import WEIGHTS_TAG, ModelVersion
 from pixkiln.tasks.runtime.failures import expected_failures
 from pixkiln.tasks.runtime.home import home
@@ -88,15 +90,12 @@ def _probe_prefect() -> str:
 
 
 def _probe_mlflow() -> str:
-    from pixkiln.tasks.registry.connection import check_reachable  # Imports mlflow.
-
     check_reachable()
     return f"{without_credentials(tracking_uri())} answers"
 
 
 def _check_champions() -> list[Check]:
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
+    registry = Registry()
     try:
         champions = [registry.find(name, "champion") for name in registry.model_names()]
     except PixkilnError as error:
@@ -113,12 +112,11 @@ def _probe_champion(champion: ModelVersion) -> str:
     from PIL import Image
 
     from pixkiln.model_zoo import Classifier  # Imports torch.
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
 
     try:
         load_settings().trust_networks()
         with expected_failures(), tempfile.TemporaryDirectory() as scratch:
-            folder = registry.fetch_model_folder(champion, Path(scratch))
+            folder = Registry().fetch_model_folder(champion, Path(scratch))
             Classifier.load(folder, device="cpu").predict(Image.linear_gradient("L"))
     except Exception as error:  # A custom network's code may raise anything.
         reason = " ".join(str(error).split()) or type(error).__name__

@@ -41,6 +41,7 @@ from pixkiln.tasks.registry.address import (
     local_uri,
     without_credentials,
 )
+from pixkiln.tasks.registry.connection import check_reachable
 from pixkiln.tasks.registry.relocation import follow_moved_home
 from pixkiln.tasks.runtime.failures import expected_failures
 from pixkiln.tasks.runtime.home import fingerprint, home, lock
@@ -333,8 +334,6 @@ def _check_external_servers(local_servers: list[str]) -> None:
     if "prefect" not in local_servers:
         check_prefect()
     if "mlflow" not in local_servers:
-        from pixkiln.tasks.registry.connection import check_reachable  # Imports mlflow.
-
         check_reachable()
 
 

@@ -4,7 +4,6 @@ Such an image, or a near-duplicate, can neither validate nor calibrate a model t
 """
 
 import shutil
-import tempfile
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,8 +22,9 @@ from pixkiln.model_zoo.card import (
 )
 from pixkiln.model_zoo.job import TRAIN_ROWS, TrainingPlan
 from pixkiln.tasks.data import leakage
-from pixkiln.tasks.data.manifest import MANIFEST_FILE, SPLITS, read_manifest, used
+from pixkiln.tasks.data.manifest import SPLITS, used
 from pixkiln.tasks.data.prepared import Dataset, split_digests, split_groups
+from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import DATASET_TAG, WEIGHTS_TAG
 from pixkiln.tasks.runtime.home import cached_folder, fingerprint
 
@@ -149,15 +149,11 @@ def with_spared_images(start: Path, data: Dataset) -> Path:
 
 def _validation_of_registered(card: ModelCard) -> set[bytes] | None:
     """Its validation images that no possible ancestor trained on. None if not registered."""
-    from pixkiln.tasks.registry import connection, registry  # Imports mlflow.
-
-    if not card.weights_sha256.isalnum():
-        return None
-    query = f"tags.`{WEIGHTS_TAG}` = '{card.weights_sha256}'"
-    found = connection.with_retries(lambda mlflow: list(mlflow.search_model_versions(query)))
+    registry = Registry()
+    found = registry.find_by_weights(card.weights_sha256)
     if not found:
         return None
-    versions = registry.list_versions(found[0].name)
+    versions = registry.list_versions(found.name)
     weights = [version.tags.get(WEIGHTS_TAG) for version in versions]
     lineage = versions[weights.index(card.weights_sha256) :]
     if card.provenance.get("start_weights_sha256") not in set(filter(None, weights)):
@@ -168,8 +164,6 @@ def _validation_of_registered(card: ModelCard) -> set[bytes] | None:
     for dataset, version in of_each_dataset.items():
         if dataset is None:  # pixkiln did not register it.
             continue
-        with tempfile.TemporaryDirectory() as scratch:
-            manifest = registry.fetch_artifact(version, MANIFEST_FILE, Path(scratch))
-            for entry in used(read_manifest(manifest)):
-                by_split[entry.split].add(entry.digest)
+        for entry in used(registry.manifest(version)):
+            by_split[entry.split].add(entry.digest)
     return by_split["val"] - by_split["train"]

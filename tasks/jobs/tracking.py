@@ -21,6 +21,8 @@ from pixkiln.model_zoo.job import MODEL_FOLDER
 from pixkiln.tasks.jobs.claiming import may_still_be_running
 from pixkiln.tasks.jobs.jobs import Job, all_jobs, read_job, try_lock_job
 from pixkiln.tasks.jobs.usage import job_usage, read_curves
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.registry.wandb_run import WandbRun
 
 _MLFLOW_STATUS = {"done": "FINISHED", "failed": "FAILED"}
@@ -35,18 +37,16 @@ _SUCCESS = b"done"
 
 def close_run_and_save(job: Job) -> None:
     """If MLflow is down, the run stays open until `close_abandoned_runs` finds it."""
-    from pixkiln.tasks.registry import registry, runs  # Imports mlflow.
-
     record = job.record
     if record.mlflow_open and record.mlflow_run_id:
         with suppress(PixkilnError):
             now = time.time()
             usage = job_usage(job).figures()
             points = [(name, value, record.attempts, now) for name, value in usage.items()]
-            runs.log_points(record.mlflow_run_id, points)
-            runs.close_run(record.mlflow_run_id, _MLFLOW_STATUS.get(record.state, "KILLED"))
+            Runs(timeout_seconds=0).log_points(record.mlflow_run_id, points)
+            Runs().close(record.mlflow_run_id, _MLFLOW_STATUS.get(record.state, "KILLED"))
             record.mlflow_open = False
-            registry.refresh_snapshot()  # This was the run's last write to MLflow.
+            Registry().refresh_snapshot()  # This was the run's last write to MLflow.
     with suppress(OSError):  # A full disk must not hide the error that it caused.
         job.save()
 

@@ -22,7 +22,7 @@ from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.events import Event
 from pixkiln.tasks.orchestration.client import call_prefect
 from pixkiln.tasks.orchestration.runs import SILENT_RUN_MESSAGE
-from pixkiln.tasks.registry.runs import Point, log_points
+from pixkiln.tasks.registry.runs import Point, Runs
 from pixkiln.tasks.reports.training_log import TrainingLog
 from pixkiln.tasks.runtime.progress import progress
 
@@ -120,7 +120,7 @@ class LiveReport:
 
     def _send_metrics(self, timeout_seconds: float = 0) -> None:
         end = len(self._points)  # Another thread may add points while these are being sent.
-        log_points(self._mlflow_run_id, self._points[self._points_sent : end], timeout_seconds)
+        Runs(timeout_seconds).log_points(self._mlflow_run_id, self._points[self._points_sent : end])
         self._points_sent = end
 
     def _sync(self, client: SyncPrefectClient) -> None:

@@ -11,12 +11,10 @@ from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 
 from pixkiln.model_zoo.errors import InputError
-from pixkiln.tasks.orchestration.locks import promotion_lock
-from pixkiln.tasks.registry.version import ModelVersion
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.version import BY_HAND_TAG, ModelVersion
 
 MANUAL_REASON = "By hand."
-_CHANGE_TAG = "pixkiln.promoted_by_hand"
-"""When the version last became the champion by hand, and the number or alias that was given."""
 _DATE_HEADER_LAG = timedelta(seconds=2)  # It has whole seconds, and is renewed once a second.
 
 
@@ -46,17 +44,16 @@ class Promotion:
 def set_champion(
     name: str, number_or_alias: int | str, *, has_prefect: bool, run: Submission | None = None
 ) -> Promotion:
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
+    registry = Registry()
     registry.require(name, "latest")  # The lock would register a misspelt name.
-    with promotion_lock(name, timeout_seconds=0):
+    with registry.lock(name):
         champion = registry.find(name, "champion")
         is_repeat = champion and run and _is_repeat(champion, number_or_alias, run)
         version = champion if champion and is_repeat else registry.require(name, number_or_alias)
         is_changed = champion is None or champion.number != version.number
         if is_changed:
             change = {"time": _now(has_prefect).isoformat(), "asked_for": number_or_alias}
-            registry.set_tag(version, _CHANGE_TAG, json.dumps(change))
+            registry.set_tags(version, {BY_HAND_TAG: json.dumps(change)})
             registry.make_champion(version)
         elif number_or_alias == "previous" and not is_repeat:
             raise InputError(
@@ -73,17 +70,15 @@ def set_champion(
 
 def _is_repeat(champion: ModelVersion, asked_for: int | str, run: Submission) -> bool:
     """Whether this is a double click or a retry, of a change that has been made since."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
     if isinstance(asked_for, int) and not run.is_retry:
         return False
-    change = json.loads(champion.tags.get(_CHANGE_TAG, "{}"))
+    change = json.loads(champion.tags.get(BY_HAND_TAG, "{}"))
     is_newer = bool(change) and datetime.fromisoformat(change["time"]) > run.time
     if is_newer and change["asked_for"] == asked_for:
         return True
     is_newer = is_newer or any(
         version.number == champion.number and version.registered > run.time
-        for version in registry.list_versions(champion.name)
+        for version in Registry().list_versions(champion.name)
     )
     if is_newer and not run.is_retry:
         raise InputError(

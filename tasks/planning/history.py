@@ -1,7 +1,6 @@
 """Comparing a run's data and settings with the versions that are registered already."""
 
 import json
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pixkiln.model_zoo.card import read_card, read_seen
@@ -9,27 +8,26 @@ from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.job import Strategy
 from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks import upgrade
-from pixkiln.tasks.data.manifest import SPLITS, Entry, used
+from pixkiln.tasks.data.manifest import SPLITS, used
 from pixkiln.tasks.data.prepared import Dataset, split_digests, used_entries
 from pixkiln.tasks.evaluation.label_sets import kind_name
 from pixkiln.tasks.jobs.jobs import all_jobs
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.fitting import fit_recipe
-from pixkiln.tasks.planning.naming import PLACE_TAG, dataset_place, entries_at_training
+from pixkiln.tasks.planning.naming import dataset_place
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.registry.version import (
     DATASET_TAG,
+    HARDWARE_TAG,
+    PLACE_TAG,
     SETTINGS_TAG,
+    SOURCE_TAG,
     VERDICT_TAG,
     WEIGHTS_TAG,
     ModelVersion,
 )
 from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.runtime.text import format_list
-
-# Versions from releases 0.1 and 0.2 lack these two.
-_SOURCE_TAG = "pixkiln.source_digest"
-_HARDWARE_TAG = "pixkiln.hardware"
 
 
 class _Hardware(NamedTuple):
@@ -47,18 +45,16 @@ def version_tags(request: Request, data: Dataset) -> dict[str, str]:
     hardware = _Hardware(request.launcher.gpus > 0, request.recipes.params.strategy)
     return {
         DATASET_TAG: data.digest,
-        _SOURCE_TAG: data.source_digest,
+        SOURCE_TAG: data.source_digest,
         SETTINGS_TAG: request.settings_digest,
-        _HARDWARE_TAG: json.dumps(hardware._asdict()),
+        HARDWARE_TAG: json.dumps(hardware._asdict()),
         PLACE_TAG: dataset_place(request.params.dataset, request.params.include),
         **(request.name_finder.tags(request.name) if request.name_finder else {}),
     }
 
 
 def has_champion(request: Request) -> bool:
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-    return registry.find(request.name, "champion") is not None
+    return request.registry.find(request.name, "champion") is not None
 
 
 def resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> bool:
@@ -79,23 +75,19 @@ def resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> b
 
 def champions_splits(request: Request) -> dict[bytes, str]:
     """The split in which each image was used when the champion was trained, by its digest."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-    timeout_seconds = request.settings.jobs.outage_seconds
-    champion = registry.find(request.name, "champion", timeout_seconds)
-    entries = entries_at_training(champion, timeout_seconds) if champion else []
+    champion = request.registry.find(request.name, "champion")
+    entries = request.registry.manifest(champion) if champion else []
     return {entry.digest: entry.split for entry in used(entries)}
 
 
 def check_shares_an_image(request: Request, data: Dataset) -> None:
     """Refuse a name that was found by the dataset's place, if all images there were replaced."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
     if request.name_finder is None:
         return
-    versions = [registry.find(request.name, alias) for alias in ("champion", "latest")]
+    versions = [request.registry.find(request.name, alias) for alias in ("champion", "latest")]
     digests = split_digests(data, *SPLITS)
-    is_unrelated = (read_seen(registry.model_folder(v)).isdisjoint(digests) for v in versions if v)
+    folders = (request.registry.model_folder(version) for version in versions if version)
+    is_unrelated = (read_seen(folder).isdisjoint(digests) for folder in folders)
     if versions[0] and all(is_unrelated):
         raise InputError(
             f'{data.title} has none of the images that "{request.name}" was trained on. If they '
@@ -103,14 +95,13 @@ def check_shares_an_image(request: Request, data: Dataset) -> None:
         )
 
 
-def check_shares_a_class(name: str, data: Dataset) -> None:
+def check_shares_a_class(request: Request, data: Dataset) -> None:
     """Refuse data of another kind than that name's champion, or with none of its classes."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-    champion = registry.find(name, "champion")
+    name = request.name
+    champion = request.registry.find(name, "champion")
     if champion is None:
         return
-    card = read_card(registry.model_folder(champion))
+    card = request.registry.card(champion)
     if card.multi_label != data.multi_label:
         raise InputError(
             f'"{name}" is a {kind_name(card.multi_label)} model, but this data is '
@@ -126,12 +117,10 @@ def check_shares_a_class(name: str, data: Dataset) -> None:
 
 def reason_to_skip(request: Request, data: Dataset) -> str | None:
     """Why this run would add nothing to the newest version, or None if it should train."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
     params = request.params
     if not params.skip_unchanged:
         return None
-    versions = registry.list_versions(request.name)
+    versions = request.registry.list_versions(request.name)
     # An experiment neither makes a regular run skip, nor makes it train again.
     regular = [version for version in versions if params.no_promote or not version.is_experiment]
     # Two schedules that feed one model from two places must not set each other off.
@@ -149,14 +138,15 @@ def _adds_too_little(request: Request, data: Dataset, newest: ModelVersion) -> s
     # A version without a verdict is from a run that died before promotion.
     if VERDICT_TAG not in newest.tags or newest.tags.get(SETTINGS_TAG) != request.settings_digest:
         return None
-    if newest.tags.get(_SOURCE_TAG, newest.tags.get(DATASET_TAG)) == data.source_digest:
+    if newest.tags.get(SOURCE_TAG, newest.tags.get(DATASET_TAG)) == data.source_digest:
         return f"Data and settings are unchanged since version {newest.number}."
 
     min_new_images = request.params.min_new_images
     if not min_new_images:
         return None
-    labels_before = labels_at_training(newest, request.settings.jobs.outage_seconds)
-    new_images = len(_labels(used_entries(data)).items() - labels_before.items())
+    labels_before = request.registry.labels(newest)
+    labels = {entry.digest: entry.label for entry in used_entries(data)}
+    new_images = len(labels.items() - labels_before.items())
     if new_images >= min_new_images:
         return None
     return (
@@ -172,15 +162,17 @@ def _trains_as(
     if request.params.weights and request.start:
         # A model that starts from itself would otherwise train again after each promotion.
         start = read_card(request.start).weights_sha256
-        if start not in own_weights and start != _provenance(version)["start_weights_sha256"]:
-            return False
+        if start not in own_weights:
+            earlier_start = request.registry.card(version).provenance["start_weights_sha256"]
+            if start != earlier_start:
+                return False
 
     strategy = request.recipes.params.strategy
     recipes = {gpu: _recipe(request, data, _Hardware(gpu, strategy)) for gpu in (False, True)}
     # Counting a target's GPUs can take seconds.
     gpu = recipes[False] != recipes[True] and request.launcher.gpus > 0
-    if _HARDWARE_TAG in version.tags:
-        earlier = _Hardware(**json.loads(version.tags[_HARDWARE_TAG]))
+    if HARDWARE_TAG in version.tags:
+        earlier = _Hardware(**json.loads(version.tags[HARDWARE_TAG]))
     else:
         earlier = _guess_hardware(version, request, data, _Hardware(gpu, strategy))
     return recipes[gpu] == _recipe(request, data, earlier)
@@ -221,7 +213,7 @@ def _guess_hardware(
     def kind(recipe: dict[str, Any]) -> tuple[str, object]:
         return recipe["name"], recipe.get("frozen_blocks" if recipe.get("probe") else "head_only")
 
-    stored = _provenance(version)["recipe"]
+    stored = request.registry.card(version).provenance["recipe"]
     strategies: tuple[Strategy, ...] = (current.strategy, "ddp", "fsdp")
     for strategy in strategies:
         for gpu in (current.gpu, not current.gpu):
@@ -230,18 +222,3 @@ def _guess_hardware(
             if recipe and kind(vars(recipe)) == kind(stored):
                 return hardware
     return current
-
-
-def _provenance(version: ModelVersion) -> dict[str, Any]:
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-    return read_card(registry.model_folder(version)).provenance
-
-
-def labels_at_training(version: ModelVersion, timeout_seconds: float) -> dict[bytes, str]:
-    """Each image's label when this version was trained, by the image's digest."""
-    return _labels(used(entries_at_training(version, timeout_seconds)))
-
-
-def _labels(entries: Iterable[Entry]) -> dict[bytes, str]:
-    return {entry.digest: entry.label for entry in entries}

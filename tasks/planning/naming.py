@@ -8,33 +8,33 @@ it was trained on the same place, or on mostly the same images.
 import itertools
 import math
 import random
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
-from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.data.decoding import decode_files
 from pixkiln.tasks.data.formats.fetch import absolute_dataset, default_name, fetch_source
-from pixkiln.tasks.data.manifest import MANIFEST_FILE, Entry, class_names, read_manifest, used
+from pixkiln.tasks.data.manifest import Entry, class_names, used
 from pixkiln.tasks.data.pixel_cache import content_digest
 from pixkiln.tasks.data.reading import read_dataset
 from pixkiln.tasks.registry.address import without_credentials
+from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.state_dicts import CIFAR10_CLASSES
-from pixkiln.tasks.registry.version import WEIGHTS_TAG, ModelVersion
+from pixkiln.tasks.registry.version import (
+    NAMED_AFTER_TAG,
+    PLACE_TAG,
+    WEIGHTS_TAG,
+    ListedVersion,
+    ModelVersion,
+)
 from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.storage.base import redact_url
 from pixkiln.tasks.storage.downloads import split_checksum
-
-PLACE_TAG = "pixkiln.dataset_place"
-"""A digest of where the dataset was. Versions from releases 0.1 and 0.2 lack this."""
-NAMED_AFTER_TAG = "pixkiln.named_after"
-"""The dataset's file name, on a version whose model was found or named by that."""
 
 _CIFAR10 = "cifar10"
 """The name of both the built-in dataset and its model."""
@@ -74,6 +74,7 @@ class NameFinder:
     ) -> None:
         self._params = params
         self._settings = settings
+        self._registry = Registry(settings.jobs.outage_seconds)
         self._place = dataset_place(params.dataset, params.include)
         self._deployment, self._stored = deployment or ("", {})
         self.file_name = default_name(params.dataset)
@@ -92,10 +93,8 @@ class NameFinder:
 
     def find(self) -> str:
         """The name of this dataset's model, or else a name that has no model."""
-        from pixkiln.tasks.registry import registry  # Imports mlflow.
-
         name = self._find()
-        self.was_free = not registry.list_versions(name)
+        self.was_free = not self._registry.list_versions(name)
         return name
 
     def tags(self, name: str) -> dict[str, str]:
@@ -103,37 +102,35 @@ class NameFinder:
         return {} if name == self._params.name else {NAMED_AFTER_TAG: self.file_name}
 
     def _find(self) -> str:
-        from pixkiln.tasks.registry import registry  # Imports mlflow.
-
         inherited = self._params.name
         if inherited and self._may_inherit(inherited):
             return inherited
         stem = self.file_name[:_MAX_STEM_LENGTH]
-        names = [name for name in registry.model_names() if stem in name and name != inherited]
+        names = [
+            name for name in self._registry.model_names() if stem in name and name != inherited
+        ]
         relatives = {}
         for name in sorted(names, key=lambda name: name != self.file_name):
-            versions = registry.list_versions(name)
+            versions = self._registry.list_versions(name)
             was_named_so = any(v.tags.get(NAMED_AFTER_TAG) == self.file_name for v in versions)
             if name == self.file_name or was_named_so:
-                relatives[name] = _witnesses(name)
+                relatives[name] = _witnesses(versions)
         for matches in (self._has_same_place, self._has_same_images):
             for name, witnesses in relatives.items():
                 if matches(witnesses):
                     return name
         new_names = (name for name in self._new_names() if name != inherited)
-        return next(name for name in new_names if not registry.list_versions(name))
+        return next(name for name in new_names if not self._registry.list_versions(name))
 
     def _may_inherit(self, name: str) -> bool:
-        from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-        versions = registry.list_versions(name)
+        versions = self._registry.list_versions(name)
         if not versions:
             if self._is_cifar_default:
                 return class_names(self._images) == set(CIFAR10_CLASSES)
             return self._stored_place is None
         # Even if another dataset has taken the champion, the name is for the deployment's own.
         own = [v for v in versions if v.tags.get(PLACE_TAG, "") == self._stored_place]
-        witnesses: list[ModelVersion] = [own[0]] if own else _witnesses(name)
+        witnesses: list[ModelVersion] = [own[0]] if own else _witnesses(versions)
         return self._has_same_place(witnesses) or self._has_same_images(witnesses)
 
     @property
@@ -159,20 +156,16 @@ class NameFinder:
 
     def _has_same_place(self, witnesses: list[ModelVersion]) -> bool:
         """Only the latest place counts. Other images may have moved into an earlier one."""
-        from pixkiln.tasks.registry import registry  # Imports mlflow.
-
         if not witnesses:
             return False
         version = witnesses[0]
         if PLACE_TAG in version.tags:
             return version.tags[PLACE_TAG] == self._place
-        folder = registry.model_folder(version, self._settings.jobs.outage_seconds)
-        title = read_card(folder).provenance.get("dataset")
+        title = self._registry.card(version).provenance.get("dataset")
         return bool(title and dataset_place(title) == self._place)
 
     def _has_same_images(self, witnesses: list[ModelVersion]) -> bool:
-        outage_seconds = self._settings.jobs.outage_seconds
-        return any(self._is_mostly(entries_at_training(v, outage_seconds)) for v in witnesses)
+        return any(self._is_mostly(self._registry.manifest(v)) for v in witnesses)
 
     def _is_mostly(self, earlier: list[Entry]) -> bool:
         """Whether the two share a class, and over half of the smaller one's images.
@@ -200,26 +193,15 @@ class NameFinder:
         return used(main.entries) or [entry for entry in main.entries if entry.is_unlabelled]
 
 
-def _witnesses(name: str) -> list[ModelVersion]:
+def _witnesses(versions: list[ListedVersion]) -> list[ModelVersion]:
     """The versions that show which dataset a model is for, the newer one first.
 
     These are the champion, and the last later version that was found to have its dataset. Any
     other version may come from other data that was given this name.
     """
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-    versions = [v for v in registry.list_versions(name) if WEIGHTS_TAG in v.tags]
+    versions = [v for v in versions if WEIGHTS_TAG in v.tags]
     if not versions:
         return []
     champion = next((v for v in versions if "champion" in v.aliases), versions[-1])
     later = [v for v in versions if v.number > champion.number and NAMED_AFTER_TAG in v.tags]
     return [*later[:1], champion]
-
-
-def entries_at_training(version: ModelVersion, timeout_seconds: float) -> list[Entry]:
-    """The manifest of the data that this version was trained on."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-    with tempfile.TemporaryDirectory() as scratch:
-        manifest = registry.fetch_artifact(version, MANIFEST_FILE, Path(scratch), timeout_seconds)
-        return list(read_manifest(manifest))

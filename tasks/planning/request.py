@@ -18,8 +18,10 @@ from pixkiln.tasks.jobs.launcher import Launcher
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.naming import NameFinder
 from pixkiln.tasks.planning.plan import network_name
-from pixkiln.tasks.registry import references, state_dicts
+from pixkiln.tasks.registry import connection, references, state_dicts
 from pixkiln.tasks.registry.address import registry_uri, tracking_uri
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.storage.base import local_path
 from pixkiln.tasks.storage.outputs import check_train_output
@@ -62,6 +64,14 @@ class Request:
     name_finder: NameFinder | None = None
     """None if the user gave the name."""
 
+    @property
+    def registry(self) -> Registry:
+        return Registry(self.settings.jobs.outage_seconds)
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self.settings.jobs.outage_seconds)
+
 
 prechecked: ContextVar[Request | None] = ContextVar("prechecked", default=None)
 """The command line checks a request before it starts the flow, and hands it on here."""
@@ -94,8 +104,6 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
     if params.model and not params.skip_unchanged:
         network_name(params.model, settings)
 
-    from pixkiln.tasks.registry import connection  # Imports mlflow.
-
     connection.check_reachable()
     name = params.name or default_name(params.dataset)
     start = None if weights_stamp else _start_model(params, name)
@@ -123,10 +131,9 @@ def _weights_file_stamp(params: TrainParameters) -> str | None:
 
 
 def _start_model(params: TrainParameters, name: str) -> Path | None:
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
     if params.weights:
         return references.resolve_model(params.weights).folder
+    registry = Registry()
     champion = registry.find(name, "champion") if params.warm_start else None
     return registry.model_folder(champion) if champion else None
 

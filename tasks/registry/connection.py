@@ -1,15 +1,16 @@
-"""The MLflow client, and retries that tell an outage from a refused request."""
+"""The MLflow client, and retries that tell an outage from a refused request.
+
+Importing mlflow takes seconds, so that waits for the first request.
+"""
 
 import logging
 import os
 import shutil
 import sqlite3
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import tenacity
-from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
 
 from pixkiln.model_zoo.atomic import causes, full_disk_error
 from pixkiln.model_zoo.errors import PixkilnError
@@ -28,6 +29,9 @@ from pixkiln.tasks.runtime.failures import explain_full_home
 from pixkiln.tasks.runtime.home import lock
 from pixkiln.tasks.storage.s3_config import checksum_defaults
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
@@ -41,14 +45,16 @@ _OUTAGE_CODES = {
 }
 _OUTAGE_STATUSES = {408, 429, 500, 502, 503, 504}
 _BUCKET_PACKAGES = ("boto3", "botocore", "s3transfer")
-_clients: dict[tuple[str, str], MlflowClient] = {}
+_clients: dict[tuple[str, str], "MlflowClient"] = {}
 
 
 class RegistryDownError(PixkilnError):
     """MLflow did not answer."""
 
 
-def client() -> MlflowClient:
+def client() -> "MlflowClient":
+    from mlflow import MlflowClient
+
     uris = tracking_uri(), registry_uri()
     if uris not in _clients:
         # MLflow makes its own boto3 client, which only variables can configure.
@@ -63,9 +69,11 @@ def client() -> MlflowClient:
 
 
 def with_retries(
-    call: Callable[[MlflowClient], T], timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+    call: Callable[["MlflowClient"], T], timeout_seconds: float = SHORT_TIMEOUT_SECONDS
 ) -> T:
     """Repeat `call`, which must be idempotent, while MLflow is down and the timeout lasts."""
+    from mlflow.exceptions import MlflowException
+
     address = without_credentials(tracking_uri())
     variables = TRACKING_VARIABLE
     if has_separate_registry():
@@ -112,6 +120,8 @@ def with_retries(
 
 def none_if_missing(call: Callable[[], T]) -> T | None:
     """None for a model, version, alias or run that does not exist."""
+    from mlflow.exceptions import MlflowException
+
     try:
         return call()
     except MlflowException as error:
@@ -122,6 +132,8 @@ def none_if_missing(call: Callable[[], T]) -> T | None:
 
 
 def create_if_missing(create: Callable[[], object]) -> None:
+    from mlflow.exceptions import MlflowException
+
     try:
         create()
     except MlflowException as error:
@@ -146,6 +158,8 @@ def _is_local_failure(error: BaseException) -> bool:
 
 
 def _is_outage(error: BaseException) -> bool:
+    from mlflow.exceptions import MlflowException
+
     if _is_local_failure(error):
         return False
     if isinstance(error, MlflowException):

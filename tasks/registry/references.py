@@ -1,22 +1,17 @@
 """From what the user typed as a model, or as weights, to a model folder on this machine."""
 
-import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from pixkiln.model_zoo.card import CARD_FILE, ModelCard, read_card
 from pixkiln.model_zoo.errors import InputError
-from pixkiln.tasks.config.parameters import MODEL_NAME
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.registry import state_dicts
-from pixkiln.tasks.registry.lookup import find_cached
+from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import ModelVersion
 from pixkiln.tasks.runtime.home import fingerprint
-from pixkiln.tasks.storage.base import in_deployment, local_path
+from pixkiln.tasks.storage.base import local_path
 
-_REGISTRY_REFERENCE = re.compile(
-    rf"(?:models:/)?(?P<name>{MODEL_NAME})(?:@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))?"
-)
 _FORMAT_1_PREPROCESSING = ("size", "mean", "std", "views")
 
 
@@ -41,7 +36,7 @@ def resolve(model: str | None, weights: str | None) -> ResolvedModel:
 def resolve_model(reference: str) -> ResolvedModel:
     """A registered name wins over a folder of that name. `./name` is always a folder."""
     load_settings().trust_networks()
-    registered = _find_registered(reference)
+    registered = Registry().resolve(reference)
     if registered:
         return _registered(*registered)
     if reference.startswith("models:"):
@@ -64,29 +59,6 @@ def resolve_tutorial_weights(reference: str) -> ResolvedModel:
             "its classes and preprocessing. Give a model folder or a registered model."
         )
     return _unregistered(state_dicts.as_model_folder(weights, card), str(weights.path))
-
-
-def _find_registered(reference: str) -> tuple[ModelVersion, Path] | None:
-    """None if the reference must be read as a path."""
-    match = _REGISTRY_REFERENCE.fullmatch(reference)
-    if not match:
-        return None
-    name = match["name"]
-    selector = match["alias"] or match["number"] or "champion"
-    which = int(selector) if selector.isdigit() else selector
-    cached = find_cached(name, which)
-    if cached:
-        return cached
-
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
-    is_also_a_folder = not in_deployment.get() and Path(reference).is_dir()
-    version = registry.find(name, which) if is_also_a_folder else registry.require(name, which)
-    if version is None:
-        return None
-    folder = registry.model_folder(version)
-    registry.refresh_snapshot()
-    return version, folder
 
 
 def _registered(version: ModelVersion, folder: Path) -> ResolvedModel:

@@ -1,22 +1,23 @@
-"""Registered versions: adding, finding, listing and downloading them, and moving their aliases."""
+"""The registry of models: finding, reading and adding versions, and changing the champion."""
 
 import os
+import re
 import shlex
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from mlflow import MlflowClient
-from mlflow.artifacts import download_artifacts
-
-from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.card import ModelCard, read_card
 from pixkiln.model_zoo.errors import InputError, suggest
+from pixkiln.tasks.config.parameters import MODEL_NAME
+from pixkiln.tasks.data.manifest import MANIFEST_FILE, Entry, read_manifest, used
 from pixkiln.tasks.registry import lookup
 from pixkiln.tasks.registry.address import (
     has_separate_registry,
@@ -30,185 +31,275 @@ from pixkiln.tasks.registry.connection import (
     none_if_missing,
     with_retries,
 )
-from pixkiln.tasks.registry.version import WEIGHTS_TAG, ModelVersion
+from pixkiln.tasks.registry.lock import promotion_lock
+from pixkiln.tasks.registry.version import WEIGHTS_TAG, ListedVersion, ModelVersion
 from pixkiln.tasks.runtime.home import cache_entry, cached_folder
+from pixkiln.tasks.storage.base import in_deployment
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+T = TypeVar("T")
+
+_REFERENCE = re.compile(
+    rf"(?:models:/)?(?P<name>{MODEL_NAME})(?:@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))?"
+)
 _MLFLOW_MODEL = "model"
 _MODEL_FOLDER = f"{_MLFLOW_MODEL}/artifacts/model"
 _CLOCK_TICK_SECONDS = 0.02
-
 _PAGE_SIZE = 1000  # The most models that MLflow returns at once.
 
 
-def find(
-    name: str, which: str | int, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
-) -> ModelVersion | None:
-    """By alias, by number, or "latest". None if it does not exist; an outage is an error."""
+@dataclass(frozen=True)
+class Registry:
+    """The MLflow registry that the environment names. The first request to it imports mlflow."""
 
-    def call(mlflow: MlflowClient) -> Any:
+    timeout_seconds: float = SHORT_TIMEOUT_SECONDS
+    """How long a request waits for an outage to end."""
+
+    # Finding versions
+
+    def resolve(self, reference: str) -> tuple[ModelVersion, Path] | None:
+        """The version that a user's text names, and its folder. None if the text is a path.
+
+        This needs no mlflow if the folder is in the cache.
+        """
+        match = _REFERENCE.fullmatch(reference)
+        if not match:
+            return None
+        name = match["name"]
+        selector = match["alias"] or match["number"] or "champion"
+        which = int(selector) if selector.isdigit() else selector
+        cached = lookup.find_cached(name, which)
+        if cached:
+            return cached
+
+        is_also_a_folder = not in_deployment.get() and Path(reference).is_dir()
+        version = self.find(name, which) if is_also_a_folder else self.require(name, which)
+        if version is None:
+            return None
+        folder = self.model_folder(version)
+        self.refresh_snapshot()
+        return version, folder
+
+    def find(self, name: str, which: str | int) -> ModelVersion | None:
+        """By alias, by number, or "latest". None if it does not exist; an outage is an error."""
+
+        def call(mlflow: "MlflowClient") -> Any:
+            if isinstance(which, int):
+                return none_if_missing(lambda: mlflow.get_model_version(name, str(which)))
+            if which == "latest":
+                newest = mlflow.search_model_versions(
+                    f"name = '{name}'", max_results=1, order_by=["version_number DESC"]
+                )
+                return newest[0] if newest else None
+            return none_if_missing(lambda: mlflow.get_model_version_by_alias(name, which))
+
+        entity = self._request(call)
+        return _as_record(entity) if entity else None
+
+    def require(self, name: str, which: str | int) -> ModelVersion:
+        """Like `find`, but a missing version is an error that says what exists."""
+        version = self.find(name, which)
+        if version:
+            return version
+        latest = self.find(name, "latest")
+        if latest is None:
+            names = self.model_names()
+            hint = suggest(name, names) if names else " The registry is empty: train one first."
+            raise InputError(f'No model "{name}" is registered.{hint}')
+        newest = f"its newest version is {latest.number}"
         if isinstance(which, int):
-            return none_if_missing(lambda: mlflow.get_model_version(name, str(which)))
-        if which == "latest":
-            newest = mlflow.search_model_versions(
-                f"name = '{name}'", max_results=1, order_by=["version_number DESC"]
+            raise InputError(f'"{name}" has no version {which}; {newest}.')
+        aliases = self._request(lambda mlflow: mlflow.get_registered_model(name).aliases)
+        hint = suggest(which, sorted(aliases))
+        if which == "champion":
+            hint = (
+                f" To see why none was promoted, run `pixkiln models {shlex.quote(name)} --json`. "
+                f"To use that version anyway, give {name}/{latest.number}."
             )
-            return newest[0] if newest else None
-        return none_if_missing(lambda: mlflow.get_model_version_by_alias(name, which))
+        raise InputError(f'"{name}" has no alias "{which}"; {newest}.{hint}')
 
-    entity = with_retries(call, timeout_seconds)
-    return _as_record(entity) if entity else None
+    def find_by_run(self, name: str, run_id: str) -> ModelVersion | None:
+        return self._request(lambda mlflow: _version_of_run(mlflow, name, run_id))
 
+    def find_by_weights(self, sha256: str) -> ModelVersion | None:
+        """A version of any model that has these weights."""
+        if not sha256.isalnum():  # It comes from a model card, and goes into a query.
+            return None
+        query = f"tags.`{WEIGHTS_TAG}` = '{sha256}'"
+        return self._request(lambda mlflow: _first_version(mlflow, query))
 
-def require(name: str, which: str | int) -> ModelVersion:
-    """Like `find`, but a missing version is an error that says what exists."""
-    version = find(name, which)
-    if version:
-        return version
-    latest = find(name, "latest")
-    if latest is None:
-        models = with_retries(lambda mlflow: mlflow.search_registered_models())
-        names = [model.name for model in models]
-        hint = suggest(name, names) if names else " The registry is empty: train one first."
-        raise InputError(f'No model "{name}" is registered.{hint}')
-    newest = f"its newest version is {latest.number}"
-    if isinstance(which, int):
-        raise InputError(f'"{name}" has no version {which}; {newest}.')
-    aliases = with_retries(lambda mlflow: mlflow.get_registered_model(name).aliases)
-    hint = suggest(which, sorted(aliases))
-    if which == "champion":
-        hint = (
-            f" To see why none was promoted, run `pixkiln models {shlex.quote(name)} --json`. "
-            f"To use that version anyway, give {name}/{latest.number}."
-        )
-    raise InputError(f'"{name}" has no alias "{which}"; {newest}.{hint}')
+    def model_names(self) -> list[str]:
+        models = self._request(lambda mlflow: list(_all_pages(mlflow.search_registered_models)))
+        return sorted(model.name for model in models)
 
+    def list_versions(self, name: str) -> list[ListedVersion]:
+        """The newest first. A name that is not registered has none."""
 
-def find_by_run(name: str, run_id: str, timeout_seconds: float) -> ModelVersion | None:
-    existing = with_retries(lambda mlflow: _versions_of_run(mlflow, name, run_id), timeout_seconds)
-    return _as_record(existing[0]) if existing else None
+        def call(mlflow: "MlflowClient") -> list[ListedVersion]:
+            entities = list(_all_pages(partial(mlflow.search_model_versions, f"name = '{name}'")))
+            # A search does not return the aliases.
+            aliases = mlflow.get_registered_model(name).aliases if entities else {}
+            return [_as_listed(entity, aliases) for entity in entities]
 
+        return sorted(self._request(call), key=lambda version: -version.number)
 
-def _versions_of_run(mlflow: MlflowClient, name: str, run_id: str) -> list[Any]:
-    return list(mlflow.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'"))
+    # Reading a version's files
 
+    def model_folder(self, version: ModelVersion) -> Path:
+        """A cached copy of the version's model folder. None of the version's code is downloaded."""
+        if WEIGHTS_TAG not in version.tags:
+            raise InputError(f"{version.uri} was not registered by pixkiln.")
 
-def register(
-    name: str,
-    run_id: str,
-    *,
-    model_folder: Path,
-    files: list[Path],
-    tags: Mapping[str, str],
-    timeout_seconds: float,
-) -> ModelVersion:
-    """Add the run's model as a version, unless that was done already."""
-    from pixkiln.tasks.registry.packaging import save_mlflow_model  # Imports pandas.
+        def fill(folder: Path) -> None:
+            with tempfile.TemporaryDirectory() as scratch:
+                fetched = self.fetch_model_folder(version, Path(scratch))
+                shutil.copytree(fetched, folder, dirs_exist_ok=True)
 
-    all_tags = {**tags, WEIGHTS_TAG: read_card(model_folder).weights_sha256}
+        return cached_folder("models", version.cache_key, fill)
 
-    def call(mlflow: MlflowClient) -> Any:
-        existing = _versions_of_run(mlflow, name, run_id)
-        if existing:
-            return existing[0]
+    def card(self, version: ModelVersion) -> ModelCard:
+        return read_card(self.model_folder(version))
+
+    def manifest(self, version: ModelVersion) -> list[Entry]:
+        """The entries of the dataset that the version was trained on."""
         with tempfile.TemporaryDirectory() as scratch:
-            packaged = save_mlflow_model(model_folder, Path(scratch))
-            mlflow.log_artifacts(run_id, str(packaged), _MLFLOW_MODEL)
-        for file in files:
-            mlflow.log_artifact(run_id, str(file))
-        create_if_missing(lambda: mlflow.create_registered_model(name))
-        source = f"{mlflow.get_run(run_id).info.artifact_uri}/{_MLFLOW_MODEL}"
-        return mlflow.create_model_version(name, source, run_id, all_tags)
+            return list(read_manifest(self.fetch_artifact(version, MANIFEST_FILE, Path(scratch))))
 
-    return _as_record(with_retries(call, timeout_seconds))
+    def labels(self, version: ModelVersion) -> dict[bytes, str]:
+        """Each image's label when the version was trained, by the image's digest."""
+        return {entry.digest: entry.label for entry in used(self.manifest(version))}
+
+    def fetch_model_folder(self, version: ModelVersion, into: Path) -> Path:
+        folder = self.fetch_artifact(version, _MODEL_FOLDER, into)
+        read_card(folder)  # A damaged folder must not enter the cache.
+        return folder
+
+    def fetch_artifact(self, version: ModelVersion, path: str, into: Path) -> Path:
+        def call(mlflow: "MlflowClient") -> Path:
+            run_id = version.run_id
+            if has_separate_registry() and not none_if_missing(lambda: mlflow.get_run(run_id)):
+                return _fetch_beside_source(mlflow, version, path, into)
+            return Path(mlflow.download_artifacts(run_id, path, str(into)))
+
+        return self._request(call)
+
+    # Changing the registry
+
+    def register(
+        self, name: str, run_id: str, *, model: Path, files: list[Path], tags: Mapping[str, str]
+    ) -> ModelVersion:
+        """Add the run's model folder as a version, unless that was done already."""
+        from pixkiln.tasks.registry.packaging import save_mlflow_model  # Imports pandas.
+
+        all_tags = {**tags, WEIGHTS_TAG: read_card(model).weights_sha256}
+
+        def call(mlflow: "MlflowClient") -> ModelVersion:
+            existing = _version_of_run(mlflow, name, run_id)
+            if existing:
+                return existing
+            with tempfile.TemporaryDirectory() as scratch:
+                packaged = save_mlflow_model(model, Path(scratch))
+                mlflow.log_artifacts(run_id, str(packaged), _MLFLOW_MODEL)
+            for file in files:
+                mlflow.log_artifact(run_id, str(file))
+            create_if_missing(lambda: mlflow.create_registered_model(name))
+            source = f"{mlflow.get_run(run_id).info.artifact_uri}/{_MLFLOW_MODEL}"
+            return _as_record(mlflow.create_model_version(name, source, run_id, all_tags))
+
+        return self._request(call)
+
+    def promote(
+        self,
+        version: ModelVersion,
+        expected_champion: ModelVersion | None,
+        *,
+        to: Literal["champion", "challenger"] = "champion",
+        tags: Mapping[str, str] | None = None,
+    ) -> bool:
+        """Give the version an alias and tags. False if another version is the champion by now."""
+        with self.lock(version.name):
+            champion = self.find(version.name, "champion")
+            if _number(champion) != _number(expected_champion):
+                return False
+            if to == "champion":
+                self.make_champion(version)
+            else:
+                self._set_alias(version, to)
+            self.set_tags(version, tags or {})
+        return True
+
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        """Inside this, no other process changes the model's champion. A new name is registered."""
+        return promotion_lock(name, self.timeout_seconds)
+
+    def make_champion(self, version: ModelVersion) -> None:
+        """For a caller that holds the `lock`. The champion so far becomes `previous`."""
+        name = version.name
+        champion = self.find(name, "champion")
+        if champion and champion.number != version.number:
+            self._set_alias(champion, "previous")
+        self._set_alias(version, "champion")
+        if _number(self.find(name, "challenger")) == version.number:
+            self._request(lambda mlflow: mlflow.delete_registered_model_alias(name, "challenger"))
+
+    def set_tags(self, version: ModelVersion, tags: Mapping[str, str]) -> None:
+        def call(mlflow: "MlflowClient") -> None:
+            for key, value in tags.items():
+                mlflow.set_model_version_tag(version.name, str(version.number), key, value)
+
+        self._request(call)
+
+    def refresh_snapshot(self) -> None:
+        """Save what the local registry holds now, so that `lookup` can answer without mlflow."""
+        if registry_uri() != local_uri() or os.environ.get("MLFLOW_WORKSPACE"):
+            return
+        if local_database().stat().st_mtime_ns % 10**9 == 0:
+            return  # This file system keeps whole seconds, so a later write could go unnoticed.
+        stamp = lookup.database_stamp()
+        # Once the file system's clock has ticked, each write is read below or changes the stamp.
+        time.sleep(_CLOCK_TICK_SECONDS)
+        lookup.save_snapshot(stamp, self._request(_cached_versions))
+
+    def _set_alias(self, version: ModelVersion, alias: str) -> None:
+        name, number = version.name, str(version.number)
+        self._request(lambda mlflow: mlflow.set_registered_model_alias(name, alias, number))
+
+    def _request(self, call: Callable[["MlflowClient"], T]) -> T:
+        return with_retries(call, self.timeout_seconds)
 
 
-def model_folder(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> Path:
-    """A cached copy of the version's model folder. None of the version's code is downloaded."""
-    if WEIGHTS_TAG not in version.tags:
-        raise InputError(f"{version.uri} was not registered by pixkiln.")
-
-    def fill(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            fetched = fetch_model_folder(version, Path(scratch), timeout_seconds)
-            shutil.copytree(fetched, folder, dirs_exist_ok=True)
-
-    return cached_folder("models", version.cache_key, fill)
+def _version_of_run(mlflow: "MlflowClient", name: str, run_id: str) -> ModelVersion | None:
+    return _first_version(mlflow, f"name = '{name}' AND run_id = '{run_id}'")
 
 
-def fetch_model_folder(
-    version: ModelVersion, into: Path, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
-) -> Path:
-    folder = fetch_artifact(version, _MODEL_FOLDER, into, timeout_seconds)
-    read_card(folder)  # A damaged folder must not enter the cache.
-    return folder
+def _first_version(mlflow: "MlflowClient", query: str) -> ModelVersion | None:
+    found = mlflow.search_model_versions(query)
+    return _as_record(found[0]) if found else None
 
 
-def fetch_artifact(
-    version: ModelVersion, path: str, into: Path, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
-) -> Path:
-    def call(mlflow: MlflowClient) -> Path:
-        if has_separate_registry() and not none_if_missing(lambda: mlflow.get_run(version.run_id)):
-            return _fetch_beside_source(mlflow, version, path, into)
-        return Path(mlflow.download_artifacts(version.run_id, path, str(into)))
-
-    return with_retries(call, timeout_seconds)
+def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    page = search(max_results=_PAGE_SIZE)
+    yield from page
+    while page.token:
+        page = search(max_results=_PAGE_SIZE, page_token=page.token)
+        yield from page
 
 
 def _fetch_beside_source(
-    mlflow: MlflowClient, version: ModelVersion, path: str, into: Path
+    mlflow: "MlflowClient", version: ModelVersion, path: str, into: Path
 ) -> Path:
     """A shared registry also holds versions whose runs are in somebody else's tracking store."""
+    from mlflow.artifacts import download_artifacts
+
     source = mlflow.get_model_version_download_uri(version.name, str(version.number))
     uri = f"{source.removesuffix(_MLFLOW_MODEL)}{path}"
     # An address that starts with mlflow-artifacts: means the server that the version is on.
     return Path(download_artifacts(uri, dst_path=str(into), tracking_uri=registry_uri()))
 
 
-def set_alias(
-    version: ModelVersion, alias: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
-) -> None:
-    def call(mlflow: MlflowClient) -> None:
-        mlflow.set_registered_model_alias(version.name, alias, str(version.number))
-
-    with_retries(call, timeout_seconds)
-
-
-def set_tag(
-    version: ModelVersion, key: str, value: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS
-) -> None:
-    def call(mlflow: MlflowClient) -> None:
-        mlflow.set_model_version_tag(version.name, str(version.number), key, value)
-
-    with_retries(call, timeout_seconds)
-
-
-def make_champion(version: ModelVersion, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> None:
-    """Aliases have no compare-and-set, so call this under the promotion lock."""
-    name = version.name
-    champion = find(name, "champion", timeout_seconds)
-    if champion and champion.number != version.number:
-        set_alias(champion, "previous", timeout_seconds)
-    set_alias(version, "champion", timeout_seconds)
-    challenger = find(name, "challenger", timeout_seconds)
-    if challenger and challenger.number == version.number:
-        with_retries(
-            lambda mlflow: mlflow.delete_registered_model_alias(name, "challenger"), timeout_seconds
-        )
-
-
-def refresh_snapshot() -> None:
-    """Save what the local registry holds now, so that `lookup` can answer without mlflow."""
-    if registry_uri() != local_uri() or os.environ.get("MLFLOW_WORKSPACE"):
-        return
-    if local_database().stat().st_mtime_ns % 10**9 == 0:
-        return  # This file system keeps whole seconds only, so a later write could go unnoticed.
-    stamp = lookup.database_stamp()
-    # Once the file system's clock has ticked, each write is either read below or changes the stamp.
-    time.sleep(_CLOCK_TICK_SECONDS)
-    lookup.save_snapshot(stamp, with_retries(_cached_versions))
-
-
-def _cached_versions(mlflow: MlflowClient) -> dict[tuple[str, str | int], ModelVersion]:
+def _cached_versions(mlflow: "MlflowClient") -> dict[tuple[str, str | int], ModelVersion]:
     """The versions whose model folder is in the cache, by number and by each of their aliases."""
     versions: dict[tuple[str, str | int], ModelVersion] = {}
     for version in map(_as_record, mlflow.search_model_versions()):
@@ -222,52 +313,20 @@ def _cached_versions(mlflow: MlflowClient) -> dict[tuple[str, str | int], ModelV
     return versions
 
 
+def _number(version: ModelVersion | None) -> int | None:
+    return version.number if version else None
+
+
 def _as_record(entity: Any) -> ModelVersion:
     return ModelVersion(
         name=entity.name, number=int(entity.version), run_id=entity.run_id, tags=entity.tags
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ListedVersion(ModelVersion):
-    """A version, with its aliases and the time of its registration."""
-
-    aliases: list[str]
-    registered: datetime
-
-
-def model_names() -> list[str]:
-    models = with_retries(lambda mlflow: list(_all_pages(mlflow.search_registered_models)))
-    return sorted(model.name for model in models)
-
-
-def list_versions(name: str) -> list[ListedVersion]:
-    """The newest first. A name that is not registered has none."""
-
-    def call(mlflow: MlflowClient) -> list[ListedVersion]:
-        entities = list(_all_pages(partial(mlflow.search_model_versions, f"name = '{name}'")))
-        # A search does not return the aliases.
-        aliases = mlflow.get_registered_model(name).aliases if entities else {}
-        return [_as_listed(entity, aliases) for entity in entities]
-
-    return sorted(with_retries(call), key=lambda version: -version.number)
-
-
-def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
-    page = search(max_results=_PAGE_SIZE)
-    yield from page
-    while page.token:
-        page = search(max_results=_PAGE_SIZE, page_token=page.token)
-        yield from page
-
-
 def _as_listed(entity: Any, aliases: dict[str, str]) -> ListedVersion:
-    number = int(entity.version)
+    version = _as_record(entity)
     return ListedVersion(
-        name=entity.name,
-        number=number,
-        run_id=entity.run_id,
-        tags=entity.tags,
-        aliases=sorted(alias for alias, target in aliases.items() if int(target) == number),
+        **vars(version),
+        aliases=sorted(alias for alias, number in aliases.items() if int(number) == version.number),
         registered=datetime.fromtimestamp(entity.creation_timestamp / 1000, UTC),
     )

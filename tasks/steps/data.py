@@ -16,7 +16,6 @@ from pixkiln.tasks.data.pixels import check_model_has_range
 from pixkiln.tasks.data.prepared import Dataset, build_dataset
 from pixkiln.tasks.data.scan import DatasetScan, scan_dataset
 from pixkiln.tasks.orchestration.deployments import stored_deployment
-from pixkiln.tasks.orchestration.locks import promotion_lock
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
 from pixkiln.tasks.planning.naming import NameFinder
@@ -50,13 +49,10 @@ def check_parameters(params: TrainParameters) -> Request:
 @contextmanager
 def settled_name(request: Request) -> Iterator[Request]:
     """Register the version inside this. Another dataset may have taken a free name meanwhile."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
     finder = request.name_finder
-    timeout_seconds = request.settings.jobs.outage_seconds
     while finder and finder.was_free:
-        with promotion_lock(request.name, timeout_seconds):
-            is_free = registry.find(request.name, "latest", timeout_seconds) is None
+        with request.registry.lock(request.name):
+            is_free = request.registry.find(request.name, "latest") is None
             name = request.name if is_free else finder.find()
             if name == request.name:
                 yield request
@@ -77,7 +73,7 @@ def _log_other_name(name: str, taken: str) -> None:
 @step
 def check_history(request: Request, data: Dataset) -> str | None:
     """Compare the data with earlier versions'. Returns the reason to skip the run, if any."""
-    history.check_shares_a_class(request.name, data)
+    history.check_shares_a_class(request, data)
     history.check_shares_an_image(request, data)
     reason = history.reason_to_skip(request, data)
     if reason:

@@ -15,16 +15,17 @@ from pixkiln.tasks.planning.history import version_tags
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.registry.version import (
     ACCURACY_TAG,
+    CODE_VERSION_TAG,
     COMMAND_TAG,
+    FLOW_RUN_TAG,
+    PARENT_RUN_TAG,
     RECIPE_TAG,
+    REFUTED_TAG,
     TARGET_TAG,
     ModelVersion,
 )
 from pixkiln.tasks.steps.data import settled_name
 from pixkiln.tasks.steps.training import TrainedModel
-
-REFUTED_TAG = "pixkiln.promise_refuted"
-"""Whether the test split refuted the target accuracy. Absent if there was no threshold to check."""
 
 
 @step
@@ -39,9 +40,6 @@ def register_model(
 def _register(
     request: Request, data: Dataset, trained: TrainedModel, scores: Scores
 ) -> ModelVersion:
-    from pixkiln.tasks.registry import registry, runs  # Imports mlflow.
-
-    timeout_seconds = request.settings.jobs.outage_seconds
     card = read_card(trained.folder)
     scores = current_scores(scores, trained.folder, data, request.settings.limits)
     promise_tags = _promise_tags(card)
@@ -53,29 +51,28 @@ def _register(
         if isinstance(value, int | float)
     }
     metrics["train_seconds"] = trained.train_seconds
-    runs.log_results(run_id, metrics, trained.steps, timeout_seconds)
+    request.runs.log_results(run_id, metrics, trained.steps)
 
     scores_file = trained.folder / SCORES_FILE
     write_json(scores_file, {"format_version": FORMAT_VERSION, **asdict(scores)})
     provenance = card.provenance
-    version = registry.register(
+    version = request.registry.register(
         request.name,
         run_id,
-        model_folder=trained.folder,
+        model=trained.folder,
         files=[data.folder / MANIFEST_FILE, scores_file],
         tags={
             **version_tags(request, data),
             RECIPE_TAG: provenance["recipe"]["name"],
             COMMAND_TAG: train_command(request.params),
-            "pixkiln.code_version": provenance["code_version"],
-            "pixkiln.flow_run_url": provenance["flow_run_url"],
+            CODE_VERSION_TAG: provenance["code_version"],
+            FLOW_RUN_TAG: provenance["flow_run_url"],
             ACCURACY_TAG: str(scores.accuracy),
             **promise_tags,
         },
-        timeout_seconds=timeout_seconds,
     )
     if run_id != trained.mlflow_run_id:
-        runs.close_run(run_id, "FINISHED", timeout_seconds)
+        request.runs.close(run_id, "FINISHED")
     log.info(f"Registered {version.uri}.")
     return version
 
@@ -92,22 +89,18 @@ def _run_to_register(request: Request, trained: TrainedModel, tags: dict[str, st
 
     A registered version never changes, so the same weights with new thresholds get a new run.
     """
-    from pixkiln.tasks.registry import registry, runs  # Imports mlflow.
-
-    timeout_seconds = request.settings.jobs.outage_seconds
-    existing = registry.find_by_run(request.name, trained.mlflow_run_id, timeout_seconds)
+    existing = request.registry.find_by_run(request.name, trained.mlflow_run_id)
     target = tags.get(TARGET_TAG)
     if existing is None or (
         existing.tags.get(TARGET_TAG) == target
         and (REFUTED_TAG in existing.tags or tags.get(REFUTED_TAG) != "true")
     ):
         return trained.mlflow_run_id
-    return runs.open_run(
+    return request.runs.open(
         model=request.name,
         job_key=f"{trained.mlflow_run_id}-{target}",
         title=f"version {existing.number} with target accuracy {target}",
         parameters={"target_accuracy": target},
-        tags={"mlflow.parentRunId": trained.mlflow_run_id},
+        tags={PARENT_RUN_TAG: trained.mlflow_run_id},
         artifact_root=request.settings.artifact_root,
-        timeout_seconds=timeout_seconds,
     )

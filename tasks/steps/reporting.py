@@ -81,8 +81,6 @@ def report_training(
     verdict: Verdict,
 ) -> TrainResult:
     """Publish the report in Prefect and MLflow, and fill the output folder if there is one."""
-    from pixkiln.tasks.registry import runs  # Imports mlflow.
-
     settings = request.settings
     scores = current_scores(scores, trained.folder, data, settings.limits)
     result = _train_result(job, trained, scores, version, verdict)
@@ -99,24 +97,20 @@ def report_training(
     if request.params.output:
         output = local_path(request.params.output)
         _write_output(output, trained.folder, data, result, scores, Path(report))
-    runs.log_file(version.run_id, report, settings.jobs.outage_seconds)
+    request.runs.log_file(version.run_id, report)
     return result
 
 
 def _speeds_if_compact(request: Request, name: str, model: Path, verdict: Verdict) -> Speeds | None:
     """`compact` trades accuracy for speed, so its report shows both beside the champion's."""
-    from pixkiln.tasks.registry import registry  # Imports mlflow.
-
     card = read_card(model)
     if card.provenance["recipe"]["name"] != "compact":
         return None
-    timeout_seconds = request.settings.jobs.outage_seconds
     champion_speed = None
     if verdict.comparison:
-        champion = registry.find(name, verdict.comparison.champion_version, timeout_seconds)
+        champion = request.registry.find(name, verdict.comparison.champion_version)
         if champion:
-            champion_card = read_card(registry.model_folder(champion, timeout_seconds))
-            champion_speed = 1 / seconds_per_image(champion_card)
+            champion_speed = 1 / seconds_per_image(request.registry.card(champion))
     return Speeds(candidate=1 / seconds_per_image(card), champion=champion_speed)
 
 

@@ -27,6 +27,9 @@ from pixkiln.tasks.planning.history import has_champion
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.planning.time_limit import closing_seconds
 from pixkiln.tasks.registry.address import without_credentials
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.runs import Runs
+from pixkiln.tasks.registry.version import FLOW_RUN_TAG
 from pixkiln.tasks.reports.pages import escape_markdown
 from pixkiln.tasks.reports.search import describe_trial, describe_values, search_page
 from pixkiln.tasks.runtime.home import fingerprint
@@ -71,7 +74,6 @@ def claim_search(
     params: TuneParameters, source: Source, default: Training, space: Space
 ) -> Iterator[Search]:
     """Lock the search, new or resumed. Its trials, and registering its winner, go inside."""
-    from pixkiln.tasks.registry import registry, runs  # Imports mlflow.
     from pixkiln.tasks.tuning.study import Study  # Imports Optuna.
 
     request, plan, data = default
@@ -104,23 +106,20 @@ def claim_search(
             raise
         finally:
             with suppress(PixkilnError):
-                runs.close_run(search.mlflow_run_id, status)
-                registry.refresh_snapshot()
+                Runs().close(search.mlflow_run_id, status)
+                Registry().refresh_snapshot()
 
 
 def _open_mlflow_run(search_id: str, default: Training, space: Space) -> str:
-    from pixkiln.tasks.registry import runs  # Imports mlflow.
-
     request, plan, data = default
     parameters = {"dataset": data.title, "recipe": plan.recipe.name, "metric": plan.recipe.metric}
-    return runs.open_run(
+    return request.runs.open(
         model=request.name,
         job_key=f"search-{search_id}",
         title=flow_run.name or search_id,
         parameters={**parameters, "space": describe_space(space)},
-        tags={"pixkiln.flow_run_url": without_credentials(flow_run.ui_url or "")},
+        tags={FLOW_RUN_TAG: without_credentials(flow_run.ui_url or "")},
         artifact_root=request.settings.artifact_root,
-        timeout_seconds=request.settings.jobs.outage_seconds,
     )
 
 
@@ -208,8 +207,6 @@ def _discard_losers(search: Search) -> None:
 @step
 def choose_winner(search: Search) -> Training:
     """Publish the trials. Returns what train has to do for the best of them."""
-    from pixkiln.tasks.registry import runs  # Imports mlflow.
-
     results = search.study.results()
     winner = best_of(results)
     metric = search.default.plan.recipe.metric
@@ -221,8 +218,7 @@ def choose_winner(search: Search) -> Training:
         for result in results
         if result.state == "complete" and result.score is not None
     ]
-    timeout_seconds = search.default.request.settings.jobs.outage_seconds
-    runs.log_points(search.mlflow_run_id, points, timeout_seconds)
+    search.default.request.runs.log_points(search.mlflow_run_id, points)
 
     if search.winner_trains_again:
         training = search.training_on_all_images(winner)

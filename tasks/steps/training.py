@@ -29,6 +29,7 @@ from pixkiln.tasks.jobs.supervisor import Supervisor
 from pixkiln.tasks.jobs.tracking import mirror_to_wandb
 from pixkiln.tasks.jobs.usage import job_usage
 from pixkiln.tasks.orchestration.deployments import enable_reaper_schedule
+from pixkiln.tasks.orchestration.live import LiveReport
 from pixkiln.tasks.orchestration.runs import publish_page
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
@@ -36,6 +37,12 @@ from pixkiln.tasks.planning.plan import describe_plan, make_plan
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.planning.time_limit import closing_seconds
 from pixkiln.tasks.registry.address import without_credentials
+from pixkiln.tasks.registry.version import (
+    CODE_VERSION_TAG,
+    FLOW_RUN_TAG,
+    JOB_ID_TAG,
+    PARENT_RUN_TAG,
+)
 from pixkiln.tasks.reports.confidence import describe_calibration, describe_refutation
 from pixkiln.tasks.runtime.code import code_version
 from pixkiln.tasks.runtime.home import fingerprint
@@ -155,8 +162,6 @@ def train_and_watch(
 def _run_job(
     job: Job, request: Request, plan: TrainingPlan, data: Dataset, watcher: TrialWatcher | None
 ) -> None:
-    from pixkiln.tasks.orchestration.live import LiveReport  # Imports mlflow.
-
     launcher = request.launcher
     job_policy = request.settings.jobs
     target = request.target.model_dump()
@@ -206,27 +211,23 @@ def _seconds_for_ranks(request: Request, plan: TrainingPlan, data: Dataset) -> f
 
 
 def _open_mlflow_run(job: Job, request: Request, data: Dataset, flow_run_url: str) -> str:
-    from pixkiln.tasks.registry import runs  # Imports mlflow.
-
-    timeout_seconds = request.settings.jobs.outage_seconds
-    parent = {"mlflow.parentRunId": request.search_run_id} if request.search_run_id else {}
+    parent = {PARENT_RUN_TAG: request.search_run_id} if request.search_run_id else {}
     job.record.mlflow_open = True
-    job.record.mlflow_run_id = runs.open_run(
+    job.record.mlflow_run_id = request.runs.open(
         model=request.name,
         job_key=job.record.key,
         title=job.id if parent else flow_run.name or job.id,
         parameters={**job.record.settings, "dataset": data.title},
         tags={
-            "pixkiln.flow_run_url": flow_run_url,
-            "pixkiln.code_version": code_version(),
-            "pixkiln.job_id": job.id,
+            FLOW_RUN_TAG: flow_run_url,
+            CODE_VERSION_TAG: code_version(),
+            JOB_ID_TAG: job.id,
             **parent,
         },
         artifact_root=request.settings.artifact_root,
-        timeout_seconds=timeout_seconds,
     )
     job.save()
-    runs.check_artifact_store(job.record.mlflow_run_id, job.record.settings, timeout_seconds)
+    request.runs.check_artifact_store(job.record.mlflow_run_id, job.record.settings)
     return job.record.mlflow_run_id
 
 

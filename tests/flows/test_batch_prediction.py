@@ -10,7 +10,8 @@ import pytest
 from pixkiln import flows
 from pixkiln.tasks.prediction.output import Output
 from pixkiln.tasks.prediction.pending import pending_by_shard
-from pixkiln.tasks.registry import lookup, registry
+from pixkiln.tasks.registry import lookup
+from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.storage import store
 from tests.support.commands import command_json, run_command
 from tests.support.gated_model import GatedModel, numbered_images
@@ -38,14 +39,14 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     data = write(tmp_path / "pinned", colours(each=150))
     for seed in (0, 1):
         flows.train(str(data), epochs=1, batch_size=16, seed=seed)
-    registry.make_champion(registry.require("pinned", 1))
+    Registry().make_champion(Registry().require("pinned", 1))
     images = tmp_path / "in"
     output = tmp_path / "rows.csv"
     images.mkdir()
     run = site.submit("predict/folder", images=str(images), model="pinned", output=str(output))
     assert "There is no image" in site.finish(run)["message"]
 
-    registry.make_champion(registry.require("pinned", 2))
+    Registry().make_champion(Registry().require("pinned", 2))
     write(images, colours(["red"], each=200, first=500))
     site.retry(run)
     assert site.finish(run)["type"] == "COMPLETED"
@@ -62,14 +63,14 @@ def test_a_retry_keeps_its_version_and_the_report_shows_drift(site, tmp_path, mo
     def check_quick_lookup():
         for alias_or_number in ("champion", 1):
             version, _ = lookup.find_cached("pinned", alias_or_number)
-            assert version == registry.find("pinned", alias_or_number)
+            assert version == Registry().find("pinned", alias_or_number)
         assert lookup.find_cached("pinned", "nobody") is None
 
     check_quick_lookup()  # Through the server.
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    registry.refresh_snapshot()
+    Registry().refresh_snapshot()
     check_quick_lookup()  # Through the snapshot of the local store.
-    registry.make_champion(registry.require("pinned", 1))
+    Registry().make_champion(Registry().require("pinned", 1))
     assert lookup.find_cached("pinned", "champion") is None  # A stale snapshot gives no answer.
 
 
@@ -87,7 +88,7 @@ def test_after_a_rollback_the_page_counts_the_rows_by_version(site, tmp_path):
         return page.replace("\\", "")
 
     for version in (1, 2):
-        registry.make_champion(registry.require("undone", version))
+        Registry().make_champion(Registry().require("undone", version))
     assert command_json(*command)["versions"] == {"2": 3}
     rows_of_version_2 = rows_in(output)
 

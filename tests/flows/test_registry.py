@@ -14,8 +14,8 @@ from PIL import Image
 from pixkiln import flows
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import read_card, read_seen
-from pixkiln.tasks.orchestration.locks import promotion_lock
-from pixkiln.tasks.registry import connection, registry
+from pixkiln.tasks.registry import connection
+from pixkiln.tasks.registry.registry import Registry
 from tests.support.commands import command_json, run_command
 from tests.support.images import colours, encode, picture, write
 from tests.support.site import DEAD_ADDRESS
@@ -32,9 +32,10 @@ print(json.dumps([list(model.predict(batch)["label"]) for batch in batches]))
 """
 TAKE_THE_LOCK = """
 import time
-from pixkiln.tasks.orchestration.locks import promotion_lock
+from pixkiln.tasks.registry.registry import Registry
+Registry().model_names()  # The first request imports mlflow, which takes seconds.
 print("asking", flush=True)
-with promotion_lock("shared", 0):
+with Registry().lock("shared"):
     print(time.time())
 """
 
@@ -155,7 +156,7 @@ def test_two_runs_at_once_both_finish_and_one_is_the_champion(site, tmp_path):
 
 def test_promotion_is_serialised_between_homes(site, tmp_path):
     other_home = {"PIXKILN_HOME": str(tmp_path)}
-    with promotion_lock("shared", 0):
+    with Registry().lock("shared"):
         other = site.spawn("python", "-c", TAKE_THE_LOCK, **site.addresses, **other_home)
         assert other.stdout.readline() == "asking\n"
         time.sleep(5)
@@ -168,7 +169,7 @@ def test_promotion_is_serialised_between_homes(site, tmp_path):
 def test_a_missing_champion_is_told_from_a_missing_server(site, monkeypatch):
     """mlflow/mlflow issue 16734."""
     site.mlflow().create_registered_model("bare")
-    assert registry.find("bare", "champion") is registry.find("unheard-of", "champion") is None
+    assert Registry().find("bare", "champion") is Registry().find("unheard-of", "champion") is None
     monkeypatch.setenv("MLFLOW_TRACKING_URI", DEAD_ADDRESS)
     with pytest.raises(connection.RegistryDownError, match="cannot be reached"):
-        registry.find("bare", "champion", timeout_seconds=0)
+        Registry(timeout_seconds=0).find("bare", "champion")

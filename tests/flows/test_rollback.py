@@ -5,8 +5,8 @@ import uuid
 import pytest
 
 from pixkiln import flows
-from pixkiln.tasks.orchestration import locks
-from pixkiln.tasks.registry import connection
+from pixkiln.tasks.registry import connection, lock
+from pixkiln.tasks.registry.registry import Registry
 from tests.support.commands import command_json, run_command
 from tests.support.site import Site, suspended, wait_for
 
@@ -76,7 +76,7 @@ def test_homes_that_share_only_a_registry_take_turns(home, tmp_path, monkeypatch
     monkeypatch.setenv("MLFLOW_REGISTRY_URI", uri)
     register("turns", champion=1)
     other_home = Site(tmp_path / "other", MLFLOW_REGISTRY_URI=uri)
-    with locks.promotion_lock("turns", 0):
+    with Registry().lock("turns"):
         other = other_home.spawn("pixkiln", "promote", "turns", 2)
         assert "Waiting for another run" in other.stderr.readline()
         assert aliases("turns") == {"champion": 1}
@@ -85,6 +85,6 @@ def test_homes_that_share_only_a_registry_take_turns(home, tmp_path, monkeypatch
 
     # A holder that was killed leaves its tag behind.
     connection.client().set_registered_model_tag("turns", "pixkiln.lock.killed", "1")
-    monkeypatch.setattr(locks, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(lock, "_POLL_SECONDS", 0)
     assert command_json("rollback", "turns")["version"] == 3
     assert connection.client().get_registered_model("turns").tags == {}

@@ -15,8 +15,9 @@ from pathlib import Path
 from pixkiln.model_zoo import Classifier
 from pixkiln.tasks.data import manifest
 from pixkiln.tasks.jobs.jobs import Job, JobRecord
-from pixkiln.tasks.registry import registry, runs
 from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.runs import Runs
 from tests.support.data import look
 from tests.support.images import colours, write
 from tests.support.jobs import StopAfter, make_job, train_in_process
@@ -71,20 +72,17 @@ def _make_predictions_and_manifest(folder, scratch, model, files):
 
 
 def _make_registered_model(folder, model):
-    run_id = runs.open_run(
+    run_id = Runs().open(
         model="a",
         job_key="a",
         title="a",
         parameters={},
         tags={},
         artifact_root=None,
-        timeout_seconds=0,
     )
-    version = registry.register(
-        "sample", run_id, model_folder=model, files=[], tags={}, timeout_seconds=0
-    )
+    version = Registry().register("sample", run_id, model=model, files=[], tags={})
     (folder / "registered").mkdir()
-    mlmodel = registry.fetch_artifact(version, "model", folder / "registered") / "MLmodel"
+    mlmodel = Registry().fetch_artifact(version, "model", folder / "registered") / "MLmodel"
     without_local_paths = re.sub(r"(uri|model_code_path): /\S*/", r"\1: ", mlmodel.read_text())
     mlmodel.write_text(without_local_paths)
     return version

@@ -3,7 +3,8 @@
 import pytest
 
 from pixkiln.tasks.config.parameters import TrainParameters
-from pixkiln.tasks.registry import connection, registry
+from pixkiln.tasks.registry import connection
+from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.steps import data as _checks
 from tests.support.images import colours, write
 
@@ -29,8 +30,8 @@ def test_other_classes_are_called_cifar10_only_if_the_user_chose_that_name(
 ):
     monkeypatch.setattr(_checks, "stored_deployment", lambda: deployment, raising=False)
     monkeypatch.setattr(connection, "check_reachable", lambda: None)
-    monkeypatch.setattr(registry, "model_names", list)
-    monkeypatch.setattr(registry, "list_versions", lambda _: [])
+    monkeypatch.setattr(Registry, "model_names", lambda _: [])
+    monkeypatch.setattr(Registry, "list_versions", lambda *_: [])
     image = colours()["red/0.png"]
     data = write(tmp_path / "tiles", {f"{label}/0.png": image for label in classes.split()})
 

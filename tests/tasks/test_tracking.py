@@ -22,8 +22,10 @@ from requests import HTTPError, Response
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.jobs.jobs import Job, JobRecord
-from pixkiln.tasks.registry import address, connection, lookup, registry
+from pixkiln.tasks.registry import address, connection, lookup
 from pixkiln.tasks.registry.references import resolve_model
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.registry.version import WEIGHTS_TAG
 from pixkiln.tasks.runtime.home import cache
 from pixkiln.tasks.steps import training
@@ -74,6 +76,25 @@ def test_an_alias_that_was_moved_outside_pixkiln_is_noticed_at_once(mlflow):
         assert lookup.find_cached("tiles", "champion")[0].number == int(number)
 
 
+def test_a_version_is_promoted_only_over_the_champion_that_it_was_compared_with(mlflow):
+    registry = Registry()
+    mlflow.set_registered_model_alias("tiles", "champion", "1")
+    first, second = (registry.require("tiles", number) for number in (1, 2))
+
+    assert not registry.promote(second, None, tags={"verdict": "stale"})
+    assert registry.find("tiles", "champion") == first
+    assert registry.find("tiles", 2) == second
+
+    assert registry.promote(second, first, to="challenger")
+    assert registry.find("tiles", "champion") == first
+    assert registry.find("tiles", "challenger") == second
+
+    assert registry.promote(second, first, tags={"verdict": "won"})
+    newest, oldest = registry.list_versions("tiles")
+    assert (newest.aliases, oldest.aliases) == (["champion"], ["previous"])
+    assert newest.tags["verdict"] == "won"
+
+
 @pytest.mark.parametrize("name", ["model.json", "weights.pt", "seen.bin"])
 def test_a_damaged_copy_of_a_model_is_fetched_again(mlflow, name):
     path = resolve_model("tiles/2").folder / name
@@ -105,7 +126,7 @@ def test_versions_are_read_from_the_registry_that_mlflow_registry_uri_names(
     monkeypatch.setenv("MLFLOW_REGISTRY_URI", shared_uri)
 
     assert resolve_model("tiles").version == "1"
-    registry.set_alias(registry.require("tiles", 2), "champion")
+    Registry().make_champion(Registry().require("tiles", 2))
     assert str(mlflow.get_model_version_by_alias("tiles", "champion").version) == "2"
 
 
@@ -122,7 +143,7 @@ def test_the_local_registry_keeps_its_snapshot_when_runs_go_elsewhere(mlflow, mo
     monkeypatch.setenv("MLFLOW_TRACKING_URI", DEAD_ADDRESS)
     monkeypatch.setenv("MLFLOW_REGISTRY_URI", address.local_uri())
     (cache() / "registry.json").unlink()
-    registry.refresh_snapshot()
+    Registry().refresh_snapshot()
     assert lookup.find_cached("tiles", 1)[0].number == 1
     with pytest.raises(connection.RegistryDownError, match="or MLFLOW_REGISTRY_URI"):
         connection.with_retries(lambda client: client.search_experiments(), 0)
@@ -199,7 +220,7 @@ def open_run(folder, name, artifact_root=None):
     """The last thing that `train_model` does before it starts the job, or rents a server."""
     job = Job("job", JobRecord(settings={"lr": 1}), folder)
     settings = Settings(artifact_root=artifact_root)
-    request = SimpleNamespace(name=name, settings=settings, search_run_id=None)
+    request = SimpleNamespace(name=name, settings=settings, runs=Runs(), search_run_id=None)
     return training._open_mlflow_run(job, request, SimpleNamespace(title="data"), "")
 
 

@@ -16,11 +16,17 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.registry.connection import (
+    SHORT_TIMEOUT_SECONDS,
+    create_if_missing,
+    none_if_missing,
+    with_retries,
+)
+from pixkiln.tasks.registry.version import LOCK_TAG_PREFIX
 from pixkiln.tasks.runtime.home import fingerprint, lock
 
 log = logging.getLogger(__name__)
 
-_TAG_PREFIX = "pixkiln.lock."
 _RENEWAL_SECONDS = 3
 _POLL_SECONDS = 0.5
 _POLLS_UNTIL_DEAD = 60
@@ -44,12 +50,9 @@ def promotion_lock(name: str, timeout_seconds: float) -> Iterator[None]:
 
 class _LockTag:
     def __init__(self, name: str, timeout_seconds: float) -> None:
-        from pixkiln.tasks.registry import connection  # Imports mlflow.
-
-        self.key = f"{_TAG_PREFIX}{uuid.uuid4().hex}"
+        self.key = f"{LOCK_TAG_PREFIX}{uuid.uuid4().hex}"
         self._name = name
-        self._connection = connection
-        self._timeout_seconds = max(timeout_seconds, connection.SHORT_TIMEOUT_SECONDS)
+        self._timeout_seconds = max(timeout_seconds, SHORT_TIMEOUT_SECONDS)
 
     def acquire(self) -> None:
         sightings: Counter[tuple[str, str]] = Counter()
@@ -86,26 +89,23 @@ class _LockTag:
             thread.join()
 
     def remove(self, key: str) -> None:
-        connection = self._connection
-        connection.with_retries(
-            lambda mlflow: connection.none_if_missing(
+        with_retries(
+            lambda mlflow: none_if_missing(
                 lambda: mlflow.delete_registered_model_tag(self._name, key)
             )
         )
 
     def _write(self, timeout_seconds: float) -> None:
-        self._connection.with_retries(
+        with_retries(
             lambda mlflow: mlflow.set_registered_model_tag(self._name, self.key, uuid.uuid4().hex),
             timeout_seconds,
         )
 
     def _others(self) -> dict[str, str]:
-        connection = self._connection
-
         def read(mlflow: Any) -> dict[str, str]:
-            if not connection.none_if_missing(lambda: mlflow.get_registered_model(self._name)):
-                connection.create_if_missing(lambda: mlflow.create_registered_model(self._name))
+            if not none_if_missing(lambda: mlflow.get_registered_model(self._name)):
+                create_if_missing(lambda: mlflow.create_registered_model(self._name))
             return dict(mlflow.get_registered_model(self._name).tags)
 
-        tags = connection.with_retries(read, self._timeout_seconds)
-        return {k: v for k, v in tags.items() if k.startswith(_TAG_PREFIX) and k != self.key}
+        tags = with_retries(read, self._timeout_seconds)
+        return {k: v for k, v in tags.items() if k.startswith(LOCK_TAG_PREFIX) and k != self.key}

@@ -1,0 +1,166 @@
+"""Judging a registered version: gathering the evidence for the gate, and giving the verdict."""
+
+import shlex
+from dataclasses import dataclass, replace
+
+from pixkiln.model_zoo.card import read_card, read_seen
+from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data.prepared import Dataset
+from pixkiln.tasks.evaluation import gate
+from pixkiln.tasks.evaluation.comparison import paired_outcomes
+from pixkiln.tasks.evaluation.evaluation import (
+    TEST_SPLIT,
+    Predictions,
+    predict_unseen,
+    predictions_behind,
+)
+from pixkiln.tasks.evaluation.gate import Answer, Relabelling, Verdict
+from pixkiln.tasks.evaluation.label_sets import classes_in
+from pixkiln.tasks.evaluation.scores import Scores, compute_scores, refute_promise
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.version import (
+    TARGET_TAG,
+    VERDICT_TAG,
+    WEIGHTS_TAG,
+    ModelVersion,
+)
+from pixkiln.tasks.runtime.text import format_list
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A version with its scores on the test split of `data`, and what its run demands of it."""
+
+    version: ModelVersion
+    data: Dataset
+    scores: Scores
+    limits: Limits
+    min_gain: float
+    min_recall: float
+
+
+def judge(registry: Registry, candidate: Candidate, champion: ModelVersion | None) -> Verdict:
+    """Whether the candidate earns the champion's place, and why."""
+    version, data, scores = candidate.version, candidate.data, candidate.scores
+    if champion and champion.number == version.number:
+        return Verdict(promoted=True, reason="It was promoted before the run was retried.")
+
+    recalls = {name: row["recall"] for name, row in scores.per_class.items() if row["count"]}
+    low_recall = gate.check_min_recall(
+        {name: recalls.get(name) for name in data.classes}, candidate.min_recall
+    )
+    folder = registry.model_folder(version)
+    card = read_card(folder)
+    if champion and not low_recall and _differs_only_in_promise(version, champion):
+        old_card = registry.card(champion)
+        if old_card.classes == card.classes:
+            return Verdict(promoted=True, reason=_describe_new_promise(version, champion))
+
+    new = predictions_behind(scores, folder, data, candidate.limits)
+    answers = [Answer(image.label, image.predicted, image.group) for image in new.values()]
+    metric = card.provenance["recipe"]["metric"]
+    guessing = gate.check_beats_guessing(answers, metric, multi_label=data.multi_label)
+    objection = low_recall or (guessing and f"{guessing} {_override(version)}")
+    if champion is None:
+        return Verdict(promoted=not objection, reason=objection or "There was no champion yet.")
+    return _judge_against_champion(registry, candidate, champion, new, objection)
+
+
+def _judge_against_champion(
+    registry: Registry,
+    candidate: Candidate,
+    champion: ModelVersion,
+    new: Predictions,
+    objection: str | None,
+) -> Verdict:
+    version, data = candidate.version, candidate.data
+    champion_folder = registry.model_folder(champion)
+    candidate_folder = registry.model_folder(version)
+    old = predict_unseen(champion_folder, data, TEST_SPLIT, candidate.limits)
+    seen = read_seen(champion_folder) | read_seen(candidate_folder)
+    outcomes = paired_outcomes(old, new, seen, data, TEST_SPLIT)
+    override = _override(version)
+    if not outcomes:
+        reason = f"No test image is new to both models, so they cannot be compared. {override}"
+        return Verdict(promoted=False, reason=reason)
+
+    old_card = read_card(champion_folder)
+    old_classes = old_card.classes
+    new_card = read_card(candidate_folder)
+    added = [name for name in new_card.classes if name not in old_classes]
+    removed = [name for name in old_classes if name not in new_card.classes]
+    old_labels = registry.labels(champion)
+    known = set(old_classes)
+    tested_before = [
+        Relabelling(old_labels[digest], *outcome)
+        for digest, outcome in outcomes.items()
+        if digest in old_labels
+        and known.issuperset(classes_in(outcome.label, multi_label=data.multi_label))
+    ]
+    label_drift = gate.check_label_drift(tested_before, champion.number, same_classes=not added)
+    if removed:
+        objection = f"It would lose the champion's class(es) {format_list(removed)}. {override}"
+    elif label_drift:
+        objection = f"{label_drift} {override}"
+
+    metric = new_card.provenance["recipe"]["metric"]
+    comparison = gate.compare(
+        list(outcomes.values()), metric, champion.number, multi_label=data.multi_label
+    )
+    accepts = any(image.decision == "accept" for image in new.values())
+    breaks_promise = refute_promise(compute_scores(list(old.values()), data.classes), old_card)
+    verdict = gate.judge(
+        comparison,
+        min_gain=candidate.min_gain,
+        added=added,
+        objection=objection,
+        mends_promise=breaks_promise or (champion.is_refuted and accepts),
+    )
+    if added and not (verdict.promoted or objection):  # The user may need the new class at once.
+        return replace(verdict, reason=f"{verdict.reason} {override}")
+    return verdict
+
+
+def verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdict:
+    """The version's stored verdict, corrected if the champion has changed since."""
+    verdict = Verdict.from_json(version.tags[VERDICT_TAG])
+    is_champion = champion is not None and champion.number == version.number
+    if verdict.promoted == is_champion:
+        return verdict
+    if is_champion:
+        change = "It was not promoted at first, and has been made the champion since."
+    elif champion:
+        change = f"It was promoted at first, but version {champion.number} is the champion now."
+    else:
+        change = "It was promoted at first, but the model has no champion now."
+    return replace(verdict, promoted=is_champion, reason=f"{change} At that time: {verdict.reason}")
+
+
+def has_other_target(version: ModelVersion, champion: ModelVersion) -> bool:
+    """Whether the version has the champion's weights, calibrated for another target accuracy."""
+    is_other = version.tags.get(TARGET_TAG) != champion.tags.get(TARGET_TAG)
+    return is_other and _differs_only_in_promise(version, champion)
+
+
+def _override(version: ModelVersion) -> str:
+    command = f"pixkiln promote {shlex.quote(version.name)} {version.number}"
+    return f"To promote it anyway, run `{command}`."
+
+
+def _differs_only_in_promise(version: ModelVersion, champion: ModelVersion) -> bool:
+    """Such a version would tie with the champion, and its thresholds would never take effect."""
+    new_target = version.tags.get(TARGET_TAG)
+    old_target = champion.tags.get(TARGET_TAG)
+    has_same_weights = version.tags.get(WEIGHTS_TAG) == champion.tags.get(WEIGHTS_TAG)
+    is_new = new_target != old_target or version.is_refuted != champion.is_refuted
+    return has_same_weights and None not in (new_target, old_target) and is_new
+
+
+def _describe_new_promise(version: ModelVersion, champion: ModelVersion) -> str:
+    if version.is_refuted:
+        change = "and accepts nothing, because the test images refute its target accuracy"
+    elif version.tags[TARGET_TAG] != champion.tags[TARGET_TAG]:
+        change = "with a new target accuracy"
+    else:
+        change = "with a threshold that the test images do not refute"
+    return f"It has the weights of version {champion.number}, {change}."
