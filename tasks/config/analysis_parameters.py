@@ -6,27 +6,10 @@ from pydantic import Field
 
 from pixkiln.model_zoo.recipes import Metric
 from pixkiln.tasks.config import fields
-from pixkiln.tasks.config.fields import Parameters
+from pixkiln.tasks.config.specs import DatasetSpec, ReadsDataset
 
 
-class _DatasetOptions(Parameters):
-    include: fields.Include = None
-    exclude: fields.Exclude = None
-    group_by: fields.GroupBy = None
-    max_skipped: fields.MaxSkipped = 0.1
-    path_column: fields.PathColumn = None
-    label_column: fields.LabelColumn = None
-    split_column: fields.SplitColumn = None
-    image_folder: fields.ImageFolder = None
-    label_separator: fields.LabelSeparator = None
-    multi_label: fields.MultiLabel = None
-    label_from: fields.LabelFrom = None
-    extra_dataset: fields.ExtraDataset = None
-    encoding: fields.Encoding = None
-    value_range: fields.ValueRange = None
-
-
-class _Comparison(Parameters):
+class _Comparison(ReadsDataset):
     baseline: Annotated[str, Field(min_length=1)]
     """The model to compare with: NAME (its champion), NAME@alias, NAME/3, a URI or a folder."""
     candidate: Annotated[str, Field(min_length=1)]
@@ -39,7 +22,7 @@ class _Comparison(Parameters):
     to this folder."""
 
 
-class _Review(Parameters):
+class _Review(ReadsDataset):
     dataset: fields.Dataset
     output: str | None = None
     """The folder for review.html, suspects.csv, near_duplicates.csv and outliers.csv. By default
@@ -53,9 +36,9 @@ class _Review(Parameters):
 
 
 # The fields of the last base class come first, in a form and in --help.
-class CompareParameters(_DatasetOptions, _Comparison):
+class CompareParameters(DatasetSpec, _Comparison):
     """The parameters of the compare flow."""
 
 
-class ReviewParameters(_DatasetOptions, _Review):
+class ReviewParameters(DatasetSpec, _Review):
     """The parameters of the review flow."""

@@ -34,12 +34,12 @@ from pixkiln.tasks.config.fields import (
     TutorialWeights,
     ValueRange,
 )
+from pixkiln.tasks.config.specs import Augment, ReadsDataset
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
-Augment = Literal["none", "no_crop", "no_flip", "standard", "strong"]
 
 
-class InspectParameters(Parameters):
+class InspectParameters(ReadsDataset):
     """The parameters of `pixkiln inspect`."""
 
     dataset: Dataset
@@ -61,7 +61,7 @@ class InspectParameters(Parameters):
     """Write each file's label, split, group, status and reason to this CSV file."""
 
 
-class TrainParameters(Parameters):
+class TrainParameters(ReadsDataset):
     """The parameters of the train flow. An unset parameter takes the recipe's value."""
 
     dataset: Dataset = "cifar10"
@@ -228,7 +228,7 @@ class _UsesModel(Parameters):
         return self
 
 
-class EvaluateParameters(_UsesModel):
+class EvaluateParameters(_UsesModel, ReadsDataset):
     """The parameters of the evaluate flow."""
 
     dataset: Dataset

@@ -1,0 +1,59 @@
+"""The parts of a run's flat parameters that reading a dataset and planning a model each need."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pixkiln.model_zoo.job import Strategy
+from pixkiln.tasks.config import fields
+from pixkiln.tasks.config.fields import Parameters
+
+Augment = Literal["none", "no_crop", "no_flip", "standard", "strong"]
+
+RECIPE_OVERRIDES = {
+    *("epochs", "batch_size", "lr", "seed", "optimizer", "schedule", "weight_decay"),
+    *("precision", "accumulation", "metric", "patience", "balance", "head_only"),
+}
+"""The train parameters that replace the recipe's field of the same name."""
+
+
+class DatasetSpec(Parameters):
+    """How to read a dataset: its columns, its filters, and what is added to it."""
+
+    include: fields.Include = None
+    exclude: fields.Exclude = None
+    group_by: fields.GroupBy = None
+    max_skipped: fields.MaxSkipped = 0.1
+    path_column: fields.PathColumn = None
+    label_column: fields.LabelColumn = None
+    split_column: fields.SplitColumn = None
+    image_folder: fields.ImageFolder = None
+    label_separator: fields.LabelSeparator = None
+    multi_label: fields.MultiLabel = None
+    label_from: fields.LabelFrom = None
+    extra_dataset: fields.ExtraDataset = None
+    encoding: fields.Encoding = None
+    value_range: fields.ValueRange = None
+
+
+class ReadsDataset(Parameters):
+    """Flat parameters that have each field of `DatasetSpec`."""
+
+    def dataset_spec(self) -> DatasetSpec:
+        return DatasetSpec(**{name: getattr(self, name) for name in DatasetSpec.model_fields})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """The model that a run asks for. `TrainParameters` describes the fields."""
+
+    recipe: str
+    model: str | None
+    image_size: int | None
+    pretrained: bool | None
+    weights: str | None
+    warm_start: bool
+    augment: Augment
+    strategy: Strategy
+    time_limit_minutes: float | None
+    overrides: dict[str, Any]
+    """Those of `RECIPE_OVERRIDES` that the run sets."""
