@@ -110,8 +110,7 @@ deployments:
       job_variables: *job_variables
 
   - name: rentals
-    # Deployments that are already stored on servers name this entry point, so it cannot change.
-    entrypoint: pixkiln.flows._sweep.sweep
+    entrypoint: pixkiln.flows.sweep
     description: End Clore rentals whose run has died. The first rental switches the schedule on.
     tags: [pixkiln]
     parameters: {}

@@ -40,6 +40,7 @@ from pixkiln.tasks.orchestration.deployments import (
     enable_reaper_schedule,
     is_ours,
     name_prefix,
+    outdated_sweeps,
     prefixed,
 )
 from pixkiln.tasks.orchestration.runs import SILENT_RUN_MESSAGE
@@ -220,6 +221,8 @@ def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str
             _create_work_pool(client, prefixed(pool))
         for name, spec in specs.items():
             _deploy(client, name, spec, worker_python)
+        for sweep in outdated_sweeps(client):
+            client.update_deployment(sweep.id, DeploymentUpdate(entrypoint="pixkiln.flows.sweep"))
         _limit_retraining_to_one_run(client)
         _put_promotions_first(client)
         _register_crash_automation(client)

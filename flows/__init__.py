@@ -5,6 +5,7 @@ from pixkiln.flows.evaluation import EvaluateResult, evaluate
 from pixkiln.flows.prediction import PredictResult, predict
 from pixkiln.flows.promotion import promote
 from pixkiln.flows.reviewing import ReviewResult, review
+from pixkiln.flows.sweeping import sweep
 from pixkiln.flows.training import TrainResult, train
 from pixkiln.flows.tuning import TuneResult, tune
 
@@ -20,6 +21,7 @@ __all__ = [
     "predict",
     "promote",
     "review",
+    "sweep",
     "train",
     "tune",
 ]

@@ -122,7 +122,7 @@ def test_each_stored_entry_point_still_loads_the_flow_of_its_deployment():
     """A Prefect server keeps the entry point that a release registered, and workers import it."""
     pattern = r"^deployment (\w+)/\w+ runs (\S+) on"
     deployments = re.findall(pattern, interface.FILE.read_text(), re.MULTILINE)
-    assert ("sweep", "pixkiln.flows._sweep.sweep") in deployments
+    assert ("sweep", "pixkiln.flows.sweep") in deployments
     for flow_name, entry_point in deployments:
         flow = load_flow_from_entrypoint(entry_point, use_placeholder_flow=False)
         assert flow.name == flow_name

@@ -11,13 +11,14 @@ from pathlib import Path
 from pixkiln.deployments.stack import connect
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.settings import load_settings, settings_path
-from pixkiln.tasks.orchestration.deployments import prefixed
+from pixkiln.tasks.orchestration.deployments import outdated_sweeps, prefixed
 from pixkiln.tasks.registry.address import tracking_uri, without_credentials
 from pixkiln.tasks.registry.connection import check_reachable
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import WEIGHTS_TAG, ModelVersion
 from pixkiln.tasks.runtime.failures import expected_failures
 from pixkiln.tasks.runtime.home import home
+from pixkiln.tasks.runtime.text import format_list
 from pixkiln.tasks.storage import store
 
 MIN_DISK_GB = 2
@@ -79,6 +80,12 @@ def _probe_prefect() -> str:
     connect.check_prefect()
     with get_client(sync_client=True) as client:
         statuses = {pool.name: pool.status for pool in client.read_work_pools()}
+        outdated = [f"sweep/{sweep.name}" for sweep in outdated_sweeps(client)]
+    if outdated:
+        raise PixkilnError(
+            f"The entry point of {format_list(outdated)} is from an older release and cannot run, "
+            "so an abandoned rental would keep billing. Run: pixkiln deploy"
+        )
     for pool in (prefixed("gpu"), prefixed("cpu")):
         if pool not in statuses:
             raise PixkilnError(f"There is no work pool {pool}. Run: pixkiln deploy")

@@ -13,6 +13,7 @@ from typing import Any
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import deployment
@@ -23,6 +24,7 @@ from pixkiln.tasks.orchestration.client import call_prefect
 from pixkiln.tasks.orchestration.runs import current_run, update_run
 
 PREFIX_VARIABLE = "PIXKILN_NAME_PREFIX"
+_OLD_SWEEP_ENTRY_POINT = "pixkiln.flows._sweep.sweep"
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,21 @@ def stored_deployment() -> tuple[str, dict[str, Any]] | None:
     except ObjectNotFound:
         return None
     return stored.name, stored.parameters
+
+
+def outdated_sweeps(client: SyncPrefectClient) -> list[DeploymentResponse]:
+    """sweep/rentals and users' copies of it, if they name the entry point of releases 0.1 and 0.2.
+
+    Those of another name prefix are left out, because their workers may run an older release.
+    """
+    sweeps = client.read_deployments(flow_filter=FlowFilter(name=FlowFilterName(any_=["sweep"])))
+    pools = prefixed("gpu"), prefixed("cpu")
+    return [
+        sweep
+        for sweep in sweeps
+        if sweep.entrypoint == _OLD_SWEEP_ENTRY_POINT
+        and (sweep.name == prefixed("rentals") or sweep.work_pool_name in pools)
+    ]
 
 
 def enable_reaper_schedule() -> None:

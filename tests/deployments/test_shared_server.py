@@ -77,3 +77,31 @@ def test_a_rollback_is_served_before_waiting_predictions_also_after_an_upgrade(s
 
     assert served() == [rollback, prediction]
     assert served(work_queue_names=["team-promote"]) == [rollback]
+
+
+def test_doctor_reports_an_old_entry_point_and_deploy_repoints_it_with_its_schedule(shared_site):
+    site = shared_site
+
+    def add_sweep(name, pool):
+        site.api("POST", "/work_pools/", {"name": pool, "type": "process"})
+        schedules = [{"schedule": {"cron": "7 3 1 1 *"}, "active": True}]
+        fields = {"entrypoint": "pixkiln.flows._sweep.sweep", "schedules": schedules}
+        return add_strangers_deployment(site, "sweep", name, work_pool_name=pool, **fields)
+
+    def prefect_finding():
+        report = command_json("doctor", status=1, PIXKILN_NAME_PREFIX="team")
+        return next(check["detail"] for check in report["checks"] if check["name"] == "Prefect")
+
+    ours = [add_sweep("team-rentals", "team-gpu"), add_sweep("copy", "team-cpu")]
+    theirs = add_sweep("other-rentals", "other-gpu")
+    finding = prefect_finding()
+    assert "sweep/team-rentals" in finding and "sweep/copy" in finding and "other" not in finding
+
+    run_command("deploy", PIXKILN_NAME_PREFIX="team")
+    for sweep in ours:
+        stored = site.api("GET", f"/deployments/{sweep['id']}")
+        assert stored["entrypoint"] == "pixkiln.flows.sweep"
+        (schedule,) = stored["schedules"]
+        assert schedule["active"] and schedule["schedule"]["cron"] == "7 3 1 1 *"
+    assert site.api("GET", f"/deployments/{theirs['id']}")["entrypoint"] == theirs["entrypoint"]
+    assert prefect_finding().startswith("No worker serves")

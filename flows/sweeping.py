@@ -1,7 +1,4 @@
-"""Reaping rentals whose flow has died.
-
-Stored deployments name `pixkiln.flows._sweep.sweep`, so this file and function keep their names.
-"""
+"""The flow that ends rentals whose run has died."""
 
 from prefect import flow
 
