@@ -1,6 +1,6 @@
 """The MLflow client, and retries that tell an outage from a refused request.
 
-Importing mlflow takes seconds, so that waits for the first request.
+Predicting with a cached model makes no request, so the libraries are imported by the first one.
 """
 
 import logging
@@ -9,8 +9,6 @@ import shutil
 import sqlite3
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
-
-import tenacity
 
 from pixkiln.model_zoo.atomic import causes, full_disk_error
 from pixkiln.model_zoo.errors import PixkilnError
@@ -27,7 +25,6 @@ from pixkiln.tasks.registry.address import (
 from pixkiln.tasks.registry.relocation import follow_moved_home
 from pixkiln.tasks.runtime.failures import explain_full_home
 from pixkiln.tasks.runtime.home import lock
-from pixkiln.tasks.storage.s3_config import checksum_defaults
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -55,6 +52,8 @@ class RegistryDownError(PixkilnError):
 def client() -> "MlflowClient":
     from mlflow import MlflowClient
 
+    from pixkiln.tasks.storage.s3_config import checksum_defaults  # Imports botocore.
+
     uris = tracking_uri(), registry_uri()
     if uris not in _clients:
         # MLflow makes its own boto3 client, which only variables can configure.
@@ -72,6 +71,7 @@ def with_retries(
     call: Callable[["MlflowClient"], T], timeout_seconds: float = SHORT_TIMEOUT_SECONDS
 ) -> T:
     """Repeat `call`, which must be idempotent, while MLflow is down and the timeout lasts."""
+    import tenacity
     from mlflow.exceptions import MlflowException
 
     address = without_credentials(tracking_uri())

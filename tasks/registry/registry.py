@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -152,10 +151,11 @@ class Registry:
         if WEIGHTS_TAG not in version.tags:
             raise InputError(f"{version.uri} was not registered by pixkiln.")
 
+        # Not a hard link into a local store: damage to the cache would then reach the original.
         def fill(folder: Path) -> None:
-            with tempfile.TemporaryDirectory() as scratch:
-                fetched = self.fetch_model_folder(version, Path(scratch))
-                shutil.copytree(fetched, folder, dirs_exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                for file in list(self.fetch_model_folder(version, Path(scratch)).iterdir()):
+                    file.rename(folder / file.name)
 
         return cached_folder("models", version.cache_key, fill)
 

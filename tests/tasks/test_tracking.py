@@ -37,7 +37,8 @@ from tests.support.site import DEAD_ADDRESS
 RESOLVE = """
 import sys
 from pixkiln.tasks.registry.references import resolve_model
-print(resolve_model("tiles").version, resolve_model("tiles/1").version, "mlflow" in sys.modules)
+print(resolve_model("tiles").version, resolve_model("tiles/1").version)
+print(any(name in sys.modules for name in ("mlflow", "botocore")))
 """
 
 
