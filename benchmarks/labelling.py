@@ -25,7 +25,7 @@ from pixkiln.tasks.data.manifest import SPLITS
 from pixkiln.tasks.data.splits import assign_folds
 from pixkiln.tasks.evaluation.thresholds import fit_temperature
 from pixkiln.tasks.prediction.labelling import rank
-from pixkiln.tasks.review.features import Backbone
+from pixkiln.tasks.review.findings import backbone_features
 
 REPEATS = 12
 START = 60
@@ -39,10 +39,11 @@ class PhotoSet:
         data = images.data
         rows = prepared.split_rows(data, *SPLITS)
         pixels = PackedImages(prepared.pack_paths(data), rows, data.preprocessing)
-        backbone = Backbone(images.plan(gpu=False), "cpu")
-        self.features = backbone.features(pixels, prepared.split_digests(data, *SPLITS), scratch)
+        digests = prepared.split_digests(data, *SPLITS)
+        plan = images.plan(gpu=False)
+        self.features, embedding_width = backbone_features(plan, "cpu", pixels, digests, scratch)
         self.rows = self.features.take(slice(None)).float()
-        self.sketches = sketch(self.rows[:, : backbone.embedding_width].numpy())
+        self.sketches = sketch(self.rows[:, :embedding_width].numpy())
         self.labels = torch.from_numpy(pixels.labels)
         self.objective = Objective(len(data.classes))
 

@@ -10,7 +10,6 @@ real width, which separate the classes about as well as real ones.
 import io
 import os
 import tarfile
-import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -26,7 +25,7 @@ from benchmarks.photo_features import prepare
 from benchmarks.rig import CIFAR, check_targets, read_archive_files, scratch_site
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.manifest import SPLITS
-from pixkiln.tasks.embeddings.store import FeatureCache
+from pixkiln.tasks.embeddings.store import EmbeddingStore
 from pixkiln.tasks.reports.review import FILE_PICTURES, review_page
 from pixkiln.tasks.review.files import write_review
 from pixkiln.tasks.review.findings import review_dataset
@@ -66,14 +65,12 @@ def decode_and_fill_cache(dataset):
     mixing = rng.standard_normal((LATENT_WIDTH, FEATURE_WIDTH), np.float32)
     digests = prepared.split_digests(images.data, *SPLITS)
     labels = prepared.split_rows(images.data, *SPLITS)["label"]
-    cache = FeatureCache.for_training(images.plan(gpu=False))
-    with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-        for first in range(0, len(digests), PART_IMAGES):
-            part = slice(first, first + PART_IMAGES)
-            latent = centres[labels[part]]
-            latent += rng.standard_normal(latent.shape, np.float32)
-            np.save(file.name, (latent @ mixing).astype(np.float16))
-            cache.add(digests[part], Path(file.name))
+    store = EmbeddingStore.for_training(images.plan(gpu=False))
+    for first in range(0, len(digests), PART_IMAGES):
+        part = slice(first, first + PART_IMAGES)
+        latent = centres[labels[part]]
+        latent += rng.standard_normal(latent.shape, np.float32)
+        store.add(digests[part], (latent @ mixing).astype(np.float16))
     return seconds
 
 

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ..images.decoder import max_pixels
 from ..networks.build import fold_batch_norm
-from ..networks.dinov2 import Dinov2
+from ..networks.heads import SplitNetwork
 from .end_to_end import EndToEndModel, scoring_batch_size
 from .top_k import TopK, rank_classes
 
@@ -62,16 +63,19 @@ class Engine:
         """The logits are not calibrated."""
         return self._run(pixels, lambda logits, embeddings: (logits, embeddings.float()))
 
-    @torch.inference_mode()
-    def features(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """The input of a DINOv2 network's head, on the CPU."""
-        network = cast(Dinov2, self._model.network)
-        return network.features(self._model.normalize(torch.from_numpy(pixels))).numpy()
+    @cached_property
+    def split(self) -> SplitNetwork:
+        """Only a network with a linear head has features."""
+        return SplitNetwork(self.network, self.card.network)
 
     @torch.inference_mode()
-    def top_k_of_features(self, features: NDArray[np.float32], k: int) -> list[TopK]:
-        network = cast(Dinov2, self._model.network)
-        outputs = self._model.outputs_and_embedding(*network.classify(torch.from_numpy(features)))
+    def features(self, pixels: NDArray[np.uint8]) -> Tensor:
+        """The input of the network's head. This and `top_k_of_features` are for a CPU."""
+        return self.split.features(self._model.normalize(torch.from_numpy(pixels)))
+
+    @torch.inference_mode()
+    def top_k_of_features(self, features: Tensor, k: int) -> list[TopK]:
+        outputs = self._model.outputs_and_embedding(*self.split.classify(features))
         return rank_classes([output.numpy() for output in outputs], k)
 
     @torch.inference_mode()

@@ -1,38 +1,66 @@
-"""Every image's features, in memory-mapped files, so that they need not fit in memory."""
+"""A frozen backbone's features: computing them, and holding them in memory-mapped files."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor, nn
 
 from ..atomic import reserve_space
+from ..card import ModelCard
 from ..job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE
+from ..model.end_to_end import Normalize
+from ..networks.heads import SplitNetwork
+
+
+class Extractor(SplitNetwork):
+    """Turns a batch of pixels into a frozen network's features, computing in `dtype`."""
+
+    def __init__(
+        self, network: nn.Module, card: ModelCard, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(network.eval(), card.network)
+        self._normalize = Normalize(card.preprocessing).to(device)
+        self._device = device
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def __call__(self, pixels: NDArray[np.uint8]) -> Tensor:
+        images = self._normalize(torch.from_numpy(pixels).to(self._device))
+        with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.features(images).float()
 
 
 class Features:
-    """One float16 row per image, in the order of the training and then the validation images."""
+    """One row per image. A job has its training and then its validation images."""
 
-    def __init__(self, folder: Path, is_cached: NDArray[np.bool_], width: int) -> None:
+    def __init__(
+        self, folder: Path, is_cached: NDArray[np.bool_], width: int, dtype: DTypeLike = np.float16
+    ) -> None:
         self.width = width
         self._is_cached = is_cached
         self._positions = np.where(is_cached, is_cached.cumsum(), (~is_cached).cumsum()) - 1
-        self._cached = np.empty((0, width), np.float16)
+        self._cached = np.empty((0, width), dtype)
         if is_cached.any():
             self._cached = np.load(folder / CACHED_FEATURES_FILE, mmap_mode="r")
         shape = (int((~is_cached).sum()), width)
-        self.new = np.lib.format.open_memmap(folder / NEW_FEATURES_FILE, "w+", np.float16, shape)
-        """The rows that this job computes."""
+        self.new = np.lib.format.open_memmap(folder / NEW_FEATURES_FILE, "w+", dtype, shape)
+        """The rows that are not cached."""
         reserve_space(folder / NEW_FEATURES_FILE)
 
     def __len__(self) -> int:
         return len(self._is_cached)
 
+    def write(self, start: int, rows: Tensor) -> None:
+        """Fill `new` from row `start` on. A value that its type cannot hold becomes the largest."""
+        largest = float(np.finfo(self.new.dtype).max)
+        self.new[start : start + len(rows)] = rows.clamp(-largest, largest).cpu().numpy()
+
     def take(self, images: slice | NDArray[np.int64]) -> Tensor:
         is_cached = self._is_cached[images]
         positions = self._positions[images]
-        rows = np.empty((len(positions), self.width), np.float16)
+        rows = np.empty((len(positions), self.width), self.new.dtype)
         rows[is_cached] = self._cached[positions[is_cached]]
         rows[~is_cached] = self.new[positions[~is_cached]]
         return torch.from_numpy(rows)

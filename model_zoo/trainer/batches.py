@@ -7,11 +7,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..images.packs import PackedImages
 from ..job import JobSpec
 from ..model.end_to_end import Normalize, scoring_batch_size
+from ..networks.heads import SplitNetwork
 from .augment import augment, is_flipped
 from .ranks import Ranks
 from .sampler import Epoch
@@ -181,8 +182,7 @@ class FeatureBatches:
 @torch.no_grad()
 def extract_features(
     batches: PixelBatches,
-    network: nn.Module,
-    heads: list[nn.Linear],
+    network: SplitNetwork,
     *,
     with_flips: bool,
     ranks: Ranks,
@@ -192,33 +192,17 @@ def extract_features(
     """Each rank computes its shard. The result is incomplete if `should_continue` returns False."""
     num_images = len(batches.labels)
     num_views = 2 if with_flips else 1
-    width = sum(head.in_features for head in heads)
-    features = torch.zeros(num_images, num_views, width, device=ranks.device)
-    network.eval()
+    features = torch.zeros(num_images, num_views, network.width, device=ranks.device)
     for part in chunks(ranks.shard(num_images), batches.eval_batch_size):
         if not should_continue():
             break
         images = batches.eval_batch(part)
-        features[part.start : part.stop, 0] = head_inputs(network, heads, images)
+        features[part.start : part.stop, 0] = network.features(images)
         if with_flips:
-            features[part.start : part.stop, 1] = head_inputs(network, heads, images.flip(3))
+            features[part.start : part.stop, 1] = network.features(images.flip(3))
         on_batch(len(part))
     # The other ranks' rows are zero here, so the sum gives every rank all the rows.
     return FeatureBatches(batches.labels, ranks.sum(features))
-
-
-def head_inputs(network: nn.Module, heads: list[nn.Linear], images: Tensor) -> Tensor:
-    """Run the network, and return the inputs of its heads side by side."""
-    inputs_by_head: dict[nn.Module, Tensor] = {}
-
-    def keep(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        inputs_by_head[head] = inputs[0]
-
-    hooks = [head.register_forward_pre_hook(keep) for head in heads]
-    network(images)
-    for hook in hooks:
-        hook.remove()
-    return torch.cat([inputs_by_head[head] for head in heads], dim=1)
 
 
 def chunks(indices: range, size: int) -> list[range]:

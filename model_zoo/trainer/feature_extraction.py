@@ -5,48 +5,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..images.packs import PackedImages
-from ..job import JobSpec
-from ..model.end_to_end import Normalize
-from ..networks.heads import linear_heads
-from ..probe.features import Features
-from .batches import eval_batch_size, head_inputs
+from ..probe.features import Extractor, Features
+from .batches import eval_batch_size
 from .session import Session, precision_to_store
 
 _EVENT_SECONDS = 1.0
 _MIN_SECONDS_PER_SAVE_SECOND = 20
 """A checkpoint holds all features so far. As it grows, checkpoints become less frequent."""
-_FLOAT16_MAX = 65504
 
 
-class FeatureExtractor:
+class SharedExtraction:
     """Every rank has one. In each round, each rank computes one batch."""
 
-    def __init__(
-        self, session: Session, network: nn.Module, images: PackedImages, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, session: Session, extractor: Extractor, images: PackedImages) -> None:
         """`images` are those whose features are not cached."""
-        job: JobSpec = session.job
-        device = session.ranks.device
         self._session = session
-        self._network = network.eval()
-        self._heads = linear_heads(network, job.card.network)
+        self._extractor = extractor
         self._images = images
-        self._normalize = Normalize(job.card.preprocessing).to(device)
-        self._batch_size = eval_batch_size(job, device)
-        self._dtype = dtype
+        self._batch_size = eval_batch_size(session.job, session.ranks.device)
         self._next_event_time = 0.0
-        self._next_save_time = time.monotonic() + job.checkpoint_seconds
-        self.width = sum(head.in_features for head in self._heads)
-
-    @property
-    def embedding_width(self) -> int:
-        """How many of the first features are the embedding that prediction uses. May be none."""
-        if hasattr(self._network, "logits_and_embedding"):
-            return getattr(self._network, "embedding_width", 0)
-        return self.width if len(self._heads) == 1 else 0
+        self._next_save_time = time.monotonic() + session.job.checkpoint_seconds
 
     def run(self, features: Features | None, done: int) -> bool:
         """Fill `features.new` from row `done` on. Returns False if it stopped on request.
@@ -61,7 +42,7 @@ class FeatureExtractor:
             rows = ranks.sum(self._own_rows(done, end))
             must_stop = ranks.any(self._session.stop.requested)
             if features is not None:
-                features.new[done:end] = rows.clamp(-_FLOAT16_MAX, _FLOAT16_MAX).cpu().numpy()
+                features.write(done, rows)
                 if must_stop or end == total or time.monotonic() >= self._next_save_time:
                     self._save_checkpoint(features, end)
             if must_stop:
@@ -70,19 +51,14 @@ class FeatureExtractor:
             done = end
         return True
 
-    @torch.no_grad()
     def _own_rows(self, start: int, end: int) -> Tensor:
         """The round's rows. Those of other ranks are zero, so that a sum gathers them all."""
         ranks = self._session.ranks
-        rows = torch.zeros(end - start, self.width, device=ranks.device)
+        rows = torch.zeros(end - start, self._extractor.width, device=ranks.device)
         first = ranks.rank * self._batch_size
         indices = np.arange(start, end)[first : first + self._batch_size]
         if len(indices):
-            pixels = torch.from_numpy(self._images.take(indices)).to(ranks.device)
-            is_mixed_precision = self._dtype != torch.float32
-            with torch.autocast(ranks.device.type, self._dtype, enabled=is_mixed_precision):
-                own = head_inputs(self._network, self._heads, self._normalize(pixels))
-            rows[first : first + len(indices)] = own
+            rows[first : first + len(indices)] = self._extractor(self._images.take(indices))
         return rows
 
     def _emit_progress(self, done: int, total: int) -> None:
@@ -94,7 +70,7 @@ class FeatureExtractor:
         session = self._session
         start_time = time.monotonic()
         rows = torch.from_numpy(features.new[:done])
-        precision = precision_to_store(self._dtype, session.ranks.device)
+        precision = precision_to_store(self._extractor.dtype, session.ranks.device)
         state = {"features": rows, "seconds": session.seconds(), "precision": precision}
         session.checkpointer.save(done, state)
         save_seconds = time.monotonic() - start_time

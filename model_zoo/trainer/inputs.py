@@ -14,7 +14,7 @@ from ..model.weights import load_start_weights
 from ..networks.build import build_network
 from ..networks.custom import code_digest, trust
 from ..networks.dinov2 import Dinov2
-from ..networks.heads import as_one_module, linear_heads
+from ..networks.heads import SplitNetwork, as_one_module, linear_heads
 from ..networks.whitened import WhitenedNet
 from .batches import Batches, FeatureBatches, FeatureProgress, PixelBatches, extract_features
 from .ranks import Ranks
@@ -41,14 +41,13 @@ def load_inputs(
     if not job.recipe.head_only:
         return TrainInputs(network=network, trainable=network, train=train, val=val)
 
-    heads = linear_heads(network, job.card.network)
+    frozen = SplitNetwork(network.eval(), job.card.network)
     progress = FeatureProgress(len(train.labels) + len(val.labels), ranks)
 
     def features(images: PixelBatches, *, with_flips: bool) -> FeatureBatches:
         return extract_features(
             images,
-            network,
-            heads,
+            frozen,
             with_flips=with_flips,
             ranks=ranks,
             should_continue=should_continue,
@@ -57,7 +56,7 @@ def load_inputs(
 
     return TrainInputs(
         network=network,
-        trainable=as_one_module(heads),
+        trainable=as_one_module(linear_heads(network, job.card.network)),
         train=features(train, with_flips=job.recipe.mirror != "never"),
         val=features(val, with_flips=False),
     )

@@ -11,10 +11,10 @@ from ..atomic import atomic_file
 from ..images.packs import PackedImages, find_copies
 from ..job import HELD_OUT_FILE, PROBE_ROWS, TRAIN_ROWS, VAL_ROWS
 from ..networks.heads import set_head
-from ..probe.features import Features
+from ..probe.features import Extractor, Features
 from ..probe.fitting import FittedProbe, ProbeData, fit_probe
 from ..probe.scenes import folds_by_scene
-from .feature_extraction import FeatureExtractor, restore
+from .feature_extraction import SharedExtraction, restore
 from .inputs import starting_network
 from .loop import Trainer, WarmHead
 from .progress import DivergedError
@@ -85,13 +85,13 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
     new_images = PackedImages(packs, image_rows[~rows["is_cached"]], job.card.preprocessing)
     network = starting_network(folder, job, ranks.device)
     dtype = compute_dtype(job, ranks, ranks.broadcast(precision_in(checkpoint)))
-    extractor = FeatureExtractor(session, network, new_images, dtype)
+    extractor = Extractor(network, job.card, ranks.device, dtype)
 
     features = Features(folder, rows["is_cached"], extractor.width) if ranks.is_first else None
     done = ranks.broadcast(0 if features is None else restore(features, checkpoint))
     if done:
         session.note(f"Resuming: the checkpoint has the features of {done:,} images.")
-    if not extractor.run(features, done):
+    if not SharedExtraction(session, extractor, new_images).run(features, done):
         raise _StoppedError
     if features is None:
         _wait_for_first_rank(session)
@@ -109,7 +109,7 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
         num_train=len(train_rows),
         embedding_width=extractor.embedding_width,
         copies=find_copies(image_rows),
-        class_token_width=getattr(network, "class_token_width", 0),
+        class_token_width=extractor.class_token_width,
     )
     probe = fit_probe(
         data,

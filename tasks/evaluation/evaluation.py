@@ -1,7 +1,7 @@
 """Running a model on held-out images, for its scores, the promotion gate and the report."""
 
 from collections import deque
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -179,6 +179,7 @@ def predict_unseen(
     def load(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
         return indices, images.take(indices)
 
+    scored: Iterable[tuple[NDArray[np.int64], list[TopK]]]
     if can_score_from_cache(card, len(unseen)):
         scored = score_from_cache(scorer, images, digests, unseen, top_k)
     else:

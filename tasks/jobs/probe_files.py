@@ -1,6 +1,5 @@
 """The files that only a probe's job has: its folds, and features to and from the cache."""
 
-import logging
 from itertools import compress
 from pathlib import Path
 
@@ -13,10 +12,8 @@ from pixkiln.model_zoo.job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE, PROBE
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.data.splits import NOT_HELD_OUT, assign_folds
-from pixkiln.tasks.embeddings.store import FeatureCache
+from pixkiln.tasks.embeddings.store import EmbeddingStore
 from pixkiln.tasks.jobs import lineage
-
-log = logging.getLogger(__name__)
 
 _SPLITS = ("train", "val")
 
@@ -30,23 +27,31 @@ def stage_probe(folder: Path, plan: TrainingPlan, data: Dataset) -> None:
     rows = np.zeros(len(digests), PROBE_ROW)
     rows["group"] = prepared.split_groups(data, *_SPLITS)[order]
     rows["fold"] = _folds(plan, data, order, rows["group"])
-    rows["is_cached"] = FeatureCache.for_training(plan).export(
+    rows["is_cached"] = EmbeddingStore.for_training(plan).get(
         digests, folder / CACHED_FEATURES_FILE
     )
     with atomic_file(folder / PROBE_ROWS) as draft, draft.open("wb") as file:
         np.save(file, rows)
-    log.info(f"The cache has the features of {rows['is_cached'].sum():,} of {len(rows):,} images.")
 
 
 def collect_features(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bool) -> None:
     """Move a finished job's features to the cache. Those of a rented server are not trusted."""
     new_features = folder / NEW_FEATURES_FILE
-    if new_features.exists() and not rented:
+    rows = None if rented else _mapped(new_features)
+    if rows is not None:
         is_new = ~np.load(folder / PROBE_ROWS)["is_cached"]
         digests = compress(_digests(data, lineage.staged_order(folder, data)), is_new)
-        FeatureCache.for_training(plan).add(list(digests), new_features)
+        EmbeddingStore.for_training(plan).add(list(digests), rows)
     new_features.unlink(missing_ok=True)
     (folder / CACHED_FEATURES_FILE).unlink(missing_ok=True)
+
+
+def _mapped(path: Path) -> NDArray[np.floating] | None:
+    try:
+        rows: NDArray[np.floating] = np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        return None
+    return rows
 
 
 def _digests(data: Dataset, order: NDArray[np.int64]) -> list[bytes]:

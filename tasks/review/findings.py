@@ -2,13 +2,14 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pixkiln.model_zoo.cpu import cpu_prefers_bfloat16, keep_freed_memory
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.job import TrainingPlan
@@ -19,12 +20,17 @@ from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.manifest import SPLITS, Entry, ReasonKind, used
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.data.scan import DatasetScan
+from pixkiln.tasks.embeddings.store import EmbeddingStore
 from pixkiln.tasks.evaluation.label_sets import as_text
+from pixkiln.tasks.evaluation.network_check import checked_network
 from pixkiln.tasks.evaluation.scorer import reserved_gpus
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.plan import make_plan, network_name
 from pixkiln.tasks.registry import state_dicts
 from pixkiln.tasks.runtime.home import cache
+
+if TYPE_CHECKING:
+    from pixkiln.model_zoo.probe.features import Features
 
 _COPY_KINDS = (ReasonKind.CONFLICTING_LABELS, ReasonKind.IMAGE_HELD_OUT, ReasonKind.DUPLICATE)
 """Training leaves these exact copies out, but a review shows them."""
@@ -106,10 +112,11 @@ def review_dataset(images: ReviewImages) -> Review:
 
 def _review_on(device: str, images: ReviewImages) -> Review:
     # These import torch.
-    from pixkiln.tasks.review.features import Backbone
+    import torch
+
     from pixkiln.tasks.review.suspects import LabelledFeatures, find_outliers, find_suspect_labels
 
-    backbone = Backbone(images.plan(gpu=device != "cpu"), device)
+    plan = images.plan(gpu=device != "cpu")
     review = Review(images)
     data = images.data
     all_digests = prepared.split_digests(data, *SPLITS)
@@ -124,7 +131,9 @@ def _review_on(device: str, images: ReviewImages) -> Review:
     # The features can be too large for a temporary folder that is held in memory.
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=cache()) as scratch:
         pixels = _packed(images.scan, list(row_of))
-        features = backbone.features(pixels, list(row_of), Path(scratch))
+        features, embedding_width = backbone_features(
+            plan, device, pixels, list(row_of), Path(scratch)
+        )
         labelled = LabelledFeatures(
             features=features,
             labels=prepared.split_rows(data, *SPLITS)["label"][rows].astype(np.int64),
@@ -133,8 +142,8 @@ def _review_on(device: str, images: ReviewImages) -> Review:
             groups=groups,
             may_be_fitted=is_test if is_test.all() else ~is_test,
         )
-        suspects = find_suspect_labels(labelled, backbone.device)
-        outliers = find_outliers(features, backbone.embedding_width, groups)
+        suspects = find_suspect_labels(labelled, torch.device(device))
+        outliers = find_outliers(features, embedding_width, groups)
 
     for suspect in suspects:
         names = [data.classes[index] for index in suspect.suggested]
@@ -142,6 +151,32 @@ def _review_on(device: str, images: ReviewImages) -> Review:
         review.suspects.append(Suspect(entries[suspect.index], suggested, suspect.confidence))
     review.outliers = [Outlier(entries[index], value) for index, value in outliers.items()]
     return review
+
+
+def backbone_features(
+    plan: TrainingPlan, device: str, images: PackedImages, digests: Sequence[bytes], scratch: Path
+) -> "tuple[Features, int]":
+    """The features, mapped from files in `scratch`, and the width of their embedding."""
+    # These import torch.
+    import torch
+
+    from pixkiln.model_zoo.model.end_to_end import scoring_batch_size
+    from pixkiln.model_zoo.probe.features import Extractor
+
+    uses_bfloat16 = device == "cpu" and cpu_prefers_bfloat16(plan.card.network)
+    precision, dtype = ("bf16", torch.bfloat16) if uses_bfloat16 else ("fp32", torch.float32)
+    network = checked_network(plan.card, plan.start).to(device)
+    extractor = Extractor(network, plan.card, torch.device(device), dtype)
+    batch_size = scoring_batch_size(images.size, torch.device(device))
+
+    def compute(indices: NDArray[np.int64]) -> Iterator[torch.Tensor]:
+        for start in range(0, len(indices), batch_size):
+            yield extractor(images.take(indices[start : start + batch_size]))
+
+    keep_freed_memory(unlimited=False)
+    store = EmbeddingStore.for_training(plan, precision)
+    features = store.ensure(digests, extractor.width, compute, scratch)
+    return features, extractor.embedding_width or extractor.width
 
 
 def _packed(scan: DatasetScan, digests: Sequence[bytes]) -> PackedImages:

@@ -5,7 +5,7 @@ import time
 from types import SimpleNamespace
 
 from pixkiln.model_zoo.events import parse
-from pixkiln.model_zoo.trainer import batches
+from pixkiln.model_zoo.networks.heads import SplitNetwork
 from pixkiln.tasks.jobs.feature_log import show_feature_progress
 from pixkiln.tasks.runtime import progress
 from tests.support.jobs import events_in, make_job, train_in_process
@@ -15,7 +15,7 @@ def test_features_show_progress_and_their_time_is_not_that_of_the_steps(
     tmp_path, monkeypatch, capfd, run_log
 ):
     real_clock = time.monotonic
-    real_extract = batches.head_inputs
+    real_extract = SplitNetwork.features
     skipped = SimpleNamespace(seconds=0)
 
     def extract_for_an_hour(*arguments):
@@ -23,7 +23,7 @@ def test_features_show_progress_and_their_time_is_not_that_of_the_steps(
         return real_extract(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(batches, "head_inputs", extract_for_an_hour)
+        patch.setattr(SplitNetwork, "features", extract_for_an_hour)
         patch.setattr(time, "monotonic", lambda: real_clock() + skipped.seconds)
         train_in_process(make_job(tmp_path, "finetune", network="simple_cnn", head_only=True))
     events = events_in(capfd.readouterr().out)

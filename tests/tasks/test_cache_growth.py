@@ -14,7 +14,7 @@ from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.job import TrainingPlan
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.tasks.embeddings import store
-from pixkiln.tasks.embeddings.store import FeatureCache
+from pixkiln.tasks.embeddings.store import EmbeddingStore
 from tests.support.data import look
 from tests.support.images import colours, write
 
@@ -29,12 +29,11 @@ def train(folder, images, plan=PLAN):
     images = np.array(images)
     digests = [int(image).to_bytes(16, "little") for image in images]
     features = np.column_stack([images // 100, images % 100, images * 0 + 1]).astype(np.float16)
-    cache = FeatureCache.for_training(plan)
-    is_cached = cache.export(digests, folder / "cached.npy")
+    cache = EmbeddingStore.for_training(plan)
+    is_cached = cache.get(digests, folder / "cached.npy")
     if is_cached.any():
         assert np.array_equal(np.load(folder / "cached.npy"), features[is_cached])
-    np.save(folder / "new.npy", features[~is_cached])
-    cache.add([digests[index] for index in np.flatnonzero(~is_cached)], folder / "new.npy")
+    cache.add([digests[index] for index in np.flatnonzero(~is_cached)], features[~is_cached])
     return int((~is_cached).sum())
 
 

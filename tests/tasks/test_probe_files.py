@@ -11,7 +11,7 @@ from pixkiln.model_zoo.job import TrainingPlan
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.splits import assign_folds
-from pixkiln.tasks.embeddings.store import FeatureCache
+from pixkiln.tasks.embeddings.store import EmbeddingStore
 from pixkiln.tasks.jobs.housekeeping import discard_weights
 from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.jobs.probe_files import collect_features, stage_probe
@@ -32,9 +32,9 @@ def digests(*numbers):
     return [bytes([number]) * 16 for number in numbers]
 
 
-def add(folder, *numbers):
-    np.save(folder / "new.npy", np.array([[number] * 3 for number in numbers], np.float16))
-    FeatureCache.for_training(PLAN).add(digests(*numbers), folder / "new.npy")
+def add(*numbers):
+    rows = np.array([[number] * 3 for number in numbers], np.float16)
+    EmbeddingStore.for_training(PLAN).add(digests(*numbers), rows)
 
 
 def test_folds_keep_groups_together_and_spread_each_class():
@@ -66,14 +66,14 @@ def test_a_large_dataset_of_few_groups_holds_out_every_class():
 
 
 def test_the_half_filled_file_of_an_interrupted_attempt_is_not_cached(tmp_path):
-    add(tmp_path, 1, 0)
-    assert not FeatureCache.for_training(PLAN).export(digests(1), tmp_path / "cached.npy").any()
+    add(1, 0)
+    assert not EmbeddingStore.for_training(PLAN).get(digests(1), tmp_path / "cached.npy").any()
 
 
 def test_features_are_found_by_content_across_the_entries_of_several_jobs(tmp_path):
-    add(tmp_path, 1, 2, 3)
-    add(tmp_path, 3, 4)
-    is_cached = FeatureCache.for_training(PLAN).export(
+    add(1, 2, 3)
+    add(3, 4)
+    is_cached = EmbeddingStore.for_training(PLAN).get(
         digests(4, 9, 3, 1, 1), tmp_path / "cached.npy"
     )
     assert is_cached.tolist() == [True, False, True, True, True]
@@ -89,21 +89,21 @@ def test_features_are_found_by_content_across_the_entries_of_several_jobs(tmp_pa
     ],
 )
 def test_other_weights_precision_or_preprocessing_share_no_features(tmp_path, change):
-    add(tmp_path, 1)
+    add(1)
     assert (
-        not FeatureCache.for_training(replace(PLAN, **change))
-        .export(digests(1), tmp_path / "x.npy")
+        not EmbeddingStore.for_training(replace(PLAN, **change))
+        .get(digests(1), tmp_path / "x.npy")
         .any()
     )
 
 
 def test_damaged_features_are_computed_again(tmp_path, home):
-    add(tmp_path, 1, 2)
+    add(1, 2)
     (file,) = home.glob("cache/features/*/features.npy")
     os.truncate(file, file.stat().st_size - 2)
-    assert not FeatureCache.for_training(PLAN).export(digests(1, 2), tmp_path / "cached.npy").any()
-    add(tmp_path, 1, 2)
-    assert FeatureCache.for_training(PLAN).export(digests(1, 2), tmp_path / "cached.npy").all()
+    assert not EmbeddingStore.for_training(PLAN).get(digests(1, 2), tmp_path / "cached.npy").any()
+    add(1, 2)
+    assert EmbeddingStore.for_training(PLAN).get(digests(1, 2), tmp_path / "cached.npy").all()
 
 
 @pytest.mark.parametrize("rented", [False, True])
@@ -120,9 +120,8 @@ def test_a_jobs_features_are_cached_unless_a_rented_server_made_them(tmp_path, d
 
 
 def test_a_lost_trial_that_train_resumes_gets_its_cached_features_again(tmp_path, digits):
-    np.save(tmp_path / "new.npy", np.ones((1, 3), np.float16))
-    FeatureCache.for_training(PLAN).add(
-        prepared.split_digests(digits, "train")[:1], tmp_path / "new.npy"
+    EmbeddingStore.for_training(PLAN).add(
+        prepared.split_digests(digits, "train")[:1], np.ones((1, 3), np.float16)
     )
     job = Job("trial", JobRecord(settings={}, state="stopped"))
     job.save()

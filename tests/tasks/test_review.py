@@ -1,6 +1,7 @@
 """A review, through a backbone that sees only the mean colour of each quarter of an image."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from PIL import Image
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.analysis_parameters import ReviewParameters
+from pixkiln.tasks.embeddings.store import EmbeddingStore
 from pixkiln.tasks.reports.pages import as_html
 from pixkiln.tasks.reports.review import review_page
 from pixkiln.tasks.review import suspects
@@ -161,6 +163,27 @@ def test_a_second_review_computes_only_new_features(review, tmp_path, run_log):
     review(data)
     review(write(data, {"red/new.png": swatch(99, "red")}))
     assert "The cache has the features of 15 of 16 images." in run_log
+
+
+def test_a_review_on_a_gpu_stores_its_features_as_float32(gpus, review, tmp_path, monkeypatch):
+    """A probe on a GPU computes in bfloat16, so it must not find them."""
+    plans = []
+    for_training = EmbeddingStore.for_training
+
+    def recording(plan, *arguments):
+        plans.append(plan)
+        return for_training(plan, *arguments)
+
+    monkeypatch.setattr(EmbeddingStore, "for_training", recording)
+    monkeypatch.setattr(torch.random, "fork_rng", nullcontext)  # It needs a real GPU.
+    monkeypatch.setattr(
+        "pixkiln.tasks.review.findings.reserved_gpus", lambda: nullcontext(["cuda:0"])
+    )
+    digests = [entry.digest for entry in review(write(tmp_path / "data", swatches(5))).scan.entries]
+    (plan,) = plans
+    assert plan.gpu
+    assert for_training(plan, "fp32").get(digests, tmp_path / "rows.npy").all()
+    assert not for_training(plan).get(digests, tmp_path / "rows.npy").any()
 
 
 @pytest.mark.parametrize("classes", [["red"], ["red", "blue"]])
