@@ -1,4 +1,4 @@
-"""The loss and the scores of training, for one label per image or for several."""
+"""The loss and the scores of training, for each kind of label in `labels.py`."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..job import LABEL_SETS_FILE, JobSpec
-from .labels import count_per_class, per_class, summarize
+from .labels import SINGLE_LABEL, summarize
 
 
 class Objective:
@@ -34,13 +34,14 @@ class Objective:
     def is_correct(self, logits: Tensor, labels: Tensor) -> Tensor:
         return logits.argmax(1) == labels
 
+    def predicted_classes(self, logits: Tensor) -> list[int]:
+        """From the logits of one image."""
+        return [int(logits.argmax())]
+
     def counts(self, logits: Tensor, labels: Tensor) -> NDArray[np.int64]:
         """Each class's support, predictions and true positives."""
         predictions = logits.argmax(1)
-        return count_per_class(labels.cpu().numpy(), predictions.cpu().numpy(), self.num_classes)
-
-    def scores(self, counts: NDArray[np.int64], accuracy: float) -> dict[str, float]:
-        return {**summarize(counts), "accuracy": accuracy}
+        return SINGLE_LABEL.count(labels.cpu().numpy(), predictions.cpu().numpy(), self.num_classes)
 
 
 class MultiLabelObjective(Objective):
@@ -69,22 +70,13 @@ class MultiLabelObjective(Objective):
     def is_correct(self, logits: Tensor, labels: Tensor) -> Tensor:
         return ((logits > 0) == self.targets(labels)).all(1)
 
+    def predicted_classes(self, logits: Tensor) -> list[int]:
+        return (logits > 0).nonzero().flatten().tolist()
+
     def counts(self, logits: Tensor, labels: Tensor) -> NDArray[np.int64]:
         targets = self.targets(labels)
         predicted = logits > 0
         return torch.stack([targets, predicted, targets & predicted]).sum(1).cpu().numpy()
-
-    def scores(self, counts: NDArray[np.int64], accuracy: float) -> dict[str, float]:
-        """With only negatives to go by, each average is the accuracy."""
-        support, predicted, _ = counts
-        by_class = per_class(counts)
-        f1 = by_class["f1"][support + predicted > 0]
-        recall = by_class["recall"][support > 0]
-        return {
-            "accuracy": accuracy,
-            "macro_f1": float(f1.mean()) if len(f1) else accuracy,
-            "balanced_accuracy": float(recall.mean()) if len(recall) else accuracy,
-        }
 
 
 def load_objective(folder: Path, job: JobSpec, device: torch.device) -> Objective:
@@ -98,4 +90,4 @@ def score(objective: Objective, logits: Tensor, labels: Tensor) -> dict[str, flo
     """The scores of logits that are all at hand."""
     accuracy = objective.is_correct(logits, labels).double().mean().item()
     loss = objective.losses(logits, labels).mean().item()
-    return {**objective.scores(objective.counts(logits, labels), accuracy), "loss": loss}
+    return {**summarize(objective.counts(logits, labels), accuracy), "loss": loss}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..model.labels import summarize
 from .batches import Batches, chunks
 from .sampler import Sampler
 from .session import TrainContext
@@ -53,5 +54,5 @@ def validate(
     if stopped_ranks:
         return None
     total_counts = totals[3:].view(3, num_classes).numpy()
-    scores = objective.scores(total_counts, total_correct / num_images)
+    scores = summarize(total_counts, total_correct / num_images)
     return {**scores, "loss": total_loss / num_images}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo.card import read_card, read_seen
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.config.analysis_parameters import CompareParameters
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data import manifest
@@ -18,7 +19,6 @@ from pixkiln.tasks.evaluation.evaluation import (
     count_left_out,
     predict_unseen,
 )
-from pixkiln.tasks.evaluation.label_sets import kind_name
 from pixkiln.tasks.evaluation.scores import ScoredImage, Scores, compute_scores
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.runtime.text import format_list, write_csv
@@ -83,10 +83,10 @@ def check_comparison(params: CompareParameters) -> None:
 
 def check_comparable(baseline: ResolvedModel, candidate: ResolvedModel) -> None:
     old, new = read_card(baseline.folder), read_card(candidate.folder)
-    if old.multi_label != new.multi_label:
+    if label_kind(old) is not label_kind(new):
         raise InputError(
-            f"{baseline.title} is {kind_name(old.multi_label)}, but {candidate.title} is "
-            f"{kind_name(new.multi_label)}."
+            f"{baseline.title} is {label_kind(old).name}, but {candidate.title} is "
+            f"{label_kind(new).name}."
         )
     if set(old.classes).isdisjoint(new.classes):
         raise InputError(
@@ -130,7 +130,7 @@ def compare(
         )
 
     paired = gate.compare(
-        list(outcomes.values()), metric, champion_version=0, multi_label=data.multi_label
+        list(outcomes.values()), metric, champion_version=0, kind=label_kind(data)
     )
     left_out = count_left_out(seen, data, splits)
     in_seen_groups = len(old.keys() & new.keys()) - len(digests)

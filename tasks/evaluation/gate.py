@@ -5,13 +5,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo.model.labels import count_multi_label, count_per_class, summarize
-from pixkiln.tasks.evaluation.label_sets import as_text, classes_in, label_matrix
+from pixkiln.model_zoo.model.labels import SINGLE_LABEL, LabelKind, summarize
 
 _STANDARD_ERRORS_IN_95_PERCENT = 1.96
 _MIN_RELABELLED = 3
@@ -22,7 +21,7 @@ _MAX_CLASSES_SHOWN = 5
 class Outcome(NamedTuple):
     """One test image: its label, and the class that each model predicts.
 
-    For multi-label models, each field is a set of classes as text: see `label_sets`.
+    For multi-label models, each field is a set of classes as text: see `MultiLabel`.
     """
 
     label: str
@@ -98,45 +97,36 @@ class Verdict:
 class _Tally:
     """Sums from which a metric follows. Those of several groups of images add up."""
 
-    def __init__(self, outcomes: Sequence[Outcome], metric: str, *, multi_label: bool) -> None:
+    def __init__(self, outcomes: Sequence[Outcome], metric: str, kind: LabelKind) -> None:
         texts = {text for outcome in outcomes for text in outcome[:3]}
-        self._names = sorted(
-            {name for text in texts for name in classes_in(str(text), multi_label=multi_label)}
-        )
-        self._index = {name: index for index, name in enumerate(self._names)}
+        names = sorted({name for text in texts for name in kind.classes_in(str(text))})
+        self._index = {name: index for index, name in enumerate(names)}
         self._metric = metric
-        self._multi_label = multi_label
+        self._kind = kind
         self._images = len(outcomes)
 
     def sums(self, outcomes: Sequence[Outcome]) -> NDArray[np.int64]:
         """A row for each model: how many images it gets right, and then its counts by class."""
         labels, *models, _ = zip(*outcomes, strict=True)
-        truth = self._encode(labels)
+        truth = self._kind.encode(labels, self._index)
         rows = []
         for answers in models:
             right = sum(label == answer for label, answer in zip(labels, answers, strict=True))
-            if self._multi_label:
-                counts = count_multi_label(truth, self._encode(answers))
-            else:
-                counts = count_per_class(truth, self._encode(answers), len(self._names))
-            rows.append(np.append(right, counts))
+            predicted = self._kind.encode(answers, self._index)
+            rows.append(np.append(right, self._kind.count(truth, predicted, len(self._index))))
         return np.stack(rows)
 
     def score(self, sums: NDArray[np.int64]) -> float:
-        counts = sums[1:].reshape(3, len(self._names))
+        accuracy = float(sums[0] / self._images)
+        counts = sums[1:].reshape(3, len(self._index))
         # Where no image has a label, there is no class to average over.
         if self._metric == "accuracy" or not counts[0].any():
-            return float(sums[0] / self._images)
-        return summarize(counts)[self._metric]
-
-    def _encode(self, texts: Sequence[str]) -> NDArray[Any]:
-        if self._multi_label:
-            return label_matrix(texts, self._names)
-        return np.array([self._index[text] for text in texts])
+            return accuracy
+        return summarize(counts, accuracy)[self._metric]
 
 
 def compare(
-    outcomes: Sequence[Outcome], metric: str, champion_version: int, *, multi_label: bool = False
+    outcomes: Sequence[Outcome], metric: str, champion_version: int, kind: LabelKind = SINGLE_LABEL
 ) -> Comparison:
     """Score both models, and estimate the sampling error of the difference, group by group.
 
@@ -144,7 +134,7 @@ def compare(
     group's effect is half of what such a swap takes from the gain, and the gain's variance is the
     sum of the squared effects. For accuracy and single images, this is McNemar's test.
     """
-    tally = _Tally(outcomes, metric, multi_label=multi_label)
+    tally = _Tally(outcomes, metric, kind)
     old, new = tally.sums(outcomes)
     champion, candidate = tally.score(old), tally.score(new)
     gain = candidate - champion
@@ -193,7 +183,7 @@ def describe_images(count: int, groups: int | None, kind: str = "images") -> str
 
 
 def check_beats_guessing(
-    images: Sequence[Answer], metric: str, *, multi_label: bool = False
+    images: Sequence[Answer], metric: str, kind: LabelKind = SINGLE_LABEL
 ) -> str | None:
     """Returns an objection, unless the model has learnt something from the images.
 
@@ -206,18 +196,14 @@ def check_beats_guessing(
 
     def against(guess: str, by: str) -> Comparison:
         outcomes = [Outcome(label, guess, predicted, group) for label, predicted, group in images]
-        return compare(outcomes, by, 0, multi_label=multi_label)
+        return compare(outcomes, by, 0, kind)
 
     def leads_clearly(guess: str, by: str) -> bool:
         found = against(guess, by)
         # A handful of images or groups cannot show more than halving the mistakes.
         return _gain(found) > min(_noise(found), round((1 - found.champion) / 2, 12))
 
-    if multi_label:
-        every_class = {name for label in labels for name in classes_in(label, multi_label=True)}
-        by_class = (as_text(every_class), "macro_f1")
-    else:
-        by_class = (commonest, "balanced_accuracy")
+    by_class = kind.guess_by_class(labels, commonest)
     found = against(commonest, metric)
     if _gain(found) > 0 and (leads_clearly(commonest, "accuracy") or leads_clearly(*by_class)):
         return None
@@ -228,7 +214,7 @@ def check_beats_guessing(
         advice = f"It does find the rarer classes: to judge by those, set metric to {by_class[1]}."
     else:
         advice = "Check the labels, add images or train for longer."
-    answer = commonest if multi_label else f'"{commonest}"'
+    answer = kind.quoted(commonest)
     tested = describe_images(found.count, found.groups, "test images")
     return (
         f"It does not {'clearly ' if _gain(found) > 0 else ''}beat guessing: its {metric} on "

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, replace
 
 from pixkiln.model_zoo.card import read_card, read_seen
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation import gate
@@ -15,7 +16,6 @@ from pixkiln.tasks.evaluation.evaluation import (
     predictions_behind,
 )
 from pixkiln.tasks.evaluation.gate import Answer, Relabelling, Verdict
-from pixkiln.tasks.evaluation.label_sets import classes_in
 from pixkiln.tasks.evaluation.scores import Scores, compute_scores, refute_promise
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import (
@@ -59,7 +59,7 @@ def judge(registry: Registry, candidate: Candidate, champion: ModelVersion | Non
     new = predictions_behind(scores, folder, data, candidate.limits)
     answers = [Answer(image.label, image.predicted, image.group) for image in new.values()]
     metric = card.provenance["recipe"]["metric"]
-    guessing = gate.check_beats_guessing(answers, metric, multi_label=data.multi_label)
+    guessing = gate.check_beats_guessing(answers, metric, label_kind(data))
     objection = low_recall or (guessing and f"{guessing} {_override(version)}")
     if champion is None:
         return Verdict(promoted=not objection, reason=objection or "There was no champion yet.")
@@ -94,8 +94,7 @@ def _judge_against_champion(
     tested_before = [
         Relabelling(old_labels[digest], *outcome)
         for digest, outcome in outcomes.items()
-        if digest in old_labels
-        and known.issuperset(classes_in(outcome.label, multi_label=data.multi_label))
+        if digest in old_labels and known.issuperset(label_kind(data).classes_in(outcome.label))
     ]
     label_drift = gate.check_label_drift(tested_before, champion.number, same_classes=not added)
     if removed:
@@ -104,9 +103,7 @@ def _judge_against_champion(
         objection = f"{label_drift} {override}"
 
     metric = new_card.provenance["recipe"]["metric"]
-    comparison = gate.compare(
-        list(outcomes.values()), metric, champion.number, multi_label=data.multi_label
-    )
+    comparison = gate.compare(list(outcomes.values()), metric, champion.number, label_kind(data))
     accepts = any(image.decision == "accept" for image in new.values())
     breaks_promise = refute_promise(compute_scores(list(old.values()), data.classes), old_card)
     verdict = gate.judge(

@@ -1,6 +1,5 @@
 """The scores that follow from a model's predictions on labelled images."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,15 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo.card import Decision, ModelCard
-from pixkiln.model_zoo.model.labels import (
-    count_multi_label,
-    count_per_class,
-    per_class,
-    summarize,
-    summarize_multi_label,
-)
+from pixkiln.model_zoo.model.labels import MULTI_LABEL, label_kind, per_class, summarize
 from pixkiln.tasks.evaluation.accept_bound import refutes
-from pixkiln.tasks.evaluation.label_sets import classes_in, label_matrix
 
 _CALIBRATION_BINS = 10
 
@@ -45,7 +37,7 @@ class ScoredImage:
     @property
     def is_top_class_right(self) -> bool:
         if self.multi_label:
-            return self.multi_label.top_class in json.loads(self.label)
+            return self.multi_label.top_class in MULTI_LABEL.classes_in(self.label)
         return self.label == self.predicted
 
 
@@ -127,11 +119,10 @@ def compute_scores(
     images: Sequence[ScoredImage], classes: Sequence[str], listed: int = 0
 ) -> Scores:
     """There must be an image. `listed` also counts those that the model was trained on."""
-    class_scores = _multi_label_scores if images[0].multi_label else _single_label_scores
     bins = calibration_bins(images)
     total_gap = sum(abs(confidence - accuracy) * count for confidence, accuracy, count in bins)
     return Scores(
-        **class_scores(images, classes),
+        **_class_scores(images, classes),
         **_decision_scores(images),
         top5_accuracy=sum(image.in_top5 for image in images) / len(images),
         mean_confidence=sum(image.confidence for image in images) / len(images),
@@ -142,57 +133,59 @@ def compute_scores(
     )
 
 
-def _single_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -> dict[str, Any]:
+def _class_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -> dict[str, Any]:
+    kind = label_kind(images[0])
+    details = [image.multi_label for image in images if image.multi_label]
     # The model may predict a class that the dataset does not have.
-    other_classes = sorted({image.predicted for image in images} - set(classes))
-    names = [*classes, *other_classes]
+    answered = {name for image in images for name in kind.classes_in(image.predicted)}
+    answered |= {detail.top_class for detail in details}
+    names = [*classes, *sorted(answered - set(classes))]
     class_index = {name: index for index, name in enumerate(names)}
-    labels = np.array([class_index[image.label] for image in images])
-    predicted = np.array([class_index[image.predicted] for image in images])
-    counts = count_per_class(labels, predicted, len(names))
+    targets = kind.encode([image.label for image in images], class_index)
+    predicted = kind.encode([image.predicted for image in images], class_index)
+    counts = kind.count(targets, predicted, len(names))
     rows = _per_class_rows(counts, names, images)
-    occurring = {name: row for name, row in rows.items() if row["count"] or row["predicted"]}
-    return {**summarize(counts), "per_class": occurring}
+    accuracy = sum(image.label == image.predicted for image in images) / len(images)
+    scores = summarize(counts, accuracy)
+    if details:
+        scores["mean_average_precision"] = _add_ranking_scores(rows, targets, details)
+    occurring = {
+        name: row
+        for name, row in rows.items()
+        if row["count"] or row["predicted"] or row.get("most_confident")
+    }
+    return {**scores, "per_class": occurring}
 
 
-def _multi_label_scores(images: Sequence[ScoredImage], classes: Sequence[str]) -> dict[str, Any]:
+def _add_ranking_scores(
+    rows: dict[str, dict[str, float]],
+    targets: NDArray[np.bool_],
+    details: Sequence[MultiLabelDetails],
+) -> float:
+    """Give each row what only a multi-label model has. Returns the mean average precision."""
     from sklearn.metrics import average_precision_score  # Slow to import.
 
-    details = [image.multi_label for image in images if image.multi_label]
     top_counts = Counter(detail.top_class for detail in details)
-    predicted_classes = {name for image in images for name in json.loads(image.predicted)}
-    names = [*classes, *sorted((predicted_classes | top_counts.keys()) - set(classes))]
-    labels = label_matrix([image.label for image in images], names)
-    predicted = label_matrix([image.predicted for image in images], names)
     probabilities = np.stack([detail.probabilities for detail in details])
-
-    occurring = {}
-    rows = _per_class_rows(count_multi_label(labels, predicted), names, images)
     for index, (name, row) in enumerate(rows.items()):
         row |= {"average_precision": 0.0, "most_confident": top_counts[name]}
         if row["count"]:
-            precision = average_precision_score(labels[:, index], probabilities[:, index])
+            precision = average_precision_score(targets[:, index], probabilities[:, index])
             row["average_precision"] = float(precision)
-        if row["count"] or row["predicted"] or row["most_confident"]:
-            occurring[name] = row
     precisions = [row["average_precision"] for row in rows.values() if row["count"]]
-    return {
-        **summarize_multi_label(labels, predicted),
-        "per_class": occurring,
-        "mean_average_precision": sum(precisions) / max(1, len(precisions)),
-    }
+    return sum(precisions) / max(1, len(precisions))
 
 
 def _per_class_rows(
     counts: NDArray[np.int64], names: list[str], images: Sequence[ScoredImage]
 ) -> dict[str, dict[str, float]]:
+    kind = label_kind(images[0])
     labelled_as = defaultdict(list)
     predicted_as = defaultdict(list)
     for image in images:
-        is_multi_label = image.multi_label is not None
-        for name in classes_in(image.label, multi_label=is_multi_label):
+        for name in kind.classes_in(image.label):
             labelled_as[name].append(image)
-        for name in classes_in(image.predicted, multi_label=is_multi_label):
+        for name in kind.classes_in(image.predicted):
             predicted_as[name].append(image)
 
     metrics = per_class(counts)

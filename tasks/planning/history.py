@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from pixkiln.model_zoo.card import read_card, read_seen
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.job import Strategy
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks import upgrade
 from pixkiln.tasks.data.manifest import SPLITS, used
 from pixkiln.tasks.data.prepared import Dataset, split_digests, used_entries
-from pixkiln.tasks.evaluation.label_sets import kind_name
 from pixkiln.tasks.jobs.jobs import all_jobs
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.fitting import fit_recipe
@@ -102,10 +102,10 @@ def check_shares_a_class(request: Request, data: Dataset) -> None:
     if champion is None:
         return
     card = request.registry.card(champion)
-    if card.multi_label != data.multi_label:
+    if label_kind(card) is not label_kind(data):
         raise InputError(
-            f'"{name}" is a {kind_name(card.multi_label)} model, but this data is '
-            f"{kind_name(data.multi_label)}. Register it under another name, or set multi_label."
+            f'"{name}" is a {label_kind(card).name} model, but this data is '
+            f"{label_kind(data).name}. Register it under another name, or set multi_label."
         )
     known = card.classes
     if set(known).isdisjoint(data.classes):

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from pixkiln.model_zoo.card import ModelCard
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.manifest import SPLITS
 from pixkiln.tasks.data.prepared import Dataset
@@ -143,17 +144,16 @@ def comparison_page(
 def _picture_table(differences: Sequence[Difference], data: Dataset) -> str:
     digests = prepared.split_digests(data, *SPLITS)
     images = prepared.split_images(data, *SPLITS)
+    kind = label_kind(data)
 
     def predicted(image: ScoredImage) -> str:
-        return (
-            f"{shown_label(image.predicted, multi_label=data.multi_label)} ({image.certainty:.0%})"
-        )
+        return f"{shown_label(image.predicted, kind)} ({image.certainty:.0%})"
 
     rows = []
     for item in differences:
         (pixels,) = images.take(np.array([digests.index(item.entry.digest)]))
         picture = inline_photo("Thumbnail", Image.fromarray(pixels))
-        label = shown_label(item.baseline.label, multi_label=data.multi_label)
+        label = shown_label(item.baseline.label, kind)
         path = shorten(item.entry.file.name, _MAX_PATH_WIDTH)
         rows.append((picture, label, predicted(item.baseline), predicted(item.candidate), path))
     return table(("Image", "Label", "Baseline", "Candidate", "File"), rows)

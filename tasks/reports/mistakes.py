@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pixkiln.model_zoo.errors import PixkilnError
-from pixkiln.tasks.evaluation.label_sets import classes_in
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.evaluation.scores import ScoredImage, Scores
 from pixkiln.tasks.reports.pages import display_width, escape_markdown, inline_image, table
 from pixkiln.tasks.reports.scores import class_numbers, table_names
@@ -124,7 +124,7 @@ def mistaken_classes(mistakes: Sequence[Mistake]) -> list[str]:
     classes = []
     for image, *_ in mistakes:
         for label in (image.label, image.predicted):
-            classes += classes_in(label, multi_label=bool(image.multi_label))
+            classes += label_kind(image).classes_in(label)
     return classes
 
 
@@ -149,10 +149,9 @@ def with_heat_maps(model: Path, mistakes: Sequence[Mistake]) -> list[Mistake]:
 
 def _wrong_class(image: ScoredImage) -> tuple[str, bool]:
     """The class to explain, and whether the mistake is that the model missed it."""
-    if not image.multi_label:
-        return image.predicted, False
-    labels = set(classes_in(image.label, multi_label=True))
-    predicted = set(classes_in(image.predicted, multi_label=True))
+    kind = label_kind(image)
+    labels = set(kind.classes_in(image.label))
+    predicted = set(kind.classes_in(image.predicted))
     name = min(predicted - labels or labels - predicted)
     return name, name in labels
 
@@ -166,7 +165,7 @@ def mistakes_section(scores: Scores, mistakes: Sequence[Mistake]) -> list[str]:
     names = table_names(scores, mistaken_classes(mistakes))
 
     def shown(label: str) -> str:
-        classes = classes_in(label, multi_label=scores.multi_label)
+        classes = label_kind(scores).classes_in(label)
         return ", ".join(names[name] for name in classes) or "(no label)"
 
     labels = [shown(mistake.image.label) for mistake in mistakes]

@@ -13,7 +13,7 @@ from itertools import accumulate
 
 from PIL import Image
 
-from pixkiln.tasks.evaluation.label_sets import classes_in
+from pixkiln.model_zoo.model.labels import LabelKind
 
 MAX_NAME_WIDTH = 30
 
@@ -52,9 +52,9 @@ def shorten(name: str, max_width: int = MAX_NAME_WIDTH) -> str:
     return f"{start}…{end}"
 
 
-def shown_label(label: str, *, multi_label: bool) -> str:
+def shown_label(label: str, kind: LabelKind) -> str:
     """An image's label, or its labels, short enough for a table."""
-    return shorten(", ".join(classes_in(label, multi_label=multi_label)) or "(no label)")
+    return shorten(", ".join(kind.classes_in(label)) or "(no label)")
 
 
 def numbered_name(number: int, name: str) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.data.manifest import SPLITS, Entry
 from pixkiln.tasks.reports.pages import (
     Markup,
@@ -53,14 +54,14 @@ def review_page(review: Review, folder: Path, max_pictures: int) -> list[str]:
 
 
 def _suspects(review: Review, max_pictures: int) -> list[str]:
-    multi_label = review.data.multi_label
+    kind = label_kind(review.data)
     rows = []
     for line, (entry, suggested, confidence) in enumerate(review.suspects[:max_pictures], 2):
-        suggestion = shown_label(suggested, multi_label=multi_label)
+        suggestion = shown_label(suggested, kind)
         cells = (_label(entry), suggestion, f"{confidence:.1%}", entry.split, line, _path(entry))
         rows.append((_picture(review, entry), *cells))
     pairs = Counter(
-        f"{_label(entry)} → {shown_label(suggested, multi_label=multi_label)}"
+        f"{_label(entry)} → {shown_label(suggested, kind)}"
         for entry, suggested, _ in review.suspects
     )
     common = "; ".join(f"{pair} ({count:,})" for pair, count in pairs.most_common(_MAX_PAIRS_SHOWN))
@@ -128,7 +129,7 @@ def _picture(review: Review, entry: Entry) -> Markup:
 
 
 def _label(entry: Entry) -> str:
-    return shown_label(entry.label, multi_label=entry.multi_label)
+    return shown_label(entry.label, label_kind(entry))
 
 
 def _path(entry: Entry) -> str:

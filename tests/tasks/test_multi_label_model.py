@@ -9,11 +9,11 @@ from sklearn import metrics
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.labels import MULTI_LABEL
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.evaluation import gate
 from pixkiln.tasks.evaluation.calibration import calibrate
 from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, evaluate_model
-from pixkiln.tasks.evaluation.label_sets import as_text
 from pixkiln.tasks.evaluation.scores import MultiLabelDetails, ScoredImage, compute_scores
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.reports.mistakes import Mistake
@@ -41,7 +41,7 @@ def random_outputs(seed):
     images = []
     for truth, row in zip(labels, probabilities, strict=True):
         details = MultiLabelDetails(CLASSES[row.argmax()], 0.5, row)
-        texts = as_text(names[truth]), as_text(names[row > 0.5])
+        texts = MULTI_LABEL.as_text(names[truth]), MULTI_LABEL.as_text(names[row > 0.5])
         images.append(ScoredImage(*texts, True, row.max(), "review", details))
     return labels, probabilities, images
 
@@ -61,7 +61,7 @@ def test_scores_and_the_gate_agree_with_scikit_learn():
     _, _, others = random_outputs(2)
     pairs = zip(images, others, strict=True)
     outcomes = [gate.Outcome(old.label, old.predicted, new.predicted) for old, new in pairs]
-    comparison = gate.compare(outcomes, "macro_f1", 1, multi_label=True)
+    comparison = gate.compare(outcomes, "macro_f1", 1, MULTI_LABEL)
     assert comparison.champion == pytest.approx(scores.macro_f1)
     assert comparison.candidate == pytest.approx(compute_scores(others, CLASSES, 200).macro_f1)
     assert comparison.gain_low < comparison.candidate - comparison.champion < comparison.gain_high

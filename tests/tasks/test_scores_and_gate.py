@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
+from pixkiln.model_zoo.model.labels import MULTI_LABEL, SINGLE_LABEL
 from pixkiln.tasks.evaluation.gate import (
     Answer,
     Outcome,
@@ -83,6 +84,7 @@ def test_a_verdict_of_release_0_2_opens():
 
 SINGLE_LABELS = ("a", "b", "c")
 LABEL_SETS = ('["a"]', '["b"]', '["a", "c"]')
+KINDS = {SINGLE_LABELS: SINGLE_LABEL, LABEL_SETS: MULTI_LABEL}
 
 
 def promotion_rate(gain, metric, labels, *, groups=500, size=1, runs=300):
@@ -96,7 +98,7 @@ def promotion_rate(gain, metric, labels, *, groups=500, size=1, runs=300):
         guesses = (truth + mistakes[rng.choice(4, groups, p=shares)]) % 3
         rows = np.array(labels)[np.hstack([truth, guesses])].tolist()
         images = [Outcome(*row, group) for group, row in enumerate(rows)] * size
-        promoted += judge(compare(images, metric, 1, multi_label=labels == LABEL_SETS)).promoted
+        promoted += judge(compare(images, metric, 1, KINDS[labels])).promoted
     return promoted / runs
 
 
@@ -149,7 +151,7 @@ def test_a_model_must_beat_guessing(images, metric, objection):
 @pytest.mark.parametrize("labels", [SINGLE_LABELS, LABEL_SETS])
 def test_a_model_that_answers_at_random_seldom_beats_guessing(metric, labels):
     rng = np.random.default_rng(0)
-    rules = {"metric": metric, "multi_label": labels == LABEL_SETS}
+    rules = {"metric": metric, "kind": KINDS[labels]}
     passed = 0
     for _ in range(100):
         images = [Answer(*pair) for pair in rng.choice(labels, (60, 2)).tolist()]
@@ -162,7 +164,7 @@ def test_a_model_that_answers_at_random_seldom_beats_guessing(metric, labels):
 @pytest.mark.parametrize("constant", ["[]", '["a"]', '["a", "b", "c"]'])
 def test_a_constant_set_of_labels_is_a_guess(metric, constant):
     images = [Answer(label, constant) for label in (*LABEL_SETS, "[]") * 20]
-    assert "beat guessing" in check_beats_guessing(images, metric, multi_label=True)
+    assert "beat guessing" in check_beats_guessing(images, metric, MULTI_LABEL)
 
 
 def test_the_interval_is_paired():
