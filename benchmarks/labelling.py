@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.photo_features import SETS, parser, photo_suite, prepare_labelled, sample_of
 from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.model_zoo.model.labels import SINGLE_LABEL
 from pixkiln.model_zoo.model.objective import Objective
 from pixkiln.model_zoo.model.top_k import sketch
 from pixkiln.model_zoo.probe.features import FeatureSample
@@ -69,7 +70,8 @@ def one_round(photos, seed):
     tried = cross_validate(
         photos.regression(start), photos.objective, labels, folds, torch.ones(START)
     )
-    logits = photos.logits(start, tried.penalty)[pool] / fit_temperature(tried.logits, labels)
+    temperature = fit_temperature(tried.logits, labels, SINGLE_LABEL)
+    logits = photos.logits(start, tried.penalty)[pool] / temperature
     uncertainties = 1 - logits.double().softmax(1).amax(1).numpy()
     choices = {
         "random": pool,

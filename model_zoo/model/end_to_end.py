@@ -14,6 +14,7 @@ from torch.nn import functional
 from ..card import DECISIONS, NO_DECISION, Preprocessing
 from ..networks.build import build_network
 from ..recipes import Views
+from .labels import label_kind
 from .reference import Embedder, cosine_similarities, mean_of_nearest, read_reference
 from .weights import read_model
 
@@ -81,22 +82,6 @@ class Outputs(NamedTuple):
     """An index into `DECISIONS`, or `NO_DECISION`."""
 
 
-def single_label_outputs(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The probabilities, and the certainty: that of the most probable class."""
-    probabilities = (logits / temperature).softmax(1)
-    return probabilities, probabilities.amax(1)
-
-
-def multi_label_outputs(
-    logits: Tensor, temperature: float, class_thresholds: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The probabilities, which classes apply, and the certainty that all of those are right."""
-    probabilities = (logits / temperature).sigmoid()
-    applies = probabilities >= class_thresholds
-    certainty = torch.where(applies, probabilities, 1 - probabilities).prod(1)
-    return probabilities, applies, certainty
-
-
 class EndToEndModel(nn.Module):
     """A model folder as one module, which takes N x size x size x 3 bytes."""
 
@@ -136,13 +121,9 @@ class EndToEndModel(nn.Module):
 
     def outputs(self, logits: Tensor, embedding: Tensor) -> Outputs:
         temperature = self.card.calibration.temperature if self.card.calibration else 1.0
-        if self.card.multi_label:
-            probabilities, applies, certainty = multi_label_outputs(
-                logits, temperature, self.class_thresholds
-            )
-        else:
-            probabilities, certainty = single_label_outputs(logits, temperature)
-            applies = probabilities[:, :0].bool()
+        kind = label_kind(self.card)
+        probabilities = kind.probabilities(logits / temperature)
+        applies, certainty = kind.decide(probabilities, self.class_thresholds)
         return Outputs(probabilities, applies, certainty, self._decide(certainty, embedding))
 
     def outputs_and_embedding(self, logits: Tensor, embedding: Tensor) -> list[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..job import LABEL_SETS_FILE, JobSpec
-from .labels import SINGLE_LABEL, summarize
+from .labels import MULTI_LABEL, SINGLE_LABEL, LabelKind, label_kind, summarize
 
 
 class Objective:
@@ -79,11 +79,20 @@ class MultiLabelObjective(Objective):
         return torch.stack([targets, predicted, targets & predicted]).sum(1).cpu().numpy()
 
 
+def make_objective(
+    kind: LabelKind, label_sets: NDArray[np.bool_], device: torch.device
+) -> Objective:
+    """`label_sets` has a row for each value of `labels`, and a column for each class."""
+    if kind is MULTI_LABEL:
+        return MultiLabelObjective(torch.from_numpy(label_sets).to(device))
+    return Objective(label_sets.shape[1])
+
+
 def load_objective(folder: Path, job: JobSpec, device: torch.device) -> Objective:
-    if not job.card.multi_label:
+    kind = label_kind(job.card)
+    if kind is SINGLE_LABEL:  # Its job has no file of label sets.
         return Objective(len(job.card.classes))
-    label_sets = torch.from_numpy(np.load(folder / LABEL_SETS_FILE))
-    return MultiLabelObjective(label_sets.to(device))
+    return make_objective(kind, np.load(folder / LABEL_SETS_FILE), device)
 
 
 def score(objective: Objective, logits: Tensor, labels: Tensor) -> dict[str, float]:

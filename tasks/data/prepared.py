@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo.card import DIGEST_BYTES, Preprocessing
 from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.model_zoo.model.labels import MULTI_LABEL
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data import manifest
 from pixkiln.tasks.data.manifest import Entry
@@ -147,11 +148,7 @@ def label_sets(dataset: Dataset) -> list[tuple[int, ...]]:
 
 def label_matrix(dataset: Dataset) -> NDArray[np.bool_]:
     """`label_sets` as sets x classes. Indexing it with the rows' labels gives multi-hot targets."""
-    sets = label_sets(dataset)
-    matrix = np.zeros((len(sets), len(dataset.classes)), bool)
-    for row, indices in zip(matrix, sets, strict=True):
-        row[list(indices)] = True
-    return matrix
+    return MULTI_LABEL.targets(label_sets(dataset), len(dataset.classes))
 
 
 def split_groups(dataset: Dataset, *splits: str) -> NDArray[np.int64]:

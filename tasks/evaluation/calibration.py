@@ -13,7 +13,7 @@ from pixkiln.model_zoo.atomic import write_json
 from pixkiln.model_zoo.card import CARD_FILE, Calibration, ModelCard, read_card
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
-from pixkiln.model_zoo.model.end_to_end import multi_label_outputs, single_label_outputs
+from pixkiln.model_zoo.model.labels import LabelKind, label_kind
 from pixkiln.model_zoo.model.reference import write_reference
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.prepared import Dataset
@@ -51,7 +51,8 @@ def calibrate(job_folder: Path, data: Dataset, target_accuracy: float) -> Calibr
     if card.calibration is None:
         card = _calibrated(job_folder, card, data, target_accuracy)
     elif card.calibration.target_accuracy != target_accuracy:
-        refitted = fit_calibration(read_held_out(job_folder / _LOGITS_FILE, card), target_accuracy)
+        held_out = read_held_out(job_folder / _LOGITS_FILE, card)
+        refitted = fit_calibration(held_out, target_accuracy, label_kind(card))
         calibration = replace(
             card.calibration,
             target_accuracy=target_accuracy,
@@ -112,7 +113,7 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
         scorer = Scorer(job_folder / MODEL_FOLDER)
         held_out = replace(held_out, training=embed_training(scorer, data))
     write_logits(job_folder / _LOGITS_FILE, held_out)
-    calibration = fit_calibration(held_out, target)
+    calibration = fit_calibration(held_out, target, label_kind(card))
     reference, threshold = fit_unknown(held_out, reference_size(card))
     if threshold is not None:
         sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
@@ -143,23 +144,20 @@ def _out_of_fold(
     return held_out.take(~np.isin(images, train + np.flatnonzero(is_spent)))
 
 
-def fit_calibration(held_out: HeldOut, target_accuracy: float) -> Calibration:
+def fit_calibration(held_out: HeldOut, target_accuracy: float, kind: LabelKind) -> Calibration:
     """The temperature, and the thresholds for `accept` and for the classes."""
     images, classes = held_out.logits.shape
     held_out = held_out.take(sample(np.arange(images), _MAX_LOGITS // classes))
     logits = torch.from_numpy(held_out.logits)
     labels = torch.from_numpy(held_out.labels)
-    temperature = thresholds.fit_temperature(logits, labels)
+    temperature = thresholds.fit_temperature(logits, labels, kind)
 
     class_thresholds: tuple[float, ...] = ()
-    if labels.ndim == 2:
+    if kind.has_class_thresholds:
         class_thresholds = thresholds.fit_class_thresholds(logits / temperature, labels)
-        outputs = multi_label_outputs(logits, temperature, torch.tensor(class_thresholds))
-        _, applies, certainty = outputs
-        is_correct = (applies == labels.bool()).all(1)
-    else:
-        probabilities, certainty = single_label_outputs(logits, temperature)
-        is_correct = probabilities.argmax(1) == labels
+    probabilities = kind.probabilities(logits / temperature)
+    applies, certainty = kind.decide(probabilities, torch.tensor(class_thresholds))
+    is_correct = kind.is_correct(probabilities, applies, labels)
 
     groups = torch.from_numpy(held_out.groups)
     threshold = thresholds.fit_accept_threshold(certainty, is_correct, target_accuracy, groups)

@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.model.end_to_end import EndToEndModel
+from pixkiln.model_zoo.model.labels import label_kind
 
 _MIN_FEATURE_MAP_SIDE = 7
 """A later layer knows more about the class, but below this it cannot say where."""
@@ -57,8 +58,7 @@ class Explainer:
             logits, layers = self._run(images.requires_grad_())
             if index is None:
                 index = int(logits.argmax())
-            # Softmax ignores what raises all logits alike, so that is no evidence.
-            score = logits[index] if self.card.multi_label else logits[index] - logits.mean()
+            score = label_kind(self.card).evidence(logits, index)
             heat = _heat(-score if against else score, layers)
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]

@@ -12,6 +12,7 @@ from pixkiln.model_zoo.atomic import atomic_file
 from pixkiln.model_zoo.card import ModelCard
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PackedImages
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.probe.sampling import covering_sample
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.prepared import Dataset
@@ -105,10 +106,10 @@ def _check(held_out: HeldOut, card: ModelCard) -> None:
     logits, labels = held_out.logits, held_out.labels
     vectors, groups = held_out.training
     classes = len(card.classes)
-    label_shape = logits.shape if card.multi_label else logits.shape[:1]
-    if logits.shape[1:] != (classes,) or labels.shape != label_shape:
+    target_shape, limit = label_kind(card).target_layout(classes)
+    if logits.shape[1:] != (classes,) or labels.shape != (len(logits), *target_shape):
         raise ValueError("its logits and labels do not fit the model")
-    if ((labels < 0) | (labels >= (2 if card.multi_label else classes))).any():
+    if ((labels < 0) | (labels >= limit)).any():
         raise ValueError("a label is out of range")
     of_each_image = (held_out.groups, held_out.is_given_validation, held_out.images)
     if any(array.shape != logits.shape[:1] for array in of_each_image if array is not None):
@@ -130,9 +131,10 @@ def score_validation(model: Path, data: Dataset, is_usable: NDArray[np.bool_]) -
     scorer = Scorer(model)
     logits, embeddings = _run_model(scorer, data, "val", validation)
     labels = prepared.split_rows(data, "val")["label"][validation].astype(np.int64)
+    targets = label_kind(data).targets(prepared.label_sets(data), len(data.classes))
     return HeldOut(
         logits=logits,
-        labels=prepared.label_matrix(data)[labels] if data.multi_label else labels,
+        labels=targets[labels],
         groups=embeddings.groups,
         is_given_validation=np.full(len(labels), data.has_val_split),
         training=embed_training(scorer, data),

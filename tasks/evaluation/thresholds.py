@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pixkiln.model_zoo.model.labels import LabelKind
 from pixkiln.model_zoo.model.reference import NEIGHBOURS, cosine_similarities, mean_of_nearest
 from pixkiln.tasks.evaluation.accept_bound import ACCEPT_Z
 
@@ -23,25 +24,18 @@ _PRIOR_POSITIVES = 10
 """With this many positive images, a class's threshold moves halfway from 0.5 to its own best."""
 
 
-def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """The temperature with the lowest cross-entropy. `labels` is N indices, or N x classes of 0/1.
+def fit_temperature(logits: Tensor, targets: Tensor, kind: LabelKind) -> float:
+    """The temperature with the lowest cross-entropy.
 
     The targets are softened by 1 / (N + 2), as in Platt scaling. Otherwise a few images that are
     all classified correctly would push every confidence to 100%.
     """
-    is_multi_label = labels.ndim == 2
-    softening = 1 / (len(labels) + 2)
-    if is_multi_label:
-        targets = torch.where(labels.bool(), 1 - softening, softening)
-    else:
-        targets = torch.full_like(logits, softening / max(1, logits.shape[1] - 1))
-        targets[torch.arange(len(labels)), labels] = 1 - softening
+    softened = kind.soft_targets(logits, targets, softening=1 / (len(targets) + 2))
 
     def is_overconfident(log_temperature: float) -> bool:
         """The sign of the loss's slope. The loss is convex in 1 / temperature."""
-        scaled = logits / math.exp(log_temperature)
-        probabilities = scaled.sigmoid() if is_multi_label else scaled.softmax(1)
-        return bool(((probabilities - targets) * logits).sum() > 0)
+        probabilities = kind.probabilities(logits / math.exp(log_temperature))
+        return bool(((probabilities - softened) * logits).sum() > 0)
 
     low, high = math.log(_MIN_TEMPERATURE), math.log(_MAX_TEMPERATURE)
     return math.exp(_bisect(is_overconfident, low, high))

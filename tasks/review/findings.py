@@ -13,6 +13,7 @@ from pixkiln.model_zoo.cpu import cpu_prefers_bfloat16, keep_freed_memory
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.job import TrainingPlan
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.config.analysis_parameters import ReviewParameters
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Limits, Settings
@@ -21,7 +22,6 @@ from pixkiln.tasks.data.manifest import SPLITS, Entry, ReasonKind, used
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.data.scan import DatasetScan
 from pixkiln.tasks.embeddings.store import EmbeddingStore
-from pixkiln.tasks.evaluation.label_sets import as_text
 from pixkiln.tasks.evaluation.network_check import checked_network
 from pixkiln.tasks.evaluation.scorer import reserved_gpus
 from pixkiln.tasks.planning.choice import RecipeChooser
@@ -138,7 +138,7 @@ def _review_on(device: str, images: ReviewImages) -> Review:
             features=features,
             labels=prepared.split_rows(data, *SPLITS)["label"][rows].astype(np.int64),
             label_sets=prepared.label_matrix(data),
-            multi_label=data.multi_label,
+            kind=label_kind(data),
             groups=groups,
             may_be_fitted=is_test if is_test.all() else ~is_test,
         )
@@ -147,7 +147,7 @@ def _review_on(device: str, images: ReviewImages) -> Review:
 
     for suspect in suspects:
         names = [data.classes[index] for index in suspect.suggested]
-        suggested = as_text(names) if data.multi_label else names[0]
+        suggested = label_kind(data).as_text(names)
         review.suspects.append(Suspect(entries[suspect.index], suggested, suspect.confidence))
     review.outliers = [Outlier(entries[index], value) for index, value in outliers.items()]
     return review

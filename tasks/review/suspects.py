@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from pixkiln.model_zoo.model.objective import MultiLabelObjective, Objective
+from pixkiln.model_zoo.model.labels import LabelKind
+from pixkiln.model_zoo.model.objective import Objective, make_objective
 from pixkiln.model_zoo.model.reference import NEIGHBOURS, cosine_similarities, mean_of_nearest
 from pixkiln.model_zoo.probe.features import Features, FeatureSample
 from pixkiln.model_zoo.probe.fitting import fit_folds
@@ -43,7 +44,7 @@ class LabelledFeatures:
     labels: NDArray[np.int64]
     """Each image's row of `label_sets`."""
     label_sets: NDArray[np.bool_]
-    multi_label: bool
+    kind: LabelKind
     groups: NDArray[np.int64]
     """Images of one group, such as near-duplicates, must not vouch for each other."""
     may_be_fitted: NDArray[np.bool_]
@@ -64,9 +65,7 @@ def find_suspect_labels(data: LabelledFeatures, device: torch.device) -> list[Su
     fitted = _sample(data)
     if len(np.unique(folds[fitted])) < 2 or len(np.unique(data.labels[fitted])) < 2:
         return []
-    objective = Objective(data.label_sets.shape[1])
-    if data.multi_label:
-        objective = MultiLabelObjective(torch.from_numpy(data.label_sets).to(device))
+    objective = make_objective(data.kind, data.label_sets, device)
     labels = torch.from_numpy(data.labels).to(device)
     weights, biases = _fold_classifiers(data, fitted, torch.from_numpy(folds).to(device), objective)
 
@@ -78,8 +77,8 @@ def find_suspect_labels(data: LabelledFeatures, device: torch.device) -> list[Su
         logits = of_all_folds[np.arange(len(rows)), folds[chunk]]
         losses = objective.losses(logits, labels[chunk])
         for row in (~objective.is_correct(logits, labels[chunk])).nonzero().flatten().tolist():
-            classes = (logits[row] > 0).nonzero() if data.multi_label else logits[row].argmax()
-            ranked.append((-float(losses[row]), start + row, tuple(classes.flatten().tolist())))
+            classes = objective.predicted_classes(logits[row])
+            ranked.append((-float(losses[row]), start + row, tuple(classes)))
     return [
         SuspectLabel(index, classes, -math.expm1(log_p)) for log_p, index, classes in sorted(ranked)
     ]
@@ -109,7 +108,7 @@ def _fold_classifiers(
         regression = Regression(sample, labels, objective, lambda: report(next(passes)))
         best_loss = math.inf
         for _, weights, logits in fit_folds(regression, folds, _FOLDS, balance):
-            temperature = fit_temperature(logits.cpu(), objective.targets(labels).cpu())
+            temperature = fit_temperature(logits.cpu(), objective.targets(labels).cpu(), data.kind)
             loss = objective.summed_loss(logits / temperature, labels).item()
             if loss >= best_loss:
                 break

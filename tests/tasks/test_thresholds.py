@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from pixkiln.model_zoo.model.labels import MULTI_LABEL, SINGLE_LABEL
 from pixkiln.model_zoo.model.reference import cosine_similarities, mean_of_nearest
 from pixkiln.tasks.evaluation import thresholds
 from pixkiln.tasks.evaluation.accept_bound import min_images_to_accept
@@ -19,14 +20,16 @@ def test_the_temperature_that_distorted_the_logits_is_found(temperature):
     logits = 2 * torch.randn(5000, 6)
     one_label = torch.multinomial(logits.softmax(1), 1)[:, 0]
     many_labels = torch.bernoulli(logits.sigmoid())
-    for labels in (one_label, many_labels):
-        found = thresholds.fit_temperature(logits * temperature, labels)
+    for labels, kind in ((one_label, SINGLE_LABEL), (many_labels, MULTI_LABEL)):
+        found = thresholds.fit_temperature(logits * temperature, labels, kind)
         assert found == pytest.approx(temperature, rel=0.05)
 
 
 def test_a_few_correct_images_do_not_make_a_model_certain():
     logits = torch.tensor([[1.0, 0.0]] * 8)
-    temperature = thresholds.fit_temperature(logits, torch.zeros(8, dtype=torch.int64))
+    temperature = thresholds.fit_temperature(
+        logits, torch.zeros(8, dtype=torch.int64), SINGLE_LABEL
+    )
     assert (logits[0] / temperature).softmax(0)[0] == pytest.approx(0.9, abs=0.01)
 
 
