@@ -1,21 +1,17 @@
-"""Getting the most out of a CPU: reusing a batch's memory, and training in bfloat16.
-
-Whether `precision = "auto"` trains in bfloat16 on this CPU. Prediction stays in float32.
-"""
+"""Getting the most out of a CPU: reusing a batch's memory, and training in bfloat16."""
 
 import ctypes
 from contextlib import suppress
 from pathlib import Path
 
-from .recipes import DINOV2_WIDTHS
+from .networks.backbones import BACKBONES
 
 # The parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
-_VALIDATED_NETWORKS = tuple(DINOV2_WIDTHS)
-"""docs/performance.md compares their validation accuracy in the two types."""
+_VALIDATED_NETWORKS = [name for name, backbone in BACKBONES.items() if backbone.cpu_bfloat16]
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
@@ -37,7 +33,10 @@ def keep_freed_memory(*, unlimited: bool) -> None:
 
 
 def cpu_prefers_bfloat16(network: str) -> bool:
-    """Without the instructions, bfloat16 is emulated, and slower than float32."""
+    """Whether `precision = "auto"` trains in bfloat16 on this CPU. Prediction stays in float32.
+
+    Without the instructions, bfloat16 is emulated, and slower than float32.
+    """
     if network not in _VALIDATED_NETWORKS or not _CPU_INFO.exists():
         return False
     return "avx512_bf16" in _CPU_INFO.read_text()

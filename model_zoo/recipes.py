@@ -3,15 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from .networks.backbones import DEFAULT_BACKBONE
+
 Optimizer = Literal["sgd", "adam", "adamw", "muon"]
 Schedule = Literal["constant", "linear", "cosine", "step"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Metric = Literal["accuracy", "macro_f1", "balanced_accuracy"]
 Views = Literal["plain", "mirror", "mirror_shift"]
-
-DINOV2_WIDTHS = {"dinov2_small": 384, "dinov2_base": 768}
-"""The backbones of the probe recipe. Stored models name them, so they must never change."""
-DINOV2_PATCH_SIZE = 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +69,9 @@ class Recipe:
     only if it is clearly better on the validation images.
     """
     frozen_blocks: int = 0
-    """Of a DINOv2 network: this many of its 12 blocks, from the input on, are not trained."""
+    """If the backbone's row names its blocks: this many, from the input on, are not trained."""
     layer_decay: float = 1.0
-    """Of a DINOv2 network: each block's learning rate is this fraction of the next block's."""
+    """Each of those blocks has this fraction of the next block's learning rate."""
     keep: Literal["best", "last"] = "best"
     """Keep the epoch with the best validation `metric`, or the last one.
 
@@ -92,7 +90,7 @@ class Recipe:
     precision: Precision = "auto"
     """`auto` is bf16 on a GPU that has it. An older GPU uses fp16 with `ddp`, and otherwise fp32.
 
-    A CPU uses fp32, or for DINOv2, bf16 if it has instructions for that.
+    A CPU uses fp32, or for a backbone that allows it, bf16 if it has instructions for that.
     """
     compile: Literal["auto", "always", "never"] = "auto"
     """On a GPU, `auto` uses CUDA graphs if over a minute remains, and torch.compile if ten do."""
@@ -173,7 +171,7 @@ RECIPES = {
         ),
         Recipe(
             name="probe",
-            network="dinov2_small",
+            network=DEFAULT_BACKBONE.name,
             probe=True,
             head_only=True,
             # The rest applies to fine-tuning, when head_only is turned off.

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from ..atomic import atomic_folder, write_json
 from ..card import CARD_FILE, SEEN_FILE, WEIGHTS_FILE, ModelCard, read_card
 from ..errors import InputError
-from ..networks import dinov2, timm_models
-from ..networks.build import all_head_names, image_size_hint
+from ..networks.build import adapt_weights, all_head_names, image_size_hint
 
 Weights = Mapping[str, Tensor]
 
@@ -88,8 +87,8 @@ def load_start_weights(network: nn.Module, card: ModelCard, folder: Path) -> Non
         if name.startswith(head_prefixes):
             if shared_classes and source is not None and source.shape[1:] == tensor.shape[1:]:
                 tensor[rows] = source[source_rows].to(tensor)
-        elif source is not None and source.shape == tensor.shape:
-            tensor.copy_(source)
+        elif source is not None and source.squeeze().shape == tensor.squeeze().shape:
+            tensor.copy_(source.reshape(tensor.shape))  # Libraries differ in axes of length 1.
         elif not name.endswith("num_batches_tracked"):
             problem = "is missing" if source is None else f"has shape {list(source.shape)}"
             raise InputError(
@@ -109,9 +108,7 @@ def _adapt_to(network: nn.Module, head_prefixes: tuple[str, ...], weights: Weigh
     weights = _without_outer_module(weights, list(shapes))
     if all(name in weights and weights[name].shape == shape for name, shape in shapes.items()):
         return weights
-    if isinstance(network, dinov2.Dinov2):
-        return dinov2.adapt_weights(weights, network)
-    return timm_models.adapt_weights(weights, network)
+    return adapt_weights(weights, network)
 
 
 def _without_outer_module(weights: Weights, needed: list[str]) -> Weights:

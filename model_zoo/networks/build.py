@@ -1,10 +1,9 @@
-"""Building a network of any family from its name, and preparing it for inference.
+"""Building a network of any family from its name, and preparing it for training or inference.
 
-The CIFAR-10 DDP tutorial's network. The parameter names match, so its weights file loads.
-
-torchvision's networks. It is slow to import, so each function imports it only when called.
+torchvision is slow to import, so each function imports it only when called.
 """
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -14,13 +13,14 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard
 from ..errors import InputError, suggest
-from ..recipes import DINOV2_WIDTHS
-from . import timm_models, whitened
+from . import dinov2, timm_models, whitened
+from .backbones import blocks, blocks_after
 from .custom import build_custom_network
-from .dinov2 import Dinov2
 
 
 class SimpleCNN(nn.Module):
+    """The CIFAR-10 DDP tutorial's network. The parameter names match, so its weights file loads."""
+
     def __init__(self, classes: int, image_size: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(3, 32, 3, padding=1)
@@ -59,14 +59,15 @@ def _norms_follow_their_convolutions(module: nn.Module) -> bool:
     return is_sequential or is_resnet_part or module_type is SimpleCNN
 
 
-def list_names() -> list[str]:
-    """The classification networks."""
+def _torchvision_names() -> list[str]:
     from torchvision import models
 
     return list(models.list_models(module=models))
 
 
-def build(name: str, num_classes: int, image_size: int, *, small_stem: bool) -> nn.Module:
+def _from_torchvision(
+    name: str, num_classes: int, image_size: int, *, small_stem: bool
+) -> nn.Module:
     from torchvision import models
 
     options: dict[str, Any] = {}
@@ -85,11 +86,11 @@ def build(name: str, num_classes: int, image_size: int, *, small_stem: bool) -> 
 
 def full_name(name: str) -> str:
     """The name as a model stores it: a network that only timm has gets the prefix `timm/`."""
-    if name in BUILT_IN_NETWORKS or name in DINOV2_WIDTHS:
+    known_names = [*BUILT_IN_NETWORKS, *dinov2.WIDTHS]
+    if name in known_names:
         return name
-    known_names = [*BUILT_IN_NETWORKS, *DINOV2_WIDTHS]
     if not name.startswith(TIMM_PREFIX):
-        known_names += list_names()
+        known_names += _torchvision_names()
         if name in known_names:
             return name
     if not timm_models.is_installed():
@@ -121,11 +122,30 @@ def build_network(card: ModelCard) -> nn.Module:
         return whitened.sprint_net(num_classes)
     if name == "speedrun_net":
         return whitened.speedrun_net(num_classes)
-    if name in DINOV2_WIDTHS:
-        return Dinov2(name, num_classes, image_size)
+    if name in dinov2.WIDTHS:
+        return dinov2.Dinov2(name, num_classes, image_size)
     if name.startswith(TIMM_PREFIX):
         return timm_models.build(name.removeprefix(TIMM_PREFIX), num_classes, image_size)
-    return build(name, num_classes, image_size, small_stem=card.small_stem)
+    return _from_torchvision(name, num_classes, image_size, small_stem=card.small_stem)
+
+
+def adapt_weights(weights: Mapping[str, Tensor], network: nn.Module) -> Mapping[str, Tensor]:
+    """Rename and resample weights that were published in another layout, or for another size."""
+    if isinstance(network, dinov2.Dinov2):
+        return dinov2.adapt_weights(weights, network)
+    return timm_models.adapt_weights(weights, network)
+
+
+def freeze_blocks(network: nn.Module, name: str, count: int) -> None:
+    """Freeze the first blocks, and the layers before them. The head is always trained."""
+    depth = len(blocks(network, name))
+    if not (count and depth):
+        return
+    for parameter_name, after in blocks_after(network, name).items():
+        if after >= depth - count:
+            network.get_parameter(parameter_name).requires_grad = False
+    for head in all_head_names(network):
+        network.get_submodule(head).requires_grad_()
 
 
 def head_name(network: nn.Module) -> str:

@@ -5,15 +5,17 @@ authors' checkpoints, which are timm's too.
 """
 
 import math
-import re
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..recipes import DINOV2_PATCH_SIZE, DINOV2_WIDTHS
+from .backbones import renamed
 
+WIDTHS = {"dinov2_small": 384, "dinov2_base": 768}
+"""Stored models name these networks, so they must never change."""
+_PATCH_SIZE = 14
 _DEPTH = 12
 _POOLED_BLOCKS = (6, 9, 12)
 """The head sees these blocks, counted from 1. Middle blocks keep texture, which shows defects."""
@@ -25,6 +27,7 @@ _TRANSFORMERS_RENAMES = (
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^encoder\.layer\.", "blocks."),
+    (r"attention\.attention\.(query|key|value)", "attn.qkv"),
     (r"attention\.output\.dense", "attn.proj"),
     (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
     (r"^layernorm", "norm"),
@@ -100,7 +103,7 @@ class Block(nn.Module):
 class PatchEmbedding(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.proj = nn.Conv2d(3, width, DINOV2_PATCH_SIZE, stride=DINOV2_PATCH_SIZE)
+        self.proj = nn.Conv2d(3, width, _PATCH_SIZE, stride=_PATCH_SIZE)
 
     def forward(self, images: Tensor) -> Tensor:
         patches: Tensor = self.proj(images)
@@ -110,10 +113,10 @@ class PatchEmbedding(nn.Module):
 class Dinov2(nn.Module):
     def __init__(self, name: str, num_classes: int, image_size: int) -> None:
         super().__init__()
-        width = DINOV2_WIDTHS[name]
-        patches_per_side = round(image_size / DINOV2_PATCH_SIZE)
+        width = WIDTHS[name]
+        patches_per_side = round(image_size / _PATCH_SIZE)
         num_patches = patches_per_side**2
-        self._input_size = patches_per_side * DINOV2_PATCH_SIZE
+        self._input_size = patches_per_side * _PATCH_SIZE
         self.class_token_width = width
         self.embedding_width = 2 * width
         """The features start with the embedding: the last block's class token and mean patch."""
@@ -151,19 +154,6 @@ class Dinov2(nn.Module):
                 features = [*_pooled(self.norm(tokens)), *features]
         return torch.cat(features, 1)
 
-    def freeze_blocks(self, count: int) -> None:
-        """Freeze the first blocks, and the embeddings before them."""
-        for name, parameter in self.named_parameters():
-            if count and self.blocks_after(name) >= _DEPTH - count:
-                parameter.requires_grad = False
-
-    def blocks_after(self, parameter_name: str) -> int:
-        """The number of blocks between a parameter and the head."""
-        layer, _, rest = parameter_name.partition(".")
-        if layer == "blocks":
-            return _DEPTH - 1 - int(rest.partition(".")[0])
-        return 0 if layer in ("norm", "head") else _DEPTH
-
 
 def _pooled(tokens: Tensor) -> list[Tensor]:
     """The class token, and the patches' mean, maximum, minimum and standard deviation."""
@@ -177,21 +167,8 @@ def _pooled(tokens: Tensor) -> list[Tensor]:
 def adapt_weights(weights: Mapping[str, Tensor], network: Dinov2) -> Mapping[str, Tensor]:
     """Accept the names of Hugging Face's transformers too, and any image size."""
     if "embeddings.cls_token" in weights:
-        weights = _from_transformers(weights)
+        weights = renamed(weights, _TRANSFORMERS_RENAMES)
     return _with_resampled_positions(weights, network)
-
-
-def _from_transformers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {}
-    for name, tensor in weights.items():
-        for pattern, replacement in _TRANSFORMERS_RENAMES:
-            name = re.sub(pattern, replacement, name)
-        renamed[name] = tensor
-    query_names = [name for name in renamed if ".query." in name]
-    for name in query_names:
-        parts = [renamed.pop(name.replace("query", role)) for role in ("query", "key", "value")]
-        renamed[name.replace("attention.attention.query", "attn.qkv")] = torch.cat(parts)
-    return renamed
 
 
 def _with_resampled_positions(

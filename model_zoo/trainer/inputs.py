@@ -11,9 +11,8 @@ from torch import nn
 from ..images.packs import PackedImages
 from ..job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
 from ..model.weights import load_start_weights
-from ..networks.build import build_network
+from ..networks.build import build_network, freeze_blocks
 from ..networks.custom import code_digest, trust
-from ..networks.dinov2 import Dinov2
 from ..networks.heads import SplitNetwork, as_one_module, linear_heads
 from ..networks.whitened import WhitenedNet
 from .batches import Batches, FeatureBatches, FeatureProgress, PixelBatches, extract_features
@@ -84,8 +83,7 @@ def _initial_network(
 ) -> nn.Module:
     """The network as it is before the first step."""
     network = starting_network(folder, job, device)
-    if isinstance(network, Dinov2):
-        network.freeze_blocks(job.recipe.frozen_blocks)
+    freeze_blocks(network, job.card.network, job.recipe.frozen_blocks)
     if isinstance(network, WhitenedNet) and not job.has_start:
         num_images = len(train.labels)
         num_pixels = num_images * job.card.preprocessing.size**2

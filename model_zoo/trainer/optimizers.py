@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..networks.backbones import blocks_after
 from ..networks.build import head_name
-from ..networks.dinov2 import Dinov2
 from ..networks.whitened import WhitenedNet
 from ..recipes import Recipe
 from .session import supports_bfloat16
@@ -179,11 +179,10 @@ def _layers(
     network: nn.Module, body: dict[str, Tensor], recipe: Recipe
 ) -> dict[float, dict[str, Tensor]]:
     """The body's parameters, by their learning rate under layer-wise decay."""
-    if not isinstance(network, Dinov2):
-        return {recipe.lr: body}
+    distances = blocks_after(network, recipe.network)
     layers: dict[float, dict[str, Tensor]] = {}
     for name, parameter in body.items():
-        lr = recipe.lr * recipe.layer_decay ** network.blocks_after(name)
+        lr = recipe.lr * recipe.layer_decay ** distances[name]
         layers.setdefault(lr, {})[name] = parameter
     return layers
 

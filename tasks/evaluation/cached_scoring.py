@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pixkiln.model_zoo.card import ModelCard
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.top_k import TopK
-from pixkiln.model_zoo.recipes import DINOV2_WIDTHS
+from pixkiln.model_zoo.networks.backbones import is_probe_backbone
 from pixkiln.tasks.embeddings.store import EmbeddingStore
 from pixkiln.tasks.evaluation.network_check import digest_without_head
 from pixkiln.tasks.evaluation.scorer import Scorer
@@ -31,8 +31,8 @@ _SPACE_PER_IMAGE = 2**18
 def can_score_from_cache(card: ModelCard, images: int) -> bool:
     """On a GPU, the backbone is too fast for a cache to pay."""
     is_frozen = card.provenance.get("backbone_was_trained") is False
-    is_plain_dinov2 = card.network in DINOV2_WIDTHS and card.preprocessing.views == "plain"
-    if not is_frozen or not is_plain_dinov2 or card.code or may_have_gpu():
+    is_plain_probe = is_probe_backbone(card.network) and card.preprocessing.views == "plain"
+    if not is_frozen or not is_plain_probe or card.code or may_have_gpu():
         return False
     has_space = images * _SPACE_PER_IMAGE < shutil.disk_usage(cache()).free
     return has_space and images <= _MAX_IMAGES

@@ -4,11 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, ModelCard, Preprocessing
-from pixkiln.model_zoo.recipes import DINOV2_WIDTHS, RECIPES, Recipe
+from pixkiln.model_zoo.networks.backbones import (
+    BACKBONES,
+    DEFAULT_BACKBONE,
+    LARGE_BACKBONE,
+    is_probe_backbone,
+)
+from pixkiln.model_zoo.recipes import RECIPES, Recipe
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.planning import time_limit
-from pixkiln.tasks.planning.time_limit import DEFAULT_BACKBONE, LARGE_BACKBONE, Backbone, CpuPlan
+from pixkiln.tasks.planning.time_limit import CpuPlan
 
 SMALL_SIDE = 64
 """Images up to this side are thumbnails, like CIFAR's. Larger ones are photos."""
@@ -52,8 +58,8 @@ class RecipeChooser:
         if not recipe.probe or self.params.recipe != "auto":
             return recipe
         if self._cpu_plan:
-            return replace(recipe, network=self._cpu_plan.backbone.network)
-        return replace(recipe, network=LARGE_BACKBONE.network) if gpu else recipe
+            return replace(recipe, network=self._cpu_plan.backbone.name)
+        return replace(recipe, network=LARGE_BACKBONE.name) if gpu else recipe
 
     def preprocessing(self, side: int, images: int) -> Preprocessing:
         """How to decode this many images. The plan adds the network's mean and std later."""
@@ -62,14 +68,14 @@ class RecipeChooser:
         is_auto_probe = params.recipe == "auto" and self.base_recipe(side, gpu=False).probe
         if is_auto_probe and params.time_limit_minutes and not self._has_gpu():
             self._cpu_plan = self._plan_for_cpu(size, images, 60 * params.time_limit_minutes)
-            size = self._cpu_plan.backbone.size
+            size = self._cpu_plan.size
         return Preprocessing(size=size)
 
     def explain(self, recipe: Recipe, *, gpu: bool) -> str:
         """Why `auto` chose this probe, in a sentence or two for the log."""
         plan = self._cpu_plan
         if plan:
-            text = f"At this machine's measured speed, {recipe.network} at {plan.backbone.size} px "
+            text = f"At this machine's measured speed, {recipe.network} at {plan.size} px "
             text += f"sees every image in {plan.probe_seconds / 60:.1f} minutes. "
             if not plan.fits:
                 return text + "That is the quickest choice, and the run may exceed its time limit."
@@ -90,13 +96,14 @@ class RecipeChooser:
         network = self._start.network if self._start else params.model
         is_size_fixed = bool(params.image_size or self._start)
         candidates = [
-            Backbone(network or each.network, size if is_size_fixed else min(size, each.size))
-            for each in time_limit.BEST_FIRST
+            (
+                BACKBONES[network] if network else backbone,
+                size if is_size_fixed else min(size, limit),
+            )
+            for backbone, limit in time_limit.BEST_FIRST
         ]
         preprocessing = Preprocessing(size=DEFAULT_BACKBONE.size)
-        card = ModelCard(
-            network=DEFAULT_BACKBONE.network, classes=("",), preprocessing=preprocessing
-        )
+        card = ModelCard(network=DEFAULT_BACKBONE.name, classes=("",), preprocessing=preprocessing)
         run_key = (params.dataset, images, limit_seconds)
         seconds_per_image = time_limit.remembered_seconds_per_image(card, run_key)
         return time_limit.plan_for_cpu(candidates, images, limit_seconds, seconds_per_image)
@@ -127,7 +134,7 @@ class RecipeChooser:
         if params.pretrained is False or params.strategy != "ddp":
             return False
         if network:
-            return network in DINOV2_WIDTHS
+            return is_probe_backbone(network)
         return is_photos and not params.weights
 
     def _default_size(self, side: int) -> int:
@@ -143,12 +150,12 @@ class RecipeChooser:
             return min(max(side, _MIN_SIZE), SMALL_SIDE)
         if network in self.settings.networks and side <= SMALL_SIDE:
             return max(side, _MIN_SIZE)
-        if network in DINOV2_WIDTHS and side <= SMALL_SIDE:
+        if is_probe_backbone(network) and side <= SMALL_SIDE:
             return _PROBE_THUMBNAIL_SIZE
         if network.startswith("inception_v3"):
             return 299
         if side > SMALL_SIDE or "resnet" not in network:
-            return PHOTO_SIZE
+            return BACKBONES[network].size if network in BACKBONES else PHOTO_SIZE
         # Pretrained filters expect larger objects than a thumbnail shows, so it is upscaled.
         is_pretrained = recipe.name == "finetune" or recipe.probe or self.params.pretrained
         return max(32, side) * (3 if is_pretrained else 1)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.networks.backbones import BACKBONES
 from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks.config.parameters import TrainParameters
-from pixkiln.tasks.planning.time_limit import CPU_FROZEN_BLOCKS
+from pixkiln.tasks.planning.time_limit import cpu_frozen_blocks
 
 _DEFAULT_LR = {"sgd": 0.05, "adam": 1e-3, "adamw": 1e-3, "muon": 0.2}
 _HEAD_ONLY_SETTINGS: dict[str, Any] = {
@@ -81,7 +82,8 @@ def _fit_probe(recipe: Recipe, params: TrainParameters, *, gpu: bool, has_time: 
         return recipe
     if gpu:
         return replace(recipe, head_only=False, batch_size=_GPU_FINE_TUNING_BATCH_SIZE)
-    return replace(recipe, head_only=not has_time, frozen_blocks=CPU_FROZEN_BLOCKS, batch_size=16)
+    frozen_blocks = cpu_frozen_blocks(BACKBONES[recipe.network])
+    return replace(recipe, head_only=not has_time, frozen_blocks=frozen_blocks, batch_size=16)
 
 
 def _wants_head_only(base: Recipe, params: TrainParameters, *, gpu: bool, has_start: bool) -> bool:

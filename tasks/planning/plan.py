@@ -4,10 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, ModelCard, read_card, read_seen
+from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard, read_card, read_seen
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.job import TrainingPlan
-from pixkiln.model_zoo.recipes import DINOV2_WIDTHS, RECIPES, Recipe
+from pixkiln.model_zoo.networks.backbones import BACKBONES
+from pixkiln.model_zoo.recipes import RECIPES, Recipe
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.data.leakage import near_duplicates_of
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 
 def network_name(name: str, settings: Settings) -> str:
     """The name as a model stores it. Raises InputError if there is no such network."""
-    if name in BUILT_IN_NETWORKS or name in DINOV2_WIDTHS or settings.network_code(name):
+    is_backbone = name in BACKBONES and not name.startswith(TIMM_PREFIX)  # timm may be missing.
+    if name in BUILT_IN_NETWORKS or is_backbone or settings.network_code(name):
         return name
     from pixkiln.model_zoo.networks.build import full_name  # Imports torch.
 
@@ -66,11 +68,14 @@ def make_plan(
         network = named_network or network_name(base.network, settings)
         code = settings.network_code(network)
         from_hub = not weights and _wants_pretrained(base, params, network, is_custom=bool(code))
+        if from_hub:
+            weights = pretrained.fetch_pretrained(network)
+        elif weights and not code and pretrained.is_pinned_file(network, weights.path):
+            from_hub = True
+            weights = pretrained.with_own_names(network, weights)
         mean, std = pretrained.normalization(network, from_hub=from_hub)
         preprocessing = replace(data.preprocessing, mean=mean, std=std)
         start_card = ModelCard(network=network, classes=(), preprocessing=preprocessing)
-        if from_hub:
-            weights = pretrained.fetch_pretrained(network)
         if weights:
             start = state_dicts.as_model_folder(weights, start_card)
 

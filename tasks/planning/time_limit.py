@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pixkiln.model_zoo.card import ModelCard
-from pixkiln.model_zoo.recipes import DINOV2_PATCH_SIZE, DINOV2_WIDTHS
+from pixkiln.model_zoo.networks.backbones import DEFAULT_BACKBONE, LARGE_BACKBONE, Backbone
 from pixkiln.tasks.runtime.home import cached_folder, fingerprint
 
 _MIN_TIMED_SECONDS = 1.0
@@ -14,10 +14,6 @@ _SPEED_FILE = "seconds"
 
 OVERHEAD_SECONDS = 25.0
 """For starting the ranks, registering the model and writing the report."""
-CPU_FROZEN_BLOCKS = 8
-"""A CPU fine-tunes only the last third of the backbone, which about halves the cost of a step."""
-_TRAINING_COST = 1 + 2 * (12 - CPU_FROZEN_BLOCKS) / 12
-"""In forward passes. The backward pass of a trained block costs twice its forward pass."""
 _MAX_PROBE_SHARE = 0.75
 """The rest of the time is for decoding the images and fitting the head."""
 _MIN_FINE_TUNING_EPOCHS = 2
@@ -72,33 +68,28 @@ def has_gpu_for_scoring() -> bool:
     return torch.cuda.is_available()
 
 
-@dataclass(frozen=True)
-class Backbone:
-    network: str
-    size: int
-
-    @property
-    def cost(self) -> int:
-        """The multiply-adds of one block for one image."""
-        width = DINOV2_WIDTHS[self.network]
-        tokens = 1 + round(self.size / DINOV2_PATCH_SIZE) ** 2
-        return tokens * width * (12 * width + 2 * tokens)
+def cpu_frozen_blocks(backbone: Backbone) -> int:
+    """A CPU fine-tunes only the last third of the blocks, which about halves the cost of a step."""
+    return 2 * backbone.depth // 3
 
 
-DEFAULT_BACKBONE = Backbone("dinov2_small", 224)
+def _training_cost(backbone: Backbone) -> float:
+    """In forward passes. The backward pass of a trained block costs twice its forward pass."""
+    trained_blocks = backbone.depth - cpu_frozen_blocks(backbone)
+    return 1 + 2 * (trained_blocks / backbone.depth if backbone.depth else 1)
 
-LARGE_BACKBONE = Backbone("dinov2_base", 224)
 
 BEST_FIRST = (
-    LARGE_BACKBONE,
-    DEFAULT_BACKBONE,
-    *(Backbone("dinov2_small", size) for size in (168, 112, 84, 56)),
+    (LARGE_BACKBONE, LARGE_BACKBONE.size),
+    *((DEFAULT_BACKBONE, size) for size in (DEFAULT_BACKBONE.size, 168, 112, 84, 56)),
 )
+"""The backbones and image sizes that a CPU chooses from."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpuPlan:
     backbone: Backbone
+    size: int
     probe_seconds: float
     """The time that the backbone takes to see every image once."""
     fits: bool
@@ -106,23 +97,28 @@ class CpuPlan:
 
 
 def plan_for_cpu(
-    candidates: list[Backbone], images: int, limit_seconds: float, default_seconds_per_image: float
+    candidates: list[tuple[Backbone, int]],
+    images: int,
+    limit_seconds: float,
+    default_seconds_per_image: float,
 ) -> CpuPlan:
     """Take the first of the candidates that fits, or else the last.
 
     `default_seconds_per_image` is the measured speed of `DEFAULT_BACKBONE`.
     """
     available = limit_seconds - OVERHEAD_SECONDS
-    for backbone in candidates:
-        probe_seconds = images * default_seconds_per_image * backbone.cost / DEFAULT_BACKBONE.cost
+    default_cost = DEFAULT_BACKBONE.cost(DEFAULT_BACKBONE.size)
+    for backbone, size in candidates:
+        probe_seconds = images * default_seconds_per_image * backbone.cost(size) / default_cost
         fits = probe_seconds <= _MAX_PROBE_SHARE * available
         if fits:
             break
     # About seven images in ten are training images.
-    epoch_seconds = 0.7 * probe_seconds * _TRAINING_COST
+    epoch_seconds = 0.7 * probe_seconds * _training_cost(backbone)
     needed = probe_seconds + _MIN_FINE_TUNING_EPOCHS * epoch_seconds
     return CpuPlan(
         backbone=backbone,
+        size=size,
         probe_seconds=probe_seconds,
         fits=fits,
         has_time_to_fine_tune=needed <= available,

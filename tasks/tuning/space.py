@@ -7,7 +7,8 @@ from typing import Any
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.job import TrainingPlan
-from pixkiln.model_zoo.recipes import DINOV2_PATCH_SIZE, DINOV2_WIDTHS, Recipe
+from pixkiln.model_zoo.networks.backbones import BACKBONES
+from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.recipes import Range, Space, Value
 from pixkiln.tasks.config.settings import Settings, settings_path
@@ -112,9 +113,10 @@ def _default_space(plan: TrainingPlan) -> Space:
 
 def _image_sizes(plan: TrainingPlan) -> list[Value]:
     size = plan.card.preprocessing.size
-    if plan.card.network not in DINOV2_WIDTHS:  # Another network may take only one size.
+    backbone = BACKBONES.get(plan.card.network)
+    step = backbone.size_step if backbone else None
+    if step is None:  # The network may take only one size.
         return []
-    patches = (max(2, round(size * factor / DINOV2_PATCH_SIZE)) for factor in _SIZE_FACTORS)
-    sizes = [size, *(count * DINOV2_PATCH_SIZE for count in patches)]
+    sizes = [size, *(step * max(2, round(size * factor / step)) for factor in _SIZE_FACTORS)]
     largest = size if plan.recipe.name == "compact" else _MAX_SIZE  # Its purpose is speed.
     return [each for each in dict.fromkeys(sizes) if each <= largest]

@@ -3,6 +3,7 @@ import timm
 import torch
 
 from pixkiln.model_zoo.networks import dinov2
+from pixkiln.model_zoo.networks.build import freeze_blocks
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.trainer.optimizers import build_optimizers
 
@@ -44,7 +45,7 @@ def test_a_size_that_is_no_multiple_of_the_patch_size_loses_no_edge(reference):
 
 def test_frozen_blocks_are_not_trained_and_earlier_blocks_learn_more_slowly(reference):
     network = loaded(reference.state_dict(), 28)
-    network.freeze_blocks(10)
+    freeze_blocks(network, "dinov2_small", 10)
     (optimizer,) = build_optimizers(network, RECIPES["probe"], fused=False)
     rates = {id(each): group["lr"] for group in optimizer.param_groups for each in group["params"]}
     trained = {

@@ -2,15 +2,17 @@
 
 from huggingface_hub import try_to_load_from_cache
 
+from pixkiln.model_zoo.networks.backbones import BACKBONES
 from pixkiln.tasks.planning import pretrained
 
 NETWORKS = ("resnet18", "dinov2_small", "vit_b_16")
 
 
 def cached(network):
-    repository = pretrained._HUB_REPOSITORIES[network]
-    revision, _ = pretrained._PINS[repository]
-    found = try_to_load_from_cache(repository, "model.safetensors", revision=revision)
+    backbone = BACKBONES[network]
+    found = try_to_load_from_cache(
+        backbone.repository, "model.safetensors", revision=backbone.revision
+    )
     return found if isinstance(found, str) else None
 
 

@@ -1,0 +1,191 @@
+"""The pretrained backbones, one row each. Importing this does not import torch.
+
+To add one, add a row to `BACKBONES`. Any other network of torchvision or timm can be pretrained
+too, but its weights are not pinned, and `auto` does not plan a probe for it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Renames = tuple[tuple[str, str], ...]
+"""Regular expressions with their replacements, which are applied in order."""
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backbone:
+    """A network, and the weights for it on the Hugging Face Hub.
+
+    Its features are the input of its linear head: see `heads.SplitNetwork`.
+    """
+
+    name: str
+    """The network, as `build_network` knows it: a name of torchvision, or `timm/NAME`.
+
+    Stored models name it, so a name must never come to mean another architecture.
+    """
+    repository: str
+    revision: str = "main"
+    sha256: str | None = None
+    """Of the repository's `model.safetensors` at that revision."""
+    renames: Renames = ()
+    """From the names of the tensors in that file to the network's own, where they differ."""
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    size: int = 224
+    """The default image size for photos."""
+    size_step: int | None = None
+    """`tune` tries image sizes that are multiples of this. With None, it keeps the size."""
+    cost: Callable[[int], float]
+    """The multiply-adds for one image of a given size. Time limits are planned from it."""
+    probe: bool = False
+    """`auto` gives it the probe recipe, and a CPU scores it from cached features."""
+    block_names: str | None = None
+    """A regular expression for the modules that `frozen_blocks` and `layer_decay` count."""
+    depth: int = 0
+    """The number of those blocks."""
+    cpu_bfloat16: bool = False
+    """Whether docs/performance.md shows that it is as accurate in bfloat16 as in float32."""
+
+
+def _transformer_cost(*, width: int, patch: int, depth: int) -> Callable[[int], float]:
+    def cost(size: int) -> float:
+        tokens = 1 + round(size / patch) ** 2
+        return depth * tokens * width * (12 * width + 2 * tokens)
+
+    return cost
+
+
+def _convolution_cost(*, at_224: float) -> Callable[[int], float]:
+    return lambda size: at_224 * (size / 224) ** 2
+
+
+BACKBONES = {
+    backbone.name: backbone
+    for backbone in (
+        Backbone(
+            name="dinov2_small",
+            repository="timm/vit_small_patch14_dinov2.lvd142m",
+            revision="4610ca143709d58a633b6397a74412c2c3842454",
+            sha256="04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
+            size_step=14,
+            cost=_transformer_cost(width=384, patch=14, depth=12),
+            probe=True,
+            block_names=r"blocks\.\d+",
+            depth=12,
+            cpu_bfloat16=True,
+        ),
+        Backbone(
+            name="dinov2_base",
+            repository="facebook/dinov2-base",
+            revision="f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+            sha256="d73036b56966966d07975d696bde331762f37297e2f095de8cea0040c3aa0841",
+            size_step=14,
+            cost=_transformer_cost(width=768, patch=14, depth=12),
+            probe=True,
+            block_names=r"blocks\.\d+",
+            depth=12,
+            cpu_bfloat16=True,
+        ),
+        Backbone(
+            name="resnet18",
+            repository="timm/resnet18.a1_in1k",
+            revision="491b427b45c94c7fb0e78b5474cc919aff584bbf",
+            sha256="80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+            cost=_convolution_cost(at_224=1.81e9),
+        ),
+        Backbone(
+            name="resnet34",
+            repository="timm/resnet34.a1_in1k",
+            revision="0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
+            sha256="829a220f9529d2b1ffdc8719d3273463001e0daf411eaf1916865d9db62c0ed2",
+            cost=_convolution_cost(at_224=3.66e9),
+        ),
+        Backbone(
+            name="resnet50",
+            repository="timm/resnet50.a1_in1k",
+            revision="767268603ca0cb0bfe326fa87277f19c419566ef",
+            sha256="773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+            cost=_convolution_cost(at_224=4.09e9),
+        ),
+        Backbone(
+            name="resnet101",
+            repository="timm/resnet101.a1_in1k",
+            cost=_convolution_cost(at_224=7.80e9),
+        ),
+        Backbone(
+            name="resnet152",
+            repository="timm/resnet152.a1_in1k",
+            cost=_convolution_cost(at_224=11.51e9),
+        ),
+        Backbone(
+            name="vit_b_16",
+            repository="google/vit-base-patch16-224",
+            revision="3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+            sha256="1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d",
+            renames=(
+                (r"vit\.embeddings\.cls_token", "class_token"),
+                (r"vit\.embeddings\.position_embeddings", "encoder.pos_embedding"),
+                (r"vit\.embeddings\.patch_embeddings\.projection", "conv_proj"),
+                (r"vit\.encoder\.layer\.(\d+)", r"encoder.layers.encoder_layer_\1"),
+                (r"vit\.layernorm", "encoder.ln"),
+                (r"layernorm_before", "ln_1"),
+                (r"layernorm_after", "ln_2"),
+                (r"attention\.attention\.(query|key|value)\.", "self_attention.in_proj_"),
+                (r"attention\.output\.dense", "self_attention.out_proj"),
+                (r"intermediate\.dense", "mlp.0"),
+                (r"output\.dense", "mlp.3"),
+            ),
+            mean=(0.5, 0.5, 0.5),
+            std=(0.5, 0.5, 0.5),
+            cost=_transformer_cost(width=768, patch=16, depth=12),
+        ),
+    )
+}
+
+DEFAULT_BACKBONE = BACKBONES["dinov2_small"]
+"""The probe recipe's backbone."""
+LARGE_BACKBONE = BACKBONES["dinov2_base"]
+"""What `auto` takes when there is a GPU, or enough time."""
+
+
+def is_probe_backbone(name: str) -> bool:
+    return name in BACKBONES and BACKBONES[name].probe
+
+
+def renamed(weights: Mapping[str, "Tensor"], renames: Renames) -> dict[str, "Tensor"]:
+    """A query, a key and a value that get the same name are fused into one tensor."""
+    import torch
+
+    parts = defaultdict(list)
+    for name in sorted(weights, key=lambda name: (".value." in name, ".key." in name)):
+        new_name = name
+        for pattern, replacement in renames:
+            new_name = re.sub(pattern, replacement, new_name)
+        parts[new_name].append(weights[name])
+    return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
+
+
+def blocks(network: "nn.Module", name: str) -> list[str]:
+    """The names of the network's blocks, from the input on. Empty unless its row names them."""
+    pattern = BACKBONES[name].block_names if name in BACKBONES else None
+    return [each for each, _ in network.named_modules() if pattern and re.fullmatch(pattern, each)]
+
+
+def blocks_after(network: "nn.Module", name: str) -> dict[str, int]:
+    """For each parameter, the number of blocks between it and the head."""
+    remaining = blocks(network, name)
+    counts = {}
+    for parameter_name, _ in network.named_parameters():
+        if remaining and parameter_name.startswith(f"{remaining[0]}."):
+            remaining.pop(0)
+        counts[parameter_name] = len(remaining)
+    return counts
