@@ -28,4 +28,4 @@ def evaluate(params: tasks.EvaluateParameters) -> EvaluateResult:
     data = tasks.prepare_test_images(source, model, params)
     scores = tasks.score_model(model.folder, data, whole=not data.has_test_split)
     tasks.report_scores(model, data, scores, output=params.output)
-    return EvaluateResult(**vars(scores), model_version=model.version)
+    return EvaluateResult(**scores.as_dict(), model_version=model.version)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Set
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,16 +40,20 @@ _kept: deque[tuple[_Inputs, Predictions]] = deque(maxlen=1)
 """Calibration's check runs the model on the test split just before the step that scores it."""
 
 
+class ModelRun:
+    """No dataclass, because Prefect would walk through every prediction at each step."""
+
+    def __init__(self, inputs: _Inputs, predictions: Predictions) -> None:
+        self.inputs = inputs
+        """The model, the dataset's folder and the splits that were scored."""
+        self.predictions = predictions
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluation(Scores):
-    """Scores, with the predictions behind them for the promotion gate and the report.
+    """Scores, with the predictions behind them for the promotion gate and the report."""
 
-    The additions are slots and not fields, so `asdict` and `vars` give the scores alone.
-    """
-
-    __slots__ = ("inputs", "predictions")
-    inputs: _Inputs
-    """The model, the dataset's folder and the splits that were scored."""
-    predictions: Predictions
+    run: ModelRun = field(compare=False, repr=False)
 
 
 class LeftOut(NamedTuple):
@@ -87,10 +91,7 @@ def evaluate_model(
         duplicates=left_out.duplicates,
         untested_classes=tuple(name for name in card.classes if name not in tested),
     )
-    evaluation = Evaluation(**vars(scores))
-    evaluation.inputs = inputs
-    evaluation.predictions = predictions
-    return evaluation
+    return Evaluation(**scores.as_dict(), run=ModelRun(inputs, predictions))
 
 
 def keep_for_scoring(model: Path, data: Dataset, predictions: Predictions) -> None:
@@ -100,9 +101,9 @@ def keep_for_scoring(model: Path, data: Dataset, predictions: Predictions) -> No
 
 def current_scores(scores: Scores, model: Path, data: Dataset, limits: Limits) -> Scores:
     """`scores`, unless a user's own flow has calibrated the model after it took them."""
-    if not isinstance(scores, Evaluation) or not hasattr(scores, "inputs"):
+    if not isinstance(scores, Evaluation):
         return scores
-    scored, folder, splits = scores.inputs
+    scored, folder, splits = scores.run.inputs
     card = read_card(model)
     is_same_test = (scored.weights_sha256, folder) == (card.weights_sha256, data.folder)
     if is_same_test and scored.calibration != card.calibration:
@@ -131,8 +132,8 @@ def count_left_out(seen: Set[bytes], data: Dataset, splits: tuple[str, ...]) -> 
 
 
 def predictions_in(scores: Scores) -> Predictions:
-    """The predictions that came with `scores`. A copy of the scores has none."""
-    return getattr(scores, "predictions", {})
+    """The predictions that came with `scores`. Plain `Scores` have none."""
+    return scores.run.predictions if isinstance(scores, Evaluation) else {}
 
 
 def predictions_behind(scores: Scores, model: Path, data: Dataset, limits: Limits) -> Predictions:
@@ -141,8 +142,8 @@ def predictions_behind(scores: Scores, model: Path, data: Dataset, limits: Limit
     A user's own flow may hand on scores of other images, and the model is then run again.
     """
     wanted = (read_card(model), data.folder, TEST_SPLIT)
-    if isinstance(scores, Evaluation) and getattr(scores, "inputs", None) == wanted:
-        return scores.predictions
+    if isinstance(scores, Evaluation) and scores.run.inputs == wanted:
+        return scores.run.predictions
     return predict_unseen(model, data, TEST_SPLIT, limits)
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +93,10 @@ class Scores:
     @property
     def multi_label(self) -> bool:
         return self.mean_average_precision is not None
+
+    def as_dict(self) -> dict[str, Any]:
+        """The scores alone, without the fields that a subclass adds."""
+        return {field.name: getattr(self, field.name) for field in fields(Scores)}
 
 
 class CalibrationBin(NamedTuple):

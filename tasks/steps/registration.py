@@ -1,7 +1,5 @@
 """The step that makes a trained model a registered version."""
 
-from dataclasses import asdict
-
 from pixkiln.model_zoo.atomic import write_json
 from pixkiln.model_zoo.card import FORMAT_VERSION, SCORES_FILE, ModelCard, read_card
 from pixkiln.tasks.config.command_line import train_command
@@ -47,14 +45,14 @@ def _register(
 
     metrics = {
         f"test_{key}": value
-        for key, value in asdict(scores).items()
+        for key, value in scores.as_dict().items()
         if isinstance(value, int | float)
     }
     metrics["train_seconds"] = trained.train_seconds
     request.runs.log_results(run_id, metrics, trained.steps)
 
     scores_file = trained.folder / SCORES_FILE
-    write_json(scores_file, {"format_version": FORMAT_VERSION, **asdict(scores)})
+    write_json(scores_file, {"format_version": FORMAT_VERSION, **scores.as_dict()})
     provenance = card.provenance
     version = request.registry.register(
         request.name,

@@ -218,7 +218,7 @@ def test_a_network_gives_its_own_embedding_or_none_if_it_has_no_linear_layer():
 def test_rows_have_the_decisions_of_python_and_more_unknown_images_are_drift(job, data, tmp_path):
     calibrate(job, data, 0.9)
     scores = evaluate_model(job / "model", data, TEST_SPLIT, Limits())
-    (job / "model/scores.json").write_text(json.dumps(asdict(scores)))
+    (job / "model/scores.json").write_text(json.dumps(scores.as_dict()))
     model = resolve_model(str(job / "model"))
 
     result = predict(model, write(tmp_path / "new", IMAGES), tmp_path / "rows.csv")

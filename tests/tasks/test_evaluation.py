@@ -1,7 +1,7 @@
 """Evaluation, which shares its scorer with batch prediction and hands its predictions on."""
 
 import shutil
-from dataclasses import asdict, fields, replace
+from dataclasses import fields
 
 import pytest
 
@@ -65,7 +65,7 @@ def test_evaluation_and_batch_prediction_agree(model, tmp_path, scored_cards):
     assert len({row["label"] for row in rows}) > 1
     digests = {entry.file.location: entry.digest for entry in scan.entries}
     for row in rows:
-        evaluated = evaluation.predictions[digests[row["path"]]]
+        evaluated = evaluation.run.predictions[digests[row["path"]]]
         assert row["label"] == evaluated.predicted
         assert row["confidence"] == pytest.approx(evaluated.confidence, abs=1e-5)
 
@@ -92,7 +92,7 @@ def test_the_predictions_that_came_with_the_scores_are_reused(model, data, tmp_p
     evaluation = evaluate_model(model, data, TEST_SPLIT, Limits())
     registered_copy = shutil.copytree(model, tmp_path / "copy")
     for folder in (model, registered_copy):
-        assert predictions_behind(evaluation, folder, data, Limits()) is evaluation.predictions
+        assert predictions_behind(evaluation, folder, data, Limits()) is evaluation.run.predictions
     assert len(scored_cards) == 1
 
 
@@ -112,24 +112,23 @@ def test_predictions_of_another_model_are_not_reused(model, data, tmp_path, scor
     evaluation = evaluate_model(model, data, TEST_SPLIT, Limits())
     predictions = predictions_behind(evaluation, retrained, data, Limits())
     assert scored_cards == [card, read_card(retrained)]
-    assert predictions.keys() == evaluation.predictions.keys()
-    assert predictions != evaluation.predictions
+    assert predictions.keys() == evaluation.run.predictions.keys()
+    assert predictions != evaluation.run.predictions
 
 
 def test_scores_that_came_without_predictions_are_scored_again(model, data, scored_cards):
     evaluation = evaluate_model(model, data, TEST_SPLIT, Limits())
-    for scores in (Scores(**vars(evaluation)), replace(evaluation)):
-        assert predictions_behind(scores, model, data, Limits()) == evaluation.predictions
-    assert len(scored_cards) == 3
+    scores = Scores(**evaluation.as_dict())
+    assert predictions_behind(scores, model, data, Limits()) == evaluation.run.predictions
+    assert len(scored_cards) == 2
 
 
-def test_vars_and_asdict_of_an_evaluation_hold_only_the_scores(model, data):
+def test_the_dict_of_an_evaluation_holds_only_the_scores(model, data):
     """They are written to `scores.json`, logged to MLflow and printed by `--json`."""
     evaluation = evaluate_model(model, data, TEST_SPLIT, Limits())
     names = [field.name for field in fields(Scores)]
-    assert evaluation.predictions
-    assert list(vars(evaluation)) == names
-    assert list(asdict(evaluation)) == names
+    assert evaluation.run.predictions
+    assert list(evaluation.as_dict()) == names
 
 
 def scores_page(model, data, monkeypatch):

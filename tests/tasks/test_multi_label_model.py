@@ -1,7 +1,6 @@
 """A multi-label model: its thresholds, scores, gate, report and prediction rows."""
 
 import json
-from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -82,7 +81,7 @@ def test_every_label_that_applies_is_predicted_in_python_and_in_rows(data, tmp_p
     assert len(calibrate(model.parent, data, 0.9).class_thresholds) == 3
     scores = evaluate_model(model, data, TEST_SPLIT, Limits())
     assert scores.accuracy == scores.macro_f1 == scores.accepted_accuracy == 1
-    (model / "scores.json").write_text(json.dumps(asdict(scores)))
+    (model / "scores.json").write_text(json.dumps(scores.as_dict()))
 
     files = {"both.png": swatch(9000, "green", "red"), "neither.png": swatch(9001)}
     both, neither = Classifier.load(model).predict(files.values())
