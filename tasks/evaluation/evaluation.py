@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo.card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.model.top_k import TopK
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.leakage import near_duplicates_of
@@ -24,7 +25,6 @@ from pixkiln.tasks.data.prepared import (
     used_entries,
 )
 from pixkiln.tasks.evaluation.cached_scoring import can_score_from_cache, score_from_cache
-from pixkiln.tasks.evaluation.label_sets import as_text, kind_name
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.evaluation.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
 from pixkiln.tasks.runtime.progress import progress
@@ -161,10 +161,9 @@ def predict_unseen(
     """
     scorer = Scorer(model)
     card = scorer.card
-    if card.multi_label != data.multi_label:
+    if label_kind(card) is not label_kind(data):
         raise InputError(
-            f"The model is {kind_name(card.multi_label)}, but {data.title} is "
-            f"{kind_name(data.multi_label)}."
+            f"The model is {label_kind(card).name}, but {data.title} is {label_kind(data).name}."
         )
     seen = read_seen(model) | left_out
     seen |= near_duplicates_of(seen, data)
@@ -174,8 +173,8 @@ def predict_unseen(
         return {}
     groups = split_groups(data, *splits).tolist()
     group_of = dict(zip(split_digests(data, *splits), groups, strict=True))
-    top_k = len(card.classes) if card.multi_label else 5
-    scored_image = _MultiLabelImages(card, data) if card.multi_label else _Images(card, data)
+    scored_image = _ScoredImages(card, data)
+    top_k = scored_image.top_k
 
     def load(indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
         return indices, images.take(indices)
@@ -196,43 +195,35 @@ def predict_unseen(
     return {digests[index]: predictions[digests[index]] for index in unseen}
 
 
-class _Images:
+class _ScoredImages:
     """Joins an image's label, as the dataset numbers it, with the model's prediction."""
 
     def __init__(self, card: ModelCard, data: Dataset) -> None:
+        self._kind = label_kind(card)
         self._model_classes = card.classes
         self._data_classes = data.classes
+        self._label_sets = [{data.classes[index] for index in row} for row in label_sets(data)]
+        self._has_details = card.multi_label
+        self.top_k = len(card.classes) if self._has_details else 5
 
     def __call__(self, label_number: int, result: TopK, group: int) -> ScoredImage:
-        label = self._data_classes[label_number]
+        labels = self._label_sets[label_number]
         names = [self._model_classes[index] for index in result.class_indices]
+        predicted = [self._model_classes[index] for index in result.label_indices]
         return ScoredImage(
-            label, names[0], label in names, result.confidences[0], result.decision, group=group
-        )
-
-
-class _MultiLabelImages:
-    """The same for a multi-label model, whose prediction must rank all of its classes."""
-
-    def __init__(self, card: ModelCard, data: Dataset) -> None:
-        self._model_classes = card.classes
-        self._data_classes = data.classes
-        self._label_sets = label_sets(data)
-
-    def __call__(self, label_number: int, result: TopK, group: int) -> ScoredImage:
-        labels = {self._data_classes[index] for index in self._label_sets[label_number]}
-        names = [self._model_classes[index] for index in result.class_indices]
-        by_name = dict(zip(names, result.confidences, strict=True))
-        probabilities = np.array([by_name.get(name, 0) for name in self._data_classes], np.float32)
-        return ScoredImage(
-            label=as_text(labels),
-            predicted=as_text(self._model_classes[index] for index in result.label_indices),
+            label=self._kind.as_text(labels),
+            predicted=self._kind.as_text(predicted),
             in_top5=labels.issubset(names[:5]),
             confidence=result.confidences[0],
             decision=result.decision,
-            multi_label=MultiLabelDetails(names[0], result.certainty, probabilities),
+            multi_label=self._details(names, result) if self._has_details else None,
             group=group,
         )
+
+    def _details(self, names: list[str], result: TopK) -> MultiLabelDetails:
+        by_name = dict(zip(names, result.confidences, strict=True))
+        probabilities = np.array([by_name.get(name, 0) for name in self._data_classes], np.float32)
+        return MultiLabelDetails(names[0], result.certainty, probabilities)
 
 
 def write_scored_rows(path: Path, data: Dataset, predictions: Predictions) -> None:
