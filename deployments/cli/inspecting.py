@@ -54,7 +54,7 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
         image_folder = absolute_image_folder(params.image_folder, params.dataset)
         params = params.model_copy(update={"image_folder": image_folder})
     # Decode at the size that a default run would use, so that training reuses the cached pixels.
-    recipes = RecipeChooser(TrainParameters(), settings)
+    recipes = RecipeChooser(TrainParameters().model_spec(), settings)
     scan = scan_dataset(source, params, recipes.preprocessing, settings.limits)
     leave_out_near_duplicates(scan)
     if csv_path:

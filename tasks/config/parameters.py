@@ -4,7 +4,8 @@ The flows' forms, the command-line flags, config files and docs/reference.md are
 these models. A field's docstring is its help text.
 """
 
-from typing import Annotated, Literal, Self
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -34,9 +35,10 @@ from pixkiln.tasks.config.fields import (
     TutorialWeights,
     ValueRange,
 )
-from pixkiln.tasks.config.specs import Augment, ReadsDataset
+from pixkiln.tasks.config.specs import RECIPE_OVERRIDES, Augment, ModelSpec, ReadsDataset
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
+_MODEL_FIELDS = {field.name for field in fields(ModelSpec)} - {"overrides"}
 
 
 class InspectParameters(ReadsDataset):
@@ -188,6 +190,19 @@ class TrainParameters(ReadsDataset):
                 "weights cannot be combined with pretrained or warm_start. Unset one of them."
             )
         return self
+
+    def model_spec(self) -> ModelSpec:
+        overrides = self.model_dump(include=RECIPE_OVERRIDES, exclude_none=True)
+        return ModelSpec(**self.model_dump(include=_MODEL_FIELDS), overrides=overrides)
+
+    def deciding_values(self) -> dict[str, Any]:
+        """The values that are set and decide the model or its promotion, for the settings digest.
+
+        The dataset has a digest of its own. How the job runs counts only if it changes the recipe.
+        """
+        of_the_model = (_MODEL_FIELDS | RECIPE_OVERRIDES) - {"strategy", "accumulation"}
+        others = {"value_range", "deepspeed_config", "target_accuracy", "min_gain", "min_recall"}
+        return self.model_dump(include=of_the_model | others, exclude_defaults=True)
 
 
 class TuneParameters(TrainParameters):

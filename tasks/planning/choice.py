@@ -11,8 +11,8 @@ from pixkiln.model_zoo.networks.backbones import (
     is_probe_backbone,
 )
 from pixkiln.model_zoo.recipes import RECIPES, Recipe
-from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.planning import time_limit
 from pixkiln.tasks.planning.time_limit import CpuPlan
 
@@ -28,22 +28,24 @@ class RecipeChooser:
     """Chooses a run's recipe once. The image size and the training plan both follow from it.
 
     `side` is always the typical longer side of the dataset's images. `start` is the card of the
-    model to start from.
+    model to start from. The CPU's measured speed is remembered for each `dataset`.
     """
 
     def __init__(
         self,
-        params: TrainParameters,
+        spec: ModelSpec,
         settings: Settings,
         start: ModelCard | None = None,
         *,
         has_gpu: Callable[[], bool] = lambda: False,
+        dataset: str = "",
     ) -> None:
-        self.params = params
+        self.spec = spec
         self.settings = settings
         self._start = start
         self._chosen: dict[int, Recipe | None] = {}
         self._has_gpu = has_gpu
+        self._dataset = dataset
         self._cpu_plan: CpuPlan | None = None
 
     @property
@@ -55,7 +57,7 @@ class RecipeChooser:
         if side not in self._chosen:
             self._chosen[side] = self._choose(side)
         recipe = self._chosen[side] or RECIPES["speedrun" if gpu else "sprint"]
-        if not recipe.probe or self.params.recipe != "auto":
+        if not recipe.probe or self.spec.recipe != "auto":
             return recipe
         if self._cpu_plan:
             return replace(recipe, network=self._cpu_plan.backbone.name)
@@ -63,11 +65,11 @@ class RecipeChooser:
 
     def preprocessing(self, side: int, images: int) -> Preprocessing:
         """How to decode this many images. The plan adds the network's mean and std later."""
-        params = self.params
-        size = params.image_size or self._default_size(side)
-        is_auto_probe = params.recipe == "auto" and self.base_recipe(side, gpu=False).probe
-        if is_auto_probe and params.time_limit_minutes and not self._has_gpu():
-            self._cpu_plan = self._plan_for_cpu(size, images, 60 * params.time_limit_minutes)
+        spec = self.spec
+        size = spec.image_size or self._default_size(side)
+        is_auto_probe = spec.recipe == "auto" and self.base_recipe(side, gpu=False).probe
+        if is_auto_probe and spec.time_limit_minutes and not self._has_gpu():
+            self._cpu_plan = self._plan_for_cpu(size, images, 60 * spec.time_limit_minutes)
             size = self._cpu_plan.size
         return Preprocessing(size=size)
 
@@ -92,9 +94,9 @@ class RecipeChooser:
 
     def _plan_for_cpu(self, size: int, images: int, limit_seconds: float) -> CpuPlan:
         """What the user has fixed, the network or the size, stays as it is."""
-        params = self.params
-        network = self._start.network if self._start else params.model
-        is_size_fixed = bool(params.image_size or self._start)
+        spec = self.spec
+        network = self._start.network if self._start else spec.model
+        is_size_fixed = bool(spec.image_size or self._start)
         candidates = [
             (
                 BACKBONES[network] if network else backbone,
@@ -104,38 +106,38 @@ class RecipeChooser:
         ]
         preprocessing = Preprocessing(size=DEFAULT_BACKBONE.size)
         card = ModelCard(network=DEFAULT_BACKBONE.name, classes=("",), preprocessing=preprocessing)
-        run_key = (params.dataset, images, limit_seconds)
+        run_key = (self._dataset, images, limit_seconds)
         seconds_per_image = time_limit.remembered_seconds_per_image(card, run_key)
         return time_limit.plan_for_cpu(candidates, images, limit_seconds, seconds_per_image)
 
     def _choose(self, side: int) -> Recipe | None:
         """None means the default for thumbnails, which depends on the device."""
-        params = self.params
-        if params.recipe != "auto":
-            return self.settings.recipe(params.recipe)
-        network = self._start.network if self._start else params.model
+        spec = self.spec
+        if spec.recipe != "auto":
+            return self.settings.recipe(spec.recipe)
+        network = self._start.network if self._start else spec.model
         is_photos = side > SMALL_SIDE
         if network in _RECIPE_FOR_NETWORK:
             return RECIPES[_RECIPE_FOR_NETWORK[network]]
-        if network in self.settings.networks and not (params.weights or params.warm_start):
+        if network in self.settings.networks and not (spec.weights or spec.warm_start):
             return RECIPES["resnet"]
         if self._wants_probe(network, is_photos=is_photos):
             return RECIPES["probe"]
-        if is_photos and params.pretrained is not False and not params.weights:
+        if is_photos and spec.pretrained is not False and not spec.weights:
             return replace(RECIPES["finetune"], network="resnet50")
-        if params.pretrained or params.weights or (self._start and not params.model):
+        if spec.pretrained or spec.weights or (self._start and not spec.model):
             return RECIPES["finetune"]
-        if network or is_photos or params.strategy != "ddp":
+        if network or is_photos or spec.strategy != "ddp":
             return RECIPES["resnet"]
         return None
 
     def _wants_probe(self, network: str | None, *, is_photos: bool) -> bool:
-        params = self.params
-        if params.pretrained is False or params.strategy != "ddp":
+        spec = self.spec
+        if spec.pretrained is False or spec.strategy != "ddp":
             return False
         if network:
             return is_probe_backbone(network)
-        return is_photos and not params.weights
+        return is_photos and not spec.weights
 
     def _default_size(self, side: int) -> int:
         recipe = self.base_recipe(side, gpu=False)  # Both thumbnail defaults take the same size.
@@ -143,7 +145,7 @@ class RecipeChooser:
             return recipe.image_size
         if self._start:
             return self._start.preprocessing.size
-        network = self.params.model or recipe.network
+        network = self.spec.model or recipe.network
         if network == "simple_cnn":
             return 32
         if network in BUILT_IN_NETWORKS:
@@ -157,5 +159,5 @@ class RecipeChooser:
         if side > SMALL_SIDE or "resnet" not in network:
             return BACKBONES[network].size if network in BACKBONES else PHOTO_SIZE
         # Pretrained filters expect larger objects than a thumbnail shows, so it is upscaled.
-        is_pretrained = recipe.name == "finetune" or recipe.probe or self.params.pretrained
+        is_pretrained = recipe.name == "finetune" or recipe.probe or self.spec.pretrained
         return max(32, side) * (3 if is_pretrained else 1)

@@ -8,7 +8,7 @@ from typing import Any
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.networks.backbones import BACKBONES
 from pixkiln.model_zoo.recipes import Recipe
-from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.planning.time_limit import cpu_frozen_blocks
 
 _DEFAULT_LR = {"sgd": 0.05, "adam": 1e-3, "adamw": 1e-3, "muon": 0.2}
@@ -20,13 +20,9 @@ _HEAD_ONLY_SETTINGS: dict[str, Any] = {
     "mix": False,
     "average_decay": 0.0,
 }
-_OVERRIDABLE_KEYS = {
-    *("epochs", "batch_size", "lr", "seed", "optimizer", "schedule", "weight_decay"),
-    *("precision", "accumulation", "metric", "patience", "balance", "head_only"),
-}
 _EPOCH_KEYS = {
     *("epochs", "batch_size", "lr", "optimizer", "schedule", "weight_decay"),
-    *("accumulation", "patience", "augment"),
+    *("accumulation", "patience"),
 }
 _SMALL_DATASET_IMAGES = 40_000
 _SMALL_DATASET_MIN_STEPS = 300
@@ -41,7 +37,7 @@ _LONG_RUN_STEPS = 5000
 
 def fit_recipe(
     base: Recipe,
-    params: TrainParameters,
+    spec: ModelSpec,
     *,
     network: str,
     classes: Sequence[str],
@@ -53,32 +49,33 @@ def fit_recipe(
     """`images` counts the training images. `has_start` is whether there are starting weights."""
     recipe = replace(base, network=network)
     if base.probe:
-        recipe = _fit_probe(recipe, params, gpu=gpu, has_time=has_time_to_fine_tune)
-    elif not base.head_only and _wants_head_only(base, params, gpu=gpu, has_start=has_start):
+        recipe = _fit_probe(recipe, spec, gpu=gpu, has_time=has_time_to_fine_tune)
+    elif not base.head_only and _wants_head_only(base, spec, gpu=gpu, has_start=has_start):
         recipe = replace(recipe, **_HEAD_ONLY_SETTINGS)
-    if params.recipe == "auto":
-        recipe = _fit_to_dataset(recipe, params, classes, images)
+    if spec.recipe == "auto":
+        recipe = _fit_to_dataset(recipe, spec, classes, images)
         if base.probe and gpu:
             recipe = replace(recipe, lr=base.lr * math.sqrt(recipe.batch_size / base.batch_size))
-    recipe = _apply_overrides(recipe, params, images)
-    recipe = _regularize_long_run(recipe, params, images)
-    if params.recipe == "auto" and params.time_limit_minutes and not params.epochs:
+    recipe = _apply_overrides(recipe, spec, images)
+    recipe = _regularize_long_run(recipe, spec, images)
+    if spec.recipe == "auto" and spec.time_limit_minutes and "epochs" not in spec.overrides:
         recipe = replace(recipe, epochs=max(recipe.epochs, _MAX_EPOCHS_IN_TIME_LIMIT))
-    _check_strategy(recipe, params.strategy)
-    return _apply_augment_level(recipe, params.augment)
+    _check_strategy(recipe, spec.strategy)
+    return _apply_augment_level(recipe, spec.augment)
 
 
-def unused_parameters(recipe: Recipe, params: TrainParameters) -> list[str]:
+def unused_parameters(recipe: Recipe, spec: ModelSpec) -> list[str]:
     """The parameters that the run sets, although its recipe does not read them."""
     if not (recipe.probe and recipe.head_only):
         return []
-    return list(params.model_dump(include=_EPOCH_KEYS, exclude_defaults=True))
+    unused = [key for key in spec.overrides if key in _EPOCH_KEYS]
+    return unused if spec.augment == "standard" else [*unused, "augment"]
 
 
-def _fit_probe(recipe: Recipe, params: TrainParameters, *, gpu: bool, has_time: bool) -> Recipe:
+def _fit_probe(recipe: Recipe, spec: ModelSpec, *, gpu: bool, has_time: bool) -> Recipe:
     """`auto` fine-tunes from the probe when there is a GPU or the time for it."""
     recipe = replace(recipe, keep="best")  # The validation images decide whether fine-tuning won.
-    if params.recipe != "auto":
+    if spec.recipe != "auto":
         return recipe
     if gpu:
         return replace(recipe, head_only=False, batch_size=_GPU_FINE_TUNING_BATCH_SIZE)
@@ -86,19 +83,17 @@ def _fit_probe(recipe: Recipe, params: TrainParameters, *, gpu: bool, has_time: 
     return replace(recipe, head_only=not has_time, frozen_blocks=frozen_blocks, batch_size=16)
 
 
-def _wants_head_only(base: Recipe, params: TrainParameters, *, gpu: bool, has_start: bool) -> bool:
-    if params.head_only is not None:
-        return params.head_only
+def _wants_head_only(base: Recipe, spec: ModelSpec, *, gpu: bool, has_start: bool) -> bool:
+    if "head_only" in spec.overrides:
+        return bool(spec.overrides["head_only"])
     # On a CPU, fine-tuning a whole network on photos is too slow to be the default.
-    is_default_finetune = params.recipe == "auto" and base.name == "finetune"
-    return is_default_finetune and has_start and not gpu and params.strategy == "ddp"
+    is_default_finetune = spec.recipe == "auto" and base.name == "finetune"
+    return is_default_finetune and has_start and not gpu and spec.strategy == "ddp"
 
 
-def _fit_to_dataset(
-    recipe: Recipe, params: TrainParameters, classes: Sequence[str], images: int
-) -> Recipe:
+def _fit_to_dataset(recipe: Recipe, spec: ModelSpec, classes: Sequence[str], images: int) -> Recipe:
     """A small dataset gets smaller batches and more epochs, so that it has enough steps."""
-    batch_size = params.batch_size or min(recipe.batch_size, max(16, images // 20))
+    batch_size = spec.overrides.get("batch_size") or min(recipe.batch_size, max(16, images // 20))
     recipe = replace(recipe, batch_size=batch_size)
     if images < _SMALL_DATASET_IMAGES and not recipe.probe:
         steps_per_epoch = math.ceil(images / batch_size)
@@ -109,24 +104,25 @@ def _fit_to_dataset(
     return _without_flips(recipe) if is_digits_or_letters else recipe
 
 
-def _apply_overrides(recipe: Recipe, params: TrainParameters, images: int) -> Recipe:
-    if params.optimizer and params.optimizer != recipe.optimizer:
-        recipe = replace(recipe, lr=_DEFAULT_LR[params.optimizer])
-    recipe = replace(recipe, **params.model_dump(include=_OVERRIDABLE_KEYS, exclude_none=True))
+def _apply_overrides(recipe: Recipe, spec: ModelSpec, images: int) -> Recipe:
+    optimizer = spec.overrides.get("optimizer", recipe.optimizer)
+    if optimizer != recipe.optimizer:
+        recipe = replace(recipe, lr=_DEFAULT_LR[optimizer])
+    recipe = replace(recipe, **spec.overrides)
     recipe = replace(recipe, batch_size=min(recipe.batch_size, images))
     if recipe.patience:  # Early stopping needs validation images.
         recipe = replace(recipe, keep="best")
     return recipe
 
 
-def _regularize_long_run(recipe: Recipe, params: TrainParameters, images: int) -> Recipe:
+def _regularize_long_run(recipe: Recipe, spec: ModelSpec, images: int) -> Recipe:
     """Mixup, CutMix and an exponential moving average of the weights pay off only in long runs."""
     has_many_steps = recipe.epochs * images >= _LONG_RUN_STEPS * recipe.batch_size
     is_long = recipe.epochs >= _LONG_RUN_EPOCHS and has_many_steps
-    if not is_long or recipe.head_only or params.recipe not in ("auto", "resnet", "finetune"):
+    if not is_long or recipe.head_only or spec.recipe not in ("auto", "resnet", "finetune"):
         return recipe
     recipe = replace(recipe, mix=recipe.name in ("resnet", "finetune"))
-    if params.strategy == "ddp":
+    if spec.strategy == "ddp":
         recipe = replace(recipe, average_decay=0.998)
     return recipe
 

@@ -1,6 +1,7 @@
 """Comparing a run's data and settings with the versions that are registered already."""
 
 import json
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pixkiln.model_zoo.card import read_card, read_seen
@@ -42,7 +43,7 @@ class _Hardware(NamedTuple):
 
 def version_tags(request: Request, data: Dataset) -> dict[str, str]:
     """The tags by which later runs find a version's model, and see what has changed since."""
-    hardware = _Hardware(request.launcher.gpus > 0, request.recipes.params.strategy)
+    hardware = _Hardware(request.launcher.gpus > 0, request.recipes.spec.strategy)
     return {
         DATASET_TAG: data.digest,
         SOURCE_TAG: data.source_digest,
@@ -167,7 +168,7 @@ def _trains_as(
             if start != earlier_start:
                 return False
 
-    strategy = request.recipes.params.strategy
+    strategy = request.recipes.spec.strategy
     recipes = {gpu: _recipe(request, data, _Hardware(gpu, strategy)) for gpu in (False, True)}
     # Counting a target's GPUs can take seconds.
     gpu = recipes[False] != recipes[True] and request.launcher.gpus > 0
@@ -185,21 +186,21 @@ def _recipe(
 
     With a version's `stored` recipe, the choice is that of the release that trained it.
     """
-    params = request.recipes.params.model_copy(update={"strategy": hardware.strategy})
+    spec = replace(request.recipes.spec, strategy=hardware.strategy)
     start = read_card(request.start) if request.start else None
-    chooser = RecipeChooser(params, request.settings, start)
+    chooser = RecipeChooser(spec, request.settings, start)
     base = chooser.base_recipe(data.side, gpu=hardware.gpu)
     if stored:
         base = upgrade.base_recipe_then(base, stored)
     try:
         return fit_recipe(
             base,
-            params,
-            network=start.network if start else params.model or base.network,
+            spec,
+            network=start.network if start else spec.model or base.network,
             classes=data.classes,
             images=data.counts["train"],
             gpu=hardware.gpu,
-            has_start=bool(start or params.weights) or params.pretrained is not False,
+            has_start=bool(start or spec.weights) or spec.pretrained is not False,
         )
     except InputError:
         return None

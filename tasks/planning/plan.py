@@ -9,8 +9,8 @@ from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.job import TrainingPlan
 from pixkiln.model_zoo.networks.backbones import BACKBONES
 from pixkiln.model_zoo.recipes import RECIPES, Recipe
-from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.data.leakage import near_duplicates_of
 from pixkiln.tasks.data.prepared import Dataset, split_digests
 from pixkiln.tasks.evaluation.network_check import checked_network, digest_without_head
@@ -38,18 +38,18 @@ def make_plan(
     chooser: RecipeChooser, data: Dataset, start: Path | None, *, gpu: bool
 ) -> TrainingPlan:
     """`start` is the model folder that the user named, or the champion's for a warm start."""
-    params, settings = chooser.params, chooser.settings
-    named_network = network_name(params.model, settings) if params.model else None
+    spec, settings = chooser.spec, chooser.settings
+    named_network = network_name(spec.model, settings) if spec.model else None
     base = chooser.base_recipe(data.side, gpu=gpu)
 
     if start:
         _check_has_test_images(start, data)
         start = with_spared_images(start, data)
-    weights = _read_given_weights(params.weights) if params.weights and not start else None
+    weights = _read_given_weights(spec.weights) if spec.weights and not start else None
     tutorial_card = state_dicts.tutorial_card(weights) if weights else None
     if weights and tutorial_card:  # Its shapes show which model it is, as a card would.
         start = state_dicts.as_model_folder(weights, tutorial_card)
-        if params.recipe == "auto":
+        if spec.recipe == "auto":
             base = RECIPES["tutorial"]
 
     if start:
@@ -63,11 +63,11 @@ def make_plan(
                 f"The recipe compact needs a {base.network}, but the starting model is a "
                 f"{start_card.network}. Leave out warm_start and weights."
             )
-        code = settings.network_code(start_card.network) if params.model else start_card.code
+        code = settings.network_code(start_card.network) if spec.model else start_card.code
     else:
         network = named_network or network_name(base.network, settings)
         code = settings.network_code(network)
-        from_hub = not weights and _wants_pretrained(base, params, network, is_custom=bool(code))
+        from_hub = not weights and _wants_pretrained(base, spec, network, is_custom=bool(code))
         if from_hub:
             weights = pretrained.fetch_pretrained(network)
         elif weights and not code and pretrained.is_pinned_file(network, weights.path):
@@ -81,7 +81,7 @@ def make_plan(
 
     recipe = fit_recipe(
         base,
-        params,
+        spec,
         network=start_card.network,
         classes=data.classes,
         images=data.counts["train"],
@@ -93,7 +93,7 @@ def make_plan(
         raise InputError("head_only needs pretrained weights. Set pretrained or weights.")
     if recipe.probe and not start:
         raise InputError("The probe needs pretrained weights. Set pretrained or weights.")
-    unused = unused_parameters(recipe, params)
+    unused = unused_parameters(recipe, spec)
     if unused:
         log.warning(
             f"A frozen probe trains no epochs, so these have no effect: {', '.join(unused)}. "
@@ -112,7 +112,7 @@ def make_plan(
         gpu=gpu,
         backbone_digest=backbone_digest,
         backbone_was_trained=start is not None and has_trained_backbone(read_card(start)),
-        time_limit_minutes=params.time_limit_minutes,
+        time_limit_minutes=spec.time_limit_minutes,
     )
 
 
@@ -165,14 +165,12 @@ def _check_has_test_images(start: Path, data: Dataset) -> None:
         )
 
 
-def _wants_pretrained(
-    base: Recipe, params: TrainParameters, network: str, *, is_custom: bool
-) -> bool:
-    if params.pretrained is None:
+def _wants_pretrained(base: Recipe, spec: ModelSpec, network: str, *, is_custom: bool) -> bool:
+    if spec.pretrained is None:
         return (base.name == "finetune" or base.probe) and not is_custom
-    if params.pretrained and is_custom:
+    if spec.pretrained and is_custom:
         raise InputError(f"{network} is your own network, and has no pretrained weights.")
-    return params.pretrained
+    return spec.pretrained
 
 
 def _new_card(

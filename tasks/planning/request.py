@@ -27,21 +27,6 @@ from pixkiln.tasks.storage.base import local_path
 from pixkiln.tasks.storage.outputs import check_train_output
 from pixkiln.tasks.storage.store import describe_file
 
-# These parameters decide neither the model nor its promotion, so the settings digest omits them.
-_NOT_IN_SETTINGS_DIGEST = {
-    # The dataset digest covers these.
-    *("dataset", "include", "exclude", "group_by", "max_skipped"),
-    *("path_column", "label_column", "image_folder", "label_separator", "multi_label"),
-    *("label_from", "extra_dataset", "encoding", "split_column"),
-    # Where the results go, and whether the run starts at all.
-    *("name", "output", "wandb_project", "skip_unchanged", "min_new_images", "dry_run"),
-    "no_promote",
-    # Where and how the job runs. `history` checks whether that changes the recipe.
-    *("target", "nodes", "processes", "accumulation", "strategy", "zero_stage", *RUN_KEYS),
-    *("job_id", "fresh", "checkpoint_seconds", "checkpoint_epochs", "log_every"),
-    "keep_checkpoints",
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -115,7 +100,13 @@ def check_request(params: TrainParameters, typed_dataset: str | None = None) -> 
         settings=settings,
         target=target,
         launcher=launcher,
-        recipes=RecipeChooser(resolved, settings, start_card, has_gpu=lambda: launcher.gpus > 0),
+        recipes=RecipeChooser(
+            resolved.model_spec(),
+            settings,
+            start_card,
+            has_gpu=lambda: launcher.gpus > 0,
+            dataset=params.dataset,
+        ),
         start_time=start_time,
         start=start,
         settings_digest=_settings_digest(resolved, settings, weights_stamp),
@@ -140,7 +131,8 @@ def _start_model(params: TrainParameters, name: str) -> Path | None:
 
 def _settings_digest(params: TrainParameters, settings: Settings, weights_stamp: str | None) -> str:
     """Registered versions store this, so the same settings must always give the same digest."""
-    chosen = params.model_dump(exclude=_NOT_IN_SETTINGS_DIGEST, exclude_defaults=True)
     site_recipe = settings.recipes.get(params.recipe)
     network = params.model or (site_recipe or {}).get("network")
-    return fingerprint(chosen, site_recipe, weights_stamp, settings.network_code(network))
+    return fingerprint(
+        params.deciding_values(), site_recipe, weights_stamp, settings.network_code(network)
+    )

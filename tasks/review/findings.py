@@ -63,7 +63,7 @@ def backbone_chooser(params: ReviewParameters, settings: Settings) -> RecipeChoo
     if params.weights:
         state_dicts.check_weights_file(params.weights)
     backbone = params.model_dump(include={"model", "weights", "image_size"})
-    return RecipeChooser(TrainParameters(recipe="probe", **backbone), settings)
+    return RecipeChooser(TrainParameters(recipe="probe", **backbone).model_spec(), settings)
 
 
 class Suspect(NamedTuple):

@@ -127,7 +127,9 @@ class Search:
         request, default_plan, data = self.default
         params = request.params.model_copy(update={**trial.values, "job_id": job_id})
         start_card = read_card(request.start) if request.start else None
-        recipes = RecipeChooser(read_deepspeed_config(params).params, request.settings, start_card)
+        recipes = RecipeChooser(
+            read_deepspeed_config(params).params.model_spec(), request.settings, start_card
+        )
         request = replace(request, params=params, recipes=recipes, search_run_id=self.mlflow_run_id)
         request = self._with_budget_left(request, job_id)
         if not trial.values:

@@ -15,13 +15,13 @@ from tests.support.models import make_model
 
 
 def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **parameters):
-    params, settings = TrainParameters(**parameters), Settings()
-    chooser = RecipeChooser(params, settings, has_gpu=lambda: gpu)
+    spec, settings = TrainParameters(**parameters).model_spec(), Settings()
+    chooser = RecipeChooser(spec, settings, has_gpu=lambda: gpu)
     size = chooser.preprocessing(side, images).size
     base = chooser.base_recipe(side, gpu=gpu)
     facts = {"classes": classes, "images": images, "gpu": gpu, "has_start": base.name == "finetune"}
     facts["has_time_to_fine_tune"] = chooser.has_time_to_fine_tune
-    recipe = fit_recipe(base, params, network=params.model or base.network, **facts)
+    recipe = fit_recipe(base, spec, network=spec.model or base.network, **facts)
     return recipe, size
 
 
@@ -145,7 +145,9 @@ def test_a_mistake_in_the_settings_is_named_by_key(home, text, message):
 
 def test_compact_refuses_to_start_from_another_network(home, tmp_path):
     start = make_model(tmp_path / "champion")
-    chooser = RecipeChooser(TrainParameters(recipe="compact"), Settings(), read_card(start))
+    chooser = RecipeChooser(
+        TrainParameters(recipe="compact").model_spec(), Settings(), read_card(start)
+    )
     with pytest.raises(InputError, match="compact needs a dinov2_small"):
         make_plan(chooser, SimpleNamespace(side=500), start, gpu=False)
 
@@ -153,7 +155,7 @@ def test_compact_refuses_to_start_from_another_network(home, tmp_path):
 def test_parameters_that_a_frozen_probe_does_not_read_are_named():
     def unused(**parameters):
         recipe, _ = choose(side=500, **parameters)
-        return unused_parameters(recipe, TrainParameters(**parameters))
+        return unused_parameters(recipe, TrainParameters(**parameters).model_spec())
 
     assert unused(lr=0.05, epochs=3, seed=1, balance=True) == ["epochs", "lr"]
     assert unused(lr=0.05, head_only=False) == unused() == []

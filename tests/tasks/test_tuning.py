@@ -149,7 +149,7 @@ def make_search(tmp_path):
 
     def make(recipe="sprint", minutes=None, budget=None, **parameters):
         params = TrainParameters(recipe=recipe, image_size=16, **parameters)
-        recipes = RecipeChooser(read_deepspeed_config(params).params, Settings())
+        recipes = RecipeChooser(read_deepspeed_config(params).params.model_spec(), Settings())
         request = Request(
             params=params,
             name="tiles",
@@ -221,7 +221,9 @@ def test_a_trial_holds_validation_images_out_as_its_own_parameters_would(make_se
     request, plan, data = search.training(trial)
     assert (plan.recipe.keep, plan.recipe.lr) == ("best", trial.values["lr"])
     assert plan.recipe.patience > math.ceil(plan.recipe.epochs)
-    assert plan == make_plan(RecipeChooser(request.params, Settings()), data, None, gpu=False)
+    assert plan == make_plan(
+        RecipeChooser(request.params.model_spec(), Settings()), data, None, gpu=False
+    )
     assert search.training_on_all_images(trial).plan.recipe.keep == "last"
 
 

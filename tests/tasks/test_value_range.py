@@ -135,7 +135,7 @@ def test_the_new_model_and_its_job_store_the_range_whatever_it_starts_from(folde
     start = make_model(tmp_path / "start")
     size = read_card(start).preprocessing.size
     data = build_dataset(look(folder, size))
-    chooser = RecipeChooser(TrainParameters(), Settings(), read_card(start))
+    chooser = RecipeChooser(TrainParameters().model_spec(), Settings(), read_card(start))
     plan = make_plan(chooser, data, start, gpu=False)
     stored = ModelCard.from_json(json.loads(json.dumps(plan.card.to_json())))
     assert stored.preprocessing.decoding == (size, 2, (96, 928))
