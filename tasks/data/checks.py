@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo.errors import suggest
 from pixkiln.model_zoo.images.packs import PackedImages
-from pixkiln.tasks.data.manifest import SPLITS, Entry, ReasonKind, class_names, used
+from pixkiln.tasks.data.manifest import (
+    IDENTITY_REMEDIES,
+    SPLITS,
+    Entry,
+    ReasonKind,
+    class_names,
+    used,
+)
 from pixkiln.tasks.data.scan import DatasetScan
 from pixkiln.tasks.runtime.text import format_list
 
@@ -90,16 +97,8 @@ def _remedy(files: Sequence[Entry]) -> str:
         return f"{_MULTI_LABEL_HINT} Otherwise correct their labels."
     if kind is ReasonKind.SEVERAL_FILES:
         return "Name the images' folder with --image-folder."
-    if kind in (ReasonKind.CONTENT_CHANGED, ReasonKind.CONTENT_MISSING):
-        return (
-            "Put the labelled images in or below the table's folder, under any name, or delete "
-            "their rows. If they were only converted or resized, delete the sha256 column."
-        )
-    if kind is ReasonKind.NEWER_THAN_TABLE:
-        return (
-            "Check those rows, and move the right ones to a table with only the columns path and "
-            "label."
-        )
+    if kind in IDENTITY_REMEDIES:
+        return IDENTITY_REMEDIES[kind]
     if kind is ReasonKind.NO_LABEL:
         return "Label them, or raise max_skipped. If no class applies to them, give --multi-label."
     return "Fix them, or raise max_skipped."

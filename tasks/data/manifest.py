@@ -44,9 +44,10 @@ class ReasonKind(Enum):
     NOT_ANNOTATED = "not labelled yet"
     ANNOTATIONS_DISAGREE = "its annotations disagree: {labels}"
     SEVERAL_FILES = "matches several files: {names}"
-    CONTENT_CHANGED = "not the image that was labelled, which was not found elsewhere"
+    CONTENT_CHANGED = "not the image that was labelled, and no file matches its sha256 column"
     CONTENT_MISSING = "gone, and no other file has its sha256"
     BAD_SHA256 = "no valid sha256 on {place}"
+    DROPPED_WITHOUT_HASH = "dropped from the predictions with no sha256, so it may be another image"
     NEWER_THAN_TABLE = "changed after its table was written, so it may be another image"
 
     # Known from an extra dataset.
@@ -67,6 +68,23 @@ class ReasonKind(Enum):
     # Read back from a manifest, which stores only the text.
     STORED = "{text}"
 
+
+_HASH_REMEDY = (
+    "Put the labelled images in or below the table's folder, under any name, or delete their rows. "
+    "If they were only converted or resized, or the sha256 column hashes something else, give a "
+    "table with only the columns path and label."
+)
+_NO_HASH_REMEDY = (
+    "Check those rows, and move the right ones to a table with only the columns path and label."
+)
+IDENTITY_REMEDIES = {
+    ReasonKind.CONTENT_CHANGED: _HASH_REMEDY,
+    ReasonKind.CONTENT_MISSING: _HASH_REMEDY,
+    ReasonKind.BAD_SHA256: "Restore their cells in the sha256 column, or empty them.",
+    ReasonKind.NEWER_THAN_TABLE: _NO_HASH_REMEDY,
+    ReasonKind.DROPPED_WITHOUT_HASH: _NO_HASH_REMEDY,
+}
+"""What to do about a row whose file may not be the image that was labelled."""
 
 _UNLABELLED_KINDS = (
     ReasonKind.NO_LABEL_IN_PATH,

@@ -13,7 +13,14 @@ from pixkiln.tasks.data.formats.discovery import SourceReader
 from pixkiln.tasks.data.formats.fetch import Source, fetch_source
 from pixkiln.tasks.data.formats.records import Listing
 from pixkiln.tasks.data.formats.split_columns import NO_COLUMN
-from pixkiln.tasks.data.manifest import Entry, Reason, ReasonKind, class_names, used
+from pixkiln.tasks.data.manifest import (
+    IDENTITY_REMEDIES,
+    Entry,
+    Reason,
+    ReasonKind,
+    class_names,
+    used,
+)
 
 _MAX_REASONS_SHOWN = 4
 _TABLE_PARAMETERS = ("path_column", "label_column", "image_folder")
@@ -131,13 +138,16 @@ def _no_images_error(source: Source, entries: Sequence[Entry]) -> InputError:
         what = "rows" if source.kind == "file" else "files"
         return InputError(f"{source.title} has no labelled images: it is empty, with no {what}.")
     reasons = sorted({entry.reason for entry in entries})[:_MAX_REASONS_SHOWN]
-    advice = (
-        " Put the images of each class in a folder named after it, add a label table, or give "
-        "--label-from with a pattern for the class in a file's name."
-    )
+    remedies = {IDENTITY_REMEDIES.get(entry.cause.kind) for entry in entries if entry.cause}
+    advice = "".join(f" {remedy}" for remedy in sorted(filter(None, remedies)))
+    if not advice and source.kind != "file":
+        advice = (
+            " Put the images of each class in a folder named after it, add a label table, or give "
+            "--label-from with a pattern for the class in a file's name."
+        )
     return InputError(
         f"{source.title} has no labelled images: its {len(entries)} file(s) are: "
-        f"{'; '.join(reasons)}.{'' if source.kind == 'file' else advice}"
+        f"{'; '.join(reasons)}.{advice}"
     )
 
 

@@ -3,17 +3,23 @@
 Uncertainty alone would fill the list with many views of one hard case.
 
 An inbox may be refilled under the same names long before anybody has labelled them. So each row has
-its image's hash, and the images are copied beside the table.
+its image's hash, and the images are copied beside the table. The copies of a list that nobody has
+labelled expire.
 """
 
+import csv
 import hashlib
 import heapq
+import io
 import json
 import posixpath
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from datetime import date, timedelta
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
@@ -25,6 +31,7 @@ from pixkiln.model_zoo.card import ModelCard, read_card
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.model.top_k import sketches_from_text
 from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.data.formats.records import LIST_NAME
 from pixkiln.tasks.prediction.rows import Row
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.runtime.text import write_csv
@@ -44,6 +51,11 @@ _IMAGE = "image"
 _CHOICE = "choice"
 _COLUMNS = ("path", "label", "guess", "confidence", "sha256", "copy")
 _THREADS = 8
+
+_DAYS_KEPT = 30
+_LISTS_KEPT = 2
+"""The copies of this many lists before the new one stay, however old they are."""
+_OWN_FILES = ("to-label-", "dropped-", "changed-", "sources-", "index.json")
 
 
 def most_uncertain(rows: Iterable[Row]) -> list[Row]:
@@ -84,6 +96,8 @@ def _uncertainty(row: Row) -> float:
 def write_label_files(stem: str, rows: Sequence[Row], model: ResolvedModel) -> tuple[str, str]:
     """Write STEM/, STEM.csv, STEM.json and STEM.xml. Returns the table's and the tasks' places."""
     card = read_card(model.folder)
+    with suppress(OSError, PixkilnError):  # A worker may not be allowed to delete.
+        _expire_copies(posixpath.dirname(stem))
     copies = _copy_images(stem, rows)
     with store.writing(f"{stem}.csv") as draft:
         guesses = (row.labels if card.multi_label else row.label for row in rows)
@@ -101,15 +115,16 @@ def write_label_files(stem: str, rows: Sequence[Row], model: ResolvedModel) -> t
 
 
 def _copy_images(folder: str, rows: Sequence[Row]) -> dict[str, str]:
-    """The location of each row's copy, by its path. An image that has already changed has none."""
-    hashes = {row.path: row.sha256 for row in rows}
+    """The location of each row's copy, by its path. An image that has already changed has none.
+
+    No image leaves its machine or its bucket, since other people may be able to read the output.
+    """
+    hashes = {row.path: row.sha256 for row in rows if _bucket(row.path) == _bucket(folder)}
     copies = {}
 
     def save(path: str, content: bytes) -> None:
         if hashlib.sha256(content).hexdigest() == hashes[path]:
-            # The copy ends in the whole path, so that group_by and the globs match it alike.
-            names = [name for name in path.removeprefix("s3://").split("/") if name.strip(".")]
-            copies[path] = posixpath.join(folder, *names)
+            copies[path] = posixpath.join(folder, _copy_name(path))
             store.write(copies[path], content)
 
     def copy_file(path: str) -> bool:
@@ -126,6 +141,66 @@ def _copy_images(folder: str, rows: Sequence[Row]) -> dict[str, str]:
     for path, content in _archive_members(others):
         save(path, content)
     return copies
+
+
+def _bucket(location: str) -> str | None:
+    return location.split("/")[2] if is_s3(location) else None
+
+
+def _copy_name(path: str) -> str:
+    """The copy ends in the whole path, so that group_by and the globs match it alike."""
+    return "/".join(name for name in path.removeprefix("s3://").split("/") if name.strip("."))
+
+
+def _expire_copies(sidecar: str) -> None:
+    """Delete the copies of old lists that show no sign of work. Their tables stay."""
+    names = store.names_in(sidecar)
+    last_day = f"{date.today() - timedelta(_DAYS_KEPT):%Y%m%d}"
+    tables = (name.removesuffix(".csv") for name in names if name.endswith(".csv"))
+    lists = [match for match in map(LIST_NAME.fullmatch, tables) if match]
+    for stem in (match[0] for match in lists[:-_LISTS_KEPT] if match["day"] < last_day):
+        folder = f"{sidecar}/{stem}"
+        copies = _unlabelled_copies(sidecar, stem, names)
+        store.remove(folder, copies)
+        if copies and not is_s3(folder):
+            for path in [*sorted(Path(folder).rglob("*/"), reverse=True), Path(folder)]:
+                with suppress(OSError):
+                    path.rmdir()
+
+
+def _unlabelled_copies(sidecar: str, stem: str, names: Sequence[str]) -> list[str]:
+    """The names of a list's copies. Empty if anybody may have labelled them."""
+    folder = f"{sidecar}/{stem}"
+    # Any other file of its name is the table in another format, or the mark that training leaves.
+    suffixes = {name.removeprefix(stem) for name in names if name.startswith(stem)}
+    if suffixes - {"", ".csv", ".json", ".xml"} or not (is_s3(folder) or "" in suffixes):
+        return []
+    copies = [file.name for file in store.walk_files(folder)]
+    if not copies:
+        return []
+    others = (name for name in names if "." in name and not name.startswith(_OWN_FILES))
+    if any(stem.encode() in _text_of(f"{sidecar}/{name}") for name in others):
+        return []
+    try:
+        text = (store.read(f"{folder}.csv") or b"").decode()
+        header, *rows = csv.reader(io.StringIO(text, newline=""))
+    except (ValueError, csv.Error):
+        return []
+    is_unedited = tuple(header) == _COLUMNS and all(
+        len(row) == len(_COLUMNS) and not row[_COLUMNS.index("label")] for row in rows
+    )
+    # Sorting the copies into other folders is labelling too.
+    is_unsorted = is_unedited and {_copy_name(row[0]) for row in rows}.issuperset(copies)
+    return copies if is_unsorted else []
+
+
+def _text_of(location: str) -> bytes:
+    """A file's content, or a workbook's XML. Empty for a folder."""
+    content = (store.describe_file(location, "").stamp and store.read(location)) or b""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as workbook:
+        names = (name for name in workbook.namelist() if name.endswith(".xml"))
+        return b"".join(map(workbook.read, names))
+    return content
 
 
 def _archive_members(paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:

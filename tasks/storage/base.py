@@ -94,6 +94,10 @@ class Store(ABC):
         """The file's size and stamp. The stamp is empty if there is no such file."""
 
     @abstractmethod
+    def modified_at(self, location: str) -> float:
+        """When the file was last written, in seconds since 1970. 0 if there is no such file."""
+
+    @abstractmethod
     def walk(self, folder: str, enter: FolderFilter) -> Iterator[StoredFile]:
         """Yield every file under `folder`, by name. What `enter` refuses may be left out."""
 

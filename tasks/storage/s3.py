@@ -48,6 +48,13 @@ class S3Store(Store):
                 return StoredFile(name, location, head["ContentLength"], head["ETag"])
         return StoredFile(name, location, 0, "")
 
+    def modified_at(self, location: str) -> float:
+        bucket, key = split_uri(location)
+        with self._unless_missing(location), translate_errors(location):
+            time = client().head_object(Bucket=bucket, Key=key).get("LastModified")
+            return float(time.timestamp()) if time else 0.0
+        return 0.0
+
     def walk(self, folder: str, enter: FolderFilter) -> Iterator[StoredFile]:
         # S3 lists all keys under a prefix at once, so `enter` has no subfolders to skip.
         return _list_objects(folder, recursive=True)

@@ -38,6 +38,12 @@ class LocalStore(Store):
         stamp = f"{status.st_mtime_ns:x}.{status.st_ctime_ns:x}"
         return StoredFile(name, location, status.st_size, stamp, inode=status.st_ino)
 
+    def modified_at(self, location: str) -> float:
+        try:
+            return os.stat(location).st_mtime_ns / 1e9  # noqa: PTH116
+        except (OSError, ValueError):
+            return 0.0
+
     def walk(self, folder: str, enter: FolderFilter) -> Iterator[StoredFile]:
         return self._walk(folder.rstrip("/") + "/", "", frozenset(), enter)
 
@@ -131,6 +137,11 @@ def find_file(location: str, name: str) -> StoredFile:
         return describe_file(location, name)
     except RefusedError as error:
         return StoredFile(name, location, 0, "", refusal=str(error))
+
+
+def modified_at(location: str) -> float:
+    """When the file was last written, in seconds since 1970. 0 if there is no such file."""
+    return store_for(location).modified_at(location)
 
 
 def list_files(location: str) -> list[StoredFile]:

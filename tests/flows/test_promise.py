@@ -1,6 +1,7 @@
 """A model promises, and a report shows, only what held-out images support."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -56,6 +57,27 @@ def test_a_refuted_promise_is_withdrawn_until_validation_images_mend_it(site, tm
     assert calibration_in(tmp_path / "second")["held_out_count"] == 400
     assert second.refuted_promise is None and second.promoted
     assert second.accepted_share > 0.25 and second.accepted_accuracy >= 0.93
+
+
+def test_a_tie_replaces_a_champion_whose_promise_new_test_images_refute(site, tmp_path):
+    data = write(tmp_path / "new-camera", from_camera("train", 900, 1.0))
+    write(data, from_camera("test", 200, 0.3))
+    start = make_model(tmp_path / "start", ("blue", "red"))
+    probe = {"recipe": "probe", "weights": str(start), "head_only": True}
+    first = flows.train(str(data), **probe)
+    assert first.promoted and first.refuted_promise is None and first.accepted_share > 0.5
+
+    # To this camera, a fifth of the things have the other colour. No image is near the boundary
+    # between the classes, so the two models make the same mistakes.
+    shutil.rmtree(data / "test")
+    for number, content in enumerate(from_camera("other", 400, 0.3).values()):
+        label = ("red", "blue")[(number + (number % 5 == 0)) % 2]
+        write(data, {f"test/{label}/{number}.png": content})
+    write(data, dict(list(from_camera("train", 910, 1.0).items())[900:]))
+    second = flows.train(str(data), **probe)
+    assert second.promoted and "whose target accuracy the test images refute" in second.reason
+    assert second.refuted_promise and second.accepted_share == 0
+    assert flows.evaluate(str(data), model="new-camera").accepted_share == 0
 
 
 def test_a_warm_start_holds_out_no_image_that_an_ancestor_was_trained_on(site, tmp_path):

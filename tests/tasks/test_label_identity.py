@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -11,10 +12,10 @@ import pytest
 
 from pixkiln.tasks.registry.references import resolve_model
 from tests.support.calibrated import CLASSES, finished_job, swatch, swatch_dataset
-from tests.support.commands import command_json
+from tests.support.commands import command_json, run_command
 from tests.support.images import write
 from tests.support.label_formats import lines, workbook, zipped
-from tests.support.predictions import predict, rows_in
+from tests.support.predictions import decode_here, predict, rows_in
 
 pytestmark = pytest.mark.usefixtures("home")
 NAMES = [f"IMG_000{number}.png" for number in range(4)]
@@ -24,8 +25,9 @@ LABELLED = dict.fromkeys(MONDAY.values(), "red")
 
 
 @pytest.fixture
-def night(tmp_path):
+def night(tmp_path, monkeypatch):
     """Fills the inbox, and predicts it. Returns the table of images to label."""
+    decode_here(monkeypatch)
     model = resolve_model(
         str(finished_job(tmp_path, swatch_dataset(tmp_path / "data", each=4)) / "model")
     )
@@ -143,17 +145,124 @@ def test_a_damaged_hash_is_not_taken_for_no_hash(tmp_path, night, added):
     assert (len(labels), reasons) == (3, ["no valid sha256 on line 2"])
 
 
-def test_in_a_table_without_hashes_a_file_that_came_after_the_list_is_skipped(
-    tmp_path, night, added
-):
-    """Release 0.2 wrote such tables. The photo keeps an old time, and the table is saved later."""
-    table = night(MONDAY)
+def refill_first(tmp_path):
+    """The new photo keeps an old time, as one from a camera does."""
     write(tmp_path / "inbox", {NAMES[0]: TUESDAY[NAMES[0]]})
     os.utime(tmp_path / "inbox" / NAMES[0], (0, 0))
-    table.write_bytes(lines(*filled_in(table, without=("sha256", "copy"))))
+
+
+def assert_only_the_first_is_skipped(added, table):
     labels, (reason,) = added(table)
     assert labels == {MONDAY[name]: "red" for name in NAMES[1:]}
     assert reason.startswith("changed after its table was written")
+
+
+@pytest.mark.parametrize("is_predicted_again", [False, True])
+@pytest.mark.parametrize("kind", ["to-label", "predictions"])
+def test_a_table_without_hashes_that_is_saved_after_a_refill_skips_only_the_new_photo(
+    tmp_path, night, added, kind, is_predicted_again
+):
+    """Release 0.2 wrote such tables. A chmod, a hard link or a rename changes no photo."""
+    table = night(MONDAY)
+    table = table if kind == "to-label" else tmp_path / "out/rows.csv"
+    content = lines(*filled_in(table, without=("sha256", "copy", "scored_at", "top_k")))
+    refill_first(tmp_path)
+    inbox = tmp_path / "inbox"
+    (inbox / NAMES[1]).chmod(0o600)
+    (tmp_path / "link").hardlink_to(inbox / NAMES[2])
+    (inbox / NAMES[3]).rename(tmp_path / "away").rename(inbox / NAMES[3])
+    if is_predicted_again:
+        night({})
+    for place in (table, table.parent / "filled.csv", tmp_path / "desk/filled.csv"):
+        write(place.parent, {place.name: content})
+        assert_only_the_first_is_skipped(added, place)
+
+
+def test_an_edited_table_of_suspects_is_as_old_as_its_review(tmp_path, night, added):
+    night(MONDAY)
+    review = write(tmp_path / "review", {"review.html": b"<html>"})
+    write(tmp_path / "inbox", {NAMES[0]: TUESDAY[NAMES[0]]})
+    os.utime(review / "review.html", (0, (tmp_path / "out/rows.csv").stat().st_mtime))
+    (tmp_path / "inbox" / NAMES[1]).chmod(0o600)
+    rows = ([tmp_path / "inbox" / name, "red", "red", 0.9] for name in NAMES)
+    write(review, {"suspects.csv": lines(["path", "label", "suggested", "confidence"], *rows)})
+    assert_only_the_first_is_skipped(added, review / "suspects.csv")
+
+
+@pytest.mark.parametrize("kind", ["json", "csv"])
+def test_label_studio_tasks_without_hashes_do_not_label_a_later_photo(tmp_path, night, added, kind):
+    tasks = json.loads(night(MONDAY).with_suffix(".json").read_text())
+    now = datetime.now(UTC).isoformat()
+    for task in tasks:
+        task["data"] = {"image": f"/data/local-files/?d={task['data']['path']}"}
+        task["annotations"] = [task["predictions"][0] | {"created_at": now}]
+    refill_first(tmp_path)
+    export = json.dumps(tasks).encode()
+    if kind == "csv":
+        rows = ([1, 1, "red", now, task["data"]["image"]] for task in tasks)
+        export = lines(["annotation_id", "annotator", "choice", "created_at", "image"], *rows)
+    folder = write(tmp_path / "downloads", {f"export.{kind}": export})
+    assert_only_the_first_is_skipped(added, folder / f"export.{kind}")
+
+
+def test_dropped_rows_without_a_hash_label_nothing_until_they_are_checked(tmp_path, night, added):
+    night(MONDAY)
+    (dropped,) = night(TUESDAY).parent.glob("dropped-*.csv")
+    rows = [row | {"sha256": "", "top_k": ""} for row in rows_in(dropped)]
+    dropped.write_bytes(lines(list(rows[0]), *(row.values() for row in rows)))
+    labels, reasons = added(dropped)
+    assert (labels, len(reasons)) == ({}, 4)
+    dropped.write_bytes(lines(["path", "label"], *([row["path"], "blue"] for row in rows)))
+    assert added(dropped) == (dict.fromkeys(TUESDAY.values(), "blue"), [])
+
+
+def test_only_the_copies_of_old_lists_that_nobody_labelled_expire(tmp_path, night, added):
+    def aged(day):
+        """A list as if it had been written on that day of January 2020."""
+        table = night({"day.png": swatch(day, "red")})
+        stem = f"to-label-202001{day:02}-0000abcd"
+        for file in list(table.parent.glob(f"{table.stem}*")):
+            if file.is_file():
+                file.write_text(file.read_text().replace(table.stem, stem))
+            file.rename(tmp_path / f"{stem}{file.suffix}")
+        return table.with_stem(stem)
+
+    tables = [aged(day) for day in range(1, 8)]
+    for file in list(tmp_path.glob("to-label-*")):
+        file.rename(tables[0].parent / file.name)
+    unedited, edited, renamed, trained_on, sorted_by_hand, *_ = tables
+    edited.write_bytes(lines(*filled_in(edited)))
+    write(renamed.parent, {"mine.xlsx": workbook(Sheet1=filled_in(renamed))})
+    desk = write(tmp_path / "desk", {"filled.csv": lines(*filled_in(trained_on))})
+    assert added(desk / "filled.csv") == ({swatch(4, "red"): "red"}, [])
+    copy = Path(rows_in(sorted_by_hand)[0]["copy"])
+    copy.rename(copy.with_name("red.png"))
+
+    night(MONDAY)
+    assert [table for table in tables if not table.with_suffix("").exists()] == [unedited]
+    unedited.write_bytes(lines(*filled_in(unedited)))
+    labels, (reason,) = added(unedited)
+    assert labels == {} and reason.startswith("not the image that was labelled")
+
+
+@pytest.mark.parametrize("other_hash", ["ab" * 32, "not known"])
+def test_a_sha256_column_that_hashes_something_else_is_ignored(tmp_path, other_hash):
+    folder = write(tmp_path / "resized", {f"{n}.png": swatch(n, "red") for n in range(12)})
+    rows = [[f"{n}.png", CLASSES[n % 2], other_hash] for n in range(12)]
+    write(folder, {"labels.csv": lines(["path", "label", "sha256"], *rows)})
+    assert command_json("inspect", folder)["used"] == 12
+    assert "matches none of its files, and was ignored" in run_command("inspect", folder).stdout
+
+
+@pytest.mark.parametrize("matching", [0, 1])
+def test_a_refusal_names_the_sha256_column_and_a_remedy(tmp_path, night, matching):
+    """A table of pixkiln's, or one with a hash that matches, is taken at its word."""
+    header, *rows = filled_in(night(MONDAY), without=("copy", "guess") if matching else ())
+    for row in rows[matching:]:
+        row[header.index("sha256")] = "ab" * 32
+    table = write(tmp_path / "desk", {"labels.csv": lines(header, *rows)}) / "labels.csv"
+    result = run_command("inspect", table, status=0 if matching else 2)
+    assert "sha256 column hashes" in " ".join((result.stdout + result.stderr).split())
 
 
 def test_the_copies_are_no_class_of_a_dataset_that_holds_the_output(tmp_path, night):

@@ -26,7 +26,9 @@ from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.storage import s3, store
 from tests.support.cifar import tar
-from tests.support.images import colours, picture
+from tests.support.data import look
+from tests.support.images import colours, picture, write
+from tests.support.label_formats import lines
 from tests.support.models import make_model
 from tests.support.predictions import counts, predict, predict_and_report, rows_in
 from tests.support.servers import s3_server, upload
@@ -125,6 +127,31 @@ def test_archives_that_are_read_in_ranges_give_the_right_rows(server, model, tmp
     for row, prediction in zip(rows, predictions + predictions, strict=True):
         assert row["label"] == prediction.label
         assert float(row["confidence"]) == pytest.approx(prediction.confidence, abs=1e-5)
+
+
+def test_the_images_to_label_are_copied_only_within_their_store(server, model, tmp_path):
+    upload(server.client, colours(each=2), "in/")
+    local = write(tmp_path / "in", colours(each=2))
+
+    def copies(images, output):
+        content = store.read(predict(model, images, output).to_label)
+        return {bool(row["copy"]) for row in csv.DictReader(io.StringIO(content.decode()))}
+
+    assert copies(local, "s3://photos/a.csv") == {False}
+    assert not [f for f in store.list_files("s3://photos/a.csv.pixkiln") if f.name.endswith(".png")]
+    assert copies("s3://photos/in", tmp_path / "b.csv") == {False}
+    assert copies("s3://photos/in", "s3://photos/c.csv") == {True}
+
+
+def test_a_table_without_hashes_skips_an_object_that_was_replaced(server, model, tmp_path):
+    upload(server.client, {f"{number}.png": picture(number) for number in range(3)}, "in/")
+    table = Path(predict(model, "s3://photos/in", tmp_path / "rows.csv").to_label)
+    upload(server.client, {"in/0.png": picture(9)})
+    rows = ([row["path"], "red", row["guess"], row["confidence"]] for row in rows_in(table))
+    write(table.parent, {"filled.csv": lines(["path", "label", "guess", "confidence"], *rows)})
+    entries = look(table.parent / "filled.csv").entries
+    changed = [entry.file.name for entry in entries if entry.reason.startswith("changed after")]
+    assert changed == ["s3://photos/in/0.png"]
 
 
 def test_throttling_is_retried_and_a_bad_key_stops_the_run(server, model, tmp_path, monkeypatch):

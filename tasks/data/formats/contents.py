@@ -1,19 +1,20 @@
 """Keeping a label on the image that it was given to, whatever has happened to the file since."""
 
 import hashlib
-import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 from pixkiln.model_zoo.card import DIGEST_BYTES
+from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.digest_cache import open_digest_cache
 from pixkiln.tasks.data.filters import has_image_suffix, is_system_file
-from pixkiln.tasks.storage import archives
-from pixkiln.tasks.storage.base import RefusedError, StoredFile, UnreadableFileError, is_s3
-from pixkiln.tasks.storage.store import read_file
+from pixkiln.tasks.data.formats.records import LIST_NAME
+from pixkiln.tasks.storage.base import RefusedError, StoredFile, UnreadableFileError
+from pixkiln.tasks.storage.store import describe_file, read, read_file, write
 
 _THREADS = 8
 _FILES_PER_STEP = 512
@@ -62,23 +63,10 @@ def _distinct_images(files: Iterable[StoredFile]) -> Iterator[StoredFile]:
                 yield file
 
 
-def changed_after(table: StoredFile, files: Sequence[StoredFile]) -> list[bool]:
-    """Whether each file is newer than a table that pixkiln wrote. Only local files have times."""
-    # Filling the table in makes it newer, but not the labelling interface that was written with it.
-    interface = posixpath.splitext(table.location)[0] + ".xml"
-    written = _times(table) and (_times(StoredFile("", interface, 0, "")) or _times(table))
-    if not written:
-        return [False] * len(files)
-    # A photo that is copied from a camera keeps its modification time, but not its change time.
-    times = (_times(file) if file.stamp else None for file in files)
-    return [bool(each and (each[0] > written[0] or each[1] > written[1])) for each in times]
-
-
-def _times(file: StoredFile) -> tuple[int, int] | None:
-    if is_s3(file.location) or archives.is_packed(file):
-        return None
-    try:
-        status = os.stat(file.location)  # noqa: PTH116
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_ctime_ns
+def keep_copies(copies: Iterable[str]) -> None:
+    """Mark the lists that these copies belong to as labelled, so that they never expire."""
+    matches = (LIST_NAME.search(copy) for copy in copies)
+    for stem in {match.string[: match.end()] for match in matches if match}:
+        with suppress(OSError, PixkilnError):  # Whoever trains may not be allowed to write there.
+            if describe_file(f"{stem}.csv", "").stamp and read(f"{stem}.keep") is None:
+                write(f"{stem}.keep", b"These images have labels, so pixkiln keeps them.\n")

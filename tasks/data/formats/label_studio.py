@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,7 +11,15 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.filters import has_image_suffix
-from pixkiln.tasks.data.formats.records import LabelFile, Labels, NoLabelsError, Row, label_set
+from pixkiln.tasks.data.formats.records import (
+    LIST_NAME,
+    LabelFile,
+    Labels,
+    NoLabelsError,
+    Origin,
+    Row,
+    label_set,
+)
 from pixkiln.tasks.data.manifest import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
 from pixkiln.tasks.runtime.text import format_list
 
@@ -31,11 +41,14 @@ class _Result(_Record):
 
 class _Annotation(_Record):
     was_cancelled: bool | None = None
+    created_at: str | None = None
+    updated_at: str | None = None
     result: list[_Result] | None = None
 
 
 class _Task(_Record):
     data: dict[str, Any]
+    file_upload: Any = None
     annotations: list[_Annotation] | None = None
 
 
@@ -67,16 +80,31 @@ def read_tasks(
         sha256 = str(task.data.get("sha256") or "").strip()
         # pixkiln's own tasks show a copy of the image, and also say where the original was.
         path = str((sha256 and task.data.get("path")) or address)
-        answers: list[tuple[tuple[str, ...], Reason | None]] = [((), NOT_ANNOTATED)]
+        is_from_list = bool(LIST_NAME.search(str(task.file_upload)))
+        row = Row(path, (), split, problem=NOT_ANNOTATED, is_from_list=is_from_list)
+        answers = [row]
         for annotation in _valid_annotations(task):
             results = [result for result in annotation.result or () if result.from_name == control]
             choices = [choice for result in results for choice in result.value.choices or ()]
             labels = label_set(*(choice.strip() for choice in choices))
-            answers.append((labels, None if labels else UNTAGGED))
-        for labels, problem in answers:
-            row = Row(path, labels, split, problem=problem)
-            rows.append(row.checked(f"task {number}", sha256, address))
-    return Labels(format="Label Studio JSON", rows=combine_annotations(source, rows))
+            time = parse_time(annotation.updated_at or annotation.created_at or "")
+            problem = None if labels else UNTAGGED
+            answers.append(row._replace(labels=labels, problem=problem, labelled_at=time))
+        rows += [answer.checked(f"task {number}", sha256, address) for answer in answers]
+    is_own = any(task.data.keys() >= {"image", "path", "sha256"} for task in tasks)
+    return Labels(
+        format="Label Studio JSON",
+        rows=combine_annotations(source, rows),
+        origin=Origin.TO_LABEL if is_own else Origin.LABEL_STUDIO,
+    )
+
+
+def parse_time(text: str) -> float | None:
+    """An annotation's time, in seconds since 1970."""
+    with suppress(ValueError):
+        time = datetime.fromisoformat(text)
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return None
 
 
 def image_path(address: str) -> str:

@@ -10,14 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import compress, takewhile
+from itertools import takewhile
 from urllib.parse import unquote
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.filters import has_image_suffix, is_system_file
-from pixkiln.tasks.data.formats import contents
+from pixkiln.tasks.data.formats import contents, unhashed
 from pixkiln.tasks.data.formats.delimited import QUOTE_REMEDY
-from pixkiln.tasks.data.formats.records import LabelFile, Labels, Row, split_in, splits_in_paths
+from pixkiln.tasks.data.formats.records import (
+    LabelFile,
+    Labels,
+    Origin,
+    Row,
+    split_in,
+    splits_in_paths,
+)
 from pixkiln.tasks.data.manifest import Entry, Reason, ReasonKind
 from pixkiln.tasks.runtime.text import format_list
 from pixkiln.tasks.storage import archives
@@ -188,9 +195,9 @@ class ImageLocator:
             entries = [self._search_for(row, table_split) for row in rows]
             if required and not any(row.digest for row in rows):
                 _check_found(source, rows, entries)
-        self._follow_contents(source, rows, entries, folder)
-        if labels.is_snapshot:
-            _skip_newer_files(source, rows, entries)
+        self._follow_contents(source, labels, entries, folder)
+        if labels.origin is not Origin.USER:
+            unhashed.skip_changed_files(source, labels.origin, rows, entries)
         for entry, row in zip(entries, rows, strict=True):
             entry.labels = row.labels
             entry.split = labels.split_of(row, split)
@@ -202,16 +209,28 @@ class ImageLocator:
         return entries
 
     def _follow_contents(
-        self, source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry], folder: str
+        self, source: LabelFile, labels: Labels, entries: Sequence[Entry], folder: str
     ) -> None:
         """Give each row that has a hash the file with that content, or else no file at all."""
-        pairs = [(r, e) for r, e in zip(rows, entries, strict=True) if r.digest and r.may_be_used]
-        if not pairs:
+        pairs = [(r, e) for r, e in zip(labels.rows, entries, strict=True) if r.may_be_used]
+        damaged = [(row.bad_hash, entry) for row, entry in pairs if row.bad_hash]
+        pairs = [(row, entry) for row, entry in pairs if row.digest]
+        if not pairs and not damaged:
             return
+        contents.keep_copies(row.copy for row, _ in pairs if row.copy)
         digests = contents.digests_of([entry.file for _, entry in pairs], source.limits)
         lost = [
             pair for pair, digest in zip(pairs, digests, strict=True) if digest != pair[0].digest
         ]
+        may_be_foreign = labels.origin in (Origin.USER, Origin.LABEL_STUDIO)
+        exist = [bool(entry.file.stamp) for _, entry in (*pairs, *damaged)]
+        if may_be_foreign and len(lost) == len(pairs) and sum(exist) * 2 > len(exist):
+            source.findings.notes.append(
+                f"The sha256 column of {source.title} matches none of its files, and was ignored."
+            )
+            return
+        for reason, entry in damaged:
+            entry.skip(reason)
         unreadable = {
             id(entry) for (_, entry), digest in zip(pairs, digests, strict=True) if not digest
         }
@@ -321,15 +340,6 @@ def _either(nearby: list[StoredFile], earlier: list[StoredFile]) -> list[StoredF
     if len(earlier) == 1 and any(file.size == earlier[0].size for file in nearby):
         return earlier
     return earlier + nearby
-
-
-def _skip_newer_files(source: LabelFile, rows: Sequence[Row], entries: Sequence[Entry]) -> None:
-    """Without a hash, only a file's time can show that it is not the one that was listed."""
-    pairs = zip(rows, entries, strict=True)
-    unhashed = [entry for row, entry in pairs if not row.digest and row.may_be_used]
-    changes = contents.changed_after(source.file, [entry.file for entry in unhashed])
-    for entry in compress(unhashed, changes):
-        entry.skip(Reason(ReasonKind.NEWER_THAN_TABLE))
 
 
 def _keep_test_folder(entries: Sequence[Entry]) -> None:

@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import lru_cache
 from os.path import commonprefix
 from typing import NamedTuple
@@ -47,6 +48,8 @@ _FILLER = re.compile(
 NO_SPLIT = "unused"
 """The split of a row that a table with a column for each split puts in none of them."""
 _SHA256 = re.compile(r"(?:sha256[:=])?((?:[0-9a-f]{2}){16,32})", re.IGNORECASE)
+LIST_NAME = re.compile(r"to-label-(?P<day>\d{8})-[0-9a-f]{8}")
+"""What the files of one list of images to label, and its folder of copies, are named after."""
 
 
 def class_name(text: str) -> str:
@@ -195,6 +198,17 @@ class LabelFile:
         return text.replace("\0", "")
 
 
+class Origin(Enum):
+    """What wrote a label file's rows, as far as that tells how to check their images."""
+
+    USER = auto()
+    LABEL_STUDIO = auto()
+    """An export, unless its tasks have pixkiln's hashes. They may still be from release 0.2."""
+    TO_LABEL = auto()
+    PREDICTIONS = auto()
+    REVIEW = auto()
+
+
 class Row(NamedTuple):
     """What a label file says about one image."""
 
@@ -208,6 +222,16 @@ class Row(NamedTuple):
     """That of the image that was labelled, if known. The label is never put on other bytes."""
     copy: str = ""
     """Another path at which that image may be."""
+    bad_hash: Reason | None = None
+    """Set if the row has a hash that is not valid."""
+
+    # These help to check a row of pixkiln's that has no hash.
+    confidence: float | None = None
+    version: str = ""
+    """That of the model that gave `confidence`."""
+    labelled_at: float | None = None
+    is_from_list: bool = False
+    """Whether Label Studio says that the task was imported from a list of pixkiln's."""
 
     def checked(self, place: str, sha256: str, copy: str) -> "Row":
         """The row with its image's digest, or with the problem that its hash or its split has."""
@@ -218,7 +242,7 @@ class Row(NamedTuple):
         if match:
             return self._replace(digest=bytes.fromhex(match[1])[:DIGEST_BYTES], copy=copy)
         if sha256 and self.may_be_used:
-            return self._replace(problem=Reason(ReasonKind.BAD_SHA256, {"place": place}))
+            return self._replace(bad_hash=Reason(ReasonKind.BAD_SHA256, {"place": place}))
         return self
 
     @property
@@ -240,8 +264,7 @@ class Labels:
     """Whether the label column was chosen by its values, and not by its heading or by the user."""
     is_own_output: bool = False
     """Whether pixkiln wrote the file, as a manifest or as predictions."""
-    is_snapshot: bool = False
-    """Whether pixkiln listed these files for labelling, so that they are older than the list."""
+    origin: Origin = Origin.USER
     is_train_implied: bool = False
     """Whether a row's "train" only says that its column does not hold it out, as a test/ may."""
     enclosed_paths: dict[str, int] = field(default_factory=dict)

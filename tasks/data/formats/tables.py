@@ -2,13 +2,14 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.formats import cells, columns, delimited, header, label_studio, roboflow
 from pixkiln.tasks.data.formats.columns import Parsed, Table, read_class_columns
 from pixkiln.tasks.data.formats.delimited import cell_at
-from pixkiln.tasks.data.formats.records import NO_SPLIT, LabelFile, Labels, Row
+from pixkiln.tasks.data.formats.records import NO_SPLIT, LabelFile, Labels, Origin, Row
 from pixkiln.tasks.data.formats.split_columns import TableSplits, read_splits
 from pixkiln.tasks.data.manifest import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
 from pixkiln.tasks.runtime.text import format_list
@@ -17,8 +18,17 @@ _LEFT_OUT_STATUSES = ("ignored", "skipped")
 _MANIFEST_HEADINGS = ("group", "split", "status", "reason")
 _TO_LABEL_HEADINGS = ("guess", "confidence")
 """Of the table of images to label that `predict` writes. Its user may fill in only some rows."""
-_SUSPECTS_HEADINGS = ("suggested", "confidence")
-"""Of the table of likely wrong labels that `review` writes."""
+_ORIGINS = {
+    ("modelversion",): Origin.PREDICTIONS,
+    _TO_LABEL_HEADINGS: Origin.TO_LABEL,
+    ("sha256", "copy"): Origin.TO_LABEL,
+    ("sha256", "scoredat"): Origin.PREDICTIONS,
+    ("sha256", "path", "image", "annotator"): Origin.TO_LABEL,  # Through Label Studio.
+    ("suggested", "confidence"): Origin.REVIEW,
+    ("sha256", "suggested"): Origin.REVIEW,
+    ("sha256", "similarity"): Origin.REVIEW,
+}
+"""The headings that show a table to be pixkiln's. Its user may have deleted the other columns."""
 _MAX_COLUMNS_SHOWN = 12
 
 
@@ -75,14 +85,14 @@ def read_table(source: LabelFile, table: Table) -> Labels:
         )
     tool = "Label Studio " if is_label_studio else "Roboflow " if is_roboflow else ""
     is_prediction = table.column("modelversion") is not None
-    is_listed = _has_columns(table, _TO_LABEL_HEADINGS) or _has_columns(table, _SUSPECTS_HEADINGS)
+    origins = (origin for names, origin in _ORIGINS.items() if _has_columns(table, names))
     return Labels(
         format=tool + table.format,
         rows=rows,
         has_negatives=not is_label_studio and any(row.problem is UNTAGGED for row in rows),
         is_inferred=is_inferred,
         is_own_output=is_manifest or is_prediction,
-        is_snapshot=is_prediction or is_listed,
+        origin=next(origins, Origin.LABEL_STUDIO if is_label_studio else Origin.USER),
         is_train_implied=splits.is_train_implied,
     )
 
@@ -151,6 +161,10 @@ def _rows(
     group_column, status_column, sha256_column, copy_column = (
         None if index in taken else index for index in (table.column(*names) for names in others)
     )
+    confidence_column = table.column("confidence")
+    version_column = table.column("modelversion")
+    is_annotated = table.column("annotator") is not None
+    time_column = table.column("updatedat", "createdat") if is_annotated else None
     for (line, _, record), (labels, problem), split in zip(
         table.records, parsed, splits.splits, strict=True
     ):
@@ -168,6 +182,13 @@ def _rows(
         if sha256 or split == NO_SPLIT:
             copy = label_studio.image_path(cell_at(record, copy_column))
             row = row.checked(place, sha256, copy)
+        elif time_column is not None:
+            row = row._replace(labelled_at=label_studio.parse_time(cell_at(record, time_column)))
+        elif confidence_column is not None:
+            row = row._replace(version=cell_at(record, version_column))
+            with suppress(ValueError):
+                confidence = cell_at(record, confidence_column).replace(",", ".")
+                row = row._replace(confidence=float(confidence))
         yield row
 
 
