@@ -19,8 +19,8 @@ import pyarrow
 from pyarrow import parquet
 
 from benchmarks.rig import check_targets
-from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.formats.fetch import fetch_source
 from pixkiln.tasks.data.reading import read_dataset
 from tests.support.data import look
@@ -66,7 +66,7 @@ def read_in_this_process(dataset):
         entries = look(dataset, size=32).entries
     else:
         source = fetch_source(dataset, Settings())
-        entries = read_dataset(source, TrainParameters(), Settings().limits)[0].entries
+        entries = read_dataset(source, DatasetSpec(), Settings().limits)[0].entries
     found = sum(entry.status == "used" and bool(entry.file.stamp) for entry in entries)
     # getrusage would give the parent's peak, if that is higher.
     peak_mb = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

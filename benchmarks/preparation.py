@@ -47,7 +47,7 @@ def prepare(folder):
     threading.Thread(target=track_peak_memory, daemon=True).start()
     start = time.perf_counter()
     source = fetch_source(folder, settings)
-    build_dataset(scan_dataset(source, params, preprocessing_for, settings.limits))
+    build_dataset(scan_dataset(source, params.dataset_spec(), preprocessing_for, settings.limits))
     print(json.dumps([time.perf_counter() - start, peak_kib / 1024]))
 
 

@@ -14,6 +14,7 @@ from pixkiln.model_zoo.events import parse
 from pixkiln.tasks.config.documents import read_document, validate_model
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings, load_settings, read_hostfile
+from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.formats.fetch import fetch_source
 from pixkiln.tasks.data.reading import read_dataset
 from pixkiln.tasks.jobs.attempt_log import diagnose
@@ -57,7 +58,7 @@ def read_config(path):
 def read_labels(path):
     write(path.parent, dict.fromkeys(["a/1.png", "b/2,.png"], b"image"))
     site = Settings()
-    return read_dataset(fetch_source(str(path), site), TrainParameters(), site.limits)
+    return read_dataset(fetch_source(str(path), site), DatasetSpec(), site.limits)
 
 
 def read_log(path):

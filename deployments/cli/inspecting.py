@@ -55,7 +55,7 @@ def _scan_and_export(params: InspectParameters) -> "DatasetScan":
         params = params.model_copy(update={"image_folder": image_folder})
     # Decode at the size that a default run would use, so that training reuses the cached pixels.
     recipes = RecipeChooser(TrainParameters().model_spec(), settings)
-    scan = scan_dataset(source, params, recipes.preprocessing, settings.limits)
+    scan = scan_dataset(source, params.dataset_spec(), recipes.preprocessing, settings.limits)
     leave_out_near_duplicates(scan)
     if csv_path:
         with writing_output(csv_path) as draft:

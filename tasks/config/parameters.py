@@ -11,7 +11,6 @@ from pydantic import Field, model_validator
 
 from pixkiln.model_zoo.job import Strategy
 from pixkiln.model_zoo.recipes import Metric, Optimizer, Precision, Schedule
-from pixkiln.tasks.config.analysis_parameters import CompareParameters, ReviewParameters
 from pixkiln.tasks.config.fields import (
     Dataset,
     Encoding,
@@ -322,9 +321,3 @@ class OffersParameters(Parameters):
     spot: Spot = None
     gpus: Annotated[int, Field(ge=1)] | None = None
     """Minimum number of GPUs."""
-
-
-DatasetSelection = (
-    InspectParameters | TrainParameters | EvaluateParameters | CompareParameters | ReviewParameters
-)
-"""The parameter models that select images from a dataset."""

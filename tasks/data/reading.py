@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pixkiln.model_zoo.errors import InputError
-from pixkiln.tasks.config.parameters import DatasetSelection
 from pixkiln.tasks.config.settings import Limits, load_settings
+from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.filters import GlobFilter
 from pixkiln.tasks.data.formats import roboflow
 from pixkiln.tasks.data.formats.discovery import SourceReader
@@ -26,21 +26,21 @@ _MAX_REASONS_SHOWN = 4
 _TABLE_PARAMETERS = ("path_column", "label_column", "image_folder")
 
 
-def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> list[Listing]:
+def read_dataset(source: Source, spec: DatasetSpec, limits: Limits) -> list[Listing]:
     """The listing of the dataset, and then that of each extra dataset."""
     sources = [
         source,
-        *(fetch_source(name, load_settings()) for name in params.extra_dataset or ()),
+        *(fetch_source(name, load_settings()) for name in spec.extra_dataset or ()),
     ]
-    listings = [SourceReader(source, params, limits).read()]
+    listings = [SourceReader(source, spec, limits).read()]
     for extra in sources[1:]:
-        listings.append(_read_extra(extra, params, limits, listings))
-    _ask_questions(params, listings)
-    multi_label = _is_multi_label(params, listings)
+        listings.append(_read_extra(extra, spec, limits, listings))
+    _ask_questions(spec, listings)
+    multi_label = _is_multi_label(spec, listings)
     for each_source, listing in zip(sources, listings, strict=True):
         _set_kind(listing.entries, multi_label)
         # The globs come after the labels, so that they cannot change how the layout is read.
-        _apply_globs(listing.entries, GlobFilter(params.include, params.exclude))
+        _apply_globs(listing.entries, GlobFilter(spec.include, spec.exclude))
         # A table of corrections may be empty, and they may be the only labels that there are.
         is_optional = each_source.kind == "file" if each_source is not source else len(sources) > 1
         if not is_optional and not used(listing.entries):
@@ -49,8 +49,8 @@ def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> li
     images = [entry for listing in listings for entry in used(listing.entries)]
     if not images:
         raise _no_images_error(source, listings[0].entries)
-    if params.group_by:
-        _assign_groups(images, params.group_by)
+    if spec.group_by:
+        _assign_groups(images, spec.group_by)
     for listing in listings:
         photos = roboflow.group_variants(used(listing.entries))
         if photos:
@@ -59,8 +59,8 @@ def read_dataset(source: Source, params: DatasetSelection, limits: Limits) -> li
     return listings
 
 
-def _ask_questions(params: DatasetSelection, listings: Sequence[Listing]) -> None:
-    answer = (params.split_column or NO_COLUMN).strip()
+def _ask_questions(spec: DatasetSpec, listings: Sequence[Listing]) -> None:
+    answer = (spec.split_column or NO_COLUMN).strip()
     if answer.lower() != NO_COLUMN and not any(each.findings.has_split_column for each in listings):
         raise InputError(
             f'split_column is "{answer}", but no table that was read has that column. Give its '
@@ -72,41 +72,41 @@ def _ask_questions(params: DatasetSelection, listings: Sequence[Listing]) -> Non
 
 
 def _read_extra(
-    source: Source, params: DatasetSelection, limits: Limits, earlier: Sequence[Listing]
+    source: Source, spec: DatasetSpec, limits: Limits, earlier: Sequence[Listing]
 ) -> Listing:
     files = [entry.file for listing in earlier for entry in listing.entries if entry.file.stamp]
     classes: frozenset[str] = frozenset()
-    if _is_multi_label(params, earlier):
+    if _is_multi_label(spec, earlier):
         classes = frozenset(name for listing in earlier for name in class_names(listing.entries))
-    for fewer_flags in _flags_to_try(source, params):
+    for fewer_flags in _flags_to_try(source, spec):
         with suppress(InputError):
             return SourceReader(source, fewer_flags, limits, files, classes).read()
-    return SourceReader(source, params, limits, files, classes).read()
+    return SourceReader(source, spec, limits, files, classes).read()
 
 
-def _flags_to_try(source: Source, params: DatasetSelection) -> list[DatasetSelection]:
+def _flags_to_try(source: Source, spec: DatasetSpec) -> list[DatasetSpec]:
     """The flags describe the main dataset, so an extra one is first read with fewer of them."""
     unset: dict[str, object] = dict.fromkeys(_TABLE_PARAMETERS)
     if source.kind == "file":
         unset["label_from"] = None
-    if (params.split_column or "").partition("=")[0].isdecimal():
+    if (spec.split_column or "").partition("=")[0].isdecimal():
         unset["split_column"] = None
     updates = [unset, unset | {"label_from": None}]
-    if params.label_column and not any(name.isdecimal() for name in params.label_column):
+    if spec.label_column and not any(name.isdecimal() for name in spec.label_column):
         # A heading means the same in any table. A column's number does not.
-        updates.insert(0, unset | {"label_column": params.label_column})
+        updates.insert(0, unset | {"label_column": spec.label_column})
     attempts = []
     for update in updates:
-        attempt = params.model_copy(update=update)
+        attempt = spec.model_copy(update=update)
         if attempt not in attempts:
             attempts.append(attempt)
-    return [] if attempts == [params] else attempts
+    return [] if attempts == [spec] else attempts
 
 
-def _is_multi_label(params: DatasetSelection, listings: Sequence[Listing]) -> bool:
-    if params.multi_label is None:
+def _is_multi_label(spec: DatasetSpec, listings: Sequence[Listing]) -> bool:
+    if spec.multi_label is None:
         return any(map(_needs_multi_label, listings))
-    return params.multi_label
+    return spec.multi_label
 
 
 def _needs_multi_label(listing: Listing) -> bool:

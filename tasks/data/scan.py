@@ -11,8 +11,8 @@ import numpy as np
 from pixkiln.model_zoo.card import Preprocessing, ValueRange
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.images.packs import PackedImages
-from pixkiln.tasks.config.parameters import DatasetSelection
 from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.formats import roboflow
 from pixkiln.tasks.data.formats.fetch import Source
 from pixkiln.tasks.data.formats.records import Findings
@@ -63,7 +63,7 @@ class DatasetScan:
 
 def scan_dataset(
     source: Source,
-    params: DatasetSelection,
+    spec: DatasetSpec,
     preprocessing_for: Callable[[int, int], Preprocessing],
     limits: Limits,
     *,
@@ -74,7 +74,7 @@ def scan_dataset(
 
     `DatasetPixels` explains the last two arguments.
     """
-    main, *extras = read_dataset(source, params, limits)
+    main, *extras = read_dataset(source, spec, limits)
     main_images = used(main.entries)
     entries = [entry for listing in (main, *extras) for entry in listing.entries]
     images = used(entries)
@@ -83,7 +83,7 @@ def scan_dataset(
     side = typical_side(images, limits)
     preprocessing = preprocessing_for(side, len(images))
     pixels = DatasetPixels(
-        preprocessing, params.value_range, limits, for_trained_model=for_trained_model
+        preprocessing, spec.value_range, limits, for_trained_model=for_trained_model
     )
     pixels.read_files(images)
     roboflow.keep_photos_in_place(used(images))

@@ -188,7 +188,7 @@ class NameFinder:
     def _images(self) -> list[Entry]:
         """Without the extra datasets, which unrelated datasets may have in common."""
         source = fetch_source(self._params.dataset, self._settings)
-        main, *_ = read_dataset(source, self._params, self._settings.limits)
+        main, *_ = read_dataset(source, self._params.dataset_spec(), self._settings.limits)
         # The labels may all be in an extra dataset.
         return used(main.entries) or [entry for entry in main.entries if entry.is_unlabelled]
 

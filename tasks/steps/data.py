@@ -94,7 +94,11 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     start_range = read_card(request.start).preprocessing.value_range if request.start else None
     limits = request.settings.limits
     scan = scan_dataset(
-        source, params, request.recipes.preprocessing, limits, start_range=start_range
+        source,
+        params.dataset_spec(),
+        request.recipes.preprocessing,
+        limits,
+        start_range=start_range,
     )
     if not history.resumes_job_with_near_duplicates(request, scan.digest):
         leave_out_near_duplicates(scan, lambda: history.champions_splits(request))
@@ -115,7 +119,7 @@ def prepare_test_images(
     check_model_has_range(model.title, card.preprocessing.value_range, params.value_range)
     limits = load_settings().limits
     scan = scan_dataset(
-        source, params, lambda *_: card.preprocessing, limits, for_trained_model=True
+        source, params.dataset_spec(), lambda *_: card.preprocessing, limits, for_trained_model=True
     )
     _log_understood(scan, checks.file_warnings(scan))
     errors = scan.findings.errors + checks.too_many_bad(scan, params.max_skipped)
@@ -137,7 +141,9 @@ def prepare_test_images(
 def prepare_review(source: Source, params: ReviewParameters) -> ReviewImages:
     """Like `prepare_dataset`, for the backbone that a review looks through. No split is needed."""
     chooser = backbone_chooser(params, load_settings())
-    scan = scan_dataset(source, params, chooser.preprocessing, chooser.settings.limits)
+    scan = scan_dataset(
+        source, params.dataset_spec(), chooser.preprocessing, chooser.settings.limits
+    )
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     # Copies under two labels count as bad files, but to show those is what a review is for.
     others = [entry for entry in scan.entries if not entry.digest or entry.status != "skipped"]

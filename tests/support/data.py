@@ -14,7 +14,7 @@ def look(dataset, size=16, scan_options=None, **parameters):
     source = fetch_source(str(dataset), settings)
     return scan_dataset(
         source,
-        TrainParameters(**parameters),
+        TrainParameters(**parameters).dataset_spec(),
         lambda *_: Preprocessing(size=size),
         settings.limits,
         **(scan_options or {}),

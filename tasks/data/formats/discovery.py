@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
-from pixkiln.tasks.config.parameters import DatasetSelection
 from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.filters import GlobFilter, has_image_suffix, is_system_file
 from pixkiln.tasks.data.formats import folders, label_files, parquet, shards
 from pixkiln.tasks.data.formats.fetch import Source
@@ -37,7 +37,7 @@ _NOT_MEANT = (ReasonKind.SYSTEM_FILE, ReasonKind.NOT_AN_IMAGE, ReasonKind.NOT_IN
 @dataclass(frozen=True)
 class SourceReader:
     source: Source
-    params: DatasetSelection
+    params: DatasetSpec
     limits: Limits
     earlier: Sequence[StoredFile] = ()
     """The images of the dataset that this source is joined to."""

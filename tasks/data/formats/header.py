@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from pixkiln.model_zoo.errors import InputError
-from pixkiln.tasks.config.parameters import DatasetSelection
+from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.filters import has_image_suffix
 from pixkiln.tasks.data.formats import columns
 from pixkiln.tasks.data.formats.columns import Table
@@ -18,7 +18,7 @@ _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 2**20
 
 
-def find_delimiter(text: str, params: DatasetSelection) -> str:
+def find_delimiter(text: str, params: DatasetSpec) -> str:
     """The one that reveals known headings or, without those, gives most rows the same width."""
     scores = {}
     for delimiter in _DELIMITERS:
@@ -36,7 +36,7 @@ def find_delimiter(text: str, params: DatasetSelection) -> str:
     return max(_DELIMITERS, key=scores.__getitem__)
 
 
-def split_header(kind: str, records: Sequence[Record], params: DatasetSelection) -> Table:
+def split_header(kind: str, records: Sequence[Record], params: DatasetSpec) -> Table:
     """A table whose records are the rows below the header, without empty rows and its repeats."""
     records = [record for record in records if any(map(str.strip, record.cells))]
     known = _known_headings(records, params)
@@ -52,7 +52,7 @@ def split_header(kind: str, records: Sequence[Record], params: DatasetSelection)
     return Table(kind, header, [row for row in records[start + 1 :] if row.cells != header])
 
 
-def _known_headings(records: Sequence[Record], params: DatasetSelection) -> list[int]:
+def _known_headings(records: Sequence[Record], params: DatasetSpec) -> list[int]:
     """For each of the first rows: 2 if it names the paths and the labels, and 1 if one of them."""
     given_paths = [params.path_column] if params.path_column else []
     path_headings = [*given_paths, *columns.PATH_HEADINGS, *columns.ID_HEADINGS]

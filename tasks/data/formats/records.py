@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from pixkiln.model_zoo.card import DIGEST_BYTES
 from pixkiln.model_zoo.errors import InputError
-from pixkiln.tasks.config.parameters import DatasetSelection
 from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.manifest import Entry, Reason, ReasonKind
 from pixkiln.tasks.runtime.text import ENCODING_REMEDY, decode
 from pixkiln.tasks.storage.base import StoredFile, UnreadableFileError
@@ -168,7 +168,7 @@ class LabelFile:
 
     file: StoredFile
     title: str
-    params: DatasetSelection
+    params: DatasetSpec
     limits: Limits
     multi_label_classes: frozenset[str] = frozenset()
     """The classes of the multi-label dataset that this file adds to, if it does."""
