@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .networks.backbones import DEFAULT_BACKBONE
-
 Optimizer = Literal["sgd", "adam", "adamw", "muon"]
 Schedule = Literal["constant", "linear", "cosine", "step"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -171,7 +169,7 @@ RECIPES = {
         ),
         Recipe(
             name="probe",
-            network=DEFAULT_BACKBONE.name,
+            network="dinov2_small",
             probe=True,
             head_only=True,
             # The rest applies to fine-tuning, when head_only is turned off.

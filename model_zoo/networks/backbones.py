@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..recipes import RECIPES
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
@@ -151,8 +153,7 @@ BACKBONES = {
     )
 }
 
-DEFAULT_BACKBONE = BACKBONES["dinov2_small"]
-"""The probe recipe's backbone."""
+DEFAULT_BACKBONE = BACKBONES[RECIPES["probe"].network]
 LARGE_BACKBONE = BACKBONES["dinov2_base"]
 """What `auto` takes when there is a GPU, or enough time."""
 
