@@ -58,7 +58,7 @@ def outcomes(both=80, old=5, new=15, size=1):
         (outcomes(90, 5, 5), {"min_gain": -0.001}, True, "Good enough"),
         (outcomes(89, 6, 5), {"min_gain": -0.001}, False, "Worse"),
         (outcomes(89, 6, 5), {"min_gain": -0.01}, True, "Good enough"),
-        (outcomes(89, 6, 5), {"mends_promise": True}, True, "keeps its promise"),
+        (outcomes(89, 6, 5), {"mends_promise": True}, True, "the test images refute"),
         (outcomes(96, 4, 0), {"mends_promise": True}, False, "Worse"),
         (outcomes(1, 1, 0, size=50), {"mends_promise": True}, False, "Worse"),
         (outcomes(80, 15, 5), {}, False, "Worse"),
