@@ -42,7 +42,7 @@ def parse_labels(
         source.findings.notes.append("Each list has a 0 or 1 per class. Classes count from 0.")
         lists = {value: names and _positions_of_ones(names) for value, names in lists.items()}
     texts = {value for value in values if lists[value] is None and not is_error_value(value)}
-    separator = source.params.label_separator or _find_separator(source, heading, texts)
+    separator = source.spec.label_separator or _find_separator(source, heading, texts)
     labels = {}
     for value, names in lists.items():
         if is_error_value(value):
@@ -83,7 +83,7 @@ def _split(text: str, separator: str) -> list[str]:
 
 def _find_separator(source: LabelFile, heading: str, texts: Collection[str]) -> str | None:
     """A class's name may hold a space or a comma, so a doubtful separator only gets a warning."""
-    multi_label = source.params.multi_label
+    multi_label = source.spec.multi_label
     if multi_label is False:
         return None
     for separator in _SEPARATORS:

@@ -82,8 +82,8 @@ def find_column(header: Sequence[str], wanted: str) -> int | None:
 def choose_path_column(source: LabelFile, table: Table) -> int:
     if table.path_column is not None:
         return table.path_column
-    if source.params.path_column:
-        return _named_columns(source, table, [source.params.path_column])[0]
+    if source.spec.path_column:
+        return _named_columns(source, table, [source.spec.path_column])[0]
     with_file_names = [
         index
         for index in range(len(table.header))
@@ -98,13 +98,13 @@ def choose_path_column(source: LabelFile, table: Table) -> int:
 
 def named_label_columns(source: LabelFile, table: Table) -> list[int]:
     """The label columns that the user, the format or a usual heading names."""
-    wanted = source.params.label_column
+    wanted = source.spec.label_column
     if wanted:
         if len(wanted) == 1 and find_column(table.header, wanted[0]) is None:
             wanted = [name.strip() for name in wanted[0].split(",")]
         return _named_columns(source, table, wanted)
     by_heading = table.column(*LABEL_HEADINGS)
-    is_multi_label = source.params.multi_label or source.multi_label_classes
+    is_multi_label = source.spec.multi_label or source.multi_label_classes
     if is_multi_label and table.column("modelversion") is not None:
         by_heading = table.column("labels", *LABEL_HEADINGS)  # A prediction's label is only one.
     if len(table.label_columns) > 1 and by_heading not in table.label_columns:

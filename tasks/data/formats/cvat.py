@@ -41,7 +41,7 @@ def _elements(source: LabelFile) -> Iterator[Element]:
     """An XML file names its own encoding, unless the user does."""
     stream = (
         io.StringIO(source.read_text())
-        if source.params.encoding
+        if source.spec.encoding
         else io.BytesIO(source.read_bytes().lstrip())
     )
     try:

@@ -37,7 +37,7 @@ _NOT_MEANT = (ReasonKind.SYSTEM_FILE, ReasonKind.NOT_AN_IMAGE, ReasonKind.NOT_IN
 @dataclass(frozen=True)
 class SourceReader:
     source: Source
-    params: DatasetSpec
+    spec: DatasetSpec
     limits: Limits
     earlier: Sequence[StoredFile] = ()
     """The images of the dataset that this source is joined to."""
@@ -55,8 +55,8 @@ class SourceReader:
             findings = Findings()
             listing = self._read_tree(FileTree(None, self._list_archive(findings)))
             listing.findings.add(findings)
-        if self.params.label_from:
-            folders.label_by_pattern(listing.entries, self.params.label_from)
+        if self.spec.label_from:
+            folders.label_by_pattern(listing.entries, self.spec.label_from)
         if listing.format != folders.FORMAT:
             # A table's images are often all in one folder such as test/, and are then to be split.
             is_table_alone = self.source.kind == "file" and not self.earlier
@@ -90,7 +90,7 @@ class SourceReader:
         files = archives.list_unpacked(Path(self.source.location))
         if self.source.archive is None or all(file.name.isascii() for file in files):
             return files
-        encoding = self.params.encoding
+        encoding = self.spec.encoding
         renamed = archives.legacy_names(self.source.archive, self.source.title, encoding)
         if renamed and not encoding:
             findings.warnings.append(
@@ -103,14 +103,14 @@ class SourceReader:
         entries = folders.list_entries(tree.files())
         images = used(entries)
         tables = self._label_files(label_files.possible_label_files(entries))
-        if self.params.label_from and images:
+        if self.spec.label_from and images:
             listing = Listing(format="labels in paths", entries=entries)
             self._take_splits_from_tables(tree, listing, tables)
             return listing
         by_folders = folders.label_by_folders(entries)
         classes = {entry.label for entry in used(images)}
-        params = self.params
-        names_columns = params.label_column or params.path_column or params.image_folder
+        spec = self.spec
+        names_columns = spec.label_column or spec.path_column or spec.image_folder
         if len(classes) > 1 and len(splits_among(classes)) < 2 and not names_columns:
             self._check_links(by_folders)
             return self._prefer_folders(tree, by_folders, images, tables)
@@ -194,19 +194,19 @@ class SourceReader:
     ) -> None:
         """A table may hold only the splits, in a column or, like test.txt, in its name."""
         images = [entry for entry in listing.entries if entry.file.stamp and _is_meant(entry)]
-        is_named = (self.params.split_column or NO_COLUMN).lower() != NO_COLUMN
+        is_named = (self.spec.split_column or NO_COLUMN).lower() != NO_COLUMN
         is_wanted = is_named and not listing.findings.has_split_column
         if not tables or (any(entry.split for entry in images) and not is_wanted):
             return
         # With label_from, a reader looks for no label column.
-        params = self.params.model_copy(update={"label_from": "()", "label_column": None})
+        spec = self.spec.model_copy(update={"label_from": "()", "label_column": None})
         small = [table for table in tables if table.file.size <= _MAX_STRAY_TABLE_BYTES]
         candidates, _ = label_files.read_candidates(
-            [replace(table, params=params, findings=Findings()) for table in small]
+            [replace(table, spec=spec, findings=Findings()) for table in small]
         )
         candidates = [item for item in candidates if not item.labels.is_own_output]
         named = splits_of_paths([posixpath.splitext(item.name)[0] for item in candidates])
-        if len(set(named.values())) < 2 or params.split_column == NO_COLUMN:
+        if len(set(named.values())) < 2 or spec.split_column == NO_COLUMN:
             named = {}
         by_place = {place_of(entry): entry for entry in images}
         source_of: dict[tuple[str, int], str] = {}
@@ -236,7 +236,7 @@ class SourceReader:
 
     def _check_links(self, listing: Listing) -> None:
         """A link to a folder on a disk that is not mounted would take a class or a split away."""
-        globs = GlobFilter(None, self.params.exclude)
+        globs = GlobFilter(None, self.spec.exclude)
         names = [
             entry.file.name
             for entry in listing.entries
@@ -291,18 +291,18 @@ class SourceReader:
         return listing
 
     def _label_files(self, files: Sequence[StoredFile]) -> list[LabelFile]:
-        globs = GlobFilter(None, self.params.exclude)
+        globs = GlobFilter(None, self.spec.exclude)
         wanted = [file for file in files if not globs.why_rejected(file.name)]
         return [self._label_file(file, file.name) for file in wanted]
 
     def _label_file(self, file: StoredFile, title: str) -> LabelFile:
         return LabelFile(
-            file, title, self.params, self.limits, self.multi_label_classes, bool(self.earlier)
+            file, title, self.spec, self.limits, self.multi_label_classes, bool(self.earlier)
         )
 
     def _locator(self, tree: FileTree) -> ImageLocator:
         is_bare_table = self.source.kind == "file"
-        return ImageLocator(tree, self.params.image_folder, self.earlier, is_bare_table)
+        return ImageLocator(tree, self.spec.image_folder, self.earlier, is_bare_table)
 
 
 def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:

@@ -18,7 +18,7 @@ _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 2**20
 
 
-def find_delimiter(text: str, params: DatasetSpec) -> str:
+def find_delimiter(text: str, spec: DatasetSpec) -> str:
     """The one that reveals known headings or, without those, gives most rows the same width."""
     scores = {}
     for delimiter in _DELIMITERS:
@@ -28,7 +28,7 @@ def find_delimiter(text: str, params: DatasetSpec) -> str:
                 records.append(record)
                 if len(records) == _SAMPLE_ROWS:
                     break
-        known = max(_known_headings(records, params), default=0)
+        known = max(_known_headings(records, spec), default=0)
         _, rows_of_that_width = _usual_width(records)
         # A title and a label may hold spaces too, so any other delimiter that works comes first.
         works = rows_of_that_width * 2 > sum(bool(record.cells) for record in records)
@@ -36,10 +36,10 @@ def find_delimiter(text: str, params: DatasetSpec) -> str:
     return max(_DELIMITERS, key=scores.__getitem__)
 
 
-def split_header(kind: str, records: Sequence[Record], params: DatasetSpec) -> Table:
+def split_header(kind: str, records: Sequence[Record], spec: DatasetSpec) -> Table:
     """A table whose records are the rows below the header, without empty rows and its repeats."""
     records = [record for record in records if any(map(str.strip, record.cells))]
-    known = _known_headings(records, params)
+    known = _known_headings(records, spec)
     width, _ = _usual_width(records[:_SAMPLE_ROWS])
     if any(known):
         start = known.index(max(known))
@@ -52,11 +52,11 @@ def split_header(kind: str, records: Sequence[Record], params: DatasetSpec) -> T
     return Table(kind, header, [row for row in records[start + 1 :] if row.cells != header])
 
 
-def _known_headings(records: Sequence[Record], params: DatasetSpec) -> list[int]:
+def _known_headings(records: Sequence[Record], spec: DatasetSpec) -> list[int]:
     """For each of the first rows: 2 if it names the paths and the labels, and 1 if one of them."""
-    given_paths = [params.path_column] if params.path_column else []
+    given_paths = [spec.path_column] if spec.path_column else []
     path_headings = [*given_paths, *columns.PATH_HEADINGS, *columns.ID_HEADINGS]
-    label_headings = [*(params.label_column or ()), *columns.LABEL_HEADINGS]
+    label_headings = [*(spec.label_column or ()), *columns.LABEL_HEADINGS]
     counts = []
     for record in islice(records, _MAX_HEADER_ROW):
         names = {columns.plain(cell) for cell in record.cells if not cell.strip().isdecimal()}

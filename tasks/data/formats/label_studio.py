@@ -149,7 +149,7 @@ def _image_key(source: LabelFile, tasks: Sequence[_Task]) -> str:
     likely = [key for key in keys if key == "image"] or [
         key for key in keys if any(has_image_suffix(str(task.data.get(key))) for task in tasks)
     ]
-    return _choose(source, "--path-column", source.params.path_column, likely or keys, keys)
+    return _choose(source, "--path-column", source.spec.path_column, likely or keys, keys)
 
 
 def _control_name(source: LabelFile, tasks: Sequence[_Task]) -> str:
@@ -158,7 +158,7 @@ def _control_name(source: LabelFile, tasks: Sequence[_Task]) -> str:
     names = sorted({result.from_name for result in results if result.value.choices is not None})
     if not names:
         raise NoLabelsError(f"{source.title} has no annotation with choices, so it has no labels.")
-    wanted = ",".join(source.params.label_column or ())
+    wanted = ",".join(source.spec.label_column or ())
     return _choose(source, "--label-column", wanted, names, names)
 
 

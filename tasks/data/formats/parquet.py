@@ -37,8 +37,8 @@ def image_column(source: LabelFile) -> str | None:
     names = [field.name for field in schema if _holds_bytes(field.type)]
     features = _features(schema)
     names = [name for name in names if features.get(name, {}).get("_type", "Image") == "Image"]
-    if source.params.path_column:
-        index = find_column(schema.names, source.params.path_column)
+    if source.spec.path_column:
+        index = find_column(schema.names, source.spec.path_column)
         return schema.names[index] if index is not None and schema.names[index] in names else None
     if len(names) > 1:
         raise NoLabelsError(

@@ -168,7 +168,7 @@ class LabelFile:
 
     file: StoredFile
     title: str
-    params: DatasetSpec
+    spec: DatasetSpec
     limits: Limits
     multi_label_classes: frozenset[str] = frozenset()
     """The classes of the multi-label dataset that this file adds to, if it does."""
@@ -188,7 +188,7 @@ class LabelFile:
 
     def read_text(self) -> str:
         try:
-            text, assumed = decode(self.read_bytes(), self.params.encoding)
+            text, assumed = decode(self.read_bytes(), self.spec.encoding)
         except UnicodeError as error:
             raise InputError(f"Cannot read {self.title}: {error}. {ENCODING_REMEDY}") from None
         if assumed:

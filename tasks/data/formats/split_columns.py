@@ -63,7 +63,7 @@ def read_splits(
     Without `has_labels`, the table may have a column for each class.
     """
     likely = [i for i in range(len(table.header)) if i not in taken and _may_hold_splits(table, i)]
-    answer = (source.params.split_column or "").strip()
+    answer = (source.spec.split_column or "").strip()
     if answer.lower() == NO_COLUMN and find_column(table.header, answer) is None:
         # Among a column for each class, "train" is the vehicle.
         never_labels = [i for i in likely if plain(table.header[i]) not in _CLASS_WORDS]
@@ -256,7 +256,7 @@ def _question(source: LabelFile, table: Table, columns: Sequence[int]) -> str:
             f"If so, name the value of the test images, as in {_flag_for(table, index, example)}."
         )
     taken = ""
-    if source.is_extra and source.params.split_column:
+    if source.is_extra and source.spec.split_column:
         taken = " If another table needs that flag, delete this column or fill it with split names."
     return (
         f"Does {format_list(map(table.name, columns))} in {source.title} hold the split? The "

@@ -33,7 +33,7 @@ def read_workbook(source: LabelFile) -> Labels:
     errors = []
     for name, records in _load_sheets(source).items():
         sheet = replace(source, title=f'{source.title}, sheet "{name}"', findings=Findings())
-        table = replace(split_header("Excel workbook", records, source.params), unit="row")
+        table = replace(split_header("Excel workbook", records, source.spec), unit="row")
         try:
             sheets[name] = (read_table(sheet, table), sheet.findings)
         except NoLabelsError as error:

@@ -34,9 +34,9 @@ _MAX_COLUMNS_SHOWN = 12
 
 def read_delimited(source: LabelFile) -> Labels:
     text = source.read_text()
-    delimiter = header.find_delimiter(text, source.params)
+    delimiter = header.find_delimiter(text, source.spec)
     records = list(delimited.read_records(text, source.title, delimiter))
-    table = header.split_header("CSV", records, source.params)
+    table = header.split_header("CSV", records, source.spec)
     path_column = columns.choose_path_column(source, table)
     enclosed = delimited.enclosed_paths(records, delimiter, path_column)
     for record in table.records:
@@ -53,9 +53,9 @@ def read_table(source: LabelFile, table: Table) -> Labels:
     is_roboflow = posixpath.basename(source.file.name) == roboflow.CLASSES_FILE
     label_columns: list[int] = []
     is_inferred = False
-    if is_roboflow and not source.params.label_column:
+    if is_roboflow and not source.spec.label_column:
         label_columns = [i for i, name in enumerate(table.header) if i != path_column and name]
-    elif not source.params.label_from:
+    elif not source.spec.label_from:
         label_columns = columns.named_label_columns(source, table)
         is_inferred = not label_columns
     has_labels = table.column(*columns.LABEL_HEADINGS) is not None or bool(table.label_columns)
