@@ -5,6 +5,7 @@ Telling a cancel from a crash. Both reach a run as a signal.
 
 import logging
 import os
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ from typing import TypeVar
 from uuid import UUID
 
 import httpx
-import tenacity
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.exceptions import ObjectNotFound, TerminationSignal
@@ -21,12 +21,12 @@ from prefect.runtime import flow_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from pixkiln.model_zoo.errors import CancelledError
+from pixkiln.tasks.runtime.retries import retry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RATE_LIMIT_TIMEOUT_SECONDS = 90  # Prefect Cloud counts requests by the minute.
-_backoff = tenacity.wait_exponential_jitter(max=15)
 
 CANCELLED_MESSAGE = "The run was cancelled."
 
@@ -43,14 +43,13 @@ def client_without_retries() -> Iterator[SyncPrefectClient]:
 
 def call_prefect(call: Callable[[SyncPrefectClient], T]) -> T:
     """Fail at once if the server is down, but wait and try again if it answers 429."""
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_rate_limit),
-        stop=tenacity.stop_before_delay(_RATE_LIMIT_TIMEOUT_SECONDS),
-        wait=_seconds_to_wait,
-        reraise=True,
-    )
     with client_without_retries() as client:
-        return retrying(call, client)
+        return retry(
+            lambda: call(client),
+            _is_rate_limit,
+            seconds=_RATE_LIMIT_TIMEOUT_SECONDS,
+            pause=_seconds_to_wait,
+        )
 
 
 def _is_rate_limit(error: BaseException) -> bool:
@@ -59,13 +58,12 @@ def _is_rate_limit(error: BaseException) -> bool:
     return error.response.status_code == HTTPStatus.TOO_MANY_REQUESTS
 
 
-def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
+def _seconds_to_wait(failures: int, error: BaseException) -> float:
     if isinstance(error, httpx.HTTPStatusError):
         retry_after = error.response.headers.get("Retry-After", "")
         if retry_after.isdecimal():
             return max(1, int(retry_after))
-    return _backoff(state)
+    return min(2.0 ** (failures - 1) + random.random(), 15)
 
 
 def wait_for_prefect(timeout_seconds: float) -> None:

@@ -25,6 +25,7 @@ from pixkiln.tasks.registry.address import (
 from pixkiln.tasks.registry.relocation import follow_moved_home
 from pixkiln.tasks.runtime.failures import explain_full_home
 from pixkiln.tasks.runtime.home import lock
+from pixkiln.tasks.runtime.retries import retry
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -71,7 +72,6 @@ def with_retries(
     call: Callable[["MlflowClient"], T], timeout_seconds: float = SHORT_TIMEOUT_SECONDS
 ) -> T:
     """Repeat `call`, which must be idempotent, while MLflow is down and the timeout lasts."""
-    import tenacity
     from mlflow.exceptions import MlflowException
 
     address = without_credentials(tracking_uri())
@@ -80,21 +80,19 @@ def with_retries(
         address += f" or its registry at {without_credentials(registry_uri())}"
         variables += f" or {REGISTRY_VARIABLE}"
 
-    def warn_once(state: tenacity.RetryCallState) -> None:
-        error = state.outcome.exception() if state.outcome else None
-        if error and state.attempt_number == 1 and timeout_seconds > SHORT_TIMEOUT_SECONDS:
+    def warn(error: BaseException) -> None:
+        if timeout_seconds > SHORT_TIMEOUT_SECONDS:
             cause = _root_cause(error)
             log.warning(f"MLflow does not answer ({cause}). Waiting up to {timeout_seconds:g} s.")
 
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_outage),
-        stop=tenacity.stop_before_delay(timeout_seconds),
-        wait=tenacity.wait_exponential(multiplier=0.5, max=4),
-        before_sleep=warn_once,
-        reraise=True,
-    )
     try:
-        return retrying(lambda: call(client()))
+        return retry(
+            lambda: call(client()),
+            _is_outage,
+            seconds=timeout_seconds,
+            pause=lambda failures, error: 2.0 ** min(failures - 2, 2),  # From 0.5 s up to 4 s.
+            warn=warn,
+        )
     except Exception as error:
         if _is_local_failure(error):
             raise

@@ -7,11 +7,11 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import parse_qsl
 
 import httpx
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.runtime.home import (
@@ -22,6 +22,7 @@ from pixkiln.tasks.runtime.home import (
     record_checksums,
 )
 from pixkiln.tasks.runtime.progress import progress
+from pixkiln.tasks.runtime.retries import retry
 from pixkiln.tasks.storage.base import UnreadableFileError, is_url, redact_url
 from pixkiln.tasks.storage.store import describe_file, open_file, store_for
 
@@ -224,15 +225,14 @@ def _download(location: str, path: Path) -> None:
 
 def _download_url(url: str, path: Path) -> None:
     """Retry transient errors. The count of attempts starts again whenever the file grows."""
-    retrying = Retrying(
-        retry=retry_if_exception(_is_transient),
-        stop=stop_after_attempt(_MAX_ATTEMPTS_WITHOUT_PROGRESS),
-        wait=wait_incrementing(start=_BACKOFF_SECONDS, increment=_BACKOFF_SECONDS),
-        reraise=True,
-    )
     is_complete = False
     while not is_complete:
-        is_complete = retrying(_download_beyond, url, path, _file_size(path))
+        is_complete = retry(
+            partial(_download_beyond, url, path, _file_size(path)),
+            _is_transient,
+            attempts=_MAX_ATTEMPTS_WITHOUT_PROGRESS,
+            pause=lambda failures, error: failures * _BACKOFF_SECONDS,
+        )
 
 
 def _download_beyond(url: str, path: Path, size: int) -> bool:

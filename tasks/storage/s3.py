@@ -16,9 +16,9 @@ from botocore.exceptions import (
     ReadTimeoutError,
     ResponseStreamingError,
 )
-from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.runtime.retries import retry
 from pixkiln.tasks.storage.base import FolderFilter, Store, StoredFile, UnreadableFileError
 from pixkiln.tasks.storage.s3_client import (
     BusyError,
@@ -169,19 +169,15 @@ def _read_range(file: StoredFile, start: int, max_bytes: int | None) -> bytes:
 
 def _get_object(uri: str, **options: str) -> bytes:
     bucket, key = split_uri(uri)
+
+    def get_body() -> bytes:
+        return bytes(client().get_object(Bucket=bucket, Key=key, **options)["Body"].read())
+
+    # boto3 retries a request that fails, but not a response whose body is cut off.
     with translate_errors(uri):
-        return _get_body(bucket, key, options)
-
-
-# boto3 retries a request that fails, but not a response whose body is cut off.
-@retry(
-    retry=retry_if_exception_type(_BODY_ERRORS),
-    stop=stop_after_attempt(_MAX_BODY_ATTEMPTS),
-    reraise=True,
-)
-def _get_body(bucket: str, key: str, options: dict[str, str]) -> bytes:
-    response = client().get_object(Bucket=bucket, Key=key, **options)
-    return bytes(response["Body"].read())
+        return retry(
+            get_body, lambda error: isinstance(error, _BODY_ERRORS), attempts=_MAX_BODY_ATTEMPTS
+        )
 
 
 def _delete_object(uri: str) -> None:

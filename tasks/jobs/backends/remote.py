@@ -20,8 +20,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import tenacity
-
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.job import (
     CHECKPOINT_FOLDER,
@@ -38,6 +36,7 @@ from pixkiln.tasks.jobs.backends.shell import MAX_OUTPUT_BYTES, Input, Shell, Un
 from pixkiln.tasks.jobs.job_files import JobFile, file_chunks, job_files
 from pixkiln.tasks.jobs.jobs import Job
 from pixkiln.tasks.jobs.launcher import Handle, ResourceRequest
+from pixkiln.tasks.runtime.retries import retry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -76,20 +75,14 @@ def remote_location(target: ShellTarget | KubernetesTarget, job: Job) -> Handle:
 
 def with_retries(call: Callable[[], T], seconds: float) -> T:
     """Repeat the call for up to `seconds`, as long as it raises UnreachableError."""
-
-    def warn_once(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1 and state.outcome:
-            log.warning(f"{state.outcome.exception()}. Trying for up to {seconds:g} s.")
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(UnreachableError),
-        stop=tenacity.stop_after_delay(seconds),
-        wait=tenacity.wait_fixed(_RETRY_SECONDS),
-        before_sleep=warn_once,
-        reraise=True,
-    )
     try:
-        return retrying(call)
+        return retry(
+            call,
+            lambda error: isinstance(error, UnreachableError),
+            seconds=seconds + _RETRY_SECONDS,  # The last attempt comes when the time is up.
+            pause=lambda failures, error: _RETRY_SECONDS,
+            warn=lambda error: log.warning(f"{error}. Trying for up to {seconds:g} s."),
+        )
     except UnreachableError as error:
         raise UnreachableError(f"{error}. Gave up after {seconds:g} s.") from None
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_incrementing
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.events import strip_control_characters
 from pixkiln.tasks.runtime.home import home, lock
+from pixkiln.tasks.runtime.retries import retry
 
 KEY_VARIABLE = "CLORE_API_KEY"
 Order = dict[str, Any]
@@ -125,14 +125,13 @@ class CloreClient:
                 raise NoAnswerError(f"Clore's reply has no {key}.")
             return items
 
-        retrying = Retrying(
-            retry=retry_if_exception_type((NoAnswerError, RefusalError)),
-            stop=stop_after_attempt(_MAX_TRIES),
-            wait=wait_incrementing(start=0, increment=1),
-            reraise=True,
-        )
         try:
-            return retrying(get_once)
+            return retry(
+                get_once,
+                lambda error: isinstance(error, NoAnswerError | RefusalError),
+                attempts=_MAX_TRIES,
+                pause=lambda failures, error: failures - 1,
+            )
         except RefusalError as error:
             # A caller would take a RefusalError to mean that its order was refused.
             raise NoAnswerError(str(error)) from None
