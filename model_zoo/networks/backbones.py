@@ -97,6 +97,29 @@ BACKBONES = {
             depth=12,
             cpu_bfloat16=True,
         ),
+        # Stored models have torchvision's network under this name, so timm's weights are renamed.
+        # It names no blocks: layer decay would reorder the optimizer state of stored checkpoints.
+        Backbone(
+            name="convnext_tiny",
+            repository="timm/convnext_tiny.in12k_ft_in1k",
+            revision="aa096f03029c7f0ec052013f64c819b34f8ad790",
+            sha256="a1aefa409b513cf209b085424eb3efffe4e4a9f511491bc2c12ea35209e6bb95",
+            renames=(
+                (r"^stem", "features.0"),
+                *((rf"^stages\.{n}\.downsample", f"features.{2 * n}") for n in range(1, 4)),
+                *((rf"^stages\.{n}\.blocks", f"features.{2 * n + 1}") for n in range(4)),
+                (r"^head\.norm", "classifier.0"),
+                (r"^head\.fc", "classifier.2"),
+                (r"conv_dw", "block.0"),
+                (r"norm", "block.2"),
+                (r"mlp\.fc1", "block.3"),
+                (r"mlp\.fc2", "block.5"),
+                (r"gamma", "layer_scale"),
+            ),
+            size_step=32,
+            cost=_convolution_cost(at_224=4.46e9),
+            probe=True,
+        ),
         Backbone(
             name="resnet18",
             repository="timm/resnet18.a1_in1k",

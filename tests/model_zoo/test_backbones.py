@@ -5,10 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
+import torchvision
 
 from pixkiln.model_zoo.card import ModelCard, Preprocessing
 from pixkiln.model_zoo.model.classifier import Classifier
+from pixkiln.model_zoo.model.weights import load_start_weights, write_model
 from pixkiln.model_zoo.networks import backbones
 from pixkiln.model_zoo.networks.backbones import BACKBONES, Backbone
 from pixkiln.model_zoo.networks.build import build_network, freeze_blocks
@@ -30,9 +33,12 @@ def with_a_row_from_timm(monkeypatch):
     monkeypatch.setitem(BACKBONES, TIMM_ROW.name, TIMM_ROW)
 
 
+def card_of(name):
+    return ModelCard(network=name, classes=("a", "b"), preprocessing=Preprocessing(size=SIZE))
+
+
 def network_of(name):
-    card = ModelCard(network=name, classes=("a", "b"), preprocessing=Preprocessing(size=SIZE))
-    return build_network(card).eval()
+    return build_network(card_of(name)).eval()
 
 
 @pytest.mark.parametrize("name", [*BACKBONES, TIMM_ROW.name])
@@ -72,6 +78,20 @@ def test_freezing_takes_the_layers_between_blocks_and_spares_the_head(count, fir
     freeze_blocks(network, TIMM_ROW.name, count)
     trained = [name for name, each in network.named_parameters() if each.requires_grad]
     assert trained[0].startswith(first_trained)
+
+
+@torch.no_grad()
+def test_convnext_tiny_is_still_torchvisions_network_and_computes_what_timms_does(tmp_path):
+    name = "convnext_tiny"
+    published = timm.create_model(name, num_classes=2, ls_init_value=0.5).eval()
+    weights = backbones.renamed(published.state_dict(), BACKBONES[name].renames)
+    write_model(tmp_path / "start", card_of(name), weights, b"")
+    network = network_of(name)
+    load_start_weights(network, card_of(name), tmp_path / "start")
+
+    images = torch.randn(2, 3, SIZE, SIZE)
+    assert isinstance(network, torchvision.models.ConvNeXt)
+    assert torch.allclose(network(images), published(images), atol=1e-4)
 
 
 def test_a_query_a_key_and_a_value_are_fused_in_that_order():
