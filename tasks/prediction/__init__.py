@@ -1,10 +1,8 @@
-"""Running a model over many images. `scorer` runs the network for both of the uses below.
-
-Evaluation is in `evaluation`. Batch prediction has three stages:
+"""Batch prediction, which has three stages:
 
 1. `planning` lists the sources, splits the listing into chunks, and finds those that have changed.
 2. `pending` scores each of those chunks with `predictor`, and stores its rows as a part.
 3. `publishing` merges the parts into the output, and checks for drift.
 
-If the last stage finds the sidecar damaged, `repair` goes through all three once more.
+If the last stage finds the sidecar damaged, it goes through all three once more.
 """
