@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 from pixkiln import flows, model_zoo, tasks
 from pixkiln.deployments.cli.app import COMMANDS
 from pixkiln.model_zoo.recipes import Recipe
-from pixkiln.tasks.config import parameters, settings
+from pixkiln.tasks.config import analysis_parameters, parameters, settings
 from pixkiln.tasks.config.targets import base, clore, hosts, kubernetes
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
@@ -86,7 +86,7 @@ def _command_section():
 
 
 def _parameter_sections():
-    for name, model in vars(parameters).items():
+    for name, model in (vars(parameters) | vars(analysis_parameters)).items():
         if name.endswith("Parameters") and name != "Parameters":
             command = name.removesuffix("Parameters").lower()
             yield f"## {command}"
