@@ -20,7 +20,7 @@ deployments:
       name: gpu
       job_variables: *job_variables
 
-  # This has a short form, which _short_form.py defines.
+  # This has a short form, which register.py defines.
   - name: custom
     entrypoint: pixkiln.flows.train
     description: Train on your own images. The form of train/retrain has all the other parameters.

@@ -1,6 +1,6 @@
 """The commands that check a target, make a Crusoe cluster, and list Clore's servers.
 
-The command that makes, resizes and destroys a Crusoe cluster. No flow does any of that.
+No flow makes, resizes or destroys a cluster.
 """
 
 import sys

@@ -1,7 +1,4 @@
-"""From pixels to probabilities and decisions. Prediction, serving and export all use this.
-
-From pixels to probabilities and decisions. Prediction, serving and exports all run this.
-"""
+"""From pixels to probabilities and decisions. Prediction, serving and export all use this."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,6 +1,6 @@
 """From a model's output arrays to each image's most probable classes, and its sketch.
 
-From a model's output arrays to each image's most probable classes. This needs no torch.
+This needs no torch.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,1 +1,1 @@
-"""The programs that supervise torchrun on a remote node. They do not import torch."""
+"""The programs that supervise torchrun on a remote node. They import torch only where needed."""

@@ -3,7 +3,7 @@
 The flow has no shell on a pod, so every file is transferred by URL. Each URL is for one file, so
 the first node uploads a checkpoint, or the result with the model, as one zip file.
 
-A pod's downloads and uploads. A URL is presigned, or is a `file:` URL on a shared volume.
+A URL is presigned, or is a `file:` URL on a shared volume.
 """
 
 import json

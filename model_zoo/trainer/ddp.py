@@ -1,9 +1,7 @@
 """DDP, where each rank has the whole network and optimizer, and compiling its step.
 
-All strategies save full tensors in the same layout, so a job can resume with another strategy or
-another number of ranks.
-
-DDP: each rank has the whole network and optimizer. The other strategies inherit from this one.
+The other strategies inherit from this one. All save full tensors in the same layout, so a job can
+resume with another strategy or another number of ranks.
 """
 
 from collections.abc import Callable, Iterator

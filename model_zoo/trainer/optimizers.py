@@ -1,10 +1,6 @@
 """A recipe's optimizers, their parameter groups and their learning-rate schedules.
 
-It does not inherit from torch.optim.Optimizer, because creating one imports torch's compiler,
-which takes as long as a whole run of these recipes on a GPU. It has the part of that interface
-that the trainer uses.
-
-Learning-rate schedules. Each is a function of the step, so it has no state to checkpoint.
+Each schedule is a function of the step, so it has no state to checkpoint.
 """
 
 import math
@@ -48,7 +44,14 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    """A parameter group without `use_muon` gets SGD with Nesterov momentum and weight decay."""
+    """The Muon optimizer for convolution filters: momentum with a roughly orthogonal update.
+
+    A parameter group without `use_muon` gets SGD with Nesterov momentum and weight decay.
+
+    It does not inherit from torch.optim.Optimizer, because creating one imports torch's compiler,
+    which takes as long as a whole run of these recipes on a GPU. It has the part of that interface
+    that the trainer uses.
+    """
 
     # torch's loss scaler then leaves unscaling to `step`, and need not wait for the GPU to learn
     # whether the gradients overflowed. It sets the two tensors for the length of a step.

@@ -1,6 +1,6 @@
 """How far a run has come: its best epoch, its time limit, its metrics and its heartbeat.
 
-The heartbeat that tells the flow that training is making progress. Its event kind is "pulse".
+The heartbeat tells the flow that training advances. Its event kind is "pulse".
 """
 
 import math

@@ -1,6 +1,6 @@
 """What all phases of one attempt share on a rank, and what they leave in the job's folder.
 
-What a finished job leaves in its folder. The first rank writes it.
+The first rank writes a finished job's outputs.
 """
 
 import time

@@ -2,8 +2,6 @@
 
 An image's split depends only on a hash of its group or content, so adding other images to a
 dataset never moves it.
-
-The folds of a probe's cross-validation. All images of a group are in one fold.
 """
 
 import hashlib

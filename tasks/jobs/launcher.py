@@ -1,6 +1,6 @@
 """The interface that each back end implements, and the torchrun command that it starts.
 
-The interface that each back end implements. The supervisor knows nothing else about them.
+The supervisor knows nothing else about the back ends.
 """
 
 from abc import ABC, abstractmethod

@@ -1,6 +1,6 @@
 """Calls to the Prefect server that must cope with an outage, or with a run that was cancelled.
 
-Telling a cancel from a crash. Both reach a run as a signal.
+A cancel and a crash both reach a run as a signal, so this also tells them apart.
 """
 
 import logging

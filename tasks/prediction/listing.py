@@ -7,9 +7,8 @@ kinds of `StoredFile` are special:
 - An archive's member has the archive as its `location`, and its position, counted from 1, as its
   `offset`.
 
-The boundaries and the digests must never change, or no stored part could be reused.
-
-Splitting a listing into chunks. A chunk is the unit that is scored, stored and reused.
+A chunk is the unit that is scored, stored and reused. The chunks' boundaries and digests must never
+change, or no stored part could be reused.
 """
 
 import hashlib

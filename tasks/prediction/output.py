@@ -4,9 +4,6 @@ The sidecar is a folder beside or inside the output. It holds what lets a run re
 and share its work: `parts/` has the scored chunks, `todo/` has the pending chunks, `receipts/` says
 which dropped rows are saved, and `index.json` says which run owns the output and what was last
 published.
-
-A run then gets the stored list's location as its only source. Its shards and its retries find the
-list there, since they all see the output.
 """
 
 import gzip
@@ -200,7 +197,10 @@ class Output:
 
 
 def store_if_long(sources: list[str], output: Output) -> list[str]:
-    """Return sources that mean the same, and that are short enough for a run's parameter."""
+    """Return sources that mean the same, and that are short enough for a run's parameter.
+
+    Prefect caps parameters, so a long list is stored in the sidecar, which shards and retries see.
+    """
     encoded = json.dumps(sources).encode()
     if len(encoded) <= _MAX_PARAMETER_BYTES:
         return sources

@@ -68,7 +68,7 @@ def score_chunks(
 ) -> None:
     """Score each chunk and write its part. `on_part` is then called with the part's new rows.
 
-    It stops early at a damaged chunk, which is then no longer pending. `repair` plans that again.
+    It stops early at a damaged chunk, which is then no longer pending. Publishing plans it again.
     """
     # Each chunk is read twice: for the predictor, and again to write its part. Keeping it in
     # memory instead has no bound, because the predictor may read ahead past any number of old rows.

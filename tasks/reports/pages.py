@@ -1,6 +1,6 @@
 """The building blocks of a Markdown page, and its conversion to one HTML file.
 
-Shortening class names. Prefect never wraps a table's cell, so a long one hides the next.
+Class names are shortened, because Prefect never wraps a cell, and a long one hides the next.
 """
 
 import base64

@@ -1,7 +1,7 @@
 """The home folder, where pixkiln keeps its state, and the checked cache and the locks inside it.
 
-A hidden file beside the folder records each file's size, modification time and CRC-32. A large file
-is read again only if its time has changed, so checking an entry costs little.
+A hidden file beside each cache entry records each file's size, modification time and CRC-32. A
+large file is read again only if its time has changed, so checking an entry costs little.
 """
 
 import fcntl

@@ -1,8 +1,7 @@
 """Listing, reading and writing files, whether their location is a local path or an s3:// URI.
 
-Listing and reading run once for each image, so they call `os` directly: `pathlib` is slower.
-
-Each function hands its work to the `Store` that `store_for` picks.
+Each function hands its work to the `Store` that `store_for` picks. The local one lists and reads
+once for each image, so it calls `os` directly: `pathlib` is slower.
 """
 
 import os

@@ -1,6 +1,6 @@
 """The records of a search's trials, and following a running one to stop it early.
 
-The records of a search's trials. The study stores their fields by name.
+The study stores the records' fields by name.
 """
 
 import math

@@ -1,6 +1,6 @@
 """A Kubernetes cluster, with or without Run:ai's scheduler, and its `pod_template`.
 
-Checking the form of a Kubernetes target's `pod_template`. The API server checks its fields.
+Only the template's form is checked here. The API server checks its fields.
 """
 
 from typing import Annotated, Any, Literal, Self

@@ -1,6 +1,6 @@
 """The formats of label files, and choosing which of a folder's files hold its labels.
 
-The formats of label files. To add one, write its reader and add a line to `READERS`.
+To add a format with a new suffix, write its reader and add a line to `READERS`.
 """
 
 import posixpath

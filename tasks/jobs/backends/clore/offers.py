@@ -2,7 +2,7 @@
 
 Clore quotes prices by the day and without fees. An `Offer` has the hourly price, with the fee.
 
-Which GPUs a container image can run. Clore lists only a GPU's name, so the name decides.
+Clore lists only a GPU's name, so the name decides whether an image can run it.
 """
 
 import math

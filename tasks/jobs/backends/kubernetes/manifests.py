@@ -1,6 +1,6 @@
 """Pure functions that build an attempt's Kubernetes objects, and the equivalent `runai` command.
 
-The `runai` command that asks for the same pods as the manifests. Only a dry run shows it.
+Only a dry run shows the `runai` command.
 """
 
 import math

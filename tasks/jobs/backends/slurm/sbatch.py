@@ -3,7 +3,7 @@
 `submission-N/` is made just before sbatch runs, and holds its output. So an attempt is submitted
 once at most, whatever squeue shows.
 
-The shell commands that submit, find and cancel one attempt. They run in the job's folder.
+The commands run in the job's folder.
 """
 
 import re
