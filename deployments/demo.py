@@ -17,7 +17,7 @@ from pixkiln.model_zoo.images.decoder import read_image
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.formats import builtin
 from pixkiln.tasks.data.formats.fetch import fetch_source
-from pixkiln.tasks.orchestration.deployments import prefixed
+from pixkiln.tasks.orchestration.name_prefix import prefixed
 from pixkiln.tasks.orchestration.servers.state import Stack
 from pixkiln.tasks.runtime.failures import expected_failures
 from pixkiln.tasks.runtime.home import home

@@ -35,14 +35,8 @@ from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.formats.builtin import BUILT_IN
 from pixkiln.tasks.jobs.backends.clore.api import KEY_VARIABLE
 from pixkiln.tasks.jobs.backends.clore.ledger import rentals
-from pixkiln.tasks.orchestration.deployments import (
-    PREFIX_VARIABLE,
-    enable_reaper_schedule,
-    is_ours,
-    name_prefix,
-    outdated_sweeps,
-    prefixed,
-)
+from pixkiln.tasks.orchestration.deployments import enable_reaper_schedule, is_ours, outdated_sweeps
+from pixkiln.tasks.orchestration.name_prefix import PREFIX_VARIABLE, name_prefix, prefixed
 from pixkiln.tasks.orchestration.runs import SILENT_RUN_MESSAGE
 from pixkiln.tasks.planning.naming import dataset_place
 from pixkiln.tasks.runtime.text import format_list

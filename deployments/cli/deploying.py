@@ -16,7 +16,7 @@ from pixkiln.deployments.register import (
 from pixkiln.deployments.stack.connect import check_prefect
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.formats.fetch import absolute_dataset
-from pixkiln.tasks.orchestration.deployments import prefixed
+from pixkiln.tasks.orchestration.name_prefix import prefixed
 from pixkiln.tasks.orchestration.servers.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
 from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.storage.base import redact_url

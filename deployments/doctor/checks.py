@@ -11,7 +11,7 @@ from pathlib import Path
 from pixkiln.deployments.stack import connect
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.settings import load_settings, settings_path
-from pixkiln.tasks.orchestration.deployments import outdated_sweeps, prefixed
+from pixkiln.tasks.orchestration.name_prefix import prefixed
 from pixkiln.tasks.registry.address import tracking_uri, without_credentials
 from pixkiln.tasks.registry.connection import check_reachable
 from pixkiln.tasks.registry.registry import Registry
@@ -76,6 +76,8 @@ def _probe_settings() -> str:
 
 def _probe_prefect() -> str:
     from prefect import get_client  # Slow to import, and not needed without a server.
+
+    from pixkiln.tasks.orchestration.deployments import outdated_sweeps
 
     connect.check_prefect()
     with get_client(sync_client=True) as client:

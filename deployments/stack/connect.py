@@ -13,7 +13,6 @@ from pixkiln.tasks.orchestration.servers.state import (
     Stack,
     local_prefect_environment,
 )
-from pixkiln.tasks.orchestration.servers.temporary import temporary_server
 from pixkiln.tasks.runtime.failures import expected_failures
 
 
@@ -61,6 +60,8 @@ def ensure_prefect_server(while_starting: Callable[[], object]) -> Iterator[None
     `while_starting` is called once the environment is set, without waiting for the server.
     Prefect must not be imported before then.
     """
+    from pixkiln.tasks.orchestration.servers.temporary import temporary_server  # Imports httpx.
+
     # Otherwise Prefect prints each log line that its server cannot store, as on a full disk.
     logging.raiseExceptions = False
     if use_servers():

@@ -19,7 +19,7 @@ import psutil
 from pixkiln.deployments.stack.connect import check_prefect
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.config.settings import load_settings, settings_path
-from pixkiln.tasks.orchestration.deployments import prefixed
+from pixkiln.tasks.orchestration.name_prefix import prefixed
 from pixkiln.tasks.orchestration.servers import temporary
 from pixkiln.tasks.orchestration.servers.state import (
     ADDRESS_VARIABLES,

@@ -1,4 +1,4 @@
-"""pixkiln's deployments on a Prefect server: their names, parameters and schedules.
+"""pixkiln's deployments on a Prefect server: their parameters and schedules.
 
 The schedule dialog of Prefect's V2 UI stores a null for each optional parameter that the user
 leaves alone, and a schedule's values override the deployment's. So a null in a scheduled run is
@@ -6,8 +6,6 @@ read as "not overridden".
 """
 
 import logging
-import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,31 +17,14 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import deployment
 from pydantic import BaseModel, ValidationError
 
-from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.orchestration.client import call_prefect
+from pixkiln.tasks.orchestration.name_prefix import prefixed
 from pixkiln.tasks.orchestration.runs import current_run, update_run
 
-PREFIX_VARIABLE = "PIXKILN_NAME_PREFIX"
 _OLD_SWEEP_ENTRY_POINT = "pixkiln.flows._sweep.sweep"
 
 log = logging.getLogger(__name__)
-
-
-def name_prefix() -> str:
-    prefix = os.environ.get(PREFIX_VARIABLE, "")
-    # Prefect reserves the names of work pools that start with "prefect".
-    if prefix and not re.fullmatch(r"(?!prefect)[a-z0-9][a-z0-9-]{0,39}", prefix):
-        raise InputError(
-            f'{PREFIX_VARIABLE} is "{prefix}". Use up to 40 lower-case letters, digits and '
-            'dashes, and do not start with "prefect".'
-        )
-    return prefix
-
-
-def prefixed(name: str) -> str:
-    """The name that a work pool, work queue or deployment of `prefect.yaml` has on the server."""
-    prefix = name_prefix()
-    return f"{prefix}-{name}" if prefix else name
 
 
 def is_ours(deployment: DeploymentResponse) -> bool:

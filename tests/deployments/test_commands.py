@@ -171,6 +171,14 @@ def test_neither_torch_nor_mlflow_is_loaded_early(tmp_path, code):
     assert Site(tmp_path).call("python", "-c", ask).stdout.endswith("set()\n")
 
 
+def test_prefect_is_not_loaded_before_its_address_is_set(tmp_path):
+    """It reads its settings once, and would then start a server of its own."""
+    modules = ("stack.lifecycle", "stack.connect", "doctor.report", "demo")
+    imports = "".join(f"import pixkiln.deployments.{module}\n" for module in modules)
+    ask = f"{imports}import sys; print('prefect' in sys.modules)"
+    assert Site(tmp_path).call("python", "-c", ask).stdout == "False\n"
+
+
 def test_bash_completes_commands_and_flags():
     questions = """
 ask() {

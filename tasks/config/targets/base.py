@@ -10,7 +10,7 @@ from pixkiln.model_zoo.errors import InputError
 SingleLine = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
 Login = Annotated[str, Field(pattern=r"^\w[\w.@:/+-]*$")]
 EnvVarName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-_SHELL_EXPANSION = re.compile(r"\$(\w+|[{(][^})]*.?)|^~(?!/)[^/]*")
+_SHELL_EXPANSION = re.compile(r"\$(\w+|\{[^}]*.?)|^~(?!/)[^/]*")
 
 
 class SettingsTable(BaseModel):
