@@ -15,6 +15,7 @@ import pytest
 from prefect.flows import load_flow_from_entrypoint
 
 from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo.trainer import probe_job
 from pixkiln.tasks import TrainParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data import manifest
@@ -253,7 +254,9 @@ def test_dinov2_computes_what_it_was_released_with(sample):
 
 
 @since_0_2
-def test_a_released_probe_resumes_from_its_features(sample):
+def test_a_released_probe_resumes_from_its_features(sample, monkeypatch):
+    """The stored accuracy is that of the stored folds, before scenes are kept together."""
+    monkeypatch.setattr(probe_job, "folds_by_scene", lambda _, __, rows, ___: rows["fold"])
     result = train_in_process(sample / "probe")
     assert result["resumed_from_step"] > 0
     assert result["validation"]["accuracy"] == expected_later(sample, "probe")["accuracy"]

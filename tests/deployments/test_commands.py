@@ -62,7 +62,10 @@ def working_folder(shared_home, tmp_path, monkeypatch):
         ("predict empty --model nobody --output a.xlsx", "must end in .csv"),
         ("predict empty --model nobody --shards 2", "needs an --output"),
         ("export --model nobody --output a.bin", "give --format"),
-        ("export --model nobody --output .", "not a model folder"),
+        (
+            "export --model nobody --output .",
+            "nothing shows that it is a folder that pixkiln wrote",
+        ),
         ("deploy --cron often", "not a cron expression"),
     ],
 )

@@ -32,12 +32,12 @@ if "torch.distributed.run" in sys.orig_argv[:4]:
     print("got", os.uname().nodename, os.environ["CUDA_VISIBLE_DEVICES"], flush=True)
     sys.stdin.read()
     os._exit(0)
-elif sys.orig_argv[-1].endswith("gpu_check"):
+elif sys.orig_argv[-1].endswith("node.gpus"):
     print('{"GPU-a": null, "GPU-b": "CUDA error: out of memory", "GPU-c": null}', flush=True)
     os._exit(0)
 else:
-    from pixkiln.model_zoo.node import gpu_locks
-    gpu_locks.LOCK_FOLDER = pathlib.Path("/mnt")  # The hosts share /tmp, but not /mnt.
+    from pixkiln.model_zoo.node import gpus
+    gpus.LOCK_FOLDER = pathlib.Path("/mnt")  # The hosts share /tmp, but not /mnt.
 """
 
 
