@@ -17,9 +17,9 @@ from pathlib import Path
 
 from ..events import emit
 from ..stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE, STOP_SIGNALS, STOPPED_STATUS
-from . import gpus as gpu_check
 from . import infiniband, rendezvous
 from .gpu_queue import GpuQueue
+from .gpus import errors_in_subprocess
 from .rendezvous import Rendezvous, RendezvousTimeoutError
 
 _WARNED_FILE = "warned"
@@ -141,7 +141,7 @@ def _wait_for_gpus(
 ) -> dict[str, int] | None:
     """The locks on this node's GPUs, or None if the attempt was stopped first."""
     try:
-        gpus = [uuid for uuid, error in gpu_check.in_subprocess({}).items() if not error]
+        gpus = [uuid for uuid, error in errors_in_subprocess({}).items() if not error]
     except RuntimeError:  # The ranks report why CUDA cannot start.
         gpus = []
     count = min(options.processes, len(gpus))  # The ranks report it if there are too few.

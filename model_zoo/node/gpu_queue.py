@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import gpus as gpu_locks
+from .gpus import release, reserve
 
 _YES = b"y"
 _NO = b"n"
@@ -37,10 +37,10 @@ class GpuQueue:
         """The locks, or None if the attempt was stopped. `waiting_file` exists during a wait."""
         try:
             while self._should_continue():
-                locks = gpu_locks.reserve(gpus, count)
+                locks = reserve(gpus, count)
                 if self._all_agree(locks is not None):
                     return locks
-                gpu_locks.release(locks or {})
+                release(locks or {})
                 self.has_waited = True
                 waiting_file.touch()
                 time.sleep(random.uniform(*_RETRY_SECONDS))

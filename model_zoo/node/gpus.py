@@ -60,7 +60,7 @@ def _open_lock_file(gpu: str) -> int:
     return os.open(path, os.O_RDONLY)
 
 
-def in_subprocess(variables: Mapping[str, str]) -> dict[str, str | None]:
+def errors_in_subprocess(variables: Mapping[str, str]) -> dict[str, str | None]:
     """Each visible GPU's error or None, by UUID. Raises RuntimeError if CUDA cannot start."""
     # Ask in another process, so that this one holds no GPU memory while the ranks train.
     process = subprocess.run(

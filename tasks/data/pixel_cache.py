@@ -29,7 +29,6 @@ from pixkiln.model_zoo.images.decoder import longer_side
 from pixkiln.model_zoo.images.packs import ROW
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.decoding import PixelDecoder, decode_files
-from pixkiln.tasks.data.decoding import content_digest as content_digest
 from pixkiln.tasks.data.digest_cache import DigestCache, ImageRecord, open_digest_cache
 from pixkiln.tasks.data.manifest import Entry, Reason
 from pixkiln.tasks.runtime.home import (

@@ -25,8 +25,7 @@ from pixkiln.model_zoo.card import Preprocessing, read_card
 from pixkiln.model_zoo.cpu import keep_freed_memory
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.top_k import TopK
-from pixkiln.model_zoo.node import gpus as gpu_check
-from pixkiln.model_zoo.node import gpus as gpu_locks
+from pixkiln.model_zoo.node import gpus as node_gpus
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.config.targets import Target
 from pixkiln.tasks.config.targets.base import LocalTarget
@@ -72,12 +71,12 @@ def reserved_gpus() -> Iterator[list[str]]:
     with ExitStack() as locks:
         devices = []
         for index, uuid in _allowed_gpus().items():
-            descriptor = gpu_locks.lock(uuid, shared=True)
+            descriptor = node_gpus.lock(uuid, shared=True)
             if descriptor is None:
                 log.warning(f"A training job holds GPU {index}, so it is not used for scoring.")
                 continue
             locks.callback(os.close, descriptor)
-            error = gpu_check.kernel_error(index)
+            error = node_gpus.kernel_error(index)
             if error:
                 machine.warn_of_unusable_gpu(error)
             else:
@@ -90,7 +89,7 @@ def _allowed_gpus() -> dict[int, str]:
     if not machine.has_gpu_driver():
         return {}
     try:
-        uuids = dict(enumerate(gpu_check.list_uuids()))
+        uuids = dict(enumerate(node_gpus.list_uuids()))
     except RuntimeError as error:
         machine.warn_of_unusable_gpu(str(error).partition("\n")[0])
         return {}

@@ -17,10 +17,9 @@ from typing import Any
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings
-from pixkiln.tasks.data.decoding import decode_files
+from pixkiln.tasks.data.decoding import content_digest, decode_files
 from pixkiln.tasks.data.formats.fetch import absolute_dataset, default_name, fetch_source
 from pixkiln.tasks.data.manifest import Entry, class_names, used
-from pixkiln.tasks.data.pixel_cache import content_digest
 from pixkiln.tasks.data.reading import read_dataset
 from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.registry.registry import Registry

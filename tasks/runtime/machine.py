@@ -53,7 +53,7 @@ def visible_gpus(variables: Mapping[str, str]) -> list[str]:
     if not has_gpu_driver():
         return []
     try:
-        errors = gpus.in_subprocess(variables)
+        errors = gpus.errors_in_subprocess(variables)
     except RuntimeError as failure:
         warn_of_unusable_gpu(str(failure))
         return []

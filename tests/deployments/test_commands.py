@@ -64,7 +64,7 @@ def working_folder(shared_home, tmp_path, monkeypatch):
         ("export --model nobody --output a.bin", "give --format"),
         (
             "export --model nobody --output .",
-            "nothing shows that it is a folder that pixkiln wrote",
+            "a folder that pixkiln wrote",
         ),
         ("deploy --cron often", "not a cron expression"),
     ],

@@ -5,8 +5,8 @@ import pytest
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data import checks
+from pixkiln.tasks.data.decoding import content_digest
 from pixkiln.tasks.data.manifest import used
-from pixkiln.tasks.data.pixel_cache import content_digest
 from tests.support.commands import command_json, run_command
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, picture, write

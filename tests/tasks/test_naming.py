@@ -5,7 +5,7 @@ import pytest
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.registry import connection
 from pixkiln.tasks.registry.registry import Registry
-from pixkiln.tasks.steps import data as _checks
+from pixkiln.tasks.steps import data as data_steps
 from tests.support.images import colours, write
 
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
@@ -28,14 +28,14 @@ RELEASED = ("cifar", {"dataset": "cifar10", "name": "cifar10"})
 def test_other_classes_are_called_cifar10_only_if_the_user_chose_that_name(
     home, tmp_path, monkeypatch, run_log, deployment, classes, expected
 ):
-    monkeypatch.setattr(_checks, "stored_deployment", lambda: deployment, raising=False)
+    monkeypatch.setattr(data_steps, "stored_deployment", lambda: deployment, raising=False)
     monkeypatch.setattr(connection, "check_reachable", lambda: None)
     monkeypatch.setattr(Registry, "model_names", lambda _: [])
     monkeypatch.setattr(Registry, "list_versions", lambda *_: [])
     image = colours()["red/0.png"]
     data = write(tmp_path / "tiles", {f"{label}/0.png": image for label in classes.split()})
 
-    request = _checks.check_parameters.fn(TrainParameters(dataset=str(data), name="cifar10"))
+    request = data_steps.check_parameters.fn(TrainParameters(dataset=str(data), name="cifar10"))
 
     assert request.name == expected
     assert any('is named "tiles"' in line for line in run_log) == (expected == "tiles")

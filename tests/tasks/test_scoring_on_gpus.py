@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from pixkiln.model_zoo.model.engine import Engine, default_device
-from pixkiln.model_zoo.node import gpus as gpu_check
-from pixkiln.model_zoo.node import gpus as gpu_locks
+from pixkiln.model_zoo.node import gpus as node_gpus
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.config.targets.base import LocalTarget
 from pixkiln.tasks.evaluation import scorer
@@ -25,7 +24,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 16, 16, 3), np.uint8)
 
 @pytest.fixture(autouse=True)
 def driver(home, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_locks, "LOCK_FOLDER", tmp_path)
+    monkeypatch.setattr(node_gpus, "LOCK_FOLDER", tmp_path)
     monkeypatch.setattr(machine, "_DRIVER_DEVICES", [tmp_path])
 
 
@@ -53,16 +52,16 @@ def test_a_model_is_calibrated_and_scored_on_a_gpu(gpus, tmp_path, label_sets):
 def test_scoring_uses_every_free_gpu_and_keeps_training_off_them(gpus, model):
     scored = Scorer(model).score(PIXELS, lambda pixels: (None, pixels), top_k=1, threads=2)
     next(scored)
-    assert gpu_locks.reserve(gpu_check.list_uuids(), 1) is None
+    assert node_gpus.reserve(node_gpus.list_uuids(), 1) is None
     assert len(list(scored)) == 3
     assert gpus.contexts == {0, 1}
-    for descriptor in gpu_locks.reserve(gpu_check.list_uuids(), 2).values():
+    for descriptor in node_gpus.reserve(node_gpus.list_uuids(), 2).values():
         os.close(descriptor)
 
 
 @pytest.mark.parametrize(("held", "used"), [(1, {1}), (2, set())])
 def test_a_gpu_that_a_training_job_holds_is_left_alone(gpus, model, run_log, held, used):
-    locks = gpu_locks.reserve(gpu_check.list_uuids(), held)
+    locks = node_gpus.reserve(node_gpus.list_uuids(), held)
     assert len(score(model)) == 20
     assert gpus.contexts == used
     assert "A training job holds GPU 0" in run_log[0]
@@ -119,27 +118,27 @@ def test_the_check_before_training_reports_its_errors(
     tmp_path, monkeypatch, run_log, program, usable, warning
 ):
     (tmp_path / "check.py").write_text(program)
-    monkeypatch.setattr(gpu_check, "__name__", "check")
+    monkeypatch.setattr(node_gpus, "__name__", "check")
     assert machine.visible_gpus({"PYTHONPATH": str(tmp_path)}) == usable
     assert warning in run_log[0]
 
 
 def test_a_gpu_that_another_job_fills_still_counts_for_training(tmp_path, monkeypatch):
     (tmp_path / "check.py").write_text("""print('{"GPU-a": "A100: CUDA error: out of memory"}')""")
-    monkeypatch.setattr(gpu_check, "__name__", "check")
+    monkeypatch.setattr(node_gpus, "__name__", "check")
     assert machine.visible_gpus({"PYTHONPATH": str(tmp_path)}) == ["GPU-a"]
 
 
 def test_the_check_before_training_leaves_another_jobs_gpu_alone(gpus):
-    locks = gpu_locks.reserve(gpu_check.list_uuids(), 1)
-    assert list(gpu_check.errors_by_uuid().values()) == [None, None]
+    locks = node_gpus.reserve(node_gpus.list_uuids(), 1)
+    assert list(node_gpus.errors_by_uuid().values()) == [None, None]
     assert gpus.contexts == {1}
-    gpu_locks.release(locks)
+    node_gpus.release(locks)
 
 
 def test_a_mig_slice_has_its_own_prefix(gpus):
     gpus.name = "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
-    assert gpu_check.list_uuids() == ["MIG-pretend-0", "MIG-pretend-1"]
+    assert node_gpus.list_uuids() == ["MIG-pretend-0", "MIG-pretend-1"]
 
 
 def test_many_threads_put_few_batches_on_a_gpu_at_once(gpus, model):

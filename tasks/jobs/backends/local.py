@@ -18,8 +18,8 @@ from pathlib import Path
 
 import psutil
 
-from pixkiln.model_zoo import events as _events
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.events import emit
 from pixkiln.model_zoo.node.gpus import reserve
 from pixkiln.model_zoo.stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE
 from pixkiln.tasks.config.targets.base import LocalTarget
@@ -95,7 +95,7 @@ class LocalLauncher(Launcher):
             # torchrun and the ranks inherit this lock with their standard output. It is released
             # when the last of them has ended, even if that one was killed.
             fcntl.flock(log, fcntl.LOCK_EX)
-            _events.emit("began", log.fileno(), node=0)
+            emit("began", log.fileno(), node=0)
             self._torchrun = subprocess.Popen(
                 handle["command"],
                 cwd=handle["job"],
