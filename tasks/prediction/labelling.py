@@ -12,6 +12,7 @@ import hashlib
 import heapq
 import io
 import json
+import os
 import posixpath
 import zipfile
 from collections import defaultdict
@@ -223,7 +224,7 @@ def _archive_members(paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
 
 
 def _task(row: Row, shown: str, model_version: str) -> dict[str, Any]:
-    address = shown if is_s3(shown) else f"/data/local-files/?d={quote(shown)}"
+    address = shown if is_s3(shown) else f"/data/local-files/?d={quote(os.fsencode(shown))}"
     labels = json.loads(row.labels or "[]")
     choices = {
         "type": "choices",

@@ -80,7 +80,7 @@ def test_damage_to_any_page_of_the_file_database_is_mended(home, tmp_path):
 
 
 def test_a_large_file_is_read_only_when_its_time_has_changed(home, monkeypatch):
-    monkeypatch.setattr(home, "_ALWAYS_READ_BYTES", 0)
+    monkeypatch.setattr(home_module, "_ALWAYS_READ_BYTES", 0)
     entry = cached_folder("models", "key", lambda draft: (draft / "a").write_text("weights"))
     reads = []
     crc = home._crc
