@@ -83,8 +83,8 @@ def test_a_large_file_is_read_only_when_its_time_has_changed(home, monkeypatch):
     monkeypatch.setattr(home_module, "_ALWAYS_READ_BYTES", 0)
     entry = cached_folder("models", "key", lambda draft: (draft / "a").write_text("weights"))
     reads = []
-    crc = home._crc
-    monkeypatch.setattr(home, "_crc", lambda path: reads.append(path) or crc(path))
+    crc = home_module._crc
+    monkeypatch.setattr(home_module, "_crc", lambda path: reads.append(path) or crc(path))
     assert home.is_intact(entry) and not reads
     os.utime(entry / "a", (1, 1))
     assert home.is_intact(entry) and home.is_intact(entry) and len(reads) == 1
