@@ -85,11 +85,11 @@ def test_a_large_file_is_read_only_when_its_time_has_changed(home, monkeypatch):
     reads = []
     crc = home_module._crc
     monkeypatch.setattr(home_module, "_crc", lambda path: reads.append(path) or crc(path))
-    assert home.is_intact(entry) and not reads
+    assert home_module.is_intact(entry) and not reads
     os.utime(entry / "a", (1, 1))
-    assert home.is_intact(entry) and home.is_intact(entry) and len(reads) == 1
+    assert home_module.is_intact(entry) and home_module.is_intact(entry) and len(reads) == 1
     (entry / "a").write_text("WEIGHTS")
-    assert not home.is_intact(entry)
+    assert not home_module.is_intact(entry)
 
 
 def test_without_checksum_files_downloads_are_kept_and_pixels_rebuilt(home, tmp_path):
