@@ -27,7 +27,6 @@ from pixkiln.tasks.registry.version import (
     WEIGHTS_TAG,
     ModelVersion,
 )
-from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.runtime.text import format_list
 
 
@@ -61,7 +60,7 @@ def has_champion(request: Request) -> bool:
 def resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> bool:
     """A job that release 0.2 began needs all its images. Its scores still leave them out."""
     params = request.params
-    parameters_digest = fingerprint(params.model_dump(exclude_defaults=True))
+    parameters_digest = request.parameters_digest
     for job in [] if params.fresh else all_jobs():
         record = job.record
         claimed_by = [claim.get("parameters_digest") for claim in record.claims.values()]

@@ -50,6 +50,11 @@ class Request:
     """None if the user gave the name."""
 
     @property
+    def parameters_digest(self) -> str:
+        """A job stores this, so that a run with the same parameters finds it again."""
+        return fingerprint(self.params.model_dump(exclude_defaults=True))
+
+    @property
     def registry(self) -> Registry:
         return Registry(self.settings.jobs.outage_seconds)
 

@@ -100,7 +100,7 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
         limits,
         start_range=start_range,
     )
-    if not history.resumes_job_with_near_duplicates(request, scan.digest):
+    if scan.near_duplicates and not history.resumes_job_with_near_duplicates(request, scan.digest):
         leave_out_near_duplicates(scan, lambda: history.champions_splits(request))
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))

@@ -105,7 +105,7 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
         flow_run_id=flow_run.id or uuid.uuid4().hex,
         fresh=params.fresh,
         run_count=flow_run.run_count,
-        parameters_digest=fingerprint(params.model_dump(exclude_defaults=True)),
+        parameters_digest=request.parameters_digest,
         target_accuracy=params.target_accuracy,
     )
     with claim as job, scoring_on(request.target):
