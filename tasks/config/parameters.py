@@ -274,7 +274,7 @@ class PredictParameters(_UsesModel):
     model: Model = None
     output: str | None = None
     """Where to write the predictions: a .csv, .jsonl or .parquet file, or a folder; local or s3://.
-    A flow run without an output writes under PIXKILN_HOME."""
+    {date} stands for the run's day. A flow run without an output writes under PIXKILN_HOME."""
     top_k: Annotated[int, Field(ge=1)] = 3
     """How many labels to list for each image."""
     rescore: bool = False
@@ -287,6 +287,9 @@ class PredictParameters(_UsesModel):
     explain: str | None = None
     """Also write a heat map over each image to this local folder. Like Grad-CAM, it shows which
     regions decided the label."""
+    append: bool = False
+    """Add the new images' rows to the output, and keep every earlier row, also if its file is gone.
+    Use it for an inbox that is emptied or refilled."""
 
 
 class ExportParameters(_UsesModel):
