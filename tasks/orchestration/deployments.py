@@ -13,6 +13,7 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.sorting import DeploymentSort
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import deployment
 from pydantic import BaseModel, ValidationError
@@ -24,12 +25,44 @@ from pixkiln.tasks.orchestration.runs import current_run, update_run
 
 _OLD_SWEEP_ENTRY_POINT = "pixkiln.flows._sweep.sweep"
 
+MODEL_LABEL = "pixkiln.model"
+"""Marks a deployment that `deploy --models` made, and its runs. Prefect's UI cannot edit labels."""
+
 log = logging.getLogger(__name__)
 
 
 def is_ours(deployment: DeploymentResponse) -> bool:
     """Users may edit a deployment's tags and description, but it keeps running pixkiln's flow."""
     return (deployment.entrypoint or "").startswith("pixkiln.flows.")
+
+
+def flow_name(deployment: DeploymentResponse) -> str:
+    """For a deployment that is ours."""
+    return (deployment.entrypoint or "").rpartition(".")[2]
+
+
+def every_deployment(client: SyncPrefectClient) -> list[DeploymentResponse]:
+    found: list[DeploymentResponse] = []
+    while page := client.read_deployments(offset=len(found), sort=DeploymentSort.CREATED_DESC):
+        found += page
+    return found
+
+
+def model_of(deployment: DeploymentResponse) -> str | None:
+    """The model for which `deploy --models` made this. None for a copy, or for another prefix."""
+    model = (deployment.labels or {}).get(MODEL_LABEL)
+    if isinstance(model, str) and is_ours(deployment) and deployment.name == prefixed(model):
+        return model
+    return None
+
+
+def model_deployments(client: SyncPrefectClient) -> dict[str, dict[str, DeploymentResponse]]:
+    """The deployments from all files of models, by model and then by flow: train or predict."""
+    found: dict[str, dict[str, DeploymentResponse]] = {}
+    for each in every_deployment(client):
+        if model := model_of(each):
+            found.setdefault(model, {})[flow_name(each)] = each
+    return found
 
 
 def read_own_deployment(flow: str, name: str) -> DeploymentResponse:

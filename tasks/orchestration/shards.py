@@ -24,7 +24,8 @@ from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import JobSettings
 from pixkiln.tasks.orchestration.client import call_prefect, client_without_retries
-from pixkiln.tasks.orchestration.deployments import read_own_deployment
+from pixkiln.tasks.orchestration.deployments import MODEL_LABEL, read_own_deployment
+from pixkiln.tasks.orchestration.runs import current_run
 from pixkiln.tasks.orchestration.steps import log
 from pixkiln.tasks.prediction.pending import PendingChunk, pending_by_shard
 from pixkiln.tasks.prediction.planning import PredictionPlan
@@ -68,6 +69,14 @@ def _refresh_states(runs: list[_ShardRun]) -> None:
         with suppress(*_API_ERRORS), client_without_retries() as client:
             for found in client.read_flow_runs(flow_run_filter=these_runs):
                 by_id[found.id].state = found.state
+
+
+def _shards_deployment() -> UUID | str:
+    """The run's own, unless that is a model's, whose queue would hold the shards back."""
+    run = current_run()
+    if deployment.id and not (run and MODEL_LABEL in (run.labels or {})):
+        return deployment.id
+    return read_own_deployment("predict", "folder").id
 
 
 class ShardCoordinator:
@@ -162,7 +171,7 @@ class ShardCoordinator:
         self._runs.pop(shard, None)
         try:
             submitted = run_deployment(
-                deployment.id or read_own_deployment("predict", "folder").id,
+                _shards_deployment(),
                 parameters=parameters,
                 flow_run_name=f"{flow_run.name}-shard-{shard}",
                 timeout=0,
