@@ -37,7 +37,7 @@ _ALWAYS_ALLOWED_BYTES = 2**26  # `limits.archive_expansion` applies only above t
 _MAX_LINK_TARGETS = 100_000
 _TAR_BLOCK_BYTES = 512
 _READ_BYTES = 2**20
-_PACKED_STAMP = "packed"
+PACKED_STAMP = "packed"
 _DAMAGE_ERRORS = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -132,7 +132,7 @@ def is_archive(name: str) -> bool:
 
 def is_packed(file: StoredFile) -> bool:
     """Whether the file is one of `list_unpacked`, and so only a part of its `location`."""
-    return file.stamp == _PACKED_STAMP
+    return file.stamp == PACKED_STAMP
 
 
 def unpack(key: str, members: Callable[[], Iterable[Member]]) -> Path:
@@ -159,7 +159,7 @@ def list_unpacked(folder: Path) -> list[StoredFile]:
     files = {}
     with (folder / "index.jsonl").open() as index:
         for name, offset, size, label in map(json.loads, index):
-            stamp = "" if size is None else _PACKED_STAMP
+            stamp = "" if size is None else PACKED_STAMP
             files[name] = StoredFile(name, blob, size or 0, stamp, offset, label)
     return sorted(files.values(), key=lambda file: file.name)
 

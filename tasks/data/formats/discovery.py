@@ -84,6 +84,7 @@ class SourceReader:
             findings=table.findings,
             has_negatives=labels.has_negatives,
             has_copies=any(row.copy for row in labels.rows),
+            origin=labels.origin,
         )
 
     def _list_archive(self, findings: Findings) -> list[StoredFile]:
@@ -262,6 +263,7 @@ class SourceReader:
         is_metadata = label_files.is_metadata_file(first.source.file)
         kind = "Hugging Face image folder" if is_metadata else first.labels.format
         listing = Listing(format=kind, entries=[], label_files=[item.name for item, _ in chosen])
+        listing.origin = first.labels.origin
         listing.findings.errors += map(str, label_files.damaged(errors, like=first.name))
         locator = self._locator(tree)
         for (table, labels), split in chosen:

@@ -251,7 +251,7 @@ class ImageLocator:
                     ReasonKind.CONTENT_CHANGED if entry.file.stamp else ReasonKind.CONTENT_MISSING
                 )
                 entry.file = StoredFile(entry.file.name, "", 0, "")
-                entry.skip(Reason(kind))
+                entry.skip(Reason(kind, {"digest": row.digest}))
         moved = [(row, entry) for row, entry in lost if row.digest in found]
         if moved:
             row, entry = moved[0]

@@ -207,6 +207,8 @@ class Origin(Enum):
     TO_LABEL = auto()
     PREDICTIONS = auto()
     REVIEW = auto()
+    SAMPLE = auto()
+    """The table of an audit, which shows no prediction."""
 
 
 class Row(NamedTuple):
@@ -288,6 +290,7 @@ class Listing:
     """Whether its images may be copies, whose paths repeat all the folders above the originals."""
     label_files: list[str] = field(default_factory=list)
     """The names of a folder's files that gave labels or splits."""
+    origin: Origin = Origin.USER
 
 
 def place_of(entry: Entry) -> tuple[str, int]:

@@ -18,9 +18,11 @@ _LEFT_OUT_STATUSES = ("ignored", "skipped")
 _MANIFEST_HEADINGS = ("group", "split", "status", "reason")
 _TO_LABEL_HEADINGS = ("guess", "confidence")
 """Of the table of images to label that `predict` writes. Its user may fill in only some rows."""
+_SAMPLE_HEADINGS = ("sha256", "audit")
 _ORIGINS = {
     ("modelversion",): Origin.PREDICTIONS,
     _TO_LABEL_HEADINGS: Origin.TO_LABEL,
+    _SAMPLE_HEADINGS: Origin.SAMPLE,
     ("sha256", "copy"): Origin.TO_LABEL,
     ("sha256", "scoredat"): Origin.PREDICTIONS,
     ("sha256", "path", "image", "annotator"): Origin.TO_LABEL,  # Through Label Studio.
@@ -125,7 +127,7 @@ def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Ite
         heading = columns.plain(table.header[column])
     labels = cells.parse_labels(source, heading, set(texts))
     annotator = table.column("annotationid", "annotator")
-    is_to_label = _has_columns(table, _TO_LABEL_HEADINGS)
+    is_to_label = _has_columns(table, _TO_LABEL_HEADINGS) or _has_columns(table, _SAMPLE_HEADINGS)
     error = table.column("error") if table.column("modelversion") is not None else None
     for record, text in zip(table.records, texts, strict=True):
         if labels[text]:
