@@ -127,6 +127,9 @@ class TrainParameters(ReadsDataset):
     no_promote: bool = False
     """Run an experiment: register the model and compare it with the champion, but never promote
     it."""
+    require_approval: bool = False
+    """A version that passes the promotion gate gets the alias pending, and becomes the champion
+    only when a person approves it."""
     include: Include = None
     exclude: Exclude = None
     group_by: GroupBy = None
