@@ -21,26 +21,30 @@ from prefect.client.schemas.actions import (
     WorkPoolCreate,
 )
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterWorkQueueName
-from prefect.client.schemas.objects import DeploymentSchedule, StateType
+from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.utilities.importtools import import_object
 from prefect.workers.process import ProcessWorker
-from pydantic import ValidationError
 
+from pixkiln.deployments.schedules import retrain_deployment
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.formats.builtin import BUILT_IN
 from pixkiln.tasks.jobs.backends.clore.api import KEY_VARIABLE
 from pixkiln.tasks.jobs.backends.clore.ledger import rentals
-from pixkiln.tasks.orchestration.deployments import enable_reaper_schedule, is_ours, outdated_sweeps
+from pixkiln.tasks.orchestration.deployments import (
+    enable_reaper_schedule,
+    is_ours,
+    model_deployments,
+    outdated_sweeps,
+)
 from pixkiln.tasks.orchestration.name_prefix import PREFIX_VARIABLE, name_prefix, prefixed
 from pixkiln.tasks.orchestration.runs import SILENT_RUN_MESSAGE
-from pixkiln.tasks.planning.naming import dataset_place
 from pixkiln.tasks.runtime.text import format_list
-from pixkiln.tasks.storage.base import redact_url
 
 Specs = Mapping[str, Mapping[str, Any]]
 """The entries of `prefect.yaml`, by FLOW/NAME."""
@@ -132,89 +136,21 @@ def short_form(schema: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]
     return schema | {"properties": shown, "patternProperties": hidden, "required": ["dataset"]}
 
 
-def retrain_deployment() -> str:
-    return f"train/{prefixed('retrain')}"
-
-
-def parse_cron(cron: str) -> CronSchedule:
-    try:
-        return CronSchedule(cron=cron)
-    except ValidationError:
-        raise InputError(f'"{cron}" is not a cron expression, such as "0 3 * * 1".') from None
-
-
-def retraining_dataset() -> str:
-    """Empty if train/retrain has none yet."""
-    with get_client(sync_client=True) as client:
-        parameters = client.read_deployment_by_name(retrain_deployment()).parameters
-    return str(parameters.get("dataset") or "")
-
-
-def schedule_retraining(dataset: str | None, cron: CronSchedule | None) -> str:
-    """Set the dataset of train/retrain, its schedule or both, and switch the schedule on.
-
-    Returns a description of the schedule that is now active.
-    """
-    name = retrain_deployment()
-    with get_client(sync_client=True) as client:
-        deployment = client.read_deployment_by_name(name)
-        if dataset:
-            _check_keeps_its_name(name, deployment.parameters, dataset)
-            parameters = deployment.parameters | {"dataset": dataset}
-            client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters))
-        elif not deployment.parameters.get("dataset"):
-            raise InputError(f"{name} has no dataset yet: give --retrain-dataset too.")
-
-        if not deployment.schedules:
-            if cron is None:
-                raise InputError(f"{name} has no schedule: give --cron too.")
-            new_schedule = DeploymentScheduleCreate(schedule=cron)
-            client.create_deployment_schedules(deployment.id, [new_schedule])
-            return cron.cron
-
-        existing = _retraining_schedule(deployment.schedules)
-        schedule = existing.schedule
-        if cron:
-            cron.timezone = getattr(existing.schedule, "timezone", None)
-            schedule = cron
-        client.update_deployment_schedule(
-            deployment.id, existing.id, active=True, schedule=schedule
-        )
-        # The user may have replaced the cron schedule with another kind in Prefect's UI.
-        return schedule.cron if isinstance(schedule, CronSchedule) else str(schedule)
-
-
-def _check_keeps_its_name(deployment: str, stored: dict[str, Any], dataset: str) -> None:
-    """A name that was stored for one dataset must not pass to another unseen."""
-    model, earlier = stored.get("name"), stored.get("dataset")
-    if model and earlier and dataset_place(earlier) != dataset_place(dataset):
-        raise InputError(
-            f'{deployment} registers its model as "{model}", a name that was chosen for '
-            f"{redact_url(earlier)}. Its dataset was not changed. Edit the deployment in "
-            "Prefect's UI, and set both dataset and name there."
-        )
-
-
-def _retraining_schedule(schedules: list[DeploymentSchedule]) -> DeploymentSchedule:
-    """The schedule that pixkiln created, or the first one if the user has deleted that."""
-    for schedule in schedules:
-        if schedule.slug == "retrain":
-            return schedule
-    return schedules[0]
-
-
 def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str]:
     """Register all that is in `prefect.yaml`. Returns the deployments' names, as FLOW/NAME.
 
     Give `worker_python` only if every worker has that interpreter. Runs then start sooner.
     """
-    specs = _read_specs()
+    specs = read_specs()
     with get_client(sync_client=True) as client:
         check_names(client, specs, starts_workers=starts_workers)
         for pool in _POOLS:
             _create_work_pool(client, prefixed(pool))
         for name, spec in specs.items():
             _deploy(client, name, spec, worker_python)
+        for of_one_model in model_deployments(client).values():
+            for flow, existing in of_one_model.items():
+                _follow_code(client, existing, code_fields(f"pixkiln.flows.{flow}"), worker_python)
         for sweep in outdated_sweeps(client):
             client.update_deployment(sweep.id, DeploymentUpdate(entrypoint="pixkiln.flows.sweep"))
         _limit_retraining_to_one_run(client)
@@ -227,7 +163,7 @@ def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str
     return list(specs)
 
 
-def _read_specs() -> dict[str, dict[str, Any]]:
+def read_specs() -> dict[str, dict[str, Any]]:
     """The entries of `prefect.yaml` by FLOW/NAME, with the names that they have on the server."""
     document = yaml.safe_load(files("pixkiln.deployments").joinpath("prefect.yaml").read_text())
     specs = {}
@@ -255,29 +191,17 @@ def _deploy(
     client: SyncPrefectClient, name: str, spec: dict[str, Any], worker_python: str | None
 ) -> None:
     """Create or update one deployment. `spec` is its entry in `prefect.yaml`."""
-    flow = import_object(spec["entrypoint"])
-    schema = flow.parameters.model_dump_for_openapi()
-    for (flow_name, deployment), shown in SHORT_FORMS.items():
+    shown = None
+    for (flow_name, deployment), names in SHORT_FORMS.items():
         if name == f"{flow_name}/{prefixed(deployment)}":
-            schema = short_form(schema, shown)
-    # These must match the installed code, so they also replace an existing deployment's values.
-    code_fields: dict[str, Any] = {
-        "entrypoint": spec["entrypoint"],
-        "version": version("pixkiln"),
-        # Without this, the server would accept a misspelt parameter, and the run would crash.
-        "parameter_openapi_schema": schema | {"additionalProperties": False},
-        "pull_steps": [],
-    }
-    job_overrides = {}
-    if worker_python:
-        job_overrides["command"] = shlex.join([worker_python, "-m", "prefect.engine"])
-
+            shown = names
+    fields = code_fields(spec["entrypoint"], shown)
     try:
-        existing = client.read_deployment_by_name(name)
+        _follow_code(client, client.read_deployment_by_name(name), fields, worker_python)
     except ObjectNotFound:
         pool = spec["work_pool"]
         client.create_deployment(
-            client.create_flow(flow),
+            client.create_flow(import_object(spec["entrypoint"])),
             spec["name"],
             description=spec["description"],
             tags=spec["tags"],
@@ -285,14 +209,40 @@ def _deploy(
             schedules=[_parse_schedule(entry) for entry in spec.get("schedules", ())],
             work_pool_name=pool["name"],
             work_queue_name=pool.get("work_queue_name"),
-            job_variables=pool["job_variables"] | job_overrides,
+            job_variables=pool["job_variables"] | _command(worker_python),
             enforce_parameter_schema=True,
-            **code_fields,
+            **fields,
         )
-    else:
-        job_variables = (existing.job_variables or {}) | job_overrides
-        update = DeploymentUpdate(job_variables=job_variables, **code_fields)
-        client.update_deployment(existing.id, update)
+
+
+def code_fields(entrypoint: str, shown: tuple[str, ...] | None = None) -> dict[str, Any]:
+    """A deployment's fields that must match the installed code. `shown` makes a short form."""
+    schema = import_object(entrypoint).parameters.model_dump_for_openapi()
+    if shown:
+        schema = short_form(schema, shown)
+    return {
+        "entrypoint": entrypoint,
+        "version": version("pixkiln"),
+        # Without this, the server would accept a misspelt parameter, and the run would crash.
+        "parameter_openapi_schema": schema | {"additionalProperties": False},
+        "pull_steps": [],
+    }
+
+
+def _command(worker_python: str | None) -> dict[str, str]:
+    return {"command": shlex.join([worker_python, "-m", "prefect.engine"])} if worker_python else {}
+
+
+def _follow_code(
+    client: SyncPrefectClient,
+    existing: DeploymentResponse,
+    fields: dict[str, Any],
+    worker_python: str | None,
+) -> None:
+    """An update makes Prefect schedule the deployment's runs anew, so avoid a needless one."""
+    fields = fields | {"job_variables": (existing.job_variables or {}) | _command(worker_python)}
+    if any(getattr(existing, name) != value for name, value in fields.items()):
+        client.update_deployment(existing.id, DeploymentUpdate(**fields))
 
 
 def _parse_schedule(entry: dict[str, Any]) -> DeploymentScheduleCreate:
@@ -309,7 +259,7 @@ def _limit_retraining_to_one_run(client: SyncPrefectClient) -> None:
     # The user may have moved the deployment to a queue that others use.
     if not pool or deployment.work_queue_name != queue or others_on_queue(client, pool, queue):
         return
-    _update_queue(client, pool, queue, concurrency_limit=1)
+    update_queue(client, pool, queue, concurrency_limit=1)
 
 
 def _put_promotions_first(client: SyncPrefectClient) -> None:
@@ -323,10 +273,10 @@ def _put_promotions_first(client: SyncPrefectClient) -> None:
     if deployment.work_queue_name != queue:
         update = DeploymentUpdate(work_pool_name=pool, work_queue_name=queue)
         client.update_deployment(deployment.id, update)
-    _update_queue(client, pool, queue, priority=1)
+    update_queue(client, pool, queue, priority=1)
 
 
-def _update_queue(client: SyncPrefectClient, pool: str, queue: str, **fields: int) -> None:
+def update_queue(client: SyncPrefectClient, pool: str, queue: str, **fields: int) -> None:
     client.request(
         "PATCH",
         "/work_pools/{work_pool_name}/queues/{name}",

@@ -39,4 +39,4 @@ def tune(params: TuneParameters) -> TuneResult:
         while search.has_next_trial():
             run_trial(search)
         winner = choose_winner(search)
-        return search_result(search, train_and_promote(*winner))
+        return search_result(search, winner, train_and_promote(*winner))

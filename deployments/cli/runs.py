@@ -73,7 +73,10 @@ def tune(*, config: Config = None, json: Json = False, **values: Any) -> None:
     trials = []
     if result.trials:
         trials = [*format_columns(trial_table(result.trials)), f"Trial {result.best_trial} won."]
-    show(json, asdict(result), *trials, *_training_summary(result, params))
+    lines = [*trials, *_training_summary(result, params)]
+    if result.models_toml:
+        lines += ["To retrain with these values, put them in models.toml:", result.models_toml]
+    show(json, asdict(result), *lines)
 
 
 def _merge(model: type[Params], config: Path | None, flags: dict[str, Any]) -> Params:

@@ -2,11 +2,13 @@
 
 import logging
 import signal
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from pixkiln.deployments.cli.options import Json, show
+from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.registry.address import without_credentials
 
 if TYPE_CHECKING:
@@ -82,12 +84,26 @@ def _address_record(stack: "Stack") -> dict[str, str | None]:
 
 def deploy(
     *,
+    models: Annotated[
+        Path | None,
+        Parameter(help="A models.toml. Each model in it gets train/NAME and predict/NAME."),
+    ] = None,
+    dry_run: Annotated[
+        bool, Parameter(help="With --models: check the file, and only show what would change.")
+    ] = False,
     retrain_dataset: Annotated[
         str | None, Parameter(help="The dataset of train/retrain. Switches its schedule on.")
     ] = None,
     cron: Annotated[
         str | None,
-        Parameter(help='The schedule of train/retrain, in UTC. Initially "0 3 * * 1", on Mondays.'),
+        Parameter(
+            alias="--schedule",
+            help='The schedule of train/retrain. Initially "0 3 * * 1", on Mondays at 03:00.',
+        ),
+    ] = None,
+    timezone: Annotated[
+        str | None,
+        Parameter(help="That schedule's time zone, such as Europe/Berlin. Initially UTC."),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -95,14 +111,23 @@ def deploy(
 
     If others use the same names there, set PIXKILN_NAME_PREFIX.
 
-    Example:
-      pixkiln deploy --retrain-dataset s3://photos/tiles --cron "0 3 * * 1"
+    Examples:
+      pixkiln deploy --models models.toml --dry-run
+      pixkiln deploy --retrain-dataset ./tiles --schedule "0 3 * * 1" --timezone Europe/Berlin
     """
+    if models and (retrain_dataset or cron or timezone):
+        raise InputError(f"With --models, set each dataset, schedule and timezone in {models}.")
+    if dry_run and not models:
+        raise InputError("--dry-run needs --models.")
+
     from pixkiln.deployments.stack.connect import use_servers  # Imports psutil.
 
     use_servers()
 
     # This imports Prefect, so the server's address must be set first.
-    from pixkiln.deployments.cli.deploying import register_and_schedule
+    from pixkiln.deployments.cli.deploying import deploy_models, register_and_schedule
 
-    register_and_schedule(retrain_dataset, cron, json)
+    if models:
+        deploy_models(models, dry_run=dry_run, json=json)
+    else:
+        register_and_schedule(retrain_dataset, cron, timezone, json)

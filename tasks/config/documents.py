@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from pixkiln.model_zoo.errors import InputError, suggest
 from pixkiln.tasks.runtime.text import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
+Location = tuple[int | str, ...]
 
 
 def _parse_yaml(text: str) -> Any:
@@ -55,25 +57,27 @@ def validate_model(model: type[Model], values: Mapping[str, Any], error_prefix: 
 
 def describe_errors(error: ValidationError, model: type[BaseModel] | None = None) -> str:
     """A sentence for each invalid key. With `model`, a misspelled key gets a suggestion."""
-    sentences = []
-    for detail in error.errors():
-        location = detail["loc"]
-        key = ".".join(map(str, location))
-        message = detail["msg"].removeprefix("Value error, ")
-        if detail["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            valid_keys = _sibling_keys(model, location) if model else []
-            hint = suggest(str(location[-1]), valid_keys)
-            sentences.append(f'"{key}" is not a setting.{hint}')
-        elif detail["type"] == "missing":
-            sentences.append(f"{key} is required.")
-        elif key:
-            sentences.append(f"{key} is {detail['input']!r}: {message[0].lower()}{message[1:]}.")
-        else:
-            sentences.append(message)
-    return " ".join(sentences)
+
+    def hint(location: Location) -> str:
+        return suggest(str(location[-1]), _sibling_keys(model, location) if model else [])
+
+    return " ".join(describe_error(detail, hint) for detail in error.errors())
 
 
-def _sibling_keys(model: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+def describe_error(detail: ErrorDetails, hint: Callable[[Location], str]) -> str:
+    """`hint` returns what to add for an unknown key."""
+    key = ".".join(map(str, detail["loc"]))
+    message = detail["msg"].removeprefix("Value error, ")
+    if detail["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f'"{key}" is not a setting.{hint(detail["loc"])}'
+    if detail["type"] == "missing":
+        return f"{key} is required."
+    if not key or isinstance(detail.get("ctx", {}).get("error"), InputError):
+        return message
+    return f"{key} is {detail['input']!r}: {message[0].lower()}{message[1:]}."
+
+
+def _sibling_keys(model: type[BaseModel], location: Location) -> list[str]:
     """The valid keys of the table that contains `location`, according to the JSON schema."""
     schema = model.model_json_schema()
     table = schema

@@ -1,5 +1,6 @@
 """A tune run's page of trials."""
 
+import textwrap
 from collections.abc import Sequence
 
 from pixkiln.tasks.reports.pages import Markup, bullet_list, escape_markdown, table
@@ -37,7 +38,7 @@ def trial_table(results: Sequence[TrialResult]) -> list[list[str]]:
     return rows
 
 
-def search_page(search: Search) -> list[str]:
+def search_page(search: Search, models_toml: str) -> list[str]:
     request, plan, data = search.default
     results = search.study.results()
     winner = best_of(results)
@@ -63,6 +64,8 @@ def search_page(search: Search) -> list[str]:
         table(header, rows),
         bullet_list(notes),
         escape_markdown(f"The search space: {describe_space(search.space)}."),
+        "To retrain with the winner's values, put these lines in models.toml:",
+        textwrap.indent(models_toml, "    "),
     ]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from prefect.runtime import flow_run
 
 from pixkiln.model_zoo.errors import CancelledError, InputError, PixkilnError
+from pixkiln.tasks.config.command_line import model_table
 from pixkiln.tasks.config.parameters import TuneParameters
 from pixkiln.tasks.config.recipes import Space
 from pixkiln.tasks.data.formats.fetch import Source
@@ -130,6 +131,8 @@ class TuneResult(TrainResult):
     trials: tuple[TrialResult, ...] = ()
     best_trial: int | None = None
     best_values: dict[str, Any] | None = None
+    models_toml: str | None = None
+    """The lines for models.toml with which a schedule trains as the winner did."""
 
 
 @step
@@ -212,7 +215,6 @@ def choose_winner(search: Search) -> Training:
     metric = search.default.plan.recipe.metric
     summary = f"Trial {winner.number} of {len(results)} won: {describe_values(winner.values)}."
     log.info(" ".join(filter(None, (search.end_reason, summary))))
-    publish_page("trials", *search_page(search), description=escape_markdown(summary))
     points = [
         (f"val_{metric}", result.score, result.number, time.time())
         for result in results
@@ -220,6 +222,13 @@ def choose_winner(search: Search) -> Training:
     ]
     search.default.request.runs.log_points(search.mlflow_run_id, points)
 
+    training = _winners_training(search, winner)
+    table = model_table(training.request.name, training.request.params)
+    publish_page("trials", *search_page(search, table), description=escape_markdown(summary))
+    return training
+
+
+def _winners_training(search: Search, winner: TrialResult) -> Training:
     if search.winner_trains_again:
         training = search.training_on_all_images(winner)
         has_begun = read_job(str(training.request.params.job_id)) is not None
@@ -244,10 +253,14 @@ def _reopen(job_id: str) -> None:
     job.save()
 
 
-def search_result(search: Search, trained: TrainResult) -> TuneResult:
+def search_result(search: Search, training: Training, trained: TrainResult) -> TuneResult:
     results = search.study.results()
     winner = best_of(results)
     fields: dict[str, Any] = vars(trained) | {"cost_usd": search.cost_usd()}
     return TuneResult(
-        **fields, trials=tuple(results), best_trial=winner.number, best_values=winner.values
+        **fields,
+        trials=tuple(results),
+        best_trial=winner.number,
+        best_values=winner.values,
+        models_toml=model_table(trained.name, training.request.params),
     )
