@@ -5,11 +5,13 @@ import json
 import uuid
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 from pyarrow import parquet
 
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.evaluation import scorer
 from pixkiln.tasks.prediction import predictor as predictor_module
 from pixkiln.tasks.prediction.output import Output
 from pixkiln.tasks.prediction.pending import pending_by_shard, score_chunks
@@ -22,10 +24,23 @@ def predict(model, images, output, **options):
     return predict_and_report(model, images, output, **options).result
 
 
-def predict_and_report(
+def predict_and_report(model, images, output, onnx=False, **options):
+    """Run the steps of the predict flow. `images` is one source, or a list of them.
+
+    The flow converts each model for ONNX Runtime. That takes seconds, so here it needs `onnx`.
+    """
+    with nullcontext() if onnx else without_onnx():
+        return _run_steps(model, images, output, **options)
+
+
+def without_onnx():
+    """In this block, torch runs the models that predict in this process."""
+    return mock.patch.object(scorer, "load_engine", return_value=None)
+
+
+def _run_steps(
     model, images, output, after_listing=lambda: None, on_part=lambda _: None, **options
 ):
-    """Run the steps of the predict flow. `images` is one source, or a list of them."""
     sources = images if isinstance(images, list) else [images]
     params = PredictParameters(images=[str(source) for source in sources], model="-", **options)
     limits = load_settings().limits

@@ -28,7 +28,6 @@ from tests.support.predictions import counts, decode_here, predict, rows_in
 
 @pytest.fixture(scope="module", autouse=True)
 def shared_home(tmp_path_factory):
-    """The model is then converted for ONNX Runtime only once."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PIXKILN_HOME", str(tmp_path_factory.mktemp("home")))
         decode_here(patch)

@@ -176,7 +176,7 @@ def test_archives_are_streamed_and_their_members_compared_by_content(model, tmp_
     archive.write_bytes(tar({"new.png": picture(500)} | files | {"red/5.png": picture(501)}))
     assert counts(predict(model, archive, output)) == (2, 200, 2, 1)
     assert rows_in(output)[0]["path"] == f"{archive}/new.png"
-    assert [path.name for path in (home / "cache").iterdir()] == ["engines"]
+    assert not list(home.glob("cache/*"))
 
     def replace_archive():
         archive.write_bytes(tar(files))
