@@ -17,7 +17,7 @@ from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.labels import MULTI_LABEL
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data import manifest
-from pixkiln.tasks.data.manifest import Entry
+from pixkiln.tasks.data.manifest import Entry, ReasonKind
 from pixkiln.tasks.data.near_duplicates import SEARCH_VERSION
 from pixkiln.tasks.data.pixel_cache import PixelCache
 from pixkiln.tasks.data.scan import DatasetScan
@@ -83,7 +83,9 @@ def build_dataset(scan: DatasetScan) -> Dataset:
             digests = b"".join(entry.digest for entry in images if entry.split == split)
             (folder / f"{split}.digests").write_bytes(digests)
 
-    digest = manifest.version_digest(scan.entries)
+    causes = {entry.cause.kind for entry in scan.entries if entry.cause}
+    has_left_out_more = ReasonKind.NEAR_DUPLICATE in causes  # That comes after the scan.
+    digest = manifest.version_digest(scan.entries) if has_left_out_more else scan.digest
     listing = _listing_digest(scan.entries)
     versions = (scan.preprocessing.decoding, SEARCH_VERSION, _LAYOUT_VERSION)
     cache_key = fingerprint(digest, scan.digest, packs, listing, versions)

@@ -13,6 +13,7 @@ from typing import Any
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.job import MODEL_FOLDER
+from pixkiln.tasks import upgrade
 from pixkiln.tasks.jobs.backends.registry import launcher_for_job
 from pixkiln.tasks.jobs.backends.shell import UnreachableError
 from pixkiln.tasks.jobs.jobs import (
@@ -63,9 +64,7 @@ class _Training:
         """
         if self.flow_run_id not in job.record.flow_run_ids:
             return False
-        earlier = job.record.claims.get(self.flow_run_id)
-        if earlier is None:  # Release 0.1 gave a flow run only one job.
-            return True
+        earlier = upgrade.job_claim(job.record.claims, self.flow_run_id, self.parameters_digest)
         has_same_parameters: bool = earlier.get("parameters_digest") == self.parameters_digest
         return has_same_parameters and earlier.get("run_count") != self.run_count
 
@@ -111,6 +110,21 @@ def claim(
         yield job
 
 
+def resumable_jobs(job_id: str | None, *, fresh: bool) -> list[Job]:
+    """The unfinished jobs that a new run resumes if it has their settings, newest first."""
+    jobs = [] if fresh else all_jobs()
+    return [job for job in jobs if job.record.state != "done" and job_id in (None, job.id)]
+
+
+def was_claimed_with(job: Job, parameters_digest: str) -> bool:
+    """Whether a run with these parameters has had the job."""
+    record = job.record
+    claims = (
+        upgrade.job_claim(record.claims, run, parameters_digest) for run in record.flow_run_ids
+    )
+    return any(each.get("parameters_digest") == parameters_digest for each in claims)
+
+
 def _choose_job(
     training: _Training, job_id: str | None, *, fresh: bool
 ) -> tuple[str, JobLock | None]:
@@ -127,8 +141,8 @@ def _choose_job(
         if training.is_retry_of(job):
             return job.id, try_lock_job(job.id)
 
-    for job in jobs:
-        if fresh or job.record.state == "done" or job.record.settings != training.settings:
+    for job in resumable_jobs(None, fresh=fresh):
+        if job.record.settings != training.settings:
             continue
         job_lock = try_lock_job(job.id)
         if job_lock:

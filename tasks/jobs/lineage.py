@@ -4,6 +4,7 @@ Such an image, or a near-duplicate, can neither validate nor calibrate a model t
 """
 
 import shutil
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -21,11 +22,12 @@ from pixkiln.model_zoo.card import (
     read_spared,
 )
 from pixkiln.model_zoo.job import TRAIN_ROWS, TrainingPlan
+from pixkiln.tasks import upgrade
 from pixkiln.tasks.data import leakage
 from pixkiln.tasks.data.manifest import SPLITS, used
 from pixkiln.tasks.data.prepared import Dataset, split_digests, split_groups
 from pixkiln.tasks.registry.registry import Registry
-from pixkiln.tasks.registry.version import DATASET_TAG, WEIGHTS_TAG
+from pixkiln.tasks.registry.version import DATASET_TAG, WEIGHTS_TAG, ModelVersion
 from pixkiln.tasks.runtime.home import cached_folder, fingerprint
 
 FITTED_ON_VALIDATION = "fitted_on_validation"
@@ -44,8 +46,8 @@ class JobImages(NamedTuple):
 
 
 def has_trained_backbone(card: ModelCard) -> bool:
-    """Bare weights have no provenance. A model of release 0.1 does not say, so it may have been."""
-    return bool(card.provenance and card.provenance.get("backbone_was_trained", True))
+    """Bare weights have no provenance."""
+    return bool(card.provenance) and upgrade.backbone_was_trained(card.provenance)
 
 
 def recipe_of(card: ModelCard) -> dict[str, Any]:
@@ -130,11 +132,11 @@ def write_spared(model: Path, inherited: set[bytes], data: Dataset, part: Part) 
 
 
 def with_spared_images(start: Path, data: Dataset) -> Path:
-    """`start`, or a copy with the `SPARED_FILE` that the models of releases 0.1 and 0.2 lack."""
+    """`start`, or a copy with a `SPARED_FILE` if it lacks one."""
     card = read_card(start)
     if (start / SPARED_FILE).exists() or fitted_part(card) == "network" or not read_seen(start):
         return start
-    spared = _validation_of_registered(card)
+    spared = _spared_by_registry(card)
     if spared is None:
         has_same_splits = card.provenance.get("dataset_digest") == data.digest
         spared = set(split_digests(data, "val")) if has_same_splits else set()
@@ -147,23 +149,20 @@ def with_spared_images(start: Path, data: Dataset) -> Path:
     return cached_folder("models", fingerprint(card.to_json(), packed.hex()), fill)
 
 
-def _validation_of_registered(card: ModelCard) -> set[bytes] | None:
-    """Its validation images that no possible ancestor trained on. None if not registered."""
+def _spared_by_registry(card: ModelCard) -> set[bytes] | None:
+    """None if the model is not registered."""
     registry = Registry()
     found = registry.find_by_weights(card.weights_sha256)
     if not found:
         return None
-    versions = registry.list_versions(found.name)
-    weights = [version.tags.get(WEIGHTS_TAG) for version in versions]
-    lineage = versions[weights.index(card.weights_sha256) :]
-    if card.provenance.get("start_weights_sha256") not in set(filter(None, weights)):
-        lineage = lineage[:1]
 
-    by_split: dict[str, set[bytes]] = {split: set() for split in SPLITS}
-    of_each_dataset = {version.tags.get(DATASET_TAG): version for version in lineage}
-    for dataset, version in of_each_dataset.items():
-        if dataset is None:  # pixkiln did not register it.
-            continue
-        for entry in used(registry.manifest(version)):
-            by_split[entry.split].add(entry.digest)
-    return by_split["val"] - by_split["train"]
+    def read_splits(version: ModelVersion) -> list[tuple[bytes, str]]:
+        return [(entry.digest, entry.split) for entry in used(registry.manifest(version))]
+
+    versions = [
+        upgrade.EarlierVersion(
+            each.tags.get(WEIGHTS_TAG), each.tags.get(DATASET_TAG), partial(read_splits, each)
+        )
+        for each in registry.list_versions(found.name)
+    ]
+    return upgrade.spared_images(card, versions)

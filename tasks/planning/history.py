@@ -12,7 +12,6 @@ from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks import upgrade
 from pixkiln.tasks.data.manifest import SPLITS, used
 from pixkiln.tasks.data.prepared import Dataset, split_digests, used_entries
-from pixkiln.tasks.jobs.jobs import all_jobs
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.fitting import fit_recipe
 from pixkiln.tasks.planning.naming import dataset_place
@@ -55,22 +54,6 @@ def version_tags(request: Request, data: Dataset) -> dict[str, str]:
 
 def has_champion(request: Request) -> bool:
     return request.registry.find(request.name, "champion") is not None
-
-
-def resumes_job_with_near_duplicates(request: Request, dataset_digest: str) -> bool:
-    """A job that release 0.2 began needs all its images. Its scores still leave them out."""
-    params = request.params
-    parameters_digest = request.parameters_digest
-    for job in [] if params.fresh else all_jobs():
-        record = job.record
-        claimed_by = [claim.get("parameters_digest") for claim in record.claims.values()]
-        has_same_parameters = parameters_digest in claimed_by or not claimed_by
-        is_this_runs = job.id == params.job_id if params.job_id else has_same_parameters
-        has_same_data = record.settings.get("dataset_digest") == dataset_digest
-        is_same_model = record.settings.get("name") == request.name
-        if is_this_runs and has_same_data and is_same_model and record.state != "done":
-            return True
-    return False
 
 
 def champions_splits(request: Request) -> dict[bytes, str]:
@@ -174,7 +157,12 @@ def _trains_as(
     if HARDWARE_TAG in version.tags:
         earlier = _Hardware(**json.loads(version.tags[HARDWARE_TAG]))
     else:
-        earlier = _guess_hardware(version, request, data, _Hardware(gpu, strategy))
+        stored = request.registry.card(version).provenance["recipe"]
+        strategies: tuple[Strategy, ...] = (strategy, "ddp", "fsdp")
+        candidates = [_Hardware(on_gpu, each) for each in strategies for on_gpu in (gpu, not gpu)]
+        earlier = upgrade.hardware_then(
+            stored, candidates, lambda hardware: _recipe(request, data, hardware, stored)
+        )
     return recipes[gpu] == _recipe(request, data, earlier)
 
 
@@ -203,22 +191,3 @@ def _recipe(
         )
     except InputError:
         return None
-
-
-def _guess_hardware(
-    version: ModelVersion, request: Request, data: Dataset, current: _Hardware
-) -> _Hardware:
-    """For a version of release 0.1 or 0.2: the current one, unless its recipe speaks against it."""
-
-    def kind(recipe: dict[str, Any]) -> tuple[str, object]:
-        return recipe["name"], recipe.get("frozen_blocks" if recipe.get("probe") else "head_only")
-
-    stored = request.registry.card(version).provenance["recipe"]
-    strategies: tuple[Strategy, ...] = (current.strategy, "ddp", "fsdp")
-    for strategy in strategies:
-        for gpu in (current.gpu, not current.gpu):
-            hardware = _Hardware(gpu, strategy)
-            recipe = _recipe(request, data, hardware, stored)
-            if recipe and kind(vars(recipe)) == kind(stored):
-                return hardware
-    return current

@@ -35,12 +35,20 @@ def network_name(name: str, settings: Settings) -> str:
 
 
 def make_plan(
-    chooser: RecipeChooser, data: Dataset, start: Path | None, *, gpu: bool
+    chooser: RecipeChooser,
+    data: Dataset,
+    start: Path | None,
+    *,
+    gpu: bool,
+    base: Recipe | None = None,
 ) -> TrainingPlan:
-    """`start` is the model folder that the user named, or the champion's for a warm start."""
+    """`start` is the model folder that the user named, or the champion's for a warm start.
+
+    `base` takes the place of the chooser's recipe.
+    """
     spec, settings = chooser.spec, chooser.settings
     named_network = network_name(spec.model, settings) if spec.model else None
-    base = chooser.base_recipe(data.side, gpu=gpu)
+    base = base or chooser.base_recipe(data.side, gpu=gpu)
 
     if start:
         _check_has_test_images(start, data)

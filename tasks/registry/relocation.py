@@ -6,14 +6,13 @@ one. So the addresses are rewritten in its database, where MLflow's own clients 
 
 import json
 import logging
-import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from pixkiln.model_zoo.atomic import atomic_folder
+from pixkiln.tasks import upgrade
 from pixkiln.tasks.registry.address import local_artifacts, local_database, tracking_uri
 from pixkiln.tasks.runtime.home import home, prefect_database
 
@@ -48,7 +47,8 @@ def _follow(path: Path, *, is_in_home: bool) -> None:
             former_home = _as_path(root).parents[1]
             if not is_in_home and _as_path(root).exists():
                 continue  # This home is a copy, and shares the database with its original.
-            _fetch_stranded_runs(database, root)
+            for model in _paths_under(database, "model_versions", "source", root):
+                upgrade.fetch_stranded_model(local_artifacts() / model, _as_path(root) / model)
             _rewrite_parameters(former_home)
             _rewrite_addresses(database, root)  # Last, so that an interrupted move is repeated.
             if former_home.resolve() != home().resolve():
@@ -87,16 +87,6 @@ def _paths_under(database: sqlite3.Connection, table: str, column: str, root: st
 
 def _as_path(address: str) -> Path:
     return Path(unquote(address.removeprefix(_FILE_SCHEME), errors="surrogateescape"))
-
-
-def _fetch_stranded_runs(database: sqlite3.Connection, root: str) -> None:
-    """After a move, releases 0.1 and 0.2 went on storing new versions at the former path."""
-    for model in _paths_under(database, "model_versions", "source", root):
-        here, there = local_artifacts() / model, _as_path(root) / model
-        if not here.exists() and there.is_dir():
-            with atomic_folder(here.parent) as draft:
-                for folder in filter(Path.exists, (here.parent, there.parent)):
-                    shutil.copytree(folder, draft, dirs_exist_ok=True)
 
 
 def _rewrite_addresses(database: sqlite3.Connection, root: str) -> None:

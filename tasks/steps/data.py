@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError
@@ -11,7 +12,6 @@ from pixkiln.tasks.config.parameters import EvaluateParameters, TrainParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data import checks
 from pixkiln.tasks.data.formats.fetch import Source, fetch_source
-from pixkiln.tasks.data.leakage import leave_out_near_duplicates
 from pixkiln.tasks.data.pixels import check_model_has_range
 from pixkiln.tasks.data.prepared import Dataset, build_dataset
 from pixkiln.tasks.data.scan import DatasetScan, scan_dataset
@@ -20,6 +20,7 @@ from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
 from pixkiln.tasks.planning.naming import NameFinder
 from pixkiln.tasks.planning.request import Request, check_request, prechecked
+from pixkiln.tasks.planning.resuming import scan_for_run
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.review.findings import ReviewImages, backbone_chooser
 from pixkiln.tasks.runtime.text import format_list
@@ -93,15 +94,9 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     params = request.params
     start_range = read_card(request.start).preprocessing.value_range if request.start else None
     limits = request.settings.limits
-    scan = scan_dataset(
-        source,
-        params.dataset_spec(),
-        request.recipes.preprocessing,
-        limits,
-        start_range=start_range,
-    )
-    if scan.near_duplicates and not history.resumes_job_with_near_duplicates(request, scan.digest):
-        leave_out_near_duplicates(scan, lambda: history.champions_splits(request))
+    spec = params.dataset_spec()
+    scan_with = partial(scan_dataset, source, spec, limits=limits, start_range=start_range)
+    scan = scan_for_run(request, scan_with)
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
     _raise_if_any(checks.cannot_train(scan))

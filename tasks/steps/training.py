@@ -33,8 +33,9 @@ from pixkiln.tasks.orchestration.live import LiveReport
 from pixkiln.tasks.orchestration.runs import publish_page
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
-from pixkiln.tasks.planning.plan import describe_plan, make_plan
+from pixkiln.tasks.planning.plan import describe_plan
 from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.planning.resuming import plan_for_run
 from pixkiln.tasks.planning.time_limit import closing_seconds
 from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.registry.version import (
@@ -67,7 +68,7 @@ class TrainedModel:
 def plan_training(request: Request, data: Dataset) -> TrainingPlan:
     """Fit the recipe to the data and the target, and fetch the weights to start from."""
     has_gpu = request.launcher.gpus > 0
-    plan = make_plan(request.recipes, data, request.start, gpu=has_gpu)
+    plan = plan_for_run(request, data, gpu=has_gpu)
     if request.launcher.is_remote:
         plan = replace(plan, remote_target=fingerprint(request.target.model_dump(mode="json")))
     if plan.recipe.probe and request.params.recipe == "auto":

@@ -2,13 +2,14 @@
 
 import re
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from pixkiln.model_zoo.atomic import atomic_file
 from pixkiln.model_zoo.card import DIGEST_BYTES
 from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks import upgrade
 from pixkiln.tasks.data.formats.records import Row
 from pixkiln.tasks.data.manifest import MANIFEST_FILE, NOT_ANNOTATED, Entry, read_manifest, used
 from pixkiln.tasks.data.splits import split_key
@@ -71,7 +72,7 @@ def keep_photos_in_place(images: Sequence[Entry]) -> None:
     path = home() / _KEYS_FILE
     with lock(_KEYS_FILE):
         stored = _unpack_keys(path.read_bytes()) if path.exists() else {}
-        keys = dict(stored) if path.exists() else _keys_of_cached_datasets()
+        keys = dict(stored) if path.exists() else upgrade.roboflow_split_keys(_cached_variants())
         for variants in photos:
             known = [keys[entry.digest] for entry in variants if entry.digest in keys]
             key = known[0] if known else split_key(variants[0])[:_KEY_BYTES]
@@ -98,19 +99,18 @@ def _unpack_keys(content: bytes) -> dict[bytes, bytes]:
     return {record[:DIGEST_BYTES]: record[DIGEST_BYTES:] for record in records}
 
 
-def _keys_of_cached_datasets() -> dict[bytes, bytes]:
-    """Releases 0.1 and 0.2 kept no keys, but their manifests show them. The latest one counts."""
-    keys = {}
+def _cached_variants() -> Iterator[list[upgrade.StoredVariant]]:
+    """Those of each manifest in the cache that can be read, oldest first."""
     manifests = (cache() / "datasets").glob(f"*/{MANIFEST_FILE}")
     for path in sorted(manifests, key=lambda path: path.stat().st_mtime):
-        with suppress(
-            OSError, ValueError, EOFError, zlib.error, PixkilnError
-        ):  # It is only a cache.
-            images = [entry for entry in used(read_manifest(path)) if _photo(entry)]
-            files = Counter(map(photo_in_class, images))
-            for variants in _by_photo(images):
-                for entry in variants:
-                    # Release 0.1 scattered a photo's variants, so that photo has no split to keep.
-                    if entry.group or files[photo_in_class(entry)] == 1:
-                        keys[entry.digest] = split_key(entry)[:_KEY_BYTES]
-    return keys
+        with suppress(OSError, ValueError, EOFError, zlib.error, PixkilnError):
+            yield [
+                upgrade.StoredVariant(
+                    entry.digest,
+                    photo_in_class(entry),
+                    bool(entry.group),
+                    split_key(entry)[:_KEY_BYTES],
+                )
+                for variants in _by_photo(used(read_manifest(path)))
+                for entry in variants
+            ]

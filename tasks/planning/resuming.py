@@ -1,0 +1,79 @@
+"""Preparing and planning a run so that it resumes an unfinished job of an earlier release.
+
+A job is claimed by its settings, and these follow from the data and the plan. So where today's
+choices differ from that release's, the job must be looked for before they are made.
+"""
+
+from collections.abc import Callable
+
+from pixkiln.model_zoo.card import Preprocessing
+from pixkiln.model_zoo.job import START_FOLDER, TrainingPlan
+from pixkiln.model_zoo.recipes import Recipe
+from pixkiln.tasks import upgrade
+from pixkiln.tasks.data.leakage import leave_out_near_duplicates
+from pixkiln.tasks.data.prepared import Dataset
+from pixkiln.tasks.data.scan import DatasetScan
+from pixkiln.tasks.jobs import claiming
+from pixkiln.tasks.jobs.jobs import Job
+from pixkiln.tasks.jobs.staging import job_settings
+from pixkiln.tasks.planning.history import champions_splits
+from pixkiln.tasks.planning.plan import make_plan
+from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.runtime.home import fingerprint
+
+PreprocessingFor = Callable[[int, int], Preprocessing]
+
+
+def scan_for_run(
+    request: Request, scan_with: Callable[[PreprocessingFor], DatasetScan]
+) -> DatasetScan:
+    """Scan the dataset, and leave out the near-duplicates that cross a split.
+
+    An unfinished job that began with all of these images keeps them, and their size. Its scores
+    still leave the near-duplicates out.
+    """
+    scan = scan_with(request.recipes.preprocessing)
+    jobs = _unfinished_jobs(request, scan.digest)
+    if not jobs:
+        leave_out_near_duplicates(scan, lambda: champions_splits(request))
+        return scan
+    size = jobs[0].record.settings["image_size"]
+    has_other_default = size != scan.preprocessing.size and not request.params.image_size
+    if has_other_default and _earlier_recipe(request, jobs[0], scan.side):
+        return scan_with(lambda *_: Preprocessing(size=size))
+    return scan
+
+
+def plan_for_run(request: Request, data: Dataset, *, gpu: bool) -> TrainingPlan:
+    """Today's plan, unless an unfinished job has an earlier recipe or other downloaded weights."""
+    for job in _unfinished_jobs(request, data.digest):
+        start = request.start
+        is_downloaded = not start and not request.params.weights
+        has_own_start = (job.folder / START_FOLDER).exists()
+        if is_downloaded and has_own_start and upgrade.had_other_downloads(job.record.settings):
+            start = job.folder / START_FOLDER
+        base = _earlier_recipe(request, job, data.side)
+        if base or start != request.start:
+            plan = make_plan(request.recipes, data, start, gpu=gpu, base=base)
+            settings = job_settings(request.name, plan, data)
+            if fingerprint(settings) == fingerprint(job.record.settings):
+                return plan
+    return make_plan(request.recipes, data, request.start, gpu=gpu)
+
+
+def _unfinished_jobs(request: Request, dataset_digest: str) -> list[Job]:
+    """Those that this run may resume, as far as that can be known without its plan."""
+    params = request.params
+    return [
+        job
+        for job in claiming.resumable_jobs(params.job_id, fresh=params.fresh)
+        if job.record.settings.get("name") == request.name
+        and job.record.settings.get("dataset_digest") == dataset_digest
+        and (params.job_id or claiming.was_claimed_with(job, request.parameters_digest))
+    ]
+
+
+def _earlier_recipe(request: Request, job: Job, side: int) -> Recipe | None:
+    recipes = request.recipes
+    is_auto_probe = recipes.spec.recipe == "auto" and recipes.base_recipe(side, gpu=False).probe
+    return upgrade.recipe_before_probe(job.record.settings) if is_auto_probe else None
