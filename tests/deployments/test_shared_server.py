@@ -105,3 +105,106 @@ def test_doctor_reports_an_old_entry_point_and_deploy_repoints_it_with_its_sched
         assert schedule["active"] and schedule["schedule"]["cron"] == "7 3 1 1 *"
     assert site.api("GET", f"/deployments/{theirs['id']}")["entrypoint"] == theirs["entrypoint"]
     assert prefect_finding().startswith("No worker serves")
+
+
+TILES = """
+[models.tiles]
+dataset = "digits"
+epochs = 2
+schedule = "0 3 29 2 *"
+timezone = "Europe/Berlin"
+predict = { images = "inbox", output = "tiles.csv" }
+"""
+ROOFS = '[models."roofs v2"]\ndataset = "digits"\n'
+
+
+def deploy_models(path, text, *flags, prefix="team"):
+    """The action for each deployment that changes."""
+    path.write_text(text)
+    result = command_json("deploy", "--models", path, *flags, PIXKILN_NAME_PREFIX=prefix)
+    return {change["deployment"]: change["action"] for change in result["changes"]}
+
+
+def test_the_server_follows_a_file_of_models_and_keeps_a_pause(shared_site, tmp_path):
+    site, path = shared_site, tmp_path / "models.toml"
+    before = names(site)
+    created = dict.fromkeys(
+        ["train/team-tiles", "predict/team-tiles", "train/team-roofs v2"], "create"
+    )
+    assert deploy_models(path, TILES + ROOFS, "--dry-run") == created
+    assert names(site) == before
+    assert deploy_models(path, TILES + ROOFS) == created
+
+    def stored():
+        deployments = site.api("POST", "/deployments/filter", {})
+        return [each for each in deployments if each["name"].startswith("team-")]
+
+    first = stored()
+    assert deploy_models(path, TILES + ROOFS) == {}
+    run_command("deploy", PIXKILN_NAME_PREFIX="team")
+    assert stored() == first
+
+    runs = [site.submit(name) for name in ("train/team-tiles",) * 2 + ("train/team-roofs v2",)]
+    served = site.api("POST", "/work_pools/team-gpu/get_scheduled_flow_runs", {})
+    assert {entry["flow_run"]["id"] for entry in served} == {runs[0], runs[2]}
+
+    tiles = site.deployment("train/team-tiles")
+    address = f"/deployments/{tiles['id']}"
+    site.api("PATCH", f"{address}/schedules/{tiles['schedules'][0]['id']}", {"active": False})
+    assert deploy_models(path, TILES + ROOFS) == {}
+    site.api("PATCH", address, {"parameters": tiles["parameters"] | {"seed": 1}, "tags": ["mine"]})
+    edited = TILES.replace("epochs = 2", "").replace("0 3 29", "0 4 29")
+    changes = {"train/team-tiles": "update", "train/team-roofs v2": "delete"}
+    assert deploy_models(path, edited) == changes
+    now = site.deployment("train/team-tiles")
+    assert now["parameters"] == {"dataset": "digits", "name": "tiles", "skip_unchanged": True}
+    assert (now["id"], now["tags"]) == (tiles["id"], ["mine"])
+    (schedule,) = now["schedules"]
+    assert schedule["schedule"] == {
+        "cron": "0 4 29 2 *",
+        "timezone": "Europe/Berlin",
+        "day_or": True,
+    }
+    assert not schedule["active"] and "team-roofs v2" not in names(site)
+
+    site.api("PATCH", address, {"version": "0.0", "parameter_openapi_schema": {"type": "object"}})
+    run_command("deploy", PIXKILN_NAME_PREFIX="team")
+    upgraded = site.deployment("train/team-tiles")
+    assert upgraded["parameter_openapi_schema"] == tiles["parameter_openapi_schema"]
+
+
+def test_a_file_of_models_touches_only_its_own_deployments(shared_site, tmp_path):
+    site = shared_site
+    first, second, checkout = (
+        tmp_path / f"{name}.toml" for name in ("first", "second", "checkout")
+    )
+
+    def refusal(text):
+        second.write_text(text)
+        return run_command(
+            "deploy", "--models", second, status=2, PIXKILN_NAME_PREFIX="team"
+        ).stderr
+
+    by_hand = add_strangers_deployment(
+        site, "predict", "team-tiles", entrypoint="pixkiln.flows.predict"
+    )
+    assert "line 7: predict/team-tiles exists" in refusal(TILES)
+    assert "team-gpu" not in names(site) and site.deployment("predict/team-tiles") == by_hand
+    site.api("DELETE", f"/deployments/{by_hand['id']}")
+
+    project = 'project = "vision"\n'
+    deploy_models(first, TILES)
+    assert set(deploy_models(first, project + TILES).values()) == {"update"}
+    labels = site.deployment("train/team-tiles")["labels"]
+    add_strangers_deployment(
+        site, "train", "team-copy", entrypoint="pixkiln.flows.train", labels=labels
+    )
+    assert deploy_models(second, ROOFS) == {"train/team-roofs v2": "create"}
+    assert "belongs to the project vision" in refusal(TILES)
+    assert "predict/team-tiles already writes" in refusal(TILES.replace("s.tiles", "s.walls"))
+
+    assert deploy_models(checkout, project + TILES) == {}
+    assert deploy_models(checkout, project + "[models]", "--dry-run", prefix="staging") == {}
+    removed = deploy_models(checkout, project + "[models]")
+    assert removed == {"train/team-tiles": "delete", "predict/team-tiles": "delete"}
+    assert {"team-copy", "team-roofs v2"} <= names(site)
