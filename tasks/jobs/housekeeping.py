@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import shutil
 import time
@@ -25,7 +26,7 @@ from pixkiln.model_zoo.job import (
 from pixkiln.tasks.jobs.claiming import may_still_be_running
 from pixkiln.tasks.jobs.jobs import Job, all_jobs, try_lock_job
 from pixkiln.tasks.jobs.results import newest_checkpoint
-from pixkiln.tasks.runtime.home import cache, checksum_file, home
+from pixkiln.tasks.runtime.home import cache, checksum_file, home, stop_protecting
 from pixkiln.tasks.upgrade import JOB_LEFTOVERS
 
 _SECONDS_PER_DAY = 86400
@@ -126,6 +127,14 @@ def discard_weights(job: Job) -> None:
         _remove(job.folder / name)
     if job.record.state != "done":  # Its result could otherwise pass for that of a whole model.
         _remove(job.folder / RESULT_FILE)
+
+
+def discard_cache_entry(entry: Path) -> None:
+    """Remove an entry that this process is done with, unless another process uses it."""
+    stop_protecting(entry)
+    with _lock_if_unused(entry, cutoff=math.inf) as is_unused:
+        if is_unused:
+            _remove(entry)
 
 
 def _unneeded(unused_days: float) -> Iterator[tuple[str, Path]]:

@@ -134,11 +134,17 @@ def protect_from_pruning(entry: Path) -> bool:
     except FileNotFoundError:
         return False
     fcntl.flock(descriptor, fcntl.LOCK_SH)
-    if entry in _locked_entries:
-        os.close(_locked_entries[entry])
+    stop_protecting(entry)
     _locked_entries[entry] = descriptor
     os.utime(descriptor)  # The modification time records the last use.
     return entry.exists()  # It may have been pruned while this process waited for the lock.
+
+
+def stop_protecting(entry: Path) -> None:
+    """For a process that runs for months, and is done with the entry."""
+    descriptor = _locked_entries.pop(entry, None)
+    if descriptor is not None:
+        os.close(descriptor)
 
 
 def cache_entry(kind: str, key: str) -> Path:
