@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,22 @@ def stack(tmp_path_factory):
 
 
 @pytest.fixture
-def site(stack, monkeypatch):
+def shortcuts():
+    """Flows in this process train without torchrun, and predict without ONNX Runtime.
+
+    A test that is about either of those calls `shortcuts.close()` first.
+    """
+    from tests.support.launching import without_torchrun
+    from tests.support.predictions import without_onnx
+
+    with ExitStack() as patches:
+        patches.enter_context(without_torchrun())
+        patches.enter_context(without_onnx())
+        yield patches
+
+
+@pytest.fixture
+def site(stack, shortcuts, monkeypatch):
     """The shared stack, running. Flows and commands that are called in this process use it too.
 
     A test that uses it is marked `full`. Give each model and job a name that no other test uses.

@@ -19,7 +19,8 @@ print(model.predict(pandas.DataFrame({"image": [open(sys.argv[1], "rb").read()]}
 """
 
 
-def test_a_network_and_a_recipe_of_ones_own(site, tmp_path):
+def test_a_network_and_a_recipe_of_ones_own(site, shortcuts, tmp_path):
+    shortcuts.close()  # The code must reach a rank.
     data = write(tmp_path / "own-network", colours())
     source = site.home / "tiny.py"
     source.write_text(NETWORK)

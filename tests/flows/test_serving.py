@@ -84,7 +84,9 @@ def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
         answer({"inputs": [base64.b64encode(b"some text").decode()]})
 
 
-def test_all_four_agree_on_cifars_test_files_and_the_odd_images(site, real_data, tmp_path):
+def test_all_four_agree_on_cifars_test_files_and_the_odd_images(
+    site, shortcuts, real_data, tmp_path
+):
     files = {}
     with tarfile.open(real_data / "cifar10-jpeg.tar.gz") as archive:
         for member in archive:
@@ -92,6 +94,7 @@ def test_all_four_agree_on_cifars_test_files_and_the_odd_images(site, real_data,
                 files[member.name] = archive.extractfile(member).read()
     data = write(tmp_path / "data", files)
     trained = flows.train(str(data), name="agreed", epochs=2)
+    shortcuts.close()  # The flow predicts with ONNX Runtime, as it does for users.
     odd = [str(real_data / name) for name in ("orientation", "png", "phone")]
     flows.predict([str(data / "test"), *odd], model="agreed", output=str(tmp_path / "rows.jsonl"))
     rows = rows_in(tmp_path / "rows.jsonl")

@@ -1,12 +1,17 @@
 """Running jobs on any target, without a flow."""
 
+import os
 import zipfile
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 
+from pixkiln.model_zoo.events import emit
 from pixkiln.model_zoo.job import JobSpec
 from pixkiln.tasks.config.settings import JobSettings, Settings
+from pixkiln.tasks.jobs.backends.local import LocalLauncher
 from pixkiln.tasks.jobs.backends.registry import launcher_for
 from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.jobs.launcher import CODE_FILE, ResourceRequest
@@ -35,6 +40,32 @@ if "RANK" in os.environ:
 def launcher(table):
     """The launcher for a `[targets.test]` table."""
     return launcher_for(Settings(targets={"test": table}).target("test"))
+
+
+def without_torchrun():
+    """In this block, a local job of one rank trains in this process, before `start` returns.
+
+    Starting torchrun and a rank takes longer than the rest of a tiny train run.
+    """
+    start_torchrun = LocalLauncher.start
+
+    def start(local_launcher, handle):
+        folder = Path(handle["job"])
+        spec = JobSpec.read(folder)
+        if handle["processes"] > 1 or spec.strategy != "ddp" or spec.checkup:
+            start_torchrun(local_launcher, handle)
+            return
+        stdout = os.dup(1)
+        try:
+            with Path(handle["log"]).open("ab") as log:
+                os.dup2(log.fileno(), 1)
+            emit("began", node=0)
+            train_in_process(folder)
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+
+    return mock.patch.object(LocalLauncher, "start", start)
 
 
 def staged_job(folder, **changes):

@@ -74,13 +74,19 @@ def free_port():
 
 
 def wait_for(look, seconds=420, what=None):
-    """Call `look` until its result is true, and return that."""
+    """Call `look` until its result is true, and return that.
+
+    A costly look is taken less often, because it takes a core from what it waits for.
+    """
     deadline = time.monotonic() + seconds
-    while not (found := look()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if found := look():
+            return found
+        now = time.monotonic()
+        if now > deadline:
             raise TimeoutError(f"after {seconds} s, still no {what or look}")
-        time.sleep(0.1)
-    return found
+        time.sleep(min(max(0.1, 20 * (now - began)), 0.7))
 
 
 @contextmanager
@@ -196,14 +202,7 @@ class Site:
 
     def finish(self, run, seconds=600):
         """Wait for the run's final state, and return it."""
-
-        def is_final():
-            if self.state(run)["type"] in FINAL:
-                return True
-            time.sleep(0.4)  # Each request takes the server's time from the run.
-            return False
-
-        wait_for(is_final, seconds, f"end of run {run}")
+        wait_for(lambda: self.state(run)["type"] in FINAL, seconds, f"end of run {run}")
         return self.state(run)
 
     def cancel(self, run):
