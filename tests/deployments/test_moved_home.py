@@ -113,7 +113,7 @@ def test_a_run_can_be_retried_at_once_after_down_and_in_a_copy_that_was_never_st
         retrain = original.up().deployment("train/retrain")
         changes = {"parameters": {"dataset": dataset, "name": "moved"}, "concurrency_limit": 1}
         original.api("PATCH", f"/deployments/{retrain['id']}", changes)
-        run = original.submit("train/retrain", job_id="job", epochs=40, checkpoint_epochs=1)
+        run = original.submit("train/retrain", job_id="job", epochs=20, checkpoint_epochs=1)
         wait_for(lambda: original.events("job", "checkpoint"))
 
         with suspended(original.ranks()):

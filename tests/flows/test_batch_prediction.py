@@ -227,25 +227,24 @@ def check_rows_in_s3(tmp_path):
     assert rows == [(f"s3://photos/in/{number:04}.png", "ok") for number in range(IMAGES)]
 
 
-@pytest.mark.full
-def test_a_wrong_key_is_named_and_a_rerun_after_a_kill_reuses_the_parts(s3_address, tmp_path):
+def test_a_wrong_key_is_named_and_a_rerun_after_a_kill_reuses_the_parts(site, s3_address, tmp_path):
     model = GatedModel(tmp_path / "gated")
-    site = Site(tmp_path, model.settings, AWS_ENDPOINT_URL=s3_address)
+    site.configure(model.settings)
     command = "predict", "s3://photos/in", "--model", model.folder, "--output", OUTPUT
-    refused = site.pixkiln(*command, status=1, AWS_SECRET_ACCESS_KEY="wrong")
-    assert "AWS_" in refused.stderr and "Traceback" not in refused.stderr
+    assert "AWS_" in run_command(*command, status=1, AWS_SECRET_ACCESS_KEY="wrong").stderr
 
-    first = site.spawn("pixkiln", *command)
+    without_stack = Site(tmp_path, model.settings, AWS_ENDPOINT_URL=s3_address)
+    first = without_stack.spawn("pixkiln", *command)
     try:
         wait_for(lambda: len(store.names_in(Output(OUTPUT).parts)) > 2)
     finally:
         first.kill()
     first.communicate()
-    wait_for(lambda: not site.processes(), 30, "end of its helpers")
+    wait_for(lambda: not without_stack.processes(), 30, "end of its helpers and its server")
     assert store.read(OUTPUT) is None
 
     model.release("green")
-    scored, reused, *_ = counts(site.json(*command))
+    scored, reused, *_ = counts(command_json(*command))
     assert scored and reused and scored + reused == IMAGES
     check_rows_in_s3(tmp_path)
 

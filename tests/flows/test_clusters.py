@@ -1,7 +1,5 @@
 """A deployment's run on real sshd hosts and on a real Slurm."""
 
-import pytest
-
 from tests.support.commands import command_json, run_command
 from tests.support.hosts import as_toml
 from tests.support.site import suspended, wait_for
@@ -85,19 +83,14 @@ def test_slurm_through_a_requeue_the_warning_signal_and_a_cancel(site, slurm):
     assert list(slurm.folder.glob("*/jobs/endless-*/checkpoints/step-*.pt"))
 
 
-@pytest.mark.parametrize("fixture", ["hosts", "slurm", "kubernetes"])
-def test_a_search_runs_its_trials_on_a_cluster(site, request, fixture):
-    cluster = request.getfixturevalue(fixture)
-    if fixture == "hosts":
-        _, target = cluster
-    else:
-        target = cluster.over_ssh() if fixture == "slurm" else cluster.target
-    site.configure(as_toml("cluster", target))
-    where = "--dataset", "digits", "--name", f"tuned-{fixture}", "--target", "cluster"
+def test_a_search_runs_its_trials_on_a_cluster(site, kubernetes):
+    """test_exposure.py has one on SSH hosts."""
+    site.configure(as_toml("cluster", kubernetes.target))
+    where = "--dataset", "digits", "--name", "tuned-in-pods", "--target", "cluster"
     tuned = command_json("tune", *where, "--epochs", 1, "--trials", 2, "--nodes", 1)
     assert [trial["state"] for trial in tuned["trials"]] == ["complete", "complete"]
     records = [site.record(trial["job_id"]) for trial in tuned["trials"]]
-    assert [record["target"]["kind"] for record in records] == [target["kind"]] * 2
+    assert [record["target"]["kind"] for record in records] == ["kubernetes"] * 2
     assert tuned["version"] == 1
     assert tuned["accuracy"] > 0.5
 

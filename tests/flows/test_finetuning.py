@@ -4,12 +4,25 @@ import re
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from torch.nn import functional
 
-from pixkiln import flows
+from pixkiln import flows, tasks
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.model_zoo.model.end_to_end import Normalize
+from pixkiln.model_zoo.model.weights import load_start_weights
+from pixkiln.model_zoo.networks.build import build_network
+from pixkiln.model_zoo.networks.heads import SplitNetwork
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.data.prepared import build_dataset
+from pixkiln.tasks.planning.choice import RecipeChooser
+from pixkiln.tasks.planning.plan import make_plan
 from tests.support import weights
+from tests.support.data import look
 from tests.support.images import write
 from tests.support.jobs import result as job_result
 
@@ -27,23 +40,30 @@ def insects(real_data, tmp_path):
     return str(write(tmp_path / "insects", kept))
 
 
-@pytest.mark.parametrize(
-    ("network", "parameters"),
-    [
-        (
-            "resnet18",
-            {"model": "timm/resnet18.a1_in1k", "head_only": False, "epochs": 12, "image_size": 128},
-        ),
-        ("vit_b_16", {"model": "vit_b_16", "augment": "no_flip"}),
-    ],
-)
-def test_weights_from_the_hub_tell_ants_from_bees(
-    site, need, insects, tmp_path, network, parameters
-):
-    need(weights.cached(network), "weights from: python -m tests.support.weights")
-    result = flows.train(insects, name=tmp_path.name, output=str(tmp_path), **parameters)
+def test_fine_tuned_weights_from_the_hub_tell_ants_from_bees(site, need, insects, tmp_path):
+    need(weights.cached("resnet18"), "weights from: python -m tests.support.weights")
+    model = {"model": "timm/resnet18.a1_in1k", "head_only": False, "image_size": 128}
+    result = flows.train(insects, name=tmp_path.name, output=str(tmp_path), epochs=12, **model)
     assert result.accuracy >= 0.75
-    assert network in read_card(tmp_path / "model").network
+    assert read_card(tmp_path / "model").network == model["model"]
+
+
+def test_the_renamed_weights_of_a_vit_tell_ants_from_bees(need, insects, home):
+    """Each photo's features are nearest to those of a photo of its own class."""
+    need(weights.cached("vit_b_16"), "weights from: python -m tests.support.weights")
+    params = tasks.TrainParameters(dataset=insects, model="vit_b_16")
+    chooser = RecipeChooser(params.model_spec(), Settings())
+    plan = make_plan(chooser, build_dataset(look(insects, size=224)), None, gpu=False)
+    network = build_network(plan.card).eval().requires_grad_(False)
+    load_start_weights(network, plan.card, plan.start)
+
+    photos = [sorted(Path(insects).rglob(f"train/{name}/*.jpg"))[:5] for name in ("ants", "bees")]
+    preprocessing = plan.card.preprocessing
+    pixels = np.stack([read_pixels(photo, preprocessing) for photo in photos[0] + photos[1]])
+    images = Normalize(preprocessing)(torch.from_numpy(pixels))
+    features = functional.normalize(SplitNetwork(network, "vit_b_16").features(images))
+    nearest = (features @ features.T).fill_diagonal_(-1).argmax(1)
+    assert (nearest // 5 == torch.arange(10) // 5).sum() >= 9
 
 
 def test_the_default_for_photos_is_a_probe_and_retraining_computes_only_new_features(

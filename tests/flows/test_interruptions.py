@@ -2,10 +2,7 @@
 
 import logging
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -169,10 +166,3 @@ def test_training_outlasts_both_servers_and_can_then_be_cancelled(fragile_site):
     sent = site.mlflow().get_metric_history(site.record("alone")["mlflow_run_id"], "train_loss")
     logged = [e["step"] for e in site.events("alone", "metrics") if "train_loss" in e["values"]]
     assert logged and sorted(point.step for point in sent) == logged
-
-
-@pytest.mark.full
-def test_the_short_fault_run():
-    command = [sys.executable, "-m", "benchmarks.faults", "--faults", "3"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pixkiln.model_zoo.model.weights import read_model
+from tests.support.images import write
 from tests.support.jobs import (
     StopAfter,
     events_in,
@@ -17,6 +18,7 @@ from tests.support.jobs import (
     train_in_process,
     train_ranks,
 )
+from tests.support.launching import before_each_step
 
 pytestmark = pytest.mark.full
 
@@ -51,14 +53,17 @@ def test_two_ranks_resume_from_one_match_its_weights_and_count_each_val_image_on
     assert result(two_ranks)["validation"]["accuracy"] == pytest.approx(1 / 3)
 
 
-def test_a_signal_to_one_rank_stops_all_at_one_step_and_the_resume_is_exact(tmp_path):
+def test_a_signal_to_one_rank_stops_all_at_one_step_and_the_resume_is_exact(tmp_path, monkeypatch):
     """pytorch/pytorch issue 154849"""
     world_size = 3  # With two ranks, the order of a sum could not matter.
-    uninterrupted = make_job(tmp_path / "uninterrupted", epochs=60)
-    interrupted = make_job(tmp_path / "interrupted", epochs=60)
+    uninterrupted = make_job(tmp_path / "uninterrupted", epochs=5)
+    interrupted = make_job(tmp_path / "interrupted", epochs=5)
     train_ranks(uninterrupted, world_size)
 
-    process = start_ranks(interrupted, world_size)
+    pause = {"sitecustomize.py": before_each_step("time.sleep(0.5)").encode()}
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(write(tmp_path / "slow", pause)), prepend=os.pathsep)
+        process = start_ranks(interrupted, world_size)
     pids = {}
     for line in process.stdout:
         for event in events_in(line, "rank"):

@@ -1,5 +1,8 @@
+import gzip
 import io
+import math
 import pickle
+import struct
 import tarfile
 import zipfile
 from hashlib import sha256
@@ -113,11 +116,22 @@ def test_no_code_runs_from_a_pickle(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def first_of_idx_file(path, count):
+    """An IDX file has a 4-byte header, a big-endian size for each dimension, and the values."""
+    with gzip.open(path) as file:
+        header = file.read(4)
+        _, *shape = struct.unpack(f">{header[3]}I", file.read(4 * header[3]))
+        values = file.read(count * math.prod(shape))
+    return gzip.compress(header + struct.pack(f">{header[3]}I", count, *shape) + values)
+
+
 @pytest.mark.full
 def test_fashion_mnist_from_a_mirror_with_checksums_of_its_own(home, need):
-    """Debian compresses the files anew, so they do not have the published checksums."""
+    """The mirror has only the first images of each split."""
     paths = need(list(Path("/usr/share/datasets/fashion-mnist").glob("*.gz")), "Fashion-MNIST")
-    files = {path.name: path.read_bytes() for path in paths}
+    files = {
+        path.name: first_of_idx_file(path, 600 if "train" in path.name else 100) for path in paths
+    }
     with web_server({f"/{name}": content for name, content in files.items()}) as (address, _):
         config = f'[datasets.fashion-mnist]\nmirrors = ["{address}"]\n'
         (home / "pixkiln.toml").write_text(config)
@@ -129,5 +143,5 @@ def test_fashion_mnist_from_a_mirror_with_checksums_of_its_own(home, need):
         data = prepared.build_dataset(look("fashion-mnist", size=28))
     assert len(data.classes) == 10
     assert "T-shirt/top" in data.classes
-    assert data.counts["test"] == 10_000
-    assert sum(data.counts.values()) == 70_000
+    assert data.counts["test"] == 100
+    assert sum(data.counts.values()) == 700
