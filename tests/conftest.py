@@ -13,6 +13,7 @@ from hypothesis import settings
 from pixkiln.tasks import registry
 from pixkiln.tasks.orchestration.servers.prefect_internals import flush_logs_and_events
 from tests.support import scheduling
+from tests.support.constants import set_constants
 from tests.support.environments import STARTUP, without_pixkiln
 from tests.support.images import REAL_DATA
 from tests.support.site import Site, isolated
@@ -177,11 +178,10 @@ def market(need, node_python, tmp_path):
 @pytest.fixture
 def quick_market(market, monkeypatch):
     """For launchers in this process, which do not wait out the rate limits."""
-    from pixkiln.tasks.jobs.backends.clore import api
     from tests.support.clore import KEY
 
     monkeypatch.setenv("CLORE_API_KEY", KEY)
-    monkeypatch.setattr(api, "_RATE_LIMIT_SECONDS", {"request": 0, "create": 0})
+    set_constants(monkeypatch, clore_rate_limit_seconds={"request": 0, "create": 0})
     return market
 
 

@@ -8,13 +8,14 @@ from pixkiln.deployments.cli import runs
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.command_line import train_command
 from pixkiln.tasks.config.parameters import TrainParameters
-from pixkiln.tasks.registry import connection, registry
+from pixkiln.tasks.registry import connection
 from pixkiln.tasks.registry.version import ACCURACY_TAG, COMMAND_TAG, WEIGHTS_TAG
 from tests.support.commands import command_json, run_command
+from tests.support.constants import set_constants
 
 
 def test_models_lists_what_is_registered_and_what_is_live(home, monkeypatch):
-    monkeypatch.setattr(registry, "_PAGE_SIZE", 2)
+    set_constants(monkeypatch, registry_page_size=2)
     assert command_json("models") == {"models": []}
     mlflow = connection.client()
     for name in ("tiles", "empty", "Ann's forecast"):

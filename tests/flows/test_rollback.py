@@ -5,9 +5,10 @@ import uuid
 import pytest
 
 from pixkiln import flows
-from pixkiln.tasks.registry import connection, lock
+from pixkiln.tasks.registry import connection
 from pixkiln.tasks.registry.registry import Registry
 from tests.support.commands import command_json, run_command
+from tests.support.constants import set_constants
 from tests.support.site import Site, suspended, wait_for
 
 
@@ -85,6 +86,6 @@ def test_homes_that_share_only_a_registry_take_turns(home, tmp_path, monkeypatch
 
     # A holder that was killed leaves its tag behind.
     connection.client().set_registered_model_tag("turns", "pixkiln.lock.killed", "1")
-    monkeypatch.setattr(lock, "_POLL_SECONDS", 0)
+    set_constants(monkeypatch, registry_lock_poll_seconds=0)
     assert command_json("rollback", "turns")["version"] == 3
     assert connection.client().get_registered_model("turns").tags == {}

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from pixkiln.model_zoo import cpu
 from pixkiln.model_zoo.job import EPOCHS_FOLDER, JobSpec, epoch_file_name
+from tests.support.constants import set_constants
 from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
 
 pytestmark = pytest.mark.usefixtures("heartbeat_at_each_step")
@@ -121,8 +121,7 @@ def test_another_jobs_checkpoint_is_refused(tmp_path):
 def test_a_job_keeps_its_precision_on_another_cpu(
     tmp_path, monkeypatch, capfd, first_cpu, second_cpu, precision
 ):
-    monkeypatch.setattr(cpu, "_CPU_INFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(cpu, "_VALIDATED_NETWORKS", ["sprint_net"])
+    set_constants(monkeypatch, cpu_info_file=tmp_path / "cpuinfo", bfloat16_networks=["sprint_net"])
     folder = make_job(tmp_path / "job", images=48)
     (tmp_path / "cpuinfo").write_text(first_cpu)
     assert train_in_process(folder, StopAfter(2)) is None

@@ -13,6 +13,7 @@ from pixkiln.model_zoo.probe import fitting, regression
 from pixkiln.model_zoo.probe.features import Features
 from pixkiln.tasks.jobs.feature_log import show_feature_progress
 from pixkiln.tasks.runtime import progress
+from tests.support.constants import set_constants
 from tests.support.jobs import events_in, make_job, train_in_process
 
 CLASSES = 60
@@ -48,8 +49,7 @@ def test_many_classes_take_few_passes_and_lose_nothing_by_it(
         objective = MultiLabelObjective(alone | alone.roll(1, 0))
     logits, passes = fit_along_the_penalties(tmp_path, values, labels, objective)
 
-    monkeypatch.setattr(regression, "_MANY_CLASSES", CLASSES)
-    monkeypatch.setattr(regression, "_MAX_ITERATIONS", 200)
+    set_constants(monkeypatch, head_many_classes=CLASSES, head_iterations=200)
     exact, _ = fit_along_the_penalties(tmp_path, values, labels, objective)
     assert passes < 80
     losses = [objective.losses(each, labels[::5]).mean().item() for each in (logits, exact)]

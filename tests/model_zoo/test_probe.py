@@ -14,7 +14,7 @@ from pixkiln.model_zoo.job import JobSpec
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.objective import Objective
 from pixkiln.model_zoo.model.weights import read_model
-from pixkiln.model_zoo.probe import fitting, regression
+from pixkiln.model_zoo.probe import regression
 from pixkiln.model_zoo.probe.features import Features
 from pixkiln.model_zoo.probe.fitting import ProbeData, fit_probe
 from pixkiln.model_zoo.probe.sampling import covering_sample
@@ -22,6 +22,7 @@ from pixkiln.model_zoo.probe.scenes import folds_by_scene
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.trainer import feature_extraction as features_module
 from pixkiln.model_zoo.trainer import probe_job as job_module
+from tests.support.constants import set_constants
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
 
 FINE_TUNING = {"head_only": False, "lr": 1e-4, "crop_area": 1.0}
@@ -114,7 +115,7 @@ def test_cross_validation_does_not_flatter_on_repeated_shots(tmp_path):
 def test_the_regression_finds_the_optimum_that_scikit_learn_finds(
     tmp_path, monkeypatch, fits_in_memory
 ):
-    monkeypatch.setattr(regression, "_CHUNK_IMAGES", 64)
+    set_constants(monkeypatch, head_chunk_images=64)
     monkeypatch.setattr(regression, "MAX_RESIDENT_BYTES", 2**30 * fits_in_memory)
     values, labels = clusters(200, 4, noise=4)
     features = stored_features(tmp_path, values)
@@ -153,7 +154,7 @@ def test_the_class_token_gets_more_weight_only_where_that_helps(tmp_path):
 
 
 def test_a_thousand_classes_of_two_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_PENALTIES", [0.0016])
+    set_constants(monkeypatch, head_penalties=[0.0016])
     values, labels = clusters(2000, 1000, width=24, noise=0.1)
     folds = np.where(np.arange(2000) < 200, 0, -1)
     probe = fit(tmp_path, values, labels, folds)
@@ -282,7 +283,7 @@ def test_a_better_fine_tuned_network_is_kept_also_after_a_resume(tmp_path, monke
     first_layer = next(iter(frozen))
     assert not frozen[first_layer].equal(tuned[first_layer])
 
-    monkeypatch.setattr(job_module, "_HEARTBEAT_SECONDS", 3600)
+    set_constants(monkeypatch, probe_heartbeat_seconds=3600)
     stopped = make_probe_job(tmp_path / "stopped", **FINE_TUNING)
     assert train_in_process(stopped, StopAfter(5)) is None
     monkeypatch.setattr(job_module, "fit_probe", None)

@@ -14,11 +14,10 @@ from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.weights import read_model
-from pixkiln.model_zoo.trainer import batches
 from pixkiln.model_zoo.trainer.progress import GpuUtilization
+from tests.support.constants import set_constants
 from tests.support.jobs import events_in, make_job, result, train_in_process, train_ranks
 from tests.support.models import make_model
-from tests.support.site import wait_for
 
 pytestmark = pytest.mark.usefixtures("heartbeat_at_each_step")
 
@@ -134,7 +133,7 @@ def test_prefetching_does_not_change_the_weights(tmp_path, monkeypatch):
         return real_take(images, indices)
 
     monkeypatch.setattr(PackedImages, "take", recording_take)
-    monkeypatch.setattr(batches, "_MAX_DIRECT_LOAD_BYTES", 0)
+    set_constants(monkeypatch, direct_load_bytes=0)
     prefetched = train_in_process(make_job(tmp_path / "prefetched", accumulation=2))
     assert loading_threads - {threading.current_thread()}
     assert prefetched["weights_sha256"] == direct["weights_sha256"]
@@ -161,9 +160,9 @@ def test_a_slow_disk_shows_as_waiting_for_data(tmp_path, monkeypatch, capfd):
 def test_gpu_utilization_is_the_mean_of_what_nvidia_smi_prints(tmp_path, monkeypatch):
     script = tmp_path / "nvidia-smi"
     script.write_text('#!/bin/sh\n[ "$1" = --id=GPU-a ] && printf "80\\n[N/A]\\n 100\\n"')
+    monkeypatch.setattr(threading.Thread, "start", threading.Thread.run)  # Waits for the samples.
     script.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     utilization = GpuUtilization("GPU-a")
-    wait_for(lambda: len(utilization._samples) == 2, 20)
     assert utilization.read() == {"gpu_busy": pytest.approx(0.9)}
     assert utilization.read() == {}

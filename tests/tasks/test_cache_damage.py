@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ import pytest
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.jobs import housekeeping
-from pixkiln.tasks.runtime import home as home_module
-from pixkiln.tasks.runtime.home import cached_folder
+from pixkiln.tasks.runtime.home import cached_folder, is_intact, stop_protecting
 from pixkiln.tasks.storage.downloads import Remote, fetch
 from tests.support.cifar import tar
+from tests.support.constants import set_constants
 from tests.support.data import labels, look
 from tests.support.images import colours, write
 from tests.support.servers import web_server
@@ -80,16 +81,16 @@ def test_damage_to_any_page_of_the_file_database_is_mended(home, tmp_path):
 
 
 def test_a_large_file_is_read_only_when_its_time_has_changed(home, monkeypatch):
-    monkeypatch.setattr(home_module, "_ALWAYS_READ_BYTES", 0)
+    set_constants(monkeypatch, always_checked_bytes=0)
     entry = cached_folder("models", "key", lambda draft: (draft / "a").write_text("weights"))
     reads = []
-    crc = home_module._crc
-    monkeypatch.setattr(home_module, "_crc", lambda path: reads.append(path) or crc(path))
-    assert home_module.is_intact(entry) and not reads
+    crc32 = zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda block, crc: reads.append(block) or crc32(block, crc))
+    assert is_intact(entry) and not reads
     os.utime(entry / "a", (1, 1))
-    assert home_module.is_intact(entry) and home_module.is_intact(entry) and len(reads) == 1
+    assert is_intact(entry) and is_intact(entry) and reads == [b"weights"]
     (entry / "a").write_text("WEIGHTS")
-    assert not home_module.is_intact(entry)
+    assert not is_intact(entry)
 
 
 def test_without_checksum_files_downloads_are_kept_and_pixels_rebuilt(home, tmp_path):
@@ -107,6 +108,6 @@ def test_without_checksum_files_downloads_are_kept_and_pixels_rebuilt(home, tmp_
 
 def test_pruning_removes_the_checksums_too(home):
     entry = cached_folder("models", "key", lambda draft: (draft / "a").write_text("weights"))
-    os.close(home_module._locked_entries.pop(entry))
+    stop_protecting(entry)
     housekeeping.prune(unused_days=-1)
     assert not list(entry.parent.iterdir())

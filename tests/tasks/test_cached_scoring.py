@@ -13,6 +13,7 @@ from pixkiln.model_zoo.networks.build import build_network
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.evaluation.evaluation import predict_unseen
 from tests.support.calibrated import CLASSES, swatch_dataset
+from tests.support.constants import set_constants
 
 pytestmark = pytest.mark.usefixtures("home")
 CARD = ModelCard(network="dinov2_small", classes=CLASSES, preprocessing=Preprocessing(size=28))
@@ -21,8 +22,7 @@ CARD = ModelCard(network="dinov2_small", classes=CLASSES, preprocessing=Preproce
 @pytest.fixture
 def computed(monkeypatch):
     """The sizes of the batches that went through a backbone, which has only one block."""
-    monkeypatch.setattr(dinov2, "_DEPTH", 1)
-    monkeypatch.setattr(dinov2, "_POOLED_BLOCKS", (1,))
+    set_constants(monkeypatch, dinov2_depth=1, dinov2_pooled_blocks=(1,))
     sizes = []
     features = dinov2.Dinov2.features
 

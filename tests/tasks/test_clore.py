@@ -5,23 +5,25 @@ After each test, the `market` fixture checks that two orders were never open at 
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.targets.clore import CloreTarget
-from pixkiln.tasks.jobs.backends.clore import api, reaper
+from pixkiln.tasks.jobs.backends.clore import reaper
 from pixkiln.tasks.jobs.backends.clore.costs import Workload
 from pixkiln.tasks.jobs.backends.clore.ledger import read_rental, rentals
 from pixkiln.tasks.jobs.backends.clore.renting import rent_server
 from pixkiln.tasks.jobs.results import newest_checkpoint
 from pixkiln.tasks.jobs.usage import job_usage
 from tests.support.clore import server
+from tests.support.constants import set_constants
 from tests.support.jobs import result
 from tests.support.launching import run_job, staged_job
 from tests.support.site import wait_for
@@ -74,7 +76,7 @@ def rented_servers(market):
 def test_one_order_is_made_and_ended_and_no_other_is_touched(
     quick_market, tmp_path, monkeypatch, faults, expected_server, expected_requests
 ):
-    monkeypatch.setattr(api, "_TIMEOUT_SECONDS", 2)
+    set_constants(monkeypatch, clore_timeout_seconds=2)
     market = quick_market
     market.faults = faults
     market.add_order(2, DEFAULT_IMAGE, expired=True)
@@ -119,7 +121,7 @@ def test_an_order_that_somebody_else_makes_at_the_same_moment_is_left_open(
 def test_an_order_whose_listing_stays_refused_is_cancelled_and_not_repeated(
     quick_market, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(api, "_MAX_TRIES", 1)
+    set_constants(monkeypatch, clore_tries=1)
     market = quick_market
     market.faults = {"my_orders": [None, "taken"]}
     with pytest.raises(PixkilnError, match="Clore refused my_orders"):
@@ -239,11 +241,18 @@ def test_the_guard_restores_a_damaged_record_and_ends_its_rental(quick_market, m
         lambda: os.utime(rental.folder, (0, 0)),  # The flow's heartbeats have stopped.
     ]
 
-    def next_fault(_seconds):
-        if faults:
-            faults.pop(0)()
+    sleep = time.sleep
 
-    monkeypatch.setattr(reaper, "time", SimpleNamespace(sleep=next_fault))
-    reaper._run_guard(rental.id)
+    def next_fault(seconds):
+        """The guard pauses for a second between its checks."""
+        if faults and seconds == 1 and threading.current_thread() is threading.main_thread():
+            faults.pop(0)()
+        else:
+            sleep(seconds)
+
+    monkeypatch.setattr(time, "sleep", next_fault)
+    monkeypatch.setattr(sys, "argv", ["guard", rental.id])
+    runpy.run_path(reaper.__file__, run_name="__main__")
+    assert not faults
     assert read_rental(rental.id).ended
     assert not quick_market.open()

@@ -4,11 +4,11 @@ import pytest
 
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.targets.clore import CloreTarget
-from pixkiln.tasks.jobs.backends.clore import api
 from pixkiln.tasks.jobs.backends.clore.costs import Workload
 from pixkiln.tasks.jobs.backends.clore.renting import rent_server
 from pixkiln.tasks.jobs.launcher import ResourceRequest
 from tests.support.clore import server
+from tests.support.constants import set_constants
 from tests.support.launching import launcher, staged_job
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("home")]
@@ -45,7 +45,7 @@ def test_the_balance_must_also_cover_the_other_open_rentals(clore):
 
 
 def test_a_balance_that_cannot_be_read_gives_a_warning(clore, run_log, monkeypatch):
-    monkeypatch.setattr(api, "_MAX_TRIES", 1)
+    set_constants(monkeypatch, clore_tries=1)
     clore.faults = {"wallets": ["502"]}
     assert rent(clore).order
     assert "balance could not be checked" in run_log[0]
@@ -77,7 +77,7 @@ def test_an_order_with_no_time_limit_gets_a_warning_in_dollars(clore, run_log, s
 
 def test_a_dry_run_names_the_best_offer_and_the_worst_case(clore, tmp_path, monkeypatch):
     monkeypatch.delenv("CLORE_API_KEY")
-    monkeypatch.setattr(api, "_MAX_TRIES", 1)
+    set_constants(monkeypatch, clore_tries=1)
     clore.servers = [server(1, FORTY_CENTS_AN_HOUR)]
     job = staged_job(tmp_path / "job")
 

@@ -9,6 +9,7 @@ from pixkiln.tasks.storage import downloads
 from pixkiln.tasks.storage.downloads import Remote, fetch
 from tests.support.cifar import tar
 from tests.support.commands import command_json
+from tests.support.constants import set_constants
 from tests.support.data import look
 from tests.support.images import colours, write
 from tests.support.servers import web_server
@@ -21,7 +22,7 @@ SECOND_HALF = f"bytes={len(CONTENT) // 2}-"
 
 @pytest.fixture(autouse=True)
 def no_backoff(home, monkeypatch):
-    monkeypatch.setattr(downloads, "_BACKOFF_SECONDS", 0)
+    set_constants(monkeypatch, download_backoff_seconds=0)
 
 
 def remote(address, path="/a"):

@@ -1,6 +1,7 @@
 """Exported models predict as the original does."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import Preprocessing
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.decoder import read_pixels
-from pixkiln.model_zoo.networks import dinov2
 from pixkiln.tasks.evaluation import exporting
+from tests.support.constants import set_constants
 from tests.support.exports import onnx_predictions
 from tests.support.images import picture
 from tests.support.models import make_model
@@ -26,8 +27,7 @@ def shallow_transformers(monkeypatch):
     """An export's time grows with the number of blocks, which are all alike."""
     encoder = vision_transformer.Encoder
     monkeypatch.setattr(vision_transformer, "Encoder", lambda n, _, *rest: encoder(n, 2, *rest))
-    monkeypatch.setattr(dinov2, "_DEPTH", 2)
-    monkeypatch.setattr(dinov2, "_POOLED_BLOCKS", (1, 2))
+    set_constants(monkeypatch, dinov2_depth=2, dinov2_pooled_blocks=(1, 2))
 
 
 @pytest.mark.usefixtures("shallow_transformers")
@@ -56,12 +56,13 @@ def test_exports_predict_as_the_original(tmp_path, network, views):
 
 
 def test_an_export_that_predicts_otherwise_is_not_kept(tmp_path, monkeypatch):
-    forward = exporting._ExportedModel.forward
+    load = torch.export.load
 
-    def flipped(model, pixels):
-        return forward(model, pixels).flip(1)
+    def load_flipped(file):
+        program = load(file).module()
+        return SimpleNamespace(module=lambda: lambda pixels: program(pixels).flip(1))
 
-    monkeypatch.setattr(exporting._ExportedModel, "forward", flipped)
+    monkeypatch.setattr(torch.export, "load", load_flipped)
     with pytest.raises(PixkilnError, match="differs from the original"):
         exporting.export(make_model(tmp_path / "model"), "pt2", tmp_path / "copy.pt2")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

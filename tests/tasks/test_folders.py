@@ -10,7 +10,8 @@ from PIL import Image
 from pixkiln.model_zoo.card import Preprocessing
 from pixkiln.model_zoo.images.decoder import read_pixels
 from pixkiln.tasks.config.settings import Limits
-from pixkiln.tasks.data import checks, manifest, pixel_cache, prepared
+from pixkiln.tasks.data import checks, manifest, prepared
+from tests.support.constants import set_constants
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, encode, picture, write
 
@@ -147,7 +148,7 @@ def test_reuse_follows_the_content_and_a_missing_cache_is_rebuilt(tmp_path, home
 
 
 def test_concurrent_scans_decode_each_image_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(pixel_cache, "_MAX_PACK_BYTES", 7 * 768)
+    set_constants(monkeypatch, pack_bytes=7 * 768)
     folder = write(tmp_path / "data", colours())
     with ThreadPoolExecutor(3) as pool:
         assert sorted(scan.decoded for scan in pool.map(look, [folder] * 3)) == [0, 0, 60]

@@ -13,12 +13,19 @@ import torch
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.model.weights import read_model
-from pixkiln.tasks.config.settings import read_hostfile
-from pixkiln.tasks.jobs import job_files, staging
+from pixkiln.tasks.config.parameters import TrainParameters
+from pixkiln.tasks.config.settings import Settings, read_hostfile
+from pixkiln.tasks.data.prepared import build_dataset
+from pixkiln.tasks.jobs import job_files
 from pixkiln.tasks.jobs.backends import remote, shell
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.jobs.launcher import ResourceRequest
-from pixkiln.tasks.jobs.staging import write_code
-from tests.support.images import write
+from pixkiln.tasks.jobs.staging import stage, write_code
+from pixkiln.tasks.planning.choice import RecipeChooser
+from pixkiln.tasks.planning.plan import make_plan
+from tests.support.constants import set_constants
+from tests.support.data import look
+from tests.support.images import colours, write
 from tests.support.jobs import make_job, result, train_ranks
 from tests.support.launching import (
     begin,
@@ -155,7 +162,7 @@ def test_each_remote_launcher_knows_whether_it_uses_infiniband(table):
 
 
 def test_a_node_gets_each_own_image_once_and_a_removal_changes_one_pack(tmp_path, monkeypatch):
-    monkeypatch.setattr(job_files, "_SECTION_BYTES", 40 * 16 * 16 * 3)
+    set_constants(monkeypatch, sent_pack_bytes=40 * 16 * 16 * 3)
     folder = staged_job(tmp_path / "job").folder
     pixels = np.fromfile(folder / "pixels", np.uint8).reshape(120, -1)
     np.save(folder / "label_sets.npy", np.eye(4, dtype=bool))  # No image has the last set.
@@ -187,15 +194,25 @@ def test_a_file_that_cannot_be_read_while_it_is_sent_is_named():
 
 
 def test_a_job_does_not_resume_with_other_gradient_clipping(tmp_path):
-    job = staged_job(tmp_path / "job", job={"deepspeed_options": {"gradient_clipping": 1.0}})
+    data = build_dataset(look(write(tmp_path / "data", colours(each=10))))
+    chooser = RecipeChooser(TrainParameters(model="simple_cnn").model_spec(), Settings())
+    plan = make_plan(chooser, data, None, gpu=False)
+    job = Job("job", JobRecord(settings={"start_weights": None}), tmp_path / "job")
     write(job.folder, {"checkpoints/step-000000004.pt": b""})
-    staging._check_same_clipping(job, {"gradient_clipping": 1.0, "steps_per_print": 5})
+
+    def start_attempt(**options):
+        (tmp_path / "deepspeed.json").write_text(json.dumps(options))
+        params = TrainParameters(deepspeed_config=str(tmp_path / "deepspeed.json"))
+        stage(job, plan, data, params, flow_run_url="").write(job.folder)
+
+    start_attempt(gradient_clipping=1.0)
+    start_attempt(gradient_clipping=1.0, steps_per_print=5)
     with pytest.raises(InputError, match=r"gradient_clipping was 1\.0, is 0\.5"):
-        staging._check_same_clipping(job, {"gradient_clipping": 0.5})
+        start_attempt(gradient_clipping=0.5)
 
 
 def test_a_command_that_hangs_counts_as_no_answer(monkeypatch):
-    monkeypatch.setattr(shell, "_TIMEOUT_SECONDS", 0.2)
+    set_constants(monkeypatch, shell_timeout_seconds=0.2)
     with pytest.raises(shell.UnreachableError, match="no answer"):
         shell.Shell(None).run("sleep 1000 | cat")
 
@@ -206,7 +223,7 @@ def test_a_command_that_is_killed_is_not_called_a_timeout():
 
 
 def test_an_unreachable_host_is_retried_with_one_warning_until_the_timeout(monkeypatch, run_log):
-    monkeypatch.setattr(remote, "_RETRY_SECONDS", 0.01)
+    set_constants(monkeypatch, host_retry_seconds=0.01)
     down = shell.UnreachableError("ant is down")
     assert remote.with_retries(Mock(side_effect=[down, down, "reply"]), 60) == "reply"
     assert run_log == ["ant is down. Trying for up to 60 s."]

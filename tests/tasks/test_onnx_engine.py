@@ -16,7 +16,6 @@ from pixkiln.model_zoo.card import Calibration, read_card
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.reference import write_reference
-from pixkiln.tasks.evaluation import exporting
 from pixkiln.tasks.evaluation.onnx_engine import load_engine
 from pixkiln.tasks.evaluation.scorer import Scorer
 from tests.support.calibrated import swatch
@@ -86,12 +85,13 @@ def test_a_damaged_copy_is_rebuilt_and_damaged_weights_are_refused(model, home):
 
 @pytest.mark.parametrize("fault", ["cannot be converted", "differs"])
 def test_torch_runs_a_model_whose_copy_is_unusable(model, monkeypatch, run_log, fault):
-    def predictor(_path):
-        if fault == "cannot be converted":
-            raise NotImplementedError("No such operator")
-        return lambda pixels: [np.zeros((len(pixels), 3))]
-
-    monkeypatch.setattr(exporting, "_onnx_predictor", predictor)
+    if fault == "cannot be converted":
+        monkeypatch.setattr("torch.export.export", Mock(side_effect=NotImplementedError("No op")))
+    else:
+        monkeypatch.setattr(
+            "onnxruntime.InferenceSession.run",
+            lambda _, __, inputs: [np.zeros((len(inputs["pixels"]), 3))],
+        )
     for _ in range(2):
         scorer = Scorer(model, allows_onnx=True)
         ((_, found),) = scorer.score([PIXELS], lambda pixels: (None, pixels), top_k=1, threads=1)
@@ -101,7 +101,7 @@ def test_torch_runs_a_model_whose_copy_is_unusable(model, monkeypatch, run_log, 
 
 def test_a_full_disk_leaves_the_model_to_torch_until_there_is_space(model, monkeypatch, run_log):
     with monkeypatch.context() as patch:
-        patch.setattr(exporting, "_as_onnx", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        patch.setattr("torch.export.export", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
         assert engine_of(model) is None
     assert "No space" in run_log[-1]
     assert engine_of(model)

@@ -125,18 +125,20 @@ def test_inspect_replaces_its_manifest_until_that_is_edited():
     assert Path("out/files.csv").read_bytes() == edited
 
 
-def test_a_crash_while_an_output_is_replaced_does_not_make_it_seem_edited(monkeypatch):
+@pytest.mark.parametrize("good_writes", [1, 2], ids=["before the rename", "after it"])
+def test_a_crash_while_an_output_is_replaced_does_not_make_it_seem_edited(monkeypatch, good_writes):
     command = "inspect", "data", "--manifest", "files.csv"
     run_command(*command)
-    record_digests = outputs._record_digests
+    writes = [outputs.atomic_file] * good_writes
 
-    def record_and_crash(*arguments):
-        record_digests(*arguments)
-        raise InputError("crashed")
+    def write_or_crash(path):
+        if not writes:
+            raise InputError("crashed")
+        return writes.pop()(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(outputs, "_record_digests", record_and_crash)
-        run_command(*command, "--exclude", "0.png", status=2)
+        patch.setattr(outputs, "atomic_file", write_or_crash)
+        assert "crashed" in run_command(*command, "--exclude", "0.png", status=2).stderr
     run_command(*command)
 
 

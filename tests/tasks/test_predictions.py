@@ -11,10 +11,10 @@ import pytest
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.errors import InputError, PixkilnError
-from pixkiln.tasks.prediction import parts
 from pixkiln.tasks.prediction.drift import ClassDistribution, detect_drift
 from pixkiln.tasks.registry.references import resolve_model
 from tests.support.cifar import tar
+from tests.support.constants import set_constants
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
 from tests.support.predictions import counts, predict, rows_in
@@ -158,7 +158,7 @@ def test_an_interrupted_run_leaves_its_parts_and_no_output(model, images, tmp_pa
 
 
 def test_an_output_folder_that_shrinks_keeps_no_old_file(model, images, tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "_ROWS_PER_FILE", 100)
+    set_constants(monkeypatch, rows_per_file=100)
     output = tmp_path / "rows"
     predict(model, images, output)
     assert len(json.loads((output / "_SUCCESS").read_text())["parts"]) == 3

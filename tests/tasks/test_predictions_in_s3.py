@@ -1,4 +1,4 @@
-"""Batch prediction against real S3 servers. A proxy in front of them injects errors.
+"""Batch prediction against MinIO. A proxy in front of it injects errors.
 
 `counts` gives the files scored, reused, ignored and failed.
 """
@@ -12,7 +12,6 @@ import tarfile
 import threading
 import zipfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,8 +23,9 @@ import pytest
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.registry.references import resolve_model
-from pixkiln.tasks.storage import s3, store
+from pixkiln.tasks.storage import store
 from tests.support.cifar import tar
+from tests.support.constants import set_constants
 from tests.support.data import look
 from tests.support.images import colours, picture, write
 from tests.support.label_formats import lines
@@ -38,7 +38,7 @@ pytestmark = pytest.mark.full
 
 @pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):
-    """A function that starts MinIO, given its path, or else moto. Each is started only once."""
+    """A function that starts MinIO, given its path, only once."""
     with ExitStack() as stack:
 
         @cache
@@ -48,16 +48,15 @@ def shared_server(tmp_path_factory):
         yield start
 
 
-@pytest.fixture(params=["moto", "minio"])
-def server(request, need, shared_server, home, monkeypatch):
+@pytest.fixture
+def server(need, shared_server, home, monkeypatch):
     """An S3 server whose bucket "photos" is empty."""
-    minio = need(shutil.which("minio"), "minio") if request.param == "minio" else None
-    address, client = shared_server(minio)
+    address, client = shared_server(need(shutil.which("minio"), "minio"))
     for page in client.get_paginator("list_objects_v2").paginate(Bucket="photos"):
         for item in page.get("Contents", []):
             client.delete_object(Bucket="photos", Key=item["Key"])
     monkeypatch.setenv("AWS_ENDPOINT_URL", address)
-    return SimpleNamespace(address=address, client=client, kind=request.param)
+    return SimpleNamespace(address=address, client=client)
 
 
 @pytest.fixture
@@ -119,7 +118,7 @@ def test_archives_that_are_read_in_ranges_give_the_right_rows(server, model, tmp
         for name, content in files.items():
             archive.writestr(name, content)
     upload(server.client, {"a.tar.gz": tar(files), "b.zip": zipped.getvalue()})
-    monkeypatch.setattr(s3, "_WINDOW_BYTES", 4096)
+    set_constants(monkeypatch, s3_range_bytes=4096)
 
     predict(model, ["s3://photos/a.tar.gz", "s3://photos/b.zip"], tmp_path / "rows.csv")
     rows = rows_in(tmp_path / "rows.csv")
@@ -215,22 +214,11 @@ def test_a_refilled_prefix_loses_no_row_and_a_moved_object_keeps_its_own(server,
     assert moved == before[0] | {"path": "s3://photos/in/2.png"}
 
 
-def upload_in_parallel(client, files, prefix):
-    def upload_one(name):
-        upload(client, {name: files[name]}, prefix)
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(upload_one, files))
-
-
 def test_every_key_is_scored_and_one_that_vanishes_is_retried(server, model, tmp_path):
-    """With MinIO there are over 1,000 keys, so the listing has two pages. moto is too slow.
-
-    This test comes last, so that no other test has to wait for those keys to be deleted.
-    """
-    files = colours(each=550 if server.kind == "minio" else 40)
+    """tests/flows/test_batch_prediction.py has a listing of several pages."""
+    files = colours(each=10)
     total = len(files)
-    upload_in_parallel(server.client, files, "in/")
+    upload(server.client, files, "in/")
     upload(server.client, {"in/notes": b"only some words", "in2/a.png": picture(0)})
     source = "s3://photos/in"
     output = "s3://photos/in/rows.parquet"

@@ -12,11 +12,11 @@ from pixkiln.tasks.config.analysis_parameters import ReviewParameters
 from pixkiln.tasks.embeddings.store import EmbeddingStore
 from pixkiln.tasks.reports.pages import as_html
 from pixkiln.tasks.reports.review import review_page
-from pixkiln.tasks.review import suspects
 from pixkiln.tasks.review.files import check_review, write_review
 from pixkiln.tasks.review.findings import review_dataset
 from pixkiln.tasks.steps.data import fetch_dataset, prepare_review
 from tests.support.calibrated import NETWORK, stranger, swatch
+from tests.support.constants import set_constants
 from tests.support.data import labels, look
 from tests.support.images import deep_images, encode, write
 from tests.support.pages import Page
@@ -152,7 +152,7 @@ def test_a_missing_label_of_a_multi_label_image_is_suggested(review, tmp_path):
 
 
 def test_a_large_dataset_fits_on_a_sample_and_judges_every_image(review, tmp_path, monkeypatch):
-    monkeypatch.setattr(suspects, "_MAX_FITTED_IMAGES", 10)
+    set_constants(monkeypatch, review_fitted_images=10)
     wrong = {f"red/wrong{n}.png": swatch(n, "blue") for n in range(100, 104)}
     findings = review(write(tmp_path / "data", swatches(60) | wrong))
     assert {suspect.entry.file.name for suspect in findings.suspects} == wrong.keys()

@@ -120,7 +120,8 @@ def test_an_outage_stops_the_run_before_every_object_is_tried(serve):
     with pytest.raises(PixkilnError, match="busy or failing"):
         look("s3://photos")
     assert len([request for request in requests if request.key]) < 200
-    store._s3_store.cache_clear()
+    serve(objects)
+    assert store.read("s3://photos/a/0000.png") == b"x"  # The outage is over.
 
 
 def test_requester_pays_is_read_once_the_user_agrees(serve, monkeypatch):

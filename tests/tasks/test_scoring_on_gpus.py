@@ -17,7 +17,9 @@ from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, evaluate_model
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.runtime import machine
 from tests.support.calibrated import finished_job, swatch_dataset
+from tests.support.constants import set_constants
 from tests.support.models import make_model
+from tests.support.predictions import without_onnx
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 16, 16, 3), np.uint8)
 
@@ -25,7 +27,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 16, 16, 3), np.uint8)
 @pytest.fixture(autouse=True)
 def driver(home, tmp_path, monkeypatch):
     monkeypatch.setattr(node_gpus, "LOCK_FOLDER", tmp_path)
-    monkeypatch.setattr(machine, "_DRIVER_DEVICES", [tmp_path])
+    set_constants(monkeypatch, gpu_driver_files=[tmp_path])
 
 
 @pytest.fixture
@@ -70,20 +72,25 @@ def test_a_gpu_that_a_training_job_holds_is_left_alone(gpus, model, run_log, hel
 
 
 def test_scoring_keeps_to_the_targets_visible_devices(gpus, model, monkeypatch):
-    monkeypatch.setattr(scorer, "_uuids_of", lambda visible: [f"GPU-pretend-{visible}"])
+    def visible_gpus(variables):
+        return [f"GPU-pretend-{variables['CUDA_VISIBLE_DEVICES']}"]
+
+    monkeypatch.setattr(machine, "visible_gpus", visible_gpus)
     with scorer.scoring_on(LocalTarget(env={"CUDA_VISIBLE_DEVICES": "1"})):
         score(model)
     assert gpus.contexts == {1}
 
 
 def test_the_cpu_takes_over_when_a_gpu_has_no_memory_left(gpus, model, monkeypatch, run_log):
-    def fail_on_gpu(engine, pixels):
+    top_k = Engine.top_k
+
+    def fail_on_gpu(engine, *arguments):
         if engine.device.type == "cuda":
             raise torch.OutOfMemoryError
-        return pixels
+        return top_k(engine, *arguments)
 
     expected = score(model)
-    monkeypatch.setattr(Engine, "_to_device", fail_on_gpu)
+    monkeypatch.setattr(Engine, "top_k", fail_on_gpu)
     assert score(model) == pytest.approx(expected, abs=0.01)
     assert "no memory left" in run_log[0]
 
@@ -165,8 +172,14 @@ def test_a_classifier_takes_the_cpu_if_the_gpu_runs_no_kernel(gpus, monkeypatch)
         assert default_device() == "cpu"
 
 
-def test_hidden_gpus_leave_the_fast_path_for_cpus_open(model, monkeypatch):
+def test_hidden_gpus_leave_the_fast_path_for_cpus_open(gpus, model, monkeypatch):
+    def tries_onnx():
+        with without_onnx() as load_engine:
+            scoring = Scorer(model, allows_onnx=True)
+            scoring.score(PIXELS, lambda pixels: (None, pixels), top_k=1, threads=1)
+        return load_engine.called
+
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert not Scorer(model, allows_onnx=True)._tries_onnx
+    assert not tries_onnx()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert Scorer(model, allows_onnx=True)._tries_onnx
+    assert tries_onnx()

@@ -11,8 +11,9 @@ from pixkiln.tasks.config.targets.clore import CloreTarget
 from pixkiln.tasks.jobs import claiming
 from pixkiln.tasks.jobs.backends.clore import api, ledger, reaper
 from pixkiln.tasks.jobs.backends.kubernetes import states
+from pixkiln.tasks.jobs.backends.kubernetes.kubectl import Kubectl
+from pixkiln.tasks.jobs.backends.remote import RemoteJob
 from pixkiln.tasks.jobs.backends.shell import Shell, UnreachableError
-from pixkiln.tasks.jobs.backends.slurm.launcher import SlurmLauncher
 from pixkiln.tasks.jobs.launcher import ResourceRequest
 from pixkiln.tasks.jobs.supervisor import Supervisor
 from tests.support.images import write
@@ -30,8 +31,13 @@ def raising(error):
 
 @pytest.fixture
 def slurm(tmp_path, monkeypatch):
-    monkeypatch.setattr(SlurmLauncher, "_warn_of_missing_packages", lambda *_: None)
-    return {"kind": "slurm", "folder": str(tmp_path / "scratch"), "start_seconds": 0.01}
+    """Its sbatch accepts every job, and its Python has every package."""
+    programs = write(tmp_path / "bin", {"sbatch": b"#!/bin/sh\necho 17", "squeue": b"#!/bin/sh"})
+    for program in programs.iterdir():
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
+    folder = str(tmp_path / "scratch")
+    return {"kind": "slurm", "folder": folder, "python": "true", "start_seconds": 0.01}
 
 
 def test_an_order_is_cancelled_even_if_the_ledger_cannot_be_written(monkeypatch):
@@ -53,18 +59,22 @@ def test_an_order_is_cancelled_even_if_the_ledger_cannot_be_written(monkeypatch)
     os.utime(rental.folder, (0, 0))
     cancelled = []
     monkeypatch.setattr(api.CloreClient, "cancel", lambda _, order: cancelled.append(order))
-    monkeypatch.setattr(api.CloreClient, "_request", lambda *_, **__: {"code": 0, "orders": []})
+    for listing in ("open_orders", "all_orders"):
+        monkeypatch.setattr(api.CloreClient, listing, lambda _: [])
     monkeypatch.setattr(ledger, "write_json", raising(OSError("No space left on device")))
     ended, errors = reaper.reap()
     assert (cancelled, len(ended), errors) == ([7], 1, [])
 
 
 def test_a_job_that_slurm_may_have_queued_is_not_forgotten(slurm, tmp_path, monkeypatch):
-    def submit_and_go_down(*_):
-        monkeypatch.setattr(Shell, "run", raising(UnreachableError("no answer")))
-        return "17"
+    run = Shell.run
 
-    monkeypatch.setattr(SlurmLauncher, "_submit", submit_and_go_down)
+    def go_down_after_sbatch(shell, script, *arguments):
+        if "sbatch" in script:
+            monkeypatch.setattr(Shell, "run", raising(UnreachableError("no answer")))
+        return run(shell, script, *arguments)
+
+    monkeypatch.setattr(Shell, "run", go_down_after_sbatch)
     job = staged_job(tmp_path / "job")
     job.record.target = slurm
     supervisor = Supervisor(
@@ -90,7 +100,7 @@ def test_pruning_the_remote_store_deletes_only_pixkilns_files(slurm, tmp_path):
         os.utime(store / name, (0, 0))
     backend = launcher(slurm)
     handle = backend.plan(staged_job(tmp_path / "job"), ResourceRequest())
-    backend._remote_job(handle).send()
+    RemoteJob(Shell(None), handle).send()
     assert [(store / name).exists() for name in names] == [False, False, True, True]
 
 
@@ -107,13 +117,13 @@ def test_an_init_container_that_cannot_start_or_fails_is_named():
     assert states.error_message([failed]) == "Error: no token"
 
 
-def test_a_job_is_deleted_even_if_its_status_may_not_be_read(tmp_path):
+def test_a_job_is_deleted_even_if_its_status_may_not_be_read(tmp_path, monkeypatch):
     staging = {"folder": str(tmp_path / "stage"), "claim": "shared"}
     backend = launcher({"kind": "kubernetes", "image": "pixkiln", **staging})
     handle = backend.plan(staged_job(tmp_path / "job"), ResourceRequest())
     deleted = []
-    backend._kubectl.get = raising(PixkilnError("forbidden"))
-    backend._kubectl.delete = deleted.extend
+    monkeypatch.setattr(Kubectl, "get", raising(PixkilnError("forbidden")))
+    monkeypatch.setattr(Kubectl, "delete", lambda _, names: deleted.extend(names))
     with pytest.raises(PixkilnError, match="forbidden"):
         backend.stop(handle)
     assert f"job/{handle['object']}" in deleted

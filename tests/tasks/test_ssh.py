@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -151,15 +152,18 @@ def test_a_probe_runs_on_hosts_whose_login_shell_is_tcsh(hosts, need, tmp_path):
     check_probe_runs(tmp_path, target | {"setup": ["echo 'hello!'"]})
 
 
-def test_ssh_options_and_the_users_configuration_override_the_defaults(hosts):
+def test_ssh_options_and_the_users_configuration_override_the_defaults(hosts, monkeypatch):
     (ant, bee), target = hosts
     strict = [*target["ssh_options"], "-o", "StrictHostKeyChecking=yes"]
     with pytest.raises(PixkilnError, match="its host key is not known"):
         Shell(ant.name, strict).run("true")
 
     def effective_settings(*options):
-        command = Shell(bee.name, [*target["ssh_options"], *options])._command("true")
-        return subprocess.check_output(["ssh", "-G", *command[1:]], text=True).splitlines()
+        with monkeypatch.context() as patch:
+            patch.setattr(subprocess, "Popen", popen := Mock(wraps=subprocess.Popen))
+            Shell(bee.name, [*target["ssh_options"], *options]).run("true")
+        _, *arguments = popen.call_args.args[0]
+        return subprocess.check_output(["ssh", "-G", *arguments], text=True).splitlines()
 
     assert {"connecttimeout 10", "serveraliveinterval 5"} < set(effective_settings())
     assert "serveraliveinterval 60" in effective_settings("-oServerAliveInterval=60")

@@ -5,9 +5,9 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import uuid
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from mlflow.exceptions import MlflowException
@@ -20,15 +20,12 @@ from mlflow.server.security_utils import INVALID_HOST_MSG, is_allowed_host_heade
 from requests import HTTPError, Response
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
-from pixkiln.tasks.config.settings import Settings
-from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.registry import address, connection, lookup
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.registry.version import WEIGHTS_TAG
 from pixkiln.tasks.runtime.home import cache
-from pixkiln.tasks.steps import training
 from tests.support.models import make_model
 from tests.support.s3_mock import s3_mock
 from tests.support.servers import web_server
@@ -217,12 +214,13 @@ def test_databricks_is_refused_as_unsupported(monkeypatch, variable, uri):
         address.registry_uri()
 
 
-def open_run(folder, name, artifact_root=None):
+def open_run(name, artifact_root=None):
     """The last thing that `train_model` does before it starts the job, or rents a server."""
-    job = Job("job", JobRecord(settings={"lr": 1}), folder)
-    settings = Settings(artifact_root=artifact_root)
-    request = SimpleNamespace(name=name, settings=settings, runs=Runs(), search_run_id=None)
-    return training._open_mlflow_run(job, request, SimpleNamespace(title="data"), "")
+    runs = Runs()
+    job = {"job_key": uuid.uuid4().hex, "title": "job", "parameters": {"lr": 1}, "tags": {}}
+    run_id = runs.open(model=name, artifact_root=artifact_root, **job)
+    runs.check_artifact_store(run_id, job["parameters"])
+    return run_id
 
 
 def test_a_bucket_without_credentials_is_refused_before_training(mlflow, tmp_path, monkeypatch):
@@ -235,13 +233,11 @@ def test_a_bucket_without_credentials_is_refused_before_training(mlflow, tmp_pat
     monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", DEAD_ADDRESS)
     monkeypatch.setattr("boto3.DEFAULT_SESSION", None)  # It keeps the credentials of other tests.
     with pytest.raises(PixkilnError, match=r"s3://photos/mlflow.*credentials.*AWS_ACCESS_KEY_ID"):
-        open_run(tmp_path, "in-a-bucket", "s3://photos/mlflow")
+        open_run("in-a-bucket", "s3://photos/mlflow")
 
 
-def test_a_registry_that_would_refuse_local_files_is_found_before_training(
-    mlflow, tmp_path, monkeypatch
-):
-    run_id = open_run(tmp_path, "local-files")
+def test_a_registry_that_would_refuse_local_files_is_found_before_training(mlflow, monkeypatch):
+    run_id = open_run("local-files")
     assert [file.path for file in mlflow.list_artifacts(run_id)] == ["settings.json"]
 
     def get_run(client, run_id):
@@ -253,4 +249,4 @@ def test_a_registry_that_would_refuse_local_files_is_found_before_training(
     monkeypatch.setattr(type(mlflow), "get_run", get_run)
     monkeypatch.setenv("MLFLOW_REGISTRY_URI", DEAD_ADDRESS)
     with pytest.raises(InputError, match="MLFLOW_REGISTRY_URI would refuse"):
-        open_run(tmp_path, "local-files")
+        open_run("local-files")

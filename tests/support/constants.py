@@ -1,0 +1,38 @@
+"""The private constants that tests change, so that a limit is reached or a wait ends soon.
+
+They are named only here. When one is moved or renamed, no test has to change.
+"""
+
+_PLACES = {
+    "clore_timeout_seconds": "tasks.jobs.backends.clore.api._TIMEOUT_SECONDS",
+    "clore_tries": "tasks.jobs.backends.clore.api._MAX_TRIES",
+    "clore_rate_limit_seconds": "tasks.jobs.backends.clore.api._RATE_LIMIT_SECONDS",
+    "shell_timeout_seconds": "tasks.jobs.backends.shell._TIMEOUT_SECONDS",
+    "host_retry_seconds": "tasks.jobs.backends.remote._RETRY_SECONDS",
+    "sent_pack_bytes": "tasks.jobs.job_files._SECTION_BYTES",
+    "download_backoff_seconds": "tasks.storage.downloads._BACKOFF_SECONDS",
+    "s3_range_bytes": "tasks.storage.s3._WINDOW_BYTES",
+    "pack_bytes": "tasks.data.pixel_cache._MAX_PACK_BYTES",
+    "always_checked_bytes": "tasks.runtime.home._ALWAYS_READ_BYTES",
+    "gpu_driver_files": "tasks.runtime.machine._DRIVER_DEVICES",
+    "review_fitted_images": "tasks.review.suspects._MAX_FITTED_IMAGES",
+    "rows_per_file": "tasks.prediction.parts._ROWS_PER_FILE",
+    "registry_lock_poll_seconds": "tasks.registry.lock._POLL_SECONDS",
+    "registry_page_size": "tasks.registry.registry._PAGE_SIZE",
+    "cpu_info_file": "model_zoo.cpu._CPU_INFO",
+    "bfloat16_networks": "model_zoo.cpu._VALIDATED_NETWORKS",
+    "dinov2_depth": "model_zoo.networks.dinov2._DEPTH",
+    "dinov2_pooled_blocks": "model_zoo.networks.dinov2._POOLED_BLOCKS",
+    "head_iterations": "model_zoo.probe.regression._MAX_ITERATIONS",
+    "head_many_classes": "model_zoo.probe.regression._MANY_CLASSES",
+    "head_chunk_images": "model_zoo.probe.regression._CHUNK_IMAGES",
+    "head_penalties": "model_zoo.probe.fitting._PENALTIES",
+    "trainer_heartbeat_seconds": "model_zoo.trainer.progress._INTERVAL_SECONDS",
+    "probe_heartbeat_seconds": "model_zoo.trainer.probe_job._HEARTBEAT_SECONDS",
+    "direct_load_bytes": "model_zoo.trainer.batches._MAX_DIRECT_LOAD_BYTES",
+}
+
+
+def set_constants(monkeypatch, **values):
+    for name, value in values.items():
+        monkeypatch.setattr(f"pixkiln.{_PLACES[name]}", value)
