@@ -18,8 +18,7 @@ from pathlib import Path
 from ..events import emit
 from ..stopping import GRACE_SECONDS, PARENT_PIPE_VARIABLE, STOP_SIGNALS, STOPPED_STATUS
 from . import infiniband, rendezvous
-from .gpu_queue import GpuQueue
-from .gpus import errors_in_subprocess
+from .gpus import GpuQueue, errors_in_subprocess
 from .rendezvous import Rendezvous, RendezvousTimeoutError
 
 _WARNED_FILE = "warned"

@@ -5,11 +5,12 @@ the loop that supervises the job.
 """
 
 import contextvars
+import logging
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Self, cast
 from uuid import UUID
 
@@ -26,6 +27,10 @@ from pixkiln.tasks.registry.runs import Point, Runs
 from pixkiln.tasks.reports.training_log import TrainingLog
 from pixkiln.tasks.runtime.progress import progress
 
+log = logging.getLogger(__name__)
+
+OnEvent = Callable[[Event], None]
+_ENDS_OF_THE_PHASE = ("start", "note", "failure")
 _METRICS_SECONDS = 2.0
 _PREFECT_POLL_SECONDS = 5.0  # Prefect Cloud allows 250 requests a minute, for all runs together.
 _ARTIFACT_UPDATE_SECONDS = 10.0
@@ -151,3 +156,35 @@ class LiveReport:
             self._artifact_id = cast(UUID, create_progress_artifact(percent, description=text))
         else:
             update_progress_artifact(self._artifact_id, percent, text)
+
+
+@contextmanager
+def show_feature_progress(on_event: OnEvent) -> Iterator[OnEvent]:
+    """Yield a function that passes every event on to `on_event`.
+
+    It shows the progress of the features that `head_only` and the probe compute, and of the fit.
+    """
+    display = ExitStack()
+    report: Callable[[int], None] | None = None
+
+    def show(event: Event) -> None:
+        nonlocal report
+        if event["kind"] in _ENDS_OF_THE_PHASE:
+            display.close()  # A terminal can show only one bar, and that of training comes next.
+            report = None
+        elif event["kind"] == "features" and not event.get("replayed"):
+            if report is None or event["done"] == 0:  # Each attempt computes them anew.
+                display.close()
+                total = event["total"]
+                log.info(f"Computing the features of {total:,} images.")
+                report = display.enter_context(progress("Computing features", total, "images"))
+            report(event["done"])
+        elif event["kind"] == "fitting" and not event.get("replayed"):
+            if report is None:
+                fitting = progress("Fitting the head", event["total"], "steps")
+                report = display.enter_context(fitting)
+            report(event["done"])
+        on_event(event)
+
+    with display:
+        yield show

@@ -18,7 +18,6 @@ from pixkiln.model_zoo.job import MODEL_FOLDER, JobSpec, TrainingPlan
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.scorer import scoring_on
 from pixkiln.tasks.jobs import claiming, tracking
-from pixkiln.tasks.jobs.feature_log import show_feature_progress
 from pixkiln.tasks.jobs.job_files import job_files
 from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.jobs.launcher import ResourceRequest
@@ -29,7 +28,7 @@ from pixkiln.tasks.jobs.supervisor import Supervisor
 from pixkiln.tasks.jobs.tracking import mirror_to_wandb
 from pixkiln.tasks.jobs.usage import job_usage
 from pixkiln.tasks.orchestration.deployments import enable_reaper_schedule
-from pixkiln.tasks.orchestration.live import LiveReport
+from pixkiln.tasks.orchestration.live import LiveReport, show_feature_progress
 from pixkiln.tasks.orchestration.runs import publish_page
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history

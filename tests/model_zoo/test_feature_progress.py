@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from pixkiln.model_zoo.events import parse
 from pixkiln.model_zoo.networks.heads import SplitNetwork
-from pixkiln.tasks.jobs.feature_log import show_feature_progress
+from pixkiln.tasks.orchestration.live import show_feature_progress
 from pixkiln.tasks.runtime import progress
 from tests.support.jobs import events_in, make_job, train_in_process
 

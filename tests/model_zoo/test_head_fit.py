@@ -11,7 +11,7 @@ from benchmarks.head_fit import synthetic_features
 from pixkiln.model_zoo.model.objective import MultiLabelObjective, Objective
 from pixkiln.model_zoo.probe import fitting, regression
 from pixkiln.model_zoo.probe.features import Features
-from pixkiln.tasks.jobs.feature_log import show_feature_progress
+from pixkiln.tasks.orchestration.live import show_feature_progress
 from pixkiln.tasks.runtime import progress
 from tests.support.constants import set_constants
 from tests.support.jobs import events_in, make_job, train_in_process

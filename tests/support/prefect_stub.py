@@ -1,9 +1,7 @@
 """A server that answers Prefect's client as a busy or refusing Prefect Cloud would."""
 
 import json
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from prefect.settings import (
     PREFECT_API_URL,
@@ -11,6 +9,8 @@ from prefect.settings import (
     PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED,
     temporary_settings,
 )
+
+from tests.support.servers import QuietHandler, serving
 
 CLOUD_PATH = "/api/accounts/a/workspaces/w"
 
@@ -21,7 +21,7 @@ def prefect_stub(*statuses, path=CLOUD_PATH):
     remaining = list(statuses)
     requests = []
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             requests.append(self.path.removeprefix(path))
@@ -35,18 +35,11 @@ def prefect_stub(*statuses, path=CLOUD_PATH):
 
         do_GET = do_POST
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with serving(Handler) as address:
         settings = {
-            PREFECT_API_URL: f"http://127.0.0.1:{server.server_port}{path}",
+            PREFECT_API_URL: address + path,
             PREFECT_CLIENT_CSRF_SUPPORT_ENABLED: False,
             PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
         }
-        try:
-            with temporary_settings(settings):
-                yield requests
-        finally:
-            server.shutdown()
+        with temporary_settings(settings):
+            yield requests

@@ -1,10 +1,10 @@
 """A scripted S3 server on loopback, for what Amazon's S3 does and MinIO does not."""
 
-import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
+
+from tests.support.servers import QuietHandler, serving
 
 _PAGE_KEYS = 8
 
@@ -22,7 +22,7 @@ def s3_mock(objects, intercept=lambda request: None):
     """
     requests = []
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         protocol_version = "HTTP/1.1"
 
         def answer(self):
@@ -47,18 +47,8 @@ def s3_mock(objects, intercept=lambda request: None):
 
         do_GET = do_HEAD = do_PUT = answer
 
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", requests
-        finally:
-            server.shutdown()
+    with serving(Handler) as address:
+        yield address, requests
 
 
 def _usual_answer(objects, request):

@@ -11,6 +11,26 @@ from botocore.config import Config
 from tests.support.site import SCRIPTS, free_port, wait_for
 
 
+class QuietHandler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(handler):
+    """Answer requests with this class, in threads. Yields the address."""
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 @contextmanager
 def web_server(files, script=(), validators=None):
     """Serve `files` by path. Yields the address, and a list of the requests received.
@@ -22,7 +42,7 @@ def web_server(files, script=(), validators=None):
     faults = list(script)
     requests = []
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             byte_range = self.headers["Range"]
             requests.append((self.path, byte_range))
@@ -51,15 +71,8 @@ def web_server(files, script=(), validators=None):
             self.send_response(204)
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", requests
-        finally:
-            server.shutdown()
+    with serving(Handler) as address:
+        yield address, requests
 
 
 @contextmanager

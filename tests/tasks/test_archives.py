@@ -1,10 +1,8 @@
 import gzip
-import io
 import math
 import pickle
 import struct
 import tarfile
-import zipfile
 from hashlib import sha256
 from pathlib import Path
 
@@ -18,24 +16,17 @@ from pixkiln.tasks.data import prepared
 from tests.support import cifar
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, picture, write
+from tests.support.label_formats import zipped
 from tests.support.servers import web_server
 
 pytestmark = pytest.mark.usefixtures("home")
-
-
-def make_zip(files):
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return content.getvalue()
 
 
 def scan_archive(tmp_path, content, **options):
     return look(write(tmp_path, {"archive": content}) / "archive", **options)
 
 
-@pytest.mark.parametrize("pack", [make_zip, cifar.tar, lambda files: cifar.tar(files, "w:xz")])
+@pytest.mark.parametrize("pack", [zipped, cifar.tar, lambda files: cifar.tar(files, "w:xz")])
 @pytest.mark.parametrize("prefix", ["", "./", "export\\"])
 def test_an_archive_is_the_same_data_as_its_folder(tmp_path, pack, prefix):
     from_folder = look(write(tmp_path / "data", colours(each=5)))
@@ -43,7 +34,7 @@ def test_an_archive_is_the_same_data_as_its_folder(tmp_path, pack, prefix):
     assert prepared.build_dataset(from_archive).digest == prepared.build_dataset(from_folder).digest
 
 
-@pytest.mark.parametrize("pack", [make_zip, cifar.tar])
+@pytest.mark.parametrize("pack", [zipped, cifar.tar])
 def test_no_member_is_written_outside_the_cache(tmp_path, pack):
     names = "../../../../escaped/a.png", f"{tmp_path}/escaped/b.png"
     scan = scan_archive(tmp_path, pack({name: picture(i) for i, name in enumerate(names)}))
@@ -69,7 +60,7 @@ def test_links_lead_only_to_other_members(tmp_path):
     [
         cifar.tar(colours())[:9000],
         cifar.tar(colours(), "w")[: 1536 * 4],
-        make_zip(colours())[:9000],
+        zipped(colours())[:9000],
         b"<html>Please sign in</html>",
     ],
     ids=["gzip", "between-members", "zip", "html"],
@@ -80,7 +71,7 @@ def test_a_cut_archive_is_refused_and_leaves_no_entry(tmp_path, home, content):
     assert not list(home.glob("cache/archives/*"))
 
 
-@pytest.mark.parametrize("pack", [make_zip, cifar.tar])
+@pytest.mark.parametrize("pack", [zipped, cifar.tar])
 def test_a_decompression_bomb_is_refused(tmp_path, pack):
     with pytest.raises(ValueError, match="archive_expansion"):
         scan_archive(tmp_path, pack({"a/1.png": bytes(70 * 2**20)}))

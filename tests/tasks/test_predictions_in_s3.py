@@ -9,12 +9,10 @@ import http.client
 import io
 import shutil
 import tarfile
-import threading
 import zipfile
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,7 +29,7 @@ from tests.support.images import colours, picture, write
 from tests.support.label_formats import lines
 from tests.support.models import make_model
 from tests.support.predictions import counts, predict, predict_and_report, rows_in
-from tests.support.servers import s3_server, upload
+from tests.support.servers import QuietHandler, s3_server, serving, upload
 
 pytestmark = pytest.mark.full
 
@@ -64,16 +62,15 @@ def model(tmp_path):
     return resolve_model(str(make_model(tmp_path / "model")))
 
 
-@contextmanager
 def failing_proxy(address, choose_error):
-    """Yield the address of a proxy for the server at `address`.
+    """A context with the address of a proxy for the server at `address`.
 
     For each request for an image, `choose_error(path, attempt)` returns an S3 error code, "cut"
     for a truncated reply, or None.
     """
     attempts = Counter()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             attempts[self.path] += 1
             error = None
@@ -97,18 +94,7 @@ def failing_proxy(address, choose_error):
 
         do_HEAD = do_GET
 
-        def log_message(self, *_):
-            pass
-
-    class Proxy(ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Proxy(("127.0.0.1", 0), Handler) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{proxy.server_port}"
-        finally:
-            proxy.shutdown()
+    return serving(Handler)
 
 
 def test_archives_that_are_read_in_ranges_give_the_right_rows(server, model, tmp_path, monkeypatch):

@@ -5,15 +5,13 @@ import os
 import re
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from tests.support import weights
 from tests.support.images import write
+from tests.support.servers import QuietHandler, serving
 
 REPOSITORY = "models--timm--resnet18.a1_in1k"
 NEWER_COMMIT = "f" * 40
@@ -29,11 +27,10 @@ for line in sys.stdin:
 """
 
 
-@contextmanager
 def hub(files):
     """The Hub's file protocol. `files` has the content of "main", and of any older "commit"."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_HEAD(self):
             revision = self.path.split("/")[-2]
             self.content = files.get("commit" if re.fullmatch(r"\w{40}", revision) else revision)
@@ -50,15 +47,7 @@ def hub(files):
             self.do_HEAD()
             self.wfile.write(self.content or b"")
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    return serving(Handler)
 
 
 @pytest.mark.full
