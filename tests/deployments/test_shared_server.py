@@ -40,7 +40,8 @@ def test_deploy_names_each_clash_changes_nothing_and_offers_other_names(shared_s
     assert message.endswith("set PIXKILN_NAME_PREFIX=team-2\n")
     assert names(site) == before
 
-    deployed = command_json("deploy", PIXKILN_NAME_PREFIX="team-2")
+    deployed = command_json("deploy", PIXKILN_NAME_PREFIX="team-2", CLORE_API_KEY="any")
+    assert site.deployment("sweep/team-2-rentals")["schedules"][0]["active"]  # Because of the key.
     assert "train/team-2-retrain" in deployed["deployments"]
     assert "--pool team-2-gpu" in deployed["worker_command"]
     ours = site.deployment("train/team-2-retrain")

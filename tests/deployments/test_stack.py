@@ -14,6 +14,8 @@ from tests.support.commands import run_command
 from tests.support.images import colours, write
 from tests.support.site import DEAD_ADDRESS, TRAIN_STEPS, Site, wait_for
 
+LOGIN = "team:word"
+
 
 @pytest.fixture(scope="module")
 def first_run(tmp_path_factory):
@@ -33,10 +35,35 @@ def test_train_register_and_predict_without_a_stack(first_run):
     assert not site.processes()
 
 
+def listening_addresses(site):
+    connections = [each for process in site.processes() for each in process.net_connections()]
+    return {each.laddr.ip for each in connections if each.status == "LISTEN"}
+
+
+def check_a_member_uses_the_servers_and_leaves_them_running(servers, folder):
+    with Site(folder, **servers.addresses, PREFECT_API_AUTH_STRING=LOGIN) as member:
+        assert member.up().addresses == servers.addresses
+        assert len(member.processes("worker start")) == 2
+        assert not member.processes("prefect_server") and servers.processes("prefect_server")
+    assert servers.deployment("train/cifar")["entrypoint"] == "pixkiln.flows.train"
+
+
+def test_by_default_the_stack_listens_only_on_loopback(site):
+    assert listening_addresses(site) == {"127.0.0.1"}
+
+
 @pytest.mark.full
-def test_up_shows_an_earlier_run_and_can_be_repeated_and_down_leaves_nothing(first_run):
+def test_up_with_a_login_shows_an_earlier_run_is_shared_and_leaves_nothing(first_run, tmp_path):
+    """Starting a stack is slow, so this one is checked in every way from `up` to `down`."""
     site, _ = first_run
-    with site.up():
+    site.env["PREFECT_SERVER_API_AUTH_STRING"] = LOGIN
+    with site.up("--host", "127.0.0.2"):
+        assert "//127.0.0.2:" in site.addresses["PREFECT_API_URL"]
+        with pytest.raises(httpx.HTTPStatusError) as refusal:
+            site.deployment("train/cifar")
+        assert refusal.value.response.status_code == 401
+        site.env["PREFECT_API_AUTH_STRING"] = LOGIN
+
         (run,) = site.api("POST", "/flow_runs/filter", {})
         assert run["state_type"] == "COMPLETED" and site.log_with(run["id"], "Registered")
         assert len(site.of_run("task_runs", run["id"])) == len(TRAIN_STEPS)
@@ -63,8 +90,8 @@ def test_up_shows_an_earlier_run_and_can_be_repeated_and_down_leaves_nothing(fir
         (schedule,) = retrain["schedules"]
         assert schedule["active"] and schedule["schedule"]["cron"] == "5 4 1 1 *"
 
-        connections = [c for process in site.processes() for c in process.net_connections()]
-        assert {c.laddr.ip for c in connections if c.status == "LISTEN"} == {"127.0.0.1"}
+        assert listening_addresses(site) == {"127.0.0.1", "127.0.0.2"}  # MLflow has no login.
+        check_a_member_uses_the_servers_and_leaves_them_running(site, tmp_path)
     assert not site.processes()
     assert not (site.folder / "profiles/profiles.toml").exists()
 
@@ -109,23 +136,6 @@ def test_up_does_not_listen_beyond_loopback_without_a_login(tmp_path):
         ports = "--port", site.ports[0], "--mlflow-port", site.ports[1]
         message = site.pixkiln("up", "--detach", "--host", "0.0.0.0", *ports, status=2).stderr
         assert "PREFECT_SERVER_API_AUTH_STRING" in message and not site.processes()
-
-
-@pytest.mark.full
-def test_servers_that_are_named_are_used_and_left_running(tmp_path):
-    login = {"PREFECT_API_AUTH_STRING": "team:word"}
-    with Site(tmp_path / "servers", PREFECT_SERVER_API_AUTH_STRING="team:word") as servers:
-        addresses = servers.up("--host", "127.0.0.2").addresses
-        assert "//127.0.0.2:" in addresses["PREFECT_API_URL"]
-        with pytest.raises(httpx.HTTPStatusError) as refusal:
-            servers.deployment("train/cifar")
-        assert refusal.value.response.status_code == 401
-        servers.env |= login
-        with Site(tmp_path / "member", **addresses, **login) as member:
-            assert member.up().addresses == servers.addresses
-            assert len(member.processes("worker start")) == 2
-            assert not member.processes("prefect_server") and servers.processes("prefect_server")
-        assert servers.deployment("train/cifar")["entrypoint"] == "pixkiln.flows.train"
 
 
 def test_the_demo_falls_back_to_digits_and_says_so(site):

@@ -1,6 +1,7 @@
 """Whole runs on Clore's stand-in and on a real Kubernetes control plane."""
 
 import json
+import os
 import shutil
 from itertools import pairwise
 
@@ -8,17 +9,28 @@ import numpy as np
 import pytest
 
 from pixkiln.tasks.jobs.backends.clore import reaper
-from tests.support.clore import KEY, server
+from tests.support.clore import KEY, rent, server
 from tests.support.commands import command_json, run_command
 from tests.support.hosts import as_toml
 from tests.support.images import colours, write
 from tests.support.servers import s3_server
-from tests.support.site import Site, wait_for
+from tests.support.site import wait_for
 
 pytestmark = pytest.mark.full
 WATCHDOG = reaper.__name__  # The module that runs beside each rental, and ends it if the flow dies.
 
 
+@pytest.fixture
+def sweep(site):
+    """A rental turns its schedule on. Other tests share this server, so that is undone."""
+    yield
+    deployment = site.deployment("sweep/rentals")
+    (schedule,) = deployment["schedules"]
+    path = f"/deployments/{deployment['id']}/schedules/{schedule['id']}"
+    site.api("PATCH", path, {"active": False})
+
+
+@pytest.mark.usefixtures("sweep")
 def test_one_shot_on_clore_through_a_killed_flow(site, market, tmp_path):
     market.servers = [server(1, 480, "2x NVIDIA GeForce RTX 4090"), server(2, 1, "1x RTX 3060")]
     del market.target["budget"]
@@ -61,41 +73,39 @@ def test_one_shot_on_clore_through_a_killed_flow(site, market, tmp_path):
     assert '"kind": "done"' in run_command("jobs", "logs", "rented").stdout
     assert min(b - a for (a, _), (b, _) in pairwise(market.requests)) >= 1
     wait_for(lambda: not site.processes(WATCHDOG), 30)
-    sweep = site.deployment("sweep/rentals")
-    (schedule,) = sweep["schedules"]
-    assert schedule["active"]
-    site.api("PATCH", f"/deployments/{sweep['id']}/schedules/{schedule['id']}", {"active": False})
+    assert site.deployment("sweep/rentals")["schedules"][0]["active"]
 
 
-def test_a_cancel_the_sweep_and_the_jobs_command_each_end_a_rental(market, tmp_path):
-    settings = as_toml("clore", market.target | {"reattach_seconds": 5, "setup": ["sleep 170"]})
-    asked = {"dataset": str(write(tmp_path / "data", colours())), "target": "clore"}
-    with Site(tmp_path, settings, CLORE_API_KEY=KEY) as site:
-        sweep = site.up().deployment("sweep/rentals")
-        assert sweep["schedules"][0]["active"]
-        site.api("DELETE", f"/deployments/{sweep['id']}/schedules/{sweep['schedules'][0]['id']}")
+@pytest.mark.usefixtures("sweep")
+def test_a_cancel_the_sweep_and_the_jobs_command_each_end_a_rental(site, quick_market, tmp_path):
+    market = quick_market
+    site.configure(as_toml("clore", market.target | {"setup": ["sleep 170"]}))
 
-        def rented(job):
-            run = site.submit("train/cifar", job_id=job, **asked)
-            wait_for(lambda: market.open() and "Rented server" in site.log(run))
-            return run
+    def submit_with_key(name, **parameters):
+        deployment = site.deployment(name)
+        env = deployment["job_variables"].get("env", {}) | {"CLORE_API_KEY": KEY}
+        body = {"parameters": parameters, "job_variables": {"env": env}}
+        return site.api("POST", f"/deployments/{deployment['id']}/create_flow_run", body)["id"]
 
-        run = rented("cancelled")
-        site.cancel(run)
-        assert site.finish(run)["type"] == "CANCELLED"
-        wait_for(lambda: not market.open() and not site.processes(WATCHDOG), 60)
+    def abandon(job):
+        """As when the worker's machine restarts: no flow follows it, and no guard."""
+        os.utime(rent(market, job).folder, (0, 0))
+        assert market.open()
 
-        for job in ("swept", "listed"):  # As when the worker's machine restarts.
-            run = rented(job)
-            watchdogs = wait_for(lambda: site.processes(WATCHDOG), 30)
-            for process in (*watchdogs, site.flow(run)):
-                process.kill()
-            assert site.finish(run)["type"] == "CRASHED" and market.open()
-            if job == "swept":
-                wait_for(lambda: site.finish(site.submit("sweep/rentals")) and not market.open())
-            else:
-                wait_for(lambda: [r["open"] for r in site.json("jobs")["rentals"]] == [False])
-        assert len(market.ours()) == 3 and not market.open()
+    data = str(write(tmp_path / "given-up", colours()))
+    run = submit_with_key("train/cifar", dataset=data, target="clore", job_id="given-up")
+    wait_for(lambda: market.open() and "Rented server" in site.log(run))
+    site.cancel(run)
+    assert site.finish(run)["type"] == "CANCELLED"
+    wait_for(lambda: not market.open() and not site.processes(WATCHDOG), 60)
+
+    abandon("swept")
+    assert site.finish(submit_with_key("sweep/rentals"))["type"] == "COMPLETED"
+    assert not market.open()
+
+    abandon("listed")
+    assert [rental["open"] for rental in command_json("jobs")["rentals"]] == [False]
+    assert len(market.ours()) == 3 and not market.open()
 
 
 def test_two_pods_through_a_bucket_an_eviction_and_a_cancel(site, kubernetes, need, tmp_path):

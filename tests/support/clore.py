@@ -10,6 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from pixkiln.tasks.config.targets.clore import CloreTarget
+from pixkiln.tasks.jobs.backends.clore.costs import Workload
+from pixkiln.tasks.jobs.backends.clore.renting import rent_server
 from tests.support.hosts import SSHD, configure_sshd
 from tests.support.site import free_port, wait_for
 
@@ -195,6 +198,15 @@ class Market:
     def cancel_order(self, body):
         self.end(next(order for order in self.orders if order["id"] == body["id"]))
         return {}
+
+
+def rent(market, job_key="job", **settings):
+    """Only place the order, with no guard, for a server that never boots."""
+    market.unbootable = {1, 2, 3}
+    target = CloreTarget.model_validate(market.target | settings)
+    return rent_server(
+        target, Workload(), job_id=job_key, job_key=job_key, on_recorded=lambda _: None
+    )
 
 
 @contextmanager

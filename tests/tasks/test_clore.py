@@ -15,14 +15,11 @@ import time
 import pytest
 
 from pixkiln.model_zoo.errors import PixkilnError
-from pixkiln.tasks.config.targets.clore import CloreTarget
 from pixkiln.tasks.jobs.backends.clore import reaper
-from pixkiln.tasks.jobs.backends.clore.costs import Workload
 from pixkiln.tasks.jobs.backends.clore.ledger import read_rental, rentals
-from pixkiln.tasks.jobs.backends.clore.renting import rent_server
 from pixkiln.tasks.jobs.results import newest_checkpoint
 from pixkiln.tasks.jobs.usage import job_usage
-from tests.support.clore import server
+from tests.support.clore import rent, server
 from tests.support.constants import set_constants
 from tests.support.jobs import result
 from tests.support.launching import run_job, staged_job
@@ -43,15 +40,6 @@ run_job(staged_job(pathlib.Path(sys.argv[1])), json.loads(sys.argv[2]))
 def rent_without_training(market, folder, **settings):
     with pytest.raises(PixkilnError, match="This setup line failed"):
         run_job(staged_job(folder / "job"), market.target | NO_TRAINING | settings)
-
-
-def rent(market, job_key, **settings):
-    """Only place the order, with no guard, for a server that never boots."""
-    market.unbootable = {1, 2, 3}
-    target = CloreTarget.model_validate(market.target | settings)
-    return rent_server(
-        target, Workload(), job_id=job_key, job_key=job_key, on_recorded=lambda _: None
-    )
 
 
 def rented_servers(market):

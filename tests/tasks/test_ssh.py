@@ -19,13 +19,13 @@ from tests.support.launching import (
     launcher,
     logged,
     run_at_startup,
+    run_before_each_step,
     run_job,
     staged_job,
 )
 from tests.support.site import wait_for
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("home")]
-ENDLESS = {"epochs": 10_000}
 # Each host has three GPUs. In place of torchrun, a process prints its GPUs and waits to be stopped.
 FAKE_GPUS = """
 import os, pathlib, sys
@@ -42,6 +42,13 @@ else:
 """
 
 
+def endless_job(folder):
+    """It pauses before each step, so that it takes no core from other tests."""
+    job = staged_job(folder, epochs=10_000)
+    run_before_each_step(job, "time.sleep(0.3)")
+    return job
+
+
 def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log):
     (ant, bee), target = hosts
     needs_quoting = 'it\'s $(touch /mnt/ran) `touch /mnt/ran` "so"'
@@ -52,7 +59,7 @@ def test_a_job_outlives_its_connection_but_not_its_flow(hosts, tmp_path, run_log
         "setup": ["echo hi", "export SET=up NCCL_NET_GDR_LEVEL=2 # x"],
     }
     ssh_launcher = launcher(target)
-    job = staged_job(tmp_path / "job", **ENDLESS)
+    job = endless_job(tmp_path / "job")
     handle = begin(job, ssh_launcher)
 
     def wait_for_progress():
@@ -105,7 +112,7 @@ def test_a_node_that_the_others_cannot_reach_or_that_vanishes_is_named(hosts, tm
             bee.shut_down()
 
     with pytest.raises(PixkilnError, match=r"bee cannot be reached.*Gave up after 5 s"):
-        run_job(staged_job(tmp_path / "gone", **ENDLESS), target, shut_down_bee_once)
+        run_job(endless_job(tmp_path / "gone"), target, shut_down_bee_once)
     assert not ant.processes(".trainer")
 
 
