@@ -65,8 +65,11 @@ def _python_names():
             title = f"{module.__name__}.{name}"
             if is_dataclass(value):
                 yield from _dataclass_fields(title, value)
-            elif inspect.isclass(value) or module is tasks:  # Flows call a task by position.
+            elif inspect.isclass(value):
                 yield title
+            elif module is tasks:
+                yield title
+                yield from _task_arguments(title, getattr(value, "fn", value))
             else:
                 yield from _function_arguments(title, getattr(value, "fn", value))
     yield from _dataclass_fields("TrainResult.comparison", Comparison)
@@ -162,6 +165,17 @@ def _function_arguments(title, function):
         yield f"{title} takes {parameter.name} {place}{_default(parameter.default)}"
         for choice in choices(parameter.annotation):
             yield f"{title} takes {parameter.name} = {choice}"
+
+
+def _task_arguments(title, function):
+    """Flows pass these by position. A new one must come last, and have a default."""
+    parameters = inspect.signature(function).parameters.values()
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    yield f"{title} needs ({', '.join(required)})"
+    for position, parameter in enumerate(parameters):
+        if parameter.default is not parameter.empty:
+            place = "by name" if parameter.kind is parameter.KEYWORD_ONLY else f"at {position}"
+            yield f"{title} takes {parameter.name} {place}"
 
 
 def _default(value):
