@@ -29,6 +29,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "metrics": {"step": int, "values": dict},
     "checkpoint": {"step": int},
     "plan": {"steps": int},  # A time limit has changed the number of steps.
+    "compiling": {},  # `compile = "auto"` has chosen to compile the steps.
     "note": {"message": str},
     "warning": {"message": str},
     "stopped": {"step": int},
@@ -85,4 +86,5 @@ def _is_valid(event: Event) -> bool:
     is_time_valid: bool = 0 <= event["time"] < _MAX_TIME
     has_steps: bool = min(event.get("steps", 1), event.get("steps_per_epoch", 1)) > 0
     is_count_valid: bool = 0 <= event.get("done", 0) <= event.get("total", 0) < _MAX_IMAGES
-    return is_step_valid and is_time_valid and has_steps and is_count_valid
+    has_batch_size = isinstance(event.get("micro_batch_size", 0), int)
+    return is_step_valid and is_time_valid and has_steps and is_count_valid and has_batch_size

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..images.decoder import max_pixels
-from ..networks.build import fold_batch_norm
+from ..networks.build import fold_batch_norm, move_to
 from ..networks.heads import SplitNetwork
 from .end_to_end import EndToEndModel, scoring_batch_size
 from .top_k import TopK, rank_classes
@@ -44,7 +44,8 @@ class Engine:
         self.device = torch.device(device or default_device())
         model = EndToEndModel(folder)
         fold_batch_norm(model.network)
-        self._model = model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        move_to(model, self.device)
+        self._model = model
         self._uses_half = self.device.type == "cuda"
         self.card = model.card
         self.network = model.network

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
@@ -37,6 +38,15 @@ class SimpleCNN(nn.Module):
         hidden = self.fc1(features.flatten(1)).relu()
         logits: Tensor = self.fc2(hidden)
         return logits
+
+
+def move_to(network: nn.Module, device: torch.device) -> None:
+    """Put the network on the device that runs it, in the memory layout that is fastest."""
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type == "cuda":
+        # cuDNN's attention makes a slow plan for each batch size and each thread. Before cuDNN
+        # 9.15.1, its backward pass can also crash unless 128 divides the number of tokens.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def fold_batch_norm(network: nn.Module) -> None:

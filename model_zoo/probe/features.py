@@ -13,6 +13,8 @@ from ..job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE
 from ..model.end_to_end import Normalize
 from ..networks.heads import SplitNetwork
 
+_COPIED_ROWS = 8192
+
 
 class Extractor(SplitNetwork):
     """Turns a batch of pixels into a frozen network's features, computing in `dtype`."""
@@ -55,7 +57,8 @@ class Features:
     def write(self, start: int, rows: Tensor) -> None:
         """Fill `new` from row `start` on. A value that its type cannot hold becomes the largest."""
         largest = float(np.finfo(self.new.dtype).max)
-        self.new[start : start + len(rows)] = rows.clamp(-largest, largest).cpu().numpy()
+        target = torch.from_numpy(self.new[start : start + len(rows)])
+        target.copy_(rows.clamp(-largest, largest).to(target.dtype))  # A GPU converts faster.
 
     def take(self, images: slice | NDArray[np.int64]) -> Tensor:
         is_cached = self._is_cached[images]
@@ -67,14 +70,30 @@ class Features:
 
 
 class FeatureSample(Features):
-    """Some rows of the features, in memory."""
+    """Some rows of the features, in the memory of a device."""
 
-    def __init__(self, features: Features, indices: NDArray[np.int64]) -> None:
+    def __init__(
+        self, features: Features, indices: NDArray[np.int64], device: torch.device | str = "cpu"
+    ) -> None:
         self.width = features.width
-        self._rows = features.take(indices)
+        dtype = features.take(indices[:0]).dtype
+        self._rows = torch.empty(len(indices), self.width, dtype=dtype, device=device)
+        for start in range(0, len(indices), _COPIED_ROWS):
+            part = slice(start, start + _COPIED_ROWS)
+            self._rows[part] = features.take(indices[part]).to(device)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def take(self, images: slice | NDArray[np.int64]) -> Tensor:
         return self._rows[images]
+
+
+def resident_on(device: torch.device, features: Features) -> Features:
+    """A GPU keeps the features if they take under half its free memory, and so reads them once."""
+    if device.type != "cuda":
+        return features
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    if len(features) * features.width * features.new.itemsize > free_bytes / 2:
+        return features
+    return FeatureSample(features, np.arange(len(features)), device)

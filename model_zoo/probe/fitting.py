@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..model.objective import Objective, score
 from ..recipes import Recipe
-from .features import Features
+from .features import Features, resident_on
 from .regression import Regression
 from .sampling import covering_sample
 
@@ -159,11 +159,12 @@ def fit_probe(
     # The class token knows what an object is, and the other features know its texture. With few
     # images of objects, they would drown it out. So cross-validation decides how much it counts.
     candidates = []
+    features = resident_on(labels.device, data.features)
     emphases = dict.fromkeys((data.class_token_width, 0))
     progress = _Progress(len(emphases), on_progress)
     for search, emphasized in enumerate(emphases):
         on_pass = partial(progress.report, search)
-        regression = Regression(data.features, labels, objective, on_chunk, emphasized, on_pass)
+        regression = Regression(features, labels, objective, on_chunk, emphasized, on_pass)
         validated = cross_validate(regression, objective, labels, folds, balance)
         candidates.append((validated, regression))
     chosen, regression = min(candidates, key=lambda candidate: candidate[0].loss)

@@ -18,7 +18,7 @@ from .features import Features
 
 _CHUNK_IMAGES = 2048
 MAX_RESIDENT_BYTES = 2**31
-"""Up to this size, the features stay on the device. Otherwise each pass reads them from disk."""
+"""Up to this size, the standardized features are kept. Otherwise each pass computes them."""
 _MIN_STD_OF_MEDIAN = 0.05
 """A feature that hardly varies is not scaled up further, since it is mostly rounding error."""
 _SAMPLE_IMAGES = 4096

@@ -129,15 +129,16 @@ class Batches(Protocol):
         """The total time that training has waited for data."""
 
 
-def eval_batch_size(job: JobSpec, device: torch.device) -> int:
+def eval_batch_size(job: JobSpec, images: int, device: torch.device) -> int:
     """For validation and for features. It is halved after each out-of-memory error."""
-    return max(1, scoring_batch_size(job.card.preprocessing.size, device) // job.batch_splits)
+    full_size = min(images, scoring_batch_size(job.card.preprocessing.size, device))
+    return max(1, full_size // job.batch_splits)
 
 
 class PixelBatches:
     def __init__(self, images: PackedImages, job: JobSpec, device: torch.device) -> None:
         self.labels = torch.from_numpy(images.labels).to(device)
-        self.eval_batch_size = eval_batch_size(job, device)
+        self.eval_batch_size = eval_batch_size(job, len(images), device)
         self._prefetcher = Prefetcher(images, device)
         self._recipe = job.recipe
         self._normalize = Normalize(job.card.preprocessing).to(device)
@@ -212,8 +213,9 @@ def chunks(indices: range, size: int) -> list[range]:
 class FeatureProgress:
     """The first rank reports for all, since the ranks have equal shards and work at one pace."""
 
-    def __init__(self, total_images: int, ranks: Ranks) -> None:
+    def __init__(self, total_images: int, batch_size: int, ranks: Ranks) -> None:
         self._total = total_images
+        self._batch_size = batch_size
         self._ranks = ranks
         self._done = 0
         self._emit()
@@ -226,4 +228,6 @@ class FeatureProgress:
 
     def _emit(self) -> None:
         self._last_time = time.monotonic()
-        self._ranks.emit_from_first("features", done=self._done, total=self._total)
+        self._ranks.emit_from_first(
+            "features", done=self._done, total=self._total, micro_batch_size=self._batch_size
+        )

@@ -25,7 +25,7 @@ class SharedExtraction:
         self._session = session
         self._extractor = extractor
         self._images = images
-        self._batch_size = eval_batch_size(session.job, session.ranks.device)
+        self._batch_size = eval_batch_size(session.job, len(images), session.ranks.device)
         self._next_event_time = 0.0
         self._next_save_time = time.monotonic() + session.job.checkpoint_seconds
 
@@ -64,7 +64,9 @@ class SharedExtraction:
     def _emit_progress(self, done: int, total: int) -> None:
         if time.monotonic() >= self._next_event_time:
             self._next_event_time = time.monotonic() + _EVENT_SECONDS
-            self._session.ranks.emit_from_first("features", done=done, total=total, step=done)
+            self._session.ranks.emit_from_first(
+                "features", done=done, total=total, step=done, micro_batch_size=self._batch_size
+            )
 
     def _save_checkpoint(self, features: Features, done: int) -> None:
         session = self._session

@@ -11,7 +11,7 @@ from torch import nn
 from ..images.packs import PackedImages
 from ..job import START_FOLDER, TRAIN_ROWS, VAL_ROWS, JobSpec
 from ..model.weights import load_start_weights
-from ..networks.build import build_network, freeze_blocks
+from ..networks.build import build_network, freeze_blocks, move_to
 from ..networks.custom import code_digest, trust
 from ..networks.heads import SplitNetwork, as_one_module, linear_heads
 from ..networks.whitened import WhitenedNet
@@ -41,7 +41,7 @@ def load_inputs(
         return TrainInputs(network=network, trainable=network, train=train, val=val)
 
     frozen = SplitNetwork(network.eval(), job.card.network)
-    progress = FeatureProgress(len(train.labels) + len(val.labels), ranks)
+    progress = FeatureProgress(len(train.labels) + len(val.labels), train.eval_batch_size, ranks)
 
     def features(images: PixelBatches, *, with_flips: bool) -> FeatureBatches:
         return extract_features(
@@ -74,7 +74,7 @@ def starting_network(folder: Path, job: JobSpec, device: torch.device) -> nn.Mod
     network = build_network(job.card)
     if job.has_start:
         load_start_weights(network, job.card, folder / START_FOLDER)
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    move_to(network, device)
     return network
 
 

@@ -201,7 +201,9 @@ class Trainer:
         step_seconds = interval_seconds / (step - heartbeat.last_step)
         self._revise_plan(job_seconds)
         seconds_left = step_seconds * (self._sampler.total_steps - step)
-        self._learner.compile(self._compile_planner.after_timing(heartbeat.last_step, seconds_left))
+        if options := self._compile_planner.after_timing(heartbeat.last_step, seconds_left):
+            self._ranks.emit_from_first("compiling")
+            self._learner.compile(options)
         heartbeat.send(step, now, step_seconds)
         if stop_votes:
             return False

@@ -77,6 +77,8 @@ class Supervisor:
             failure = self._run_attempt(handle, EventReader(self.job.log()), already_started=False)
             if failure is None:
                 return
+            if failure.kind != "preempted" and self._stop_compiling():
+                continue
             if failure.kind == "out_of_memory" and self._halve_micro_batch():
                 continue
             message = failure.message
@@ -105,17 +107,30 @@ class Supervisor:
         self.job.save()
         return handle
 
+    def _stop_compiling(self) -> bool:
+        """If the attempt chose to compile, the next one does not. Returns whether it had."""
+        events = EventReader(self.job.log()).read()
+        has_compiled = any(event["kind"] == "compiling" for event in events)
+        if not has_compiled or self.spec.recipe.compile == "never":
+            return False
+        self.spec = replace(self.spec, recipe=replace(self.spec.recipe, compile="never"))
+        log.warning(
+            f"The job failed after it began to compile its steps: see {self.job.log()}. "
+            "Resuming without compiling."
+        )
+        return True
+
     def _halve_micro_batch(self) -> bool:
         """Make the next attempt use less memory. Returns False if that is not possible."""
         events = EventReader(self.job.log()).read()
-        starts = [event for event in events if event["kind"] == "start"]
-        micro_batch_size = starts[-1]["micro_batch_size"] if starts else 0
+        phases = [event for event in events if event["kind"] in ("features", "fitting", "start")]
+        micro_batch_size = phases[-1].get("micro_batch_size", 0) if phases else 0
         if micro_batch_size < _MIN_MICRO_BATCH_TO_HALVE:
             return False
         self.job.record.batch_splits *= 2
         log.warning(
-            f"Out of memory with {micro_batch_size} images in a micro-batch. Halving that and "
-            "doubling the gradient accumulation; the batch size stays the same."
+            f"Out of memory with {micro_batch_size} images in a micro-batch. Halving that. "
+            "Gradient accumulation keeps the batch size the same."
         )
         return True
 

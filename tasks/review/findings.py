@@ -161,11 +161,13 @@ def backbone_features(
     import torch
 
     from pixkiln.model_zoo.model.end_to_end import scoring_batch_size
+    from pixkiln.model_zoo.networks.build import move_to
     from pixkiln.model_zoo.probe.features import Extractor
 
     uses_bfloat16 = device == "cpu" and cpu_prefers_bfloat16(plan.card.network)
     precision, dtype = ("bf16", torch.bfloat16) if uses_bfloat16 else ("fp32", torch.float32)
-    network = checked_network(plan.card, plan.start).to(device)
+    network = checked_network(plan.card, plan.start)
+    move_to(network, torch.device(device))
     extractor = Extractor(network, plan.card, torch.device(device), dtype)
     batch_size = scoring_batch_size(images.size, torch.device(device))
 

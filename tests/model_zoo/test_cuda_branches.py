@@ -12,12 +12,12 @@ from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.probe import regression
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.stopping import StopRequest
-from pixkiln.model_zoo.trainer import augment, batches, progress
+from pixkiln.model_zoo.trainer import augment, batches, ddp, progress
 from pixkiln.model_zoo.trainer.ddp import CompilePlanner
 from pixkiln.model_zoo.trainer.loop import Trainer
 from pixkiln.model_zoo.trainer.optimizers import build_optimizers
 from pixkiln.model_zoo.trainer.session import Session
-from tests.support.jobs import StopAfter, make_job, train_in_process
+from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
 from tests.support.models import make_model
 
 TRAINED_BY_STEPS = [name for name, recipe in RECIPES.items() if not recipe.probe]
@@ -131,7 +131,7 @@ def test_validation_batches_shrink_after_running_out_of_memory(tmp_path):
     job = JobSpec.read(make_job(tmp_path))
     gpu = torch.device("cuda")
     retried = replace(job, batch_splits=4)
-    assert batches.eval_batch_size(retried, gpu) == batches.eval_batch_size(job, gpu) // 4
+    assert batches.eval_batch_size(retried, 400, gpu) == 100
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,38 @@ def test_the_time_left_decides_how_a_step_is_compiled(
     assert planner.after_timing(110, 9000) is None
     assert planner.after_timing(120, seconds_left) == options
     assert planner.after_timing(130, 9000) is None
+
+
+@pytest.mark.usefixtures("heartbeat_at_each_step")
+def test_the_choice_to_compile_is_announced_once(gpus, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(
+        ddp.CompilePlanner, "after_timing", lambda _, step, __: {1: {"a": 1}}.get(step)
+    )
+    monkeypatch.setattr(ddp.DdpStrategy, "compile", lambda *_: None)
+    train_in_process(gpu_job(tmp_path, "tutorial"))
+    assert len(events_in(capfd.readouterr().out, "compiling")) == 1
+
+
+@pytest.mark.parametrize("work", ["training", "prediction"])
+def test_a_gpu_does_not_use_the_attention_of_cudnn(gpus, tmp_path, work):
+    """pytorch/pytorch issues 171627 and 190388"""
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    if work == "training":
+        train_in_process(gpu_job(tmp_path, "probe"))
+    else:
+        Engine(make_model(tmp_path / "m"))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("free_bytes", [2**34, 0])
+def test_features_that_fit_on_the_gpu_are_not_sent_again_at_each_pass(
+    gpus, tmp_path, monkeypatch, free_bytes
+):
+    monkeypatch.setattr(regression, "MAX_RESIDENT_BYTES", 0)
+    gpus.free_bytes = free_bytes
+    train_in_process(gpu_job(tmp_path, "probe"))
+    uploads = gpus.uploads.count((torch.float16, 18))
+    assert uploads <= 2 if free_bytes else uploads > 10  # The folds read them once too.
 
 
 def test_prediction_sends_bytes_and_waits_once(gpus, tmp_path):

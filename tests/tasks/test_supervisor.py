@@ -15,13 +15,25 @@ from pixkiln.tasks.jobs.backends.local import LocalLauncher
 from pixkiln.tasks.jobs.launcher import ResourceRequest
 from pixkiln.tasks.jobs.supervisor import Supervisor
 from pixkiln.tasks.runtime import machine
+from tests.support import launching
 from tests.support.jobs import make_job, result, train_in_process
-from tests.support.launching import is_alive, run_before_each_step
+from tests.support.launching import is_alive, run_at_startup
 
 pytestmark = pytest.mark.usefixtures("home")
+FEATURES_OF_60_IMAGES = """
+    from pixkiln.model_zoo.probe.features import Extractor
+    extract = Extractor.__call__
+
+    def with_little_memory(self, pixels):
+        if len(pixels) > 60:
+            raise MemoryError
+        return extract(self, pixels)
+
+    Extractor.__call__ = with_little_memory
+"""
 
 
-def supervise(before_each_step, processes=2, on_event=lambda _: None, **policy):
+def supervise(before_each_step, processes=2, on_event=lambda _: None, job_changes=None, **policy):
     """Run a job of eight steps, and check that no rank survives it. Returns the job and events."""
     events = []
 
@@ -30,8 +42,8 @@ def supervise(before_each_step, processes=2, on_event=lambda _: None, **policy):
         on_event(event)
 
     with claiming.claim({"name": "test"}, job_id="job", flow_run_id="run", fresh=False) as job:
-        make_job(job.folder)
-        run_before_each_step(job, before_each_step)
+        make_job(job.folder, **job_changes or {})
+        run_at_startup(job, launching.before_each_step(before_each_step) + FEATURES_OF_60_IMAGES)
         try:
             Supervisor(
                 job=job,
@@ -79,6 +91,26 @@ def test_out_of_memory_halves_the_micro_batch_and_says_so(run_log):
     starts = [event for event in events if event["kind"] == "start"]
     assert [event["micro_batch_size"] for event in starts] == [24, 12]
     assert "Out of memory with 24 images" in run_log[0]
+    assert result(job.folder)["steps"] == 8
+
+
+@pytest.mark.full
+def test_a_probe_that_runs_out_of_memory_computes_its_features_in_smaller_batches():
+    job, events = supervise(
+        "pass", processes=1, job_changes={"recipe": "probe", "network": "simple_cnn"}
+    )
+    sizes = [event["micro_batch_size"] for event in events if event["kind"] == "features"]
+    assert (sizes[0], sizes[-1]) == (120, 60)
+    assert job.record.attempts == 2
+
+
+@pytest.mark.full
+def test_a_failure_after_the_choice_to_compile_resumes_without_compiling(run_log):
+    """pytorch/pytorch issue 93797"""
+    announce = "__import__('pixkiln.model_zoo.events').model_zoo.events.emit('compiling')"
+    is_auto = "self.context.job.recipe.compile == 'auto'"
+    job, _ = supervise(f"if step == 3 and {is_auto}: {announce}; 1 / 0", processes=1)
+    assert "Resuming without compiling" in run_log[0]
     assert result(job.folder)["steps"] == 8
 
 
