@@ -188,6 +188,7 @@ def _reporting_damage() -> Iterator[None]:
     except (MemoryError, InputError):
         raise
     except Exception as error:  # Decoders raise many types of exception for a damaged file.
+        formats.check_metadata_limit(error)
         raise ImageError(f"damaged or cut short ({error})") from None
 
 

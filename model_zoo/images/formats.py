@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 from PIL import TiffImagePlugin as tiff
 
 from ..errors import ImageError, ImageLimitError, InputError
@@ -22,6 +22,11 @@ DEFAULT_MAX_PIXELS = 300_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
 _COMMON_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"P6")
 """JPEG, PNG and PPM, which Pillow reads without loading all of its plugins."""
+
+_MAX_PNG_METADATA_MB = 64
+# Pillow allows that much text in all, but only 1 MB in one chunk, which an editor's history or a
+# colour profile can exceed. The limit is global to the process, so it is never lowered.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MAX_PNG_METADATA_MB * 2**20)
 
 _LOW_BYTE_MODES = {
     "RGB;16B": ("RGB;16L", [0, 1, 2]),
@@ -73,6 +78,14 @@ def check_size(size: tuple[int, int]) -> None:
         )
 
 
+def check_metadata_limit(error: Exception) -> None:
+    """Pillow has no error class for this, and gives the name of its limit."""
+    if "MAX_TEXT_" in str(error):
+        raise ImageError(
+            f"its metadata is over the limit of {_MAX_PNG_METADATA_MB} MB; save it without metadata"
+        ) from None
+
+
 def read_header(content: bytes) -> ImageFile.ImageFile:
     """A Pillow image of which no pixels are decoded yet."""
     reason = "not an image (JPEG, PNG, WebP, TIFF, BMP, GIF, PPM, AVIF or HEIC)"
@@ -82,6 +95,7 @@ def read_header(content: bytes) -> ImageFile.ImageFile:
             image: ImageFile.ImageFile = factory(io.BytesIO(content), "")
             return image
         except Exception as error:  # AVIF and HEIC share a signature, so try the next decoder.
+            check_metadata_limit(error)
             reason = f"damaged {name} header ({error})"
     if content[4:8] == b"ftyp" and "HEIF" not in Image.OPEN:
         reason = "reading HEIC needs the pillow-heif package"

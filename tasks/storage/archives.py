@@ -5,6 +5,7 @@ index, and never a path, so no archive can write outside the cache.
 """
 
 import gzip
+import io
 import json
 import lzma
 import posixpath
@@ -22,7 +23,7 @@ from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.runtime.home import cached_folder
 from pixkiln.tasks.runtime.progress import progress
 from pixkiln.tasks.storage.base import StoredFile, UnreadableFileError
-from pixkiln.tasks.storage.store import describe_file, open_file
+from pixkiln.tasks.storage.store import describe_file, open_file, read_file
 
 VERSION = 2
 """Increase this whenever the same zip file would give other names, which are cached."""
@@ -38,6 +39,11 @@ _MAX_LINK_TARGETS = 100_000
 _TAR_BLOCK_BYTES = 512
 _READ_BYTES = 2**20
 PACKED_STAMP = "packed"
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_OTHER_ZIP_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
+_OTHER_ARCHIVES = {b"7z\xbc\xaf": "7z", b"Rar!": "RAR", b"\x28\xb5\x2f\xfd": "Zstandard"}
+_ENCRYPTED_FLAG = 0x1
+_UNPACK_REMEDY = "Unpack it first, such as with 7-Zip, and give the folder."
 _DAMAGE_ERRORS = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -173,16 +179,29 @@ def read_archive(
     failing the archive. Memory also stays bounded, so a link in a tar is followed only if its
     target is among the first `_MAX_LINK_TARGETS` members.
     """
-    archive = describe_file(str(location), "")
+    yield from read_members(describe_file(str(location), ""), title, limits, best_effort)
+
+
+def read_members(
+    archive: StoredFile, title: str, limits: Limits, best_effort: bool = False
+) -> Generator[Member, None, None]:
+    """Like `read_archive`, for a listed file, which may itself be in an archive."""
     if archive.stamp and not archive.size:
         raise InputError(f"{title} is an empty file, of 0 bytes. Copy or download it again.")
     guard = SizeGuard(title, archive.size, limits, allow_large_files=best_effort)
     try:
-        with open_file(archive) as stream:
-            is_zip = stream.read(2) == b"PK" and zipfile.is_zipfile(stream)
+        with io.BytesIO(read_file(archive)) if is_packed(archive) else open_file(archive) as stream:
+            signature = stream.read(4)
+            if signature in _OTHER_ARCHIVES:
+                raise InputError(
+                    f"{title} is a {_OTHER_ARCHIVES[signature]} file. {_UNPACK_REMEDY}"
+                )
+            is_zip = signature.startswith(b"PK") and zipfile.is_zipfile(stream)
             stream.seek(0)
-            read_members = _read_zip if is_zip else _read_tar
-            yield from read_members(stream, guard, best_effort)
+            if is_zip:
+                yield from _read_zip(stream, title, guard, best_effort)
+            else:
+                yield from _read_tar(stream, guard, best_effort)
     except UnreadableFileError as error:
         raise PixkilnError(f"{title} is {error}.") from None
     except (*_DAMAGE_ERRORS, EOFError, RuntimeError, OSError) as error:
@@ -223,13 +242,23 @@ class SizeGuard:
         )
 
 
-def _read_zip(stream: IO[bytes], guard: SizeGuard, best_effort: bool) -> Iterator[Member]:
+def _read_zip(
+    stream: IO[bytes], title: str, guard: SizeGuard, best_effort: bool
+) -> Iterator[Member]:
     with zipfile.ZipFile(stream) as archive:
         files = files_in(archive)
         names = member_names(files)
         # A zip file lists its sizes, so the limits are checked before anything is decompressed.
         for name, info in zip(names, files, strict=True):
             guard.add(name, info.file_size)
+            if info.flag_bits & _ENCRYPTED_FLAG:
+                raise InputError(f"{title} has a password. {_UNPACK_REMEDY}")
+            if info.compress_type not in _ZIP_METHODS:  # Windows takes Deflate64 above 2 GB.
+                method = _OTHER_ZIP_METHODS.get(info.compress_type, f"method {info.compress_type}")
+                raise InputError(
+                    f"{title} is compressed with {method}, which Python cannot read. "
+                    f"{_UNPACK_REMEDY}"
+                )
         for name, info in zip(names, files, strict=True):
             try:
                 content = archive.read(info) if info.file_size <= guard.max_file_bytes else None
