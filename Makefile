@@ -3,7 +3,7 @@ BIN := .venv/bin
 # One more than two cores, because many of the full tests spend minutes waiting.
 TEST_WORKERS ?= 3
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-tools lint bench
 
 demo: .venv/.installed
 	@$(BIN)/python -m pixkiln.deployments.demo
@@ -16,6 +16,16 @@ test: .venv/.installed-dev
 test-all: .venv/.installed-dev
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n $(TEST_WORKERS) \
 		--dist loadgroup --no-loadscope-reorder --durations 20
+
+# Other people's tools, for the full tests. Their pins conflict with pixkiln's and with each other's.
+test-tools: .tools/exporters/.installed .tools/label-studio/.installed
+
+.tools/exporters/.installed: PACKAGES = 'datasets~=5.2' 'datumaro~=1.13' 'webdataset~=1.0'
+.tools/label-studio/.installed: PACKAGES = 'label-studio~=1.23.2'
+.tools/%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(PACKAGES)
+	@touch $@
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
