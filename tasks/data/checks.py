@@ -99,6 +99,8 @@ def _remedy(files: Sequence[Entry]) -> str:
         return "Name the images' folder with --image-folder."
     if kind in IDENTITY_REMEDIES:
         return IDENTITY_REMEDIES[kind]
+    if kind is ReasonKind.UNCERTAIN:
+        return "Change each -1 to 0 or 1, or raise max_skipped to leave those images out."
     if kind is ReasonKind.NO_LABEL:
         return "Label them, or raise max_skipped. If no class applies to them, give --multi-label."
     return "Fix them, or raise max_skipped."

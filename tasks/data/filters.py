@@ -14,7 +14,7 @@ _IMAGE_SUFFIX = re.compile(
 )
 _NON_IMAGE_SUFFIX = re.compile(
     r"\.(txt|md|[ct]sv|jsonl?|xml|xmp|ya?ml|toml|html?|pdf|py|ipynb|aae|mov|mp4|zip|gz|dng"
-    r"|parquet)$",
+    r"|parquet|arrow|tar|cls)$",
     re.IGNORECASE,
 )
 _SYSTEM_PATH = re.compile(

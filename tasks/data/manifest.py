@@ -40,6 +40,7 @@ class ReasonKind(Enum):
     NO_PATH = "no path on {place}"
     NO_LABEL = "no label on {place}"
     ERROR_VALUE = "no label, but {value}, on {place}"
+    UNCERTAIN = '"{name}" is -1, for uncertain, on {place}'
     UNTAGGED = "has no tag"
     NOT_ANNOTATED = "not labelled yet"
     ANNOTATIONS_DISAGREE = "its annotations disagree: {labels}"

@@ -25,6 +25,8 @@ def test_a_table_with_unclear_columns_beside_batch_folders_is_named(tmp_path):
     """HAM10000 has this layout."""
     rows = lines(["image_id", "dx", "age"], ["a", "mel", 40], ["b", "nv", 50])
     write(tmp_path, images("part_1/a.png", "part_2/b.png") | {"meta.csv": rows, "notes.txt": b"x"})
+    assert "do not look like classes" in checks.cannot_train(look(tmp_path))[0]
+    (tmp_path / "part_1").rename(tmp_path / "moles")
     assert "and meta.csv was not used" in warnings_of(look(tmp_path))
 
 

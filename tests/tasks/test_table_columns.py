@@ -59,7 +59,7 @@ def test_other_headings_and_none_and_bare_ids_are_read(read, content, flags):
         ("id,split,notes\n0,val,ok\n1,val,ok\n", {}, "None holds labels"),
         ("Nr,label\n0,a\n", {}, r'1 "Nr" \(0\).* --path-column 1'),
         ("id,label\n0,a\n", {"label_column": "kind"}, 'None of them is "kind"'),
-        ("id,a,b\n0,1,-1\n", {"label_column": ["a", "b"]}, 'line 2: "b" is "-1"'),
+        ("id,a,b\n0,1,2\n", {"label_column": ["a", "b"]}, 'line 2: "b" is "2"'),
         ("id,label\n77,a\n", {}, 'none of the images .* "77".* --image-folder'),
     ],
 )

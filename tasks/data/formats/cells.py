@@ -4,13 +4,15 @@ import json
 import re
 import shlex
 from ast import literal_eval
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from pixkiln.tasks.data.formats.records import LabelFile, label_set
 
 _TRUE = re.compile(r"1([.,]0+)?(e\+?0+)?|true|yes|x", re.IGNORECASE)
 _FALSE = re.compile(r"0([.,]0+)?(e\+?0+)?|false|no|", re.IGNORECASE)
+_MINUS_ONE = re.compile(r"-1([.,]0+)?")
 _ERROR_VALUE = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|ERROR!)|<NA>")
 _ARRAY_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[\d.]+""")
 _NUMPY_ARRAY = re.compile(rf"\[\s*(?:{_ARRAY_ITEM.pattern})(?:\s+(?:{_ARRAY_ITEM.pattern}))+\s*\]")
@@ -20,6 +22,9 @@ _SEPARATORS = "|;, "
 _PLURAL_HEADINGS = ("labels", "tags")
 _MAX_LIST_LENGTH = 10_000
 
+Choice = tuple[str, ...]
+"""A class, after the classes above it in a taxonomy."""
+
 
 def flag_value(text: str) -> bool | None:
     """Whether a cell in a class's own column says that it applies. None for any other text."""
@@ -28,21 +33,32 @@ def flag_value(text: str) -> bool | None:
     return False if _FALSE.fullmatch(text) else None
 
 
+def is_minus_one(text: str) -> bool:
+    return bool(_MINUS_ONE.fullmatch(text))
+
+
 def is_error_value(text: str) -> bool:
     """Whether a spreadsheet or pandas wrote this in place of a value."""
     return bool(_ERROR_VALUE.fullmatch(text))
 
 
 def parse_labels(
-    source: LabelFile, heading: str, values: Collection[str]
+    source: LabelFile, heading: str, values: Collection[str], *, are_names: bool = False
 ) -> dict[str, tuple[str, ...]]:
-    """The labels that each distinct value of a column stands for."""
-    lists = {value: _as_list(value) for value in values}
-    if _are_multi_hot([names for names in lists.values() if names]):
+    """The labels that each distinct value of a column stands for.
+
+    With `are_names`, a tool wrote them from its list of classes, so no text is split.
+    """
+    choices = {value: _as_choices(value) for value in values}
+    name_of = name_choices(choice for each in choices.values() for choice in each or ())
+    lists = {value: each and [name_of[c] for c in each] for value, each in choices.items()}
+    if not are_names and _are_multi_hot([names for names in lists.values() if names]):
         source.findings.notes.append("Each list has a 0 or 1 per class. Classes count from 0.")
         lists = {value: names and _positions_of_ones(names) for value, names in lists.items()}
     texts = {value for value in values if lists[value] is None and not is_error_value(value)}
-    separator = source.spec.label_separator or _find_separator(source, heading, texts)
+    separator = None
+    if not are_names:
+        separator = source.spec.label_separator or _find_separator(source, heading, texts)
     labels = {}
     for value, names in lists.items():
         if is_error_value(value):
@@ -53,18 +69,48 @@ def parse_labels(
     return labels
 
 
-def _as_list(text: str) -> list[str] | None:
+def choices_in(value: object) -> list[Choice] | None:
+    """Of a list of names, or of Label Studio's Choices or Taxonomy. None for any other value."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
+        value = value[0]
+    is_answer = isinstance(value, dict)
+    items = value.get("choices", value.get("taxonomy")) if isinstance(value, dict) else value
+    if not isinstance(items, list):
+        return None
+    paths = [item if is_answer and item and isinstance(item, list) else [item] for item in items]
+    if not all(isinstance(name, _SCALARS) for path in paths for name in path):
+        return None
+    choices = [tuple(str(name).strip() for name in path) for path in paths]
+    parents = {choice[:end] for choice in choices for end in range(1, len(choice))}
+    return [choice for choice in choices if choice not in parents]
+
+
+def name_choices(choices: Iterable[Choice]) -> dict[Choice, str]:
+    """A class is named without those above it, unless another has the same name."""
+    distinct = set(choices)
+    counts = Counter(choice[-1] for choice in distinct)
+    return {c: c[-1] if counts[c[-1]] == 1 else "/".join(c) for c in distinct}
+
+
+def stored_path(text: str) -> str:
+    """The path in `{"bytes": null, "path": "a.jpg"}`, as the `datasets` library writes an image."""
+    value = _parse(text) if text.startswith(("{'bytes'", '{"bytes"')) else None
+    return str(value.get("path") or "") if isinstance(value, dict) else text
+
+
+def _as_choices(text: str) -> list[Choice] | None:
     """The items of `["a", "b"]`, of `['a', 'b']` as pandas saves it, or of `{"choices": [...]}`."""
     if not text.startswith(("[", "{")) or len(text) > _MAX_LIST_LENGTH:
         return None
     if _NUMPY_ARRAY.fullmatch(text):  # It has no commas, so Python would join its strings.
         text = f"[{','.join(_ARRAY_ITEM.findall(text))}]"
+    return choices_in(_parse(text))
+
+
+def _parse(text: str) -> object:
     for parse in (json.loads, literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(text)
-            items = value.get("choices") if isinstance(value, dict) else value
-            if isinstance(items, list) and all(isinstance(item, _SCALARS) for item in items):
-                return [str(item).strip() for item in items]
+            return parse(text)
     return None
 
 

@@ -9,21 +9,30 @@ from itertools import compress
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.filters import has_image_suffix
-from pixkiln.tasks.data.formats.cells import flag_value, is_error_value
+from pixkiln.tasks.data.formats.cells import flag_value, is_error_value, is_minus_one
 from pixkiln.tasks.data.formats.delimited import Record, cell_at
-from pixkiln.tasks.data.formats.records import LabelFile, NoLabelsError, label_set
+from pixkiln.tasks.data.formats.records import LabelFile, NoLabelsError, label_set, split_named
 from pixkiln.tasks.data.manifest import NOT_ANNOTATED, UNTAGGED, Reason, ReasonKind
 from pixkiln.tasks.runtime.text import format_list
 
 # The headings that each field may have, in order of preference and as `plain` spells them.
 PATH_HEADINGS = ("path", "filepath", "imagepath", "filename", "file", "image")
 ID_HEADINGS = ("imageid", "imagename", "imgid", "imgname", "img", "idcode", "id")
-LABEL_HEADINGS = ("label", "class", "category", "labels", "target", "choice", "tags", "classname")
+LABEL_HEADINGS = (
+    *("label", "class", "category", "labels", "target", "choice", "tags", "classname"),
+    *("groundtruth", "groundtruthlabel"),
+)
 _NEVER_LABELS = {
     *("", "id", "group", "split", "status", "reason", "sha256"),
     *("note", "notes", "comment", "comments", "remarks"),
     *("annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement"),
 }
+_NO_ANSWERS = {*_NEVER_LABELS, "path", "image", "copy", "history", "stamp"}
+"""In Label Studio's tables, which have a task's data beside its annotation."""
+_ABOUT_THE_SUBJECT = re.compile(
+    r"(patient|subject|study|series)(id|sex|gender|age)?|sex|gender|age|(study)?date|site|scanner"
+    r"|view(position)?|frontallateral|appa|(image)?(width|height)"
+)
 _SAMPLE_ROWS = 100
 _MAX_SLIP_SHARE = 0.2
 _MAX_COLUMNS_SHOWN = 20
@@ -54,6 +63,13 @@ class Table:
         """The index of the first of these headings that the table has."""
         names = [plain(heading) for heading in self.header]
         return next((names.index(heading) for heading in headings if heading in names), None)
+
+    @property
+    def is_label_studio(self) -> bool:
+        has_annotator = self.column("annotator") is not None
+        return self.column("annotationid") is not None or (
+            has_annotator and self.column("choice") is not None
+        )
 
     def values(self, index: int, limit: int | None = None) -> list[str]:
         return [cell_at(record.cells, index) for record in self.records[:limit]]
@@ -103,6 +119,8 @@ def named_label_columns(source: LabelFile, table: Table) -> list[int]:
         if len(wanted) == 1 and find_column(table.header, wanted[0]) is None:
             wanted = [name.strip() for name in wanted[0].split(",")]
         return _named_columns(source, table, wanted)
+    if table.is_label_studio:
+        return [_answer_column(source, table)]
     by_heading = table.column(*LABEL_HEADINGS)
     is_multi_label = source.spec.multi_label or source.multi_label_classes
     if is_multi_label and table.column("modelversion") is not None:
@@ -114,8 +132,37 @@ def named_label_columns(source: LabelFile, table: Table) -> list[int]:
     return [] if by_heading is None else [by_heading]
 
 
+def _answer_column(source: LabelFile, table: Table) -> int:
+    """A column such as "label" may have been imported with the tasks, and hold the old labels."""
+    usual = table.column("choice", "taxonomy")
+    if usual is not None:
+        return usual
+    annotation = table.column("annotationid")
+    unanswered = [cells for _, _, cells in table.records if not cell_at(cells, annotation)]
+    possible = []
+    for index, heading in enumerate(table.header):
+        values = set(table.values(index)) - {""}
+        is_data = (
+            plain(heading) in _NO_ANSWERS
+            or index == choose_path_column(source, table)
+            or any(cell_at(cells, index) for cells in unanswered)
+            or any(map(has_image_suffix, values))
+            or (len(values) > 1 and all(map(split_named, values)))
+            or len(values) == len(table.records) > _SAMPLE_ROWS
+        )
+        if values and not is_data:
+            possible.append(index)
+    if len(possible) == 1:
+        return possible[0]
+    possible.sort(key=lambda index: plain(table.header[index]) in LABEL_HEADINGS)
+    raise _unclear_labels(source, table, possible[:1])
+
+
 def infer_label_columns(source: LabelFile, table: Table, taken: Collection[int]) -> list[int]:
-    """The other columns, if they all hold 0 or 1, or the only other one, if its values repeat."""
+    """The other columns, if they all hold 0 or 1, or the only other one, if its values repeat.
+
+    Beside columns of 0 or 1, those that describe a patient or the image do not count.
+    """
     has_header = any(table.header)
     others = [
         index
@@ -124,8 +171,11 @@ def infer_label_columns(source: LabelFile, table: Table, taken: Collection[int])
     ]
     counts = {index: Counter(filter(None, table.values(index))) for index in others}
     flags = [index for index in others if _mostly_flags(counts[index])]
+    findings = [i for i in others if not _ABOUT_THE_SUBJECT.fullmatch(plain(table.header[i]))]
     if has_header and len(others) > 1 and flags == others:
         return others
+    if has_header and len(findings) > 1 and set(findings) <= set(flags):
+        return findings
     repeating = [index for index in others if 0 < len(counts[index]) <= len(table.records) / 2]
     if len(others) == 1 and repeating:
         return others
@@ -135,7 +185,7 @@ def infer_label_columns(source: LabelFile, table: Table, taken: Collection[int])
 
 def _mostly_flags(counts: Counter[str]) -> bool:
     """A slip in a few cells is later reported with its line."""
-    unclear = sum(count for text, count in counts.items() if flag_value(text) is None)
+    unclear = sum(n for t, n in counts.items() if flag_value(t) is None and not is_minus_one(t))
     return unclear <= _MAX_SLIP_SHARE * counts.total()
 
 
@@ -176,10 +226,19 @@ def _unclear(source: LabelFile, table: Table, remedy: str) -> NoLabelsError:
 
 
 def read_class_columns(source: LabelFile, table: Table, columns: Sequence[int]) -> list[Parsed]:
-    """An empty cell means 0. But in a table that writes its zeros, an empty row is unlabelled."""
+    """An empty cell means 0. But in a table that writes its zeros, an empty row is unlabelled.
+
+    -1 means uncertain, as in CheXpert. In a table of only 1 and -1, such as CelebA's, it means 0.
+    """
     names = [table.header[index].strip() or str(index + 1) for index in columns]
     flags = {text: flag_value(text) for index in columns for text in set(table.values(index))}
-    writes_zeros = any(text and flag is False for text, flag in flags.items())
+    has_minus_ones = any(map(is_minus_one, flags))
+    if False not in flags.values():
+        flags |= {text: False for text in flags if is_minus_one(text)}
+    # Where a label can be uncertain, an empty cell says that a report does not mention it.
+    writes_zeros = (
+        any(text and flag is False for text, flag in flags.items()) and not has_minus_ones
+    )
     parsed: list[Parsed] = []
     partly_empty = []
     for record in table.records:
@@ -188,12 +247,15 @@ def read_class_columns(source: LabelFile, table: Table, columns: Sequence[int]) 
         values = [flags[text] for text in cells]
         if None in values:
             name, text = names[values.index(None)], cells[values.index(None)]
-            if not is_error_value(text):
+            if is_minus_one(text):
+                parsed.append(((), Reason(ReasonKind.UNCERTAIN, {"name": name, "place": place})))
+            elif is_error_value(text):
+                parsed.append(((), Reason(ReasonKind.ERROR_VALUE, {"value": text, "place": place})))
+            else:
                 raise InputError(
                     f'{source.title}, {place}: "{name}" is "{text}". With several label columns, '
                     "each must hold 0 or 1."
                 )
-            parsed.append(((), Reason(ReasonKind.ERROR_VALUE, {"value": text, "place": place})))
         elif writes_zeros and not any(cells):
             parsed.append(((), NOT_ANNOTATED))
         else:

@@ -34,7 +34,7 @@ def read_annotations(source: LabelFile) -> Labels:
             "Boxes and other shapes give no labels."
         )
     source.findings.notes.append(f"{source.title}: the labels are the images' tags.")
-    return Labels(format="CVAT for images 1.1", rows=rows, image_folder="images")
+    return Labels(format="CVAT for images 1.1", rows=rows, image_folder="images", is_export=True)
 
 
 def _elements(source: LabelFile) -> Iterator[Element]:

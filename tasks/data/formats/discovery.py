@@ -1,6 +1,7 @@
 """Reading one source: find where its labels are, and give them to that format's reader."""
 
 import posixpath
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,15 @@ from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.filters import GlobFilter, has_image_suffix, is_system_file
-from pixkiln.tasks.data.formats import folders, label_files, parquet, shards
+from pixkiln.tasks.data.formats import (
+    datumaro,
+    folders,
+    label_files,
+    parquet,
+    patients,
+    shards,
+    webdataset,
+)
 from pixkiln.tasks.data.formats.fetch import Source
 from pixkiln.tasks.data.formats.label_files import Candidate, read_labels, suffix_of
 from pixkiln.tasks.data.formats.locating import FileTree, ImageLocator
@@ -23,7 +32,7 @@ from pixkiln.tasks.data.formats.records import (
     splits_of_paths,
 )
 from pixkiln.tasks.data.formats.split_columns import NO_COLUMN
-from pixkiln.tasks.data.manifest import NOT_IN_TABLE, Entry, ReasonKind, used
+from pixkiln.tasks.data.manifest import NOT_IN_TABLE, Entry, ReasonKind, class_names, used
 from pixkiln.tasks.runtime.text import ENCODING_REMEDY, format_list
 from pixkiln.tasks.storage import archives
 from pixkiln.tasks.storage.base import StoredFile
@@ -32,6 +41,11 @@ from pixkiln.tasks.storage.store import describe_file, list_files
 _MAX_STRAY_TABLE_BYTES = 2**25
 """Beside class folders, a table is read only for its splits and as a check, which must be quick."""
 _NOT_MEANT = (ReasonKind.SYSTEM_FILE, ReasonKind.NOT_AN_IMAGE, ReasonKind.NOT_IN_TABLE)
+_MAX_IMAGES_BESIDE_SHARDS = 10
+"""A dataset's description may have some."""
+_BATCH_FOLDER = re.compile(r".*(part|batch|chunk|session|study|visit)[-_ ]?\d+", re.IGNORECASE)
+_ID = re.compile(r"\d")
+_MIN_NUMBERED_FOLDERS = 20
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,8 @@ class SourceReader:
     """The images of the dataset that this source is joined to."""
     multi_label_classes: frozenset[str] = frozenset()
     """The classes of that dataset, if it is multi-label."""
+    searches_earlier: bool = True
+    """If not, a row finds an earlier image only by its whole name or by its hash."""
 
     def read(self) -> Listing:
         """An entry for each file, sorted by name. No image is decoded."""
@@ -60,21 +76,25 @@ class SourceReader:
         if listing.format != folders.FORMAT:
             # A table's images are often all in one folder such as test/, and are then to be split.
             is_table_alone = self.source.kind == "file" and not self.earlier
-            is_own_layout = listing.format != parquet.FORMAT and not listing.has_copies
+            is_own_layout = not (listing.has_inner_paths or listing.has_copies)
             folders.assign_split_folders(
                 [entry for entry in listing.entries if entry.file.stamp and _is_meant(entry)],
                 listing.findings,
                 one_is_enough=is_own_layout and not is_table_alone,
             )
+            if not self.spec.group_by:
+                images = [entry for entry in listing.entries if entry.file.stamp]
+                patients.group_by_patient(list(filter(_is_meant, images)), listing.findings)
         listing.entries.sort(key=lambda entry: entry.file.name)
         return listing
 
     def _read_file(self) -> Listing:
         folder, name = posixpath.split(self.source.location)
         file = describe_file(self.source.location, self.source.file_name or name)
-        table = self._label_file(file, self.source.title)
-        locator = self._locator(FileTree(folder))
-        if suffix_of(file.name) == ".parquet" and parquet.image_column(table):
+        tree = FileTree(folder)
+        table = self._label_file(tree, file, self.source.title)
+        locator = self._locator(tree)
+        if suffix_of(file.name) in parquet.SUFFIXES and parquet.image_column(table):
             return shards.read_shards([table], locator)
         labels = read_labels(table)
         entries = locator.entries(table, labels)
@@ -103,7 +123,10 @@ class SourceReader:
     def _read_tree(self, tree: FileTree) -> Listing:
         entries = folders.list_entries(tree.files())
         images = used(entries)
-        tables = self._label_files(label_files.possible_label_files(entries))
+        samples = self._read_samples(tree, entries)
+        if samples:
+            return samples
+        tables = self._label_files(tree, label_files.possible_label_files(entries))
         if self.spec.label_from and images:
             listing = Listing(format="labels in paths", entries=entries)
             self._take_splits_from_tables(tree, listing, tables)
@@ -116,18 +139,20 @@ class SourceReader:
             self._check_links(by_folders)
             return self._prefer_folders(tree, by_folders, images, tables)
 
-        parquet_files = self._label_files(_parquet_files(entries))
+        parquet_files = self._label_files(tree, _parquet_files(entries))
         image_shards = [table for table in parquet_files if parquet.image_column(table)]
         if image_shards:
             return shards.read_shards(image_shards, self._locator(tree))
+        files = [e.file for e in entries if e.cause and datumaro.VOC_LIST.search(e.file.name)]
+        voc_lists = self._label_files(tree, files)
+        voc = None if spec.label_column else datumaro.read_voc(voc_lists)
+        if voc:
+            return self._read_candidates(tree, entries, images, [Candidate(voc_lists[0], voc)], {})
         candidates, errors = label_files.read_candidates(tables)
         if classes and not by_folders.findings.errors and not names_columns:
             candidates = [item for item in candidates if not item.labels.is_own_output]
         if candidates:
-            listing = self._read_candidates(tree, entries, images, candidates, errors)
-            others = [table for table in tables if table.file.name not in listing.label_files]
-            self._take_splits_from_tables(tree, listing, others)
-            return listing
+            return self._read_tables(tree, entries, images, candidates, errors, tables)
         likeliest = next(iter(label_files.damaged(errors) or errors.values()), None)
         if likeliest and (names_columns or not classes or by_folders.findings.errors):
             raise likeliest
@@ -141,6 +166,29 @@ class SourceReader:
         self._check_links(by_folders)
         return by_folders
 
+    def _read_samples(self, tree: FileTree, entries: list[Entry]) -> Listing | None:
+        """A WebDataset: a folder of shards, one shard, or shards that were unpacked."""
+        others = [entry.file for entry in entries if entry.cause]
+        others = [file for file in others if not is_system_file(file.name)]
+        tars = [file for file in others if file.name.lower().endswith(webdataset.SHARD_SUFFIXES)]
+        tar_files = self._label_files(tree, tars)
+        has_few_images = len(used(entries)) <= _MAX_IMAGES_BESIDE_SHARDS
+        if has_few_images and tar_files and webdataset.is_shard(tar_files[0]):
+            files = [file for shard in tar_files for file in webdataset.unpack(shard)]
+            entries = folders.list_entries(files)
+        else:
+            files = [entry.file for entry in entries if not is_system_file(entry.file.name)]
+            # In other places, such files are more often captions or boxes beside class folders.
+            is_one_shard = self.source.title.lower().endswith(
+                webdataset.SHARD_SUFFIXES
+            ) and not any("/" in file.name or label_files.may_hold_labels(file) for file in files)
+            fields = webdataset.FIELDS if is_one_shard else ["cls"]
+            if not others or not webdataset.has_fields([file.name for file in files], fields):
+                return None
+        root = self._label_file(tree, StoredFile("", "", 0, ""), self.source.title)
+        samples = Candidate(root, webdataset.read_samples(root, files))
+        return self._read_candidates(FileTree(None, files), entries, used(entries), [samples], {})
+
     def _prefer_folders(
         self,
         tree: FileTree,
@@ -148,23 +196,42 @@ class SourceReader:
         images: list[Entry],
         tables: list[LabelFile],
     ) -> Listing:
-        """Class folders give the labels, unless a tool's own label file lies among them."""
+        """Class folders give the labels, unless a tool's label file or a table of patients does."""
+        classes = class_names(by_folders.entries)
+        are_patients = patients.are_patients(classes)
         readable = [
             table
             for table in tables
-            if label_files.is_export_file(table.file) or table.file.size <= _MAX_STRAY_TABLE_BYTES
+            if label_files.may_be_export(table.file)
+            or table.file.size <= _MAX_STRAY_TABLE_BYTES
+            or are_patients
         ]
         candidates, errors = label_files.read_candidates(readable)
         own_outputs = {item.name for item in candidates if item.labels.is_own_output}
         candidates = [item for item in candidates if item.name not in own_outputs]
-        exports = [item for item in candidates if label_files.is_export_file(item.source.file)]
+        exports = [item for item in candidates if item.is_export]
         if any(not item.labels.is_inferred for item in exports):
             return self._read_candidates(tree, by_folders.entries, images, exports, errors)
+        if are_patients and any(self._disagrees(tree, by_folders, item) for item in candidates):
+            return self._read_tables(tree, by_folders.entries, images, candidates, errors, tables)
         by_folders.findings.errors += map(str, label_files.damaged_exports(errors))
-        for item in candidates:
-            self._check_agreement(tree, by_folders, item)
-        self._take_splits_from_tables(tree, by_folders, tables)
         likely = {table.file.name for table in tables if label_files.may_hold_labels(table.file)}
+        may_be_ids = are_patients or all(map(_BATCH_FOLDER.fullmatch, classes))
+        are_numbered = len(classes) >= _MIN_NUMBERED_FOLDERS and all(map(_ID.search, classes))
+        for name in sorted(likely & errors.keys()) if may_be_ids else ():
+            by_folders.findings.errors.append(
+                f"The folders {format_list(sorted(classes), 3)} do not look like classes. "
+                f"{errors[name]} If they are classes, give --exclude {shlex.quote(name)}."
+            )
+        for item in candidates:
+            is_trusted = may_be_ids or are_numbered or not item.labels.is_inferred
+            if is_trusted and self._disagrees(tree, by_folders, item):
+                by_folders.findings.errors.append(
+                    f"The folders and {item.name} give the images different labels. To use the "
+                    "table's, name its column with --label-column. To use the folders', give "
+                    f"--exclude {shlex.quote(item.name)}."
+                )
+        self._take_splits_from_tables(tree, by_folders, tables)
         unused = sorted((likely - own_outputs) | {item.name for item in candidates})
         unused = [name for name in unused if name not in by_folders.label_files]
         if unused:
@@ -174,21 +241,17 @@ class SourceReader:
             )
         return by_folders
 
-    def _check_agreement(self, tree: FileTree, by_folders: Listing, table: Candidate) -> None:
+    def _disagrees(self, tree: FileTree, by_folders: Listing, table: Candidate) -> bool:
         """Folders such as batch1 and batch2 are no classes, if a table labels their images anew."""
-        if table.labels.is_inferred:
-            return
         classes = {place_of(entry): entry.label for entry in used(by_folders.entries)}
-        rows = used(self._locator(tree).entries(*table, required=False))
+        source = replace(table.source, findings=Findings())
+        rows = self._locator(tree).entries(source, table.labels, required=False)
         rows = [entry for entry in rows if place_of(entry) in classes]
+        listed = len(rows)
+        rows = used(rows)
         pairs = {(classes[place_of(entry)], entry.labels) for entry in rows}
         only_renames = len(pairs) == len(dict(pairs)) == len({labels for _, labels in pairs})
-        if len(rows) * 2 > len(classes) and not only_renames:
-            by_folders.findings.errors.append(
-                f"The folders and {table.name} give the images different labels. To use the "
-                f"table's, name its column with --label-column. To use "
-                f"the folders', give --exclude {shlex.quote(table.name)}."
-            )
+        return listed * 2 > len(classes) and not only_renames
 
     def _take_splits_from_tables(
         self, tree: FileTree, listing: Listing, tables: Sequence[LabelFile]
@@ -250,6 +313,21 @@ class SourceReader:
                 f"{format_list(names)}. Mend them, or leave them out with --exclude."
             )
 
+    def _read_tables(
+        self,
+        tree: FileTree,
+        entries: list[Entry],
+        images: list[Entry],
+        candidates: list[Candidate],
+        errors: dict[str, PixkilnError],
+        tables: Sequence[LabelFile],
+    ) -> Listing:
+        """The labels of the `candidates`, and any splits that the other `tables` give."""
+        listing = self._read_candidates(tree, entries, images, candidates, errors)
+        others = [table for table in tables if table.file.name not in listing.label_files]
+        self._take_splits_from_tables(tree, listing, others)
+        return listing
+
     def _read_candidates(
         self,
         tree: FileTree,
@@ -292,24 +370,29 @@ class SourceReader:
         listing.entries += [entry for entry in entries if entry.file.name not in named]
         return listing
 
-    def _label_files(self, files: Sequence[StoredFile]) -> list[LabelFile]:
+    def _label_files(self, tree: FileTree, files: Sequence[StoredFile]) -> list[LabelFile]:
         globs = GlobFilter(None, self.spec.exclude)
         wanted = [file for file in files if not globs.why_rejected(file.name)]
-        return [self._label_file(file, file.name) for file in wanted]
+        return [self._label_file(tree, file, file.name) for file in wanted]
 
-    def _label_file(self, file: StoredFile, title: str) -> LabelFile:
-        return LabelFile(
-            file, title, self.spec, self.limits, self.multi_label_classes, bool(self.earlier)
-        )
+    def _label_file(self, tree: FileTree, file: StoredFile, title: str) -> LabelFile:
+        classes, is_extra = self.multi_label_classes, bool(self.earlier)
+        return LabelFile(file, title, self.spec, self.limits, classes, is_extra, tree.get)
 
     def _locator(self, tree: FileTree) -> ImageLocator:
         is_bare_table = self.source.kind == "file"
-        return ImageLocator(tree, self.spec.image_folder, self.earlier, is_bare_table)
+        folder = self.spec.image_folder
+        return ImageLocator(tree, folder, self.earlier, is_bare_table, self.searches_earlier)
 
 
 def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:
-    files = (entry.file for entry in entries if entry.cause)
-    return [f for f in files if suffix_of(f.name) == ".parquet" and not is_system_file(f.name)]
+    """The `datasets` library leaves the results of `map` and `filter` in files named cache-*."""
+    files = (e.file for e in entries if e.cause and suffix_of(e.file.name) in parquet.SUFFIXES)
+    return [
+        file
+        for file in files
+        if not is_system_file(file.name) and not posixpath.basename(file.name).startswith("cache-")
+    ]
 
 
 def _is_meant(entry: Entry) -> bool:

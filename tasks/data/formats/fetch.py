@@ -8,7 +8,7 @@ from typing import Literal
 
 from pixkiln.model_zoo.errors import InputError, suggest
 from pixkiln.tasks.config.settings import Settings
-from pixkiln.tasks.data.formats import builtin
+from pixkiln.tasks.data.formats import builtin, parquet
 from pixkiln.tasks.data.formats.label_files import READERS, is_label_file, suffix_of
 from pixkiln.tasks.data.formats.official import (
     FASHION_FILES,
@@ -154,7 +154,7 @@ def _remote_source(remote: Remote, settings: Settings) -> Source:
     """A URL must be an archive or a parquet file. On S3, all but an archive is read in place."""
     location = remote.location
     title = redact_url(location)
-    if is_url(location) and suffix_of(title) == ".parquet":
+    if is_url(location) and suffix_of(title) in parquet.SUFFIXES:
         path = downloads.fetch([remote])
         return Source(title=title, kind="file", location=str(path), file_name=Path(title).name)
     if is_url(location) or archives.is_archive(location):

@@ -17,7 +17,15 @@ from pixkiln.tasks.data.formats.records import (
     splits_among,
     splits_in_paths,
 )
-from pixkiln.tasks.data.manifest import UNTAGGED, Entry, Reason, ReasonKind, class_names, used
+from pixkiln.tasks.data.manifest import (
+    NOT_ANNOTATED,
+    UNTAGGED,
+    Entry,
+    Reason,
+    ReasonKind,
+    class_names,
+    used,
+)
 from pixkiln.tasks.runtime.text import format_list
 from pixkiln.tasks.storage import archives
 from pixkiln.tasks.storage.base import StoredFile
@@ -56,6 +64,8 @@ def label_by_folders(entries: list[Entry]) -> Listing:
             class_depth = class_depths[folder[depth]]
         if len(folder) <= class_depth:
             entry.ignore(Reason(ReasonKind.OUTSIDE_CLASS_FOLDERS))
+        elif _is_unlabelled(folder[class_depth], entry):
+            entry.ignore(NOT_ANNOTATED)
         else:
             entry.labels = label_set(entry.file.label or folder[class_depth])
             subfolders[entry.label].add("".join(folder[class_depth + 1 : class_depth + 2]))
@@ -138,6 +148,11 @@ def _outermost_splits(paths: set[str], classes: set[str]) -> dict[str, str]:
         for path, folder in parts.items()
         if len(folder) > depth and folder[depth] in splits and folder[depth] not in classes
     }
+
+
+def _is_unlabelled(folder: str, entry: Entry) -> bool:
+    """FiftyOne's folder for such images, or Roboflow's, whose name may elsewhere be a class."""
+    return folder == "_unlabeled" or (folder == "Unlabeled" and ".rf." in entry.file.name)
 
 
 def _folder_of(entry: Entry) -> _Folder:

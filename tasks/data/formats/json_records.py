@@ -15,24 +15,29 @@ _NOT_SPACE = re.compile(r"\S")
 _MAX_KEYS = 2000
 
 
-def load_records(source: LabelFile) -> list[dict[str, Any]]:
-    """The records of a list, of an object that wraps one list, or of one object on each line."""
+def load_document(source: LabelFile) -> Any:
+    """The file's value. JSON Lines give a list."""
     try:
         values = list(_values(source.read_text()))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source.title} is not valid JSON: {error}.") from None
-    records = _unwrap(values[0]) if len(values) == 1 else values
+    return values[0] if len(values) == 1 else values
+
+
+def records_in(source: LabelFile, document: Any) -> list[dict[str, Any]]:
+    """The records of a list, or of an object that wraps one list."""
+    records = _unwrap(document)
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise NoLabelsError(f"{source.title} must hold a list of objects, one for each image.")
-    if len({key for record in records for key in record}) > _MAX_KEYS:
-        raise NoLabelsError(f"The records of {source.title} have over {_MAX_KEYS} different keys.")
     return records
 
 
-def as_table(records: Sequence[dict[str, Any]]) -> Table:
+def as_table(source: LabelFile, records: Sequence[dict[str, Any]]) -> Table:
     keys = list(dict.fromkeys(key for record in records for key in record))
+    if len(keys) > _MAX_KEYS:
+        raise NoLabelsError(f"The records of {source.title} have over {_MAX_KEYS} different keys.")
     rows = [
         Record(number, number, [cell_text(record.get(key)) for key in keys])
         for number, record in enumerate(records, 1)

@@ -6,13 +6,16 @@ To add a format with a new suffix, write its reader and add a line to `READERS`.
 import posixpath
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.data.filters import is_system_file
 from pixkiln.tasks.data.formats import (
     cvat,
+    datumaro,
+    fiftyone,
     json_records,
     label_studio,
     parquet,
@@ -30,19 +33,58 @@ _METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _TOOL_FILES = (roboflow.CLASSES_FILE, "annotations.xml")
 _EXPORT_FILES = (*_METADATA_FILES, *_TOOL_FILES)
 """A tool's own names for its label files. A dataset may have one in each folder."""
-_NEVER_LABELS = re.compile(r"readme|licen[cs]es?\.|(sample_?)?submission|~\$", re.IGNORECASE)
+_JSON_EXPORT = re.compile(r"(^|/)(annotations/[^/]+|labels|samples)\.json$")
+_NEVER_LABELS = re.compile(
+    r"readme|licen[cs]es?\.|(sample_?)?submission|~\$|synsets\.txt", re.IGNORECASE
+)
 _MAX_CANDIDATES = 24
+
+_Document = dict[str, Any]
+_JSON_TOOLS: list[
+    tuple[str, Callable[[_Document], bool], Callable[[LabelFile, _Document], Labels]]
+] = [
+    ("FiftyOne", fiftyone.is_classification, fiftyone.read_classification),
+    ("FiftyOne", fiftyone.is_dataset, fiftyone.read_dataset),
+    ("Datumaro", datumaro.is_native, datumaro.read_native),
+    ("COCO", datumaro.is_coco, datumaro.read_coco),
+]
+"""For each kind of JSON object: its name, how to know it, and its reader."""
+
+
+def _read_text(source: LabelFile) -> Labels:
+    classes = datumaro.imagenet_classes(source)
+    if classes and not (source.spec.label_column or source.spec.label_from):
+        with suppress(NoLabelsError):
+            return datumaro.read_imagenet_list(source, classes)
+    return _read_delimited(source)
+
+
+def _read_delimited(source: LabelFile) -> Labels:
+    text = source.read_text()
+    if text.startswith(datumaro.OPEN_IMAGES_HEADER):
+        return datumaro.read_open_images(source, text)
+    return tables.read_delimited(source, text)
 
 
 def _read_json(source: LabelFile) -> Labels:
-    records = json_records.load_records(source)
+    document = json_records.load_document(source)
+    for tool, is_its, read in _JSON_TOOLS if isinstance(document, dict) else ():
+        try:
+            if is_its(document):
+                return read(source, document)
+        except (LookupError, TypeError, AttributeError) as error:
+            problem = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{source.title} is not in {tool}'s format ({problem}). Export it again."
+            ) from None
+    records = json_records.records_in(source, document)
     if not label_studio.is_export(records):
-        return tables.read_table(source, json_records.as_table(records))
+        return tables.read_table(source, json_records.as_table(source, records))
     # The data of the tasks has the columns of the table that they were imported from.
     data: list[dict[str, object]] = [
         record["data"] if isinstance(record.get("data"), dict) else {} for record in records
     ]
-    table = replace(json_records.as_table(data), unit="task")
+    table = replace(json_records.as_table(source, data), unit="task")
     splits = split_columns.read_splits(source, table, (), has_labels=True)
     labels = label_studio.read_tasks(source, records, splits.splits)
     if splits.columns:
@@ -51,15 +93,16 @@ def _read_json(source: LabelFile) -> Labels:
 
 
 READERS: dict[str, Callable[[LabelFile], Labels]] = {
-    ".csv": tables.read_delimited,
-    ".tsv": tables.read_delimited,
-    ".txt": tables.read_delimited,
+    ".csv": _read_delimited,
+    ".tsv": _read_delimited,
+    ".txt": _read_text,
     ".xlsx": spreadsheet.read_workbook,
     ".json": _read_json,
     ".jsonl": _read_json,
     ".ndjson": _read_json,
     ".xml": cvat.read_annotations,
     ".parquet": parquet.read_label_table,
+    ".arrow": parquet.read_label_table,
 }
 """The reader for each lower-case suffix. It returns a row for each image, and opens no image."""
 
@@ -84,9 +127,17 @@ class Candidate(NamedTuple):
     def name(self) -> str:
         return self.source.file.name
 
+    @property
+    def is_export(self) -> bool:
+        return self.labels.is_export or is_export_file(self.source.file)
+
 
 def is_export_file(file: StoredFile) -> bool:
     return posixpath.basename(file.name) in _EXPORT_FILES
+
+
+def may_be_export(file: StoredFile) -> bool:
+    return is_export_file(file) or bool(_JSON_EXPORT.search(file.name))
 
 
 def is_metadata_file(file: StoredFile) -> bool:
@@ -112,7 +163,7 @@ def possible_label_files(entries: Sequence[Entry]) -> list[StoredFile]:
         and _without_suffix(file.name) not in images
     ]
     others = [file for file in files if not is_export_file(file)]
-    others.sort(key=lambda file: file.name.count("/"))
+    others.sort(key=lambda file: (not may_be_export(file), file.name.count("/")))
     return [file for file in files if is_export_file(file)] + others[:_MAX_CANDIDATES]
 
 
@@ -161,6 +212,8 @@ def choose(candidates: Sequence[Candidate]) -> list[tuple[Candidate, str]]:
     folders = {posixpath.dirname(stem) for stem in stems}
     if len(chosen) == 1 or (is_export_file(chosen[0].source.file) and len(folders) == len(chosen)):
         return pairs
+    if all(item.labels.is_export for item in chosen) and not _share_an_image(chosen):
+        return pairs
     named = [split for _, split in pairs if split]
     if "train" in named and len(set(named)) == len(named) > 1:
         return [pair for pair in pairs if pair[1]]
@@ -178,9 +231,21 @@ def without_blank_answers(labels: Labels) -> Labels:
     return replace(labels, rows=[row._replace(problem=NOT_ANNOTATED) for row in labels.rows])
 
 
+def _share_an_image(candidates: Sequence[Candidate]) -> bool:
+    """The subsets of one export do not, unlike an old export and a new one."""
+    seen: set[tuple[str, str, str]] = set()
+    for source, labels in candidates:
+        folder = posixpath.dirname(source.file.name)
+        images = {(folder, labels.image_folder, row.path) for row in labels.rows}
+        if images & seen:
+            return True
+        seen |= images
+    return False
+
+
 def _rank(candidate: Candidate) -> tuple[bool, bool, bool]:
     labels = candidate.labels
-    return labels.is_own_output, labels.is_inferred, not is_export_file(candidate.source.file)
+    return labels.is_own_output, labels.is_inferred, not candidate.is_export
 
 
 def _likeliest_first(source: LabelFile) -> tuple[bool, int]:

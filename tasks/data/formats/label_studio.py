@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.filters import has_image_suffix
+from pixkiln.tasks.data.formats.cells import Choice, choices_in, name_choices
 from pixkiln.tasks.data.formats.records import (
     LIST_NAME,
     LabelFile,
@@ -30,20 +31,21 @@ class _Record(BaseModel):
     model_config = ConfigDict(defer_build=True, coerce_numbers_to_str=True)
 
 
-class _Value(_Record):
-    choices: list[str] | None = None
-
-
 class _Result(_Record):
     from_name: str = "choice"
-    value: _Value = _Value.model_construct()
+    value: dict[str, Any] = {}
 
 
 class _Annotation(_Record):
     was_cancelled: bool | None = None
+    ground_truth: bool | None = None
     created_at: str | None = None
     updated_at: str | None = None
     result: list[_Result] | None = None
+
+    def choices(self, control: str) -> list[Choice]:
+        results = (result for result in self.result or () if result.from_name == control)
+        return [choice for result in results for choice in choices_in(result.value) or ()]
 
 
 class _Task(_Record):
@@ -74,6 +76,8 @@ def read_tasks(
     source.findings.notes.append(
         f'{source.title}: paths from "{image_key}", labels from the choices of "{control}".'
     )
+    annotations = (annotation for task in tasks for annotation in _valid_annotations(task))
+    name_of = name_choices(choice for each in annotations for choice in each.choices(control))
     rows = []
     for number, (task, split) in enumerate(zip(tasks, splits, strict=True), 1):
         address = image_path(str(task.data.get(image_key) or ""))
@@ -84,12 +88,14 @@ def read_tasks(
         row = Row(path, (), split, problem=NOT_ANNOTATED, is_from_list=is_from_list)
         answers = [row]
         for annotation in _valid_annotations(task):
-            results = [result for result in annotation.result or () if result.from_name == control]
-            choices = [choice for result in results for choice in result.value.choices or ()]
-            labels = label_set(*(choice.strip() for choice in choices))
-            time = parse_time(annotation.updated_at or annotation.created_at or "")
-            problem = None if labels else UNTAGGED
-            answers.append(row._replace(labels=labels, problem=problem, labelled_at=time))
+            labels = label_set(*(name_of[choice] for choice in annotation.choices(control)))
+            answer = row._replace(
+                labels=labels,
+                problem=None if labels else UNTAGGED,
+                labelled_at=parse_time(annotation.updated_at or annotation.created_at or ""),
+                is_ground_truth=bool(annotation.ground_truth),
+            )
+            answers.append(answer)
         rows += [answer.checked(f"task {number}", sha256, address) for answer in answers]
     is_own = any(task.data.keys() >= {"image", "path", "sha256"} for task in tasks)
     return Labels(
@@ -114,7 +120,7 @@ def image_path(address: str) -> str:
 
 
 def combine_annotations(source: LabelFile, rows: Iterable[Row]) -> list[Row]:
-    """One row for each image, with the labels that more than half of its annotations have."""
+    """One row for each image, with the labels that `vote` gives. Ground truth alone counts."""
     rows_by_image = defaultdict(list)
     for row in rows:
         rows_by_image[row.path, row.digest].append(row)
@@ -122,10 +128,12 @@ def combine_annotations(source: LabelFile, rows: Iterable[Row]) -> list[Row]:
     outvoted = []
     for (path, _), image_rows in rows_by_image.items():
         votes = [row for row in image_rows if row.problem is not NOT_ANNOTATED] or image_rows
+        votes = [row for row in votes if row.is_ground_truth] or votes
         counts = Counter(row.labels for row in votes)
-        labels, count = counts.most_common(1)[0]
-        winner = next(row for row in votes if row.labels == labels)
-        if count * 2 <= len(votes):
+        labels = vote([row.labels for row in votes])
+        winner = next((row for row in votes if bool(row.labels) == bool(labels)), votes[0])
+        winner = winner._replace(labels=labels or ())
+        if labels is None:
             options = " or ".join(" + ".join(option) or "no label" for option in counts)
             problem = Reason(ReasonKind.ANNOTATIONS_DISAGREE, {"labels": options})
             winner = winner._replace(labels=(), problem=problem)
@@ -138,6 +146,13 @@ def combine_annotations(source: LabelFile, rows: Iterable[Row]) -> list[Row]:
             f"{format_list(outvoted)}."
         )
     return combined
+
+
+def vote(answers: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
+    """The classes that over half of the answers have. None if undecided."""
+    counts = Counter(name for answer in answers for name in answer or ("",))
+    winners = [name for name, count in counts.items() if count * 2 > len(answers)]
+    return label_set(*winners) if winners else None
 
 
 def _valid_annotations(task: _Task) -> list[_Annotation]:
@@ -155,7 +170,7 @@ def _image_key(source: LabelFile, tasks: Sequence[_Task]) -> str:
 def _control_name(source: LabelFile, tasks: Sequence[_Task]) -> str:
     annotations = [annotation for task in tasks for annotation in _valid_annotations(task)]
     results = [result for annotation in annotations for result in annotation.result or ()]
-    names = sorted({result.from_name for result in results if result.value.choices is not None})
+    names = sorted({each.from_name for each in results if choices_in(each.value) is not None})
     if not names:
         raise NoLabelsError(f"{source.title} has no annotation with choices, so it has no labels.")
     wanted = ",".join(source.spec.label_column or ())

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import takewhile
 from urllib.parse import unquote
 
 from pixkiln.model_zoo.errors import InputError
@@ -34,8 +33,11 @@ from pixkiln.tasks.storage.store import find_file, list_files, walk_files
 _S3_THREADS = 32
 
 _WHOLE_NUMBER = re.compile(r"(\d+)(\.0+)?")
-_UPLOAD_PREFIX = re.compile(r"(^/data/upload/\d+/|(?<=/))[0-9a-f]{8}-(?=[^/]+$)")
+_UPLOAD = re.compile(r"(?P<folder>upload/\d+)?/[0-9a-f]{8}-(?P<name>[^/]+)$")
 """Label Studio puts its project's folder and a random prefix before a file's name."""
+_MAX_UPLOAD_PATH = 100
+_UPLOAD_ENDING = re.compile(r"_[0-9A-Za-z]{7}(\.\w+)$")
+"""Django cuts a longer path short, and adds this."""
 
 _SAMPLE_ROWS = 50
 _SEARCH_DEPTH = 2
@@ -95,13 +97,15 @@ class ImageSearch:
     def __init__(self, files: Iterable[StoredFile]) -> None:
         self._by_name: dict[str, list[StoredFile]] = defaultdict(list)
         self._by_number: dict[str, list[StoredFile]] = defaultdict(list)
-        self._by_name_and_folder: dict[str, dict[str, list[StoredFile]]] = {}
+        self._by_folder: dict[tuple[str, ...], dict[str, list[StoredFile]]] = {}
+        self._images: list[StoredFile] = []
         self._folder_names = set()
         self._split_in = cache(split_in)
         for file in files:
             if is_system_file(file.name) or has_image_suffix(file.name) is False:
                 continue
             *folders, name = _parts(file.name)
+            self._images.append(file)
             self._folder_names.update(folders)
             stem = posixpath.splitext(name)[0]
             for key in {name, stem}:
@@ -114,8 +118,34 @@ class ImageSearch:
         return (
             self._find(_parts(path), split)
             or self._find(_parts(unquote(path)), split)
-            or self._find(_parts(_UPLOAD_PREFIX.sub("", unquote(path))), split)
+            or self._find_upload(unquote(path), split)
         )
+
+    def _find_upload(self, path: str, split: str) -> list[StoredFile]:
+        """Several files can have the same name once they are uploaded. All of them match."""
+        upload = _UPLOAD.search(path)
+        if not upload:
+            return []
+        if not upload["folder"]:
+            return self._find([*_parts(path[: upload.start()]), *_parts(upload["name"])], split)
+        matches = self._by_upload_name.get(upload["name"], [])
+        ending = _UPLOAD_ENDING.search(upload["name"])
+        if not matches and ending and len(upload[0]) == _MAX_UPLOAD_PATH:
+            start = upload["name"][: ending.start()]
+            names = (name for name in self._by_upload_name if name.startswith(start))
+            matches = [f for n in names if n.endswith(ending[1]) for f in self._by_upload_name[n]]
+        return self._in_split(matches, split)
+
+    @cached_property
+    def _by_upload_name(self) -> dict[str, list[StoredFile]]:
+        """As Django stores a name. It drops the accents of a name in the form that macOS uses."""
+        by_name = defaultdict(list)
+        for file in self._images:
+            name = posixpath.basename(file.name).strip().replace(" ", "_")
+            forms = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+            for stored in {re.sub(r"[^-\w.]", "", form) for form in forms}:
+                by_name[stored].append(file)
+        return by_name
 
     def _find(self, parts: list[str], split: str) -> list[StoredFile]:
         *folders, name = parts
@@ -125,10 +155,10 @@ class ImageSearch:
             matches = self._by_name.get(number[1]) or self._by_number.get(number[1].lstrip("0"), [])
         # Otherwise a missing cat/1.png would be taken for dog/1.png.
         if folders and folders[-1] in self._folder_names:
-            matches = self._in_folder(name, matches, folders[-1])
-            shared = [_shared_folders(folders, file) for file in matches]
-            most = max([1, *shared])
-            return [file for file, count in zip(matches, shared, strict=True) if count == most]
+            return self._in_most_folders(parts, matches)
+        return self._in_split(matches, split)
+
+    def _in_split(self, matches: list[StoredFile], split: str) -> list[StoredFile]:
         if not split:
             return matches
         splits = [self._split_in(posixpath.dirname(file.name)) for file in matches]
@@ -136,25 +166,30 @@ class ImageSearch:
         allowed = [split] if split in splits else ["", "train" if split == "val" else ""]
         return [file for file, found in zip(matches, splits, strict=True) if found in allowed]
 
-    def _in_folder(self, name: str, matches: list[StoredFile], folder: str) -> list[StoredFile]:
-        """Each class may have its own 1.png, so those are sorted by folder only once."""
-        if len(matches) < 2:
-            return matches
-        if name not in self._by_name_and_folder:
-            by_folder = self._by_name_and_folder[name] = defaultdict(list)
-            for file in matches:
-                by_folder[_parts(posixpath.dirname(file.name))[-1]].append(file)
-        return self._by_name_and_folder[name][folder]
+    def _in_most_folders(self, parts: list[str], matches: list[StoredFile]) -> list[StoredFile]:
+        """The matches that share the most of the path's innermost folders, and at least one.
+
+        Each patient may have a study1/view1.png, so such files are sorted by folder only once.
+        """
+        shared: list[StoredFile] = []
+        for depth in range(2, len(parts) + 1):
+            ending = tuple(parts[1 - depth :])
+            by_folder = self._by_folder.get(ending)
+            if by_folder is None:
+                by_folder = defaultdict(list)
+                for file in matches:
+                    by_folder["".join(_parts(file.name)[-depth : 1 - depth])].append(file)
+                if len(matches) > 1:
+                    self._by_folder[ending] = by_folder
+            matches = by_folder.get(parts[-depth], [])
+            shared = matches or shared
+            if len(matches) < 2:
+                break
+        return shared
 
 
 def _parts(path: str) -> list[str]:
     return unicodedata.normalize("NFC", path).split("/")
-
-
-def _shared_folders(folders: list[str], file: StoredFile) -> int:
-    """How many of the innermost folders the two paths have in common."""
-    pairs = zip(reversed(folders), reversed(_parts(file.name)[:-1]), strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 @dataclass
@@ -166,6 +201,8 @@ class ImageLocator:
     """The images of the dataset that this one is joined to, which its rows may also name."""
     is_bare_table: bool = False
     """Whether the user gave only a table, so that the files around it may be unrelated."""
+    searches_earlier: bool = True
+    """If not, a row finds an earlier image only by its whole name or by its hash."""
 
     def __post_init__(self) -> None:
         folder = self.image_folder or ""
@@ -192,7 +229,8 @@ class ImageLocator:
             entries = [Entry(file) for file in self._look_up(rows, folder)]
         else:
             table_split = split or split_in(posixpath.splitext(source.file.name)[0])
-            entries = [self._search_for(row, table_split) for row in rows]
+            usual = f"{posixpath.normpath(folder)}/" if labels.image_folder else ""
+            entries = [self._search_for(row, table_split, usual) for row in rows]
             if required and not any(row.digest for row in rows):
                 _check_found(source, rows, entries)
         self._follow_contents(source, labels, entries, folder)
@@ -281,12 +319,15 @@ class ImageLocator:
             file if file.stamp else self._earlier_by_name.get(file.name, file) for file in files
         ]
 
-    def _search_for(self, row: Row, table_split: str) -> Entry:
+    def _search_for(self, row: Row, table_split: str, usual_folder: str) -> Entry:
+        """`usual_folder` is where the format keeps this file's images, if it has such a place."""
         path = _join("", row.path)
         matches = self._search.find(path, table_split)
+        if usual_folder and len(matches) > 1:
+            matches = [file for file in matches if file.name.startswith(usual_folder)] or matches
         if len(matches) > 1 and row.split:
             matches = self._search.find(path, row.split) or matches
-        if self.earlier and (self.is_bare_table or not matches):
+        if self.earlier and self.searches_earlier and (self.is_bare_table or not matches):
             matches = _either(matches, self._earlier_search.find(path, ""))
         if len(matches) == 1:
             return Entry(matches[0])

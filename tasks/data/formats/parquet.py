@@ -1,4 +1,4 @@
-"""The readers for parquet files: those that hold the images, as on Hugging Face, and label tables.
+"""The readers for parquet and Arrow files: label tables, and Hugging Face's, which hold the images.
 
 Images are copied into the cache a few at a time, so a file may be larger than memory.
 """
@@ -6,9 +6,10 @@ Images are copied into the cache a few at a time, so a file may be larger than m
 import json
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.formats.columns import Table, find_column
@@ -22,7 +23,7 @@ from pixkiln.tasks.storage import archives
 from pixkiln.tasks.storage.base import StoredFile, UnreadableFileError
 from pixkiln.tasks.storage.store import open_file
 
-FORMAT = "Hugging Face parquet"
+SUFFIXES = (".parquet", ".arrow")
 _BULKY_TYPE = re.compile(r"binary|list<.*(float|double)")  # Images and embeddings.
 _IMAGES_PER_BATCH = 16
 _ROWS_PER_BATCH = 64
@@ -30,10 +31,20 @@ _BUFFER_BYTES = 2**20
 _BYTES_PER_ROW = 16  # Millions of equal rows take almost no space, and must count too.
 
 
+class _File(NamedTuple):
+    schema: Any
+    batches: Callable[[int, list[str]], Iterator[Any]]
+    """Takes the most rows in a batch, and the columns. "image.path" is one field of a column."""
+
+
+def format_of(source: LabelFile) -> str:
+    return f"Hugging Face {_kind(source)}"
+
+
 def image_column(source: LabelFile) -> str | None:
     """The column that holds the images' bytes, if there is one."""
     with _open(source) as file:
-        schema = file.schema_arrow
+        schema = file.schema
     names = [field.name for field in schema if _holds_bytes(field.type)]
     features = _features(schema)
     names = [name for name in names if features.get(name, {}).get("_type", "Image") == "Image"]
@@ -51,12 +62,12 @@ def read_label_table(source: LabelFile) -> Labels:
     """Each row of a file with images gets the path that `extract_images` gives its image."""
     images = image_column(source)
     with _open(source) as file:
-        schema = file.schema_arrow
+        schema = file.schema
         features = _features(schema)
         class_names = {name: _class_names(features.get(name)) for name in schema.names}
         records = list(_read_records(source, file, images, class_names))
     table = Table(
-        FORMAT if images else "parquet table",
+        format_of(source) if images else f"{_kind(source)} table",
         schema.names,
         records,
         unit="row",
@@ -71,8 +82,7 @@ def extract_images(source: LabelFile, column: str) -> list[StoredFile]:
     def members() -> Iterator[archives.Member]:
         guard = archives.SizeGuard(source.title, source.file.size, source.limits)
         with _open(source) as file:
-            _check_sizes(source, file)
-            batches = file.iter_batches(_IMAGES_PER_BATCH, columns=[column], use_threads=False)
+            batches = file.batches(_IMAGES_PER_BATCH, [column])
             images = (image for batch in batches for image in batch.column(0).to_pylist())
             for number, image in enumerate(images, 1):
                 content, path = _bytes_and_path(image)
@@ -92,10 +102,9 @@ def stored_path(name: str) -> str:
 
 
 def _read_records(
-    source: LabelFile, file: Any, images: str | None, class_names: dict[str, list[str]]
+    source: LabelFile, file: _File, images: str | None, class_names: dict[str, list[str]]
 ) -> Iterator[Record]:
-    _check_sizes(source, file)
-    schema = file.schema_arrow
+    schema = file.schema
     wanted = [field.name for field in schema if not _BULKY_TYPE.search(str(field.type))]
     stored_paths = images and str(schema.field(images).type).startswith("struct")
     if stored_paths and schema.field(images).type.get_field_index("path") >= 0:
@@ -107,10 +116,10 @@ def _read_records(
         yield Record(number, number, cells)
 
 
-def _rows(source: LabelFile, file: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
+def _rows(source: LabelFile, file: _File, columns: list[str]) -> Iterator[dict[str, Any]]:
     """A value that repeats is stored once, so the sizes that the file lists can be far too low."""
     guard = archives.SizeGuard(source.title, source.file.size, source.limits)
-    for batch in file.iter_batches(_ROWS_PER_BATCH, columns=columns, use_threads=False):
+    for batch in file.batches(_ROWS_PER_BATCH, columns):
         guard.add("its text", batch.nbytes)
         yield from batch.to_pylist()
 
@@ -159,7 +168,11 @@ def _class_names(feature: dict[str, Any] | None) -> list[str]:
     return [str(name) for name in names] if isinstance(names, list) else []
 
 
-def _check_sizes(source: LabelFile, file: Any) -> None:
+def _kind(source: LabelFile) -> str:
+    return "Arrow" if source.file.name.lower().endswith(".arrow") else "parquet"
+
+
+def _parquet_batches(source: LabelFile, file: Any, rows: int, columns: list[str]) -> Iterator[Any]:
     """A parquet file lists its sizes, so the limits are checked before anything is decompressed."""
     guard = archives.SizeGuard(
         source.title, source.file.size, source.limits, allow_large_files=True
@@ -167,10 +180,26 @@ def _check_sizes(source: LabelFile, file: Any) -> None:
     for index in range(file.metadata.num_row_groups):
         group = file.metadata.row_group(index)
         guard.add(f"row group {index}", group.total_byte_size + group.num_rows * _BYTES_PER_ROW)
+    yield from file.iter_batches(rows, columns=columns, use_threads=False)
+
+
+def _arrow_batches(source: LabelFile, reader: Any, rows: int, columns: list[str]) -> Iterator[Any]:
+    import pyarrow  # Slow to import.
+
+    guard = archives.SizeGuard(
+        source.title, source.file.size, source.limits, allow_large_files=True
+    )
+    for batch in reader:
+        guard.add("its rows", batch.nbytes + batch.num_rows * _BYTES_PER_ROW)
+        batch.validate(full=True)  # Unlike parquet, Arrow is used as it lies in the file.
+        arrays = {name: batch[name] for name in columns if name in batch.schema.names}
+        for name, _, field in (name.rpartition(".") for name in columns if name not in arrays):
+            arrays[name] = pyarrow.StructArray.from_arrays([batch[name].field(field)], [field])
+        yield from pyarrow.table(arrays).to_batches(rows)
 
 
 @contextmanager
-def _open(source: LabelFile) -> Iterator[Any]:
+def _open(source: LabelFile) -> Iterator[_File]:
     import pyarrow  # Slow to import.
     from pyarrow import parquet
 
@@ -184,8 +213,15 @@ def _open(source: LabelFile) -> Iterator[Any]:
         else:
             stream = open_file(file)
         with stream:
-            # With a buffer and without reading ahead, pyarrow holds one page, and not a row group.
-            yield parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            if _kind(source) == "Arrow":
+                # Arrow's file format is its stream format, with a signature before it.
+                stream.seek(8 if stream.read(6) == b"ARROW1" else 0)
+                reader = pyarrow.ipc.open_stream(stream)
+                yield _File(reader.schema, partial(_arrow_batches, source, reader))
+            else:
+                # With a buffer and no reading ahead, pyarrow holds one page, and not a row group.
+                reader = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+                yield _File(reader.schema_arrow, partial(_parquet_batches, source, reader))
     except InputError:
         raise
     except (
@@ -195,4 +231,4 @@ def _open(source: LabelFile) -> Iterator[Any]:
         ValueError,
         OverflowError,
     ) as error:
-        raise InputError(f"Cannot read {source.title} as parquet: {error}") from None
+        raise InputError(f"Cannot read {source.title} as {_kind(source)}: {error}") from None

@@ -1,11 +1,12 @@
 """The records that the readers take and return, and the names of their classes and splits."""
 
+import posixpath
 import re
 import sys
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import lru_cache
 from os.path import commonprefix
@@ -174,7 +175,15 @@ class LabelFile:
     """The classes of the multi-label dataset that this file adds to, if it does."""
     is_extra: bool = False
     """Whether the file belongs to an extra dataset."""
+    find: Callable[[str], StoredFile] | None = None
+    """Gives the dataset's file of a name."""
     findings: Findings = field(default_factory=Findings)
+
+    def beside(self, name: str) -> "LabelFile | None":
+        """The file of this name in the same folder, if there is one."""
+        name = posixpath.join(posixpath.dirname(self.file.name), name)
+        file = self.find(name) if self.find else None
+        return replace(self, file=file, title=name) if file and file.stamp and file.size else None
 
     def read_bytes(self) -> bytes:
         if self.file.size > self.limits.file_mb * 2**20:
@@ -226,6 +235,8 @@ class Row(NamedTuple):
     """Another path at which that image may be."""
     bad_hash: Reason | None = None
     """Set if the row has a hash that is not valid."""
+    is_ground_truth: bool = False
+    """Whether Label Studio marks the annotation as the right one."""
 
     # These help to check a row of pixkiln's that has no hash.
     confidence: float | None = None
@@ -264,6 +275,8 @@ class Labels:
     """Where the format keeps its images, relative to the label file."""
     is_inferred: bool = False
     """Whether the label column was chosen by its values, and not by its heading or by the user."""
+    is_export: bool = False
+    """Whether it is a file of a tool's export. All of those are read, whatever their names."""
     is_own_output: bool = False
     """Whether pixkiln wrote the file, as a manifest or as predictions."""
     origin: Origin = Origin.USER
@@ -288,6 +301,8 @@ class Listing:
     has_negatives: bool = False
     has_copies: bool = False
     """Whether its images may be copies, whose paths repeat all the folders above the originals."""
+    has_inner_paths: bool = False
+    """Whether its images' names end in paths that they had before they were put in a shard."""
     label_files: list[str] = field(default_factory=list)
     """The names of a folder's files that gave labels or splits."""
     origin: Origin = Origin.USER

@@ -1,4 +1,4 @@
-"""Reading a dataset whose images are inside parquet files, one or more for each split."""
+"""Reading a dataset whose images are inside parquet or Arrow files, one or more for each split."""
 
 import posixpath
 import re
@@ -13,11 +13,11 @@ from pixkiln.tasks.data.manifest import Entry
 from pixkiln.tasks.runtime.text import format_list
 from pixkiln.tasks.storage.base import StoredFile
 
-_SHARD_NUMBER = re.compile(r"([-_.]?\d+(-of-\d+)?(-[0-9a-f]{16})?)?\.parquet$", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"([-_.]?\d+(-of-\d+)?(-[0-9a-f]{16})?)?\.\w+$")
 
 
 def read_shards(shards: Sequence[LabelFile], locator: ImageLocator) -> Listing:
-    """The files are `data/SPLIT-00000-of-00001.parquet`, or `CONFIG/SPLIT/0000.parquet`."""
+    """The files are such as `data/SPLIT-00000-of-00001.parquet`, or `CONFIG/SPLIT/0000.arrow`."""
     places = [_config_and_split(shard.file.name) for shard in shards]
     splits = splits_among({name for _, name in places})
     configs = sorted({config for config, name in places if name in splits})
@@ -26,7 +26,7 @@ def read_shards(shards: Sequence[LabelFile], locator: ImageLocator) -> Listing:
             f"There are several configurations: {format_list(configs)}. Give the folder of one as "
             "the dataset, or leave the others out with --exclude."
         )
-    listing = Listing(format=parquet.FORMAT, entries=[])
+    listing = Listing(format=parquet.format_of(shards[0]), entries=[], has_inner_paths=True)
     unread = []
     for shard, (_, name) in zip(shards, places, strict=True):
         if "train" in splits.values() and name not in splits:

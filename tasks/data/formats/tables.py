@@ -34,8 +34,7 @@ _ORIGINS = {
 _MAX_COLUMNS_SHOWN = 12
 
 
-def read_delimited(source: LabelFile) -> Labels:
-    text = source.read_text()
+def read_delimited(source: LabelFile, text: str) -> Labels:
     delimiter = header.find_delimiter(text, source.spec)
     records = list(delimited.read_records(text, source.title, delimiter))
     table = header.split_header("CSV", records, source.spec)
@@ -73,9 +72,7 @@ def read_table(source: LabelFile, table: Table) -> Labels:
         parsed = list(_from_one_column(source, table, next(iter(label_columns), None)))
     is_manifest = _is_manifest(source, table)
     rows = list(_rows(source, table, path_column, label_columns, parsed, splits, is_manifest))
-    is_label_studio = table.column("annotator", "annotationid") is not None and (
-        table.column("annotationid", "choice") is not None
-    )
+    is_label_studio = table.is_label_studio
     if is_label_studio:
         rows = label_studio.combine_annotations(source, map(_as_annotation, rows))
     elif is_roboflow:
@@ -121,11 +118,11 @@ def _describe(
 
 def _from_one_column(source: LabelFile, table: Table, column: int | None) -> Iterator[Parsed]:
     texts = [cell_at(record.cells, column) for record in table.records]
-    # Where the format lists the classes, a heading such as "labels" is no reason to split a name.
-    heading = ""
-    if column is not None and column not in table.label_columns:
-        heading = columns.plain(table.header[column])
-    labels = cells.parse_labels(source, heading, set(texts))
+    heading = "" if column is None else columns.plain(table.header[column])
+    are_names = table.is_label_studio or (
+        column in table.label_columns and not source.spec.label_separator
+    )
+    labels = cells.parse_labels(source, heading, set(texts), are_names=are_names)
     annotator = table.column("annotationid", "annotator")
     is_to_label = _has_columns(table, _TO_LABEL_HEADINGS) or _has_columns(table, _SAMPLE_HEADINGS)
     error = table.column("error") if table.column("modelversion") is not None else None
@@ -170,7 +167,7 @@ def _rows(
     for (line, _, record), (labels, problem), split in zip(
         table.records, parsed, splits.splits, strict=True
     ):
-        path = cell_at(record, path_column)
+        path = cells.stored_path(cell_at(record, path_column))
         if not path and not labels:
             continue
         place = f"{table.unit} {line}"
