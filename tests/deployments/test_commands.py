@@ -1,7 +1,6 @@
 """The commands, in this process. Only the tests that take `site` need servers."""
 
 import csv
-import json
 import os
 import pty
 import re
@@ -13,9 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
-from pixkiln.deployments.cli import app, runs
 from pixkiln.model_zoo.networks.build import SimpleCNN
-from tests.support.commands import command_json, run_command
+from tests.support.commands import command_json, parameters_from, run_command
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
 from tests.support.site import DEAD_ADDRESS, Site
@@ -103,14 +101,11 @@ def test_bad_input_that_only_the_flow_finds_names_its_cause(site, line, message)
         ("a.YML", "\ufeffdataset: digits\nbatch_size: 8\nlr: 1e-3\nepochs: 9"),
     ],
 )
-def test_a_config_file_gives_parameters_and_flags_win(tmp_path, monkeypatch, name, text):
-    def show_parameters(_name, params, _check):
-        raise app.PixkilnError(params.model_dump_json(exclude_unset=True))
-
-    monkeypatch.setattr(runs, "run_flow", show_parameters)
+def test_a_config_file_gives_parameters_and_flags_win(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    shown = run_command("train", "--config", name, "--epochs", 2, status=1).stderr
-    params = json.loads(shown.removeprefix("Error:"))
+    params = parameters_from("train", "--config", name, "--epochs", 2).model_dump(
+        exclude_unset=True
+    )
     assert params == {"dataset": "digits", "batch_size": 8, "lr": 0.001, "epochs": 2}
 
 

@@ -4,13 +4,11 @@ import shlex
 
 import pytest
 
-from pixkiln.deployments.cli import runs
-from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.command_line import train_command
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.registry import connection
 from pixkiln.tasks.registry.version import ACCURACY_TAG, COMMAND_TAG, WEIGHTS_TAG
-from tests.support.commands import command_json, run_command
+from tests.support.commands import command_json, parameters_from, run_command
 from tests.support.constants import set_constants
 
 
@@ -50,17 +48,10 @@ def test_models_lists_what_is_registered_and_what_is_live(home, monkeypatch):
         {"include": ["*.png", "-a/*"], "label_separator": " ", "augment": "strong"},
     ],
 )
-def test_a_versions_command_gives_its_parameters_again(values, monkeypatch):
-    parsed = []
-
-    def keep_parameters(_name, params, _check):
-        parsed.append(params)
-        raise PixkilnError
-
-    monkeypatch.setattr(runs, "run_flow", keep_parameters)
+def test_a_versions_command_gives_its_parameters_again(values):
     command = train_command(TrainParameters(**values, job_id="old", skip_unchanged=True))
-    run_command(*shlex.split(command)[1:], status=1)
-    assert [params.model_dump() for params in parsed] == [TrainParameters(**values).model_dump()]
+    parsed = parameters_from(*shlex.split(command)[1:])
+    assert parsed.model_dump() == TrainParameters(**values).model_dump()
 
 
 def test_a_versions_command_has_no_password_and_fits_in_a_tag():

@@ -17,6 +17,7 @@ from pixkiln.model_zoo.trainer.ddp import CompilePlanner
 from pixkiln.model_zoo.trainer.loop import Trainer
 from pixkiln.model_zoo.trainer.optimizers import build_optimizers
 from pixkiln.model_zoo.trainer.session import Session
+from tests.support.constants import set_constants
 from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
 from tests.support.models import make_model
 
@@ -26,7 +27,7 @@ TURING = (7, 5)
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
-    monkeypatch.setattr(regression, "_MAX_ITERATIONS", 2)
+    set_constants(monkeypatch, head_iterations=2)
 
 
 def gpu_job(folder, recipe, **changes):

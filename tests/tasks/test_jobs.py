@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from pixkiln.deployments.cli import job_actions
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.jobs import claiming, housekeeping
 from pixkiln.tasks.runtime.home import protect_from_pruning
@@ -146,8 +145,7 @@ def test_a_damaged_record_harms_no_other_job(home, run_log, content):
     assert sum("damaged/record.json is damaged" in line for line in run_log) == 1
     with pytest.raises(InputError, match=r"record.json is damaged.*fresh"):
         job_key("d", job_id="damaged")
-    with pytest.raises(InputError, match=r"record.json is damaged"):
-        job_actions.find_job("damaged")
+    assert "record.json is damaged" in run_command("jobs", "describe", "damaged", status=2).stderr
     assert job_key("d", job_id="damaged", fresh=True) != healthy
 
 
