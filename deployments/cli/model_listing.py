@@ -6,6 +6,7 @@ from typing import Any
 from pixkiln.deployments.cli.options import format_columns, show
 from pixkiln.tasks.config.parameters import MODEL_NAME
 from pixkiln.tasks.evaluation.gate import Verdict
+from pixkiln.tasks.registry.champions import Change
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import (
     ACCURACY_TAG,
@@ -45,7 +46,26 @@ def show_versions(name: str, json: bool) -> None:
     records = [_version_record(version) for version in registry.list_versions(name)]
     table = [["version", "aliases", "accuracy", "registered", "data", "recipe", "command"]]
     table += [_version_row(record) for record in records]
-    show(json, {"name": name, "versions": records}, *format_columns(table))
+    history = [_change_record(change) for change in registry.history(name)]
+    lines = format_columns(table)
+    if any(change["time"] for change in history):
+        changes = [["champion", "since", "by", "reason"], *map(_change_row, history)]
+        lines += ["", *format_columns(changes)]
+    show(json, {"name": name, "versions": records, "history": history}, *lines)
+
+
+def _change_record(change: Change) -> Record:
+    return {
+        "version": change.version,
+        "by": change.by,
+        "reason": change.reason,
+        "time": change.time and change.time.isoformat(timespec="seconds"),
+        "kind": change.kind,
+    }
+
+
+def _change_row(record: Record) -> list[str]:
+    return [str(record[key] or "-") for key in ("version", "time", "by", "reason")]
 
 
 def _model_record(name: str, versions: list[ListedVersion]) -> Record:

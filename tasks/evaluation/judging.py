@@ -1,25 +1,33 @@
 """Judging a registered version: gathering the evidence for the gate, and giving the verdict."""
 
+import json
 import shlex
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from pixkiln.model_zoo.card import read_card, read_seen
+from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.model.labels import label_kind
-from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.config.settings import Limits, load_settings
+from pixkiln.tasks.data.manifest import used
 from pixkiln.tasks.data.prepared import Dataset
+from pixkiln.tasks.data.restoring import find_images, restored_dataset
 from pixkiln.tasks.evaluation import gate
 from pixkiln.tasks.evaluation.comparison import paired_outcomes
 from pixkiln.tasks.evaluation.evaluation import (
     TEST_SPLIT,
     Predictions,
+    evaluate_model,
     predict_unseen,
     predictions_behind,
 )
 from pixkiln.tasks.evaluation.gate import Answer, Relabelling, Verdict
 from pixkiln.tasks.evaluation.scores import Scores, compute_scores, refute_promise
 from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.training_record import read_training_record
 from pixkiln.tasks.registry.version import (
     TARGET_TAG,
+    TERMS_TAG,
     VERDICT_TAG,
     WEIGHTS_TAG,
     ModelVersion,
@@ -37,6 +45,21 @@ class Candidate:
     limits: Limits
     min_gain: float
     min_recall: float
+
+
+class Terms(NamedTuple):
+    """What a version that waits for approval was judged by."""
+
+    champion: int | None = None
+    min_gain: float = 0.0
+    min_recall: float = 0.0
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def of(cls, version: ModelVersion) -> Self:
+        return cls(**json.loads(version.tags.get(TERMS_TAG, "{}")))
 
 
 def judge(registry: Registry, candidate: Candidate, champion: ModelVersion | None) -> Verdict:
@@ -116,6 +139,48 @@ def _judge_against_champion(
     if added and not (verdict.promoted or objection):  # The user may need the new class at once.
         return replace(verdict, reason=f"{verdict.reason} {override}")
     return verdict
+
+
+def judge_again(
+    registry: Registry, version: ModelVersion, champion: ModelVersion | None
+) -> Verdict:
+    """Judge a version that has waited for approval, on its own test images and labels."""
+    settings = load_settings()
+    settings.trust_networks()
+    try:
+        origin = read_training_record(registry, version).origin
+        folder = registry.model_folder(version)
+        card = read_card(folder)
+        tests = [entry for entry in used(registry.manifest(version)) if entry.split == "test"]
+        found = find_images(tests, origin, card, settings)
+        lost = {entry.digest for entry in found.lost}
+        kept = [entry for entry in tests if entry.digest not in lost]
+        if not kept:
+            raise InputError(
+                f"Its {len(tests):,} test images are no longer in {origin.sources[0]}."
+            )
+        data = restored_dataset(kept, origin, card, found.pixels)
+        terms = Terms.of(version)
+        candidate = Candidate(
+            version=version,
+            data=data,
+            scores=evaluate_model(folder, data, TEST_SPLIT, settings.limits),
+            limits=settings.limits,
+            min_gain=terms.min_gain,
+            min_recall=terms.min_recall,
+        )
+        verdict = judge(registry, candidate, champion)
+    except InputError as error:
+        raise PixkilnError(
+            f"Version {version.number} still waits, because it cannot be compared with the new "
+            f"champion. {error} {_override(version)}"
+        ) from None
+    if (
+        champion and verdict.comparison is None and not verdict.promoted
+    ):  # Nothing speaks against it.
+        raise PixkilnError(f"Version {version.number} still waits. {verdict.reason}")
+    gone = f" {len(lost):,} of its test images are gone, and were left out." if lost else ""
+    return replace(verdict, reason=verdict.reason + gone)
 
 
 def verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdict:

@@ -28,12 +28,12 @@ from pixkiln.tasks.runtime.failures import explain_full_home, mask_passwords
 
 log = logging.getLogger(__name__)
 
-EventKind = Literal["promoted", "rejected", "drifted"]
+EventKind = Literal["promoted", "pending", "rejected", "drifted"]
 
 SILENT_RUN_MESSAGE = "No heartbeat came from this run: its worker or its machine is gone."
 """The state message of a run that pixkiln's automation has marked as Crashed."""
 
-OutcomeTag = Literal["promoted", "rejected", "not promoted", "former champion"]
+OutcomeTag = Literal["promoted", "pending", "rejected", "not promoted", "former champion"]
 
 _OUTCOME_TAG = re.compile("|".join([*get_args(OutcomeTag), r"accuracy [\d.]+%", "error: .*"]))
 _OUR_NAME = re.compile(r"\S+-\d{8}-\d{6}")

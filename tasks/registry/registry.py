@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,14 @@ from pixkiln.tasks.registry.address import (
     local_uri,
     registry_uri,
 )
+from pixkiln.tasks.registry.champions import (
+    GATE,
+    Cause,
+    Change,
+    change_tag,
+    full_history,
+    recorded_changes,
+)
 from pixkiln.tasks.registry.connection import (
     SHORT_TIMEOUT_SECONDS,
     create_if_missing,
@@ -31,7 +39,7 @@ from pixkiln.tasks.registry.connection import (
     with_retries,
 )
 from pixkiln.tasks.registry.lock import promotion_lock
-from pixkiln.tasks.registry.version import WEIGHTS_TAG, ListedVersion, ModelVersion
+from pixkiln.tasks.registry.version import WEIGHTS_TAG, ListedVersion, ModelSummary, ModelVersion, number_of
 from pixkiln.tasks.runtime.home import cache_entry, cached_folder
 from pixkiln.tasks.storage.base import in_deployment
 
@@ -49,6 +57,15 @@ _CLOCK_TICK_SECONDS = 0.02
 _PAGE_SIZE = 1000  # The most models that MLflow returns at once.
 
 
+def parse_reference(reference: str) -> tuple[str, str | int] | None:
+    """The model's name, and an alias or a number. None if the text is a path."""
+    match = _REFERENCE.fullmatch(reference)
+    if not match:
+        return None
+    selector = match["alias"] or match["number"] or "champion"
+    return match["name"], int(selector) if selector.isdigit() else selector
+
+
 @dataclass(frozen=True)
 class Registry:
     """The MLflow registry that the environment names. The first request to it imports mlflow."""
@@ -63,12 +80,10 @@ class Registry:
 
         This needs no mlflow if the folder is in the cache.
         """
-        match = _REFERENCE.fullmatch(reference)
-        if not match:
+        parsed = parse_reference(reference)
+        if parsed is None:
             return None
-        name = match["name"]
-        selector = match["alias"] or match["number"] or "champion"
-        which = int(selector) if selector.isdigit() else selector
+        name, which = parsed
         cached = lookup.find_cached(name, which)
         if cached:
             return cached
@@ -110,9 +125,14 @@ class Registry:
         newest = f"its newest version is {latest.number}"
         if isinstance(which, int):
             raise InputError(f'"{name}" has no version {which}; {newest}.')
-        aliases = self._request(lambda mlflow: mlflow.get_registered_model(name).aliases)
+        aliases = self._model(name).aliases
         hint = suggest(which, sorted(aliases))
-        if which == "champion":
+        if which == "champion" and "pending" in aliases:
+            hint = (
+                f" Version {aliases['pending']} waits for approval. To approve it, run: "
+                f"pixkiln promote {shlex.quote(name)} pending"
+            )
+        elif which == "champion":
             hint = (
                 f" To see why none was promoted, run `pixkiln models {shlex.quote(name)} --json`. "
                 f"To use that version anyway, give {name}/{latest.number}."
@@ -143,6 +163,33 @@ class Registry:
             return [_as_listed(entity, aliases) for entity in entities]
 
         return sorted(self._request(call), key=lambda version: -version.number)
+
+    def history(self, name: str) -> list[Change]:
+        """Each change of the model's champion, oldest first."""
+        versions = self.list_versions(name)
+        return full_history(self._model(name).tags, versions) if versions else []
+
+    def summaries(self) -> list[ModelSummary]:
+        """Each model that pixkiln has made. Its older versions are not read, however many."""
+        found = self._request(lambda mlflow: list(_all_pages(mlflow.search_registered_models)))
+        summaries = []
+        for model in found:
+            known = {int(entity.version): entity for entity in model.latest_versions or ()}
+            if not any(WEIGHTS_TAG in entity.tags for entity in known.values()):
+                continue
+            champion = None
+            if number := int(model.aliases.get("champion", 0)):
+                entity = known.get(number) or self._request(partial(_entity, model.name, number))
+                champion = _as_listed(entity, model.aliases)
+            summary = ModelSummary(
+                name=model.name,
+                newest=_as_listed(known[max(known)], model.aliases),
+                champion=champion,
+                champion_since=full_history(model.tags, [champion])[-1].time if champion else None,
+                pending=int(model.aliases.get("pending", 0)) or None,
+            )
+            summaries.append(summary)
+        return summaries
 
     # Reading a version's files
 
@@ -215,18 +262,19 @@ class Registry:
         version: ModelVersion,
         expected_champion: ModelVersion | None,
         *,
-        to: Literal["champion", "challenger"] = "champion",
+        to: Literal["champion", "challenger", "pending"] = "champion",
         tags: Mapping[str, str] | None = None,
+        reason: str = "",
     ) -> bool:
         """Give the version an alias and tags. False if another version is the champion by now."""
         with self.lock(version.name):
             champion = self.find(version.name, "champion")
-            if _number(champion) != _number(expected_champion):
+            if number_of(champion) != number_of(expected_champion):
                 return False
             if to == "champion":
-                self.make_champion(version)
+                self.make_champion(version, Cause(asked_for=GATE, by=GATE, reason=reason))
             else:
-                self._set_alias(version, to)
+                self.set_aside(version, to)
             self.set_tags(version, tags or {})
         return True
 
@@ -234,15 +282,38 @@ class Registry:
         """Inside this, no other process changes the model's champion. A new name is registered."""
         return promotion_lock(name, self.timeout_seconds)
 
-    def make_champion(self, version: ModelVersion) -> None:
+    def make_champion(self, version: ModelVersion, cause: Cause | None = None) -> None:
         """For a caller that holds the `lock`. The champion so far becomes `previous`."""
         name = version.name
-        champion = self.find(name, "champion")
-        if champion and champion.number != version.number:
-            self._set_alias(champion, "previous")
-        self._set_alias(version, "champion")
-        if _number(self.find(name, "challenger")) == version.number:
-            self._request(lambda mlflow: mlflow.delete_registered_model_alias(name, "challenger"))
+        self.finish_change(name)
+        champion, changes = self._recorded(name)
+        if champion == version.number:
+            self._remove_aliases(name, champion, "challenger", "pending")
+            return
+        cause = cause or Cause(asked_for=version.number)
+        change = Change(**vars(cause), version=version.number, replaced=champion, is_finished=False)
+        self._write_change(name, max(changes, default=0) + 1, change)
+        self._set_alias(name, version.number, "champion")
+        self.finish_change(name)
+
+    def finish_change(self, name: str) -> Change | None:
+        """For a caller that holds the `lock`. Returns the change that was unfinished, if any."""
+        _, changes = self._recorded(name)
+        position = max(changes, default=0)
+        change = changes.get(position)
+        if change is None or change.is_finished:
+            return None
+        if change.replaced and self.find(name, change.replaced):
+            self._set_alias(name, change.replaced, "previous")
+        self._remove_aliases(name, change.version, "challenger", "pending")
+        self._write_change(name, position, replace(change, is_finished=True))
+        return change
+
+    def set_aside(self, version: ModelVersion, alias: Literal["challenger", "pending"]) -> None:
+        """For a caller that holds the `lock`. A version has at most one of these aliases."""
+        self._set_alias(version.name, version.number, alias)
+        other = "pending" if alias == "challenger" else "challenger"
+        self._remove_aliases(version.name, version.number, other)
 
     def set_tags(self, version: ModelVersion, tags: Mapping[str, str]) -> None:
         def call(mlflow: "MlflowClient") -> None:
@@ -262,12 +333,36 @@ class Registry:
         time.sleep(_CLOCK_TICK_SECONDS)
         lookup.save_snapshot(stamp, self._request(_cached_versions))
 
-    def _set_alias(self, version: ModelVersion, alias: str) -> None:
-        name, number = version.name, str(version.number)
-        self._request(lambda mlflow: mlflow.set_registered_model_alias(name, alias, number))
+    def _recorded(self, name: str) -> tuple[int | None, dict[int, Change]]:
+        """The champion's number, and the changes that led to it."""
+        model = self._model(name)
+        champion = int(model.aliases["champion"]) if "champion" in model.aliases else None
+        return champion, recorded_changes(model.tags, champion)
+
+    def _write_change(self, name: str, position: int, change: Change) -> None:
+        key, value = change_tag(position), change.to_json()
+        self._request(lambda mlflow: mlflow.set_registered_model_tag(name, key, value))
+
+    def _set_alias(self, name: str, number: int, alias: str) -> None:
+        self._request(lambda mlflow: mlflow.set_registered_model_alias(name, alias, str(number)))
+
+    def _remove_aliases(self, name: str, number: int, *aliases: str) -> None:
+        def call(mlflow: "MlflowClient") -> None:
+            for alias, holder in mlflow.get_registered_model(name).aliases.items():
+                if alias in aliases and int(holder) == number:
+                    mlflow.delete_registered_model_alias(name, alias)
+
+        self._request(call)
+
+    def _model(self, name: str) -> Any:
+        return self._request(lambda mlflow: mlflow.get_registered_model(name))
 
     def _request(self, call: Callable[["MlflowClient"], T]) -> T:
         return with_retries(call, self.timeout_seconds)
+
+
+def _entity(name: str, number: int, mlflow: "MlflowClient") -> Any:
+    return mlflow.get_model_version(name, str(number))
 
 
 def _version_of_run(mlflow: "MlflowClient", name: str, run_id: str) -> ModelVersion | None:
@@ -311,10 +406,6 @@ def _cached_versions(mlflow: "MlflowClient") -> dict[tuple[str, str | int], Mode
             if aliased:
                 versions[model.name, alias] = aliased
     return versions
-
-
-def _number(version: ModelVersion | None) -> int | None:
-    return version.number if version else None
 
 
 def _as_record(entity: Any) -> ModelVersion:

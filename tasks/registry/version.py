@@ -13,6 +13,8 @@ COMMAND_TAG = "pixkiln.command"
 """Versions from release 0.1 lack this."""
 CODE_VERSION_TAG = "pixkiln.code_version"
 FLOW_RUN_TAG = "pixkiln.flow_run_url"
+RECORD_TAG = "pixkiln.training_record"
+"""The name of that artifact. Versions from releases 0.1 and 0.2 have none."""
 
 # How a later run finds its model, and sees what has changed. Releases 0.1 and 0.2 set only the
 # first two.
@@ -34,7 +36,8 @@ REFUTED_TAG = "pixkiln.promise_refuted"
 VERDICT_TAG = "pixkiln.verdict"
 EXPERIMENT_TAG = "pixkiln.experiment"
 BY_HAND_TAG = "pixkiln.promoted_by_hand"
-"""When the version last became the champion by hand, and the number or alias that was given."""
+TERMS_TAG = "pixkiln.gate_terms"
+"""On a version that has waited for approval: the champion that it beat, and the gate's limits."""
 
 # On a run, which also has CODE_VERSION_TAG and FLOW_RUN_TAG.
 JOB_KEY_TAG = "pixkiln.job"
@@ -43,6 +46,7 @@ PARENT_RUN_TAG = "mlflow.parentRunId"
 
 # On a registered model.
 LOCK_TAG_PREFIX = "pixkiln.lock."
+CHANGE_TAG_PREFIX = "pixkiln.champion."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +74,7 @@ class ModelVersion:
 
     @property
     def was_promoted(self) -> bool:
-        """Whether the gate had promoted it when this record was read."""
+        """Whether the gate or an approval had promoted it when this record was read."""
         verdict = self.tags.get(VERDICT_TAG)
         return bool(verdict and json.loads(verdict)["promoted"])
 
@@ -85,3 +89,18 @@ class ListedVersion(ModelVersion):
 
     aliases: list[str]
     registered: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSummary:
+    """A registered model, with the versions that say how it stands."""
+
+    name: str
+    newest: ListedVersion
+    champion: ListedVersion | None
+    champion_since: datetime | None
+    pending: int | None
+
+
+def number_of(version: ModelVersion | None) -> int | None:
+    return version.number if version else None

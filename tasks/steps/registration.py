@@ -1,5 +1,8 @@
 """The step that makes a trained model a registered version."""
 
+import tempfile
+from pathlib import Path
+
 from pixkiln.model_zoo.atomic import write_json
 from pixkiln.model_zoo.card import FORMAT_VERSION, SCORES_FILE, ModelCard, read_card
 from pixkiln.tasks.config.command_line import train_command
@@ -11,6 +14,7 @@ from pixkiln.tasks.evaluation.scores import Scores
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning.history import version_tags
 from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.registry.training_record import RECORD_FILE, TrainingRecord, origin_of
 from pixkiln.tasks.registry.version import (
     ACCURACY_TAG,
     CODE_VERSION_TAG,
@@ -18,6 +22,7 @@ from pixkiln.tasks.registry.version import (
     FLOW_RUN_TAG,
     PARENT_RUN_TAG,
     RECIPE_TAG,
+    RECORD_TAG,
     REFUTED_TAG,
     TARGET_TAG,
     ModelVersion,
@@ -54,21 +59,24 @@ def _register(
     scores_file = trained.folder / SCORES_FILE
     write_json(scores_file, {"format_version": FORMAT_VERSION, **scores.as_dict()})
     provenance = card.provenance
-    version = request.registry.register(
-        request.name,
-        run_id,
-        model=trained.folder,
-        files=[data.folder / MANIFEST_FILE, scores_file],
-        tags={
-            **version_tags(request, data),
-            RECIPE_TAG: provenance["recipe"]["name"],
-            COMMAND_TAG: train_command(request.params),
-            CODE_VERSION_TAG: provenance["code_version"],
-            FLOW_RUN_TAG: provenance["flow_run_url"],
-            ACCURACY_TAG: str(scores.accuracy),
-            **promise_tags,
-        },
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        record = TrainingRecord(origin=origin_of(request.params, data))
+        version = request.registry.register(
+            request.name,
+            run_id,
+            model=trained.folder,
+            files=[data.folder / MANIFEST_FILE, scores_file, record.write(Path(scratch))],
+            tags={
+                **version_tags(request, data),
+                RECIPE_TAG: provenance["recipe"]["name"],
+                COMMAND_TAG: train_command(request.params),
+                CODE_VERSION_TAG: provenance["code_version"],
+                FLOW_RUN_TAG: provenance["flow_run_url"],
+                RECORD_TAG: RECORD_FILE,
+                ACCURACY_TAG: str(scores.accuracy),
+                **promise_tags,
+            },
+        )
     if run_id != trained.mlflow_run_id:
         request.runs.close(run_id, "FINISHED")
     log.info(f"Registered {version.uri}.")

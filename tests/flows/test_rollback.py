@@ -88,4 +88,6 @@ def test_homes_that_share_only_a_registry_take_turns(home, tmp_path, monkeypatch
     connection.client().set_registered_model_tag("turns", "pixkiln.lock.killed", "1")
     set_constants(monkeypatch, registry_lock_poll_seconds=0)
     assert command_json("rollback", "turns")["version"] == 3
-    assert connection.client().get_registered_model("turns").tags == {}
+    assert not any(
+        ".lock." in key for key in connection.client().get_registered_model("turns").tags
+    )

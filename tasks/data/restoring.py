@@ -1,0 +1,121 @@
+"""A dataset as an earlier run had it, from its manifest. Its images are found by their content."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pixkiln.model_zoo.card import ModelCard
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.specs import DatasetSpec
+from pixkiln.tasks.data.formats.discovery import SourceReader
+from pixkiln.tasks.data.formats.fetch import Source, fetch_source
+from pixkiln.tasks.data.formats.records import Findings
+from pixkiln.tasks.data.manifest import Entry
+from pixkiln.tasks.data.pixel_cache import PixelCache
+from pixkiln.tasks.data.prepared import Dataset, build_dataset
+from pixkiln.tasks.data.scan import DatasetScan
+from pixkiln.tasks.runtime.home import fingerprint
+from pixkiln.tasks.storage import archives
+from pixkiln.tasks.storage.base import StoredFile
+from pixkiln.tasks.storage.store import find_file, list_files
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a manifest does not say of its dataset."""
+
+    sources: list[str]
+    """Where to look for the images: the dataset, and then the extra datasets."""
+    spec: DatasetSpec
+    has_val_split: bool
+    near_duplicates: dict[str, int]
+    """By digest, a group's number for each image that has near-duplicates."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundImages:
+    pixels: PixelCache
+    gone: list[Entry]
+    """No file has their content any more."""
+    lost: list[Entry]
+    """Those of `gone` whose pixels are not in the cache either."""
+
+
+def find_images(
+    entries: Sequence[Entry], origin: Origin, card: ModelCard, settings: Settings
+) -> FoundImages:
+    """Point each entry at a file that has its content today, and cache its pixels."""
+    listed = {(file.location, file.offset): file for file in _list_sources(origin, settings)}
+    pixels = PixelCache(card.preprocessing)
+    found: dict[bytes, StoredFile] = {}
+
+    def read(files: Iterable[StoredFile]) -> list[Entry]:
+        candidates = [Entry(file) for file in files if file.stamp]
+        pixels.fill(candidates, settings.limits)
+        found.update((each.digest, each.file) for each in candidates if each.digest)
+        return [entry for entry in entries if entry.digest not in found]
+
+    files = (entry.file for entry in entries)
+    gone = read(listed.pop((file.location, file.offset), None) or _today(file) for file in files)
+    if gone:
+        sizes = {entry.file.size for entry in gone}
+        gone = read(file for file in listed.values() if file.size in sizes)
+    for entry in entries:
+        entry.file = found.get(entry.digest, entry.file)
+    _, rows = pixels.locate([entry.digest for entry in gone])
+    lost = [entry for entry, pack in zip(gone, rows["pack"], strict=True) if pack < 0]
+    return FoundImages(pixels=pixels, gone=gone, lost=lost)
+
+
+def _today(file: StoredFile) -> StoredFile:
+    if archives.is_packed(file) and Path(file.location).exists():
+        return file
+    return find_file(file.location, file.name)
+
+
+def _list_sources(origin: Origin, settings: Settings) -> Iterator[StoredFile]:
+    for name in origin.sources:
+        try:
+            yield from _list_source(fetch_source(name, settings), origin.spec, settings)
+        except PixkilnError as error:
+            log.warning(f"A dataset cannot be searched for the version's images: {error}")
+
+
+def _list_source(source: Source, spec: DatasetSpec, settings: Settings) -> Iterator[StoredFile]:
+    """Its labels may no longer be readable. They only add the files that lie elsewhere."""
+    if source.kind == "unpacked":
+        yield from archives.list_unpacked(Path(source.location))
+    elif source.kind == "folder":
+        yield from list_files(source.location)
+    with suppress(InputError):
+        yield from (
+            each.file for each in SourceReader(source, spec, settings.limits).read().entries
+        )
+
+
+def restored_dataset(
+    entries: list[Entry], origin: Origin, card: ModelCard, pixels: PixelCache
+) -> Dataset:
+    """The entries keep their labels and splits. The row of a lost image is in no pack."""
+    groups = {bytes.fromhex(digest): group for digest, group in origin.near_duplicates.items()}
+    scan = DatasetScan(
+        title=card.provenance["dataset"],
+        entries=entries,
+        classes=list(card.classes),
+        multi_label=card.multi_label,
+        format="a manifest",
+        findings=Findings(),
+        user_splits={"val": set(), "test": set()} if origin.has_val_split else {},
+        digest=fingerprint("restored", origin.near_duplicates, card.classes),
+        near_duplicates=groups,
+        side=card.preprocessing.size,
+        preprocessing=card.preprocessing,
+        pixels=pixels,
+        decoded=0,
+    )
+    return build_dataset(scan)
