@@ -2,16 +2,26 @@
 
 Each figure is for the whole command, with the stack already up. Memory is the peak resident size
 of the command and its helper processes together.
+
+With `--append`, it measures instead what 1,000 new images cost in an output of a million rows.
 """
 
+import hashlib
 import json
 import os
+import random
+import shutil
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from benchmarks.rig import CIFAR, check_targets, read_archive_files, scratch_site
+from pixkiln.tasks.prediction.output import Output
+from pixkiln.tasks.prediction.parts import write_part
+from pixkiln.tasks.prediction.rows import Row
 from tests.support.images import write
 from tests.support.models import make_model
 from tests.support.predictions import counts
@@ -34,10 +44,10 @@ def resident_bytes(pid):
     return sum(member.memory_info().rss for member in [process, *process.children()])
 
 
-def measure(site, output, *, scored, reused):
+def measure(site, output, *flags, scored, reused):
     """Run the command and check its counts. Returns its seconds, and its peak memory in MB."""
     started_at = time.perf_counter()
-    flags = ("--model", "./model", "--output", output, "--json")
+    flags += ("--model", "./model", "--output", output, "--json")
     command = site.spawn("pixkiln", "predict", "images", *flags)
     peak_bytes = 0
     while command.poll() is None:
@@ -52,11 +62,58 @@ def measure(site, output, *, scored, reused):
     return seconds, peak_bytes / 2**20
 
 
+def prepare(site):
+    """Make the model and start the stack. Returns the images to copy."""
+    make_model(site.folder / "model", tuple("0123456789"), "sprint_net", 32, views="mirror")
+    site.up()
+    return list(read_archive_files(CIFAR).values())
+
+
+def leave_parts(output, count):
+    """Made-up rows, as a killed run leaves them. Scoring a million images would take minutes."""
+    chance = random.Random(0)
+
+    def row(number):
+        shares = sorted((round(chance.random(), 6) for _ in range(3)), reverse=True)
+        top_k = ", ".join(f'{{"label": "7", "confidence": {share}}}' for share in shares)
+        cells = f"/data/inbox/{number:07}.jpg", "7", shares[0], f"[{top_k}]", "1", "ok", None
+        digest = hashlib.sha256(b"%d" % number).hexdigest()
+        origin = f"900:{digest[:16]}.{digest[16:32]}", "model", "run"
+        scored_at = "2026-03-01T01:00:07.412+00:00"
+        return Row(*cells, *origin, "accept", '["7"]', shares[0], None, digest, scored_at)
+
+    for start in range(0, count, 4000):
+        rows = list(map(row, range(start, start + 4000)))
+        write_part(output, "family", f"{start:07}", "attempt", rows)
+
+
+def appending():
+    checks = []
+    with scratch_site() as site:
+        originals = prepare(site)
+        inbox = site.folder / "images"
+        inbox.mkdir()
+        folder = Output(f"{site.folder}/all/")
+        leave_parts(folder, 1_000_000)
+        measure(site, "all/", "--append", scored=0, reused=0)
+        for name in ("all.csv", "all.parquet"):
+            shutil.copytree(folder.history, Path(site.folder, f"{name}.pixkiln/history"))
+            measure(site, name, "--append", scored=0, reused=0)
+
+        add_images(inbox, originals, [0])
+        measure(site, "first.csv", scored=1000, reused=0)  # This converts the model.
+        new_seconds, new_mb = measure(site, "new/", "--append", scored=1000, reused=0)
+        for name, most in (("all/", 1.25), ("all.csv", 1.25), ("all.parquet", 2)):
+            seconds, mb = measure(site, name, "--append", scored=1000, reused=0)
+            times = f"{name}: {seconds:.1f} s, and {new_seconds:.1f} s in a new output ({most}x)"
+            memory = f"{name}: {mb:.0f} MB, and {new_mb:.0f} MB in a new output ({most}x)"
+            checks += [(times, seconds <= most * new_seconds), (memory, mb <= most * new_mb)]
+    check_targets(*checks)
+
+
 def main():
     with scratch_site() as site:
-        originals = list(read_archive_files(CIFAR).values())
-        make_model(site.folder / "model", tuple("0123456789"), "sprint_net", 32, views="mirror")
-        site.up()
+        originals = prepare(site)
         # The first prediction converts the model, which would inflate the small run's cost.
         add_images(site.folder / "images", originals, range(10))
         measure(site, "first.csv", scored=10_000, reused=0)
@@ -77,4 +134,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    appending() if "--append" in sys.argv else main()

@@ -53,9 +53,9 @@ def check_evaluate(params: EvaluateParameters) -> None:
 
 
 def check_predict(params: PredictParameters) -> None:
-    open_sources(params.images)
+    open_sources(params.images, may_be_empty=params.append)
     if params.output:
-        Output(params.output).check()
+        Output(params.output).check(append=params.append)
     if params.explain:
         check_heat_map_folder(params.explain, params.images)
     resolve(params.model, params.weights)

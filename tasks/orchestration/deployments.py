@@ -7,7 +7,11 @@ read as "not overridden".
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date, datetime
 from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
@@ -15,7 +19,7 @@ from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.sorting import DeploymentSort
 from prefect.exceptions import ObjectNotFound
-from prefect.runtime import deployment
+from prefect.runtime import deployment, flow_run
 from pydantic import BaseModel, ValidationError
 
 from pixkiln.model_zoo.errors import PixkilnError
@@ -87,6 +91,27 @@ def stored_deployment() -> tuple[str, dict[str, Any]] | None:
     except ObjectNotFound:
         return None
     return stored.name, stored.parameters
+
+
+def scheduled_day() -> date:
+    """The day on which this run was due, so a late start or a retry after midnight keeps it.
+
+    The time zone is that of the run's schedule, or else of its deployment's first, or else this
+    machine's.
+    """
+    run_id = flow_run.root_flow_run_id or flow_run.id
+    if run_id is None:
+        return date.today()
+    with get_client(sync_client=True) as client:
+        run = client.read_flow_run(UUID(str(run_id)))
+        schedules = []
+        with suppress(ObjectNotFound):
+            if run.deployment_id:
+                schedules = client.read_deployment(run.deployment_id).schedules
+    creator = run.created_by.id if run.created_by else None
+    schedule = min(schedules, key=lambda each: each.id != creator, default=None)
+    zone = ZoneInfo(getattr(schedule.schedule, "timezone", None) or "UTC") if schedule else None
+    return (run.expected_start_time or datetime.now()).astimezone(zone).date()
 
 
 def outdated_sweeps(client: SyncPrefectClient) -> list[DeploymentResponse]:

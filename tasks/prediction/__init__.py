@@ -5,4 +5,7 @@
 3. `publishing` merges the parts into the output, and checks for drift.
 
 If the last stage finds the sidecar damaged, it goes through all three once more.
+
+With `append`, the first stage leaves out the files that `history` knows, and the last one moves the
+parts into the history, whose new rows it adds to the output.
 """

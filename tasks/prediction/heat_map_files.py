@@ -107,7 +107,7 @@ def write_heat_maps(
 def _images(
     sources: Iterable[str], limits: Limits
 ) -> Iterator[tuple[StoredFile, StoredFile | bytes]]:
-    for [(file, item)] in batch_files(stream_files(sources, limits), 1, limits):
+    for [(file, item)] in batch_files(stream_files(sources, limits, may_be_empty=True), 1, limits):
         if not isinstance(item, SkipReason):
             yield file, item
 

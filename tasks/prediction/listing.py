@@ -41,9 +41,14 @@ def path_of(file: StoredFile) -> str:
     return f"{file.location}/{file.name}" if file.offset else file.location
 
 
-def open_sources(sources: Iterable[str]) -> list[Iterator[StoredFile]]:
-    """Return an iterator for each source. A missing source fails here, before any is listed."""
-    return [_open_source(location) for location in source_locations(sources)]
+def open_sources(
+    sources: Iterable[str], *, may_be_empty: bool = False
+) -> list[Iterator[StoredFile]]:
+    """Return an iterator for each source. A missing source fails here, before any is listed.
+
+    With `may_be_empty`, a prefix in S3 or a glob that finds nothing does not count as missing.
+    """
+    return [_open_source(location, may_be_empty) for location in source_locations(sources)]
 
 
 def source_locations(sources: Iterable[str]) -> list[str]:
@@ -61,9 +66,12 @@ def source_covers(location: str, path: str) -> bool:
     return path.startswith(prefix) and _matches(path.removeprefix(prefix).split("/"), patterns)
 
 
-def stream_files(sources: Iterable[str], limits: Limits) -> Iterator[StoredFile]:
+def stream_files(
+    sources: Iterable[str], limits: Limits, *, may_be_empty: bool = False
+) -> Iterator[StoredFile]:
     """Yield each file once, sorted by path. An archive's members keep the archive's own order."""
-    files = heapq.merge(*open_sources(sources), key=lambda file: (file.location, file.name))
+    listings = open_sources(sources, may_be_empty=may_be_empty)
+    files = heapq.merge(*listings, key=lambda file: (file.location, file.name))
     previous_location = None
     for file in files:
         if file.location == previous_location:
@@ -113,7 +121,7 @@ def _member_stamp(member: Member) -> str:
     return "" if member.content is None else f"{zlib.crc32(member.content):08x}"
 
 
-def _open_source(source: str) -> Iterator[StoredFile]:
+def _open_source(source: str, may_be_empty: bool) -> Iterator[StoredFile]:
     """A source is taken as a glob only if no file or folder has that exact name."""
     file = find_file(source, "")  # With rights to `new/*` alone, asking for `new` is refused.
     if file.stamp:  # A missing file has no stamp.
@@ -125,10 +133,12 @@ def _open_source(source: str) -> Iterator[StoredFile]:
     if not patterns:
         if file.refusal:
             raise RefusedError(file.refusal)
+        if may_be_empty and is_s3(source):
+            return iter(())
         problem = "is empty" if is_s3(source) else "does not exist"
         raise InputError(f"{source} {problem}.")
     can_list_base = is_s3(base) or Path(base).is_dir()
-    if can_list_base and _has_any(_glob(base, patterns)):
+    if can_list_base and (may_be_empty or _has_any(_glob(base, patterns))):
         return _glob(base, patterns)
     raise InputError(f"{source} matches nothing.")
 

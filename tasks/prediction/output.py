@@ -2,8 +2,8 @@
 
 The sidecar is a folder beside or inside the output. It holds what lets a run reuse earlier rows
 and share its work: `parts/` has the scored chunks, `todo/` has the pending chunks, `receipts/` says
-which dropped rows are saved, and `index.json` says which run owns the output and what was last
-published.
+which dropped rows are saved, `history/` has every row of an output that is appended to, and
+`index.json` says which run owns the output and what was last published.
 """
 
 import gzip
@@ -12,7 +12,9 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from datetime import date
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -26,9 +28,11 @@ from pixkiln.tasks.storage.base import check_writable, is_s3, local_path
 FORMAT_VERSION = 3
 SUCCESS_FILE = "_SUCCESS"
 """Written last into an output folder, to show that the folder is complete."""
+DATE_FIELD = "{date}"
 
 _TABLE_SUFFIXES = (".csv", ".jsonl", ".parquet")
 _MAX_PINS = 50
+_STAMP_THREADS = 16
 _PUBLISHED_NAME = re.compile(rf"part-\d{{5,}}\.parquet|{SUCCESS_FILE}")
 _MALFORMED_INDEX_ERRORS = (
     json.JSONDecodeError,
@@ -78,6 +82,8 @@ class Index:
     """The error of a few of the failed files, by path, so that a rerun can name them too."""
     last_mix: ClassDistribution | None = None
     """The predictions of the last run that scored any image."""
+    appended: int = 0
+    """How many of the history's batches are published. `counts` are then those of one run."""
 
     def describes_rows(self) -> bool:
         """Whether it has all that a report needs. The first release stored no `failures`."""
@@ -108,16 +114,24 @@ class Output:
         self.parts = f"{self.sidecar}/parts"
         self.pending = f"{self.sidecar}/todo"
         self.receipts = f"{self.sidecar}/receipts"
+        self.history = f"{self.sidecar}/history"
         self._index_file = f"{self.sidecar}/index.json"
         self.attempt = ""
         """The attempt that this process has started with `begin_attempt`."""
         self._index_at_start: Index | None = None
 
-    def check(self) -> None:
-        """Fail if the output cannot be written, or if it holds data that pixkiln did not write."""
+    def check(self, *, append: bool = False) -> None:
+        """Fail if the output cannot be written, or if it holds data that the run would destroy."""
         if not is_s3(self.location):
             check_writable(Path(self.sidecar))
-        has_sidecar = self.read_index() is not None or bool(store.names_in(self.parts))
+        index = self.read_index()
+        has_history = bool(index and index.appended) or bool(store.names_in(self.history))
+        if has_history and not append:
+            raise InputError(
+                f"{self.location} keeps the rows of all earlier runs, which this run would remove. "
+                "Turn on append (--append), or choose another output."
+            )
+        has_sidecar = index is not None or has_history or bool(store.names_in(self.parts))
         if not has_sidecar and self.published_stamps():
             raise InputError(
                 f"{self.location} holds data, and there is no {self.sidecar} to show that pixkiln "
@@ -145,7 +159,9 @@ class Output:
             file = store.describe_file(self.location, "")
             return {self.location: file.stamp} if file.size else {}
         locations = [f"{self.location}/{name}" for name in self.published_names()]
-        return {location: store.describe_file(location, "").stamp for location in locations}
+        with ThreadPoolExecutor(_STAMP_THREADS) as pool:  # A folder gains a file each night.
+            files = pool.map(lambda location: store.describe_file(location, ""), locations)
+            return {file.location: file.stamp for file in files}
 
     def read_index(self) -> Index | None:
         content = store.read(self._index_file)
@@ -194,6 +210,10 @@ class Output:
         if index.attempt != attempt:
             raise TakenOverError(f"A later run has taken over {self.location}.")
         return index
+
+
+def with_date(output: str, day: date) -> str:
+    return output.replace(DATE_FIELD, day.isoformat())
 
 
 def store_if_long(sources: list[str], output: Output) -> list[str]:

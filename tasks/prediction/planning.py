@@ -6,6 +6,8 @@ row of a vanished file with the same bytes, as after a rename, a copy in place o
 It has two stages. The first lists the sources, and writes each chunk that has no part to a
 temporary file, so that memory stays bounded. The second looks for old rows for those chunks' files,
 by path and stamp or else by content, and stores what remains as pending chunks.
+
+With `append`, the history takes the place of the old rows, and only new files are chunked.
 """
 
 import hashlib
@@ -23,6 +25,7 @@ from typing import IO, NamedTuple
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.prediction.history import open_history
 from pixkiln.tasks.prediction.listing import (
     digest_chunk,
     pack_chunk,
@@ -52,6 +55,7 @@ from pixkiln.tasks.prediction.predictor import (
     batch_files,
     download,
     has_image,
+    is_ignored_by_name,
     is_remote,
     read_content,
 )
@@ -251,6 +255,8 @@ class PredictionPlan:
     has_lost_parts: bool
     """Whether the output has rows that the sidecar no longer has."""
     started_at: float
+    ignored: int = 0
+    """The number of files that are no images, and are in no chunk."""
 
 
 def plan_prediction(
@@ -258,27 +264,24 @@ def plan_prediction(
 ) -> PredictionPlan:
     """Plan the attempt that `output.begin_attempt` has started, and store its pending chunks."""
     started_at = time.time()
+    output.check(append=params.append)  # It may have gained a history while this run waited.
     remove_pending_chunks(output)
     family = fingerprint(model.name or model.key, params.top_k)[:8]
-    all_parts = list_parts(output)
-    old_parts = [part for part in all_parts if part.family == family]
-    reusable_parts = _reusable_parts(old_parts, model.key, rescore=params.rescore)
-    files = (file for file in stream_files(params.images, limits) if not output.owns(file.location))
+    listed_files = stream_files(params.images, limits, may_be_empty=params.append)
+    files = (file for file in listed_files if not output.owns(file.location))
 
     with tempfile.TemporaryFile() as spool, progress("Listing", None, "files") as report:
-        listing = _Listing(spool)
-        listing.add_files(files, reusable_parts, report)
-        stale_parts = set(all_parts) - {chunk.reused_part for chunk in listing.chunks}
-        chunk_sizes = {chunk.digest: chunk.size for chunk in listing.chunks}
-        are_parts_lost = has_lost_parts(output, all_parts, chunk_sizes)
-        check_no_source_emptied(
-            output, params.images, limits, stale_parts=stale_parts, has_lost_parts=are_parts_lost
-        )
-        if not listing.file_count:
-            raise InputError(f"There is no image in {format_list(params.images)}.")
-
-        useful_parts = stale_parts.intersection(old_parts) if listing.changed_file_count else set()
-        with closing(OldRows(output, useful_parts, model.key, rescore=params.rescore)) as old_rows:
+        listing = _Listing(spool, report)
+        if params.append:
+            history = open_history(output, per_model=params.rescore)
+            listing.add_new_files(files, lambda file: history.has_row(file, model.key))
+            old_parts: set[Part] = set()
+            are_parts_lost = False
+        else:
+            old_parts, are_parts_lost = _list_against_parts(
+                output, listing, files, family, model, params, limits
+            )
+        with closing(OldRows(output, old_parts, model.key, rescore=params.rescore)) as old_rows:
             old_rows.follow_content(listing.changed_files, limits)
             waiting = _store_changed_chunks(output, listing, old_rows, family, params.shards)
 
@@ -293,7 +296,33 @@ def plan_prediction(
         waiting=waiting,
         has_lost_parts=are_parts_lost,
         started_at=started_at,
+        ignored=listing.ignored_count,
     )
+
+
+def _list_against_parts(
+    output: Output,
+    listing: "_Listing",
+    files: Iterable[StoredFile],
+    family: str,
+    model: ResolvedModel,
+    params: PredictParameters,
+    limits: Limits,
+) -> tuple[set[Part], bool]:
+    """Returns the stale parts that may have rows to reuse, and whether any part is lost."""
+    all_parts = list_parts(output)
+    old_parts = [part for part in all_parts if part.family == family]
+    listing.add_files(files, _reusable_parts(old_parts, model.key, rescore=params.rescore))
+    stale_parts = set(all_parts) - {chunk.reused_part for chunk in listing.chunks}
+    chunk_sizes = {chunk.digest: chunk.size for chunk in listing.chunks}
+    are_parts_lost = has_lost_parts(output, all_parts, chunk_sizes)
+    check_no_source_emptied(
+        output, params.images, limits, stale_parts=stale_parts, has_lost_parts=are_parts_lost
+    )
+    if not listing.file_count:
+        raise InputError(f"There is no image in {format_list(params.images)}.")
+    useful_parts = stale_parts.intersection(old_parts) if listing.changed_file_count else set()
+    return useful_parts, are_parts_lost
 
 
 def _reusable_parts(parts: list[Part], model_key: str, *, rescore: bool) -> dict[str, Part]:
@@ -308,18 +337,31 @@ def _reusable_parts(parts: list[Part], model_key: str, *, rescore: bool) -> dict
 class _Listing:
     """The result of the first stage. A chunk counts as changed if it has no part to reuse."""
 
-    def __init__(self, spool: IO[bytes]) -> None:
+    def __init__(self, spool: IO[bytes], report_progress: Callable[[int], None]) -> None:
         self._spool = spool
+        self._report_progress = report_progress
         self.chunks: list[ListedChunk] = []
         self.file_count = 0
         self.changed_file_count = 0
+        self.ignored_count = 0
 
-    def add_files(
-        self,
-        files: Iterable[StoredFile],
-        reusable_parts: dict[str, Part],
-        report_progress: Callable[[int], None],
+    def add_new_files(
+        self, files: Iterable[StoredFile], has_row: Callable[[StoredFile], bool]
     ) -> None:
+        """The other files are only counted."""
+
+        def is_new(file: StoredFile) -> bool:
+            if is_ignored_by_name(file):
+                self.ignored_count += 1
+            elif not has_row(file):
+                return True
+            self.file_count += 1
+            self._report_progress(self.file_count)
+            return False
+
+        self.add_files(filter(is_new, files), {})
+
+    def add_files(self, files: Iterable[StoredFile], reusable_parts: dict[str, Part]) -> None:
         for chunk in split_into_chunks(files):
             packed = pack_chunk(chunk)
             digest = digest_chunk(packed)
@@ -328,7 +370,7 @@ class _Listing:
                 marshal.dump(packed, self._spool)
                 self.changed_file_count += len(chunk)
             self.file_count += len(chunk)
-            report_progress(self.file_count)
+            self._report_progress(self.file_count)
 
     def changed_chunks(self) -> Iterator[tuple[str, list[StoredFile]]]:
         """Yield the digest and the files of each changed chunk."""

@@ -108,6 +108,10 @@ def batch_files(
         yield batch
 
 
+def is_ignored_by_name(file: StoredFile) -> bool:
+    return _has_image_name(file) is False
+
+
 def has_image(files: Iterable[StoredFile], limits: Limits) -> bool:
     """Whether any of the files would get a row in the output. It stops at the first that would."""
     members = ArchiveMemberReader(limits)

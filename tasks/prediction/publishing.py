@@ -1,7 +1,8 @@
-"""Merging the parts into the output, and removing what no later run needs."""
+"""Merging the parts into the output, or appending them, and removing what no later run needs."""
 
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -15,13 +16,24 @@ from pixkiln.tasks.prediction.dropped_rows import (
     save_dropped_rows,
     unique_name,
 )
+from pixkiln.tasks.prediction.history import History
 from pixkiln.tasks.prediction.labelling import choose_to_label, write_label_files
 from pixkiln.tasks.prediction.output import SUCCESS_FILE, DamagedSidecarError, Index, Output
-from pixkiln.tasks.prediction.parts import Part, list_parts, read_part, require_part, write_rows
+from pixkiln.tasks.prediction.parts import (
+    Part,
+    extend_table,
+    folder_file_name,
+    list_parts,
+    read_part,
+    require_part,
+    write_folder,
+    write_rows,
+    write_table,
+)
 from pixkiln.tasks.prediction.pending import pending_by_shard, remove_pending_chunks, score_chunks
 from pixkiln.tasks.prediction.planning import PredictionPlan, plan_prediction
 from pixkiln.tasks.prediction.predictor import FilePredictor
-from pixkiln.tasks.prediction.rows import PredictResult, Row
+from pixkiln.tasks.prediction.rows import TEMPORARY_ERRORS, PredictResult, Row
 from pixkiln.tasks.prediction.summary import RowStats
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.runtime.home import fingerprint
@@ -49,18 +61,13 @@ def publish(plan: PredictionPlan) -> PredictionReport:
     output = plan.output
     index = output.require_attempt(plan.attempt)
     parts = _parts_to_publish(plan)
-    stale_parts = sorted(set(list_parts(output)) - set(parts))
     stats = RowStats(index.run)  # It stays empty if nothing has changed.
-    if _is_up_to_date(output, parts, index):
-        # A killed run may have scored files that are gone since.
-        dropped = save_dropped_rows(output, stale_parts, parts, plan.attempt)
-        if not index.describes_rows():
-            for part in parts:
-                stats.add(require_part(output, part))
-            _describe_rows(index, stats)
+    if plan.params.append:
+        stale_parts, dropped = [], DroppedRows(0, (), has_damaged_parts=False)
+        _append(plan, parts, index, stats)
     else:
-        dropped = _update_output(plan, parts, stale_parts, index, stats)
-    index.part_names = [part.name for part in parts]
+        stale_parts = sorted(set(list_parts(output)) - set(parts))
+        dropped = _replace(plan, parts, stale_parts, index, stats)
 
     distributions = {}
     drift = []
@@ -80,12 +87,15 @@ def publish(plan: PredictionPlan) -> PredictionReport:
     _clean_sidecar(output, stale_parts)
 
     scored = distribution.count if distribution else 0
+    ignored, failed = index.counts["ignored"], index.counts["failed"]
+    # A retry also counts what its earlier attempts appended, whose files may be gone.
+    listed = max(plan.listed, scored + ignored + failed)
     result = PredictResult(
-        listed=plan.listed,
+        listed=listed,
         scored=scored,
-        reused=index.counts["ok"] - scored,
-        ignored=index.counts["ignored"],
-        failed=index.counts["failed"],
+        reused=listed - scored - ignored - failed,
+        ignored=ignored,
+        failed=failed,
         decisions=stats.decisions(),
         dropped=dropped.total,
         dropped_files=dropped.locations,
@@ -109,7 +119,7 @@ def publish(plan: PredictionPlan) -> PredictionReport:
 def check_any_image_scored(report: PredictionReport) -> None:
     """Fail if the output has only error rows, whether they are from this run or an earlier one."""
     result = report.result
-    if result.scored or result.reused:
+    if result.scored or result.reused or not result.failed:
         return
     path, error = next(iter(report.failures.items()))
     raise PixkilnError(
@@ -129,6 +139,68 @@ def _parts_to_publish(plan: PredictionPlan) -> list[Part]:
             raise DamagedSidecarError(f"A chunk in {plan.output.sidecar}")
         parts.append(part)
     return parts
+
+
+def _append(plan: PredictionPlan, parts: list[Part], index: Index, stats: RowStats) -> None:
+    """Move the parts into the history, and publish its new rows. `stats` gets this run's."""
+    output = plan.output
+    stats.counts.update(ok=0, ignored=plan.ignored, failed=0)
+    for part in parts:  # These rows are not in the history, or are there from an earlier night.
+        rows = require_part(output, part)
+        stats.add([row for row in rows if row.status in ("ignored", *TEMPORARY_ERRORS)])
+    history = History(output, per_model=plan.params.rescore)
+    history.add_parts(parts)
+    for number in range(index.appended, history.batches):
+        for rows in history.read_batch(number):
+            own_rows = (row for row in rows if row.run == index.run)
+            stats.add([row for row in own_rows if row.status not in TEMPORARY_ERRORS])
+
+    output.require_attempt(plan.attempt)
+    _publish_history(output, history, index)
+    output.require_attempt(plan.attempt)
+    index.appended, index.parts, index.part_names = history.batches, "", []
+    index.stamps = output.published_stamps()
+    _describe_rows(index, stats)
+
+
+def _publish_history(output: Output, history: History, index: Index) -> None:
+    """Add the new batches. Write again only a file that is not as the last run left it."""
+    stamps = output.published_stamps()
+    is_unchanged = bool(index.appended) and stamps == index.stamps
+    if is_unchanged and index.appended == history.batches:
+        return
+    _back_up_unless_reproducible(output, index, has_lost_parts=False)
+
+    def rows_unless_published(number: int) -> Iterator[Row] | None:
+        location = f"{output.location}/{folder_file_name(number)}"
+        is_intact = location in stamps and stamps[location] == index.stamps.get(location)
+        return None if is_intact and number < index.appended else history.rows([number])
+
+    if not output.suffix:
+        write_folder(output, map(rows_unless_published, range(history.batches)))
+    elif is_unchanged:
+        new_rows = history.rows(range(index.appended, history.batches))
+        extend_table(output.location, output.suffix, new_rows)
+    else:
+        write_table(output.location, output.suffix, history.rows(range(history.batches)))
+
+
+def _replace(
+    plan: PredictionPlan, parts: list[Part], stale_parts: list[Part], index: Index, stats: RowStats
+) -> DroppedRows:
+    """Make the output list exactly the rows of `parts`."""
+    output = plan.output
+    if _is_up_to_date(output, parts, index):
+        # A killed run may have scored files that are gone since.
+        dropped = save_dropped_rows(output, stale_parts, parts, plan.attempt)
+        if not index.describes_rows():
+            for part in parts:
+                stats.add(require_part(output, part))
+            _describe_rows(index, stats)
+    else:
+        dropped = _update_output(plan, parts, stale_parts, index, stats)
+    index.part_names = [part.name for part in parts]
+    return dropped
 
 
 def _is_up_to_date(output: Output, parts: list[Part], index: Index) -> bool:
@@ -196,7 +268,8 @@ def _clean_sidecar(output: Output, stale_parts: list[Part]) -> None:
     store.remove(output.parts, [part.name for part in stale_parts])
     remove_receipts(output)
     if not is_s3(output.location):
-        for folder in (output.sidecar, output.parts, output.pending, output.receipts):
+        inner_folders = output.parts, output.pending, output.receipts, output.history
+        for folder in (output.sidecar, *inner_folders):
             remove_temporary_files(Path(folder))
 
 

@@ -9,7 +9,8 @@ from pixkiln.tasks.prediction.listing import path_of
 from pixkiln.tasks.storage.base import StoredFile
 
 Status = Literal["ok", "error", "retry", "refused", "ignored"]
-"""`retry` and `refused` are errors that may be temporary, so the next run tries the file again."""
+TEMPORARY_ERRORS = ("retry", "refused")
+"""After these, the next run tries the file again."""
 
 COLUMNS = (
     *("path", "label", "confidence", "top_k", "model_version", "status", "error"),

@@ -28,6 +28,8 @@ def predictions_page(report: PredictionReport, model_title: str) -> list[str]:
         blocks.append(f"**Other versions.** {escape_markdown(other_versions)}")
     for finding in result.drift:
         blocks.append(f"**Drift.** {escape_markdown(finding)}")
+    if not (result.scored or result.failed):
+        blocks.append("There was no new image.")
     blocks.append(_counts_table(result))
     blocks.append(f"The predictions are in {escape_markdown(result.output)}.")
     if result.dropped:

@@ -62,6 +62,11 @@ def _escape_formula(cell: object) -> object:
     return cell
 
 
+def unescape_formula(cell: str) -> str:
+    """The cell as it was given to `write_csv`."""
+    return cell[1:] if cell and cell == _escape_formula(cell[1:]) else cell
+
+
 def format_list(names: Iterable[str], limit: int = 5) -> str:
     """The first `limit` names and a count of the rest, as in "a, b and 3 more"."""
     all_names = list(names)

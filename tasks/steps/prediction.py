@@ -2,18 +2,20 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from prefect.runtime import flow_run
 
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.orchestration.deployments import scheduled_day
+from pixkiln.tasks.orchestration.last_prediction import record_prediction
 from pixkiln.tasks.orchestration.runs import emit_model_event, publish_page
 from pixkiln.tasks.orchestration.shards import ShardCoordinator
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.prediction.heat_map_files import check_heat_map_folder, write_heat_maps
 from pixkiln.tasks.prediction.listing import open_sources
-from pixkiln.tasks.prediction.output import Output, TakenOverError
+from pixkiln.tasks.prediction.output import DATE_FIELD, Output, TakenOverError, with_date
 from pixkiln.tasks.prediction.pending import pending_by_shard, score_chunks
 from pixkiln.tasks.prediction.planning import PredictionPlan, plan_prediction
 from pixkiln.tasks.prediction.predictor import FilePredictor
@@ -30,18 +32,24 @@ from pixkiln.tasks.reports.predictions import (
 )
 from pixkiln.tasks.runtime.home import announced_lock, fingerprint, home
 from pixkiln.tasks.runtime.progress import progress
+from pixkiln.tasks.storage.base import is_s3
 
 
 @contextmanager
 def claim_output(params: PredictParameters) -> Iterator[Output]:
     """Check the sources and the output, and lock it. The other prediction steps go inside."""
-    output = Output(params.output or str(home() / "predictions" / f"{flow_run.id}.csv"))
-    open_sources(params.images)
-    output.check()
+    location = params.output or str(home() / "predictions" / f"{flow_run.id}.csv")
+    output = Output(with_date(location, scheduled_day()) if DATE_FIELD in location else location)
+    open_sources(params.images, may_be_empty=params.append)
+    output.check(append=params.append)
     if params.explain:
         check_heat_map_folder(params.explain, params.images)
-    name = f"output-{fingerprint(output.location)[:16]}"
-    with announced_lock(name, f"another run is writing {output.location}"):
+    names = [f"output-{fingerprint(output.location)[:16]}"]
+    if params.append and not is_s3(output.location):  # For runs that have another home.
+        names.append(f"{output.sidecar}/.append")
+    with ExitStack() as locks:
+        for name in names:
+            locks.enter_context(announced_lock(name, f"another run is writing {output.location}"))
         yield output
 
 
@@ -94,7 +102,8 @@ def score_shard(params: PredictParameters) -> PredictResult:
     attempt, _, shard = str(params.shard).partition("/")
     output = Output(str(params.output))
     model = references.resolve(params.model, params.weights)
-    open_sources(params.images)  # A worker that cannot see the images would write only errors.
+    # A worker that cannot see the images would write only errors.
+    open_sources(params.images, may_be_empty=params.append)
     stats = RowStats("")
     with suppress(TakenOverError):  # The parent run has finished, or a later run owns the output.
         run = output.require_attempt(attempt).run
@@ -124,6 +133,8 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
     if result.drift:
         name = work.model.name or result.model_version
         emit_model_event("drifted", name, result.model_version, " ".join(result.drift))
+    if work.model.name:
+        record_prediction(work.model.name, result)
     page = predictions_page(report, work.model.title)
     publish_page("predictions", *page)
     check_any_image_scored(report)

@@ -126,6 +126,14 @@ class Store(ABC):
         """Copy a local file into this store, atomically."""
 
     @abstractmethod
+    def upload_new(self, path: Path, location: str) -> bool:
+        """Like `upload`, but return False if there is such a file. Locally, hold a lock for it."""
+
+    @abstractmethod
+    def extend(self, location: str, tail: IO[bytes]) -> None:
+        """Add the rest of a stream to a file. If this is killed, a local file may have a part."""
+
+    @abstractmethod
     def remove(self, folder: str, names: Iterable[str]) -> None:
         """Delete these files from `folder`. A missing file is not an error."""
 

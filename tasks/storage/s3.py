@@ -1,6 +1,8 @@
 """The store for s3:// URIs, on AWS or on any S3-compatible service."""
 
 import io
+import math
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +35,8 @@ _MAX_BODY_ATTEMPTS = 4
 _MAX_BUSY_IN_A_ROW = 32
 _DELETE_THREADS = 16
 _WINDOW_BYTES = 2**23  # How much of a streamed object one request reads.
+_MIN_PART_BYTES = 5 * 2**20  # S3's limit for each part of a multipart upload but the last.
+_MAX_PART_BYTES = 2**32
 _DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")
 
 
@@ -83,6 +87,28 @@ class S3Store(Store):
         bucket, key = split_uri(location)
         with translate_errors(location, "write"):
             client().upload_file(str(path), bucket, key)
+
+    def upload_new(self, path: Path, location: str) -> bool:
+        bucket, key = split_uri(location)
+        with suppress(UnreadableFileError), translate_errors(location, "write"):
+            with path.open("rb") as body:
+                client().put_object(Bucket=bucket, Key=key, Body=body, IfNoneMatch="*")
+            return True
+        if not self.describe(location, "").stamp:
+            raise PixkilnError(f"Cannot write {location}: the store refuses a conditional write.")
+        return False
+
+    def extend(self, location: str, tail: IO[bytes]) -> None:
+        file = self.describe(location, "")
+        try:
+            if file.size >= _MIN_PART_BYTES:
+                _extend_in_store(file, tail)
+                return
+            with self.writing(location) as draft, draft.open("wb") as content:
+                content.write(self.read_file(file, None))
+                shutil.copyfileobj(tail, content)
+        except UnreadableFileError:
+            raise PixkilnError(f"{location} changed while it was extended. Run it again.") from None
 
     def remove(self, folder: str, names: Iterable[str]) -> None:
         with ThreadPoolExecutor(_DELETE_THREADS) as pool:
@@ -178,6 +204,37 @@ def _get_object(uri: str, **options: str) -> bytes:
         return retry(
             get_body, lambda error: isinstance(error, _BODY_ERRORS), attempts=_MAX_BODY_ATTEMPTS
         )
+
+
+def _extend_in_store(file: StoredFile, tail: IO[bytes]) -> None:
+    """A multipart upload whose first parts the store copies from the object itself."""
+    bucket, key = split_uri(file.location)
+    source = {"Bucket": bucket, "Key": key}
+    count = math.ceil(file.size / _MAX_PART_BYTES)
+    with translate_errors(file.location, "write"):
+        upload = source | {"UploadId": client().create_multipart_upload(**source)["UploadId"]}
+        try:
+            tags = []
+            for part in range(count):
+                start, end = (file.size * edge // count for edge in (part, part + 1))
+                copied = client().upload_part_copy(
+                    **upload,
+                    PartNumber=part + 1,
+                    CopySource=source,
+                    CopySourceIfMatch=file.stamp,
+                    CopySourceRange=f"bytes={start}-{end - 1}",
+                )
+                tags.append(copied["CopyPartResult"]["ETag"])
+            with tempfile.TemporaryFile() as body:  # boto3 rewinds a stream to its very start.
+                shutil.copyfileobj(tail, body)
+                body.seek(0)
+                tags.append(client().upload_part(**upload, PartNumber=count + 1, Body=body)["ETag"])
+            parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
+            client().complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+        except BaseException:
+            with suppress(ClientError):  # Otherwise the parts are billed.
+                client().abort_multipart_upload(**upload)
+            raise
 
 
 def _delete_object(uri: str) -> None:

@@ -8,13 +8,13 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
 
 from pixkiln.model_zoo.atomic import atomic_file
-from pixkiln.model_zoo.errors import InputError
+from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.storage.base import (
     FolderFilter,
     RefusedError,
@@ -23,6 +23,8 @@ from pixkiln.tasks.storage.base import (
     UnreadableFileError,
     is_s3,
 )
+
+_EXTEND_BYTES = 2**24  # A night's rows take one write, so that a reader hardly sees a part of them.
 
 
 class LocalStore(Store):
@@ -89,6 +91,24 @@ class LocalStore(Store):
     def upload(self, path: Path, location: str) -> None:
         with self.writing(location) as draft:
             shutil.copyfile(path, draft)
+
+    def upload_new(self, path: Path, location: str) -> bool:
+        if Path(location).exists():
+            return False
+        self.upload(path, location)
+        return True
+
+    def extend(self, location: str, tail: IO[bytes]) -> None:
+        size = Path(location).stat().st_size
+        try:
+            with Path(location).open("ab") as file:
+                shutil.copyfileobj(tail, file, _EXTEND_BYTES)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            with suppress(OSError):
+                os.truncate(location, size)
+            raise PixkilnError(f"Cannot write {location}: {error.strerror}.") from None
 
     def remove(self, folder: str, names: Iterable[str]) -> None:
         for name in names:
@@ -185,6 +205,16 @@ def writing(location: str) -> AbstractContextManager[Path]:
 def write(location: str, content: bytes) -> None:
     with writing(location) as draft:
         draft.write_bytes(content)
+
+
+def upload_new(path: Path, location: str) -> bool:
+    """Copy a local file atomically, unless `location` exists. Returns whether it was copied."""
+    return store_for(location).upload_new(path, location)
+
+
+def extend(location: str, tail: IO[bytes]) -> None:
+    """Add the rest of a stream to a file, in a time that hardly depends on the file's size."""
+    store_for(location).extend(location, tail)
 
 
 def copy(source: str, target: str) -> None:

@@ -1,6 +1,7 @@
 """The predict flow against real servers and workers."""
 
 import hashlib
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pixkiln import flows
+from pixkiln.tasks.orchestration.client import call_prefect
+from pixkiln.tasks.orchestration.last_prediction import read_last_predictions
 from pixkiln.tasks.prediction.output import Output
 from pixkiln.tasks.prediction.pending import pending_by_shard
 from pixkiln.tasks.registry import lookup
@@ -124,6 +127,34 @@ def test_an_inbox_that_is_refilled_under_the_same_names_loses_no_row(site, tmp_p
     tables = [*tmp_path.glob("rows.csv.pixkiln/dropped-*"), output]
     assert sorted(row["sha256"] for table in tables for row in rows_in(table)) == sorted(digests)
     assert [row["sha256"] for row in command_json(*command)["predictions"]] == digests[-3:]
+
+
+def test_a_scheduled_night_has_its_own_date_and_status_outlasts_an_empty_night(site, tmp_path):
+    model = make_model(tmp_path / "m")
+    run = site.mlflow().create_run("0").info.run_id
+    Registry().register("nightly", run, model=model, files=[], tags={})
+    inbox = write(tmp_path / "in", colours(each=2))
+    parameters = {"images": str(inbox), "model": "nightly/1", "append": True}
+    folder = site.deployment("predict/folder")
+    schedule = {"cron": "30 0 * * *", "timezone": "Pacific/Auckland"}
+    copy = {
+        key: folder[key] for key in ("flow_id", "entrypoint", "work_pool_name", "job_variables")
+    }
+    copy |= {"name": "dated", "schedules": [{"schedule": schedule, "active": False}]}
+    deployment = site.api("POST", "/deployments/", copy | {"pull_steps": []})["id"]
+    due = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2026-02-28T11:30:00Z"}}
+    body = {"state": due, "parameters": parameters | {"output": f"{tmp_path}/{{date}}.csv"}}
+    run = site.api("POST", f"/deployments/{deployment}/create_flow_run", body)["id"]
+    assert site.finish(run)["type"] == "COMPLETED"
+    site.api("DELETE", f"/deployments/{deployment}")
+    assert len(rows_in(tmp_path / "2026-03-01.csv")) == 4
+
+    command = "predict", inbox / "*.jpg", "--model", "nightly/1", "--append"
+    result = command_json(*command, "--output", tmp_path / "{date}.csv")
+    assert result["listed"] == 0 and re.fullmatch(r".*/[\d-]{10}\.csv", result["output"])
+    (last,) = call_prefect(lambda client: read_last_predictions(client, ["nightly", "x"])).values()
+    assert (last.scored, last.version) == (4, "1") and last.scored_at < last.time
+    assert "append needs an output" in run_command(*command, status=2).stderr
 
 
 def runs_on(site, output):

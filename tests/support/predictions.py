@@ -42,12 +42,13 @@ def _run_steps(
     model, images, output, after_listing=lambda: None, on_part=lambda _: None, **options
 ):
     sources = images if isinstance(images, list) else [images]
-    params = PredictParameters(images=[str(source) for source in sources], model="-", **options)
+    options |= {"model": "-", "output": str(output)}
+    params = PredictParameters(images=[str(source) for source in sources], **options)
     limits = load_settings().limits
     run = uuid.uuid4().hex
 
     output = Output(str(output))
-    output.check()
+    output.check(append=params.append)
     output.begin_attempt(run, model.title)
     plan = plan_prediction(output, model, params, limits)
     after_listing()

@@ -20,6 +20,7 @@ import pytest
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.prediction.parts import read_predictions
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.storage import store
 from tests.support.cifar import tar
@@ -198,6 +199,31 @@ def test_a_refilled_prefix_loses_no_row_and_a_moved_object_keeps_its_own(server,
     new, moved = rows_at(output)
     assert new["sha256"] == hashlib.sha256(picture(3)).hexdigest()
     assert moved == before[0] | {"path": "s3://photos/in/2.png"}
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet", "rows/"])
+def test_an_emptied_and_refilled_prefix_is_appended_to(server, model, name):
+    output = f"s3://photos/{name}"
+    for night in (1, 2):
+        assert predict(model, "s3://photos/in", output, append=True).listed == 0
+        upload(server.client, {"in/1.png": picture(night)})
+        assert counts(predict(model, "s3://photos/in", output, append=True)) == (1, 0, 0, 0)
+        server.client.delete_object(Bucket="photos", Key="in/1.png")
+    digests = [hashlib.sha256(picture(night)).hexdigest() for night in (1, 2)]
+    assert [row.sha256 for row in read_predictions(output)] == digests
+
+
+def test_a_large_object_is_extended_in_the_store_and_a_new_one_is_made_once(
+    server, tmp_path, monkeypatch
+):
+    location = "s3://photos/rows.csv"
+    write(tmp_path, {"1": b"1" * 6 * 2**20, "2": b"2"})
+    assert [store.upload_new(tmp_path / name, location) for name in "12"] == [True, False]
+    tail = io.BytesIO(b"header,row")
+    tail.seek(len("header,"))
+    monkeypatch.setattr(store.store_for(location), "read_file", None)  # It is not downloaded.
+    store.extend(location, tail)
+    assert store.read(location) == b"1" * 6 * 2**20 + b"row"
 
 
 def test_every_key_is_scored_and_one_that_vanishes_is_retried(server, model, tmp_path):

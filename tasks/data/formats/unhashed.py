@@ -223,12 +223,15 @@ def _read_tasks(sidecar: str, paths: set[str], evidence: _Evidence) -> None:
 
 
 def _read_parts(sidecar: str, paths: set[str], evidence: _Evidence) -> None:
-    for name in store.names_in(f"{sidecar}/parts"):
+    parts = [f"parts/{name}" for name in store.names_in(f"{sidecar}/parts")]
+    # Appending moves the parts' rows into the history's first batch.
+    first_batch = [f"history/{name}" for name in store.names_in(f"{sidecar}/history")[:1]]
+    for name in parts + first_batch:
         import pyarrow  # Slow to import.
         from pyarrow import parquet
 
         with suppress(pyarrow.ArrowException, OSError, KeyError):
-            content = pyarrow.BufferReader(store.read(f"{sidecar}/parts/{name}") or b"")
+            content = pyarrow.BufferReader(store.read(f"{sidecar}/{name}") or b"")
             wanted = ["path", "model_version", "confidence", "certainty", "stamp"]
             for row in parquet.ParquetFile(content).read(wanted, use_threads=False).to_pylist():
                 if row["path"] in paths and row["confidence"] is not None:
