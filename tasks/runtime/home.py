@@ -109,7 +109,10 @@ def fingerprint(*values: Any) -> str:
 
 @contextmanager
 def lock(name: str, reason: str = "", *, quiet_seconds: float = _QUIET_SECONDS) -> Iterator[None]:
-    """A lock among all processes that share this home. A longer wait is logged, with `reason`."""
+    """A lock among all processes that share this home. A longer wait is logged, with `reason`.
+
+    A name that is an absolute path makes a lock there, for all processes that share that folder.
+    """
     folder = home() / "locks"
     folder.mkdir(parents=True, exist_ok=True)
     file_lock = FileLock(folder / f"{name}.lock")
