@@ -1,4 +1,4 @@
-"""What the benchmarks of review and labelling share: the photo suite, without Prefect."""
+"""What the benchmarks of a probe's features share: the photo suite, without Prefect."""
 
 import argparse
 import os
@@ -27,14 +27,14 @@ def parser(description):
 
 
 @contextmanager
-def photo_suite(home):
-    """Yield a folder that has each set's training images. The test images are not used."""
+def photo_suite(home, sets=SETS, splits=("train",)):
+    """Yield a folder that has each set's training images, or those of other `splits`."""
     with scratch_site() as site, tempfile.TemporaryDirectory() as folder:
         os.environ["PIXKILN_HOME"] = home or str(site.home)
-        for name in SETS:
+        for name in sets:
             with tarfile.open(REAL_DATA / "photos" / f"{name}.tar.gz") as archive:
-                training = (member for member in archive if "/train/" in member.name)
-                archive.extractall(folder, training, filter="data")
+                members = (each for each in archive if set(Path(each.name).parts) & set(splits))
+                archive.extractall(folder, members, filter="data")
         yield Path(folder)
 
 

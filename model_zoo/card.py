@@ -10,8 +10,12 @@ from typing import Any, Literal
 from .errors import InputError
 from .recipes import Views
 
-FORMAT_VERSION = 2
-"""A field that version 1 lacks has a default, with which such a model predicts as it always did."""
+FORMAT_VERSION = 3
+"""A field that version 1 lacks has a default, with which such a model predicts as it always did.
+
+Only a model with a target recall is written as version 3. Earlier releases read all others.
+"""
+SCORES_VERSION = 2
 CARD_FILE = "model.json"
 WEIGHTS_FILE = "weights.pt"
 SEEN_FILE = "seen.bin"
@@ -33,6 +37,10 @@ Decision = Literal["accept", "review", "unknown"]
 DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")
 """An exported model gives a decision as its index here, so the order must never change."""
 NO_DECISION = -1
+
+EVEN_ODDS = 0.5
+NEVER = 2.0
+"""A threshold that no probability reaches."""
 
 DECODER_VERSION = 2
 """The decoder that new models get. Any change to the pixels of a file needs a new version."""
@@ -65,6 +73,25 @@ class Preprocessing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecallTarget:
+    """A class of which few images may be missed, and the threshold that sees to it."""
+
+    label: str
+    recall: float
+    threshold: float
+    """The probability from which an image gets this class, even if another is more probable."""
+    held_out_cases: int
+    """The held-out images of this class."""
+    held_out_recall: float
+    is_supported: bool
+    """Whether the lower confidence bound of `held_out_recall` reaches the target."""
+
+    def __post_init__(self) -> None:
+        if not (0 < self.threshold <= 1 and 0 < self.recall < 1):
+            raise ValueError("A target recall and its threshold must lie between 0 and 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Calibration:
     """How logits become probabilities and decisions. It is fitted on held-out images."""
 
@@ -79,12 +106,21 @@ class Calibration:
     unknown_threshold: float | None = None
     """An image that is less similar than this to the reference is `unknown`."""
     reference_sha256: str = ""
+    recall_targets: tuple[RecallTarget, ...] = ()
+    """A multi-label model has their thresholds in `class_thresholds` too."""
 
     def __post_init__(self) -> None:
         thresholds = (self.accept_threshold, self.unknown_threshold)
         numbers = [*self.class_thresholds, *(value for value in thresholds if value is not None)]
         if not (0 < self.temperature < math.inf and all(map(math.isfinite, numbers))):
             raise ValueError("The temperature must be positive, and each threshold finite.")
+
+    def to_json(self) -> dict[str, Any]:
+        """Without a target recall, this is what format 2 stores."""
+        stored = asdict(self)
+        if not self.recall_targets:
+            del stored["recall_targets"]
+        return stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +145,33 @@ class ModelCard:
         thresholds = self.calibration.class_thresholds if self.calibration else ()
         if thresholds and len(thresholds) != len(self.classes):
             raise ValueError("Each class needs one threshold.")
+        if not set(self.classes).issuperset(self.target_recall):
+            raise ValueError("A target recall must be for one of the classes.")
+
+    @property
+    def recall_targets(self) -> tuple[RecallTarget, ...]:
+        return self.calibration.recall_targets if self.calibration else ()
+
+    @property
+    def target_recall(self) -> dict[str, float]:
+        """By class."""
+        return {target.label: target.recall for target in self.recall_targets}
+
+    @property
+    def class_thresholds(self) -> tuple[float, ...]:
+        """For `LabelKind.decide`. A single-label model has them only with a target recall."""
+        if self.multi_label:
+            stored = self.calibration.class_thresholds if self.calibration else ()
+            return stored or (EVEN_ODDS,) * len(self.classes)
+        by_class = {target.label: target.threshold for target in self.recall_targets}
+        return tuple(by_class.get(name, NEVER) for name in self.classes) if by_class else ()
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {
+            "format_version": FORMAT_VERSION if self.recall_targets else 2,
+            **asdict(self),
+            "calibration": self.calibration.to_json() if self.calibration else None,
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelCard":
@@ -141,7 +201,11 @@ class ModelCard:
 def _read_calibration(stored: dict[str, Any] | None) -> Calibration | None:
     if stored is None:
         return None
-    return replace(Calibration(**stored), class_thresholds=tuple(stored["class_thresholds"]))
+    return replace(
+        Calibration(**stored),
+        class_thresholds=tuple(stored["class_thresholds"]),
+        recall_targets=tuple(RecallTarget(**each) for each in stored.get("recall_targets", ())),
+    )
 
 
 def _read_value_range(stored: list[float] | None) -> ValueRange | None:

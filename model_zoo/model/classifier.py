@@ -23,9 +23,11 @@ class Prediction:
     """What a classifier says of one image."""
 
     label: str
+    """The most probable class, unless a class with a target recall passes its threshold."""
     confidence: float
+    """The probability of `label`."""
     top_k: list[tuple[str, float]]
-    """The most probable labels with their confidences, in descending order."""
+    """`label`, and then the most probable other labels in descending order, with confidences."""
     decision: Decision | None = None
     """`accept`, `review` or `unknown`. None if the model was stored without thresholds."""
     labels: list[str] = field(default_factory=list)

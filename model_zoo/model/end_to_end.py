@@ -16,7 +16,6 @@ from .reference import Embedder, cosine_similarities, mean_of_nearest, read_refe
 from .weights import read_model
 
 ACCEPT, REVIEW, UNKNOWN = map(DECISIONS.index, ("accept", "review", "unknown"))
-DEFAULT_CLASS_THRESHOLD = 0.5
 
 
 class Normalize(nn.Module):
@@ -77,6 +76,8 @@ class Outputs(NamedTuple):
     """The probability that the whole prediction is right, which `accept` depends on."""
     decision: Tensor
     """An index into `DECISIONS`, or `NO_DECISION`."""
+    label: Tensor
+    """The index of the most probable class, unless a target recall gives the image another."""
 
 
 class EndToEndModel(nn.Module):
@@ -94,10 +95,7 @@ class EndToEndModel(nn.Module):
         self._embedder = Embedder(self.network)
 
         calibration = self.card.calibration
-        thresholds = (DEFAULT_CLASS_THRESHOLD,) * len(self.card.classes)
-        if calibration and calibration.class_thresholds:
-            thresholds = calibration.class_thresholds
-        self.register_buffer("class_thresholds", torch.tensor(thresholds))
+        self.register_buffer("class_thresholds", torch.tensor(self.card.class_thresholds))
         reference = None
         if calibration and calibration.reference_sha256:
             reference = read_reference(folder, calibration.reference_sha256)
@@ -120,8 +118,8 @@ class EndToEndModel(nn.Module):
         temperature = self.card.calibration.temperature if self.card.calibration else 1.0
         kind = label_kind(self.card)
         probabilities = kind.probabilities(logits / temperature)
-        applies, certainty = kind.decide(probabilities, self.class_thresholds)
-        return Outputs(probabilities, applies, certainty, self._decide(certainty, embedding))
+        label, applies, certainty = kind.decide(probabilities, self.class_thresholds)
+        return Outputs(probabilities, applies, certainty, self._decide(certainty, embedding), label)
 
     def outputs_and_embedding(self, logits: Tensor, embedding: Tensor) -> list[Tensor]:
         """A network that has no embedding to give still has logits that tell images apart."""

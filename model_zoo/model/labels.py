@@ -10,13 +10,21 @@ have to, are in `objective.py`.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class Answers(NamedTuple):
+    """What `LabelKind.decide` makes of the probabilities. `end_to_end.Outputs` has these fields."""
+
+    label: "Tensor"
+    applies: "Tensor"
+    certainty: "Tensor"
 
 
 class LabelKind(ABC):
@@ -67,14 +75,26 @@ class LabelKind(ABC):
         """N x classes, like the logits."""
 
     @abstractmethod
-    def decide(
-        self, probabilities: "Tensor", class_thresholds: "Tensor"
-    ) -> tuple["Tensor", "Tensor"]:
-        """`applies` and `certainty`, as `end_to_end.Outputs` describes them."""
+    def decide(self, probabilities: "Tensor", class_thresholds: "Tensor") -> Answers:
+        """`class_thresholds` are those of `ModelCard.class_thresholds`."""
 
     @abstractmethod
-    def is_correct(self, probabilities: "Tensor", applies: "Tensor", targets: "Tensor") -> "Tensor":
+    def passing_score(
+        self, probabilities: "Tensor", class_thresholds: "Tensor", index: int
+    ) -> "Tensor":
+        """The highest threshold for this class that gives it to each image, if the others stay."""
+
+    @abstractmethod
+    def predicted(self, answers: Answers) -> "Tensor":
+        """The answers in the form of targets."""
+
+    @abstractmethod
+    def has_class(self, targets: "Tensor", index: int) -> "Tensor":
+        """For each target."""
+
+    def is_correct(self, answers: Answers, targets: "Tensor") -> "Tensor":
         """Whether the whole of each image's prediction is right."""
+        return (self.predicted(answers) == targets).reshape(len(targets), -1).all(1)
 
     @abstractmethod
     def soft_targets(self, logits: "Tensor", targets: "Tensor", softening: float) -> "Tensor":
@@ -122,13 +142,27 @@ class SingleLabel(LabelKind):
     def probabilities(self, logits: "Tensor") -> "Tensor":
         return logits.softmax(1)
 
-    def decide(
-        self, probabilities: "Tensor", class_thresholds: "Tensor"
-    ) -> tuple["Tensor", "Tensor"]:
-        return probabilities[:, :0].bool(), probabilities.amax(1)
+    def decide(self, probabilities: "Tensor", class_thresholds: "Tensor") -> Answers:
+        """The class that passes its threshold by the largest factor, or else the most probable."""
+        no_columns = probabilities[:, :0].bool()
+        if not len(class_thresholds):
+            return Answers(probabilities.argmax(1), no_columns, probabilities.amax(1))
+        factors = probabilities / class_thresholds
+        label = factors.where(factors >= 1, probabilities).argmax(1, keepdim=True)
+        return Answers(label.flatten(), no_columns, probabilities.gather(1, label).flatten())
 
-    def is_correct(self, probabilities: "Tensor", applies: "Tensor", targets: "Tensor") -> "Tensor":
-        return probabilities.argmax(1) == targets
+    def passing_score(
+        self, probabilities: "Tensor", class_thresholds: "Tensor", index: int
+    ) -> "Tensor":
+        factors = probabilities / class_thresholds
+        factors[:, index] = 1
+        return probabilities[:, index] / factors.amax(1)
+
+    def predicted(self, answers: Answers) -> "Tensor":
+        return answers.label
+
+    def has_class(self, targets: "Tensor", index: int) -> "Tensor":
+        return targets == index
 
     def soft_targets(self, logits: "Tensor", targets: "Tensor", softening: float) -> "Tensor":
         others = logits.new_full(logits.shape, softening / max(1, logits.shape[1] - 1))
@@ -180,14 +214,21 @@ class MultiLabel(LabelKind):
     def probabilities(self, logits: "Tensor") -> "Tensor":
         return logits.sigmoid()
 
-    def decide(
-        self, probabilities: "Tensor", class_thresholds: "Tensor"
-    ) -> tuple["Tensor", "Tensor"]:
+    def decide(self, probabilities: "Tensor", class_thresholds: "Tensor") -> Answers:
         applies = probabilities >= class_thresholds
-        return applies, probabilities.where(applies, 1 - probabilities).prod(1)
+        certainty = probabilities.where(applies, 1 - probabilities).prod(1)
+        return Answers(probabilities.argmax(1), applies, certainty)
 
-    def is_correct(self, probabilities: "Tensor", applies: "Tensor", targets: "Tensor") -> "Tensor":
-        return (applies == targets.bool()).all(1)
+    def passing_score(
+        self, probabilities: "Tensor", class_thresholds: "Tensor", index: int
+    ) -> "Tensor":
+        return probabilities[:, index]
+
+    def predicted(self, answers: Answers) -> "Tensor":
+        return answers.applies
+
+    def has_class(self, targets: "Tensor", index: int) -> "Tensor":
+        return targets[:, index].bool()
 
     def soft_targets(self, logits: "Tensor", targets: "Tensor", softening: float) -> "Tensor":
         return logits.new_full(logits.shape, softening).masked_fill_(targets.bool(), 1 - softening)

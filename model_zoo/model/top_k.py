@@ -46,6 +46,7 @@ class TopK(NamedTuple):
     """A `Prediction` with the indices of the classes, which is faster to make."""
 
     class_indices: list[int]
+    """The label, and then the other classes from the most probable on."""
     confidences: list[float]
     label_indices: list[int]
     certainty: float
@@ -57,8 +58,10 @@ class TopK(NamedTuple):
 
 def rank_classes(outputs: Sequence[NDArray[Any]], top_k: int) -> list[TopK]:
     """`outputs` are those of `EndToEndModel.outputs_and_embedding`."""
-    probabilities, applies, certainties, decisions, embeddings = outputs
-    ranking = np.argsort(-probabilities, axis=1, kind="stable")
+    probabilities, applies, certainties, decisions, labels, embeddings = outputs
+    keys = -probabilities
+    keys[np.arange(len(keys)), labels] = -np.inf
+    ranking = np.argsort(keys, axis=1, kind="stable")
     indices = ranking[:, : max(1, top_k)]
     confidences = np.take_along_axis(probabilities, indices, axis=1)
     is_multi_label = applies.shape[1] > 0

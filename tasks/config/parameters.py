@@ -7,7 +7,7 @@ these models. A field's docstring is its help text.
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from pixkiln.model_zoo.job import Strategy
 from pixkiln.model_zoo.recipes import Metric, Optimizer, Precision, Schedule
@@ -34,7 +34,13 @@ from pixkiln.tasks.config.fields import (
     TutorialWeights,
     ValueRange,
 )
-from pixkiln.tasks.config.specs import RECIPE_OVERRIDES, Augment, ModelSpec, ReadsDataset
+from pixkiln.tasks.config.specs import (
+    RECIPE_OVERRIDES,
+    Augment,
+    ModelSpec,
+    ReadsDataset,
+    read_target_recall,
+)
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
 _MODEL_FIELDS = {field.name for field in fields(ModelSpec)} - {"overrides"}
@@ -118,6 +124,10 @@ class TrainParameters(ReadsDataset):
     target_accuracy: Annotated[float, Field(gt=0, lt=1)] = 0.95
     """The accuracy that predictions marked accept should reach. It sets the confidence threshold.
     Changing only this needs no retraining."""
+    target_recall: list[str] | None = None
+    """CLASS=RECALL, such as crack=0.98, to miss at most 2% of the cracks. An image gets that label
+    from a threshold that reaches this recall, at the cost of false alarms. Changing only this needs
+    no retraining."""
     min_gain: Annotated[float, Field(ge=-1, le=1)] = 0.0
     """To be promoted, the metric must beat the champion's by more than its standard error, and by
     at least this much (0.01 is one point). Below zero, equal is enough: -0.01 promotes any model
@@ -184,6 +194,16 @@ class TrainParameters(ReadsDataset):
     """Also log settings and metrics to this Weights & Biases project."""
     time_limit_minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None
     """Time limit for the whole run. pixkiln trains the best model that fits in it."""
+
+    @field_validator("target_recall", mode="before")
+    @classmethod
+    def _tidy_target_recall(cls, value: object) -> list[str] | None:
+        """Equal targets give equal text, however they were written. A file may have a table."""
+        if isinstance(value, dict):
+            value = [f"{name}={recall}" for name, recall in value.items()]
+        texts = value if isinstance(value, list | tuple) else [value] if value else []
+        targets = read_target_recall(str(text) for text in texts if text)
+        return [f"{name}={recall}" for name, recall in sorted(targets.items())] or None
 
     @model_validator(mode="after")
     def _check_starting_weights(self) -> Self:

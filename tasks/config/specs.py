@@ -1,5 +1,8 @@
 """The parts of a run's flat parameters that reading a dataset and planning a model each need."""
 
+import math
+import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -55,5 +58,27 @@ class ModelSpec:
     augment: Augment
     strategy: Strategy
     time_limit_minutes: float | None
+    target_recall: list[str] | None
     overrides: dict[str, Any]
     """Those of `RECIPE_OVERRIDES` that the run sets."""
+
+    @property
+    def recall_by_class(self) -> dict[str, float]:
+        return read_target_recall(self.target_recall or ())
+
+
+def read_target_recall(texts: Iterable[str]) -> dict[str, float]:
+    """From texts such as `crack=0.98`. Raises ValueError."""
+    targets: dict[str, float] = {}
+    for text in texts:
+        name, _, number = text.rpartition("=")
+        name = unicodedata.normalize("NFC", name.strip())
+        try:
+            recall = float(number)
+        except ValueError:
+            recall = math.nan
+        if not name or not 0 < recall < 1:
+            raise ValueError(f'write CLASS=0.98, with a recall between 0 and 1, and not "{text}"')
+        if targets.setdefault(name, recall) != recall:
+            raise ValueError(f'"{name}" has two targets')
+    return targets

@@ -30,6 +30,11 @@ def min_images_to_accept(target: float) -> int:
     return math.ceil(ACCEPT_Z**2 * target / (1 - target))
 
 
+def max_target(images: int) -> float:
+    """The inverse of `min_images_to_accept`."""
+    return images / (images + ACCEPT_Z**2)
+
+
 def refutes(accuracy: float, count: float, claim: float) -> bool:
     """Whether `accuracy`, on so many independent images, is below `claim` beyond chance.
 

@@ -1,5 +1,6 @@
 """Calibrating a finished job's model, and storing the result in its folder."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from pixkiln.model_zoo.atomic import write_json
-from pixkiln.model_zoo.card import CARD_FILE, Calibration, ModelCard, read_card
-from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.model_zoo.card import CARD_FILE, EVEN_ODDS, Calibration, ModelCard, read_card
+from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
-from pixkiln.model_zoo.model.labels import LabelKind, label_kind
+from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.model.reference import write_reference
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.prepared import Dataset
@@ -32,9 +33,11 @@ from pixkiln.tasks.evaluation.held_out import (
     read_held_out,
     reference_size,
     sample,
+    score_cases,
     score_validation,
     write_logits,
 )
+from pixkiln.tasks.evaluation.recall import fit_recall_targets
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.evaluation.scores import compute_scores, effective_size, refute_promise
 from pixkiln.tasks.jobs import lineage
@@ -44,24 +47,41 @@ _LOGITS_FILE = "calibration.npz"
 _MAX_LOGITS = 20_000_000
 
 
-def calibrate(job_folder: Path, data: Dataset, target_accuracy: float) -> Calibration | None:
+def calibrate(
+    job_folder: Path,
+    data: Dataset,
+    target_accuracy: float,
+    target_recall: Mapping[str, float] | None = None,
+) -> Calibration | None:
     """Returns None if the model has no held-out images. It is safe to interrupt and to repeat."""
     model = job_folder / MODEL_FOLDER
     card = read_card(model)
+    target_recall = dict(target_recall or {})
     if card.calibration is None:
         card = _calibrated(job_folder, card, data, target_accuracy)
-    elif card.calibration.target_accuracy != target_accuracy:
+        # The card is written last and in one step, so it never describes a file that is not there.
+        write_json(model / CARD_FILE, card.to_json())
+    earlier = card.calibration
+    if target_recall and not earlier:
+        raise InputError(
+            "No image was held out from the model's training, so there is none to set a threshold "
+            "for target_recall. Add images, or train without warm_start and weights."
+        )
+    if earlier and (earlier.target_accuracy, card.target_recall) != (
+        target_accuracy,
+        target_recall,
+    ):
         held_out = read_held_out(job_folder / _LOGITS_FILE, card)
-        refitted = fit_calibration(held_out, target_accuracy, label_kind(card))
+        cases = None
+        if target_recall and lineage.fitted_part(card) == "nothing":
+            cases = score_cases(model, data, target_recall)
         calibration = replace(
-            card.calibration,
-            target_accuracy=target_accuracy,
-            accept_threshold=refitted.accept_threshold,
-            held_out_count=refitted.held_out_count,
+            fit_calibration(held_out, card, target_accuracy, target_recall, cases),
+            unknown_threshold=earlier.unknown_threshold,
+            reference_sha256=earlier.reference_sha256,
         )
         card = with_promise_check(replace(card, calibration=calibration), None)
-    # The card is written last and in one step, so it never describes a file that is not there.
-    write_json(model / CARD_FILE, card.to_json())
+        write_json(model / CARD_FILE, card.to_json())
     return card.calibration
 
 
@@ -113,7 +133,7 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
         scorer = Scorer(job_folder / MODEL_FOLDER)
         held_out = replace(held_out, training=embed_training(scorer, data))
     write_logits(job_folder / _LOGITS_FILE, held_out)
-    calibration = fit_calibration(held_out, target, label_kind(card))
+    calibration = fit_calibration(held_out, card, target, {})
     reference, threshold = fit_unknown(held_out, reference_size(card))
     if threshold is not None:
         sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
@@ -144,8 +164,19 @@ def _out_of_fold(
     return held_out.take(~np.isin(images, train + np.flatnonzero(is_spent)))
 
 
-def fit_calibration(held_out: HeldOut, target_accuracy: float, kind: LabelKind) -> Calibration:
-    """The temperature, and the thresholds for `accept` and for the classes."""
+def fit_calibration(
+    held_out: HeldOut,
+    card: ModelCard,
+    target_accuracy: float,
+    target_recall: Mapping[str, float],
+    cases: HeldOut | None = None,
+) -> Calibration:
+    """The temperature, and the thresholds for the classes and then for `accept`.
+
+    `cases` has the images of the classes with a target recall, if `held_out` has only some.
+    """
+    kind = label_kind(card)
+    cases = cases or held_out
     images, classes = held_out.logits.shape
     held_out = held_out.take(sample(np.arange(images), _MAX_LOGITS // classes))
     logits = torch.from_numpy(held_out.logits)
@@ -155,28 +186,35 @@ def fit_calibration(held_out: HeldOut, target_accuracy: float, kind: LabelKind) 
     class_thresholds: tuple[float, ...] = ()
     if kind.has_class_thresholds:
         class_thresholds = thresholds.fit_class_thresholds(logits / temperature, labels)
-    probabilities = kind.probabilities(logits / temperature)
-    applies, certainty = kind.decide(probabilities, torch.tensor(class_thresholds))
-    is_correct = kind.is_correct(probabilities, applies, labels)
+    calibration = Calibration(
+        temperature=temperature,
+        target_accuracy=target_accuracy,
+        accept_threshold=None,
+        held_out_count=len(labels),
+        class_thresholds=class_thresholds,
+    )
+    if target_recall:
+        calibration = fit_recall_targets(cases, card, calibration, target_recall)
 
+    fitted = torch.tensor(replace(card, calibration=calibration).class_thresholds)
+    answers = kind.decide(kind.probabilities(logits / temperature), fitted)
+    certainty, is_correct = answers.certainty, kind.is_correct(answers, labels)
     groups = torch.from_numpy(held_out.groups)
-    threshold = thresholds.fit_accept_threshold(certainty, is_correct, target_accuracy, groups)
+    # A label that only a target recall gives is probably wrong, so it is never accepted.
+    lowest = EVEN_ODDS if target_recall else 0.0
+    threshold = thresholds.fit_accept_threshold(
+        certainty, is_correct, target_accuracy, groups, lowest
+    )
     count = len(labels)
     if threshold is not None and _is_other_source(
         held_out, is_correct.numpy(), (certainty >= threshold).numpy(), target_accuracy
     ):
         given = torch.from_numpy(held_out.is_given_validation)
         threshold = thresholds.fit_accept_threshold(
-            certainty[given], is_correct[given], target_accuracy, groups[given]
+            certainty[given], is_correct[given], target_accuracy, groups[given], lowest
         )
         count = int(given.sum())
-    return Calibration(
-        temperature=temperature,
-        target_accuracy=target_accuracy,
-        accept_threshold=threshold,
-        held_out_count=count,
-        class_thresholds=class_thresholds,
-    )
+    return replace(calibration, accept_threshold=threshold, held_out_count=count)
 
 
 def _is_other_source(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo.card import ModelCard, read_card, read_seen
+from pixkiln.model_zoo.card import EVEN_ODDS, ModelCard, read_card, read_seen
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.model.top_k import TopK
@@ -26,7 +26,14 @@ from pixkiln.tasks.data.prepared import (
 )
 from pixkiln.tasks.evaluation.cached_scoring import can_score_from_cache, score_from_cache
 from pixkiln.tasks.evaluation.scorer import Scorer
-from pixkiln.tasks.evaluation.scores import MultiLabelDetails, ScoredImage, Scores, compute_scores
+from pixkiln.tasks.evaluation.scores import (
+    MultiLabelDetails,
+    RecallDetails,
+    ScoredImage,
+    Scores,
+    compute_scores,
+    recall_scores,
+)
 from pixkiln.tasks.runtime.progress import progress
 from pixkiln.tasks.runtime.text import write_csv
 
@@ -90,6 +97,7 @@ def evaluate_model(
         accuracy_without_near_duplicates=scores.accuracy if left_out.near_duplicates else None,
         duplicates=left_out.duplicates,
         untested_classes=tuple(name for name in card.classes if name not in tested),
+        target_recall=recall_scores(scores, card),
     )
     return Evaluation(**scores.as_dict(), run=ModelRun(inputs, predictions))
 
@@ -204,7 +212,8 @@ class _ScoredImages:
         self._data_classes = data.classes
         self._label_sets = [{data.classes[index] for index in row} for row in label_sets(data)]
         self._has_details = card.multi_label
-        self.top_k = len(card.classes) if self._has_details else 5
+        self._target_classes = list(card.target_recall)
+        self.top_k = len(card.classes) if self._has_details or self._target_classes else 5
 
     def __call__(self, label_number: int, result: TopK, group: int) -> ScoredImage:
         labels = self._label_sets[label_number]
@@ -218,7 +227,19 @@ class _ScoredImages:
             decision=result.decision,
             multi_label=self._details(names, result) if self._has_details else None,
             group=group,
+            recall=self._recall_details(names, predicted, result) if self._target_classes else None,
         )
+
+    def _recall_details(
+        self, names: list[str], predicted: list[str], result: TopK
+    ) -> RecallDetails:
+        by_name = dict(zip(names, result.confidences, strict=True))
+        of_targets = {name: by_name[name] for name in self._target_classes}
+        if self._has_details:
+            most_probable = [name for name in predicted if of_targets.get(name, 1) >= EVEN_ODDS]
+        else:
+            most_probable = [max(by_name, key=by_name.__getitem__)]
+        return RecallDetails(self._kind.as_text(most_probable), of_targets)
 
     def _details(self, names: list[str], result: TopK) -> MultiLabelDetails:
         by_name = dict(zip(names, result.confidences, strict=True))

@@ -133,7 +133,7 @@ def _predict_with(folder: Path) -> Predict:
     engine = Engine(folder, "cpu")
 
     def predict(pixels: NDArray[np.uint8]) -> list[Any]:
-        probabilities, _, _, decisions = engine.outputs(pixels)
+        probabilities, _, _, decisions, _ = engine.outputs(pixels)
         return [probabilities, decisions]
 
     return predict

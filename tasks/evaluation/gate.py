@@ -66,13 +66,21 @@ class Comparison:
     groups: int | None = None
     """How many independent groups the images form."""
 
+    @property
+    def gain(self) -> float:
+        return round(self.candidate - self.champion, 12)
 
-def _gain(comparison: Comparison) -> float:
-    return round(comparison.candidate - comparison.champion, 12)
+    @property
+    def noise(self) -> float:
+        return round(self.standard_error or 0, 12)
 
+    @property
+    def is_as_good(self) -> bool:
+        return -self.gain <= min(self.noise, _MAX_ACCURACY_DROP)
 
-def _noise(comparison: Comparison) -> float:
-    return round(comparison.standard_error or 0, 12)
+    @property
+    def is_far_worse(self) -> bool:
+        return -self.gain > max(self.noise, _MAX_ACCURACY_DROP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,23 +209,23 @@ def check_beats_guessing(
     def leads_clearly(guess: str, by: str) -> bool:
         found = against(guess, by)
         # A handful of images or groups cannot show more than halving the mistakes.
-        return _gain(found) > min(_noise(found), round((1 - found.champion) / 2, 12))
+        return found.gain > min(found.noise, round((1 - found.champion) / 2, 12))
 
     by_class = kind.guess_by_class(labels, commonest)
     found = against(commonest, metric)
-    if _gain(found) > 0 and (leads_clearly(commonest, "accuracy") or leads_clearly(*by_class)):
+    if found.gain > 0 and (leads_clearly(commonest, "accuracy") or leads_clearly(*by_class)):
         return None
 
     if len(labels) == 1:
         advice = "Every test image has that label: add images or groups of the other classes."
-    elif _gain(found) <= 0 and leads_clearly(*by_class):
+    elif found.gain <= 0 and leads_clearly(*by_class):
         advice = f"It does find the rarer classes: to judge by those, set metric to {by_class[1]}."
     else:
         advice = "Check the labels, add images or train for longer."
     answer = kind.quoted(commonest)
     tested = describe_images(found.count, found.groups, "test images")
     return (
-        f"It does not {'clearly ' if _gain(found) > 0 else ''}beat guessing: its {metric} on "
+        f"It does not {'clearly ' if found.gain > 0 else ''}beat guessing: its {metric} on "
         f"{tested} is {found.candidate:.2%}, and always answering {answer} gives "
         f"{found.champion:.2%}. {advice}"
     )
@@ -257,7 +265,7 @@ def check_label_drift(
         Outcome(image.old_label, image.champion, image.candidate, image.group) for image in images
     ]
     result = compare(outcomes, "accuracy", champion_version)
-    if -_gain(result) > max(_noise(result), _MAX_ACCURACY_DROP):
+    if result.is_far_worse:
         return (
             f"On the {result.count:,} images that tested version {champion_version}, as labelled "
             f"then, accuracy falls from {result.champion:.1%} to {result.candidate:.1%}. Check "
@@ -279,7 +287,7 @@ def judge(
     `mends_promise` is whether the test images refute the champion's promise, and the candidate
     keeps its own or stops the champion's from being broken.
     """
-    gain, noise = _gain(comparison), _noise(comparison)
+    gain, noise = comparison.gain, comparison.noise
     promoted = False
     if objection:
         lead = f"{objection} It has"
@@ -287,7 +295,7 @@ def judge(
         promoted, lead = True, "Better than the champion:"
     elif min_gain < 0 and gain >= min_gain:
         promoted, lead = True, f"Good enough for min_gain ({100 * min_gain:g} points):"
-    elif mends_promise and min_gain <= 0 and -gain <= min(noise, _MAX_ACCURACY_DROP):
+    elif mends_promise and min_gain <= 0 and comparison.is_as_good:
         promoted = True
         lead = "As good as the champion, whose target accuracy the test images refute:"
     elif gain < 0:

@@ -49,11 +49,11 @@ class Explainer:
     def explain(
         self, pixels: NDArray[np.uint8], label: str | None = None, against: bool = False
     ) -> Explanation:
-        """What speaks for `label`, or `against` it. By default it is the most confident class."""
+        """What speaks for `label`, or `against` it. By default it is the predicted label."""
         images = self._model.normalize(torch.tensor(pixels[None], device=self._device))
         index = self.card.classes.index(label) if label in self.card.classes else None
-        if index is None and self.card.preprocessing.views != "plain":
-            index = int(self._model.logits_and_embedding(images)[0].argmax())
+        if index is None and (self.card.preprocessing.views != "plain" or self.card.recall_targets):
+            index = int(self._model.outputs(*self._model.logits_and_embedding(images)).label)
         try:
             logits, layers = self._run(images.requires_grad_())
             if index is None:

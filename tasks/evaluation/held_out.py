@@ -1,6 +1,7 @@
 """What calibration needs: a model's outputs on images that did not train it, and embeddings."""
 
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo.atomic import atomic_file
-from pixkiln.model_zoo.card import ModelCard
+from pixkiln.model_zoo.card import ModelCard, read_spared
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.labels import label_kind
@@ -19,6 +20,8 @@ from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.scorer import Scorer
 
 _MAX_VALIDATION_IMAGES = 3000
+_MAX_CASES = 30_000
+"""Of one class. That is enough for a target recall of 0.9999."""
 _MIN_REFERENCE_SIZE = 1000
 _MAX_REFERENCE_SIZE = 5000
 _REFERENCE_IMAGES_PER_CLASS = 5
@@ -129,6 +132,25 @@ def score_validation(model: Path, data: Dataset, is_usable: NDArray[np.bool_]) -
     if not len(validation):
         return None
     scorer = Scorer(model)
+    return replace(_score(scorer, data, validation), training=embed_training(scorer, data))
+
+
+def score_cases(model: Path, data: Dataset, classes: Iterable[str]) -> HeldOut | None:
+    """The validation images of these classes, of which `score_validation` may take too few.
+
+    None if it takes them all.
+    """
+    spared = read_spared(model)
+    usable = np.flatnonzero([digest in spared for digest in prepared.split_digests(data, "val")])
+    if len(usable) <= _MAX_VALIDATION_IMAGES:
+        return None
+    has_class = prepared.label_matrix(data)[prepared.split_rows(data, "val")["label"][usable]]
+    cases = [usable[has_class[:, data.classes.index(name)]] for name in classes]
+    chosen = np.unique(np.concatenate([sample(each, _MAX_CASES) for each in cases]))
+    return _score(Scorer(model), data, chosen) if len(chosen) else None
+
+
+def _score(scorer: Scorer, data: Dataset, validation: NDArray[np.int64]) -> HeldOut:
     logits, embeddings = _run_model(scorer, data, "val", validation)
     labels = prepared.split_rows(data, "val")["label"][validation].astype(np.int64)
     targets = label_kind(data).targets(prepared.label_sets(data), len(data.classes))
@@ -137,7 +159,7 @@ def score_validation(model: Path, data: Dataset, is_usable: NDArray[np.bool_]) -
         labels=targets[labels],
         groups=embeddings.groups,
         is_given_validation=np.full(len(labels), data.has_val_split),
-        training=embed_training(scorer, data),
+        training=Embeddings(np.zeros((0, 0)), np.zeros(0, np.int64)),
         validation=embeddings,
     )
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +23,18 @@ class ScoredImage:
     predicted: str
     in_top5: bool
     confidence: float
-    """The probability of the most probable class."""
+    """The probability of the predicted class, or of the most probable of several."""
     decision: Decision | None = None
     multi_label: "MultiLabelDetails | None" = field(default=None, compare=False)
     group: int | None = field(default=None, compare=False)
     """Near-duplicates, and the images of one group, have the same number."""
+    recall: "RecallDetails | None" = field(default=None, compare=False)
+    """Only from a model with a target recall."""
+
+    @property
+    def most_probable(self) -> str:
+        """What `predicted` would be without a target recall."""
+        return self.recall.most_probable if self.recall else self.predicted
 
     @property
     def certainty(self) -> float:
@@ -46,6 +53,27 @@ class MultiLabelDetails(NamedTuple):
     certainty: float
     probabilities: NDArray[np.float32]
     """In the order of the dataset's classes. A class that the model does not know has 0."""
+
+
+class RecallDetails(NamedTuple):
+    most_probable: str
+    probabilities: dict[str, float]
+    """Of the classes with a target recall."""
+
+
+class RecallScores(TypedDict):
+    """How a class with a target recall fares. A ratio is None if it has no image to count."""
+
+    target: float
+    threshold: float
+    cases: int
+    missed: int
+    recall: float | None
+    false_alarms: int
+    false_alarm_rate: float | None
+    """Their share of the images that lack the class."""
+    is_refuted: bool
+    """Whether the recall is below the target beyond chance."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +117,8 @@ class Scores:
     """The number of independent images that the scored ones are worth, with groups as the unit."""
     effective_accepted: float | None = None
     """The same for the images marked `accept`."""
+    target_recall: dict[str, RecallScores] = field(default_factory=dict)
+    """For each class that has one: the missed cases and the false alarms."""
 
     @property
     def multi_label(self) -> bool:
@@ -234,6 +264,27 @@ def calibration_bins(images: Sequence[ScoredImage]) -> list[CalibrationBin]:
             )
         )
     return bins
+
+
+def recall_scores(scores: Scores, card: ModelCard) -> dict[str, RecallScores]:
+    found = {}
+    for target in card.recall_targets:
+        row = scores.per_class.get(target.label, defaultdict(float))
+        cases = int(row["count"])
+        hits = round(row["recall"] * cases)
+        false_alarms = int(row["predicted"]) - hits
+        others = scores.count - cases
+        found[target.label] = RecallScores(
+            target=target.recall,
+            threshold=target.threshold,
+            cases=cases,
+            missed=cases - hits,
+            recall=hits / cases if cases else None,
+            false_alarms=false_alarms,
+            false_alarm_rate=false_alarms / others if others else None,
+            is_refuted=cases > 0 and refutes(hits / cases, row["effective_count"], target.recall),
+        )
+    return found
 
 
 def refute_promise(scores: Scores, card: ModelCard) -> bool:

@@ -52,7 +52,11 @@ def _bisect(is_too_low: Callable[[float], bool], low: float, high: float) -> flo
 
 
 def fit_accept_threshold(
-    certainty: Tensor, is_correct: Tensor, target: float, groups: Tensor | None = None
+    certainty: Tensor,
+    is_correct: Tensor,
+    target: float,
+    groups: Tensor | None = None,
+    lowest: float = 0.0,
 ) -> float | None:
     """The lowest threshold at which the lower Wilson bound of accuracy reaches `target`, if any.
 
@@ -61,12 +65,12 @@ def fit_accept_threshold(
     certainty, order = certainty.sort(descending=True)
     is_correct = is_correct[order]
     count = torch.arange(1, len(order) + 1, dtype=torch.float64)
-    lower_bound = _wilson_lower_bound(is_correct.cumsum(0) / count, count)
+    lower_bound = wilson_lower_bound(is_correct.cumsum(0) / count, count)
     if groups is not None:
         lower_bound = lower_bound.minimum(_bound_over_groups(is_correct, groups[order]))
     # A threshold accepts all images of equal certainty, or none of them.
     is_last_of_equals = certainty != functional.pad(certainty[1:], (0, 1), value=-1)
-    supported = certainty[(lower_bound >= target) & is_last_of_equals]
+    supported = certainty[(lower_bound >= target) & is_last_of_equals & (certainty >= lowest)]
     return float(supported[-1]) if len(supported) else None
 
 
@@ -82,12 +86,12 @@ def _bound_over_groups(is_correct: Tensor, groups: Tensor) -> Tensor:
     total = weights.cumsum(0)
     # Kish's effective number of groups, from the sum of the squares of their weights so far.
     count = total**2 / ((2 * earlier_in_group + 1) * weights**2).cumsum(0)
-    return _wilson_lower_bound((weights * is_correct).cumsum(0) / total, count)
+    return wilson_lower_bound((weights * is_correct).cumsum(0) / total, count)
 
 
-def _wilson_lower_bound(accuracy: Tensor, count: Tensor) -> Tensor:
-    spread = (accuracy * (1 - accuracy) / count + (ACCEPT_Z / (2 * count)) ** 2).sqrt()
-    return (accuracy + ACCEPT_Z**2 / (2 * count) - ACCEPT_Z * spread) / (1 + ACCEPT_Z**2 / count)
+def wilson_lower_bound(share: Tensor, count: Tensor | int, z: float = ACCEPT_Z) -> Tensor:
+    spread = (share * (1 - share) / count + (z / (2 * count)) ** 2).sqrt()
+    return (share + z**2 / (2 * count) - z * spread) / (1 + z**2 / count)
 
 
 def fit_class_thresholds(scaled_logits: Tensor, labels: Tensor) -> tuple[float, ...]:

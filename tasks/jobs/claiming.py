@@ -42,16 +42,20 @@ class _Training:
     run_count: int
     parameters_digest: str
     target_accuracy: float | None
+    target_recall: dict[str, float]
 
     def only_recalibrates(self, job: Job) -> bool:
-        """Whether the job has made this model already, and only its target accuracy differs."""
+        """Whether the job has made this model already, and only its targets differ."""
         if self.target_accuracy is None or job.record.state != "done":
             return False
         try:
-            calibration = read_card(job.folder / MODEL_FOLDER).calibration
+            card = read_card(job.folder / MODEL_FOLDER)
         except InputError:  # The model may have been deleted.
             return False
-        return calibration is not None and calibration.target_accuracy != self.target_accuracy
+        if card.calibration is None:
+            return False
+        stored = (card.calibration.target_accuracy, card.target_recall)
+        return stored != (self.target_accuracy, self.target_recall)
 
     def is_repeat_of(self, job: Job) -> bool:
         """Whether this flow run has had the job already, with the same data and settings."""
@@ -79,6 +83,7 @@ def claim(
     run_count: int = 1,
     parameters_digest: str = "",
     target_accuracy: float | None = None,
+    target_recall: dict[str, float] | None = None,
 ) -> Iterator[Job]:
     """Lock the job of one training. That is the first of these that applies:
 
@@ -86,7 +91,7 @@ def claim(
     2. a job of this flow run with the same settings;
     3. the job that this flow run had for the same parameters, before it was retried;
     4. an unfinished job with the same settings that no process holds, unless `fresh` is set;
-    5. the newest such job if it is finished, but for another `target_accuracy`;
+    5. the newest such job if it is finished, but for another `target_accuracy` or `target_recall`;
     6. a new job.
 
     `run_count` is Prefect's, and grows with each retry of the flow run.
@@ -97,6 +102,7 @@ def claim(
         run_count=run_count,
         parameters_digest=parameters_digest,
         target_accuracy=target_accuracy,
+        target_recall=target_recall or {},
     )
     with ExitStack() as stack:
         with lock("jobs"):
@@ -151,7 +157,7 @@ def _choose_job(
 
     newest = next((job for job in jobs if job.record.settings == training.settings), None)
     if newest and not fresh and training.only_recalibrates(newest):
-        log.info(f"Job {newest.id} differs only in its target accuracy, so its weights are reused.")
+        log.info(f"Job {newest.id} differs only in its targets, so its weights are reused.")
         return newest.id, try_lock_job(newest.id)
 
     new_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

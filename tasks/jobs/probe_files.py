@@ -34,6 +34,13 @@ def stage_probe(folder: Path, plan: TrainingPlan, data: Dataset) -> None:
         np.save(file, rows)
 
 
+def out_of_fold_images(plan: TrainingPlan, data: Dataset) -> NDArray[np.int64]:
+    """The images that a probe will hold out, numbered like those of `lineage.JobImages`."""
+    order = np.concatenate(lineage.job_images(plan, data))
+    folds = _folds(plan, data, order, prepared.split_groups(data, *_SPLITS)[order])
+    return order[folds != NOT_HELD_OUT]
+
+
 def collect_features(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bool) -> None:
     """Move a finished job's features to the cache. Those of a rented server are not trusted."""
     new_features = folder / NEW_FEATURES_FILE

@@ -18,6 +18,7 @@ from pixkiln.tasks.jobs.lineage import has_trained_backbone, with_spared_images
 from pixkiln.tasks.planning import pretrained
 from pixkiln.tasks.planning.choice import SMALL_SIDE, RecipeChooser
 from pixkiln.tasks.planning.fitting import fit_recipe, unused_parameters
+from pixkiln.tasks.planning.recall import check_target_classes, with_enough_held_out
 from pixkiln.tasks.registry import state_dicts
 from pixkiln.tasks.registry.state_dicts import WeightsFile
 
@@ -47,6 +48,7 @@ def make_plan(
     `base` takes the place of the chooser's recipe.
     """
     spec, settings = chooser.spec, chooser.settings
+    check_target_classes(spec.recall_by_class, data)
     named_network = network_name(spec.model, settings) if spec.model else None
     base = base or chooser.base_recipe(data.side, gpu=gpu)
 
@@ -113,7 +115,7 @@ def make_plan(
         network_with_weights = checked_network(card, start)
         if recipe.probe:
             backbone_digest = digest_without_head(network_with_weights, card)
-    return TrainingPlan(
+    plan = TrainingPlan(
         recipe=recipe,
         card=card,
         start=start,
@@ -122,6 +124,10 @@ def make_plan(
         backbone_was_trained=start is not None and has_trained_backbone(read_card(start)),
         time_limit_minutes=spec.time_limit_minutes,
     )
+    if not spec.target_recall:
+        return plan
+    may_freeze = spec.recipe == "auto" and "head_only" not in spec.overrides
+    return with_enough_held_out(plan, data, spec.recall_by_class, may_freeze=may_freeze)
 
 
 def describe_plan(plan: TrainingPlan) -> str:

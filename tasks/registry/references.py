@@ -89,5 +89,5 @@ def _folder_key(card: ModelCard) -> str:
         value = getattr(card.preprocessing, field.name)
         if field.name in _FORMAT_1_PREPROCESSING or value != field.default:
             preprocessing[field.name] = value
-    calibration = [vars(card.calibration)] if card.calibration else []
+    calibration = [card.calibration.to_json()] if card.calibration else []
     return fingerprint(card.weights_sha256, card.classes, preprocessing, *calibration)[:12]

@@ -22,6 +22,7 @@ from pixkiln.tasks.reports.pages import (
     shown_label,
     table,
 )
+from pixkiln.tasks.reports.recall import recall_section, recall_table
 from pixkiln.tasks.reports.scores import (
     class_section,
     full_names_section,
@@ -49,8 +50,10 @@ def evaluation_page(
     return [
         f"# {escape_markdown(title)}",
         headline_table(scores),
+        *recall_table(scores),
         *caveats,
         *class_section(scores),
+        *recall_section(scores, images, card),
         *confidence,
         *full_names_section(scores, weakest_classes(scores)),
     ]

@@ -151,6 +151,25 @@ def accuracy_by_share(
         return _as_png(figure)
 
 
+def misses_by_false_alarms(
+    curve: NDArray[np.float64], chosen: tuple[float, float], allowed_misses: float
+) -> bytes:
+    """Each point is a share of false alarms and one of missed cases. `chosen` is the model's."""
+    with _new_figure(6, 2.6) as figure:
+        axes = figure.subplots()
+        axes.plot(*curve.T, color=_BLUE, label="other thresholds")
+        axes.axhline(allowed_misses, linestyle="--", color=_GREY, label="target")
+        axes.plot(*chosen, "o", color=_ORANGE, label="this model", clip_on=False)
+        # Only the part around the target is of use, and it is a small part of the whole.
+        top = min(1, max(10 * allowed_misses, 1.5 * chosen[1]))
+        axes.set(xlabel="false alarms", ylabel="missed cases", xlim=(0, 1), ylim=(0, top))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.25)
+        axes.legend()
+        return _as_png(figure)
+
+
 def thumbnail(pixels: NDArray[np.uint8]) -> bytes:
     image = Image.fromarray(pixels).resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
     png = io.BytesIO()

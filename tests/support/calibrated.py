@@ -32,6 +32,27 @@ def swatch(seed, *colours):
     return png.getvalue()
 
 
+def tinted(seed, red):
+    """A PNG file that is half green, and as red as asked."""
+    noise = np.random.default_rng(seed).integers(-15, 15, (4, 4, 3))
+    png = io.BytesIO()
+    pixels = (np.array([red, 128, 20]) + noise).astype(np.uint8)
+    Image.fromarray(pixels).resize((16, 16)).save(png, "PNG")
+    return png.getvalue()
+
+
+def tinted_files():
+    """Each split has 40 images of each class. Some red ones look green, and the other way round."""
+    rng = np.random.default_rng(0)
+    files = {}
+    for number in range(120):
+        split = ("train", "val", "test")[number % 3]
+        files[f"{split}/red/{number}.png"] = tinted(number, 85 + number)
+        files[f"{split}/green/{number}.png"] = tinted(1000 + number, rng.integers(20, 130))
+        files[f"{split}/blue/{number}.png"] = swatch(number, "blue")
+    return files
+
+
 def stranger():
     """Half red and half cyan, unlike any swatch."""
     image = Image.new("RGB", (16, 16), "red")
