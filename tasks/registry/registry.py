@@ -39,7 +39,13 @@ from pixkiln.tasks.registry.connection import (
     with_retries,
 )
 from pixkiln.tasks.registry.lock import promotion_lock
-from pixkiln.tasks.registry.version import WEIGHTS_TAG, ListedVersion, ModelSummary, ModelVersion, number_of
+from pixkiln.tasks.registry.version import (
+    WEIGHTS_TAG,
+    ListedVersion,
+    ModelSummary,
+    ModelVersion,
+    number_of,
+)
 from pixkiln.tasks.runtime.home import cache_entry, cached_folder
 from pixkiln.tasks.storage.base import in_deployment
 
