@@ -12,7 +12,7 @@ from pixkiln.tasks.config.settings import Limits, load_settings
 from pixkiln.tasks.data.manifest import used
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.data.restoring import find_images, restored_dataset
-from pixkiln.tasks.evaluation import gate
+from pixkiln.tasks.evaluation import gate, recall_gate
 from pixkiln.tasks.evaluation.comparison import paired_outcomes
 from pixkiln.tasks.evaluation.evaluation import (
     TEST_SPLIT,
@@ -22,10 +22,11 @@ from pixkiln.tasks.evaluation.evaluation import (
     predictions_behind,
 )
 from pixkiln.tasks.evaluation.gate import Answer, Relabelling, Verdict
-from pixkiln.tasks.evaluation.scores import Scores, compute_scores, refute_promise
+from pixkiln.tasks.evaluation.scores import Scores, compute_scores, recall_scores, refute_promise
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.training_record import read_training_record
 from pixkiln.tasks.registry.version import (
+    RECALL_TAG,
     TARGET_TAG,
     TERMS_TAG,
     VERDICT_TAG,
@@ -76,15 +77,19 @@ def judge(registry: Registry, candidate: Candidate, champion: ModelVersion | Non
     card = read_card(folder)
     if champion and not low_recall and _differs_only_in_promise(version, champion):
         old_card = registry.card(champion)
-        if old_card.classes == card.classes:
+        if (old_card.classes, old_card.target_recall) == (card.classes, card.target_recall):
             return Verdict(promoted=True, reason=_describe_new_promise(version, champion))
 
     new = predictions_behind(scores, folder, data, candidate.limits)
-    answers = [Answer(image.label, image.predicted, image.group) for image in new.values()]
+    answers = [Answer(image.label, image.most_probable, image.group) for image in new.values()]
     metric = card.provenance["recipe"]["metric"]
     guessing = gate.check_beats_guessing(answers, metric, label_kind(data))
     objection = low_recall or (guessing and f"{guessing} {_override(version)}")
     if champion is None:
+        if card.target_recall and not objection:
+            tested = compute_scores(list(new.values()), data.classes)
+            misses = recall_gate.check_reaches(recall_scores(tested, card))
+            objection = misses and f"{misses} {_override(version)}"
         return Verdict(promoted=not objection, reason=objection or "There was no champion yet.")
     return _judge_against_champion(registry, candidate, champion, new, objection)
 
@@ -101,7 +106,8 @@ def _judge_against_champion(
     candidate_folder = registry.model_folder(version)
     old = predict_unseen(champion_folder, data, TEST_SPLIT, candidate.limits)
     seen = read_seen(champion_folder) | read_seen(candidate_folder)
-    outcomes = paired_outcomes(old, new, seen, data, TEST_SPLIT)
+    # False alarms lower the accuracy on purpose, so the usual rules get the most probable classes.
+    outcomes = paired_outcomes(_most_probable(old), _most_probable(new), seen, data, TEST_SPLIT)
     override = _override(version)
     if not outcomes:
         reason = f"No test image is new to both models, so they cannot be compared. {override}"
@@ -124,6 +130,8 @@ def _judge_against_champion(
         objection = f"It would lose the champion's class(es) {format_list(removed)}. {override}"
     elif label_drift:
         objection = f"{label_drift} {override}"
+    elif lost := recall_gate.check_keeps_targets(old_card.target_recall, new_card.target_recall):
+        objection = f"{lost} {override}"
 
     metric = new_card.provenance["recipe"]["metric"]
     comparison = gate.compare(list(outcomes.values()), metric, champion.number, label_kind(data))
@@ -136,6 +144,22 @@ def _judge_against_champion(
         objection=objection,
         mends_promise=breaks_promise or (champion.is_refuted and accepts),
     )
+    if new_card.target_recall:
+        contest = recall_gate.Contest(
+            list(paired_outcomes(old, new, seen, data, TEST_SPLIT).values()),
+            old_card.target_recall,
+            new_card.target_recall,
+            champion.number,
+            label_kind(data),
+        )
+        misses = contest.check_misses()
+        objection = objection or (misses and f"{misses} {override}")
+        verdict = contest.judge(
+            verdict,
+            min_gain=candidate.min_gain,
+            objection=objection,
+            has_same_weights=old_card.weights_sha256 == new_card.weights_sha256,
+        )
     if added and not (verdict.promoted or objection):  # The user may need the new class at once.
         return replace(verdict, reason=f"{verdict.reason} {override}")
     return verdict
@@ -183,6 +207,13 @@ def judge_again(
     return replace(verdict, reason=verdict.reason + gone)
 
 
+def _most_probable(predictions: Predictions) -> Predictions:
+    return {
+        digest: replace(image, predicted=image.most_probable) if image.recall else image
+        for digest, image in predictions.items()
+    }
+
+
 def verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdict:
     """The version's stored verdict, corrected if the champion has changed since."""
     verdict = Verdict.from_json(version.tags[VERDICT_TAG])
@@ -199,9 +230,12 @@ def verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdict
 
 
 def has_other_target(version: ModelVersion, champion: ModelVersion) -> bool:
-    """Whether the version has the champion's weights, calibrated for another target accuracy."""
-    is_other = version.tags.get(TARGET_TAG) != champion.tags.get(TARGET_TAG)
-    return is_other and _differs_only_in_promise(version, champion)
+    """Whether the version has the champion's weights, calibrated for other targets."""
+    return _targets(version) != _targets(champion) and _differs_only_in_promise(version, champion)
+
+
+def _targets(version: ModelVersion) -> tuple[str | None, str | None]:
+    return version.tags.get(TARGET_TAG), version.tags.get(RECALL_TAG)
 
 
 def _override(version: ModelVersion) -> str:
@@ -211,11 +245,10 @@ def _override(version: ModelVersion) -> str:
 
 def _differs_only_in_promise(version: ModelVersion, champion: ModelVersion) -> bool:
     """Such a version would tie with the champion, and its thresholds would never take effect."""
-    new_target = version.tags.get(TARGET_TAG)
-    old_target = champion.tags.get(TARGET_TAG)
     has_same_weights = version.tags.get(WEIGHTS_TAG) == champion.tags.get(WEIGHTS_TAG)
-    is_new = new_target != old_target or version.is_refuted != champion.is_refuted
-    return has_same_weights and None not in (new_target, old_target) and is_new
+    is_new = _targets(version) != _targets(champion) or version.is_refuted != champion.is_refuted
+    are_calibrated = TARGET_TAG in version.tags and TARGET_TAG in champion.tags
+    return has_same_weights and are_calibrated and is_new
 
 
 def _describe_new_promise(version: ModelVersion, champion: ModelVersion) -> str:

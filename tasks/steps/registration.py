@@ -1,10 +1,11 @@
 """The step that makes a trained model a registered version."""
 
+import json
 import tempfile
 from pathlib import Path
 
 from pixkiln.model_zoo.atomic import write_json
-from pixkiln.model_zoo.card import FORMAT_VERSION, SCORES_FILE, ModelCard, read_card
+from pixkiln.model_zoo.card import SCORES_FILE, SCORES_VERSION, ModelCard, read_card
 from pixkiln.tasks.config.command_line import train_command
 from pixkiln.tasks.data.manifest import MANIFEST_FILE
 from pixkiln.tasks.data.prepared import Dataset
@@ -21,12 +22,14 @@ from pixkiln.tasks.registry.version import (
     COMMAND_TAG,
     FLOW_RUN_TAG,
     PARENT_RUN_TAG,
+    RECALL_TAG,
     RECIPE_TAG,
     RECORD_TAG,
     REFUTED_TAG,
     TARGET_TAG,
     ModelVersion,
 )
+from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.steps.data import settled_name
 from pixkiln.tasks.steps.training import TrainedModel
 
@@ -57,7 +60,7 @@ def _register(
     request.runs.log_results(run_id, metrics, trained.steps)
 
     scores_file = trained.folder / SCORES_FILE
-    write_json(scores_file, {"format_version": FORMAT_VERSION, **scores.as_dict()})
+    write_json(scores_file, {"format_version": SCORES_VERSION, **scores.as_dict()})
     provenance = card.provenance
     with tempfile.TemporaryDirectory() as scratch:
         record = TrainingRecord(origin=origin_of(request.params, data))
@@ -85,6 +88,8 @@ def _register(
 
 def _promise_tags(card: ModelCard) -> dict[str, str]:
     tags = {TARGET_TAG: str(card.calibration.target_accuracy)} if card.calibration else {}
+    if card.target_recall:
+        tags[RECALL_TAG] = json.dumps(card.target_recall, ensure_ascii=False)
     if check := promise_check(card):
         tags[REFUTED_TAG] = "true" if check.is_refuted else "false"
     return tags
@@ -96,17 +101,18 @@ def _run_to_register(request: Request, trained: TrainedModel, tags: dict[str, st
     A registered version never changes, so the same weights with new thresholds get a new run.
     """
     existing = request.registry.find_by_run(request.name, trained.mlflow_run_id)
-    target = tags.get(TARGET_TAG)
+    target, recall = tags.get(TARGET_TAG), tags.get(RECALL_TAG)
     if existing is None or (
-        existing.tags.get(TARGET_TAG) == target
+        (existing.tags.get(TARGET_TAG), existing.tags.get(RECALL_TAG)) == (target, recall)
         and (REFUTED_TAG in existing.tags or tags.get(REFUTED_TAG) != "true")
     ):
         return trained.mlflow_run_id
     return request.runs.open(
         model=request.name,
-        job_key=f"{trained.mlflow_run_id}-{target}",
-        title=f"version {existing.number} with target accuracy {target}",
-        parameters={"target_accuracy": target},
+        job_key=f"{trained.mlflow_run_id}-{target}" + (f"-{fingerprint(recall)}" if recall else ""),
+        title=f"version {existing.number} with target accuracy {target}"
+        + (f" and target recall {recall}" if recall else ""),
+        parameters={"target_accuracy": target} | ({"target_recall": recall} if recall else {}),
         tags={PARENT_RUN_TAG: trained.mlflow_run_id},
         artifact_root=request.settings.artifact_root,
     )
