@@ -9,5 +9,5 @@ __all__ = ["promote"]
 
 @flat_flow(PromoteParameters, lambda params: f"{params.name}-{params.version}")
 def promote(params: PromoteParameters) -> int:
-    """Make a version the champion, regardless of its scores, and return its number."""
+    """Make a version the champion, or decide on the pending one, and return its number."""
     return promote_version(params)

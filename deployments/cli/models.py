@@ -4,21 +4,31 @@ import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from pixkiln.deployments.cli.options import Json, flags_from, show
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.documents import validate_model
-from pixkiln.tasks.config.parameters import MODEL_NAME, ExportParameters
+from pixkiln.tasks.config.parameters import MODEL_NAME, ExportParameters, PromoteParameters
 from pixkiln.tasks.storage.base import local_path
 from pixkiln.tasks.storage.outputs import check_output, writing_output
 
-_ALIASES = ("challenger", "previous")
+_ALIASES = ("pending", "challenger", "previous")
+
+
+def _help(field: str) -> Parameter:
+    return Parameter(help=" ".join(str(PromoteParameters.model_fields[field].description).split()))
+
+
+By = Annotated[str | None, _help("by")]
+Reason = Annotated[str | None, _help("reason")]
 
 
 def models(name: str | None = None, /, *, json: Json = False) -> None:
-    """List the registered models, or one model's versions and how each was made.
+    """List the registered models, or one model's versions and the history of its champion.
 
     Examples:
       pixkiln models
@@ -38,26 +48,34 @@ def models(name: str | None = None, /, *, json: Json = False) -> None:
         model_listing.show_versions(name, json)
 
 
-def promote(name: str, version: str, /, *, json: Json = False) -> None:
-    """Make a version the champion, regardless of its scores.
+def promote(
+    name: str,
+    version: str,
+    /,
+    *,
+    by: By = None,
+    reason: Reason = None,
+    decline: Annotated[bool, _help("decline")] = False,
+    json: Json = False,
+) -> None:
+    """Approve the version that waits, or make any version the champion regardless of its scores.
 
-    VERSION is its number, challenger, or previous for a rollback.
+    VERSION is pending, a number, challenger, or previous for a rollback.
 
     Examples:
+      pixkiln promote tiles pending --by "$USER" --reason "Checked the new class"
+      pixkiln promote tiles pending --decline
       pixkiln promote tiles 7
-      pixkiln promote tiles challenger
     """
-    if version.isdecimal():
-        _set_champion(name, int(version), json)
-    elif version in _ALIASES:
-        _set_champion(name, version, json)
-    else:
-        raise InputError(f'VERSION is "{version}". Give a number, {" or ".join(_ALIASES)}.')
+    if not version.isdecimal() and version not in _ALIASES:
+        raise InputError(f'VERSION is "{version}". Give a number, or one of {", ".join(_ALIASES)}.')
+    asked_for = int(version) if version.isdecimal() else version
+    _decide(json, name, version=asked_for, by=by, reason=reason, decline=decline)
 
 
-def rollback(name: str, /, *, json: Json = False) -> None:
+def rollback(name: str, /, *, by: By = None, reason: Reason = None, json: Json = False) -> None:
     """Make the previous champion the champion again. A second rollback undoes the first."""
-    _set_champion(name, "previous", json)
+    _decide(json, name, version="previous", by=by, reason=reason)
 
 
 def _check_name(name: str) -> None:
@@ -65,22 +83,18 @@ def _check_name(name: str) -> None:
         raise InputError(f'"{name}" is not the name of a model.')
 
 
-def _set_champion(name: str, number_or_alias: int | str, json: bool) -> None:
+def _decide(json: bool, name: str, **values: object) -> None:
     from pixkiln.deployments.stack import connect  # Imports psutil.
-    from pixkiln.tasks.orchestration.manual_promotion import MANUAL_REASON, set_champion
+    from pixkiln.tasks.orchestration.manual_promotion import decide
 
     _check_name(name)
+    params = validate_model(PromoteParameters, {"name": name, **values})
     has_prefect = connect.use_servers()
     if has_prefect:
         connect.check_prefect()
-
-    promotion = set_champion(name, number_or_alias, has_prefect=has_prefect)
-    number = promotion.champion.number
-    if has_prefect and promotion.is_changed:
-        from pixkiln.tasks.orchestration.runs import emit_model_event  # Imports Prefect.
-
-        emit_model_event("promoted", name, number, MANUAL_REASON)
-    show(json, {"name": name, "version": number}, promotion.summary)
+    with redirect_stdout(sys.stderr):
+        decision = decide(params, has_prefect=has_prefect)
+    show(json, {"name": name, "version": decision.version}, decision.summary)
 
 
 @flags_from(ExportParameters)

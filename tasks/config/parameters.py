@@ -43,6 +43,8 @@ from pixkiln.tasks.config.specs import (
 )
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
+_ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
+_TEXT = r"^[^\x00-\x08\x0e-\x1f\x7f]*$"
 _MODEL_FIELDS = {field.name for field in fields(ModelSpec)} - {"overrides"}
 
 
@@ -333,8 +335,22 @@ class PromoteParameters(Parameters):
 
     name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")]
     """Name of the registered model."""
-    version: Annotated[int, Field(ge=1)] | Literal["previous", "challenger"]
-    """The version to make the champion: its number, challenger, or previous for a rollback."""
+    version: Annotated[int, Field(ge=1)] | Literal["pending", "previous", "challenger"]
+    """The version to make the champion: pending to approve the one that waits, previous for a
+    rollback, challenger, or a number."""
+    by: Annotated[str, Field(max_length=100, pattern=_ONE_LINE)] | None = None
+    """Who decides this, for the model's history. By default your login name, or the run's name if
+    you use a form."""
+    reason: Annotated[str, Field(max_length=1000, pattern=_TEXT)] | None = None
+    """Why, for the model's history."""
+    decline: bool = False
+    """Decline the version that waits for approval. It becomes the challenger."""
+
+    @model_validator(mode="after")
+    def _check_decline(self) -> Self:
+        if self.decline and self.version in ("previous", "challenger"):
+            raise ValueError("Only the version that waits can be declined: give pending.")
+        return self
 
 
 class OffersParameters(Parameters):

@@ -90,6 +90,8 @@ class Verdict:
     promoted: bool
     reason: str
     comparison: Comparison | None = None
+    pending: bool = False
+    """Whether it has passed the gate, and waits for approval."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

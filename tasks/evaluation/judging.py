@@ -32,6 +32,7 @@ from pixkiln.tasks.registry.version import (
     VERDICT_TAG,
     WEIGHTS_TAG,
     ModelVersion,
+    number_of,
 )
 from pixkiln.tasks.runtime.text import format_list
 
@@ -214,19 +215,27 @@ def _most_probable(predictions: Predictions) -> Predictions:
     }
 
 
-def verdict_now(version: ModelVersion, champion: ModelVersion | None) -> Verdict:
-    """The version's stored verdict, corrected if the champion has changed since."""
+def verdict_now(
+    version: ModelVersion, champion: ModelVersion | None, pending: ModelVersion | None
+) -> Verdict:
+    """The version's stored verdict, corrected if the aliases have moved since."""
     verdict = Verdict.from_json(version.tags[VERDICT_TAG])
-    is_champion = champion is not None and champion.number == version.number
-    if verdict.promoted == is_champion:
+    is_champion = number_of(champion) == version.number
+    is_pending = number_of(pending) == version.number and not is_champion
+    if (verdict.promoted, verdict.pending) == (is_champion, is_pending):
         return verdict
     if is_champion:
         change = "It was not promoted at first, and has been made the champion since."
+    elif is_pending:
+        change = "It has been given the alias pending since."
+    elif verdict.pending:
+        change = "It waited for approval, until another version took its place."
     elif champion:
         change = f"It was promoted at first, but version {champion.number} is the champion now."
     else:
         change = "It was promoted at first, but the model has no champion now."
-    return replace(verdict, promoted=is_champion, reason=f"{change} At that time: {verdict.reason}")
+    reason = f"{change} At that time: {verdict.reason}"
+    return replace(verdict, promoted=is_champion, pending=is_pending, reason=reason)
 
 
 def has_other_target(version: ModelVersion, champion: ModelVersion) -> bool:

@@ -37,7 +37,6 @@ REFUTED_TAG = "pixkiln.promise_refuted"
 """Whether the test split refuted the target accuracy. Absent if there was no threshold to check."""
 VERDICT_TAG = "pixkiln.verdict"
 EXPERIMENT_TAG = "pixkiln.experiment"
-BY_HAND_TAG = "pixkiln.promoted_by_hand"
 TERMS_TAG = "pixkiln.gate_terms"
 """On a version that has waited for approval: the champion that it beat, and the gate's limits."""
 

@@ -1,13 +1,14 @@
 """The steps that decide whether a version becomes the champion."""
 
 from dataclasses import replace
+from typing import Literal
 
 from pixkiln.tasks.config.parameters import PromoteParameters
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.gate import Verdict
-from pixkiln.tasks.evaluation.judging import Candidate, has_other_target, judge, verdict_now
+from pixkiln.tasks.evaluation.judging import Candidate, Terms, has_other_target, judge, verdict_now
 from pixkiln.tasks.evaluation.scores import Scores
-from pixkiln.tasks.orchestration.manual_promotion import MANUAL_REASON, Submission, set_champion
+from pixkiln.tasks.orchestration.manual_promotion import Submission, decide
 from pixkiln.tasks.orchestration.runs import (
     EventKind,
     OutcomeTag,
@@ -21,19 +22,29 @@ from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import (
     EXPERIMENT_TAG,
+    TERMS_TAG,
     VERDICT_TAG,
     ModelVersion,
+    number_of,
 )
 from pixkiln.tasks.reports.pages import escape_markdown
+
+_OUTCOMES: dict[EventKind, tuple[Literal["champion", "pending", "challenger"], str]] = {
+    "promoted": ("champion", "Promoted"),
+    "pending": ("pending", "Waiting for approval"),
+    "rejected": ("challenger", "Not promoted"),
+}
+"""The alias that the version gets, and the words for the log."""
 
 
 @step
 def promote_model(
     request: Request, data: Dataset, version: ModelVersion, scores: Scores
 ) -> Verdict:
-    """Make the version `champion` if it earns it, and otherwise `challenger`."""
+    """Make the version `champion` or `pending` if it earns it, and otherwise `challenger`."""
     registry = request.registry
     no_promote = request.params.no_promote
+    needs_approval = request.params.require_approval
     candidate = Candidate(
         version=version,
         data=data,
@@ -47,18 +58,18 @@ def promote_model(
     if VERDICT_TAG in version.tags and (no_promote or not version.is_experiment):
         champion = registry.find(version.name, "champion")
         if champion and has_other_target(version, champion) and not (no_promote or _is_retry()):
-            verdict = _judge_and_promote(registry, candidate)
+            verdict = _judge_and_promote(registry, candidate, needs_approval)
         else:
-            verdict = verdict_now(version, champion)
+            verdict = verdict_now(version, champion, registry.find(version.name, "pending"))
     elif no_promote:
         verdict = _judge_experiment(registry, candidate)
     else:
-        verdict = _judge_and_promote(registry, candidate)
+        verdict = _judge_and_promote(registry, candidate, needs_approval)
     tag_run(_outcome_tag(version, verdict, no_promote), scores.accuracy)
     return verdict
 
 
-def _judge_and_promote(registry: Registry, candidate: Candidate) -> Verdict:
+def _judge_and_promote(registry: Registry, candidate: Candidate, needs_approval: bool) -> Verdict:
     version = candidate.version
     tags = {EXPERIMENT_TAG: "false"} if version.is_experiment else {}
     # Scoring can take minutes, so it happens outside the lock. If another run changes the
@@ -66,15 +77,18 @@ def _judge_and_promote(registry: Registry, candidate: Candidate) -> Verdict:
     while True:
         champion = registry.find(version.name, "champion")
         verdict = judge(registry, candidate, champion)
+        outcome: EventKind = "promoted" if verdict.promoted else "rejected"
+        if verdict.promoted and needs_approval and number_of(champion) != version.number:
+            outcome, verdict = "pending", replace(verdict, promoted=False, pending=True)
+            terms = Terms(number_of(champion), candidate.min_gain, candidate.min_recall)
+            tags[TERMS_TAG] = terms.to_json()
         tags[VERDICT_TAG] = verdict.to_json()
-        if registry.promote(
-            version, champion, to="champion" if verdict.promoted else "challenger", tags=tags
-        ):
+        alias, words = _OUTCOMES[outcome]
+        if registry.promote(version, champion, to=alias, tags=tags, reason=verdict.reason):
             break
 
-    log.info(f"{'Promoted' if verdict.promoted else 'Not promoted'}. {verdict.reason}")
-    event: EventKind = "promoted" if verdict.promoted else "rejected"
-    emit_model_event(event, version.name, version.number, verdict.reason)
+    log.info(f"{words}. {verdict.reason}")
+    emit_model_event(outcome, version.name, version.number, verdict.reason)
     return verdict
 
 
@@ -101,6 +115,8 @@ def _is_retry() -> bool:
 def _outcome_tag(version: ModelVersion, verdict: Verdict, no_promote: bool) -> OutcomeTag:
     if verdict.promoted:
         return "promoted"
+    if verdict.pending:
+        return "pending"
     if version.was_promoted:
         return "former champion"
     return "not promoted" if no_promote else "rejected"
@@ -108,15 +124,12 @@ def _outcome_tag(version: ModelVersion, verdict: Verdict, no_promote: bool) -> O
 
 @step
 def promote_version(params: PromoteParameters) -> int:
-    """Make the version the champion, whatever its scores. Returns the champion's number."""
-    promotion = set_champion(params.name, params.version, has_prefect=True, run=_submission())
-    champion = promotion.champion
-    if promotion.is_changed:
-        emit_model_event("promoted", champion.name, champion.number, MANUAL_REASON)
-    log.info(promotion.summary)
-    page = escape_markdown(promotion.summary)
+    """Promote, approve or decline a version, and return its number."""
+    decision = decide(params, has_prefect=True, run=_submission())
+    log.info(decision.summary)
+    page = escape_markdown(decision.summary)
     publish_page("promotion", page, description=page)
-    return champion.number
+    return decision.version
 
 
 def _submission() -> Submission | None:
@@ -125,4 +138,10 @@ def _submission() -> Submission | None:
         return None
     # A run that was scheduled for later means the aliases of that time.
     start = run.expected_start_time if run.deployment_id else None
-    return Submission(time=max(run.created, start or run.created), is_retry=run.run_count > 1)
+    by = None
+    if run.deployment_id:  # Only Prefect Cloud knows its users.
+        creator = run.created_by
+        is_user = creator is not None and creator.type == "USER"
+        by = creator.display_value if creator and is_user else f"the Prefect run {run.name}"
+    time = max(run.created, start or run.created)
+    return Submission(time=time, is_retry=run.run_count > 1, by=by)
