@@ -29,6 +29,7 @@ from pixkiln.tasks.orchestration.deployments import (
     flow_name,
     model_of,
 )
+from pixkiln.tasks.orchestration.label_events import register_retraining_automation
 from pixkiln.tasks.orchestration.name_prefix import PREFIX_VARIABLE, prefixed
 from pixkiln.tasks.runtime.failures import mask_passwords
 from pixkiln.tasks.runtime.text import format_list
@@ -85,6 +86,8 @@ class ModelSync:
 
     def apply(self) -> None:
         """Call `register_all` first. After an interruption, the next call does the rest."""
+        if any(getattr(each.keys, "retrain_after_labels", None) for each in self._file.deployments):
+            register_retraining_automation(self._client)
         for change in self.changes:
             if change.wanted and change.action != "keep":
                 self._write(change.wanted, change.existing)

@@ -61,6 +61,8 @@ class ScheduleKeys(SettingsTable):
 class TrainKeys(ScheduleKeys):
     """A field that is added here is stored as the label pixkiln.FIELD of train/NAME."""
 
+    retrain_after_labels: Annotated[int, Field(ge=1)] | None = None
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelDeployment:

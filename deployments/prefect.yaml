@@ -109,6 +109,42 @@ deployments:
       work_queue_name: promote
       job_variables: *job_variables
 
+  - name: add
+    entrypoint: pixkiln.flows.add_labels
+    description: Store labels for a model. Every later training of it uses them.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
+  - name: list
+    entrypoint: pixkiln.flows.list_labels
+    description: Show who gave which label to a model's images, and when.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
+  - name: undo
+    entrypoint: pixkiln.flows.undo_labels
+    description: Withdraw a batch of a model's labels, and keep its record.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
+  - name: sample
+    entrypoint: pixkiln.flows.sample_labels
+    description: Draw a random sample of predictions, to be labelled for an audit.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
   - name: rentals
     entrypoint: pixkiln.flows.sweep
     description: End Clore rentals whose run has died. The first rental switches the schedule on.

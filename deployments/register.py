@@ -53,6 +53,7 @@ _ALWAYS = ("dataset", "name", "recipe", "time_limit_minutes", "group_by", "targe
 SHORT_FORMS = {
     ("train", "custom"): (*_ALWAYS, "epochs", "image_size"),
     ("tune", "search"): (*_ALWAYS, "metric", "budget", "trials"),
+    ("labels", "add"): ("name", "source", "by", "new_class", "representative"),
 }
 """The fields that are shown, by the names of the flow and of the deployment."""
 _DATASET_HELP = (
@@ -117,7 +118,7 @@ def others_on_queue(client: SyncPrefectClient, pool: str, queue: str) -> list[st
 
 
 def short_form(schema: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """A flow's parameter schema, with few fields shown and the dataset required.
+    """A flow's parameter schema, with few fields shown. If the dataset is one, it is required.
 
     The UI draws only `properties`. The server checks `patternProperties` too, so Prefect's API
     still accepts every other parameter.
@@ -125,6 +126,9 @@ def short_form(schema: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]
     fields = schema["properties"]
     shown = {name: field for name, field in fields.items() if name in names}
     hidden = {f"^{name}$": field for name, field in fields.items() if name not in names}
+    schema = schema | {"properties": shown, "patternProperties": hidden}
+    if "dataset" not in shown:
+        return schema
     built_in = "|".join(BUILT_IN)
     shown["dataset"] = {
         "title": "dataset",
@@ -133,7 +137,7 @@ def short_form(schema: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]
         "description": _DATASET_HELP,
         "pattern": rf"^(/|~|\w+://|({built_in})$)",
     }
-    return schema | {"properties": shown, "patternProperties": hidden, "required": ["dataset"]}
+    return schema | {"required": ["dataset"]}
 
 
 def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str]:

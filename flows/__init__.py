@@ -2,6 +2,15 @@
 
 from pixkiln.flows.comparison import CompareResult, compare
 from pixkiln.flows.evaluation import EvaluateResult, evaluate
+from pixkiln.flows.labelling import (
+    AddLabelsResult,
+    ListLabelsResult,
+    SampleLabelsResult,
+    add_labels,
+    list_labels,
+    sample_labels,
+    undo_labels,
+)
 from pixkiln.flows.prediction import PredictResult, predict
 from pixkiln.flows.promotion import promote
 from pixkiln.flows.reviewing import ReviewResult, review
@@ -10,18 +19,25 @@ from pixkiln.flows.training import TrainResult, train
 from pixkiln.flows.tuning import TuneResult, tune
 
 __all__ = [
+    "AddLabelsResult",
     "CompareResult",
     "EvaluateResult",
+    "ListLabelsResult",
     "PredictResult",
     "ReviewResult",
+    "SampleLabelsResult",
     "TrainResult",
     "TuneResult",
+    "add_labels",
     "compare",
     "evaluate",
+    "list_labels",
     "predict",
     "promote",
     "review",
+    "sample_labels",
     "sweep",
     "train",
     "tune",
+    "undo_labels",
 ]

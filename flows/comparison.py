@@ -17,5 +17,5 @@ def compare(params: CompareParameters) -> CompareResult:
     candidate = tasks.resolve_model(params.candidate)
     check_comparable(baseline, candidate)
     source = tasks.fetch_dataset(params.dataset)
-    data = tasks.prepare_test_images(source, candidate, params)
+    data = tasks.prepare_test_images(source, candidate, params, labels_of=baseline.name)
     return compare_models(baseline, candidate, data, params)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from pixkiln.deployments.cli import inspecting, jobs, models, runs, stack, targets
+from pixkiln.deployments.cli import inspecting, jobs, labels, models, runs, stack, targets
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.runtime.failures import expected_failures, mask_passwords
 from pixkiln.tasks.runtime.machine import collect_garbage_rarely
@@ -69,6 +69,8 @@ COMMANDS: tuple[Callable[..., object], ...] = (
 )
 for _position, _command in enumerate(COMMANDS):
     app.command(_command, sort_key=_position)
+labels.labels.sort_key = COMMANDS.index(runs.review)
+app.command(labels.labels)
 
 
 class _StderrHandler(logging.Handler):

@@ -104,6 +104,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
     return [
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
         f"trained in {result.train_seconds:.1f} s{cost}.",
+        *([f"It used {result.stored_labels:,} stored label(s)."] if result.stored_labels else []),
         *_untested_summary(result),
         *([result.refuted_promise] if result.refuted_promise else _decision_summary(result)),
         f"{outcome} {result.reason}",

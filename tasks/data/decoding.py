@@ -42,6 +42,12 @@ def content_digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:DIGEST_BYTES]
 
 
+def sha256_of_image(content: bytes) -> str:
+    """Raises `ImageError` unless the content can be decoded."""
+    OpenedImage(content).resized(Preprocessing(size=16))
+    return hashlib.sha256(content).hexdigest()
+
+
 @dataclass(frozen=True, kw_only=True)
 class PixelDecoder:
     """Turns a file's content into its record, and its pixels if the cache needs them."""

@@ -1,9 +1,13 @@
-"""Joining an extra dataset to the images before it, so that none of those changes its split."""
+"""Joining an extra dataset, or a model's stored labels, to the images before it.
+
+None of those changes its split.
+"""
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cache
 
 from pixkiln.tasks.data.formats import roboflow
@@ -11,6 +15,42 @@ from pixkiln.tasks.data.formats.records import Listing, place_of, split_named
 from pixkiln.tasks.data.manifest import SPLITS, Entry, Reason, ReasonKind, class_names, used
 from pixkiln.tasks.runtime.text import format_list
 from pixkiln.tasks.storage import archives
+
+_MIN_LIKENESS_OF_TYPO = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredLabels:
+    """What a model's label store has, by each image's digest."""
+
+    labels: Mapping[bytes, tuple[str, ...]]
+    entries: Callable[[], list[Entry]] | None = None
+    """Gives the stored images. Without it, the labels only correct those of the dataset."""
+    selected: Set[bytes] = frozenset()
+    """The images that may have been labelled because of a prediction."""
+    held_out_before: Callable[[], Set[bytes] | None] = lambda: None
+    """Gives the validation and test images of the model's versions. None if it has no version."""
+    new_classes: Set[str] = frozenset()
+    """Those that the user has declared to be new."""
+
+    def corrections(self, earlier: Sequence[Entry]) -> Listing:
+        """For `join`: the labels of the earlier images."""
+        entries = [
+            Entry(each.file, labels, digest=each.digest, multi_label=each.multi_label)
+            for each in used(earlier)
+            if (labels := self.labels.get(each.digest)) is not None
+            and (each.multi_label or len(labels) == 1)
+        ]
+        return Listing(format="label store", entries=entries)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined:
+    """What a listing did to the images before it. The images are given by their digests."""
+
+    added: Set[bytes] = frozenset()
+    relabelled: Set[bytes] = frozenset()
+    new_classes: Set[str] = frozenset()
 
 
 @dataclass
@@ -54,9 +94,10 @@ def find_relatives(earlier: Sequence[Entry], extra: Listing) -> list[Relatives]:
     return [each for each in (*by_group.values(), *by_photo.values()) if each.earlier and each.new]
 
 
-def join(earlier: Sequence[Entry], extra: Listing) -> None:
+def join(earlier: Sequence[Entry], extra: Listing) -> Joined:
     """Relabel the earlier images that `extra` also has. Both must have their digests."""
-    _warn_of_new_classes(earlier, extra)
+    known = class_names(earlier)
+    new_classes = class_names(used(extra.entries)) - known if known else set()
     _inherit_split_folders(earlier, extra)
     copies_by_digest = defaultdict(list)
     split_by_group = {}
@@ -68,11 +109,12 @@ def join(earlier: Sequence[Entry], extra: Listing) -> None:
 
     later_labels: dict[bytes, tuple[str, ...]] = {}
     relabelled = set()
-    added = 0
+    added = set()
     for entry in used(extra.entries):
         copies = copies_by_digest.get(entry.digest)
         if not copies:
-            added += _add(entry, left_out.get(place_of(entry)), split_by_group)
+            if _add(entry, left_out.get(place_of(entry)), split_by_group):
+                added.add(entry.digest)
             continue
         entry.split = copies[0].split
         entry.group = copies[0].group
@@ -83,18 +125,62 @@ def join(earlier: Sequence[Entry], extra: Listing) -> None:
                 if copy.labels != entry.labels:
                     relabelled.add(entry.digest)
                 copy.labels = entry.labels
-    extra.findings.notes.append(
-        f"Extra dataset ({extra.format}): {added:,} new image(s), {len(relabelled):,} relabelled."
-    )
+    return Joined(added=added, relabelled=relabelled, new_classes=new_classes)
 
 
-def _warn_of_new_classes(earlier: Sequence[Entry], extra: Listing) -> None:
-    known = class_names(earlier)
-    new = class_names(used(extra.entries)) - known
-    if known and new:
+def describe_extra(extra: Listing, joined: Joined) -> None:
+    extra.findings.notes.append(f"Extra dataset ({extra.format}): {_counts(joined)}.")
+    if joined.new_classes:
+        names = format_list(sorted(joined.new_classes))
         extra.findings.warnings.append(
-            f"An extra dataset has new classes: {format_list(sorted(new))}. Check their spelling."
+            f"An extra dataset has new classes: {names}. Check their spelling."
         )
+
+
+def describe_stored(
+    listing: Listing, joined: Joined, stored: StoredLabels, known: set[str]
+) -> None:
+    """A class is not checked if it is stored before the first version, and it may be renamed later.
+
+    `known` has the dataset's classes.
+    """
+    findings = listing.findings
+    findings.notes.append(f"Stored labels: {len(stored.labels):,}; {_counts(joined)}.")
+    undeclared = sorted(joined.new_classes - stored.new_classes)
+    by_lowercase = {name.lower(): name for name in known}
+    for name in undeclared if stored.entries else ():
+        for match in get_close_matches(name.lower(), by_lowercase, 1, _MIN_LIKENESS_OF_TYPO):
+            findings.errors.append(
+                f'The stored labels have the class "{name}", but the dataset has '
+                f'"{by_lowercase[match]}". Correct them with `pixkiln labels add`, or give it '
+                "--new-class if the two differ."
+            )
+    if undeclared:
+        findings.warnings.append(f"Only the stored labels have: {format_list(undeclared)}.")
+
+
+def _counts(joined: Joined) -> str:
+    return f"{len(joined.added):,} new image(s), {len(joined.relabelled):,} relabelled"
+
+
+def train_on_selected(
+    entries: Sequence[Entry], given: Set[bytes], added: Set[bytes], stored: StoredLabels
+) -> set[bytes]:
+    """Put the images that a prediction has selected in the training split, and return them.
+
+    They are harder than others, so they would distort a score. One that the dataset has too stays
+    held out if the user (`given`) or an earlier version had it so: its label is then a correction.
+    """
+    selected = [entry for entry in used(entries) if entry.digest in stored.selected]
+    moved = stored.selected & added
+    in_dataset = {e.digest for e in selected if e.split != "train"} - moved - given
+    held_out = stored.held_out_before() if in_dataset else None
+    if held_out is not None:
+        moved |= in_dataset - held_out
+    for entry in selected:
+        if entry.digest in moved:
+            entry.split = "train"
+    return set(moved)
 
 
 def _inherit_split_folders(earlier: Sequence[Entry], extra: Listing) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,24 @@ from pixkiln.tasks.runtime.home import cached_folder, fingerprint
 log = logging.getLogger(__name__)
 _LAYOUT_VERSION = 3
 """Increase this whenever the files in a dataset's cache folder change."""
+
+
+_STORED_FILE = "stored_labels.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredLabelCounts:
+    """How many of the images in a dataset's splits have their label from the model's store."""
+
+    used: int = 0
+    added: int = 0
+    """Images that only the store has."""
+    relabelled: int = 0
+    tested: int = 0
+    left_out: int = 0
+    """Images that are in no split, such as the near-duplicates of a test image."""
+    new_classes: tuple[str, ...] = ()
+    """The classes that only the store has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +72,7 @@ class Dataset:
     """The cache folder with the manifest, the list of packs, and each split's rows and digests."""
     multi_label: bool = False
     """Whether an image has any number of labels. `label_sets` says what its row then holds."""
+    stored_labels: StoredLabelCounts = StoredLabelCounts()
 
 
 def build_dataset(scan: DatasetScan) -> Dataset:
@@ -68,7 +88,15 @@ def build_dataset(scan: DatasetScan) -> Dataset:
     set_indices = {labels: index for index, labels in enumerate(label_sets)}
     rows["label"] = [set_indices[entry.labels] for entry in images]
 
+    kinds = {
+        "added": scan.from_store.added,
+        "relabelled": scan.from_store.relabelled,
+        "selected": scan.selected,
+    }
+    from_store = {kind: sorted(each.hex() for each in digests) for kind, digests in kinds.items()}
+
     def fill(folder: Path) -> None:
+        (folder / _STORED_FILE).write_text(json.dumps(from_store))
         manifest.write_manifest(folder / manifest.MANIFEST_FILE, scan.entries)
         (folder / "packs.json").write_text(json.dumps(packs))
         indexed_sets = [sorted(class_indices[name] for name in labels) for labels in label_sets]
@@ -88,7 +116,7 @@ def build_dataset(scan: DatasetScan) -> Dataset:
     digest = manifest.version_digest(scan.entries) if has_left_out_more else scan.digest
     listing = _listing_digest(scan.entries)
     versions = (scan.preprocessing.decoding, SEARCH_VERSION, _LAYOUT_VERSION)
-    cache_key = fingerprint(digest, scan.digest, packs, listing, versions)
+    cache_key = fingerprint(digest, scan.digest, packs, listing, versions, from_store)
     return Dataset(
         title=scan.title,
         digest=digest,
@@ -101,7 +129,28 @@ def build_dataset(scan: DatasetScan) -> Dataset:
         source_digest=scan.digest,
         folder=cached_folder("datasets", cache_key, fill),
         multi_label=scan.multi_label,
+        stored_labels=_count_stored(scan, images),
     )
+
+
+def _count_stored(scan: DatasetScan, images: Iterable[Entry]) -> StoredLabelCounts:
+    splits = {entry.digest: entry.split for entry in images if entry.digest in scan.stored}
+    listed = {entry.digest for entry in scan.entries if entry.digest in scan.stored}
+    return StoredLabelCounts(
+        used=len(splits),
+        added=len(splits.keys() & scan.from_store.added),
+        relabelled=len(splits.keys() & scan.from_store.relabelled),
+        tested=sum(split == "test" for split in splits.values()),
+        left_out=len(listed) - len(splits),
+        new_classes=tuple(sorted(scan.from_store.new_classes)),
+    )
+
+
+def stored_digests(
+    dataset: Dataset, kind: Literal["added", "relabelled", "selected"]
+) -> set[bytes]:
+    """The images that the model's label store has added or relabelled, or keeps for training."""
+    return set(map(bytes.fromhex, json.loads((dataset.folder / _STORED_FILE).read_bytes())[kind]))
 
 
 def _listing_digest(entries: Iterable[Entry]) -> str:

@@ -26,8 +26,10 @@ _MAX_REASONS_SHOWN = 4
 _TABLE_PARAMETERS = ("path_column", "label_column", "image_folder")
 
 
-def read_dataset(source: Source, spec: DatasetSpec, limits: Limits) -> list[Listing]:
-    """The listing of the dataset, and then that of each extra dataset."""
+def read_dataset(
+    source: Source, spec: DatasetSpec, limits: Limits, stored: Sequence[Entry] = ()
+) -> list[Listing]:
+    """The listing of the dataset, that of each extra dataset, and that of any `stored` labels."""
     sources = [
         source,
         *(fetch_source(name, load_settings()) for name in spec.extra_dataset or ()),
@@ -36,13 +38,23 @@ def read_dataset(source: Source, spec: DatasetSpec, limits: Limits) -> list[List
     for extra in sources[1:]:
         listings.append(_read_extra(extra, spec, limits, listings))
     _ask_questions(spec, listings)
+    if stored:
+        has_negatives = any(not entry.labels for entry in stored)
+        listings.append(
+            Listing(format="label store", entries=list(stored), has_negatives=has_negatives)
+        )
     multi_label = _is_multi_label(spec, listings)
-    for each_source, listing in zip(sources, listings, strict=True):
+    _set_kind(stored, multi_label)
+    # `include` picks a part of the dataset, and would drop every image that came from elsewhere.
+    _apply_globs(stored, GlobFilter(None, spec.exclude))
+    has_unlabelled = any(entry.is_unlabelled for entry in listings[0].entries)
+    awaits_labels = len(sources) > 1 or (bool(stored) and has_unlabelled)
+    for each_source, listing in zip(sources, listings, strict=False):
         _set_kind(listing.entries, multi_label)
         # The globs come after the labels, so that they cannot change how the layout is read.
         _apply_globs(listing.entries, GlobFilter(spec.include, spec.exclude))
         # A table of corrections may be empty, and they may be the only labels that there are.
-        is_optional = each_source.kind == "file" if each_source is not source else len(sources) > 1
+        is_optional = each_source.kind == "file" if each_source is not source else awaits_labels
         if not is_optional and not used(listing.entries):
             raise _no_images_error(each_source, listing.entries)
 
@@ -57,6 +69,19 @@ def read_dataset(source: Source, spec: DatasetSpec, limits: Limits) -> list[List
             note = f"{photos:,} photo(s) have variants from Roboflow, which stay in one split."
             listing.findings.notes.append(note)
     return listings
+
+
+def read_for_store(reader: SourceReader) -> Listing:
+    """The listing of one source of labels. It may have none, as a table that is not filled in."""
+    listing, spec = reader.read(), reader.spec
+    _ask_questions(spec, [listing])
+    if listing.findings.errors:
+        raise InputError(listing.findings.errors[0])
+    _set_kind(listing.entries, _is_multi_label(spec, [listing]))
+    _apply_globs(listing.entries, GlobFilter(spec.include, spec.exclude))
+    if reader.source.kind != "file" and not any(entry.labels for entry in listing.entries):
+        raise _no_images_error(reader.source, listing.entries)
+    return listing
 
 
 def _ask_questions(spec: DatasetSpec, listings: Sequence[Listing]) -> None:

@@ -1,8 +1,8 @@
 """Scanning a dataset: list its files, decode the new images, and assign the splits."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 
@@ -16,7 +16,16 @@ from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.formats import roboflow
 from pixkiln.tasks.data.formats.fetch import Source
 from pixkiln.tasks.data.formats.records import Findings
-from pixkiln.tasks.data.joining import Relatives, find_relatives, join
+from pixkiln.tasks.data.joining import (
+    Joined,
+    Relatives,
+    StoredLabels,
+    describe_extra,
+    describe_stored,
+    find_relatives,
+    join,
+    train_on_selected,
+)
 from pixkiln.tasks.data.manifest import Entry, class_names, used, version_digest
 from pixkiln.tasks.data.near_duplicates import SEARCH_VERSION, find_near_duplicates
 from pixkiln.tasks.data.pixel_cache import PixelCache, typical_side
@@ -50,6 +59,11 @@ class DatasetScan:
     pixels: PixelCache
     decoded: int
     """How many images this scan decoded. The others were already in the cache."""
+    stored: Set[bytes] = frozenset()
+    """The digests of the images that have a label in the model's store."""
+    from_store: Joined = field(default_factory=Joined)
+    selected: Set[bytes] = frozenset()
+    """The digests of the images that are kept for training, because a prediction selected them."""
 
     @property
     def has_test_split(self) -> bool:
@@ -69,12 +83,14 @@ def scan_dataset(
     *,
     for_trained_model: bool = False,
     start_range: ValueRange | None = None,
+    stored: StoredLabels | None = None,
 ) -> DatasetScan:
     """`preprocessing_for` picks the images' size from their typical longer side and number.
 
-    `DatasetPixels` explains the last two arguments.
+    `DatasetPixels` explains `for_trained_model` and `start_range`.
     """
-    main, *extras = read_dataset(source, spec, limits)
+    stored_images = stored.entries() if stored and stored.entries else []
+    main, *extras = read_dataset(source, spec, limits, stored_images)
     main_images = used(main.entries)
     entries = [entry for listing in (main, *extras) for entry in listing.entries]
     images = used(entries)
@@ -89,16 +105,29 @@ def scan_dataset(
     roboflow.keep_photos_in_place(used(images))
     earlier = list(main.entries)
     relatives: list[Relatives] = []
+    store_listing = extras.pop() if stored_images else None
     for extra in extras:
         relatives += find_relatives(earlier, extra)
-        join(earlier, extra)
+        describe_extra(extra, join(earlier, extra))
         earlier += extra.entries
         main.findings.add(extra.findings)
+    given_held_out = {entry.digest for entry in used(earlier) if entry.split in ("val", "test")}
+    from_store = Joined()
+    if stored:
+        listing = store_listing or stored.corrections(earlier)
+        known = class_names(earlier)
+        relatives += find_relatives(earlier, listing)
+        from_store = join(earlier, listing)
+        describe_stored(listing, from_store, stored, known)
+        main.findings.add(listing.findings)
     extra_images = used(entries[len(main.entries) :])
     user_splits = _classes_by_split(main_images, extra_images)
     assign_splits(main.entries, extra_images)
     for each in relatives:
         each.keep_together()
+    selected = (
+        train_on_selected(entries, given_held_out, from_store.added, stored) if stored else ()
+    )
     remove_leaks_and_duplicates(entries)
     main.findings.add(pixels.finish(entries, start_range))
     digest = version_digest(entries)
@@ -117,6 +146,9 @@ def scan_dataset(
         preprocessing=pixels.preprocessing,
         pixels=pixels.cache,
         decoded=pixels.decoded,
+        stored=stored.labels.keys() if stored else frozenset(),
+        from_store=from_store,
+        selected=frozenset(selected),
     )
 
 

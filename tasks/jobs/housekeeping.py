@@ -40,11 +40,12 @@ _CACHE_FOLDERS = (
     "features",
     "engines",
     "speeds",
+    "labels",
     "pixels/*",
 )
 _FOLDERS_WITH_DRAFTS = (
     *(f"cache/{folder}" for folder in _CACHE_FOLDERS),
-    *(".", "cache", "jobs/**", "networks", "predictions/**", "reviews/**"),
+    *(".", "cache", "cache/labels/*", "jobs/**", "networks", "predictions/**", "reviews/**"),
 )
 _DRAFT_PATTERNS = (
     *(f"{folder}/.*.partial" for folder in _FOLDERS_WITH_DRAFTS),

@@ -97,6 +97,8 @@ class JobRecord:
     """Each attempt's resources: the kind of target, the nodes, and a node's GPUs and price."""
     batch_splits: int = 1
     """The factor on gradient accumulation. It doubles whenever the ranks run out of memory."""
+    label_batch: int = 0
+    """The number of the newest batch in the model's label store that the job's data has."""
 
 
 class Job:

@@ -11,11 +11,12 @@ from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks import upgrade
 from pixkiln.tasks.data.manifest import SPLITS, used
-from pixkiln.tasks.data.prepared import Dataset, split_digests, used_entries
+from pixkiln.tasks.data.prepared import Dataset, split_digests, stored_digests, used_entries
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.fitting import fit_recipe
 from pixkiln.tasks.planning.naming import dataset_place
 from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.registry.label_run import LABEL_BATCH_TAG
 from pixkiln.tasks.registry.version import (
     DATASET_TAG,
     HARDWARE_TAG,
@@ -46,6 +47,7 @@ def version_tags(request: Request, data: Dataset) -> dict[str, str]:
         DATASET_TAG: data.digest,
         SOURCE_TAG: data.source_digest,
         SETTINGS_TAG: request.settings_digest,
+        LABEL_BATCH_TAG: str(request.labels.last_number),
         HARDWARE_TAG: json.dumps(hardware._asdict()),
         PLACE_TAG: dataset_place(request.params.dataset, request.params.include),
         **(request.name_finder.tags(request.name) if request.name_finder else {}),
@@ -68,7 +70,7 @@ def check_shares_an_image(request: Request, data: Dataset) -> None:
     if request.name_finder is None:
         return
     versions = [request.registry.find(request.name, alias) for alias in ("champion", "latest")]
-    digests = split_digests(data, *SPLITS)
+    digests = set(split_digests(data, *SPLITS)) - stored_digests(data, "added")
     folders = (request.registry.model_folder(version) for version in versions if version)
     is_unrelated = (read_seen(folder).isdisjoint(digests) for folder in folders)
     if versions[0] and all(is_unrelated):
@@ -91,10 +93,11 @@ def check_shares_a_class(request: Request, data: Dataset) -> None:
             f"{label_kind(data).name}. Register it under another name, or set multi_label."
         )
     known = card.classes
-    if set(known).isdisjoint(data.classes):
+    own = [each for each in data.classes if each not in data.stored_labels.new_classes]
+    if set(known).isdisjoint(own):
         raise InputError(
             f'"{name}" has the classes {format_list(known)}, but this data has '
-            f"{format_list(data.classes)}. Register it under another name."
+            f"{format_list(own)}. Register it under another name."
         )
 
 

@@ -2,7 +2,7 @@
 
 import time
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pixkiln.model_zoo.card import read_card
@@ -15,6 +15,7 @@ from pixkiln.tasks.config.targets.clore import RUN_KEYS
 from pixkiln.tasks.data.formats.fetch import CheckedDataset, check_dataset, default_name
 from pixkiln.tasks.jobs.backends.registry import launcher_for
 from pixkiln.tasks.jobs.launcher import Launcher
+from pixkiln.tasks.labels.store import History
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.naming import NameFinder
 from pixkiln.tasks.planning.plan import network_name
@@ -48,6 +49,8 @@ class Request:
     """For a job of a search: the MLflow run under which its own is nested."""
     name_finder: NameFinder | None = None
     """None if the user gave the name."""
+    labels: History = field(default_factory=History)
+    """The model's label store when the run began. Labels that come later wait for the next run."""
 
     @property
     def parameters_digest(self) -> str:

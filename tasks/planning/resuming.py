@@ -1,9 +1,10 @@
-"""Preparing and planning a run so that it resumes an unfinished job of an earlier release.
+"""Preparing and planning a run so that it resumes an unfinished job.
 
 A job is claimed by its settings, and these follow from the data and the plan. So where today's
-choices differ from that release's, the job must be looked for before they are made.
+labels or choices differ from those of that time, the job must be looked for first.
 """
 
+import logging
 from collections.abc import Callable
 
 from pixkiln.model_zoo.card import Preprocessing
@@ -16,12 +17,31 @@ from pixkiln.tasks.data.scan import DatasetScan
 from pixkiln.tasks.jobs import claiming
 from pixkiln.tasks.jobs.jobs import Job
 from pixkiln.tasks.jobs.staging import job_settings
+from pixkiln.tasks.labels.store import History, LabelStore
 from pixkiln.tasks.planning.history import champions_splits
 from pixkiln.tasks.planning.plan import make_plan
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.runtime.home import fingerprint
 
+log = logging.getLogger(__name__)
+
 PreprocessingFor = Callable[[int, int], Preprocessing]
+
+
+def labels_for_run(request: Request, retried_run: str | None) -> History:
+    """The model's labels. A job that is retried, or named by its id, keeps those that it had."""
+    history = LabelStore(request.name).read()
+    params = request.params
+    for job in claiming.resumable_jobs(None, fresh=False) if history.batches else ():
+        record = job.record
+        is_meant = retried_run in record.flow_run_ids or (
+            job.id == params.job_id and not params.fresh
+        )
+        is_behind = record.label_batch < history.last_number
+        if is_meant and is_behind and record.settings.get("name") == request.name:
+            log.info(f"Labels that came after job {job.id} began wait for the next training.")
+            return History(each for each in history.batches if each.number <= record.label_batch)
+    return history
 
 
 def scan_for_run(

@@ -16,7 +16,7 @@ import os
 import posixpath
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from datetime import date, timedelta
@@ -120,35 +120,41 @@ def _copy_images(folder: str, rows: Sequence[Row]) -> dict[str, str]:
 
     No image leaves its machine or its bucket, since other people may be able to read the output.
     """
-    hashes = {row.path: row.sha256 for row in rows if _bucket(row.path) == _bucket(folder)}
+    hashes = {row.path: row.sha256 for row in rows if bucket_of(row.path) == bucket_of(folder)}
     copies = {}
 
     def save(path: str, content: bytes) -> None:
         if hashlib.sha256(content).hexdigest() == hashes[path]:
-            copies[path] = posixpath.join(folder, _copy_name(path))
+            copies[path] = posixpath.join(folder, copy_name(path))
             store.write(copies[path], content)
 
-    def copy_file(path: str) -> bool:
+    read_images(list(hashes), save)
+    return copies
+
+
+def read_images(paths: Sequence[str], take: Callable[[str, bytes], object]) -> None:
+    """Call `take`, in several threads, with each of these rows' paths that still has content."""
+
+    def read_file(path: str) -> bool:
         try:
             content = store.read_file(store.find_file(path, ""))
         except (UnreadableFileError, RefusedError):
             return False
-        save(path, content)
+        take(path, content)
         return True
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        were_read = list(pool.map(copy_file, hashes))
-    others = [path for path, was_read in zip(hashes, were_read, strict=True) if not was_read]
+        were_read = list(pool.map(read_file, paths))
+    others = [path for path, was_read in zip(paths, were_read, strict=True) if not was_read]
     for path, content in _archive_members(others):
-        save(path, content)
-    return copies
+        take(path, content)
 
 
-def _bucket(location: str) -> str | None:
+def bucket_of(location: str) -> str | None:
     return location.split("/")[2] if is_s3(location) else None
 
 
-def _copy_name(path: str) -> str:
+def copy_name(path: str) -> str:
     """The copy ends in the whole path, so that group_by and the globs match it alike."""
     return "/".join(name for name in path.removeprefix("s3://").split("/") if name.strip("."))
 
@@ -191,7 +197,7 @@ def _unlabelled_copies(sidecar: str, stem: str, names: Sequence[str]) -> list[st
         len(row) == len(_COLUMNS) and not row[_COLUMNS.index("label")] for row in rows
     )
     # Sorting the copies into other folders is labelling too.
-    is_unsorted = is_unedited and {_copy_name(row[0]) for row in rows}.issuperset(copies)
+    is_unsorted = is_unedited and {copy_name(row[0]) for row in rows}.issuperset(copies)
     return copies if is_unsorted else []
 
 

@@ -192,7 +192,20 @@ def _data_section(job: Job, data: Dataset, recipe: dict[str, Any]) -> list[str]:
         f"recipe {recipe['name']}, in job {job.id}."
     )
     counts = {name.capitalize(): f"{count:,}" for name, count in data.counts.items()}
-    return ["## Data", escape_markdown(description), one_row_table(counts)]
+    return ["## Data", escape_markdown(description), one_row_table(counts), *_stored_labels(data)]
+
+
+def _stored_labels(data: Dataset) -> list[str]:
+    stored = data.stored_labels
+    cells = {
+        "Stored labels used": stored.used,
+        "New images": stored.added,
+        "Corrections of the dataset": stored.relabelled,
+        "In the test split": stored.tested,
+        "Left out": stored.left_out,
+    }
+    row = {title: f"{count:,}" for title, count in cells.items()}
+    return [one_row_table(row)] if stored.used or stored.left_out else []
 
 
 def _skipped_files_section(entries: list[manifest.Entry]) -> list[str]:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from prefect.runtime import flow_run
+
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.analysis_parameters import CompareParameters, ReviewParameters
@@ -15,12 +17,13 @@ from pixkiln.tasks.data.formats.fetch import Source, fetch_source
 from pixkiln.tasks.data.pixels import check_model_has_range
 from pixkiln.tasks.data.prepared import Dataset, build_dataset
 from pixkiln.tasks.data.scan import DatasetScan, scan_dataset
+from pixkiln.tasks.labels.training import labels_for_scoring, labels_for_training
 from pixkiln.tasks.orchestration.deployments import stored_deployment
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
 from pixkiln.tasks.planning.naming import NameFinder
 from pixkiln.tasks.planning.request import Request, check_request, prechecked
-from pixkiln.tasks.planning.resuming import scan_for_run
+from pixkiln.tasks.planning.resuming import labels_for_run, scan_for_run
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.review.findings import ReviewImages, backbone_chooser
 from pixkiln.tasks.runtime.text import format_list
@@ -36,15 +39,14 @@ def check_parameters(params: TrainParameters) -> Request:
     if request is None or request.params != params:
         request = check_request(params)
     finder = NameFinder(params, request.settings, stored_deployment() if params.name else None)
-    if finder.is_given:
-        return request
-    name = finder.find()
+    name = request.name if finder.is_given else finder.find()
     if name != request.name:
         _log_other_name(name, request.name)
         # The name decides the model of a warm start.
         renamed = check_request(params.model_copy(update={"name": name}))
         request = replace(renamed, start_time=request.start_time)
-    return replace(request, name_finder=finder)
+    labels = labels_for_run(request, flow_run.id if flow_run.run_count > 1 else None)
+    return replace(request, name_finder=None if finder.is_given else finder, labels=labels)
 
 
 @contextmanager
@@ -95,7 +97,10 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     start_range = read_card(request.start).preprocessing.value_range if request.start else None
     limits = request.settings.limits
     spec = params.dataset_spec()
-    scan_with = partial(scan_dataset, source, spec, limits=limits, start_range=start_range)
+    stored = labels_for_training(request.name, request.labels, request.registry)
+    scan_with = partial(
+        scan_dataset, source, spec, limits=limits, start_range=start_range, stored=stored
+    )
     scan = scan_for_run(request, scan_with)
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
@@ -105,16 +110,28 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
 
 @step
 def prepare_test_images(
-    source: Source, model: ResolvedModel, params: EvaluateParameters | CompareParameters
+    source: Source,
+    model: ResolvedModel,
+    params: EvaluateParameters | CompareParameters,
+    *,
+    labels_of: str | None = None,
 ) -> Dataset:
-    """Like `prepare_dataset`, with the preprocessing of a trained model."""
+    """Like `prepare_dataset`, with the preprocessing of a trained model.
+
+    The stored labels of the model, or else of `labels_of`, correct the dataset's.
+    """
     card = read_card(model.folder)
     if params.multi_label is None:
         params = params.model_copy(update={"multi_label": card.multi_label})
     check_model_has_range(model.title, card.preprocessing.value_range, params.value_range)
     limits = load_settings().limits
     scan = scan_dataset(
-        source, params.dataset_spec(), lambda *_: card.preprocessing, limits, for_trained_model=True
+        source,
+        params.dataset_spec(),
+        lambda *_: card.preprocessing,
+        limits,
+        for_trained_model=True,
+        stored=labels_for_scoring(model.name or labels_of),
     )
     _log_understood(scan, checks.file_warnings(scan))
     errors = scan.findings.errors + checks.too_many_bad(scan, params.max_skipped)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from prefect.runtime import flow_run
@@ -68,6 +68,8 @@ class TrainResult:
     untested_classes: tuple[str, ...] = ()
     refuted_promise: str | None = None
     """If the test split refuted the target accuracy: why nothing is accepted, and the remedy."""
+    stored_labels: int = 0
+    """How many of the images in the splits have their label from the model's label store."""
 
 
 @step
@@ -84,6 +86,7 @@ def report_training(
     settings = request.settings
     scores = current_scores(scores, trained.folder, data, settings.limits)
     result = _train_result(job, trained, scores, version, verdict)
+    result = replace(result, stored_labels=data.stored_labels.used)
     predictions = predictions_behind(scores, trained.folder, data, settings.limits)
     title = report_title(version, verdict)
     speeds = _speeds_if_compact(request, version.name, trained.folder, verdict)

@@ -116,6 +116,7 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
             return
         try:
             job.record.state = "running"
+            job.record.label_batch = request.labels.last_number
             with mirror_to_wandb(job, params.wandb_project, flow_run.name or job.id):
                 yield job
             job.record.state = "done"

@@ -8,6 +8,8 @@ point, because Prefect servers have stored it.
 
 import inspect
 from dataclasses import fields, is_dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import get_args
 
@@ -15,7 +17,7 @@ import yaml
 from prefect.flows import load_flow_from_entrypoint
 
 from pixkiln import flows, model_zoo, tasks
-from pixkiln.deployments.cli.app import COMMANDS, app
+from pixkiln.deployments.cli.app import app
 from pixkiln.model_zoo.card import BUILT_IN_NETWORKS
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.tasks.config.settings import Settings
@@ -25,7 +27,7 @@ from pixkiln.tasks.data.formats.builtin import BUILT_IN
 from pixkiln.tasks.evaluation.gate import Comparison
 from pixkiln.tasks.orchestration.runs import EventKind
 from pixkiln.tasks.prediction.rows import COLUMNS
-from tests.support.reference import SETTINGS_TABLES, choices, recipe_keys
+from tests.support.reference import SETTINGS_TABLES, choices, commands, recipe_keys
 
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "tests/stored/interface.txt"
@@ -98,9 +100,9 @@ def _task_results():
 
 
 def _commands():
-    for command in COMMANDS:
-        title = f"command pixkiln {command.__name__}"
-        parser = app[command.__name__]
+    for name in commands():
+        title = f"command pixkiln {name}"
+        parser = reduce(getitem, name.split(), app)
         arguments = parser.assemble_argument_collection(default_parameter=app.default_parameter)
         required = [argument.name for argument in arguments if argument.required]
         yield f"{title} needs ({', '.join(required)})"

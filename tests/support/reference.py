@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from pixkiln import flows, model_zoo, tasks
+from pixkiln.deployments.cli import labels
 from pixkiln.deployments.cli.app import COMMANDS
 from pixkiln.model_zoo.recipes import Recipe
-from pixkiln.tasks.config import analysis_parameters, parameters, settings
+from pixkiln.tasks.config import analysis_parameters, label_parameters, parameters, settings
 from pixkiln.tasks.config.targets import base, clore, hosts, kubernetes
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
@@ -58,6 +59,7 @@ def page():
         INTRODUCTION,
         *_command_section(),
         *_parameter_sections(),
+        *_label_sections(),
         *_settings_section(),
         *_target_sections(),
         *_python_section(),
@@ -80,8 +82,14 @@ def recipe_keys():
     return [field.name for field in fields(Recipe) if field.name != "name"]
 
 
+def commands():
+    """Each command's function, by the words that users type."""
+    named = {command.__name__: command for command in COMMANDS}
+    return named | {f"labels {command.__name__}": command for command in labels.COMMANDS}
+
+
 def _command_section():
-    rows = [(f"`{command.__name__}`", _summary(command)) for command in COMMANDS]
+    rows = [(f"`{name}`", _summary(command)) for name, command in commands().items()]
     return ["## Commands", _table(("Command", "Does"), rows)]
 
 
@@ -90,6 +98,13 @@ def _parameter_sections():
         if name.endswith("Parameters") and name != "Parameters":
             command = name.removesuffix("Parameters").lower()
             yield f"## {command}"
+            yield from _parameter_table(model)
+
+
+def _label_sections():
+    for name, model in vars(label_parameters).items():
+        if name.endswith("LabelsParameters"):
+            yield f"## labels {name.removesuffix('LabelsParameters').lower()}"
             yield from _parameter_table(model)
 
 

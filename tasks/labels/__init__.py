@@ -1,0 +1,1 @@
+"""Each model's label store: adding labels, their use in training, and audits of predictions."""
