@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.data.formats import json_records
 from pixkiln.tasks.data.formats.cells import flag_value
 from pixkiln.tasks.data.formats.delimited import read_records
 from pixkiln.tasks.data.formats.records import (
@@ -24,7 +25,17 @@ from pixkiln.tasks.data.manifest import UNTAGGED
 
 VOC_LIST = re.compile(r"(^|/)ImageSets/Main/[^/]+\.txt$")
 OPEN_IMAGES_HEADER = "ImageID,Source,LabelName,Confidence\n"
+_UNREAD = re.compile(r"(.*/)?(datum-\d+\.arrow|[^/]+\.datum|batches\.meta|mnist_train\.csv)")
+"""These hold pixels or labels in layouts of their own."""
 _IMAGENET_LINE = re.compile(r'(?:"(?P<stem>[^"]+)")?(?P<rest>\S*)(?P<numbers>( +[0-9]{1,9})*) *')
+
+
+def refuse_unread_formats(title: str, names: Iterable[str]) -> None:
+    for name in filter(_UNREAD.fullmatch, names):
+        raise InputError(
+            f"{title} has {name}, which is in a format that pixkiln does not read. Convert it with "
+            'Datumaro to the format "datumaro", with its images.'
+        )
 
 
 def is_native(document: dict[str, Any]) -> bool:
@@ -64,7 +75,10 @@ def imagenet_classes(source: LabelFile) -> list[str]:
     synsets = source.beside("synsets.txt")
     if synsets and synsets.file.name != source.file.name:
         return synsets.read_text().rstrip("\n").split("\n")
-    return []
+    meta = source.beside("dataset_meta.json")  # Datumaro writes this in its place, if asked to.
+    document = json_records.load_document(meta) if meta else None
+    classes = document.get("labels") if isinstance(document, dict) else None
+    return list(map(str, classes)) if isinstance(classes, list) else []
 
 
 def read_imagenet_list(source: LabelFile, classes: Sequence[str]) -> Labels:
@@ -120,7 +134,8 @@ def read_voc(lists: Sequence[LabelFile]) -> Labels | None:
 
 
 def _voc_tags(by_stem: Mapping[str, LabelFile], subset: str) -> dict[str, list[str]]:
-    tags: dict[str, list[str]] = {}
+    names = by_stem[subset].read_text().split("\n") if by_stem[subset].file.size else []
+    tags: dict[str, list[str]] = {name.strip(): [] for name in names if name.strip()}
     for stem, source in by_stem.items():
         if stem.endswith(f"_{subset}") and source.file.size:
             for line in source.read_text().split("\n"):

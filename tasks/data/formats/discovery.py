@@ -139,12 +139,14 @@ class SourceReader:
             self._check_links(by_folders)
             return self._prefer_folders(tree, by_folders, images, tables)
 
-        parquet_files = self._label_files(tree, _parquet_files(entries))
+        files = [e.file for e in entries if e.cause and not has_image_suffix(e.file.name)]
+        others = self._label_files(tree, files)
+        datumaro.refuse_unread_formats(self.source.title, (other.file.name for other in others))
+        parquet_files = filter(_may_be_shard, others)
         image_shards = [table for table in parquet_files if parquet.image_column(table)]
         if image_shards:
             return shards.read_shards(image_shards, self._locator(tree))
-        files = [e.file for e in entries if e.cause and datumaro.VOC_LIST.search(e.file.name)]
-        voc_lists = self._label_files(tree, files)
+        voc_lists = [other for other in others if datumaro.VOC_LIST.search(other.file.name)]
         voc = None if spec.label_column else datumaro.read_voc(voc_lists)
         if voc:
             return self._read_candidates(tree, entries, images, [Candidate(voc_lists[0], voc)], {})
@@ -186,7 +188,9 @@ class SourceReader:
             if not others or not webdataset.has_fields([file.name for file in files], fields):
                 return None
         root = self._label_file(tree, StoredFile("", "", 0, ""), self.source.title)
-        samples = Candidate(root, webdataset.read_samples(root, files))
+        lists = [f for f in others if posixpath.basename(f.name) == webdataset.CLASSES_FILE]
+        names_file = next(iter(self._label_files(tree, lists)), None)
+        samples = Candidate(root, webdataset.read_samples(root, files, names_file))
         return self._read_candidates(FileTree(None, files), entries, used(entries), [samples], {})
 
     def _prefer_folders(
@@ -385,14 +389,11 @@ class SourceReader:
         return ImageLocator(tree, folder, self.earlier, is_bare_table, self.searches_earlier)
 
 
-def _parquet_files(entries: Sequence[Entry]) -> list[StoredFile]:
+def _may_be_shard(source: LabelFile) -> bool:
     """The `datasets` library leaves the results of `map` and `filter` in files named cache-*."""
-    files = (e.file for e in entries if e.cause and suffix_of(e.file.name) in parquet.SUFFIXES)
-    return [
-        file
-        for file in files
-        if not is_system_file(file.name) and not posixpath.basename(file.name).startswith("cache-")
-    ]
+    name = source.file.name
+    is_leftover = is_system_file(name) or posixpath.basename(name).startswith("cache-")
+    return suffix_of(name) in parquet.SUFFIXES and not is_leftover
 
 
 def _is_meant(entry: Entry) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,10 +12,12 @@ from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.data.formats import builtin, parquet
 from pixkiln.tasks.data.formats.label_files import READERS, is_label_file, suffix_of
 from pixkiln.tasks.data.formats.official import (
+    FASHION_CLASSES,
     FASHION_FILES,
     digit_images,
     expand_cifar,
-    fashion_images,
+    idx_classes,
+    idx_images,
 )
 from pixkiln.tasks.runtime.home import expand_home, fingerprint
 from pixkiln.tasks.storage import archives, downloads
@@ -146,7 +149,7 @@ def _built_in_source(name: str, settings: Settings) -> Source:
         return _unpacked_source(name, archives.unpack(fingerprint(name), digit_images))
     paths = builtin.download(name, settings)
     if name == "fashion-mnist":
-        return _unpack_fashion_mnist(name, paths)
+        return _unpack_idx(name, paths, FASHION_CLASSES)
     return _unpack_archive(name, paths[0], settings)
 
 
@@ -170,9 +173,9 @@ def _local_source(remote: Remote, settings: Settings) -> Source:
     path = local_path(remote.location)
     title = str(path)
     if path.is_dir():
-        fashion_paths = [path / name for name in FASHION_FILES]
-        if all(file.is_file() for file in fashion_paths):
-            return _unpack_fashion_mnist(title, fashion_paths)
+        idx_paths = [path / name for name in FASHION_FILES]
+        if all(file.is_file() for file in idx_paths):
+            return _unpack_idx(title, idx_paths, idx_classes(path))
         return Source(title=title, kind="folder", location=str(path))
     verify(str(path), remote)
     if is_label_file(path.name):
@@ -192,8 +195,9 @@ def _unpack_archive(title: str, path: Path, settings: Settings) -> Source:
     return Source(title=title, kind="unpacked", location=str(folder), archive=path)
 
 
-def _unpack_fashion_mnist(title: str, paths: list[Path]) -> Source:
-    folder = archives.unpack(_cache_key(paths), lambda: fashion_images(paths))
+def _unpack_idx(title: str, paths: list[Path], classes: Sequence[str]) -> Source:
+    key = fingerprint(_cache_key(paths), classes)
+    folder = archives.unpack(key, lambda: idx_images(paths, classes))
     return _unpacked_source(title, folder)
 
 

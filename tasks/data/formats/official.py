@@ -1,6 +1,7 @@
 """Converting the published files of the built-in datasets to archives of images."""
 
 import gzip
+import hashlib
 import io
 import pickle
 import re
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.runtime.text import read_text
 from pixkiln.tasks.storage.archives import Member
 
 _CIFAR_FILE = re.compile(
@@ -34,7 +36,8 @@ FASHION_FILES = (
     "t10k-images-idx3-ubyte.gz",
     "t10k-labels-idx1-ubyte.gz",
 )
-_CLASSES = (
+_MNIST_LABELS_MD5 = "d53e105ee54ea40749a09fcbcd1e9432"
+FASHION_CLASSES = (
     "T-shirt/top",
     "Trouser",
     "Pullover",
@@ -149,15 +152,23 @@ def digit_images() -> Iterator[Member]:
     yield from as_members("digits", "digit", pixels, digits.target.tolist(), "0123456789")
 
 
-def fashion_images(paths: Sequence[Path]) -> Iterator[Member]:
+def idx_classes(folder: Path) -> Sequence[str]:
+    """MNIST's files have the same names as Fashion-MNIST's. Datumaro adds a list of the classes."""
+    if (folder / "labels.txt").is_file():
+        return read_text(folder / "labels.txt").rstrip("\n").split("\n")
+    labels = hashlib.md5((folder / FASHION_FILES[1]).read_bytes(), usedforsecurity=False)
+    return list("0123456789") if labels.hexdigest() == _MNIST_LABELS_MD5 else FASHION_CLASSES
+
+
+def idx_images(paths: Sequence[Path], classes: Sequence[str]) -> Iterator[Member]:
     """`paths` are the four files, in the order of `FASHION_FILES`."""
-    train_images, train_labels, test_images, test_labels = paths
-    yield from _read_split("train", train_images, train_labels)
-    yield from _read_split("test", test_images, test_labels)
-
-
-def _read_split(split: str, images: Path, labels: Path) -> Iterator[Member]:
-    return as_members(split, split, _read_idx(images), _read_idx(labels).tolist(), _CLASSES)
+    for split, (images, labels_file) in (("train", paths[:2]), ("test", paths[2:])):
+        pixels, labels = _read_idx(images), _read_idx(labels_file).tolist()
+        if pixels.ndim < 3 or len(pixels) != len(labels) or max(labels, default=0) >= len(classes):
+            raise InputError(
+                f"{labels_file} does not give each image one of {len(classes)} classes."
+            )
+        yield from as_members(split, split, pixels, labels, classes)
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:
@@ -165,7 +176,7 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
     try:
         content = gzip.decompress(path.read_bytes())
         dimensions = content[3]
-        shape = struct.unpack_from(f">{dimensions}I", content, 4)
-        return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
+        _, *shape = struct.unpack_from(f">{dimensions}I", content, 4)  # Datumaro's count is wrong.
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(-1, *shape)
     except (OSError, EOFError, ValueError, IndexError, struct.error, zlib.error) as error:
         raise InputError(f"{path} is not a gzipped IDX file ({error}).") from None

@@ -22,6 +22,8 @@ from pixkiln.tasks.storage.base import StoredFile
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 FIELDS = ("cls", "label", "json", "txt")
 """The suffixes of the files that may hold an image's label."""
+CLASSES_FILE = "classnames.txt"
+"""CLIP Benchmark's list of the names that the numbers in `cls` stand for."""
 _MEMBERS_TO_PEEK = 12
 _MAX_FIELD_BYTES = 2**20
 
@@ -50,7 +52,9 @@ def unpack(shard: LabelFile) -> list[StoredFile]:
     return [replace(member, name=f"{file.name}/{member.name}") for member in members]
 
 
-def read_samples(root: LabelFile, files: Sequence[StoredFile]) -> Labels:
+def read_samples(
+    root: LabelFile, files: Sequence[StoredFile], names_file: LabelFile | None
+) -> Labels:
     """As a table with a column for each field, and for each key in the JSON.
 
     `root` stands for the whole dataset, as if it were a table in its top folder.
@@ -62,7 +66,6 @@ def read_samples(root: LabelFile, files: Sequence[StoredFile]) -> Labels:
             fields[_key(file.name)] |= _values(field, replace(root, file=file, title=file.name))
     images = [file.name for file in files if has_image_suffix(file.name) and _key(file.name)]
     records = [{"": name, **fields[_key(name)]} for name in images]
-    names_file = root.beside("classnames.txt")  # CLIP Benchmark's name for it.
     classes = enumerate(names_file.read_text().strip().split("\n") if names_file else ())
     names = {str(number): name for number, name in classes} | {"-1": ""}
     for record in records:
