@@ -17,7 +17,7 @@ from pixkiln.model_zoo.job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
 from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.model.reference import write_reference
 from pixkiln.tasks.config.settings import Limits
-from pixkiln.tasks.data.prepared import Dataset
+from pixkiln.tasks.data.prepared import Dataset, split_digests, stored_digests
 from pixkiln.tasks.evaluation import thresholds
 from pixkiln.tasks.evaluation.accept_bound import (
     PromiseCheck,
@@ -150,7 +150,10 @@ def _as_probe(card: ModelCard, start: Path) -> ModelCard:
 def _out_of_fold(
     job_folder: Path, card: ModelCard, data: Dataset, is_spent: NDArray[np.bool_]
 ) -> HeldOut | None:
-    """A probe's held-out outputs, without those on the validation images that are spent."""
+    """A probe's held-out outputs, without those on the validation images that are spent.
+
+    The images that a prediction selected for labelling are left out too, as they are harder.
+    """
     path = job_folder / HELD_OUT_FILE
     held_out = read_held_out(path, card)
     if held_out.images is None:
@@ -161,7 +164,9 @@ def _out_of_fold(
     images = order[held_out.images]
     train = data.counts["train"]
     held_out = replace(held_out, is_given_validation=(images >= train) & data.has_val_split)
-    return held_out.take(~np.isin(images, train + np.flatnonzero(is_spent)))
+    selected = stored_digests(data, "selected")
+    is_selected = [digest in selected for digest in split_digests(data, "train")]
+    return held_out.take(~np.concatenate([is_selected, is_spent]).astype(bool)[images])
 
 
 def fit_calibration(

@@ -47,6 +47,8 @@ class Relabelling(NamedTuple):
     champion: str
     candidate: str
     group: int | None = None
+    is_corrected: bool = False
+    """Whether `label` is from the model's label store, so that the old one is known to be wrong."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,7 +266,8 @@ def check_label_drift(
     if not images or not same_classes:
         return None
     outcomes = [
-        Outcome(image.old_label, image.champion, image.candidate, image.group) for image in images
+        Outcome(i.label if i.is_corrected else i.old_label, i.champion, i.candidate, i.group)
+        for i in images
     ]
     result = compare(outcomes, "accuracy", champion_version)
     if result.is_far_worse:

@@ -10,7 +10,7 @@ from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.config.settings import Limits, load_settings
 from pixkiln.tasks.data.manifest import used
-from pixkiln.tasks.data.prepared import Dataset
+from pixkiln.tasks.data.prepared import Dataset, stored_digests
 from pixkiln.tasks.data.restoring import find_images, restored_dataset
 from pixkiln.tasks.evaluation import gate, recall_gate
 from pixkiln.tasks.evaluation.comparison import paired_outcomes
@@ -120,9 +120,10 @@ def _judge_against_champion(
     added = [name for name in new_card.classes if name not in old_classes]
     removed = [name for name in old_classes if name not in new_card.classes]
     old_labels = registry.labels(champion)
+    corrected = stored_digests(data, "relabelled") | stored_digests(data, "added")
     known = set(old_classes)
     tested_before = [
-        Relabelling(old_labels[digest], *outcome)
+        Relabelling(old_labels[digest], *outcome, is_corrected=digest in corrected)
         for digest, outcome in outcomes.items()
         if digest in old_labels and known.issuperset(label_kind(data).classes_in(outcome.label))
     ]

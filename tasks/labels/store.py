@@ -128,7 +128,8 @@ class History:
     @cached_property
     def images(self) -> dict[bytes, Label | Sampled]:
         """A record of each image that has a copy, by its digest."""
-        records = (record for batch in self.batches for record in (*batch.labels, *batch.sampled))
+        sampled = chain.from_iterable(batch.sampled for batch in self.batches)
+        records: Iterator[Label | Sampled] = chain(sampled, self.labels)
         return {digest_of(record.sha256): record for record in records}
 
     def count_since(self, number: int) -> int:
@@ -163,7 +164,7 @@ class LabelStore:
 
     def add_copies(self, images: Iterable[tuple[str, str, bytes]]) -> dict[str, Copy]:
         """Store images, each given as its SHA-256, its name and its content."""
-        copies = {}
+        copies: dict[str, Copy] = {}
         remaining = iter(images)
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "images.zip")

@@ -5,28 +5,41 @@ import shutil
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from threading import Barrier
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.model_zoo.job import HELD_OUT_FILE
+from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.data import checks
 from pixkiln.tasks.data.leakage import leave_out_near_duplicates
 from pixkiln.tasks.data.manifest import used
-from pixkiln.tasks.data.prepared import build_dataset
+from pixkiln.tasks.data.prepared import build_dataset, split_rows
+from pixkiln.tasks.evaluation.calibration import calibrate
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.labels import store
 from pixkiln.tasks.labels.adding import NewLabel, add_labels
 from pixkiln.tasks.labels.store import History, LabelStore
 from pixkiln.tasks.labels.training import labels_for_scoring
+from pixkiln.tasks.orchestration.servers.temporary import is_healthy
+from pixkiln.tasks.planning.request import check_request
+from pixkiln.tasks.planning.resuming import labels_for_run
 from pixkiln.tasks.registry import connection
 from pixkiln.tasks.registry.label_run import LabelRun, label_cache
 from pixkiln.tasks.storage.store import describe_file
+from tests.support.calibrated import CLASSES, finished_job
 from tests.support.commands import command_json, run_command
 from tests.support.data import by_name, labels, look
 from tests.support.images import colours, picture, write
 from tests.support.labels import add, look_with_labels, make_champion, write_table
 from tests.support.scenes import scene, smaller_copy
+from tests.support.servers import s3_server
+from tests.support.site import Site, free_port, wait_for
+from tests.support.team import command
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -86,8 +99,8 @@ def test_the_latest_label_wins_and_a_withdrawn_one_keeps_its_record(name, inbox)
 
 def test_an_unknown_class_stops_unless_it_is_declared(name, inbox):
     make_champion(name)
-    command = ("labels", "add", name, fixes(inbox, "red", "bleu"), "--by", "lead")
-    assert 'no class "bleu". Did you mean "blue"?' in run_command(*command, status=2).stderr
+    typo = ("labels", "add", name, fixes(inbox, "red", "bleu"), "--by", "lead")
+    assert 'no class "bleu". Did you mean "blue"?' in run_command(*typo, status=2).stderr
     assert listed(name) == []
     assert add(name, fixes(inbox, "green"), "--new-class", "green")["added"] == 1
     assert add(name, fixes(inbox, "green", "green"))["added"] == 1
@@ -236,3 +249,60 @@ def test_a_selected_image_leaks_neither_by_its_group_nor_as_a_near_duplicate(nam
     assert [by_name(scan)[path].status for path in new] == ["skipped", "skipped"]
     assert sorted(labels(scan)) == sorted(names)
     assert build_dataset(scan).stored_labels.left_out == 2
+
+
+def test_selected_images_do_not_calibrate_a_probe(name, inbox, tmp_path):
+    add(name, fixes(inbox, *["red"] * 20))
+    data = build_dataset(look_with_labels(name, write(tmp_path / "data", colours(CLASSES, 10))))
+    labels = split_rows(data, "train", "val")["label"]
+    images = np.arange(len(labels))
+    job = finished_job(tmp_path / "job", data, provenance={"recipe": {"probe": True}})
+    reference = {"embeddings": np.eye(3), "groups": np.arange(3)}
+    np.savez(
+        job / HELD_OUT_FILE, logits=np.eye(3)[labels], labels=labels, images=images, **reference
+    )
+    assert calibrate(job, data, 0.5).held_out_count == len(labels) - 20
+
+
+def test_a_job_that_is_resumed_by_its_id_keeps_the_labels_that_it_began_with(name, inbox):
+    add(name, fixes(inbox, "red"))
+    job = Job(name, JobRecord(settings={"name": name}, label_batch=1, flow_run_ids=["run"]))
+    job.save()
+    add(name, fixes(inbox, "red", "red"))
+
+    def count(retried_run=None, **parameters):
+        request = check_request(TrainParameters(dataset=str(inbox), name=name, **parameters))
+        return len(labels_for_run(request, retried_run).current)
+
+    assert [count(job_id=name), count("run"), count(), count(job_id=name, fresh=True)] == [
+        1,
+        1,
+        2,
+        2,
+    ]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("artifacts", ["proxied", "s3"])
+def test_another_worker_gets_the_labels_and_images(name, inbox, tmp_path, monkeypatch, artifacts):
+    with ExitStack() as servers:
+        if artifacts == "s3":
+            address, _ = servers.enter_context(s3_server(tmp_path))
+            monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", address)
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/team.db")
+            write(tmp_path, {"first/pixkiln.toml": b'artifact_root = "s3://photos/mlflow"'})
+        else:
+            port = free_port()
+            start = "server", "--host", "127.0.0.1", "--port", port, "--workers", 1
+            start += "--backend-store-uri", f"sqlite:///{tmp_path}/team.db"
+            no_jobs = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+            servers.enter_context(command(Site(tmp_path), "mlflow", *start, **no_jobs))
+            wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}/health"), what="MLflow server")
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("PIXKILN_HOME", str(tmp_path / "first"))
+        add(name, fixes(inbox, "red", "blue"))
+        for folder in (inbox, tmp_path / "first"):
+            shutil.rmtree(folder)
+        monkeypatch.setenv("PIXKILN_HOME", str(tmp_path / "second"))
+        found = labels(look_with_labels(name, write(tmp_path / "data", colours(each=2))))
+    assert [found[f"{inbox}/{number}.png"] for number in (0, 1)] == ["red", "blue"]

@@ -205,3 +205,11 @@ def test_doubts_about_labels(unusual, same_classes, doubt):
     images = [Relabelling(*word) for word in ["aaaa", "bbbb"] * 50 + unusual]
     found = check_label_drift(images, 1, same_classes=same_classes)
     assert doubt in found if doubt else found is None
+
+
+def test_a_candidate_that_agrees_with_stored_corrections_is_not_held_to_the_old_labels():
+    images = [Relabelling(*word) for word in ["aaaa", "bbbb"] * 50]
+    changed = [Relabelling(*"abab")] * 20
+    assert "falls" in check_label_drift(images + changed, 1, same_classes=True)
+    corrected = [image._replace(is_corrected=True) for image in changed]
+    assert check_label_drift(images + corrected, 1, same_classes=True) is None
