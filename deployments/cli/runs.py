@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -167,6 +168,7 @@ def predict(*, json: Json = False, **values: Any) -> int:
     Examples:
       pixkiln predict dog.jpg --model cifar10
       pixkiln predict s3://photos/new --model tiles --output labels.csv
+      pixkiln predict ./inbox --model tiles --output labels/ --append
     """
     params = validate_model(PredictParameters, values)
     if not params.output:
@@ -174,8 +176,11 @@ def predict(*, json: Json = False, **values: Any) -> int:
 
         return print_predictions(params, json)
 
-    from pixkiln.deployments.cli import flow_inputs  # Imports numpy and httpx.
+    # These import numpy and httpx.
+    from pixkiln.deployments.cli import flow_inputs
+    from pixkiln.tasks.prediction.output import with_date
 
+    params = params.model_copy(update={"output": with_date(params.output, date.today())})
     result = run_flow("predict", params, flow_inputs.check_predict)
     dropped = f", {result.dropped:,} dropped" if result.dropped else ""
     summary = (

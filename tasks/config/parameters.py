@@ -316,6 +316,12 @@ class PredictParameters(_UsesModel):
     """Add the new images' rows to the output, and keep every earlier row, also if its file is gone.
     Use it for an inbox that is emptied or refilled."""
 
+    @model_validator(mode="after")
+    def _check_append(self) -> Self:
+        if self.append and not self.output:
+            raise ValueError("append needs an output to add the rows to.")
+        return self
+
 
 class ExportParameters(_UsesModel):
     """The parameters of `pixkiln export`."""
