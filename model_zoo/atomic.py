@@ -80,7 +80,7 @@ def _naming_failures(path: Path) -> Iterator[None]:
         raise
 
 
-def _fsync(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -100,9 +100,9 @@ def atomic_file(path: Path) -> Iterator[Path]:
     try:
         with _naming_failures(path):
             yield temporary
-            _fsync(temporary)
+            flush_to_disk(temporary)
         temporary.replace(path)
-        _fsync(path.parent)
+        flush_to_disk(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -117,11 +117,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         with _naming_failures(path):
             yield temporary
             for item in temporary.rglob("*"):
-                _fsync(item)
+                flush_to_disk(item)
         if path.exists():
             path.rename(replaced)
         temporary.rename(path)
-        _fsync(path.parent)
+        flush_to_disk(path.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
         shutil.rmtree(replaced, ignore_errors=True)

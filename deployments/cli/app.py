@@ -10,7 +10,7 @@ from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from pixkiln.deployments.cli import inspecting, jobs, labels, models, runs, stack, targets
+from pixkiln.deployments.cli import backups, inspecting, jobs, labels, models, runs, stack, targets
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.runtime.failures import expected_failures, mask_passwords
 from pixkiln.tasks.runtime.machine import collect_garbage_rarely
@@ -62,6 +62,8 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     models.rollback,
     models.export,
     jobs.jobs,
+    backups.backup,
+    backups.restore,
     targets.doctor,
     targets.cluster,
     targets.offers,

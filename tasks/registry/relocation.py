@@ -39,6 +39,16 @@ def follow_moved_home() -> None:
         _follow(Path(uri.removeprefix(_SQLITE_SCHEME)), is_in_home=False)
 
 
+def relocate(draft: Path, former_home: Path) -> None:
+    """Do the same in a folder that is about to become the home, and whose former path is known."""
+    _rewrite_parameters(former_home, draft)
+    path = draft / local_database().relative_to(home())
+    if path.is_file():
+        root = former_home / local_artifacts().relative_to(home())
+        with closing(sqlite3.connect(path)) as database:
+            _rewrite_addresses(database, root.as_uri())
+
+
 def _follow(path: Path, *, is_in_home: bool) -> None:
     if not path.is_file():
         return
@@ -49,7 +59,7 @@ def _follow(path: Path, *, is_in_home: bool) -> None:
                 continue  # This home is a copy, and shares the database with its original.
             for model in _paths_under(database, "model_versions", "source", root):
                 upgrade.fetch_stranded_model(local_artifacts() / model, _as_path(root) / model)
-            _rewrite_parameters(former_home)
+            _rewrite_parameters(former_home, home())
             _rewrite_addresses(database, root)  # Last, so that an interrupted move is repeated.
             if former_home.resolve() != home().resolve():
                 log.info(f"This home was at {former_home}. Its registry now points to {home()}.")
@@ -106,30 +116,51 @@ def _columns(database: sqlite3.Connection, table: str) -> list[str]:
     return [name for (name,) in database.execute("SELECT name FROM pragma_table_info(?)", (table,))]
 
 
-def _rewrite_parameters(former_home: Path) -> None:
-    """Deployments, schedules and runs may name a dataset or an output inside the home."""
-    if not prefect_database().is_file():
+def experiments_outside_home() -> dict[str, str]:
+    """For each local experiment whose runs keep their files elsewhere, one run's address."""
+    if not local_database().is_file():
+        return {}
+    query = (
+        "SELECT experiments.name, artifact_uri FROM runs JOIN experiments USING (experiment_id) "
+        "WHERE instr(artifact_uri, ?) != 1 ORDER BY 1"
+    )
+    with closing(sqlite3.connect(local_database(), timeout=_BUSY_SECONDS)) as database:
+        try:
+            return dict(database.execute(query, (f"{local_artifacts().as_uri()}/",)))
+        except sqlite3.DatabaseError:  # It has no tables yet, or is damaged.
+            return {}
+
+
+def _rewrite_parameters(former_home: Path, contents: Path) -> None:
+    """Deployments, schedules and runs may name a dataset or an output inside the home.
+
+    `contents` is the home, or the folder that is about to become it.
+    """
+    path = contents / prefect_database().relative_to(home())
+    if not path.is_file():
         return
     stored_path = json.dumps(str(former_home)).strip('"')
-    with closing(sqlite3.connect(prefect_database(), timeout=_BUSY_SECONDS)) as database, database:
+    with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as database, database:
         for table in _PREFECT_TABLES:
             if "parameters" not in _columns(database, table):
                 continue
             query = f"SELECT id, parameters FROM {table} WHERE instr(parameters, ?)"
             for row_id, parameters in database.execute(query, (stored_path,)).fetchall():
-                moved = json.dumps(_moved(json.loads(parameters), former_home))
+                moved = json.dumps(_moved(json.loads(parameters), former_home, contents))
                 database.execute(f"UPDATE {table} SET parameters = ? WHERE id = ?", (moved, row_id))
 
 
-def _moved(value: Any, former_home: Path) -> Any:
+def _moved(value: Any, former_home: Path, contents: Path) -> Any:
     if isinstance(value, dict):
-        return {key: _moved(item, former_home) for key, item in value.items()}
+        return {key: _moved(item, former_home, contents) for key, item in value.items()}
     if isinstance(value, list):
-        return [_moved(item, former_home) for item in value]
+        return [_moved(item, former_home, contents) for item in value]
     if not isinstance(value, str) or former_home not in Path(value).parents:
         return value
     inside = Path(value).relative_to(former_home)
     top = inside.parts[0]
-    was_left_behind = (former_home / top).exists() and not (home() / top).exists()
+    was_left_behind = (former_home / top).exists() and not (contents / top).exists()
     is_moved_already = Path(value).is_relative_to(home()) and home().is_relative_to(former_home)
-    return value if was_left_behind or is_moved_already else str(home() / inside)
+    if was_left_behind or is_moved_already:
+        return value
+    return str(home() / inside) + ("/" if value.endswith("/") else "")  # That marks a folder.

@@ -1,0 +1,1 @@
+"""Backing up a home into one file, and restoring it. Nothing here imports Prefect or mlflow."""
