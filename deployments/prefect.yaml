@@ -145,6 +145,15 @@ deployments:
       name: cpu
       job_variables: *job_variables
 
+  - name: models
+    entrypoint: pixkiln.flows.status
+    description: Show each model's champion, its last and next runs, and its problems.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
   - name: rentals
     entrypoint: pixkiln.flows.sweep
     description: End Clore rentals whose run has died. The first rental switches the schedule on.

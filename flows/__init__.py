@@ -11,6 +11,7 @@ from pixkiln.flows.labelling import (
     sample_labels,
     undo_labels,
 )
+from pixkiln.flows.monitoring import ModelStatus, StatusResult, status
 from pixkiln.flows.prediction import PredictResult, predict
 from pixkiln.flows.promotion import promote
 from pixkiln.flows.reviewing import ReviewResult, review
@@ -23,9 +24,11 @@ __all__ = [
     "CompareResult",
     "EvaluateResult",
     "ListLabelsResult",
+    "ModelStatus",
     "PredictResult",
     "ReviewResult",
     "SampleLabelsResult",
+    "StatusResult",
     "TrainResult",
     "TuneResult",
     "add_labels",
@@ -36,6 +39,7 @@ __all__ = [
     "promote",
     "review",
     "sample_labels",
+    "status",
     "sweep",
     "train",
     "tune",

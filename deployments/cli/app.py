@@ -10,7 +10,17 @@ from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from pixkiln.deployments.cli import backups, inspecting, jobs, labels, models, runs, stack, targets
+from pixkiln.deployments.cli import (
+    backups,
+    inspecting,
+    jobs,
+    labels,
+    models,
+    monitoring,
+    runs,
+    stack,
+    targets,
+)
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.runtime.failures import expected_failures, mask_passwords
 from pixkiln.tasks.runtime.machine import collect_garbage_rarely
@@ -57,6 +67,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     runs.predict,
     inspecting.inspect,
     runs.review,
+    monitoring.status,
     models.models,
     models.promote,
     models.rollback,

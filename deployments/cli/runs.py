@@ -1,6 +1,7 @@
 """The commands that run a flow in this process."""
 
 import importlib
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -101,6 +102,8 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
         return [result.dry_run or f"Skipped. {result.reason}"]
     cost = "" if result.cost_usd is None else f", for ${result.cost_usd:.2f}"
     outcome = "It is the champion." if result.promoted else "It is not the champion."
+    if result.pending:
+        outcome = f"It waits for `pixkiln promote {shlex.quote(result.name)} pending`."
     folder = Path(params.output) if params.output else jobs_folder() / str(result.job_id)
     return [
         f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "

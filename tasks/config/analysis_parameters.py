@@ -42,3 +42,10 @@ class CompareParameters(DatasetSpec, _Comparison):
 
 class ReviewParameters(DatasetSpec, _Review):
     """The parameters of the review flow."""
+
+
+class StatusParameters(fields.Parameters):
+    """The parameters of the status flow."""
+
+    name: str | None = None
+    """Show only this model. By default all are shown."""
