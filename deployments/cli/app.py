@@ -18,6 +18,7 @@ from pixkiln.deployments.cli import (
     models,
     monitoring,
     runs,
+    serving,
     stack,
     targets,
 )
@@ -72,6 +73,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     models.promote,
     models.rollback,
     models.export,
+    serving.serve,
     jobs.jobs,
     backups.backup,
     backups.restore,

@@ -80,6 +80,15 @@ class JobSettings(SettingsTable):
     """A prediction run takes over a shard that has written no results for this long."""
 
 
+class ServeSettings(SettingsTable):
+    request_mb: float = Field(default=64, gt=0)
+    """Maximum size of a request to `pixkiln serve`."""
+    queue_images: int = Field(default=1024, ge=1)
+    """Maximum number of images that wait for an answer, and so of the images in one request."""
+    queue_mb: float = Field(default=512, gt=0)
+    """Maximum size of all requests that wait for an answer. It is at least `request_mb`."""
+
+
 class Settings(SettingsTable):
     format_version: int = FORMAT_VERSION
     artifact_root: str | None = None
@@ -87,6 +96,7 @@ class Settings(SettingsTable):
     datasets: dict[Literal["cifar10", "cifar100", "fashion-mnist"], DatasetSettings] = {}
     limits: Limits = Limits()
     jobs: JobSettings = JobSettings()
+    serve: ServeSettings = ServeSettings()
     targets: dict[str, dict[str, Any]] = {}
     clusters: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")], Cluster] = {}
     networks: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], str] = {}

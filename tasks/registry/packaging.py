@@ -1,5 +1,6 @@
 """A model folder, wrapped as an MLflow model that takes image bytes."""
 
+import base64
 import io
 import shutil
 import warnings
@@ -26,7 +27,8 @@ def save_mlflow_model(model_folder: Path, scratch: Path) -> Path:
     with warnings.catch_warnings(action="ignore"):  # MLflow warns about its own classes.
         from mlflow.pyfunc import save_model
 
-        inputs = Schema([ColSpec("binary", "image")])
+        # MLflow would decode a binary column itself, and garble a data URI. Bytes still pass.
+        inputs = Schema([ColSpec("string", "image")])
         outputs = Schema(
             [
                 ColSpec("string", "label"),
@@ -58,7 +60,7 @@ def _copy_inference_code(folder: Path) -> None:
 def _input_example() -> pandas.DataFrame:
     png = io.BytesIO()
     Image.linear_gradient("L").resize((32, 32)).save(png, "PNG")
-    return pandas.DataFrame({"image": [png.getvalue()] * 2})
+    return pandas.DataFrame({"image": [base64.b64encode(png.getvalue()).decode()] * 2})
 
 
 def _requirements(card: ModelCard) -> list[str]:

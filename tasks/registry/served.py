@@ -1,8 +1,6 @@
 """The code of a registered model. MLflow copies this file, and runs it where pixkiln is absent."""
 
-import base64
 import importlib.util
-import re
 import sys
 import uuid
 from pathlib import Path
@@ -15,8 +13,6 @@ from mlflow.protos.databricks_pb2 import BAD_REQUEST
 from mlflow.pyfunc.model import PythonModel
 
 _COLUMNS = ["label", "confidence", "decision", "labels"]
-# No image file is like this: even a plain-text PPM has white space among its first bytes.
-_BASE64 = re.compile(rb"[A-Za-z0-9+/]{8}[A-Za-z0-9+/=\r\n]*")
 
 
 class BadImageError(MlflowException, ValueError):
@@ -38,28 +34,17 @@ class ImageClassifier(PythonModel):
         sys.modules[name] = model_zoo
         spec.loader.exec_module(model_zoo)
         self._classifier = model_zoo.Classifier.load(context.artifacts["model"], trust_code=True)
+        self._file_content = importlib.import_module(f"{name}.images.encoded").file_content
 
     def predict(
         self, context: Any, model_input: pandas.DataFrame, params: dict[str, Any] | None = None
     ) -> pandas.DataFrame:
         try:
-            predictions = self._classifier.predict(map(_as_bytes, model_input["image"]))
+            predictions = self._classifier.predict(map(self._file_content, model_input["image"]))
         except ValueError as error:
             raise BadImageError(str(error), error_code=BAD_REQUEST) from error
         rows = [[getattr(prediction, name) for name in _COLUMNS] for prediction in predictions]
         return pandas.DataFrame(rows, columns=_COLUMNS)
-
-
-def _as_bytes(image: Any) -> bytes:
-    """JSON requests carry an image as base64 text.
-
-    MLflow decodes that for `dataframe_records`. For `inputs` and `instances` it only turns the text
-    into bytes.
-    """
-    if isinstance(image, str):
-        return base64.b64decode(image)
-    content = bytes(image)
-    return base64.b64decode(content) if _BASE64.fullmatch(content) else content
 
 
 set_model(ImageClassifier())

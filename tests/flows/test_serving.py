@@ -51,7 +51,7 @@ def served(site, uri, folder):
 
 @pytest.mark.full
 def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
-    """mlflow/mlflow issue 11170"""
+    """mlflow/mlflow issues 11170 and 1668"""
     # These are slow to import.
     from mlflow.exceptions import MlflowException
     from mlflow.pyfunc import load_model, scoring_server
@@ -80,6 +80,20 @@ def test_each_form_of_a_request_gets_the_same_answer(tmp_path):
     for form in ("inputs", "instances"):
         for content in (texts, records, {"image": texts}):
             assert answer({form: content}) == expected
+    assert model.predict({"image": picture(0)})["label"].tolist() == [expected[0]["label"]]
+    for kind in ("png", "jpeg", "x-portable-graymap"):  # Their lengths shift the base64 digits.
+        uris = [{"image": f"data:image/{kind};base64,{text}"} for text in texts]
+        for form in ("dataframe_records", "inputs", "instances"):
+            assert answer({form: uris}) == expected
+    pixels = [[[9, 9, 9]] * 4] * 4
+    for body in (
+        {"inputs": [pixels]},
+        {"instances": [{"image": pixels}]},
+        {"dataframe_records": [{"image": pixels}]},
+    ):
+        with pytest.raises(MlflowException) as refusal:
+            answer(body)
+        assert refusal.value.get_http_status_code() == 400 and "as base64" in refusal.value.message
     with pytest.raises(MlflowException, match="not an image"):
         answer({"inputs": [base64.b64encode(b"some text").decode()]})
 

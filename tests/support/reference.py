@@ -34,13 +34,14 @@ mirrors = ["s3://mirror/cifar"]
 base = "resnet"
 epochs = 200
 ```"""
-MAX_PIXELS_NOTE = """The variable `PIXKILN_MAX_PIXELS` limits one image, to 300 million pixels by default. It is no
-setting, because a served model reads no `pixkiln.toml`."""  # noqa: E501
+MAX_PIXELS_NOTE = """The variable `PIXKILN_MAX_PIXELS` limits one image, to 300 million pixels by default, or 100
+million in `serve`. It is no setting, because MLflow's server reads no `pixkiln.toml`."""  # noqa: E501
 
 SETTINGS_TABLES = {
     "datasets.NAME": settings.DatasetSettings,
     "limits": settings.Limits,
     "jobs": settings.JobSettings,
+    "serve": settings.ServeSettings,
 }
 TARGET_SECTIONS = {
     "Any target": base.AnyTarget,
