@@ -51,8 +51,8 @@ Specs = Mapping[str, Mapping[str, Any]]
 
 _ALWAYS = ("dataset", "name", "recipe", "time_limit_minutes", "group_by", "target", "no_promote")
 SHORT_FORMS = {
-    ("train", "custom"): (*_ALWAYS, "epochs", "image_size"),
-    ("tune", "search"): (*_ALWAYS, "metric", "budget", "trials"),
+    ("train", "custom"): (*_ALWAYS, "epochs", "image_size", "target_recall"),
+    ("tune", "search"): (*_ALWAYS, "metric", "budget", "trials", "target_recall"),
     ("labels", "add"): ("name", "source", "by", "new_class", "representative"),
 }
 """The fields that are shown, by the names of the flow and of the deployment."""

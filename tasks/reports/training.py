@@ -35,6 +35,7 @@ from pixkiln.tasks.reports.pages import (
     inline_image,
     one_row_table,
 )
+from pixkiln.tasks.reports.recall import recall_section, recall_table
 from pixkiln.tasks.reports.scores import (
     class_section,
     full_names_section,
@@ -77,6 +78,7 @@ def training_page(
         f"# {escape_markdown(report_title(version, verdict))}",
         f"{escape_markdown(verdict.reason)} {_mlflow_link(version)}",
         headline_table(scores),
+        *recall_table(scores),
         *refutation_caveat(card),
         *score_caveats(scores, card.classes),
     ]
@@ -106,6 +108,7 @@ def class_sections(
     return [
         *confusion,
         *class_section(scores),
+        *recall_section(scores, images, card),
         *confidence_sections(scores, images, card),
         *mistakes_section(scores, mistakes),
         *full_names_section(scores, classes),

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from prefect.runtime import flow_run
@@ -13,7 +13,7 @@ from pixkiln.tasks.data import manifest
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.evaluation import current_scores, predictions_behind
 from pixkiln.tasks.evaluation.gate import Comparison, Verdict
-from pixkiln.tasks.evaluation.scores import Scores
+from pixkiln.tasks.evaluation.scores import RecallScores, Scores
 from pixkiln.tasks.jobs.jobs import Job
 from pixkiln.tasks.jobs.usage import job_usage
 from pixkiln.tasks.orchestration.runs import publish_page
@@ -68,6 +68,7 @@ class TrainResult:
     untested_classes: tuple[str, ...] = ()
     refuted_promise: str | None = None
     """If the test split refuted the target accuracy: why nothing is accepted, and the remedy."""
+    target_recall: dict[str, RecallScores] = field(default_factory=dict)
     stored_labels: int = 0
     """How many of the images in the splits have their label from the model's label store."""
 
@@ -139,6 +140,7 @@ def _train_result(
         accuracy_without_near_duplicates=scores.accuracy_without_near_duplicates,
         untested_classes=scores.untested_classes,
         refuted_promise=describe_refutation(read_card(trained.folder)),
+        target_recall=scores.target_recall,
         comparison=verdict.comparison,
         train_seconds=trained.train_seconds,
         gpu_hours=usage.gpu_hours,

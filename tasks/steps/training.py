@@ -44,6 +44,7 @@ from pixkiln.tasks.registry.version import (
     PARENT_RUN_TAG,
 )
 from pixkiln.tasks.reports.confidence import describe_calibration, describe_refutation
+from pixkiln.tasks.reports.recall import describe_target
 from pixkiln.tasks.runtime.code import code_version
 from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.tuning.trials import TrialWatcher
@@ -107,6 +108,7 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
         run_count=flow_run.run_count,
         parameters_digest=request.parameters_digest,
         target_accuracy=params.target_accuracy,
+        target_recall=params.model_spec().recall_by_class,
     )
     with claim as job, scoring_on(request.target):
         tracking.close_abandoned_runs()
@@ -255,11 +257,14 @@ def calibrate_model(job: Job, request: Request, data: Dataset) -> None:
     from pixkiln.tasks.evaluation.calibration import calibrate, check_promise  # Imports torch.
 
     model = job.folder / MODEL_FOLDER
-    if job.record.state == "done" and not read_card(model).calibration:
+    target_recall = request.params.model_spec().recall_by_class
+    if job.record.state == "done" and not (read_card(model).calibration or target_recall):
         log.info(f"Job {job.id} finished without a calibration, and its model stays as it is.")
         return
-    calibrate(job.folder, data, request.params.target_accuracy)
+    calibrate(job.folder, data, request.params.target_accuracy, target_recall)
     check_promise(model, data, request.settings.limits)
     card = read_card(model)
     report = log.warning if describe_refutation(card) else log.info
     report(describe_calibration(card))
+    for target in card.recall_targets:
+        (log.info if target.is_supported else log.warning)(describe_target(target))
