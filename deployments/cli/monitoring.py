@@ -47,6 +47,7 @@ def status(*, json: Json = False, **values: Any) -> int:
         result = read_status(params.name, registered[0], has_prefect=has_prefect, is_up=is_up)
 
     table = [*format_columns(report.status_table(result)), ""] if result.models else []
-    lines = [*report.problem_lines(result), *report.approval_lines(result), result.summary]
+    lines = [*report.audit_lines(result), *report.problem_lines(result)]
+    lines += [*report.approval_lines(result), result.summary]
     show(json, asdict(result), *table, *lines)
     return 0 if result.is_healthy else 1

@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
 from prefect.client.schemas.objects import FlowRun
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError, suggest
+from pixkiln.tasks.labels.audit import latest_audit
 from pixkiln.tasks.orchestration.activity import (
     Activity,
     Kind,
@@ -69,8 +71,22 @@ def read_status(
         for kind in ("training", "prediction"):
             activity = overview.activities[each, kind]
             found += [*_schedule_problems(activity, is_up), *_run_problems(kind, activity)]
-        models.append(_record(each, summary, overview, problems + list(dict.fromkeys(found))))
+        record = _record(each, summary, overview, problems + list(dict.fromkeys(found)))
+        models.append(_with_audit(record, summary))
     return StatusResult(models=models, problems=problems)
+
+
+def _with_audit(record: ModelStatus, summary: ModelSummary | None) -> ModelStatus:
+    """Labels that cannot be read are a problem too, since they stop the next training."""
+    try:
+        with expected_failures():
+            audit = latest_audit(summary.champion) if summary and summary.champion else None
+    except PixkilnError as error:
+        return replace(record, problems=[*record.problems, str(error)])
+    if audit is None:
+        return record
+    problems = record.problems + ([audit.problem] if audit.problem else [])
+    return replace(record, audited_accuracy=audit.overall.accuracy, audit=audit, problems=problems)
 
 
 def _record(

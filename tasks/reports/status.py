@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import humanize
 
+from pixkiln.tasks.labels.audit import Audit
 from pixkiln.tasks.reports.pages import bullet_list, escape_markdown, shorten, table
 
 
@@ -24,6 +25,7 @@ class ModelStatus:
     review_share: float | None
     drift: list[str]
     audited_accuracy: float | None = None
+    audit: Audit | None = None
     problems: list[str]
 
 
@@ -98,9 +100,13 @@ def approval_lines(result: StatusResult) -> list[str]:
     ]
 
 
+def audit_lines(result: StatusResult) -> list[str]:
+    return [f"{model.name}: {model.audit.summary}" for model in result.models if model.audit]
+
+
 def status_page(result: StatusResult) -> list[str]:
     blocks = [f"# {escape_markdown(result.summary)}", f"As of {clock_time(datetime.now(UTC))}."]
-    if lines := problem_lines(result) + approval_lines(result):
+    if lines := problem_lines(result) + approval_lines(result) + audit_lines(result):
         blocks.append(bullet_list(lines))
     if result.models:
         headings, *rows = status_table(result)

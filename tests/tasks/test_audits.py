@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pixkiln.tasks.labels.audit import latest_audit
+from pixkiln.tasks.orchestration.status import read_registered, read_status
 from pixkiln.tasks.prediction.output import Output
 from pixkiln.tasks.prediction.parts import write_rows
 from pixkiln.tasks.prediction.rows import Row
@@ -77,7 +78,9 @@ def test_a_blind_sample_gives_the_accuracy_after_its_images_are_gone(
     audit = answer(champion, table, lambda row: "blue" if number_of(row) < 8 else "red", columns)
     assert (audit.overall.accuracy, audit.overall.count, audit.accepted.count) == (0.6, 20, 10)
     assert (audit.overall.low, audit.overall.high) == pytest.approx((0.3866, 0.7812), abs=1e-4)
-    assert "refutes version 1's promise of 95%" in audit.problem
+    (status,) = read_status(champion.name, read_registered(), has_prefect=False).models
+    (problem,) = status.problems
+    assert status.audited_accuracy == 0.6 and "refutes version 1's promise of 95%" in problem
 
 
 def test_images_that_were_passed_over_neither_flatter_nor_refute(champion, tmp_path):
