@@ -145,8 +145,9 @@ class Dinov2(nn.Module):
         if images.shape[-1] != self._input_size:  # The patches must cover the whole image.
             images = functional.interpolate(images, self._input_size, mode="bilinear")
         patches = self.patch_embed(images)
-        class_tokens = self.cls_token.expand(patches.shape[0], -1, -1)
-        tokens = torch.cat([class_tokens, patches], 1) + self.pos_embed
+        # The class token is added to a row of zeros, because OpenCV cannot repeat it for a batch.
+        offsets = self.pos_embed + functional.pad(self.cls_token, (0, 0, 0, patches.shape[1]))
+        tokens = functional.pad(patches, (0, 0, 1, 0)) + offsets
         features: list[Tensor] = []
         for number, block in enumerate(self.blocks, start=1):
             tokens = block(tokens)

@@ -1,7 +1,9 @@
 """Calibrating a finished job's model, and storing the result in its folder."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from pixkiln.model_zoo.job import HELD_OUT_FILE, MODEL_FOLDER, START_FOLDER
 from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.model.reference import write_reference
 from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.data.manifest import MANIFEST_FILE, read_manifest
 from pixkiln.tasks.data.prepared import Dataset, split_digests, stored_digests
 from pixkiln.tasks.evaluation import thresholds
 from pixkiln.tasks.evaluation.accept_bound import (
@@ -45,6 +48,7 @@ from pixkiln.tasks.jobs import lineage
 _LOGITS_FILE = "calibration.npz"
 """In the job's folder: the held-out logits, from which a new target gets its threshold."""
 _MAX_LOGITS = 20_000_000
+_SAMPLED_FILES = 10_000
 
 
 def calibrate(
@@ -126,7 +130,8 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
     else:
         part, held_out = "nothing", score_validation(job_folder / MODEL_FOLDER, data, ~is_spent)
     lineage.write_spared(job_folder / MODEL_FOLDER, inherited, data, part)
-    card = replace(card, provenance=card.provenance | {lineage.FITTED_ON_VALIDATION: part})
+    facts = {lineage.FITTED_ON_VALIDATION: part, "file_suffix": _usual_suffix(data)}
+    card = replace(card, provenance=card.provenance | facts)
     if held_out is None or not len(held_out.logits):
         return card
     if is_probe and not held_out.training.vectors.size:
@@ -139,6 +144,13 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
         sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
         calibration = replace(calibration, unknown_threshold=threshold, reference_sha256=sha256)
     return replace(card, calibration=calibration)
+
+
+def _usual_suffix(data: Dataset) -> str:
+    """An export resizes as the decoder does for such files."""
+    entries = islice(read_manifest(data.folder / MANIFEST_FILE), _SAMPLED_FILES)
+    suffixes = Counter(Path(each.file.name).suffix.lower() for each in entries if each.digest)
+    return max(suffixes, key=suffixes.__getitem__, default="")
 
 
 def _as_probe(card: ModelCard, start: Path) -> ModelCard:
