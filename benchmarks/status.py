@@ -37,7 +37,7 @@ def add_models(site):
     for name in names:
         mlflow.create_registered_model(name)
         for _ in range(VERSIONS):
-            mlflow.create_model_version(name, "s3://models", tags={WEIGHTS_TAG: "a"})
+            mlflow.create_model_version(name, "s3://models/a", tags={WEIGHTS_TAG: "a"})
         mlflow.set_registered_model_alias(name, "champion", "1")
         for flow, runs in (("train", 1), ("predict", RUNS)):
             path = f"/deployments/{site.deployment(f'{flow}/{name}')['id']}/create_flow_run"

@@ -154,6 +154,15 @@ deployments:
       name: cpu
       job_variables: *job_variables
 
+  - name: version
+    entrypoint: pixkiln.flows.reproduce
+    description: Train a registered version again, and say whether the weights are identical.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: gpu
+      job_variables: *job_variables
+
   - name: rentals
     entrypoint: pixkiln.flows.sweep
     description: End Clore rentals whose run has died. The first rental switches the schedule on.

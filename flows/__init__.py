@@ -14,6 +14,7 @@ from pixkiln.flows.labelling import (
 from pixkiln.flows.monitoring import ModelStatus, StatusResult, status
 from pixkiln.flows.prediction import PredictResult, predict
 from pixkiln.flows.promotion import promote
+from pixkiln.flows.reproduction import ReproduceResult, reproduce
 from pixkiln.flows.reviewing import ReviewResult, review
 from pixkiln.flows.sweeping import sweep
 from pixkiln.flows.training import TrainResult, train
@@ -26,6 +27,7 @@ __all__ = [
     "ListLabelsResult",
     "ModelStatus",
     "PredictResult",
+    "ReproduceResult",
     "ReviewResult",
     "SampleLabelsResult",
     "StatusResult",
@@ -37,6 +39,7 @@ __all__ = [
     "list_labels",
     "predict",
     "promote",
+    "reproduce",
     "review",
     "sample_labels",
     "status",

@@ -1,6 +1,8 @@
 """Getting the most out of a CPU: reusing a batch's memory, and training in bfloat16."""
 
 import ctypes
+import platform
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +32,12 @@ def keep_freed_memory(*, unlimited: bool) -> None:
         else:
             mallopt(_M_TRIM_THRESHOLD, 2**28)
             mallopt(_M_MMAP_THRESHOLD, 2**25)
+
+
+def cpu_name() -> str:
+    info = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
+    model = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
+    return model[1] if model else platform.machine()
 
 
 def cpu_prefers_bfloat16(network: str) -> bool:

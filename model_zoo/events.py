@@ -34,7 +34,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "warning": {"message": str},
     "stopped": {"step": int},
     "failure": {"message": str, "traceback": str, "out_of_memory": bool},  # Of a rank or a node.
-    "facts": {"node": int, "facts": dict},  # For `pixkiln doctor`.
+    "facts": {"node": int, "facts": dict},  # Of the machine, for `doctor` and `reproduce`.
     "done": {},
 }
 _MAX_TIME = 2**32

@@ -56,6 +56,10 @@ class TrainingPlan:
     time_limit_minutes: float | None = None
     remote_target: str = ""
     """Identifies the target, unless it is this machine. Its hardware decides `precision = auto`."""
+    replayed_steps: dict[str, int] = field(default_factory=dict)
+    """See `JobSpec`."""
+    is_out_of_time: bool = False
+    """Repeat a job whose time limit left no room to fine-tune its probe."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,8 @@ class JobSpec:
     """The part of the user's DeepSpeed configuration that the engine gets."""
     time_limit_seconds: float | None = None
     """The time that the ranks may take. The recipe's epochs are then only an upper limit."""
+    replayed_steps: dict[str, int] = field(default_factory=dict)
+    """To repeat a job that had a time limit: by step, the number of steps that it then planned."""
     checkup: bool = False
     """Check the nodes and their network for `pixkiln doctor`, and do not train."""
 

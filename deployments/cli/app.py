@@ -72,6 +72,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     models.models,
     models.promote,
     models.rollback,
+    models.reproduce,
     models.export,
     serving.serve,
     jobs.jobs,

@@ -1,16 +1,19 @@
-"""The commands that list, promote and export the registered models."""
+"""The commands that list, promote, reproduce and export the registered models."""
 
 import re
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from pixkiln.deployments.cli.options import Json, flags_from, show
+from pixkiln.deployments.cli.runs import run_flow
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.analysis_parameters import ReproduceParameters
 from pixkiln.tasks.config.documents import validate_model
 from pixkiln.tasks.config.parameters import MODEL_NAME, ExportParameters, PromoteParameters
 from pixkiln.tasks.storage.base import local_path
@@ -95,6 +98,24 @@ def _decide(json: bool, name: str, **values: object) -> None:
     with redirect_stdout(sys.stderr):
         decision = decide(params, has_prefect=has_prefect)
     show(json, {"name": name, "version": decision.version}, decision.summary)
+
+
+@flags_from(ReproduceParameters)
+def reproduce(*, json: Json = False, **values: Any) -> int:
+    """Train a version again as it was, and say whether the weights are identical.
+
+    It registers nothing. The exit status is 1 if images that the training needs are gone.
+
+    Example:
+      pixkiln reproduce tiles/3
+    """
+    params = validate_model(ReproduceParameters, values)
+
+    from pixkiln.tasks.planning.reproduction import Original  # Imports numpy and httpx.
+
+    result = run_flow("reproduce", params, Original)
+    show(json, asdict(result), result.reason, *result.differences)
+    return 1 if result.skipped else 0
 
 
 @flags_from(ExportParameters)

@@ -195,7 +195,7 @@ def predict(*, json: Json = False, **values: Any) -> int:
     return 0
 
 
-def run_flow(name: str, params: Params, check: Callable[[Params], None]) -> Any:
+def run_flow(name: str, params: Params, check: Callable[[Params], object]) -> Any:
     """Run the flow of this name, and return its result.
 
     `check` runs first. A typing mistake then fails without waiting for a server, and leaves no

@@ -133,6 +133,8 @@ class Trainer:
         if not self._validate_if_due():  # An earlier attempt may have stopped during validation.
             return False
         while not self._is_finished():
+            if steps := self._job.replayed_steps.get(str(progress.step)):
+                progress.planned_steps = self._sampler.total_steps = steps
             self._metrics.add(self._learner.step(progress.step, self._inputs.train))
             progress.step += 1
             is_last_step = progress.step == self._sampler.total_steps
@@ -219,7 +221,7 @@ class Trainer:
         if steps is not None:
             progress.planned_steps = steps
             self._sampler.total_steps = steps
-            self._ranks.emit_from_first("plan", steps=steps)
+            self._ranks.emit_from_first("plan", step=progress.step, steps=steps)
 
     def _should_continue(self) -> bool:
         """Called during long work between steps. It also keeps the heartbeat going."""

@@ -4,7 +4,9 @@ The first rank writes a finished job's outputs.
 """
 
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import nn
 
 from ..atomic import write_json
 from ..card import SEEN_FILE
-from ..cpu import cpu_prefers_bfloat16
+from ..cpu import cpu_name, cpu_prefers_bfloat16
 from ..errors import PixkilnError
 from ..events import emit
 from ..job import CHECKPOINT_FOLDER, MODEL_FOLDER, RESULT_FILE, JobSpec
@@ -80,6 +82,21 @@ def supports_bfloat16(gpu: torch.device) -> bool:
     return major_version >= 8
 
 
+def _machine(job: JobSpec, ranks: Ranks) -> dict[str, str]:
+    """What can change the weights, if the data and the job stay the same."""
+    cpu = f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})"
+    facts = {
+        "device": torch.cuda.get_device_name() if job.use_gpu else cpu,
+        "ranks": str(ranks.world_size),
+        "threads": str(torch.get_num_threads()),
+    }
+    for package in job.packages:
+        if package != "PIL":  # A node decodes no image.
+            with suppress(PackageNotFoundError):
+                facts[package] = version(package)
+    return facts
+
+
 class Session:
     def __init__(self, folder: Path, stop: StopRequest) -> None:
         self.folder = folder
@@ -91,6 +108,7 @@ class Session:
         self.earlier_seconds = 0.0
         """The time of earlier attempts, up to the checkpoint that this one resumes from."""
         self._start_time = time.monotonic()
+        self.ranks.emit_from_first("facts", node=0, facts=_machine(self.job, self.ranks))
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         """Only the first rank reads the checkpoint, so the nodes need no shared disk."""

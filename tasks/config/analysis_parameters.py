@@ -1,4 +1,4 @@
-"""The parameters of the flows that examine a dataset or two models, and train nothing."""
+"""The parameters of the flows that examine a dataset or models, and register nothing."""
 
 from typing import Annotated
 
@@ -42,6 +42,20 @@ class CompareParameters(DatasetSpec, _Comparison):
 
 class ReviewParameters(DatasetSpec, _Review):
     """The parameters of the review flow."""
+
+
+class ReproduceParameters(fields.Parameters):
+    """The parameters of the reproduce flow."""
+
+    model: Annotated[str, Field(min_length=1)]
+    """The version to train again: NAME/3, NAME@alias, or NAME for its champion."""
+    dataset: str | None = None
+    """Another place to look for the version's images, if they have moved. Its labels are not
+    used."""
+    target: str | None = None
+    """Where to train. By default where the version was trained, unless that was a rented server."""
+    budget: Annotated[float, Field(gt=0)] | None = None
+    """On Clore: the job's spending limit in US dollars."""
 
 
 class StatusParameters(fields.Parameters):

@@ -1,9 +1,9 @@
 """A dataset as an earlier run had it, from its manifest. Its images are found by their content."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pixkiln.model_zoo.card import ModelCard
@@ -13,6 +13,7 @@ from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.formats.discovery import SourceReader
 from pixkiln.tasks.data.formats.fetch import Source, fetch_source
 from pixkiln.tasks.data.formats.records import Findings
+from pixkiln.tasks.data.joining import Joined
 from pixkiln.tasks.data.manifest import Entry
 from pixkiln.tasks.data.pixel_cache import PixelCache
 from pixkiln.tasks.data.prepared import Dataset, build_dataset
@@ -23,6 +24,9 @@ from pixkiln.tasks.storage.base import StoredFile
 from pixkiln.tasks.storage.store import find_file, list_files
 
 log = logging.getLogger(__name__)
+
+Copies = Callable[[Set[bytes]], Mapping[bytes, StoredFile]]
+"""From some digests to the copies that the model's label store has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +39,8 @@ class Origin:
     has_val_split: bool
     near_duplicates: dict[str, int]
     """By digest, a group's number for each image that has near-duplicates."""
+    corrected: list[str] = field(default_factory=list)
+    """The digests of the images that the model's label store added or relabelled."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +53,7 @@ class FoundImages:
 
 
 def find_images(
-    entries: Sequence[Entry], origin: Origin, card: ModelCard, settings: Settings
+    entries: Sequence[Entry], origin: Origin, card: ModelCard, settings: Settings, copies: Copies
 ) -> FoundImages:
     """Point each entry at a file that has its content today, and cache its pixels."""
     listed = {(file.location, file.offset): file for file in _list_sources(origin, settings)}
@@ -65,6 +71,8 @@ def find_images(
     if gone:
         sizes = {entry.file.size for entry in gone}
         gone = read(file for file in listed.values() if file.size in sizes)
+    if gone:
+        gone = read(copies({entry.digest for entry in gone}).values())
     for entry in entries:
         entry.file = found.get(entry.digest, entry.file)
     _, rows = pixels.locate([entry.digest for entry in gone])
@@ -117,5 +125,6 @@ def restored_dataset(
         preprocessing=card.preprocessing,
         pixels=pixels,
         decoded=0,
+        from_store=Joined(relabelled=set(map(bytes.fromhex, origin.corrected))),
     )
     return build_dataset(scan)

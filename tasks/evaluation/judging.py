@@ -11,7 +11,7 @@ from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.config.settings import Limits, load_settings
 from pixkiln.tasks.data.manifest import used
 from pixkiln.tasks.data.prepared import Dataset, stored_digests
-from pixkiln.tasks.data.restoring import find_images, restored_dataset
+from pixkiln.tasks.data.restoring import Copies, find_images, restored_dataset
 from pixkiln.tasks.evaluation import gate, recall_gate
 from pixkiln.tasks.evaluation.comparison import paired_outcomes
 from pixkiln.tasks.evaluation.evaluation import (
@@ -168,7 +168,7 @@ def _judge_against_champion(
 
 
 def judge_again(
-    registry: Registry, version: ModelVersion, champion: ModelVersion | None
+    registry: Registry, version: ModelVersion, champion: ModelVersion | None, copies: Copies
 ) -> Verdict:
     """Judge a version that has waited for approval, on its own test images and labels."""
     settings = load_settings()
@@ -178,7 +178,7 @@ def judge_again(
         folder = registry.model_folder(version)
         card = read_card(folder)
         tests = [entry for entry in used(registry.manifest(version)) if entry.split == "test"]
-        found = find_images(tests, origin, card, settings)
+        found = find_images(tests, origin, card, settings, copies)
         lost = {entry.digest for entry in found.lost}
         kept = [entry for entry in tests if entry.digest not in lost]
         if not kept:

@@ -103,6 +103,7 @@ def stage(
         identity=fingerprint(job.record.settings),
         has_start=plan.start is not None,
         use_gpu=plan.gpu,
+        replayed_steps=plan.replayed_steps,
         log_every=params.log_every,
         checkpoint_seconds=params.checkpoint_seconds,
         checkpoint_epochs=params.checkpoint_epochs or (1 if params.keep_checkpoints else None),

@@ -14,6 +14,7 @@ from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.config.parameters import PromoteParameters
 from pixkiln.tasks.evaluation.gate import Verdict
 from pixkiln.tasks.evaluation.judging import Terms, judge_again
+from pixkiln.tasks.labels.store import LabelStore
 from pixkiln.tasks.registry.champions import MANUAL_REASON, Cause, login_name
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import TERMS_TAG, VERDICT_TAG, ModelVersion, number_of
@@ -105,7 +106,8 @@ class _Decider:
                 if is_current and Terms.of(version).champion == number_of(champion):
                     return self._conclude(version, champion, _verdict(version))
             log.info(f"The champion has changed, so version {version.number} is compared again.")
-            compared = version, champion, judge_again(registry, version, champion)
+            copies = LabelStore(self._name).files
+            compared = version, champion, judge_again(registry, version, champion, copies)
 
     def decline(self) -> Decision:
         asked_for = self._params.version

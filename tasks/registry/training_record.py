@@ -2,16 +2,18 @@
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from pixkiln.model_zoo.atomic import write_json
 from pixkiln.model_zoo.card import check_version
+from pixkiln.model_zoo.job import Strategy
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.specs import DatasetSpec
-from pixkiln.tasks.data.prepared import Dataset, near_duplicate_groups
+from pixkiln.tasks.data.prepared import Dataset, near_duplicate_groups, stored_digests
 from pixkiln.tasks.data.restoring import Origin
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import RECORD_TAG, ModelVersion
@@ -22,8 +24,30 @@ RECORD_FILE = "training.json"
 
 
 @dataclass(frozen=True, kw_only=True)
+class JobFacts:
+    """How the job ran. The defaults stand for a version that has no record of that."""
+
+    target: str = "local"
+    use_gpu: bool | None = None
+    nodes: int | None = None
+    processes: int | None = None
+    strategy: Strategy = "ddp"
+    zero_stage: int = 2
+    deepspeed_options: dict[str, Any] = field(default_factory=dict)
+    batch_splits: int = 1
+    planned_steps: dict[str, int] = field(default_factory=dict)
+    """By step, the number of steps that the time limit then allowed."""
+    ran_out_of_time: bool = False
+    machines: list[dict[str, str]] = field(default_factory=list)
+    """The device, the numbers of ranks and threads, and the libraries' versions."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingRecord:
     origin: Origin
+    job: JobFacts = field(default_factory=JobFacts)
+    has_start: bool = False
+    """Whether the version's run has a copy of the weights that it started from."""
 
     def write(self, folder: Path) -> Path:
         stored = TypeAdapter(TrainingRecord).dump_python(self, mode="json")
@@ -32,10 +56,12 @@ class TrainingRecord:
 
 
 def origin_of(params: TrainParameters, data: Dataset) -> Origin:
+    corrected = stored_digests(data, "relabelled") | stored_digests(data, "added")
     return Origin(
         sources=[mask_passwords(name) for name in (params.dataset, *(params.extra_dataset or ()))],
         spec=params.dataset_spec().model_copy(update={"extra_dataset": None}),
         has_val_split=data.has_val_split,
+        corrected=sorted(digest.hex() for digest in corrected),
         near_duplicates={key.hex(): group for key, group in near_duplicate_groups(data).items()},
     )
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from pixkiln.model_zoo.atomic import write_json
 from pixkiln.model_zoo.card import SCORES_FILE, SCORES_VERSION, ModelCard, read_card
+from pixkiln.model_zoo.job import START_FOLDER
 from pixkiln.tasks.config.command_line import train_command
 from pixkiln.tasks.data.manifest import MANIFEST_FILE
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.accept_bound import promise_check
 from pixkiln.tasks.evaluation.evaluation import current_scores
 from pixkiln.tasks.evaluation.scores import Scores
+from pixkiln.tasks.jobs.replay import job_facts
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning.history import version_tags
 from pixkiln.tasks.planning.request import Request
@@ -63,12 +65,17 @@ def _register(
     write_json(scores_file, {"format_version": SCORES_VERSION, **scores.as_dict()})
     provenance = card.provenance
     with tempfile.TemporaryDirectory() as scratch:
-        record = TrainingRecord(origin=origin_of(request.params, data))
+        start = _start_to_keep(request, trained, card)
+        record = TrainingRecord(
+            origin=origin_of(request.params, data),
+            job=job_facts(trained.folder.parent, request.params.target),
+            has_start=bool(start),
+        )
         version = request.registry.register(
             request.name,
             run_id,
             model=trained.folder,
-            files=[data.folder / MANIFEST_FILE, scores_file, record.write(Path(scratch))],
+            files=[data.folder / MANIFEST_FILE, scores_file, record.write(Path(scratch)), *start],
             tags={
                 **version_tags(request, data),
                 RECIPE_TAG: provenance["recipe"]["name"],
@@ -84,6 +91,15 @@ def _register(
         request.runs.close(run_id, "FINISHED")
     log.info(f"Registered {version.uri}.")
     return version
+
+
+def _start_to_keep(request: Request, trained: TrainedModel, card: ModelCard) -> list[Path]:
+    """The user's own starting weights. Pretrained and registered ones can be fetched again."""
+    start = trained.folder.parent / START_FOLDER
+    if not (request.params.weights and start.is_dir()):
+        return []
+    is_registered = request.registry.find_by_weights(card.provenance["start_weights_sha256"])
+    return [] if is_registered else [start]
 
 
 def _promise_tags(card: ModelCard) -> dict[str, str]:

@@ -31,7 +31,7 @@ def register(name, dataset="digits", **aliases):
     mlflow.create_registered_model(name)
     for _ in range(2):
         tags = {WEIGHTS_TAG: "a", PLACE_TAG: dataset_place(dataset)}
-        mlflow.create_model_version(name, "s3://models", tags=tags)
+        mlflow.create_model_version(name, "s3://models/a", tags=tags)
     for alias, number in aliases.items():
         mlflow.set_registered_model_alias(name, alias, str(number))
 
