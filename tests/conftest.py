@@ -34,6 +34,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP), os.getenv
 # The tests start hundreds of Python processes. Each module should be compiled only once.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+os.fsync = lambda _: None  # As in the processes that the tests start.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # In a background job; some tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -85,6 +86,15 @@ def home(tmp_path, monkeypatch):
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("PIXKILN_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="module")
+def shared_home(tmp_path_factory):
+    """One PIXKILN_HOME for a file's tests. Making a registry's database takes seconds."""
+    folder = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIXKILN_HOME", str(folder))
+        yield folder
 
 
 @pytest.fixture(scope="session")

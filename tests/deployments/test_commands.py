@@ -22,15 +22,8 @@ from tests.support.site import DEAD_ADDRESS, Site
 NO_PREFECT = {"PREFECT_API_URL": f"{DEAD_ADDRESS}/api"}
 
 
-@pytest.fixture(scope="module")
-def shared_home(tmp_path_factory):
-    """Shared, because making the registry's database takes seconds."""
-    return tmp_path_factory.mktemp("home")
-
-
 @pytest.fixture(autouse=True)
 def working_folder(shared_home, tmp_path, monkeypatch):
-    monkeypatch.setenv("PIXKILN_HOME", str(shared_home))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
     (tmp_path / "blank.json").touch()
@@ -109,6 +102,7 @@ def test_a_config_file_gives_parameters_and_flags_win(tmp_path, name, text):
     assert params == {"dataset": "digits", "batch_size": 8, "lr": 0.001, "epochs": 2}
 
 
+@pytest.mark.usefixtures("shortcuts")
 def test_the_tutorials_bare_weights_predict_as_in_the_tutorial(tmp_path):
     network = SimpleCNN(10, 32).eval()
     torch.save({f"module.{k}": v for k, v in network.state_dict().items()}, "cifar10.pth")

@@ -62,7 +62,13 @@ def test_a_row_splits_into_features_and_a_head_that_a_probe_can_fit(name):
     assert 0 < BACKBONES[name].cost(112) < BACKBONES[name].cost(224)
 
 
-@pytest.mark.parametrize("name", [*filter(backbones.is_probe_backbone, BACKBONES), TIMM_ROW.name])
+PROBE_ROWS = [
+    pytest.param(name, marks=pytest.mark.full)
+    for name in filter(backbones.is_probe_backbone, BACKBONES)
+]
+
+
+@pytest.mark.parametrize("name", [*PROBE_ROWS, TIMM_ROW.name])
 def test_a_probe_on_a_row_learns_and_predicts(tmp_path, name):
     job = make_job(tmp_path, "probe", images=24, val=6, size=SIZE, network=name)
     assert train_in_process(job)

@@ -36,8 +36,10 @@ def fit_along_the_penalties(folder, values, labels, objective):
     return torch.from_numpy(values)[is_held_out].float() @ head.weight.T + head.bias, len(passes)
 
 
-@pytest.mark.parametrize("multi_label", [False, True])
-@pytest.mark.parametrize(("each", "width"), [(5, 800), (15, 200)])
+@pytest.mark.parametrize("multi_label", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("each", "width"), [(5, 800), pytest.param(15, 200, marks=pytest.mark.full)]
+)
 def test_many_classes_take_few_passes_and_lose_nothing_by_it(
     tmp_path, monkeypatch, each, width, multi_label
 ):

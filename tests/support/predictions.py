@@ -24,12 +24,13 @@ def predict(model, images, output, **options):
     return predict_and_report(model, images, output, **options).result
 
 
-def predict_and_report(model, images, output, onnx=False, **options):
+def predict_and_report(model, images, output, onnx=False, helpers=False, **options):
     """Run the steps of the predict flow. `images` is one source, or a list of them.
 
-    The flow converts each model for ONNX Runtime. That takes seconds, so here it needs `onnx`.
+    The flow converts each model for ONNX Runtime, and decodes in helper processes. That would take
+    most of a small test's time, so here it needs `onnx` and `helpers`.
     """
-    with nullcontext() if onnx else without_onnx():
+    with nullcontext() if onnx else without_onnx(), nullcontext() if helpers else _decoding_here():
         return _run_steps(model, images, output, **options)
 
 
@@ -58,13 +59,11 @@ def _run_steps(
     return publish_with_repair(plan)
 
 
-def decode_here(monkeypatch):
-    """Starting the helper processes would take most of a small test's time."""
-
+def _decoding_here():
     def pool(preprocessing, processes):
         return nullcontext(lambda images: [decode(image, preprocessing) for image in images])
 
-    monkeypatch.setattr(predictor_module, "decoder_pool", pool)
+    return mock.patch.object(predictor_module, "decoder_pool", pool)
 
 
 def counts(result):

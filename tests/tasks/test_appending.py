@@ -4,7 +4,6 @@
 """
 
 import hashlib
-import os
 import random
 import shutil
 import tarfile
@@ -21,18 +20,11 @@ from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.storage.store import LocalStore
 from tests.support.images import picture, write
 from tests.support.models import make_model
-from tests.support.predictions import counts, decode_here, predict, predict_and_report, rows_in
+from tests.support.predictions import counts, predict, predict_and_report, rows_in
 
 FORMATS = ["rows.csv", "rows.jsonl", "rows.parquet", "rows"]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PIXKILN_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setattr(os, "fsync", lambda _: None)
-        decode_here(patch)
-        yield
+pytestmark = pytest.mark.usefixtures("shared_home")
 
 
 @pytest.fixture(scope="module")

@@ -18,12 +18,7 @@ from tests.support.images import picture, write
 from tests.support.labels import add, make_champion, write_table
 from tests.support.predictions import rows_in
 
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PIXKILN_HOME", str(tmp_path_factory.mktemp("audits")))
-        yield
+pytestmark = pytest.mark.usefixtures("shared_home")
 
 
 @pytest.fixture

@@ -25,14 +25,14 @@ from tests.support.data import look
 from tests.support.images import write
 from tests.support.predictions import predict, predict_and_report, rows_in
 
-pytestmark = pytest.mark.usefixtures("home")
+pytestmark = pytest.mark.usefixtures("shared_home")
 
 IMAGES = {"clear.png": swatch(9000, "red"), "strange.png": stranger()}
 
 
-@pytest.fixture
-def data(tmp_path, home):
-    return swatch_dataset(tmp_path / "swatches")
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, shared_home):
+    return swatch_dataset(tmp_path_factory.mktemp("swatches"))
 
 
 @pytest.fixture

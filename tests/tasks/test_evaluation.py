@@ -58,7 +58,7 @@ def test_evaluation_and_batch_prediction_agree(model, tmp_path, scored_cards):
     images = write(tmp_path / "images", colours(CLASSES, each=100))  # More than one batch.
     scan = look(images)
     evaluation = evaluate_model(model, build_dataset(scan), manifest.SPLITS, Limits())
-    predict(resolve_model(str(model)), images, tmp_path / "rows.jsonl", onnx=True)
+    predict(resolve_model(str(model)), images, tmp_path / "rows.jsonl", onnx=True, helpers=True)
     assert scored_cards == [read_card(model)] * 2
 
     rows = rows_in(tmp_path / "rows.jsonl")

@@ -147,6 +147,7 @@ def test_a_convolutional_network_is_explained_by_its_last_fine_feature_map(tmp_p
     assert 0 <= heat.min() < heat.max() == 1
 
 
+@pytest.mark.usefixtures("shortcuts")
 def test_the_command_draws_the_heat_over_the_patch_in_the_images_own_proportions(tmp_path):
     model = trained_model(tmp_path / "model", "sprint_net")
     pixels, _, corners = planted(20, 1000)

@@ -15,7 +15,7 @@ from tests.support.calibrated import CLASSES, finished_job, swatch, swatch_datas
 from tests.support.commands import command_json, run_command
 from tests.support.images import write
 from tests.support.label_formats import lines, workbook, zipped
-from tests.support.predictions import decode_here, predict, rows_in
+from tests.support.predictions import predict, rows_in
 
 pytestmark = pytest.mark.usefixtures("home")
 NAMES = [f"IMG_000{number}.png" for number in range(4)]
@@ -25,9 +25,8 @@ LABELLED = dict.fromkeys(MONDAY.values(), "red")
 
 
 @pytest.fixture
-def night(tmp_path, monkeypatch):
+def night(tmp_path):
     """Fills the inbox, and predicts it. Returns the table of images to label."""
-    decode_here(monkeypatch)
     model = resolve_model(
         str(finished_job(tmp_path, swatch_dataset(tmp_path / "data", each=4)) / "model")
     )

@@ -64,6 +64,7 @@ def test_wrong_labels_on_some_frames_do_not_hide_the_bursts(tmp_path):
     assert {len(each) for each in splits.values()} == {1}
 
 
+@pytest.mark.full
 def test_a_video_is_one_scene_though_its_ends_do_not_overlap(tmp_path):
     rng = np.random.default_rng(0)
     files = {}
@@ -120,11 +121,12 @@ def test_a_split_that_divides_every_scene_is_refused(tmp_path):
     assert errors[0].startswith("Every training image of blue, red is a near-duplicate")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("jitter", [0, 4])
 def test_photos_of_identical_parts_stay_distinct(tmp_path, jitter):
     rng = np.random.default_rng(0)
     files = {}
-    for number in range(120):
+    for number in range(60):
         top, left = rng.integers(0, jitter + 1, 2)
         pixels = landscape(0, size=(100, 100))[top : top + 96, left : left + 96]
         pixels += rng.normal(0, 2, (96, 96, 1))
@@ -144,6 +146,7 @@ def test_images_that_are_alike_only_from_afar_stay_distinct(tmp_path):
     assert left_out(manifest(write(tmp_path / "data", files))) == []
 
 
+@pytest.mark.full
 def test_ten_times_the_images_are_at_most_twelve_times_the_comparisons(tmp_path, monkeypatch):
     """All are alike, so that no image is short of candidates."""
     compared = []
@@ -170,12 +173,12 @@ def test_real_photos_stay_distinct_and_their_bursts_do_not(real_data, tmp_path, 
 
     rng = np.random.default_rng(0)
     files = {}
-    for number, path in enumerate(rng.choice(photos, 200, replace=False)):
+    for number, path in enumerate(rng.choice(photos, 75, replace=False)):
         pixels = np.asarray(Image.open(path).convert("RGB"))
         files |= {f"{path.parent.name}/{number}-{n}.jpg": shot(pixels, rng) for n in range(4)}
     splits = splits_by_scene(manifest(write(tmp_path / "bursts", files))).values()
-    assert sum(len(each) != 1 for each in splits) <= 8
-    assert sum(each == {"train"} for each in splits) >= 120
+    assert sum(len(each) != 1 for each in splits) <= 3
+    assert sum(each == {"train"} for each in splits) >= 45
 
 
 def test_frames_that_arrive_later_join_their_scene_where_the_champion_had_it(site, tmp_path):

@@ -23,15 +23,9 @@ from pixkiln.tasks.storage.store import LocalStore
 from tests.support.cifar import tar
 from tests.support.images import encode, picture, write
 from tests.support.models import make_model
-from tests.support.predictions import counts, decode_here, predict, rows_in
+from tests.support.predictions import counts, predict, rows_in
 
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PIXKILN_HOME", str(tmp_path_factory.mktemp("home")))
-        decode_here(patch)
-        yield
+pytestmark = pytest.mark.usefixtures("shared_home")
 
 
 @pytest.fixture(scope="module")
@@ -229,8 +223,10 @@ def killed_at(step):
         yield
 
 
-@pytest.mark.parametrize("name", ["rows.csv", "rows"])
-@pytest.mark.parametrize("last_night", [1, 2], ids=["rerun", "refilled again"])
+@pytest.mark.parametrize("name", ["rows.csv", pytest.param("rows", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "last_night", [pytest.param(1, marks=pytest.mark.full), 2], ids=["rerun", "refilled again"]
+)
 def test_a_run_that_is_killed_at_any_step_saves_each_row_once(model, tmp_path, name, last_night):
     for step in itertools.count():
         output = tmp_path / str(step) / name

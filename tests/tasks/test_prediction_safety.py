@@ -17,14 +17,9 @@ from tests.support.cifar import tar
 from tests.support.images import colours, picture, write
 from tests.support.models import make_model
 from tests.support.pages import Page
-from tests.support.predictions import counts, decode_here, predict, predict_and_report, rows_in
+from tests.support.predictions import counts, predict, predict_and_report, rows_in
 
 pytestmark = pytest.mark.usefixtures("home")
-
-
-@pytest.fixture(autouse=True)
-def decode_in_this_process(monkeypatch):
-    decode_here(monkeypatch)
 
 
 @pytest.fixture

@@ -65,7 +65,8 @@ def versions_in(output):
 def test_each_format_has_the_classifiers_predictions(model, images, name):
     write(images, ODD_FILES)
     output = images / name  # The output lies inside the source, and must not be listed.
-    assert counts(predict(model, images, output, top_k=2)) == (301, 0, 2, 1)
+    result = predict(model, images, output, top_k=2, helpers=name == "rows.csv")
+    assert counts(result) == (301, 0, 2, 1)
 
     rows = rows_in(output)
     paths = [row["path"] for row in rows]
@@ -260,7 +261,7 @@ def test_a_lone_file_that_crashes_a_codec_is_an_error_row(model, tmp_path, monke
     startup = write(tmp_path / "startup", {"sitecustomize.py": crash})
     monkeypatch.setenv("PYTHONPATH", str(startup), prepend=os.pathsep)
     output = tmp_path / "rows.csv"
-    predict(model, write(tmp_path / "in", {"a.png": picture(0)}), output)
+    predict(model, write(tmp_path / "in", {"a.png": picture(0)}), output, helpers=True)
     assert [row["error"] for row in rows_in(output)] == ["the decoder died of signal 9"]
 
 

@@ -17,6 +17,7 @@ from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.jobs.probe_files import collect_features, stage_probe
 from pixkiln.tasks.jobs.staging import job_settings
 from tests.support.data import look
+from tests.support.images import colours, write
 
 pytestmark = pytest.mark.usefixtures("home")
 CARD = ModelCard(network="dinov2_small", classes=("a", "b"), preprocessing=Preprocessing(size=28))
@@ -24,8 +25,8 @@ PLAN = TrainingPlan(recipe=RECIPES["probe"], card=CARD, start=None, gpu=False, b
 
 
 @pytest.fixture
-def digits():
-    return prepared.build_dataset(look("digits"))
+def data(tmp_path):
+    return prepared.build_dataset(look(write(tmp_path / "data", colours())))
 
 
 def digests(*numbers):
@@ -107,40 +108,40 @@ def test_damaged_features_are_computed_again(tmp_path, home):
 
 
 @pytest.mark.parametrize("rented", [False, True])
-def test_a_jobs_features_are_cached_unless_a_rented_server_made_them(tmp_path, digits, rented):
+def test_a_jobs_features_are_cached_unless_a_rented_server_made_them(tmp_path, data, rented):
     first, second = tmp_path / "first", tmp_path / "second"
     first.mkdir()
     second.mkdir()
-    stage_probe(first, PLAN, digits)
-    images = digits.counts["train"] + digits.counts["val"]
+    stage_probe(first, PLAN, data)
+    images = data.counts["train"] + data.counts["val"]
     np.save(first / "new_features.npy", np.ones((images, 3), np.float16))
-    collect_features(first, PLAN, digits, rented=rented)
-    stage_probe(second, PLAN, digits)
+    collect_features(first, PLAN, data, rented=rented)
+    stage_probe(second, PLAN, data)
     assert np.load(second / "probe.npy")["is_cached"].sum() == (0 if rented else images)
 
 
-def test_a_lost_trial_that_train_resumes_gets_its_cached_features_again(tmp_path, digits):
+def test_a_lost_trial_that_train_resumes_gets_its_cached_features_again(tmp_path, data):
     EmbeddingStore.for_training(PLAN).add(
-        prepared.split_digests(digits, "train")[:1], np.ones((1, 3), np.float16)
+        prepared.split_digests(data, "train")[:1], np.ones((1, 3), np.float16)
     )
     job = Job("trial", JobRecord(settings={}, state="stopped"))
     job.save()
-    stage_probe(job.folder, PLAN, digits)
+    stage_probe(job.folder, PLAN, data)
     discard_weights(job)
-    stage_probe(job.folder, PLAN, digits)
+    stage_probe(job.folder, PLAN, data)
     assert np.load(job.folder / "probe.npy")["is_cached"].sum() == 1
     assert len(np.load(job.folder / "cached_features.npy")) == 1
 
 
-def test_a_backbone_that_was_fine_tuned_is_scored_on_validation_images_alone(tmp_path, digits):
-    stage_probe(tmp_path, replace(PLAN, backbone_was_trained=True), digits)
+def test_a_backbone_that_was_fine_tuned_is_scored_on_validation_images_alone(tmp_path, data):
+    stage_probe(tmp_path, replace(PLAN, backbone_was_trained=True), data)
     folds = np.load(tmp_path / "probe.npy")["fold"].tolist()
-    assert folds == [-1] * digits.counts["train"] + [0] * digits.counts["val"]
+    assert folds == [-1] * data.counts["train"] + [0] * data.counts["val"]
 
 
-def test_a_job_of_a_released_recipe_has_no_setting_that_the_release_lacked(digits):
+def test_a_job_of_a_released_recipe_has_no_setting_that_the_release_lacked(data):
     """Otherwise a job that the release began would not resume."""
-    settings = job_settings("a", replace(PLAN, recipe=RECIPES["sprint"]), digits)
+    settings = job_settings("a", replace(PLAN, recipe=RECIPES["sprint"]), data)
     assert settings.keys().isdisjoint({"probe", "frozen_blocks", "layer_decay", "time_limit"})
-    limited = job_settings("a", replace(PLAN, time_limit_minutes=5), digits)
+    limited = job_settings("a", replace(PLAN, time_limit_minutes=5), data)
     assert (limited["probe"], limited["time_limit"]) == (True, 5)

@@ -18,14 +18,6 @@ from tests.support.scenes import scene, smaller_copy
 pytestmark = pytest.mark.usefixtures("shared_home")
 
 
-@pytest.fixture(scope="module")
-def shared_home(tmp_path_factory):
-    """Shared, because making the registry's database takes seconds."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PIXKILN_HOME", str(tmp_path_factory.mktemp("home")))
-        yield
-
-
 def interrupted_run(dataset, **parameters):
     """The steps of a train run, up to the start of its ranks. Returns the job."""
     request = tasks.check_parameters.fn(tasks.TrainParameters(dataset=str(dataset), **parameters))

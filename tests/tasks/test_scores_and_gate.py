@@ -106,9 +106,9 @@ def promotion_rate(gain, metric, labels, *, groups=500, size=1, runs=300):
     ("metric", "labels", "size"),
     [
         ("accuracy", SINGLE_LABELS, 1),
-        ("accuracy", SINGLE_LABELS, 3),
-        ("macro_f1", SINGLE_LABELS, 1),
-        ("balanced_accuracy", SINGLE_LABELS, 1),
+        pytest.param("accuracy", SINGLE_LABELS, 3, marks=pytest.mark.full),
+        pytest.param("macro_f1", SINGLE_LABELS, 1, marks=pytest.mark.full),
+        pytest.param("balanced_accuracy", SINGLE_LABELS, 1, marks=pytest.mark.full),
         pytest.param("macro_f1", LABEL_SETS, 1, marks=pytest.mark.full),
     ],
 )

@@ -16,6 +16,7 @@ from pixkiln.tasks.jobs.backends.remote import RemoteJob
 from pixkiln.tasks.jobs.backends.shell import Shell, UnreachableError
 from pixkiln.tasks.jobs.launcher import ResourceRequest
 from pixkiln.tasks.jobs.supervisor import Supervisor
+from tests.support.constants import set_constants
 from tests.support.images import write
 from tests.support.launching import launcher, staged_job
 
@@ -67,6 +68,7 @@ def test_an_order_is_cancelled_even_if_the_ledger_cannot_be_written(monkeypatch)
 
 
 def test_a_job_that_slurm_may_have_queued_is_not_forgotten(slurm, tmp_path, monkeypatch):
+    set_constants(monkeypatch, host_retry_seconds=0.01)
     run = Shell.run
 
     def go_down_after_sbatch(shell, script, *arguments):
