@@ -110,6 +110,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
         f"trained in {result.train_seconds:.1f} s{cost}.",
         *([f"It used {result.stored_labels:,} stored label(s)."] if result.stored_labels else []),
         *_untested_summary(result),
+        *_recall_summary(result),
         *([result.refuted_promise] if result.refuted_promise else _decision_summary(result)),
         f"{outcome} {result.reason}",
         f"Report: {folder / 'report.html'}",
@@ -143,7 +144,19 @@ def _evaluation_summary(result: "EvaluateResult") -> list[str]:
         f"Accuracy {result.accuracy:.2%}, top-5 {result.top5_accuracy:.2%}, "
         f"macro-F1 {result.macro_f1:.2%} on {result.count:,} images."
     )
-    return [*format_columns(table), totals, *_untested_summary(result), *_decision_summary(result)]
+    notes = [*_untested_summary(result), *_recall_summary(result), *_decision_summary(result)]
+    return [*format_columns(table), totals, *notes]
+
+
+def _recall_summary(result: "TrainResult | EvaluateResult") -> list[str]:
+    return [
+        f'"{name}": recall {found["recall"] or 0:.1%} for a target of {100 * found["target"]:g}%'
+        f"{', which is refuted' if found['is_refuted'] else ''}. It misses {found['missed']:,} of "
+        f"{found['cases']:,} cases, with {found['false_alarms']:,} false alarm(s), which is "
+        f"{found['false_alarm_rate'] or 0:.1%} of the other images."
+        for name, found in result.target_recall.items()
+        if found["cases"]
+    ]
 
 
 def _untested_summary(result: "TrainResult | EvaluateResult") -> list[str]:
