@@ -51,6 +51,8 @@ _MAX_SKIPPED_SHOWN = 20
 def report_title(version: ModelVersion, verdict: Verdict) -> str:
     if verdict.promoted:
         outcome = "is the champion"
+    elif verdict.pending:
+        outcome = "waits for approval"
     elif version.was_promoted:
         outcome = "is no longer the champion"
     else:

@@ -68,6 +68,8 @@ class TrainResult:
     untested_classes: tuple[str, ...] = ()
     refuted_promise: str | None = None
     """If the test split refuted the target accuracy: why nothing is accepted, and the remedy."""
+    pending: bool = False
+    """Whether the version has passed the gate, and waits for approval."""
     target_recall: dict[str, RecallScores] = field(default_factory=dict)
     stored_labels: int = 0
     """How many of the images in the splits have their label from the model's label store."""
@@ -127,6 +129,7 @@ def _train_result(
         version=version.number,
         model_uri=version.uri,
         promoted=verdict.promoted,
+        pending=verdict.pending,
         reason=verdict.reason,
         accuracy=scores.accuracy,
         top5_accuracy=scores.top5_accuracy,

@@ -207,7 +207,7 @@ def _run_job(
 def _seconds_for_ranks(request: Request, plan: TrainingPlan, data: Dataset) -> float | None:
     """The time limit, less what this run has used and what it needs after training."""
     if plan.time_limit_minutes is None:
-        return None
+        return 0.0 if plan.is_out_of_time else None
     closing = closing_seconds(plan.card, data.counts, has_champion=history.has_champion(request))
     used = time.monotonic() - request.start_time
     return max(0.0, 60 * plan.time_limit_minutes - used - closing)
