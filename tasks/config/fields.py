@@ -127,6 +127,13 @@ MultiLabel = Annotated[
         "including none. By default this is detected from the labels."
     ),
 ]
+MergeLabels = Annotated[
+    bool | None,
+    Field(
+        description="Whether labels that differ only in case, spaces or the form of a number are "
+        "one class. By default they are, unless that is doubtful or the model has both."
+    ),
+]
 LabelFrom = Annotated[
     str | None,
     Field(

@@ -25,6 +25,7 @@ from pixkiln.tasks.config.fields import (
     LabelSeparator,
     MaxPrice,
     MaxSkipped,
+    MergeLabels,
     Model,
     MultiLabel,
     Parameters,
@@ -66,6 +67,7 @@ class InspectParameters(ReadsDataset):
     extra_dataset: ExtraDataset = None
     encoding: Encoding = None
     value_range: ValueRange = None
+    merge_labels: MergeLabels = None
     manifest: str | None = None
     """Write each file's label, split, group, status and reason to this CSV file."""
 
@@ -156,6 +158,7 @@ class TrainParameters(ReadsDataset):
     extra_dataset: ExtraDataset = None
     encoding: Encoding = None
     value_range: ValueRange = None
+    merge_labels: MergeLabels = None
     skip_unchanged: bool = False
     """End as Skipped if the data, settings, resolved recipe and starting weights are the same as
     for the newest model version."""
@@ -287,6 +290,7 @@ class EvaluateParameters(_UsesModel, ReadsDataset):
     extra_dataset: ExtraDataset = None
     encoding: Encoding = None
     value_range: ValueRange = None
+    merge_labels: MergeLabels = None
     output: str | None = None
     """Also write report.html, and predictions.csv with a row for each image, to this folder."""
 

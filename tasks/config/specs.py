@@ -36,6 +36,7 @@ class DatasetSpec(Parameters):
     extra_dataset: fields.ExtraDataset = None
     encoding: fields.Encoding = None
     value_range: fields.ValueRange = None
+    merge_labels: fields.MergeLabels = None
 
 
 class ReadsDataset(Parameters):

@@ -1,7 +1,7 @@
 """From a source to the labelled images that a run wants. This is the same for every format."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from pixkiln.model_zoo.errors import InputError
@@ -21,15 +21,23 @@ from pixkiln.tasks.data.manifest import (
     class_names,
     used,
 )
+from pixkiln.tasks.data.spelling import unify_spellings
 
 _MAX_REASONS_SHOWN = 4
 _TABLE_PARAMETERS = ("path_column", "label_column", "image_folder")
 
 
 def read_dataset(
-    source: Source, spec: DatasetSpec, limits: Limits, stored: Sequence[Entry] = ()
+    source: Source,
+    spec: DatasetSpec,
+    limits: Limits,
+    stored: Sequence[Entry] = (),
+    known_classes: Collection[str] = (),
 ) -> list[Listing]:
-    """The listing of the dataset, that of each extra dataset, and that of any `stored` labels."""
+    """The listing of the dataset, that of each extra dataset, and that of any `stored` labels.
+
+    `known_classes` are those of the model that it is read for, whose spelling is kept.
+    """
     sources = [
         source,
         *(fetch_source(name, load_settings()) for name in spec.extra_dataset or ()),
@@ -43,6 +51,7 @@ def read_dataset(
         listings.append(
             Listing(format="label store", entries=list(stored), has_negatives=has_negatives)
         )
+    unify_spellings(listings, spec, known_classes)
     multi_label = _is_multi_label(spec, listings)
     _set_kind(stored, multi_label)
     # `include` picks a part of the dataset, and would drop every image that came from elsewhere.

@@ -1,7 +1,7 @@
 """Scanning a dataset: list its files, decode the new images, and assign the splits."""
 
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -84,13 +84,15 @@ def scan_dataset(
     for_trained_model: bool = False,
     start_range: ValueRange | None = None,
     stored: StoredLabels | None = None,
+    known_classes: Collection[str] = (),
 ) -> DatasetScan:
     """`preprocessing_for` picks the images' size from their typical longer side and number.
 
     `DatasetPixels` explains `for_trained_model` and `start_range`.
     """
     stored_images = stored.entries() if stored and stored.entries else []
-    main, *extras = read_dataset(source, spec, limits, stored_images)
+    declared = sorted(stored.new_classes) if stored else []
+    main, *extras = read_dataset(source, spec, limits, stored_images, [*known_classes, *declared])
     main_images = used(main.entries)
     entries = [entry for listing in (main, *extras) for entry in listing.entries]
     images = used(entries)

@@ -14,8 +14,9 @@ from pixkiln.model_zoo.errors import InputError, PixkilnError, suggest
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.checks import similar_names
 from pixkiln.tasks.data.decoding import decode_files, sha256_of_image
-from pixkiln.tasks.data.formats.records import Origin, class_name
+from pixkiln.tasks.data.formats.records import Origin, class_name, label_set
 from pixkiln.tasks.data.manifest import Reason, ReasonKind
+from pixkiln.tasks.data.spelling import known_spellings
 from pixkiln.tasks.labels.store import (
     Batch,
     History,
@@ -54,6 +55,8 @@ class NewLabel(NamedTuple):
     is_selected: bool = True
     ref: str = ""
     """A label whose `ref` was ever stored is passed over, even if it was replaced or withdrawn."""
+    time: str = ""
+    """When it was given, if that was before it is added."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +126,14 @@ def add_labels(
         hint = suggest(name, others)
         log.warning(f'"{name}" has no version yet, so its classes are not known.{hint}')
     declared = {class_name(each) for each in new_classes}
+    given = {each for label in unseen for each in label.labels} - declared
+    spelt = known_spellings(given, known_classes(cards, history) | declared)
+    if spelt:
+        log.info(f"Read {format_list(f'{old!r} as {new!r}' for old, new in spelt.items())}.")
+        unseen = [
+            label._replace(labels=label_set(*(spelt.get(each, each) for each in label.labels)))
+            for label in unseen
+        ]
     usable = [label for label in unseen if not label.problem]
     multi_label = _check_classes(name, usable, cards, history, declared)
     by_hash, skipped = _identify(unseen, history, multi_label)
@@ -164,7 +175,7 @@ def add_labels(
                 is_selected=label.is_selected and key not in asked,
                 sample=sample_id if key in asked else "",
                 ref=label.ref,
-                time=time,
+                time=label.time or time,
                 batch=batch,
             )
             for key, label in news.items()

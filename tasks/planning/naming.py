@@ -21,6 +21,7 @@ from pixkiln.tasks.data.decoding import content_digest, decode_files
 from pixkiln.tasks.data.formats.fetch import absolute_dataset, default_name, fetch_source
 from pixkiln.tasks.data.manifest import Entry, class_names, used
 from pixkiln.tasks.data.reading import read_dataset
+from pixkiln.tasks.data.spelling import spelling_key
 from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.state_dicts import CIFAR10_CLASSES
@@ -173,8 +174,8 @@ class NameFinder:
         """
         images = self._images
         digests = {entry.digest for entry in earlier if entry.digest}
-        classes = class_names(images)
-        if not (images and digests) or (classes and classes.isdisjoint(class_names(earlier))):
+        classes, before = (set(map(spelling_key, class_names(each))) for each in (images, earlier))
+        if not (images and digests) or (classes and classes.isdisjoint(before)):
             return False
         smaller = min(len(images), len(digests))
         count = min(len(images), math.ceil(_SAMPLED_IMAGES * len(images) / smaller))
@@ -187,7 +188,8 @@ class NameFinder:
     def _images(self) -> list[Entry]:
         """Without the extra datasets, which unrelated datasets may have in common."""
         source = fetch_source(self._params.dataset, self._settings)
-        main, *_ = read_dataset(source, self._params.dataset_spec(), self._settings.limits)
+        spec = self._params.dataset_spec().model_copy(update={"merge_labels": False})
+        main, *_ = read_dataset(source, spec, self._settings.limits)
         # The labels may all be in an extra dataset.
         return used(main.entries) or [entry for entry in main.entries if entry.is_unlabelled]
 

@@ -6,9 +6,10 @@ labels or choices differ from those of that time, the job must be looked for fir
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from pixkiln.model_zoo.card import Preprocessing
-from pixkiln.model_zoo.job import START_FOLDER, TrainingPlan
+from pixkiln.model_zoo.job import START_FOLDER, JobSpec, TrainingPlan
 from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks import upgrade
 from pixkiln.tasks.data.leakage import leave_out_near_duplicates
@@ -42,6 +43,18 @@ def labels_for_run(request: Request, retried_run: str | None) -> History:
             log.info(f"Labels that came after job {job.id} began wait for the next training.")
             return History(each for each in history.batches if each.number <= record.label_batch)
     return history
+
+
+def classes_for_run(request: Request) -> tuple[str, ...]:
+    """The classes whose spelling the run keeps: its unfinished job's, or else the champion's."""
+    params = request.params
+    for job in claiming.resumable_jobs(params.job_id, fresh=params.fresh):
+        is_meant = params.job_id or claiming.was_claimed_with(job, request.parameters_digest)
+        if is_meant and job.record.settings.get("name") == request.name:
+            with suppress(OSError, ValueError):  # It may have stopped before it was staged.
+                return JobSpec.read(job.folder).card.classes
+    champion = request.registry.find(request.name, "champion")
+    return request.registry.card(champion).classes if champion else ()
 
 
 def scan_for_run(

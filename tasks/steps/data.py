@@ -23,7 +23,7 @@ from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
 from pixkiln.tasks.planning.naming import NameFinder
 from pixkiln.tasks.planning.request import Request, check_request, prechecked
-from pixkiln.tasks.planning.resuming import labels_for_run, scan_for_run
+from pixkiln.tasks.planning.resuming import classes_for_run, labels_for_run, scan_for_run
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.review.findings import ReviewImages, backbone_chooser
 from pixkiln.tasks.runtime.text import format_list
@@ -101,7 +101,7 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     scan_with = partial(
         scan_dataset, source, spec, limits=limits, start_range=start_range, stored=stored
     )
-    scan = scan_for_run(request, scan_with)
+    scan = scan_for_run(request, partial(scan_with, known_classes=classes_for_run(request)))
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
     _raise_if_any(checks.cannot_train(scan))
@@ -132,6 +132,7 @@ def prepare_test_images(
         limits,
         for_trained_model=True,
         stored=labels_for_scoring(model.name or labels_of),
+        known_classes=card.classes,
     )
     _log_understood(scan, checks.file_warnings(scan))
     errors = scan.findings.errors + checks.too_many_bad(scan, params.max_skipped)

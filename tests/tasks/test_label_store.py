@@ -103,16 +103,18 @@ def test_an_unknown_class_stops_unless_it_is_declared(name, inbox):
     assert 'no class "bleu". Did you mean "blue"?' in run_command(*typo, status=2).stderr
     assert listed(name) == []
     assert add(name, fixes(inbox, "green"), "--new-class", "green")["added"] == 1
-    assert add(name, fixes(inbox, "green", "green"))["added"] == 1
+    assert add(name, fixes(inbox, "green", "Green"))["added"] == 1
+    assert current(name) == ["green", "green"]
 
 
 def test_a_typo_from_before_the_first_version_stops_the_training(name, inbox, tmp_path):
     data = write(tmp_path / "data", colours(each=10))
-    add(name, fixes(inbox, "Blue"))
+    add(name, fixes(inbox, "blues"))
     assert (
-        '"Blue", but the dataset has "blue"' in checks.cannot_train(look_with_labels(name, data))[0]
+        '"blues", but the dataset has "blue"'
+        in checks.cannot_train(look_with_labels(name, data))[0]
     )
-    assert add(name, fixes(inbox, "Blue"), "--new-class", "Blue")["batch"]
+    assert add(name, fixes(inbox, "blues"), "--new-class", "blues")["batch"]
     assert checks.cannot_train(look_with_labels(name, data)) == []
 
 

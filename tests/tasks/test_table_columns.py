@@ -147,7 +147,7 @@ def test_a_row_for_each_label_needs_multi_label_and_the_error_says_so(read):
 
 
 def test_slips_in_labels_are_named_and_an_error_value_is_no_class(read):
-    scan = read(column("label", ["1", "01", "1.0", "10", "n/a", "#N/A"]))
+    scan = read(column("label", ["1", "01", "1.0", "10", "n/a", "#N/A"]), merge_labels=False)
     assert by_name(scan)["img/5.png"].reason == "no label, but #N/A, on line 7"
     assert checks.similar_names(scan.classes) == [["01", "1", "1.0"]]
     assert "may stand for a missing label: 'n/a'" in checks.class_warnings(scan)[1]
