@@ -44,6 +44,7 @@ _NOT_MEANT = (ReasonKind.SYSTEM_FILE, ReasonKind.NOT_AN_IMAGE, ReasonKind.NOT_IN
 _MAX_IMAGES_BESIDE_SHARDS = 10
 """A dataset's description may have some."""
 _BATCH_FOLDER = re.compile(r".*(part|batch|chunk|session|study|visit)[-_ ]?\d+", re.IGNORECASE)
+_IMAGE_FOLDER = re.compile(r"data|imgs?|photos|.*images", re.IGNORECASE)
 _ID = re.compile(r"\d")
 _MIN_NUMBERED_FOLDERS = 20
 
@@ -156,7 +157,8 @@ class SourceReader:
         if candidates:
             return self._read_tables(tree, entries, images, candidates, errors, tables)
         likeliest = next(iter(label_files.damaged(errors) or errors.values()), None)
-        if likeliest and (names_columns or not classes or by_folders.findings.errors):
+        has_no_class = all(map(_IMAGE_FOLDER.fullmatch, classes))
+        if likeliest and (names_columns or has_no_class or by_folders.findings.errors):
             raise likeliest
         if names_columns:
             raise InputError(
