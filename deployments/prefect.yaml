@@ -145,6 +145,24 @@ deployments:
       name: cpu
       job_variables: *job_variables
 
+  - name: push
+    entrypoint: pixkiln.flows.push_labels
+    description: Send the images that need review, or an audit's sample, to Label Studio.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
+  - name: pull
+    entrypoint: pixkiln.flows.pull_labels
+    description: Store the new and changed annotations from Label Studio.
+    tags: [pixkiln]
+    parameters: {}
+    work_pool:
+      name: cpu
+      job_variables: *job_variables
+
   - name: models
     entrypoint: pixkiln.flows.status
     description: Show each model's champion, its last and next runs, and its problems.

@@ -9,16 +9,26 @@ from pixkiln.tasks.config.label_parameters import (
     AddLabelsParameters,
     ListLabelsParameters,
     OfModel,
+    PullLabelsParameters,
+    PushLabelsParameters,
     SampleLabelsParameters,
     UndoLabelsParameters,
 )
 from pixkiln.tasks.labels.adding import AddLabelsResult
 from pixkiln.tasks.labels.listing import ListLabelsResult
 from pixkiln.tasks.labels.sampling import SampleLabelsResult
+from pixkiln.tasks.labels.studio_pull import PullLabelsResult
+from pixkiln.tasks.labels.studio_push import PushLabelsResult
 from pixkiln.tasks.orchestration.flat_flow import flat_flow
 from pixkiln.tasks.steps import labelling
 
-__all__ = ["AddLabelsResult", "ListLabelsResult", "SampleLabelsResult"]
+__all__ = [
+    "AddLabelsResult",
+    "ListLabelsResult",
+    "PullLabelsResult",
+    "PushLabelsResult",
+    "SampleLabelsResult",
+]
 
 P = ParamSpec("P")
 Params = TypeVar("Params", bound=OfModel)
@@ -54,3 +64,15 @@ def undo_labels(params: UndoLabelsParameters) -> int:
 def sample_labels(params: SampleLabelsParameters) -> SampleLabelsResult:
     """Draw a uniform random sample of a prediction output, to be labelled for an audit."""
     return labelling.sample_predictions(params)
+
+
+@labels_flow(PushLabelsParameters)
+def push_labels(params: PushLabelsParameters) -> PushLabelsResult:
+    """Send the images that need review, or an audit's sample, to Label Studio."""
+    return labelling.push_tasks(params)
+
+
+@labels_flow(PullLabelsParameters)
+def pull_labels(params: PullLabelsParameters) -> PullLabelsResult:
+    """Store the new and changed annotations from Label Studio."""
+    return labelling.pull_annotations(params)

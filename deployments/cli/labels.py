@@ -13,6 +13,8 @@ from pixkiln.tasks.config.documents import validate_model
 from pixkiln.tasks.config.label_parameters import (
     AddLabelsParameters,
     ListLabelsParameters,
+    PullLabelsParameters,
+    PushLabelsParameters,
     SampleLabelsParameters,
     UndoLabelsParameters,
 )
@@ -103,6 +105,41 @@ def sample(*, json: Json = False, **values: Any) -> None:
     show(json, asdict(result), result.summary)
 
 
+@flags_from(PushLabelsParameters, positional=2)
+def push(*, json: Json = False, **values: Any) -> None:
+    """Send the images that need review, or an audit's sample, to Label Studio.
+
+    Examples:
+      pixkiln labels push tiles predictions.csv
+      pixkiln labels push tiles audit.csv
+    """
+    params = validate_model(PushLabelsParameters, values)
+    with _connected():
+        from pixkiln.tasks.labels.studio_push import push_labels  # Imports numpy.
+
+        result = push_labels(params)
+    show(json, asdict(result), result.summary)
+
+
+@flags_from(PullLabelsParameters, positional=1)
+def pull(*, json: Json = False, **values: Any) -> None:
+    """Store the new and changed annotations from Label Studio.
+
+    Example:
+      pixkiln labels pull tiles
+    """
+    params = validate_model(PullLabelsParameters, values)
+    with _connected() as has_prefect:
+        from pixkiln.tasks.labels.studio_pull import pull_labels  # Imports numpy.
+
+        result = pull_labels(params)
+        if has_prefect:
+            from pixkiln.tasks.orchestration.label_events import announce_labels  # Imports Prefect.
+
+            announce_labels(params.name)
+    show(json, asdict(result), result.summary, *_audit_summary(params.name, result.audit))
+
+
 @contextmanager
 def _connected() -> Iterator[bool]:
     """Yields whether there is a Prefect server."""
@@ -113,7 +150,7 @@ def _connected() -> Iterator[bool]:
 
 
 list_.__name__ = "list"
-COMMANDS: tuple[Callable[..., object], ...] = (add, list_, undo, sample)
+COMMANDS: tuple[Callable[..., object], ...] = (add, list_, undo, sample, push, pull)
 
 labels = App(name="labels", help="Keep a model's corrections, and audit its predictions.")
 for _position, _command in enumerate(COMMANDS):

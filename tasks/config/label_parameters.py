@@ -76,3 +76,32 @@ class SampleLabelsParameters(OfModel):
     """How many images to draw."""
     since: date | None = None
     """Draw only from the images that were scored on or after this day, as YYYY-MM-DD in UTC."""
+
+
+class InLabelStudio(OfModel):
+    project: Annotated[int, Field(ge=1)] | None = None
+    """The number of a Label Studio project of your own. By default the model has one for reviews
+    and one for audits, which the first push makes."""
+
+
+class _Source(OfModel):
+    source: str
+    """A prediction output, for its images that were not accepted; a to-label table; or an audit's
+    table or batch, which is pushed without predictions."""
+
+
+class PushLabelsParameters(InLabelStudio, _Source):
+    """The parameters of `pixkiln labels push`."""
+
+    max_open: Annotated[int, Field(ge=1)] = 1000
+    """Push only until the project has this many tasks without an annotation. An audit is always
+    pushed whole."""
+    since: date | None = None
+    """Push only the images that were scored on or after this day, as YYYY-MM-DD in UTC."""
+
+
+class PullLabelsParameters(InLabelStudio):
+    """The parameters of `pixkiln labels pull`."""
+
+    new_class: list[str] | None = None
+    """A class that the model does not have yet. Any other unknown class is taken for a typo."""

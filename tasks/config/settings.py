@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SecretStr
 
 from pixkiln.model_zoo.atomic import atomic_file
 from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, check_version
@@ -89,6 +89,14 @@ class ServeSettings(SettingsTable):
     """Maximum size of all requests that wait for an answer. It is at least `request_mb`."""
 
 
+class LabelStudioSettings(SettingsTable):
+    url: str = Field(default="", pattern=r"^(https?://[^\s@?#]+)?$")
+    """The server's address, such as `https://labels.example.org`."""
+    token: SecretStr = SecretStr("")
+    """A personal access token, or a legacy token. The variable `LABEL_STUDIO_API_KEY` overrides
+    it, and keeps it out of this file and its backups."""
+
+
 class Settings(SettingsTable):
     format_version: int = FORMAT_VERSION
     artifact_root: str | None = None
@@ -96,6 +104,7 @@ class Settings(SettingsTable):
     datasets: dict[Literal["cifar10", "cifar100", "fashion-mnist"], DatasetSettings] = {}
     limits: Limits = Limits()
     jobs: JobSettings = JobSettings()
+    label_studio: LabelStudioSettings = LabelStudioSettings()
     serve: ServeSettings = ServeSettings()
     targets: dict[str, dict[str, Any]] = {}
     clusters: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")], Cluster] = {}

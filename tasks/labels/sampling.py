@@ -76,7 +76,7 @@ def draw_sample(params: SampleLabelsParameters) -> SampleLabelsResult:
     table = _check_table(params.output)
     registry = Registry()
     registry.require(params.name, "latest")
-    _check_model(output, params.name)
+    check_model(output, params.name)
     population = _latest_predictions(params.predictions, params.since)
     random.SystemRandom().shuffle(population)
 
@@ -150,7 +150,7 @@ def _write_table(location: str, rows: list[tuple[str, str, str, str | None, str]
     return str(draft.destination)
 
 
-def _check_model(output: Output, name: str) -> None:
+def check_model(output: Output, name: str) -> None:
     """A row has only its version's number. The sidecar, if it is there, also has the name."""
     index = output.read_index()
     model = index.pins.get(index.run, "") if index else ""

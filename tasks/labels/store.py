@@ -73,7 +73,7 @@ class Batch:
     """The names of the fields are stored keys."""
 
     id: str
-    kind: Literal["labels", "withdrawal", "sample"]
+    kind: Literal["labels", "withdrawal", "sample", "tasks"]
     by: str = ""
     time: str
     source: str = ""
@@ -83,6 +83,7 @@ class Batch:
     """The classes that the user has declared to be new."""
     labels: Sequence[Label] = ()
     sampled: Sequence[Sampled] = ()
+    """The images of an audit, or those that were pushed to Label Studio as tasks."""
 
     @property
     def number(self) -> int:

@@ -26,9 +26,10 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 import numpy as np
+from defusedxml.ElementTree import DefusedXMLParser
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo.card import ModelCard, read_card
+from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.model.top_k import sketches_from_text
 from pixkiln.tasks.config.settings import load_settings
@@ -108,10 +109,12 @@ def write_label_files(stem: str, rows: Sequence[Row], model: ResolvedModel) -> t
         )
         write_csv(draft, _COLUMNS, cells)
 
-    model_version = f"{model.name}/{model.version}" if model.name else model.version
+    # A project fills in only the predictions of the version that it saw first.
+    model_version = model.name or "pixkiln"
     tasks = [_task(row, copies.get(row.path, row.path), model_version) for row in rows]
     store.write(f"{stem}.json", json.dumps(tasks, indent=1).encode())
-    store.write(f"{stem}.xml", _labelling_interface(card))
+    interface = labelling_interface(card.classes, multi_label=card.multi_label)
+    store.write(f"{stem}.xml", interface.encode(errors="backslashreplace") + b"\n")
     return f"{stem}.csv", f"{stem}.json"
 
 
@@ -231,29 +234,45 @@ def _archive_members(paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
 
 def _task(row: Row, shown: str, model_version: str) -> dict[str, Any]:
     address = shown if is_s3(shown) else f"/data/local-files/?d={quote(os.fsencode(shown))}"
-    labels = json.loads(row.labels or "[]")
-    choices = {
-        "type": "choices",
-        "from_name": _CHOICE,
-        "to_name": _IMAGE,
-        "value": {"choices": labels},
-    }
-    prediction = {
-        "model_version": model_version,
-        "score": row.certainty,
-        "result": [choices] if labels else [],
-    }
+    guess = prediction(json.loads(row.labels or "[]"), row.certainty, model_version)
     data = {_IMAGE: address, "path": row.path, "sha256": row.sha256}
-    return {"data": data, "predictions": [prediction]}
+    return {"data": data, "predictions": [guess]}
 
 
-def _labelling_interface(card: ModelCard) -> bytes:
+def prediction(
+    labels: Sequence[str],
+    score: float | None,
+    model_version: str,
+    control: str = _CHOICE,
+    image: str = _IMAGE,
+) -> dict[str, Any]:
+    """A task's prediction, for an interface with these names."""
+    value = {"choices": list(labels)}
+    choices = {"type": "choices", "from_name": control, "to_name": image, "value": value}
+    return {"model_version": model_version, "score": score, "result": [choices] if labels else []}
+
+
+def labelling_interface(classes: Iterable[str], *, multi_label: bool) -> str:
     """The configuration of a Label Studio project that can show these tasks."""
-    view = ElementTree.Element("View")
-    ElementTree.SubElement(view, "Image", name=_IMAGE, value=f"${_IMAGE}")
-    kind = "multiple" if card.multi_label else "single"
-    choices = ElementTree.SubElement(view, "Choices", name=_CHOICE, toName=_IMAGE, choice=kind)
-    for name in card.classes:
-        ElementTree.SubElement(choices, "Choice", value=name)
+    kind = "multiple" if multi_label else "single"
+    image = f'<Image name="{_IMAGE}" value="${_IMAGE}" zoomControl="true"/>'
+    choices = f'<Choices name="{_CHOICE}" toName="{_IMAGE}" choice="{kind}"/>'
+    return with_classes(f"<View>{image}{choices}</View>", _CHOICE, classes)
+
+
+def with_classes(interface: str, control: str, classes: Iterable[str]) -> str:
+    """The interface, with a choice for each class that the question `control` lacks."""
+    builder = ElementTree.TreeBuilder(insert_comments=True)
+    parser = DefusedXMLParser(target=builder)
+    parser.feed(interface)
+    view = parser.close()
+    choices = next(each for each in view.iter("Choices") if each.get("name") == control)
+    present = {each.get("alias") or each.get("value") for each in choices.iter("Choice")}
+    missing = [name for name in classes if name not in present]
+    for name in missing:
+        # Label Studio shows a task's data in place of $name, and stores the alias if there is one.
+        shown = name.replace("$", "$\N{WORD JOINER}")
+        alias = {"alias": name} if shown != name else {}
+        ElementTree.SubElement(choices, "Choice", alias, value=shown)
     ElementTree.indent(view)
-    return ElementTree.tostring(view, "unicode").encode(errors="backslashreplace") + b"\n"
+    return ElementTree.tostring(view, "unicode") if missing else interface

@@ -3,10 +3,12 @@
 from pixkiln.tasks.config.label_parameters import (
     AddLabelsParameters,
     ListLabelsParameters,
+    PullLabelsParameters,
+    PushLabelsParameters,
     SampleLabelsParameters,
     UndoLabelsParameters,
 )
-from pixkiln.tasks.labels import listing, sampling, sources
+from pixkiln.tasks.labels import listing, sampling, sources, studio_pull, studio_push
 from pixkiln.tasks.labels.adding import AddLabelsResult
 from pixkiln.tasks.labels.store import LabelStore
 from pixkiln.tasks.orchestration.label_events import announce_labels
@@ -49,6 +51,23 @@ def sample_predictions(params: SampleLabelsParameters) -> sampling.SampleLabelsR
     """Draw the sample, keep it in the store, and write its table."""
     result = sampling.draw_sample(params)
     _show(result.summary)
+    return result
+
+
+@step
+def push_tasks(params: PushLabelsParameters) -> studio_push.PushLabelsResult:
+    """Upload the images that the project lacks, and make their tasks."""
+    result = studio_push.push_labels(params)
+    _show(result.summary)
+    return result
+
+
+@step
+def pull_annotations(params: PullLabelsParameters) -> studio_pull.PullLabelsResult:
+    """Add the annotations, and start the retraining if they are enough."""
+    result = studio_pull.pull_labels(params)
+    _show(result.summary)
+    announce_labels(params.name)
     return result
 
 

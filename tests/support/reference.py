@@ -41,6 +41,7 @@ SETTINGS_TABLES = {
     "datasets.NAME": settings.DatasetSettings,
     "limits": settings.Limits,
     "jobs": settings.JobSettings,
+    "label_studio": settings.LabelStudioSettings,
     "serve": settings.ServeSettings,
 }
 TARGET_SECTIONS = {
@@ -163,7 +164,7 @@ def _field_rows(model_fields, prefix=""):
 def _default_cell(field):
     if field.is_required():
         return "required"
-    if field.default in (None, {}, []):
+    if not isinstance(field.default, bool | int | float) and not field.default:
         return ""
     return f"`{json.dumps(field.default)}`"
 

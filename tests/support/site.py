@@ -36,6 +36,7 @@ _UNSAFE_PREFIXES = (
     "AWS_",
     "CLORE_",
     "WANDB_",
+    "LABEL_STUDIO_",
     "KUBE",
     "PIXKILN_HOME",
     "PIXKILN_CONFIG",

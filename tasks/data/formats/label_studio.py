@@ -36,22 +36,40 @@ class _Result(_Record):
     value: dict[str, Any] = {}
 
 
-class _Annotation(_Record):
+class Annotation(_Record):
+    id: Any = None
+    completed_by: Any = None
+    created_username: str | None = None
+    """Such as "First Last name@example.org, 7". Only the API gives it."""
     was_cancelled: bool | None = None
     ground_truth: bool | None = None
     created_at: str | None = None
     updated_at: str | None = None
     result: list[_Result] | None = None
 
+    @property
+    def annotator(self) -> str:
+        words = (self.created_username or "").rpartition(",")[0].split()
+        return words[-1] if words else f"Label Studio user {self.completed_by}"
+
+    @property
+    def time(self) -> float | None:
+        return parse_time(self.updated_at or self.created_at or "")
+
     def choices(self, control: str) -> list[Choice]:
         results = (result for result in self.result or () if result.from_name == control)
         return [choice for result in results for choice in choices_in(result.value) or ()]
 
 
-class _Task(_Record):
+class Task(_Record):
+    id: Any = None
     data: dict[str, Any]
     file_upload: Any = None
-    annotations: list[_Annotation] | None = None
+    annotations: list[Annotation] | None = None
+
+    @property
+    def valid_annotations(self) -> list[Annotation]:
+        return [each for each in self.annotations or () if not each.was_cancelled]
 
 
 def is_export(records: Sequence[dict[str, Any]]) -> bool:
@@ -65,7 +83,7 @@ def read_tasks(
 ) -> Labels:
     """`splits` has each task's split, or an empty text."""
     try:
-        tasks = TypeAdapter(list[_Task]).validate_python(records)
+        tasks = TypeAdapter(list[Task]).validate_python(records)
     except ValidationError as error:
         first = error.errors()[0]
         index, *keys = first["loc"]
@@ -76,7 +94,7 @@ def read_tasks(
     source.findings.notes.append(
         f'{source.title}: paths from "{image_key}", labels from the choices of "{control}".'
     )
-    annotations = (annotation for task in tasks for annotation in _valid_annotations(task))
+    annotations = (annotation for task in tasks for annotation in task.valid_annotations)
     name_of = name_choices(choice for each in annotations for choice in each.choices(control))
     rows = []
     for number, (task, split) in enumerate(zip(tasks, splits, strict=True), 1):
@@ -87,12 +105,12 @@ def read_tasks(
         is_from_list = bool(LIST_NAME.search(str(task.file_upload)))
         row = Row(path, (), split, problem=NOT_ANNOTATED, is_from_list=is_from_list)
         answers = [row]
-        for annotation in _valid_annotations(task):
+        for annotation in task.valid_annotations:
             labels = label_set(*(name_of[choice] for choice in annotation.choices(control)))
             answer = row._replace(
                 labels=labels,
                 problem=None if labels else UNTAGGED,
-                labelled_at=parse_time(annotation.updated_at or annotation.created_at or ""),
+                labelled_at=annotation.time,
                 is_ground_truth=bool(annotation.ground_truth),
             )
             answers.append(answer)
@@ -155,11 +173,7 @@ def vote(answers: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
     return label_set(*winners) if winners else None
 
 
-def _valid_annotations(task: _Task) -> list[_Annotation]:
-    return [annotation for annotation in task.annotations or () if not annotation.was_cancelled]
-
-
-def _image_key(source: LabelFile, tasks: Sequence[_Task]) -> str:
+def _image_key(source: LabelFile, tasks: Sequence[Task]) -> str:
     keys = list(dict.fromkeys(key for task in tasks for key in task.data))
     likely = [key for key in keys if key == "image"] or [
         key for key in keys if any(has_image_suffix(str(task.data.get(key))) for task in tasks)
@@ -167,8 +181,8 @@ def _image_key(source: LabelFile, tasks: Sequence[_Task]) -> str:
     return _choose(source, "--path-column", source.spec.path_column, likely or keys, keys)
 
 
-def _control_name(source: LabelFile, tasks: Sequence[_Task]) -> str:
-    annotations = [annotation for task in tasks for annotation in _valid_annotations(task)]
+def _control_name(source: LabelFile, tasks: Sequence[Task]) -> str:
+    annotations = [annotation for task in tasks for annotation in task.valid_annotations]
     results = [result for annotation in annotations for result in annotation.result or ()]
     names = sorted({each.from_name for each in results if choices_in(each.value) is not None})
     if not names:
