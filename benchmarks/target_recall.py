@@ -56,6 +56,7 @@ class PhotoSet:
         is_train = places < np.sort(places)[count]
         train, test = np.flatnonzero(is_train), np.flatnonzero(~is_train)
         features, labels = FeatureSample(self.features, train), self.labels[train]
+        features.new = ()  # No feature is computed here.
         rows = np.zeros(len(train), PROBE_ROW)
         rows["group"] = self.groups[train]
         rows["fold"] = assign_folds(labels, rows["group"], self.plan.recipe.seed)

@@ -131,6 +131,10 @@ def export(*, json: Json = False, **values: Any) -> None:
     params = validate_model(ExportParameters, values)
     output = local_path(params.output)
     export_format = params.format or _format_from_suffix(output)
+    if export_format != "onnx" and (params.input_size or params.jpeg is not None):
+        raise InputError(
+            "Only an ONNX file resizes its input, so leave out --input-size and --jpeg."
+        )
     check_output(output, is_folder=export_format == "folder")
 
     use_servers()
@@ -139,13 +143,20 @@ def export(*, json: Json = False, **values: Any) -> None:
 
         from pixkiln.tasks.evaluation import exporting  # Imports torch.
 
+        card = read_card(model.folder)
+        is_jpeg = exporting.was_trained_on_jpeg(card) if params.jpeg is None else params.jpeg
         with writing_output(output) as draft:
             difference = exporting.export(
-                model.folder, export_format, draft.path, with_decision=params.with_decision
+                model.folder,
+                export_format,
+                draft.path,
+                with_decision=params.with_decision,
+                input_size=params.input_size,
+                is_jpeg=is_jpeg,
             )
 
     output = draft.destination
-    value_range = read_card(model.folder).preprocessing.value_range
+    value_range = card.preprocessing.value_range
     record = {
         "output": str(output),
         "format": export_format,
@@ -157,10 +168,30 @@ def export(*, json: Json = False, **values: Any) -> None:
         f"Exported {model.title} to {output}. Its probabilities differ from the original's by "
         f"{difference:.1g} at most."
     ]
+    if export_format == "onnx":
+        record["jpeg"] = is_jpeg
+        lines.append(_describe_resizing(card.preprocessing.size, params.input_size, is_jpeg))
+    if export_format != "folder" and "label" in exporting.output_names(card, with_decision=False):
+        lines.append(
+            "It has a target recall: use its output label, and not the largest probability."
+        )
     if value_range and export_format != "folder":
         low, high = value_range
         lines.append(f"It takes 8-bit pixels: first scale {low:.10g} to 0 and {high:.10g} to 255.")
     show(json, record, *lines)
+
+
+def _describe_resizing(size: int, input_size: tuple[int, int] | None, is_jpeg: bool) -> str:
+    source, other = ("JPEG", "other pixels, give --no-jpeg")
+    if not is_jpeg:
+        source, other = ("PNG", "those of JPEG files, give --jpeg")
+    how = f"resizes them as predict does a {source} file. For {other}."
+    if input_size:
+        return f"It takes pixels of height {input_size[0]} and width {input_size[1]}, and {how}"
+    return (
+        f"It takes pixels of any size, and {how} In OpenCV 4, give it {size} x {size} pixels, or "
+        "export with --input-size."
+    )
 
 
 def _format_from_suffix(output: Path) -> str:

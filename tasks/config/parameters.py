@@ -327,6 +327,9 @@ class PredictParameters(_UsesModel):
         return self
 
 
+_InputSide = Annotated[int, Field(ge=1, le=10_000)]
+
+
 class ExportParameters(_UsesModel):
     """The parameters of `pixkiln export`."""
 
@@ -338,6 +341,12 @@ class ExportParameters(_UsesModel):
     weights: TutorialWeights = None
     with_decision: bool = False
     """Give an ONNX or pt2 file a second output: 0 for accept, 1 for review and 2 for unknown."""
+    input_size: tuple[_InputSide, _InputSide] | None = None
+    """HEIGHT WIDTH: an ONNX file takes only this size. OpenCV 4 needs that to resize as predict
+    does. By default the file takes any size."""
+    jpeg: bool | None = None
+    """Whether the pixels for an ONNX file come from JPEG files, which predict scales down in its
+    own way. By default, whether the training images did."""
 
 
 class PromoteParameters(Parameters):
