@@ -9,7 +9,7 @@ The suite's photos are small, so a quarter as many are also enlarged, with noise
 import argparse
 import io
 import random
-import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import cv2
@@ -21,30 +21,48 @@ from benchmarks.rig import check_targets
 from pixkiln.model_zoo import Classifier, read_image
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.tasks import TrainParameters, fetch_dataset, prepare_dataset
+from pixkiln.tasks.evaluation.calibration import calibrate
 from pixkiln.tasks.evaluation.exporting import export
 from pixkiln.tasks.evaluation.onnx_session import open_session
+from pixkiln.tasks.jobs.jobs import Job, JobRecord
+from pixkiln.tasks.jobs.staging import job_settings, stage
+from pixkiln.tasks.planning.plan import make_plan
+from pixkiln.tasks.planning.request import check_request
 from pixkiln.tasks.runtime.text import write_csv
-from tests.support.site import Site
+from tests.support.jobs import train_in_process
 
 MODELS = {
-    "probe": (),
-    "compact": ("--recipe", "compact"),
-    "resnet": ("--recipe", "finetune", "--model", "resnet18", "--head-only"),
-    "sprint": ("--recipe", "sprint", "--batch-size", 32),
+    "probe": {},
+    "compact": {"recipe": "compact"},
+    "resnet": {"recipe": "probe", "model": "resnet18"},
+    "sprint": {"recipe": "sprint", "batch_size": 32},
 }
 MIN_AGREEMENT = 0.995
 MAX_DIFFERENCE = 0.02
 OPENCV_IMAGES = 4
 
 
+def train(photos, model, count, folder):
+    """The steps of a train run that make the model, in this process."""
+    table = photos.with_suffix(".csv")
+    labels = sample_of(photos, count)
+    write_csv(table, ("path", "label"), ((str(path), labels[path]) for path in labels))
+    request = check_request(TrainParameters(dataset=str(table), **MODELS[model]))
+    data = prepare_dataset.fn(fetch_dataset.fn(request.dataset), request)
+    plan = make_plan(request.recipes, data, None, gpu=False)
+    folder.mkdir(parents=True, exist_ok=True)
+    job = Job(model, JobRecord(settings=job_settings(model, plan, data)), folder)
+    stage(job, plan, data, request.params, flow_run_url="").write(folder)
+    with redirect_stdout(io.StringIO()):
+        train_in_process(folder)
+    calibrate(folder, data, request.params.target_accuracy)
+
+
 def trained(photos, model, count, folder):
     """The model's folder and its export. Those that `folder` has are reused."""
     if not (folder / "model").exists():
-        labels = sample_of(photos, count)
-        with tempfile.TemporaryDirectory() as scratch, Site(scratch) as site:
-            table = Path(scratch, "labels.csv")
-            write_csv(table, ("path", "label"), ((str(path), labels[path]) for path in labels))
-            site.pixkiln("train", table, "--output", folder, *MODELS[model])
+        train(photos, model, count, folder)
     if not (folder / "model.onnx").exists():
         export(folder / "model", "onnx", folder / "model.onnx")
     return folder / "model", folder / "model.onnx"

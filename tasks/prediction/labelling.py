@@ -29,7 +29,7 @@ import numpy as np
 from defusedxml.ElementTree import DefusedXMLParser
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo.card import read_card
+from pixkiln.model_zoo.card import EVEN_ODDS, read_card
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.model.top_k import sketches_from_text
 from pixkiln.tasks.config.settings import load_settings
@@ -91,7 +91,11 @@ def rank(
 
 
 def _uncertainty(row: Row) -> float:
-    uncertainty = 1 - (row.certainty or 0.0)
+    certainty = row.certainty or 0.0
+    if certainty < EVEN_ODDS and certainty == row.confidence and row.top_k:
+        # With a target recall, the model may be sure of another class than the label.
+        certainty = max([certainty, *(entry["confidence"] for entry in json.loads(row.top_k))])
+    uncertainty = 1 - certainty
     return max(uncertainty, _UNKNOWN_UNCERTAINTY) if row.decision == "unknown" else uncertainty
 
 

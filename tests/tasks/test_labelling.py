@@ -55,6 +55,9 @@ def test_an_unknown_image_counts_as_uncertain_and_old_rows_need_no_sketch():
 
     rows = [row("sure", 0.99, "accept"), row("odd", 0.999, "unknown"), row("hard", 0.7, "review")]
     assert [row.path for row in choose_to_label(most_uncertain(rows))] == ["odd", "hard", "sure"]
+    # A target recall gives a label to an image that the model is sure about.
+    rows[0] = row("sure", 0.01, "review")._replace(top_k='[{"confidence": 0.99}]')
+    assert [row.path for row in choose_to_label(most_uncertain(rows))] == ["odd", "hard", "sure"]
 
 
 def test_a_run_chooses_by_its_models_embeddings(tmp_path):
