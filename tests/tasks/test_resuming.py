@@ -30,10 +30,10 @@ def interrupted_run(dataset, **parameters):
 
 
 def publish_convnext(monkeypatch, path, seed):
-    """Other weights for each seed. The network has one narrow block, to keep the test quick."""
+    """Other weights for each seed. The network has two narrow blocks, to keep the test quick."""
 
     def narrow(_name, **options):
-        blocks = [torchvision.models.convnext.CNBlockConfig(8, None, 1)]
+        blocks = [torchvision.models.convnext.CNBlockConfig(8, None, 2)]
         return torchvision.models.ConvNeXt(blocks, **options)
 
     monkeypatch.setattr(torchvision.models, "get_model", narrow)
