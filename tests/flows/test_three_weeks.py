@@ -26,7 +26,7 @@ retrain_after_labels = 20
 
 
 def test_the_first_weeks_corrections_still_count_in_the_third(site, tmp_path):
-    data = write(tmp_path / "tiles", colours(each=40))
+    data = write(tmp_path / "tiles", colours(each=40, first=40))
     inbox, output = tmp_path / "inbox", tmp_path / "predictions.csv"
     write(tmp_path, {"models.toml": MODELS.encode()})
     command_json("deploy", "--models", tmp_path / "models.toml")
@@ -79,7 +79,7 @@ def test_the_first_weeks_corrections_still_count_in_the_third(site, tmp_path):
     second = scheduled_training()
     comparison = second.comparison
     assert second.promoted and second.stored_labels == 28
-    assert comparison.champion == comparison.candidate == 1 - 1 / comparison.count
+    assert comparison.champion == comparison.candidate == (comparison.count - 1) / comparison.count
     assert flows.undo_labels(NAME, batch=wrong.batch) == 1
 
     # Week 3: an audit, labelled after the inbox, the lists and the cached copies have gone.
@@ -88,8 +88,8 @@ def test_the_first_weeks_corrections_still_count_in_the_third(site, tmp_path):
     for folder in (inbox, Path(f"{output}.pixkiln"), label_cache()):
         shutil.rmtree(folder)
     add(NAME, fill_in(audit.output, truth))
-    (status,) = command_json("status", NAME)["models"]
-    assert (audit.size, status["audited_accuracy"], status["problems"]) == (12, 1, [])
+    (status,) = flows.status(NAME).models
+    assert (audit.size, status.audited_accuracy, status.audit.problem) == (12, 1, None)
 
     third = scheduled_training()
     assert (third.promoted, third.accuracy, third.stored_labels) == (True, 1, 39)
