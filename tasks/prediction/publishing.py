@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from pixkiln.model_zoo.atomic import remove_temporary_files
 from pixkiln.model_zoo.errors import InputError, PixkilnError
@@ -42,6 +43,8 @@ from pixkiln.tasks.storage import store
 from pixkiln.tasks.storage.base import is_s3
 
 log = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +172,7 @@ def _publish_history(output: Output, history: History, index: Index) -> None:
     is_unchanged = bool(index.appended) and stamps == index.stamps
     if is_unchanged and index.appended == history.batches:
         return
-    _back_up_unless_reproducible(output, index, has_lost_parts=False)
+    backups = _back_up_unless_reproducible(output, index, has_lost_parts=False)
 
     def rows_unless_published(number: int) -> Iterator[Row] | None:
         location = f"{output.location}/{folder_file_name(number)}"
@@ -183,6 +186,20 @@ def _publish_history(output: Output, history: History, index: Index) -> None:
         extend_table(output.location, output.suffix, new_rows)
     else:
         write_table(output.location, output.suffix, history.rows(range(history.batches)))
+    for backup in backups:  # After a kill, a restore or a chmod, it holds nothing of its own.
+        if _starts_with(backup.original, backup.location):
+            store.remove(output.sidecar, [backup.location.rpartition("/")[2]])
+        else:
+            log.warning(backup.warning)
+
+
+def _starts_with(location: str, start: str) -> bool:
+    files = [store.describe_file(each, "") for each in (location, start)]
+    if files[0].size < files[1].size or not files[0].stamp:
+        return False
+    with store.open_file(files[0]) as whole, store.open_file(files[1]) as part:
+        blocks = iter(lambda: part.read(_BLOCK_BYTES), b"")
+        return all(whole.read(len(block)) == block for block in blocks)
 
 
 def _replace(
@@ -218,7 +235,8 @@ def _update_output(
         raise InputError(f"There is no image among the {plan.listed:,} file(s) listed.")
     dropped = save_dropped_rows(output, stale_parts, parts, plan.attempt)
     has_lost_parts = plan.has_lost_parts or dropped.has_damaged_parts
-    _back_up_unless_reproducible(output, index, has_lost_parts=has_lost_parts)
+    for backup in _back_up_unless_reproducible(output, index, has_lost_parts=has_lost_parts):
+        log.warning(backup.warning)
     write_rows(output, chain([first_row], rows))
     output.require_attempt(plan.attempt)
 
@@ -234,8 +252,17 @@ def _describe_rows(index: Index, stats: RowStats) -> None:
     index.failures = {row.path: row.error or "" for row in stats.failures}
 
 
-def _back_up_unless_reproducible(output: Output, index: Index, *, has_lost_parts: bool) -> None:
+class _Backup(NamedTuple):
+    original: str
+    location: str
+    warning: str
+
+
+def _back_up_unless_reproducible(
+    output: Output, index: Index, *, has_lost_parts: bool
+) -> list[_Backup]:
     """Copy each published file that may hold something which the sidecar does not."""
+    backups = []
     for location, stamp in output.published_stamps().items():
         name = location.rpartition("/")[2]
         if name == SUCCESS_FILE:
@@ -248,7 +275,8 @@ def _back_up_unless_reproducible(output: Output, index: Index, *, has_lost_parts
             continue
         backup = f"{output.sidecar}/{unique_name('changed')}-{name}"
         store.copy(location, backup)
-        log.warning(f"{reason} A backup is in {backup}.")
+        backups.append(_Backup(location, backup, f"{reason} A backup is in {backup}."))
+    return backups
 
 
 def _drift_baselines(model: ResolvedModel, index: Index) -> dict[str, ClassDistribution]:

@@ -210,6 +210,21 @@ def test_no_single_lost_or_damaged_file_costs_a_row(model, inbox, tmp_path, name
         assert sorted(images_in(output)) == sorted(expected), path
 
 
+@pytest.mark.parametrize("name", ["rows.csv", "rows"])
+def test_an_output_is_copied_only_if_it_was_really_edited(model, inbox, tmp_path, name):
+    output = tmp_path / name
+    expected = refill(inbox, 0)
+    append(model, inbox, output)
+    table = output if output.suffix else output / "part-00000.parquet"
+    for night, edit in enumerate([b"", b"My notes"], 1):
+        content = table.read_bytes() + edit
+        table.write_bytes(content)
+        expected += refill(inbox, night)
+        append(model, inbox, output)
+        copies = [path.read_bytes() for path in sidecar_of(output).glob("changed-*")]
+        assert images_in(output) == expected and copies == ([content] if edit else [])
+
+
 def test_an_edited_output_is_never_rebuilt_from_a_damaged_history(model, inbox, tmp_path):
     output = tmp_path / "rows.csv"
     expected = refill(inbox, 0)
