@@ -142,7 +142,7 @@ class ModelsFile:
                 return
 
     def _read_model(self, name: str, table: object) -> None:
-        key = ("models", name)
+        key: Key = ("models", name)
         if not isinstance(table, dict):
             self.add_mistake(key, f'"{name}" must be a table. Put it under a line [models.NAME].')
             return

@@ -71,11 +71,11 @@ def _refresh_states(runs: list[_ShardRun]) -> None:
                 by_id[found.id].state = found.state
 
 
-def _shards_deployment() -> UUID | str:
+def _shards_deployment() -> UUID:
     """The run's own, unless that is a model's, whose queue would hold the shards back."""
     run = current_run()
     if deployment.id and not (run and MODEL_LABEL in (run.labels or {})):
-        return deployment.id
+        return UUID(deployment.id)
     return read_own_deployment("predict", "folder").id
 
 
