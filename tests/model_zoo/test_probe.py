@@ -124,7 +124,7 @@ def test_the_regression_finds_the_optimum_that_scikit_learn_finds(
 
     stored = features.take(slice(None)).float()
     standardized = (stored - stored.mean(0)) / stored.std(0, correction=0) / 40**0.5
-    inputs = np.column_stack([standardized, np.full(200, regression._BIAS_FEATURE)])
+    inputs = np.column_stack([standardized, np.full(200, 0.3)])  # The bias is a constant feature.
     reference = LogisticRegression(C=25, fit_intercept=False, tol=1e-8).fit(inputs, labels)
     ours = (stored @ head.weight.T + head.bias).softmax(1)
     assert np.abs(ours.numpy() - reference.predict_proba(inputs)).max() < 0.01

@@ -16,6 +16,7 @@ _PLACES = {
     "always_checked_bytes": "tasks.runtime.home._ALWAYS_READ_BYTES",
     "gpu_driver_files": "tasks.runtime.machine._DRIVER_DEVICES",
     "review_fitted_images": "tasks.review.suspects._MAX_FITTED_IMAGES",
+    "calibration_images": "tasks.evaluation.held_out._MAX_VALIDATION_IMAGES",
     "rows_per_file": "tasks.prediction.parts._ROWS_PER_FILE",
     "registry_lock_poll_seconds": "tasks.registry.lock._POLL_SECONDS",
     "registry_page_size": "tasks.registry.registry._PAGE_SIZE",

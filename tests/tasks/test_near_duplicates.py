@@ -173,12 +173,12 @@ def test_real_photos_stay_distinct_and_their_bursts_do_not(real_data, tmp_path, 
 
     rng = np.random.default_rng(0)
     files = {}
-    for number, path in enumerate(rng.choice(photos, 75, replace=False)):
+    for number, path in enumerate(rng.choice(photos, 200, replace=False)):
         pixels = np.asarray(Image.open(path).convert("RGB"))
         files |= {f"{path.parent.name}/{number}-{n}.jpg": shot(pixels, rng) for n in range(4)}
     splits = splits_by_scene(manifest(write(tmp_path / "bursts", files))).values()
-    assert sum(len(each) != 1 for each in splits) <= 3
-    assert sum(each == {"train"} for each in splits) >= 45
+    assert sum(len(each) != 1 for each in splits) <= 8
+    assert sum(each == {"train"} for each in splits) >= 120
 
 
 def test_frames_that_arrive_later_join_their_scene_where_the_champion_had_it(site, tmp_path):

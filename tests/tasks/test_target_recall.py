@@ -27,6 +27,7 @@ from pixkiln.tasks.planning.recall import check_target_classes, with_enough_held
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.reports.evaluation import evaluation_page
 from tests.support.calibrated import finished_job, swatch_dataset, tinted, tinted_files
+from tests.support.constants import set_constants
 from tests.support.data import look
 from tests.support.images import write
 
@@ -157,7 +158,7 @@ def test_the_threshold_is_part_of_the_model(tmp_path, home, multi_label):
 
 
 def test_a_rare_class_counts_with_all_of_its_validation_images(tmp_path, home, monkeypatch):
-    monkeypatch.setattr("pixkiln.tasks.evaluation.held_out._MAX_VALIDATION_IMAGES", 30)
+    set_constants(monkeypatch, calibration_images=30)
     data = build_dataset(look(write(tmp_path / "data", tinted_files())))
     calibration = calibrate(finished_job(tmp_path / "job", data), data, 0.8, {"red": 0.9})
     assert (calibration.held_out_count, calibration.recall_targets[0].held_out_cases) == (30, 40)
