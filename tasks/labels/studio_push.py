@@ -4,11 +4,11 @@ The images are uploaded, so Label Studio needs no access to them. The label stor
 originals, because the inbox may be gone by the next pull, and an upload may be a converted copy.
 """
 
-import csv
 import hashlib
 import io
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,7 +17,12 @@ from pixkiln.model_zoo.card import ModelCard
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.images.decoder import OpenedImage
 from pixkiln.tasks.config.label_parameters import PushLabelsParameters
-from pixkiln.tasks.data.formats.records import LIST_NAME
+from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.config.specs import DatasetSpec
+from pixkiln.tasks.data.formats.columns import plain
+from pixkiln.tasks.data.formats.delimited import cell_at, read_records
+from pixkiln.tasks.data.formats.header import find_delimiter, split_header
+from pixkiln.tasks.data.formats.records import LIST_NAME, LabelFile
 from pixkiln.tasks.labels.adding import known_classes, model_cards
 from pixkiln.tasks.labels.sampling import check_model
 from pixkiln.tasks.labels.store import Batch, History, LabelStore, Sampled, digest_of, next_id, now
@@ -29,7 +34,6 @@ from pixkiln.tasks.prediction.rows import Row
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.runtime.home import fingerprint, lock
 from pixkiln.tasks.runtime.progress import progress
-from pixkiln.tasks.runtime.text import decode, unescape_formula
 from pixkiln.tasks.storage import store
 from pixkiln.tasks.storage.base import is_s3, local_path
 
@@ -121,26 +125,28 @@ def _read_source(
         return None, list(map(_listed_image, rows))
     except (KeyError, ValueError):
         raise InputError(
-            f"{params.source} has been edited. Push the prediction output, or add the table."
+            f"{params.source} is not a table as pixkiln writes it. Give a prediction output, a "
+            "to-label table or an audit's table."
         ) from None
 
 
 def _rows_to_label(source: str) -> list[dict[str, str]]:
     """Those of a table from `predict` or `labels sample`. Empty for any other source."""
     file = store.describe_file(source if is_s3(source) else str(local_path(source)), source)
-    header = store.read_file(file, _HEADER_BYTES) if file.stamp and file.size else b""
-    if not header.removeprefix(b"\xef\xbb\xbf").startswith(
-        (b"path,label,guess", b"path,label,sha")
-    ):
+    is_table = source.lower().endswith(".csv") and file.stamp and file.size
+    if not is_table or b"model_version" in store.read_file(file, _HEADER_BYTES):
         return []
-    rows = csv.DictReader(io.StringIO(decode(store.read_file(file))[0]), restval="")
-    return [{key: unescape_formula(cell) for key, cell in row.items() if key} for row in rows]
+    spec = DatasetSpec()
+    text = LabelFile(file, source, spec, load_settings().limits).read_text()
+    table = split_header("", list(read_records(text, source, find_delimiter(text, spec))), spec)
+    columns = list(enumerate(map(plain, table.header)))
+    return [{name: cell_at(cells, i) for i, name in columns} for _, _, cells in table.records]
 
 
 def _listed_image(row: Mapping[str, str]) -> _Image:
     guess = row["guess"]
     labels = json.loads(guess) if guess.startswith(('["', "[]")) else [guess]
-    score = float(row["confidence"])
+    score = float(row["confidence"].replace(",", "."))
     return _Image(row["sha256"], row["path"], tuple(labels), score, copy=row["copy"])
 
 
@@ -155,8 +161,11 @@ def _needing_review(params: PushLabelsParameters) -> list[_Image]:
         if row.status == "ok" and time >= latest.get(key, (first_day,))[0]:
             latest[key] = time, None if row.decision == "accept" else _scored_image(row)
     lists = [name for name in store.names_in(output.sidecar) if name.endswith(".csv")]
-    rows = (_rows_to_label(f"{output.sidecar}/{name}") for name in lists if LIST_NAME.match(name))
-    copies = {row.get("sha256"): row.get("copy", "") for each in rows for row in each}
+    copies: dict[str | None, str] = {}
+    for name in filter(LIST_NAME.match, lists):
+        with suppress(InputError):  # People edit these tables.
+            rows = _rows_to_label(f"{output.sidecar}/{name}")
+            copies |= {each.get("sha256"): each.get("copy", "") for each in rows}
     images = (image for _, image in latest.values() if image)
     images = (image._replace(copy=copies.get(image.sha256, "")) for image in images)
     return sorted(images, key=lambda image: image.score or 0)

@@ -260,7 +260,7 @@ def labelling_interface(classes: Iterable[str], *, multi_label: bool) -> str:
     """The configuration of a Label Studio project that can show these tasks."""
     kind = "multiple" if multi_label else "single"
     image = f'<Image name="{_IMAGE}" value="${_IMAGE}" zoomControl="true"/>'
-    choices = f'<Choices name="{_CHOICE}" toName="{_IMAGE}" choice="{kind}"/>'
+    choices = f'<Choices name="{_CHOICE}" toName="{_IMAGE}" choice="{kind}" showInline="true"/>'
     return with_classes(f"<View>{image}{choices}</View>", _CHOICE, classes)
 
 

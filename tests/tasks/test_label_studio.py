@@ -192,7 +192,9 @@ def test_an_audit_is_pushed_without_predictions_and_its_answers_count(studio, na
     sample = command_json("labels", "sample", name, rows, "--output", tmp_path / "audit.csv")
     assert push(name, rows)["pushed"] == 0  # That would show the predictions.
     shutil.rmtree(tmp_path / "inbox")
-    pushed = push(name, tmp_path / "audit.csv")
+    table = tmp_path / "audit.csv"
+    table.write_text(table.read_text().replace(",", ";"), "utf-16")  # As a spreadsheet may save it.
+    pushed = push(name, table)
     assert (pushed["pushed"], push(name, sample["audit"])["pushed"]) == (4, 0)
     for task, label in zip(tasks_in(studio, pushed), ["red", "red", "red", "blue"], strict=True):
         assert not task["predictions"] and "red" not in task["data"].values()

@@ -3,11 +3,15 @@
 import pytest
 
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.data.manifest import used
+from pixkiln.tasks.planning.request import check_request
+from pixkiln.tasks.planning.resuming import classes_for_run
 from tests.support.commands import command_json, run_command
 from tests.support.data import look
 from tests.support.images import picture, write
 from tests.support.label_formats import lines
+from tests.support.labels import make_champion
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -66,3 +70,12 @@ def test_a_model_keeps_its_classes_until_they_are_merged_on_purpose(table):
     assert read(path, both) == ["cat", "cat", "Cat", "cat", "A", "a"]
     assert read(path, both, merge_labels=True) == ["cat"] * 4 + ["A"] * 2
     assert "give --merge-labels" in look(path, 16, {"known_classes": both}).findings.warnings[0]
+
+
+@pytest.mark.full
+def test_a_retraining_keeps_the_classes_of_the_champion(table):
+    path = table(["cat", "cat", "Cat", "dog"])
+    request = check_request(TrainParameters(dataset=str(path), name="pets"))
+    assert read(path, classes_for_run(request)) == ["cat", "cat", "cat", "dog"]
+    make_champion("pets", classes=("Cat", "cat", "Dog"))
+    assert read(path, classes_for_run(request)) == ["cat", "cat", "Cat", "Dog"]
