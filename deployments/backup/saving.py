@@ -192,9 +192,11 @@ class _Saver:
                 self._archive.addfile(member, file)
                 break
             except OSError as error:
-                if error.errno or os.fstat(file.fileno()).st_mtime == member.mtime:
+                now = os.fstat(file.fileno())
+                if error.errno or (now.st_size, now.st_mtime) == (member.size, member.mtime):
                     raise
-                self._archive.offset = self._archive.fileobj.seek(offset)
+                self._archive.fileobj.seek(offset)
+                self._archive.offset = offset
         self.files.append(member)
         self._report(len(self.files))
 

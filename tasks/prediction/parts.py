@@ -294,7 +294,7 @@ def _read_records(location: str, suffix: str) -> Iterator[dict[str, Any]]:
 
 
 def _published_row(record: dict[str, Any]) -> Row:
-    cells = dict.fromkeys(COLUMNS) | {name: record[name] for name in COLUMNS if name in record}
+    cells: dict[str, Any] = {name: record.get(name) for name in COLUMNS}
     cells |= {name: record[name] or "" for name in ("path", "model_version", "status")}
     if "labels" not in record and cells["label"]:
         cells["labels"] = [cells["label"]]

@@ -206,6 +206,29 @@ def test_each_version_in_a_backup_of_a_busy_registry_has_its_files(home, tmp_pat
     assert weights == {b"1"}
 
 
+def test_files_that_change_while_they_are_read_are_saved_as_they_are_then(
+    saved, home, tmp_path, monkeypatch
+):
+    add_file = tarfile.TarFile.addfile
+    weights, checkpoint = "mlflow/artifacts/1/run/weights.pt", "jobs/a/checkpoints/step-1.pt"
+    newer = {weights: b"shorter", "jobs/a/checkpoints/step-2.pt": b"2"}
+    write(home, {"jobs/a/checkpoints/step-0.pt": b"0"})
+
+    def after_a_change(tar, member, *file):
+        if member.name.endswith("step-0.pt"):
+            (home / checkpoint).unlink()
+            write(home, {"jobs/a/checkpoints/step-2.pt": b"2"})
+        if member.name.endswith(weights) and member.size > 100:
+            write(home, {weights: b"shorter"})
+        add_file(tar, member, *file)
+
+    monkeypatch.setattr(tarfile.TarFile, "addfile", after_a_change)
+    run_command("backup", saved)
+    restore(saved, tmp_path / "new")
+    restored = files_in(tmp_path / "new")
+    assert restored.items() >= newer.items() and checkpoint not in restored
+
+
 def test_a_damaged_database_does_not_replace_a_good_backup(saved, home):
     content = saved.read_bytes()
     write(home, {"searches/a/study.db": b"SQLite format 3\0" + b"\xff" * 5000})
