@@ -23,6 +23,7 @@ import psutil
 from benchmarks.rig import ANTS_BEES, check_targets, read_archive_files, scratch_site
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.tasks.orchestration.servers.temporary import is_healthy
+from pixkiln.tasks.registry import DEFAULT_ENVIRONMENT
 from pixkiln.tasks.registry.address import local_uri
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.runs import Runs
@@ -162,7 +163,7 @@ def main(names):
     checks = []
     with scratch_site() as site:
         os.environ.clear()
-        os.environ.update(site.env)
+        os.environ.update(site.env | DEFAULT_ENVIRONMENT)
         for name in names or ("tiny", "photo", "memory"):
             checks += memory(site) if name == "memory" else speed(site, name)
     check_targets(*checks)

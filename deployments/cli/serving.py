@@ -6,6 +6,7 @@ import socket
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import Annotated
+from urllib.parse import quote
 
 from cyclopts import Parameter, validators
 
@@ -48,18 +49,19 @@ def serve(
         os.environ["PIXKILN_MAX_PIXELS"] = str(_MAX_PIXELS)
     _choose_registry()
 
-    # uvicorn first answers the requests that it has, and then raises the signal again.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _bind(host, port, has_token=token is not None) as listener, suppress(KeyboardInterrupt):
+        # uvicorn first answers the requests that it has, and then raises the signal again.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
         import uvicorn
 
         from pixkiln.model_zoo.images.decoder import max_pixels
         from pixkiln.tasks.serving.app import create_app  # These import torch.
-        from pixkiln.tasks.serving.following import served_models
         from pixkiln.tasks.serving.service import Service
 
         max_pixels()
-        with served_models(models) as served, Service(served, limits).running() as service:
+        with Service(limits).running(models) as service:
+            served = service.models
             config = uvicorn.Config(
                 create_app(service, token),
                 ws="none",
@@ -73,7 +75,7 @@ def serve(
             versions = {
                 name: model.current and model.current.version for name, model in served.items()
             }
-            lines = (f"{url}/models/{name}/predict" for name in served)
+            lines = (f"{url}/models/{quote(name, '/@')}/predict" for name in served)
             show(json, {"url": url, "models": versions}, *lines, f"Try it at {url}/docs")
             uvicorn.Server(config).run([listener])
 

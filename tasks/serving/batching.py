@@ -8,13 +8,24 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_Function = Callable[[list[Any]], Sequence[Any]]
 _Waiting = tuple[Any, asyncio.Future[Any]]
+
+
+@dataclass(frozen=True)
+class Work(Generic[Item, Result]):
+    """A function from a batch of items to their results."""
+
+    function: Callable[[list[Item]], Sequence[Result]]
+    batch_size: int
+    spreads: bool
+    """Whether the items are shared out among the idle threads. Otherwise a batch costs little more
+    than one item, so a second batch starts only if it is full."""
 
 
 class Batcher:
@@ -22,17 +33,15 @@ class Batcher:
 
     def __init__(self, threads: int) -> None:
         self._pool = ThreadPoolExecutor(threads)
-        self._idle_threads = threads
-        self._queues: dict[tuple[_Function, int], deque[_Waiting]] = {}
+        self._threads = threads
+        self._running: list[Work[Any, Any]] = []
+        self._queues: dict[Work[Any, Any], deque[_Waiting]] = {}
 
-    async def map(
-        self, function: Callable[[list[Item]], Sequence[Result]], items: list[Item], batch_size: int
-    ) -> list[Result]:
+    async def map(self, work: Work[Item, Result], items: list[Item]) -> list[Result]:
         """The result for each item. If this is cancelled, the items that still wait are dropped."""
         loop = asyncio.get_running_loop()
         futures = [loop.create_future() for _ in items]
-        queue = self._queues.setdefault((function, batch_size), deque())
-        queue.extend(zip(items, futures, strict=True))
+        self._queues.setdefault(work, deque()).extend(zip(items, futures, strict=True))
         loop.call_soon(self._start_batches)  # After the other requests that are ready to run.
         return await asyncio.gather(*futures)
 
@@ -40,22 +49,30 @@ class Batcher:
         self._pool.shutdown()
 
     def _start_batches(self) -> None:
-        while self._idle_threads and self._queues:
-            function, batch_size = key = next(iter(self._queues))
-            queue = self._queues.pop(key)
-            share = min(batch_size, math.ceil(len(queue) / self._idle_threads))
-            taken = [queue.popleft() for _ in range(share)]
+        loop = asyncio.get_running_loop()
+        while (idle := self._threads - len(self._running)) and (work := self._next_work()):
+            queue = self._queues.pop(work)
+            share = math.ceil(len(queue) / idle) if work.spreads else len(queue)
+            taken = [queue.popleft() for _ in range(min(share, work.batch_size))]
             if queue:
-                self._queues[key] = queue
+                self._queues[work] = queue
             batch = [(item, future) for item, future in taken if not future.done()]
             if batch:
-                self._idle_threads -= 1
+                self._running.append(work)
                 items = [item for item, _ in batch]
-                running = asyncio.get_running_loop().run_in_executor(self._pool, function, items)
-                running.add_done_callback(partial(self._finish, batch))
+                running = loop.run_in_executor(self._pool, work.function, items)
+                running.add_done_callback(partial(self._finish, work, batch))
 
-    def _finish(self, batch: list[_Waiting], running: asyncio.Future[Sequence[Any]]) -> None:
-        self._idle_threads += 1
+    def _next_work(self) -> Work[Any, Any] | None:
+        for work, queue in self._queues.items():
+            if work.spreads or work not in self._running or len(queue) >= work.batch_size:
+                return work
+        return None
+
+    def _finish(
+        self, work: Work[Any, Any], batch: list[_Waiting], running: asyncio.Future[Sequence[Any]]
+    ) -> None:
+        self._running.remove(work)
         error = running.exception()
         for position, (_, future) in enumerate(batch):
             if future.done():

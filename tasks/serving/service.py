@@ -1,6 +1,6 @@
 """From the files of a request to their predictions, within the queue's limits, and the metrics."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from http import HTTPStatus
 from typing import Self
@@ -16,9 +16,9 @@ from pixkiln.model_zoo.model.classifier import Prediction
 from pixkiln.tasks.config.settings import ServeSettings
 from pixkiln.tasks.runtime.helpers import Crash, helper_pool
 from pixkiln.tasks.runtime.machine import cores
-from pixkiln.tasks.serving.batching import Batcher
+from pixkiln.tasks.serving.batching import Batcher, Work
 from pixkiln.tasks.serving.decoding import Failure, as_failure, decode
-from pixkiln.tasks.serving.following import ServedModel
+from pixkiln.tasks.serving.following import ServedModel, served_models
 from pixkiln.tasks.serving.versions import LoadedVersion
 
 _MAX_DECODERS = 16
@@ -69,25 +69,28 @@ class Metrics(Collector):
 class Service:
     """Images are decoded in helper processes, so that a codec's crash costs one image."""
 
-    def __init__(self, models: Mapping[str, ServedModel], limits: ServeSettings) -> None:
-        self.models = models
+    def __init__(self, limits: ServeSettings) -> None:
         self.limits = limits
-        self.metrics = Metrics(models)
+        self.models: dict[str, ServedModel] = {}
+        self.metrics = Metrics(self.models)
         self.metrics.queued.set_function(lambda: self._queued_images)
         self._queued_images = 0
         self._queued_bytes = 0
 
     @contextmanager
-    def running(self) -> Iterator[Self]:
+    def running(self, references: Sequence[str]) -> Iterator[Self]:
+        """The helpers start while the models load."""
         decoders = min(cores(), _MAX_DECODERS)
         scorers = min(cores(), _MAX_SCORING_THREADS)
         keep_freed_memory(unlimited=False)
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, torch.get_num_threads() // scorers))
-            self._decode_batch = stack.enter_context(helper_pool(decode, decoders))
+            decode_batch = stack.enter_context(helper_pool(decode, decoders))
+            self._decode = Work(decode_batch, _DECODE_BATCH_SIZE, spreads=True)
             self._decoding = stack.enter_context(closing(Batcher(decoders)))
             self._scoring = stack.enter_context(closing(Batcher(scorers)))
+            self.models.update(stack.enter_context(served_models(references)))
             yield self
 
     def reserve_bytes(self, count: int) -> None:
@@ -114,10 +117,11 @@ class Service:
         self._queued_images += len(images)
         try:
             files = [(image, version.preprocessing) for image in images if isinstance(image, bytes)]
-            results = iter(await self._decoding.map(self._decode_batch, files, _DECODE_BATCH_SIZE))
+            results = iter(await self._decoding.map(self._decode, files))
             decoded = [next(results) if isinstance(image, bytes) else image for image in images]
             pixels = [(image, top_k) for image in decoded if isinstance(image, bytes)]
-            scored = iter(await self._scoring.map(version.score, pixels, version.batch_size))
+            score = Work(version.score, version.batch_size, spreads=not version.is_quick)
+            scored = iter(await self._scoring.map(score, pixels))
         finally:
             self._queued_images -= len(images)
         failures = (as_failure(each) if isinstance(each, Crash) else each for each in decoded)

@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 loading = threading.Lock()
 """Versions load one at a time, so that only one of them needs memory beside those in use."""
 _BATCH_TOLERANCE = 1e-4
+_QUICK_SECONDS = 0.003
 
 
 class LoadedVersion:
@@ -58,7 +60,11 @@ class LoadedVersion:
 
         # This warms the engine up, and tries it.
         noise = np.random.default_rng(0).bytes(self.preprocessing.image_bytes)
+        self._predict([noise], 1)
+        start = time.thread_time()
         (alone,) = self._predict([noise], 1)
+        self.is_quick = self.device != "cpu" or time.thread_time() - start < _QUICK_SECONDS
+        """Whether a batch's fixed cost outweighs that of an image."""
         if engine.card.code:
             beside_black, _ = self._predict([noise, bytes(len(noise))], 1)
             if abs(beside_black.confidence - alone.confidence) > _BATCH_TOLERANCE:

@@ -16,7 +16,6 @@ from pixkiln.model_zoo.card import Calibration
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.settings import ServeSettings
 from pixkiln.tasks.serving.app import create_app
-from pixkiln.tasks.serving.following import served_models
 from pixkiln.tasks.serving.service import Service
 from tests.support.commands import command_json, run_command
 from tests.support.images import encode, picture, write
@@ -92,8 +91,8 @@ def serve(tmp_path, monkeypatch):
 
     def start(*folders, token=None, **limits):
         folders = folders or [colour_model(tmp_path / "tiles")]
-        models = stack.enter_context(served_models([str(folder) for folder in folders]))
-        service = stack.enter_context(Service(models, ServeSettings(**limits)).running())
+        service = Service(ServeSettings(**limits))
+        stack.enter_context(service.running([str(folder) for folder in folders]))
         return Server(create_app(service, token))
 
     with ExitStack() as stack:
