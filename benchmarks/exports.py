@@ -9,7 +9,6 @@ The suite's photos are small, so a quarter as many are also enlarged, with noise
 import argparse
 import io
 import random
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import cv2
@@ -54,8 +53,7 @@ def train(photos, model, count, folder):
     folder.mkdir(parents=True, exist_ok=True)
     job = Job(model, JobRecord(settings=job_settings(model, plan, data)), folder)
     stage(job, plan, data, request.params, flow_run_url="").write(folder)
-    with redirect_stdout(io.StringIO()):
-        train_in_process(folder)
+    train_in_process(folder)
     calibrate(folder, data, request.params.target_accuracy)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -88,7 +89,7 @@ class _Graph:
                 uses[name] += 1
 
     def _node(
-        self, operator: str, source: str, numbers: Sequence[int], old: NodeProto, **attributes: int
+        self, operator: str, source: str, numbers: Sequence[int], old: NodeProto, **attributes: Any
     ) -> NodeProto:
         constant = numpy_helper.from_array(np.array(numbers, np.int64), f"{old.output[0]}_numbers")
         self._graph.initializer.append(constant)

@@ -51,7 +51,8 @@ def fit_recall_threshold(scores: Tensor, groups: Tensor, target: float) -> float
 def _group_weights(groups: Tensor) -> Tensor:
     """They add up to one, and each group has the same sum."""
     _, numbers, sizes = groups.unique(return_inverse=True, return_counts=True)
-    return 1 / (len(sizes) * sizes[numbers].double())
+    weights: Tensor = 1 / (len(sizes) * sizes[numbers].double())
+    return weights
 
 
 class _Cases:

@@ -38,7 +38,8 @@ def out_of_fold_images(plan: TrainingPlan, data: Dataset) -> NDArray[np.int64]:
     """The images that a probe will hold out, numbered like those of `lineage.JobImages`."""
     order = np.concatenate(lineage.job_images(plan, data))
     folds = _folds(plan, data, order, prepared.split_groups(data, *_SPLITS)[order])
-    return order[folds != NOT_HELD_OUT]
+    held_out: NDArray[np.int64] = order[folds != NOT_HELD_OUT]
+    return held_out
 
 
 def collect_features(folder: Path, plan: TrainingPlan, data: Dataset, *, rented: bool) -> None:
