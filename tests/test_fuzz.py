@@ -79,6 +79,12 @@ SAMPLES = {
         read_labels,
         json.dumps([{"data": {"image": "/x/1.png"}, "annotations": [annotation("a")]}]).encode(),
     ),
+    "fiftyone.json": (read_labels, b'{"classes": ["a", "b"], "labels": {"1": [0, {"label": 1}]}}'),
+    "coco.json": (
+        read_labels,
+        b'{"categories": [{"id": 1, "name": "a"}], "images": [{"id": 1, "file_name": "1.png"}], '
+        b'"annotations": [{"image_id": 1, "category_id": 1}]}',
+    ),
     "annotations.xml": (
         read_labels,
         b'<?xml version="1.0" encoding="utf-8"?><annotations><image name="a/1.png" subset="val">'

@@ -66,7 +66,7 @@ def _choose_spellings(
     Unless `always` is set, known classes stay apart, and a doubtful pair is an error.
     """
     known_by_key = {spelling_key(group[0]): group for group in _groups(known)}
-    classes = {}
+    classes: dict[str, str] = {}
     for group in _groups(names):
         own = known_by_key.get(spelling_key(group[0]), [])
         new = [name for name in group if name not in own]

@@ -271,7 +271,7 @@ def _add_tasks(
     files = label_store.files({digest_of(image.sha256) for image in images})
     with progress("Pushing", len(images), "images") as report:
         for start in range(0, len(images), _IMAGES_PER_STEP):
-            tasks = []
+            tasks: list[dict[str, Any]] = []
             for image in images[start : start + _IMAGES_PER_STEP]:
                 suffix, content = _for_a_browser(
                     store.read_file(files[digest_of(image.sha256)]), card

@@ -164,6 +164,8 @@ def test_webdataset_shards_are_read_alone_in_a_folder_in_an_archive_and_unpacked
         scan = read(unpacked | {"shards.zip": zipped(shards)}, name)
         assert scan.user_splits == {"train": {"0", "1"}, "test": {"0", "1"}}, name
     assert labels(read({}, "shards/test/0.tar")) == {"s0.png": "0", "s1.png": "1"}
+    shard = tarred({"a.png": picture(0), "a.json": b'{"label": "rust"}'})
+    assert labels(read({"one.tar": shard}, "one.tar")) == {"a.png": "rust"}
 
 
 def patients(cells_of, header=("Crack", "Dent")):

@@ -51,7 +51,10 @@ def parse_labels(
     """
     choices = {value: _as_choices(value) for value in values}
     name_of = name_choices(choice for each in choices.values() for choice in each or ())
-    lists = {value: each and [name_of[c] for c in each] for value, each in choices.items()}
+    lists = {
+        value: None if each is None else [name_of[choice] for choice in each]
+        for value, each in choices.items()
+    }
     if not are_names and _are_multi_hot([names for names in lists.values() if names]):
         source.findings.notes.append("Each list has a 0 or 1 per class. Classes count from 0.")
         lists = {value: names and _positions_of_ones(names) for value, names in lists.items()}

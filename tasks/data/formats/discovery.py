@@ -172,23 +172,17 @@ class SourceReader:
 
     def _read_samples(self, tree: FileTree, entries: list[Entry]) -> Listing | None:
         """A WebDataset: a folder of shards, one shard, or shards that were unpacked."""
-        others = [entry.file for entry in entries if entry.cause]
-        others = [file for file in others if not is_system_file(file.name)]
-        tars = [file for file in others if file.name.lower().endswith(webdataset.SHARD_SUFFIXES)]
-        tar_files = self._label_files(tree, tars)
-        has_few_images = len(used(entries)) <= _MAX_IMAGES_BESIDE_SHARDS
-        if has_few_images and tar_files and webdataset.is_shard(tar_files[0]):
-            files = [file for shard in tar_files for file in webdataset.unpack(shard)]
-            entries = folders.list_entries(files)
-        else:
-            files = [entry.file for entry in entries if not is_system_file(entry.file.name)]
-            # In other places, such files are more often captions or boxes beside class folders.
-            is_one_shard = self.source.title.lower().endswith(
-                webdataset.SHARD_SUFFIXES
-            ) and not any("/" in file.name or label_files.may_hold_labels(file) for file in files)
-            fields = webdataset.FIELDS if is_one_shard else ["cls"]
-            if not others or not webdataset.has_fields([file.name for file in files], fields):
-                return None
+        others = [e.file for e in entries if e.cause and not is_system_file(e.file.name)]
+        tars = self._label_files(tree, [file for file in others if webdataset.is_tar(file.name)])
+        if (
+            tars
+            and len(used(entries)) <= _MAX_IMAGES_BESIDE_SHARDS
+            and webdataset.is_shard(tars[0])
+        ):
+            entries = folders.list_entries(f for shard in tars for f in webdataset.unpack(shard))
+        elif self.spec.label_from or not webdataset.is_unpacked(self.source.title, entries, others):
+            return None
+        files = [entry.file for entry in entries if not is_system_file(entry.file.name)]
         root = self._label_file(tree, StoredFile("", "", 0, ""), self.source.title)
         lists = [f for f in others if posixpath.basename(f.name) == webdataset.CLASSES_FILE]
         names_file = next(iter(self._label_files(tree, lists)), None)

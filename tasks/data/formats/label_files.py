@@ -72,7 +72,7 @@ def _read_json(source: LabelFile) -> Labels:
         try:
             if is_its(document):
                 return read(source, document)
-        except (LookupError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(
                 f"{source.title} is not in {tool}'s format ({problem}). Export it again."

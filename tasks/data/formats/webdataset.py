@@ -14,13 +14,12 @@ from pixkiln.tasks.data.filters import has_image_suffix
 from pixkiln.tasks.data.formats import json_records
 from pixkiln.tasks.data.formats.records import LabelFile, Labels
 from pixkiln.tasks.data.formats.tables import read_table
-from pixkiln.tasks.data.manifest import NOT_ANNOTATED
+from pixkiln.tasks.data.manifest import NOT_ANNOTATED, Entry
 from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.storage import archives
 from pixkiln.tasks.storage.base import StoredFile
 
-SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-FIELDS = ("cls", "label", "json", "txt")
+_FIELDS = ("cls", "label", "json", "txt")
 """The suffixes of the files that may hold an image's label."""
 CLASSES_FILE = "classnames.txt"
 """CLIP Benchmark's list of the names that the numbers in `cls` stand for."""
@@ -28,14 +27,30 @@ _MEMBERS_TO_PEEK = 12
 _MAX_FIELD_BYTES = 2**20
 
 
+def is_tar(name: str) -> bool:
+    return name.lower().endswith((".tar", ".tar.gz", ".tgz"))
+
+
 def is_shard(archive: LabelFile) -> bool:
     members = archives.read_members(archive.file, archive.title, archive.limits)
     with closing(members):
         names = [member.name for member in islice(members, _MEMBERS_TO_PEEK)]
-    return has_fields(names, FIELDS)
+    return _have_fields(names, _FIELDS)
 
 
-def has_fields(names: Sequence[str], fields: Iterable[str]) -> bool:
+def is_unpacked(title: str, entries: Sequence[Entry], others: Sequence[StoredFile]) -> bool:
+    """Whether these files are samples. `others` are those of them that are no images.
+
+    Only in one flat tar file do all fields count. Elsewhere, they are more often captions or boxes.
+    """
+    names = (entry.file.name for entry in entries)
+    if any(file.name.endswith(".cls") for file in others):
+        return _have_fields(list(names), ["cls"])
+    is_flat = not any("/" in file.name or file.name.endswith((".csv", ".xlsx")) for file in others)
+    return is_tar(title) and bool(others) and is_flat and _have_fields(list(names), _FIELDS)
+
+
+def _have_fields(names: Sequence[str], fields: Iterable[str]) -> bool:
     """Whether most of the images among these files have one of the `fields`."""
     suffixes = tuple(f".{field}" for field in fields)
     keys = {_key(name) for name in names if name.endswith(suffixes)}
@@ -62,7 +77,7 @@ def read_samples(
     fields: dict[str, dict[str, Any]] = defaultdict(dict)
     for file in files:
         field = file.name.rpartition(".")[2]
-        if field in FIELDS and 0 < file.size <= _MAX_FIELD_BYTES:
+        if field in _FIELDS and 0 < file.size <= _MAX_FIELD_BYTES:
             fields[_key(file.name)] |= _values(field, replace(root, file=file, title=file.name))
     images = [file.name for file in files if has_image_suffix(file.name) and _key(file.name)]
     records = [{"": name, **fields[_key(name)]} for name in images]
