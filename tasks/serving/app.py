@@ -9,10 +9,11 @@ from contextlib import suppress
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 from fastapi import Depends, FastAPI, Path, Query, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -172,13 +173,19 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
         """Metrics for Prometheus."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/", include_in_schema=False)
+    async def start_page() -> Response:
+        return RedirectResponse("docs")
+
     return app
 
 
 def _is_loopback(host: str) -> bool:
+    """`request.url` would not do: it takes the server's own address for a Host that looks odd."""
     with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    return False
 
 
 def _check_is_local(request: Request) -> None:
@@ -187,8 +194,9 @@ def _check_is_local(request: Request) -> None:
     The browser then names the page in Origin, or, after DNS rebinding, in Host.
     """
     origin = request.headers.get("origin")
-    is_own_page = origin is None or origin.partition("://")[2] == request.headers.get("host")
-    if not (is_own_page and _is_loopback(request.url.hostname or "")):
+    host = request.headers.get("host", "localhost")  # A browser always sends it.
+    is_own_page = origin is None or origin.partition("://")[2] == host
+    if not (is_own_page and _is_loopback(host)):
         raise HTTPException(
             HTTPStatus.FORBIDDEN,
             f"Without {TOKEN_VARIABLE}, this server answers only requests to localhost, and none "

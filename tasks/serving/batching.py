@@ -40,7 +40,7 @@ class Batcher:
     async def map(self, work: Work[Item, Result], items: list[Item]) -> list[Result]:
         """The result for each item. If this is cancelled, the items that still wait are dropped."""
         loop = asyncio.get_running_loop()
-        futures = [loop.create_future() for _ in items]
+        futures: list[asyncio.Future[Result]] = [loop.create_future() for _ in items]
         self._queues.setdefault(work, deque()).extend(zip(items, futures, strict=True))
         loop.call_soon(self._start_batches)  # After the other requests that are ready to run.
         return await asyncio.gather(*futures)

@@ -1,6 +1,7 @@
 """`pixkiln serve` as its own process, on the home's registry."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -12,16 +13,18 @@ from itertools import groupby
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from pixkiln.tasks.orchestration.servers.state import Stack
 from tests.deployments.test_browser import FLAGS
 from tests.support.calibrated import NETWORK
 from tests.support.commands import run_command
 from tests.support.images import encode, picture, write
 from tests.support.serving import add_version, serving
-from tests.support.site import Site, wait_for
+from tests.support.site import DEAD_ADDRESS, Site, wait_for
 
 pytestmark = pytest.mark.full
 
@@ -119,6 +122,12 @@ def is_closed(url):
 def test_the_openapi_page_sends_an_image_with_the_token_and_needs_no_internet(tiles, need):
     chromium = need(shutil.which("chromium"), "chromium")
     token = {"PIXKILN_SERVE_TOKEN": "open-sesame"}
+    # The home's stack is up, but its MLflow does not answer. The server must not depend on it.
+    Stack(
+        ports={"mlflow": httpx.URL(DEAD_ADDRESS).port},
+        addresses={"MLFLOW_TRACKING_URI": DEAD_ADDRESS},
+        processes={"mlflow": (os.getpid(), psutil.Process().create_time())},
+    ).write()
     with serving(tiles, "tiles", **token) as (process, url), sync_playwright() as driver:
         (answer,) = run_block(tiles, url, "Bearer", **token)
         assert labels(answer) == ["red 1"]
@@ -127,7 +136,7 @@ def test_the_openapi_page_sends_an_image_with_the_token_and_needs_no_internet(ti
         page.set_default_timeout(120_000)
         requested = []
         page.on("request", lambda request: requested.append(request.url))
-        page.goto(f"{url}/docs")
+        page.goto(url)
         page.get_by_role("button", name="Authorize", exact=True).click()
         page.locator(".modal-ux input").fill("open-sesame")
         page.get_by_role("button", name="Apply credentials").click()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixkiln.model_zoo.card import Calibration
+from pixkiln.model_zoo.card import Calibration, RecallTarget
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.settings import ServeSettings
 from pixkiln.tasks.serving.app import create_app
@@ -120,6 +120,16 @@ def test_the_answers_are_those_of_predict(serve, tmp_path, multi_label):
     )
     if multi_label:
         calibration = replace(calibration, class_thresholds=(0.5, 0.2, 0.9))
+    else:  # With this threshold, the two grey images are blue.
+        target = RecallTarget(
+            label="blue",
+            recall=0.9,
+            threshold=0.1,
+            held_out_cases=30,
+            held_out_recall=1,
+            is_supported=True,
+        )
+        calibration = replace(calibration, recall_targets=(target,))
     model = colour_model(tmp_path / "tiles", calibration=calibration, multi_label=multi_label)
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -143,8 +153,9 @@ def test_the_answers_are_those_of_predict(serve, tmp_path, multi_label):
             assert ours["label"] == theirs["label"]
             assert ours["confidence"] == pytest.approx(theirs["confidence"], abs=1e-5)
     assert {"accept", "review"} <= {each.get("decision") for each in answer["predictions"]}
+    assert multi_label or [each["label"] for each in answer["predictions"][3:]] == ["blue"] * 2
     (alone,) = server.post(content=RED, params={"top_k": 1}).json()["predictions"]
-    assert alone["top_k"] == answer["predictions"][0]["top_k"][:1]
+    assert [each["label"] for each in alone["top_k"]] == ["red"]
 
 
 def test_each_form_of_mlflows_protocol_is_read(serve):
@@ -313,6 +324,7 @@ def test_without_a_token_another_sites_page_is_refused(serve):
         ({"Host": "[::1]:8000"}, 200),
         ({"Origin": "http://localhost:3000"}, 403),
         ({"Origin": "null"}, 403),
+        ({"Host": "odd`name.test:8000"}, 403),
         ({"Host": "rebound.test:8000", "Origin": "http://rebound.test:8000"}, 403),
     ]:
         assert server.post(content=RED, headers=headers).status_code == status
