@@ -130,10 +130,12 @@ class EndToEndModel(nn.Module):
         calibration = self.card.calibration
         if calibration is None:
             return torch.full_like(certainty, NO_DECISION, dtype=torch.int64)
+        # In columns, because OpenCV 4 compares only the first value of a vector with a number.
+        certainty = certainty[:, None]
         decision = torch.full_like(certainty, REVIEW, dtype=torch.int64)
         if calibration.accept_threshold is not None:
             decision = torch.where(certainty >= calibration.accept_threshold, ACCEPT, decision)
         if self.reference is not None and calibration.unknown_threshold is not None:
-            similarity = mean_of_nearest(cosine_similarities(embedding, self.reference))
+            similarity = mean_of_nearest(cosine_similarities(embedding, self.reference))[:, None]
             decision = torch.where(similarity < calibration.unknown_threshold, UNKNOWN, decision)
-        return decision
+        return decision.flatten()
