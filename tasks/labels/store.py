@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 
 from pixkiln.model_zoo.card import DIGEST_BYTES, check_version
 from pixkiln.model_zoo.errors import InputError, suggest
-from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.registry.connection import SHORT_TIMEOUT_SECONDS
 from pixkiln.tasks.registry.label_run import LabelRun
 from pixkiln.tasks.storage.archives import PACKED_STAMP
 from pixkiln.tasks.storage.base import StoredFile
@@ -143,9 +143,9 @@ class History:
 class LabelStore:
     """The first request imports mlflow."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, timeout_seconds: float = SHORT_TIMEOUT_SECONDS) -> None:
         self.name = name
-        self.run = LabelRun(name, load_settings())
+        self.run = LabelRun(name, timeout_seconds)
 
     def read(self) -> History:
         tags = self.run.tags()

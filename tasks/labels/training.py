@@ -17,7 +17,7 @@ def labels_for_training(name: str, history: History, registry: Registry) -> Stor
     labels = _current_labels(history)
 
     def entries() -> list[Entry]:
-        files = LabelStore(name).files(labels.keys(), history)
+        files = LabelStore(name, registry.timeout_seconds).files(labels.keys(), history)
         found = []
         for digest, label in first.items():
             files[digest].name = label.path

@@ -31,7 +31,7 @@ PreprocessingFor = Callable[[int, int], Preprocessing]
 
 def labels_for_run(request: Request, retried_run: str | None) -> History:
     """The model's labels. A job that is retried, or named by its id, keeps those that it had."""
-    history = LabelStore(request.name).read()
+    history = LabelStore(request.name, request.registry.timeout_seconds).read()
     params = request.params
     for job in claiming.resumable_jobs(None, fresh=False) if history.batches else ():
         record = job.record

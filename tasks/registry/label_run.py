@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from pixkiln.model_zoo.atomic import atomic_folder
 from pixkiln.model_zoo.errors import PixkilnError
-from pixkiln.tasks.config.settings import Settings
+from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.registry.connection import RegistryDownError, with_retries
 from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.registry.version import JOB_KEY_TAG
@@ -46,7 +46,8 @@ class LabelRun:
     """Files are referred to as RUN/NAME, since two first writers may each have made a run."""
 
     model: str
-    settings: Settings
+    timeout_seconds: float
+    """How long a request waits for an outage to end."""
 
     def tags(self) -> dict[str, str]:
         """Empty if the model has no labels. Reading creates nothing."""
@@ -54,13 +55,13 @@ class LabelRun:
 
     def set_tag(self, key: str, value: str) -> None:
         run_id = self._run_id
-        with_retries(lambda mlflow: mlflow.set_tag(run_id, key, value), self._timeout)
+        with_retries(lambda mlflow: mlflow.set_tag(run_id, key, value), self.timeout_seconds)
 
     def upload(self, path: Path) -> str:
         """Store a scratch file, which is renamed. Returns its reference."""
         run_id = self._run_id
         named = path.rename(path.with_name(_hash_of(path) + "".join(path.suffixes)))
-        with_retries(lambda mlflow: mlflow.log_artifact(run_id, str(named)), self._timeout)
+        with_retries(lambda mlflow: mlflow.log_artifact(run_id, str(named)), self.timeout_seconds)
         named.unlink()
         return f"{run_id}/{named.name}"
 
@@ -86,7 +87,8 @@ class LabelRun:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             try:
                 found = with_retries(
-                    lambda mlflow: mlflow.download_artifacts(run_id, name, scratch), self._timeout
+                    lambda mlflow: mlflow.download_artifacts(run_id, name, scratch),
+                    self.timeout_seconds,
                 )
             except RegistryDownError:
                 raise
@@ -102,23 +104,19 @@ class LabelRun:
             "Let this worker reach MLflow's artifacts, or restore the file from a backup."
         )
 
-    @property
-    def _timeout(self) -> float:
-        return self.settings.jobs.outage_seconds
-
     @cached_property
     def _run_id(self) -> str:
         existing = self._runs()
         if existing:
             return str(existing[0].info.run_id)
-        runs = Runs(self._timeout)
+        runs = Runs(self.timeout_seconds)
         run_id = runs.open(
             model=self.model,
             job_key=_JOB_KEY,
             title="labels (do not delete)",
             parameters={},
             tags={},
-            artifact_root=self.settings.artifact_root,
+            artifact_root=load_settings().artifact_root,
         )
         runs.close(run_id, "FINISHED")
         return run_id
@@ -133,7 +131,7 @@ class LabelRun:
             query = f"tags.`{JOB_KEY_TAG}` = '{_JOB_KEY}'"
             return list(mlflow.search_runs([experiment.experiment_id], query, ViewType.ALL))
 
-        runs = with_retries(call, self._timeout)
+        runs = with_retries(call, self.timeout_seconds)
         for run in runs:
             # Going on without them would train a worse model, and nobody would know why.
             if run.info.lifecycle_stage != "active":
