@@ -70,7 +70,7 @@ class SampleLabelsParameters(OfModel):
     predictions: str
     """The output of a prediction run: a .csv, .jsonl or .parquet file, or a folder; local or
     s3://."""
-    output: Annotated[str, Field(pattern=r"(?i)\.csv$")]
+    output: str
     """The .csv file to write. Copies of the images go into a folder beside it."""
     size: Annotated[int, Field(ge=1, le=100_000)] = 100
     """How many images to draw."""

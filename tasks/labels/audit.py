@@ -45,12 +45,10 @@ class Audit:
 
     @property
     def summary(self) -> str:
-        text = (
-            f"Audit of {self.drawn[:10]}: version {self.version} is right on {self.overall} images"
-        )
+        text = f"Audit of {self.drawn[:10]}: version {self.version} is right on {self.overall}"
         text += f" images, and on {self.accepted} accepted ones." if self.accepted else " images."
         if self.overall.passed_over:
-            text += f" {self.overall.passed_over:,} were passed over, and count as wrong."
+            text += f" Passed over, and counted as wrong: {self.overall.passed_over:,}."
         return text
 
     @property

@@ -132,6 +132,8 @@ def draw_sample(params: SampleLabelsParameters) -> SampleLabelsResult:
 
 
 def _check_table(output: str) -> str:
+    if not output.lower().endswith(".csv"):
+        raise InputError(f"The output {output} must end in .csv.")
     if not is_s3(output):
         check_output(local_path(output))
         return str(local_path(output))

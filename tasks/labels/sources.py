@@ -27,6 +27,7 @@ from pixkiln.tasks.storage.base import StoredFile
 log = logging.getLogger(__name__)
 
 _CHOSEN_BY_A_MODEL = (Origin.TO_LABEL, Origin.REVIEW)
+_MAX_NOTES = 5
 _SPOILT_LABELS = (
     ReasonKind.CONFLICTING_LABELS,
     ReasonKind.ANNOTATIONS_DISAGREE,
@@ -54,6 +55,7 @@ def add_source(params: AddLabelsParameters) -> AddLabelsResult:
             f"A model chose the images in {source.title}, so they are not representative. Leave "
             "that setting out."
         )
+    log.info(" ".join([f"Format: {listing.format}.", *listing.findings.notes[:_MAX_NOTES]]))
     for warning in dict.fromkeys(listing.findings.warnings):
         log.warning(warning)
     if params.representative:

@@ -74,6 +74,9 @@ def test_a_blind_sample_gives_the_accuracy_after_its_images_are_gone(
     assert (audit.overall.accuracy, audit.overall.count, audit.accepted.count) == (0.6, 20, 10)
     assert (audit.overall.low, audit.overall.high) == pytest.approx((0.3866, 0.7812), abs=1e-4)
     (status,) = read_status(champion.name, read_registered(), has_prefect=False).models
+    assert audit.summary.endswith(
+        "60.0% (38.7 to 78.1) of 20 images, and on 60.0% (31.3 to 83.2) of 10 accepted ones."
+    )
     (problem,) = status.problems
     assert status.audited_accuracy == 0.6 and "refutes version 1's promise of 95%" in problem
 
