@@ -102,6 +102,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
         return [result.dry_run or f"Skipped. {result.reason}"]
     cost = "" if result.cost_usd is None else f", for ${result.cost_usd:.2f}"
     outcome = "It is the champion." if result.promoted else "It is not the champion."
+    approve = f"To approve it, run: pixkiln promote {shlex.quote(result.name)} pending"
     if result.pending:
         outcome = f"It waits for `pixkiln promote {shlex.quote(result.name)} pending`."
     folder = Path(params.output) if params.output else jobs_folder() / str(result.job_id)
@@ -112,7 +113,7 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
         *_untested_summary(result),
         *_recall_summary(result),
         *([result.refuted_promise] if result.refuted_promise else _decision_summary(result)),
-        f"{outcome} {result.reason}",
+        f"{result.reason} {approve}" if result.pending else f"{outcome} {result.reason}",
         f"Report: {folder / 'report.html'}",
     ]
 

@@ -32,7 +32,7 @@ from pixkiln.tasks.registry.version import PLACE_TAG, ModelSummary
 
 Kind = Literal["training", "prediction"]
 
-OVERDUE_AFTER = timedelta(minutes=10)
+OVERDUE_AFTER = timedelta(minutes=5)
 _FIRST_POLL = timedelta(seconds=60)
 """No worker may have asked a younger queue for runs yet."""
 _PAGE_SIZE = 200
@@ -163,6 +163,8 @@ class _Owners:
         deployment = self._deployments.get(deployment_id) if deployment_id else None
         if values.get("shard") or values.get("dry_run"):
             return None
+        if deployment and (model := model_of(deployment)) and kind == "training":
+            return str(values.get("name") or model)
         if kind == "prediction":
             reference = parse_reference(str(values.get("model") or ""))
             return reference[0] if reference else None
@@ -179,7 +181,7 @@ class _Owners:
             return None
         with suppress(InputError, TypeError):  # Prefect stores parameters that are not valid, too.
             place = dataset_place(str(dataset), values.get("include"))
-            return self._by_place.get(place) or dataset_subject(str(dataset))
+            return self._by_place.get(place) or name or dataset_subject(str(dataset))
         return None
 
 

@@ -9,6 +9,7 @@ import shlex
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
+from typing import Literal
 
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.config.parameters import PromoteParameters
@@ -155,10 +156,13 @@ class _Decider:
         rejected = replace(verdict, promoted=False, pending=False)
         self._registry.set_aside(version, "challenger")
         self._registry.set_tags(version, {VERDICT_TAG: rejected.to_json()})
+        self._announce("rejected", version.number, verdict.reason)
+
+    def _announce(self, kind: Literal["promoted", "rejected"], number: int, reason: str) -> None:
         if self._has_prefect:
             from pixkiln.tasks.orchestration.runs import emit_model_event  # Imports Prefect.
 
-            emit_model_event("rejected", self._name, version.number, verdict.reason)
+            emit_model_event(kind, self._name, number, reason)
 
     def _make_champion(self, version: ModelVersion, champion: ModelVersion | None) -> Decision:
         asked_for = self._params.version
@@ -168,10 +172,7 @@ class _Decider:
         self._registry.make_champion(version, cause)
         if number_of(champion) == version.number:
             return self._unchanged(version)
-        if self._has_prefect:
-            from pixkiln.tasks.orchestration.runs import emit_model_event  # Imports Prefect.
-
-            emit_model_event("promoted", self._name, version.number, reason)
+        self._announce("promoted", version.number, reason)
         return Decision(version=version.number, summary=_describe(version, champion))
 
     def _unchanged(self, champion: ModelVersion) -> Decision:
@@ -182,8 +183,10 @@ class _Decider:
     def _is_repeat(self) -> bool:
         """Whether this is a double click or a retry, of a change that has been made since."""
         interrupted = self._registry.finish_change(self._name)
-        if interrupted and interrupted.asked_for == self._params.version:
-            return True
+        if interrupted:
+            self._announce("promoted", interrupted.version, interrupted.reason)
+            if interrupted.asked_for == self._params.version:
+                return True
         change = self._change_since_submission()
         return change is not None and change.asked_for == self._params.version
 

@@ -116,7 +116,7 @@ def reason_to_skip(request: Request, data: Dataset) -> str | None:
     for newest in {version.number: version for version in regular[:1] + from_here[:1]}.values():
         reason = _adds_too_little(request, data, newest)
         if reason and _trains_as(newest, request, data, own_weights):
-            return reason
+            return f"{reason} It waits for approval." if "pending" in newest.aliases else reason
     return None
 
 

@@ -7,6 +7,7 @@ process that is killed neither loses an entry nor leaves a false one.
 
 import getpass
 import json
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +15,10 @@ from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 from pixkiln.model_zoo.card import check_version
+from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.registry.version import CHANGE_TAG_PREFIX, VERDICT_TAG, ListedVersion
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 GATE = "gate"
@@ -79,11 +83,14 @@ def change_tag(position: int) -> str:
 
 def recorded_changes(model_tags: Mapping[str, str], champion: int | None) -> dict[int, Change]:
     """By position, oldest first. One that was killed before it moved the champion is left out."""
-    changes = {
-        int(key.removeprefix(CHANGE_TAG_PREFIX)): Change.from_json(model_tags[key])
-        for key in sorted(model_tags)
-        if key.startswith(CHANGE_TAG_PREFIX)
-    }
+    changes = {}
+    for key in sorted(key for key in model_tags if key.startswith(CHANGE_TAG_PREFIX)):
+        try:
+            changes[int(key.removeprefix(CHANGE_TAG_PREFIX))] = Change.from_json(model_tags[key])
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError):  # It must not stop a rollback.
+            log.warning(f"The tag {key} was edited in MLflow, and is left out of the history.")
     return {
         position: change
         for position, change in changes.items()

@@ -40,6 +40,7 @@ from pixkiln.tasks.registry.connection import (
 )
 from pixkiln.tasks.registry.lock import promotion_lock
 from pixkiln.tasks.registry.version import (
+    CHANGE_TAG_PREFIX,
     WEIGHTS_TAG,
     ListedVersion,
     ModelSummary,
@@ -181,7 +182,8 @@ class Registry:
         summaries = []
         for model in found:
             known = {int(entity.version): entity for entity in model.latest_versions or ()}
-            if not any(WEIGHTS_TAG in entity.tags for entity in known.values()):
+            has_history = any(key.startswith(CHANGE_TAG_PREFIX) for key in model.tags)
+            if not any(has_history or WEIGHTS_TAG in entity.tags for entity in known.values()):
                 continue
             champion = None
             if number := int(model.aliases.get("champion", 0)):

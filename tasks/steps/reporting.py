@@ -130,7 +130,7 @@ def _train_result(
         model_uri=version.uri,
         promoted=verdict.promoted,
         pending=verdict.pending,
-        reason=verdict.reason,
+        reason=f"It waits for approval. {verdict.reason}" if verdict.pending else verdict.reason,
         accuracy=scores.accuracy,
         top5_accuracy=scores.top5_accuracy,
         macro_f1=scores.macro_f1,
