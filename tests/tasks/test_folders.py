@@ -76,9 +76,9 @@ def test_all_splits_share_one_class_list_matched_by_name(tmp_path):
 
 def test_a_class_that_is_spelt_differently_is_named(tmp_path):
     accent = unicodedata.normalize("NFD", "é")
-    names = "train/crack/a.png", "train/é/a.png", "val/Crack/a.png", f"val/{accent}/a.png"
+    names = "train/crack/a.png", "train/é/a.png", "val/cracks/a.png", f"val/{accent}/a.png"
     errors = checks.cannot_train(look(folder_with(tmp_path, *names)))
-    assert errors[0] == 'val has class "Crack", but train does not. Did you mean "crack"?'
+    assert errors[0] == 'val has class "cracks", but train does not. Did you mean "crack"?'
     assert not any("é" in error for error in errors)
 
 
