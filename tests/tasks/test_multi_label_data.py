@@ -51,7 +51,7 @@ def test_copies_and_images_of_one_object_share_a_group_number(tmp_path):
 
 def test_only_the_first_classes_that_training_lacks_are_compared_with_all_others(tmp_path):
     files = {f"train/part{n}/a.png": picture(n) for n in range(20)}
-    files |= {f"test/Part{n}/a.png": picture(20 + n) for n in range(20)}
+    files |= {f"test/parts{n}/a.png": picture(20 + n) for n in range(20)}
     errors = checks.cannot_train(look(write(tmp_path / "data", files)))
     assert len(errors) == 20
     assert sum("Did you mean" in error for error in errors) == 5
