@@ -9,6 +9,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 from tests.support import weights
+from tests.support.commands import run_command
 from tests.support.predictions import rows_in
 
 PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
@@ -16,32 +17,26 @@ FILE_OR_COMMAND = re.compile(
     r"as\s+`(?P<name>[\w.]+)`:\n\n```\w+\n(?P<content>.*?)^```|^\$ (?P<command>[^\n]+)",
     re.DOTALL | re.MULTILINE,
 )
-# The `site` fixture has started the servers, on other ports, and later tests need them.
-LEFT_TO_THE_FIXTURE = ("pixkiln up", "export ", "pixkiln down")
+# The `site` fixture has started the servers, on other ports. Its home has all other tests' models.
+LEFT_OUT = ("pixkiln up", "export ", "pixkiln backup", "pixkiln down")
 
 
 @pytest.fixture
-def deployments_restored(site):
-    """Other tests share this server, so the tutorial's schedules must not stay on."""
-    retrain = site.deployment("train/retrain")
+def deployments_removed(site, tmp_path):
+    """Other tests share this server, so end the schedules as the page says."""
     yield
-    path = f"/deployments/{retrain['id']}"
-    (schedule,) = retrain["schedules"]
-    site.api("PATCH", f"{path}/schedules/{schedule['id']}", {"active": schedule["active"]})
-    site.api("PATCH", path, {"parameters": retrain["parameters"]})
-    named_nightly = {"deployments": {"name": {"any_": ["nightly"]}}}
-    for deployment in site.api("POST", "/deployments/filter", named_nightly):
-        site.api("DELETE", f"/deployments/{deployment['id']}")
+    (tmp_path / "models.toml").write_text("[models]")
+    run_command("deploy", "--models", tmp_path / "models.toml")
 
 
 def follow_the_page(site, folder):
     search_path = os.pathsep.join([str(site.scripts), site.env["PATH"]])
-    environment = site.env | site.addresses | {"PATH": search_path}
+    environment = site.env | site.addresses | {"PATH": search_path, "USER": "owner"}
     for step in FILE_OR_COMMAND.finditer(PAGE):
         command = step["command"]
         if not command:
             (folder / step["name"]).write_text(step["content"])
-        elif not command.startswith(LEFT_TO_THE_FIXTURE):
+        elif not command.startswith(LEFT_OUT):
             process = subprocess.run(
                 ["bash", "-c", command],
                 cwd=folder,
@@ -50,7 +45,8 @@ def follow_the_page(site, folder):
                 capture_output=True,
                 text=True,
             )
-            assert process.returncode == 0, f"{command}\n{process.stdout}\n{process.stderr}"
+            print(f"$ {command}\n{process.stdout}{process.stderr}")
+            assert process.returncode == 0, command
 
 
 def active_crons(site, deployment):
@@ -58,7 +54,7 @@ def active_crons(site, deployment):
     return [entry["schedule"]["cron"] for entry in schedules if entry["active"]]
 
 
-@pytest.mark.usefixtures("deployments_restored")
+@pytest.mark.usefixtures("deployments_removed")
 def test_the_tutorial_leads_from_an_export_to_retraining_and_nightly_predictions(
     site, need, tmp_path
 ):
@@ -69,17 +65,15 @@ def test_the_tutorial_leads_from_an_export_to_retraining_and_nightly_predictions
     suggested = {row["path"]: row["suggested"] for row in worst}
     assert suggested == {f"images/{digit}.png": str(digit) for digit in range(4)}
     assert (tmp_path / "review/review.html").is_file()
-    assert (tmp_path / "run/report.html").is_file()
 
-    assert active_crons(site, "train/retrain") == ["0 3 * * 1"]
-    assert active_crons(site, "predict/nightly") == ["0 1 * * *"]
-    # Version 2 wins by only three images, so another processor may give a tie.
+    assert active_crons(site, "train/handwriting") == ["0 3 * * 1"]
+    assert active_crons(site, "predict/handwriting") == ["0 1 * * *"]
     aliases = site.mlflow().get_registered_model("handwriting").aliases
-    assert sorted(map(int, aliases.values())) == [1, 2]
+    assert {alias: int(n) for alias, n in aliases.items()} == {"champion": 2, "previous": 1}
 
     rows = rows_in(tmp_path / "predictions.csv")
     assert len(rows) == 97
-    assert {row["model_version"] for row in rows} == {str(aliases["champion"])}
+    assert {row["model_version"] for row in rows} == {"2"}
     labels = load_digits().target
     correct = [row for row in rows if int(row["label"]) == labels[int(Path(row["path"]).stem)]]
     assert len(correct) >= 85

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import tomllib
 from pathlib import Path
 from unittest import mock
 
@@ -86,6 +87,8 @@ def test_a_week_from_a_review_to_retraining_on_new_labels(site, need, tmp_path):
     assert {"trials", "report"} <= {page["key"] for page in pages}
     command = shlex.split(command_json("models", "week")["versions"][0]["command"])
     assert command[command.index("--lr") + 1] == "0.15"
+    table = tomllib.loads(tuned["models_toml"])["models"]["week"]
+    assert (table["lr"], table["recipe"]) == (0.15, "slow") and "no_promote" not in table
 
     command_json("promote", "week", 3)
     new = {f"{n}.png": scene(n, "green" if n % 2 else "red") for n in range(100, 140)}
