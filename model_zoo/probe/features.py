@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..atomic import reserve_space
 from ..card import ModelCard
 from ..job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE
-from ..model.end_to_end import Normalize
+from ..model.end_to_end import Normalize, scoring_batch_size
 from ..networks.heads import SplitNetwork
 
 _COPIED_ROWS = 8192
@@ -32,6 +32,16 @@ class Extractor(SplitNetwork):
         images = self._normalize(torch.from_numpy(pixels).to(self._device))
         with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32):
             return self.features(images).float()
+
+    def in_full_batch(self, pixels: NDArray[np.uint8]) -> Tensor:
+        """A CPU rounds differently in a smaller batch, so that is padded.
+
+        Otherwise a model's weights would depend on which features happened to be cached.
+        """
+        batch_size = scoring_batch_size(pixels.shape[1], self._device)
+        if self._device.type != "cpu" or len(pixels) >= batch_size:
+            return self(pixels)
+        return self(np.resize(pixels, (batch_size, *pixels.shape[1:])))[: len(pixels)]
 
 
 class Features:

@@ -58,7 +58,9 @@ class SharedExtraction:
         first = ranks.rank * self._batch_size
         indices = np.arange(start, end)[first : first + self._batch_size]
         if len(indices):
-            rows[first : first + len(indices)] = self._extractor(self._images.take(indices))
+            is_short_of_memory = self._session.job.batch_splits > 1
+            extract = self._extractor if is_short_of_memory else self._extractor.in_full_batch
+            rows[first : first + len(indices)] = extract(self._images.take(indices))
         return rows
 
     def _emit_progress(self, done: int, total: int) -> None:

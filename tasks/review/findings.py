@@ -173,7 +173,7 @@ def backbone_features(
 
     def compute(indices: NDArray[np.int64]) -> Iterator[torch.Tensor]:
         for start in range(0, len(indices), batch_size):
-            yield extractor(images.take(indices[start : start + batch_size]))
+            yield extractor.in_full_batch(images.take(indices[start : start + batch_size]))
 
     keep_freed_memory(unlimited=False)
     store = EmbeddingStore.for_training(plan, precision)

@@ -220,11 +220,11 @@ def test_cached_features_are_not_computed_again_and_give_the_same_model(tmp_path
     first = train_in_process(make_probe_job(tmp_path / "first"))
     second = make_probe_job(tmp_path / "second")
     rows = np.load(second / "probe.npy")
-    rows["is_cached"][16:] = True
+    rows["is_cached"][17:] = True
     np.save(second / "probe.npy", rows)
-    np.save(second / "cached_features.npy", np.load(tmp_path / "first/new_features.npy")[16:])
+    np.save(second / "cached_features.npy", np.load(tmp_path / "first/new_features.npy")[17:])
     outcome = train_in_process(second)
-    assert (first["steps"], outcome["steps"]) == (120, 16)
+    assert (first["steps"], outcome["steps"]) == (120, 17)
     assert outcome["weights_sha256"] == first["weights_sha256"]
 
 

@@ -67,7 +67,7 @@ def make_pending(name, number, champion):
     assert registry.promote(version, registry.find(name, "champion"), to="pending", tags=tags)
 
 
-def test_every_change_of_champion_says_who_made_it_and_why(home):
+def test_every_change_of_champion_says_who_made_it_and_why(shared_home):
     mlflow = register_empty("tiles", True, True, False, False, False)
     mlflow.set_registered_model_alias("tiles", "champion", "3")  # In MLflow's UI.
     make_pending("tiles", 4, champion=3)
@@ -95,28 +95,42 @@ def test_every_change_of_champion_says_who_made_it_and_why(home):
     assert "by" in run_command("rollback", "tiles", "--by", "a\x1b[2J", status=2).stderr
 
 
-def test_a_declined_version_becomes_the_challenger(home):
-    register_empty("tiles", False, False)
-    make_pending("tiles", 1, champion=None)
+def test_a_declined_version_becomes_the_challenger(shared_home):
+    register_empty("roofs", False, False)
+    make_pending("roofs", 1, champion=None)
     assert (
         "waits for approval"
-        in run_command("export", "tiles", "--output", home / "a.onnx", status=2).stderr
+        in run_command("export", "roofs", "--output", shared_home / "a.onnx", status=2).stderr
     )
-    make_pending("tiles", 2, champion=None)
-    assert "version 2" in run_command("promote", "tiles", 1, "--decline", status=2).stderr
-    run_command("promote", "tiles", "pending", "--decline", "--by", "QA", "--reason", "Blurred.")
-    listed = command_json("models", "tiles")
-    assert (aliases("tiles"), listed["history"]) == ({"challenger": 2}, [])
+    make_pending("roofs", 2, champion=None)
+    assert "version 2" in run_command("promote", "roofs", 1, "--decline", status=2).stderr
+    run_command("promote", "roofs", "pending", "--decline", "--by", "QA", "--reason", "Blurred.")
+    listed = command_json("models", "roofs")
+    assert (aliases("roofs"), listed["history"]) == ({"challenger": 2}, [])
     assert listed["versions"][0]["reason"] == "Declined by QA. Blurred."
+
+
+def test_a_tag_that_was_edited_in_mlflow_stops_no_rollback(shared_home):
+    mlflow = register_empty("edited", False, False)
+    for number in (1, 2):
+        run_command("promote", "edited", number)
+    mlflow.set_registered_model_tag("edited", "pixkiln.champion.000001", "oops")
+    run_command("rollback", "edited")
+    assert history("edited", "version", "kind") == [
+        (1, "unrecorded"),
+        (2, "manual"),
+        (1, "rollback"),
+    ]
 
 
 class KilledError(BaseException):
     pass
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("asked_for", "number"), [("previous", 1), ("pending", 3)])
 def test_a_change_that_is_killed_at_any_write_and_repeated_happens_once(
-    home, monkeypatch, asked_for, number
+    shared_home, monkeypatch, asked_for, number
 ):
     mlflow = connection.client()
     writes_left = [-1]
@@ -138,7 +152,7 @@ def test_a_change_that_is_killed_at_any_write_and_repeated_happens_once(
     ):
         monkeypatch.setattr(mlflow, method, dying(getattr(mlflow, method)))
     for writes in range(4 if asked_for == "previous" else 5):
-        name = f"tiles-{writes}"
+        name = f"{asked_for}-{writes}"
         register_empty(name, True, True, False)
         mlflow.set_registered_model_alias(name, "previous", "1")
         mlflow.set_registered_model_alias(name, "champion", "2")
