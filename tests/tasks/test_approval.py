@@ -190,10 +190,11 @@ def test_a_pending_version_is_compared_again_with_a_new_champion(home, tmp_path)
         data.folder / MANIFEST_FILE,
         TrainingRecord(origin=origin_of(params, data)).write(tmp_path),
     ]
+    experiment = connection.client().create_experiment("tiles", str(tmp_path / "artifacts"))
     for number, weight in enumerate((WRONG, RIGHT, RIGHT)):
         weights = {"weight": torch.tensor(weight) * (number + 1), "bias": torch.zeros(2)}
         write_model(tmp_path / f"{number}", card, weights, pack_seen(()))
-        run = connection.client().create_run("0").info.run_id
+        run = connection.client().create_run(experiment).info.run_id
         tags = {RECORD_TAG: RECORD_FILE}
         Registry().register("tiles", run, model=tmp_path / f"{number}", files=files, tags=tags)
 
