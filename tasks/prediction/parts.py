@@ -35,7 +35,10 @@ _ROWS_PER_FILE = 2**18
 
 class DamagedTableError(InputError):
     def __init__(self, location: str) -> None:
-        super().__init__(f"{location} is missing or damaged, or is not a table of predictions.")
+        super().__init__(
+            f"{location} is missing or damaged, or does not have the header, the columns and the "
+            "rows that predict wrote."
+        )
 
 
 class Part(NamedTuple):
@@ -289,13 +292,29 @@ def _read_records(location: str, suffix: str) -> Iterator[dict[str, Any]]:
         if suffix == ".jsonl":
             yield from (json.loads(line) for line in text if line.strip())
         else:
-            for cells in csv.DictReader(text, restval=""):
-                yield {name: unescape_formula(cell) or None for name, cell in cells.items() if name}
+            yield from _read_csv(text)
+
+
+def _read_csv(text: IO[str]) -> Iterator[dict[str, Any]]:
+    """A spreadsheet may have saved it again, with another separator and a decimal comma."""
+    header = text.readline()
+    separator = max(",;\t", key=header.count)
+    lines = csv.reader(chain([header], text), delimiter=separator, skipinitialspace=True)
+    names = [name.strip().lower() for name in next(lines)]
+    for cells in lines:
+        if any(map(str.strip, cells)):
+            record = {
+                name: unescape_formula(cell) for name, cell in zip(names, cells, strict=False)
+            }
+            record["confidence"] = record["confidence"].replace(",", ".")
+            yield {name: cell or None for name, cell in record.items()}
 
 
 def _published_row(record: dict[str, Any]) -> Row:
     cells: dict[str, Any] = {name: record.get(name) for name in COLUMNS}
-    cells |= {name: record[name] or "" for name in ("path", "model_version", "status")}
+    cells |= {name: record[name] or "" for name in ("path", "model_version")}
+    if record["status"] != ("ok" if record["label"] is not None else "error"):
+        raise ValueError("This is no prediction, but maybe a row of totals.")
     if "labels" not in record and cells["label"]:
         cells["labels"] = [cells["label"]]
     for name in ("top_k", "labels"):

@@ -241,6 +241,15 @@ def test_an_edited_output_is_never_rebuilt_from_a_damaged_history(model, inbox, 
     assert images_in(output) == expected
 
 
+def test_an_output_is_read_as_a_spreadsheet_saves_it_but_not_with_other_rows(tmp_path):
+    text = "\ufeffPath;Label;Confidence;model_version;status\r\n/a.png;'=a;0,5;1;ok\r\n;;;;\r\n"
+    (row,) = read_predictions(str(write(tmp_path, {"a.csv": text.encode()}) / "a.csv"))
+    assert (row.path, row.label, row.confidence, row.labels) == ("/a.png", "=a", 0.5, '["=a"]')
+    write(tmp_path, {"a.csv": f"{text}Total;;0,5;;\r\n".encode()})
+    with pytest.raises(InputError, match="rows that predict wrote"):
+        list(read_predictions(str(tmp_path / "a.csv")))
+
+
 class Killed(BaseException):
     pass
 
