@@ -313,7 +313,7 @@ def _read_csv(text: IO[str]) -> Iterator[dict[str, Any]]:
 def _published_row(record: dict[str, Any]) -> Row:
     cells: dict[str, Any] = {name: record.get(name) for name in COLUMNS}
     cells |= {name: record[name] or "" for name in ("path", "model_version")}
-    if record["status"] != ("ok" if record["label"] is not None else "error"):
+    if record["status"] not in ("ok", "error") or "label" not in record:
         raise ValueError("This is no prediction, but maybe a row of totals.")
     if "labels" not in record and cells["label"]:
         cells["labels"] = [cells["label"]]
