@@ -66,8 +66,11 @@ def find_images(
         found.update((each.digest, each.file) for each in candidates if each.digest)
         return [entry for entry in entries if entry.digest not in found]
 
-    files = (entry.file for entry in entries)
-    gone = read(listed.pop((file.location, file.offset), None) or _today(file) for file in files)
+    def in_its_place(file: StoredFile) -> StoredFile:
+        place = file.location, file.offset
+        return listed.pop(place) if place in listed else _today(file)
+
+    gone = read(in_its_place(entry.file) for entry in entries)
     if gone:
         sizes = {entry.file.size for entry in gone}
         gone = read(file for file in listed.values() if file.size in sizes)

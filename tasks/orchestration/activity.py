@@ -266,7 +266,8 @@ def _next_run(schedule: object) -> datetime | None:
         with suppress(CronSimError):  # Prefect accepts dates that never come.
             return next(CronSim(_NICKNAMES.get(schedule.cron, schedule.cron), local), None)
     if isinstance(schedule, IntervalSchedule):
-        return now + (schedule.anchor_date - now) % schedule.interval
+        wait: timedelta = (schedule.anchor_date - now) % schedule.interval
+        return now + wait
     if isinstance(schedule, RRuleSchedule):
         after: datetime | None = schedule.to_rrule().after(now)
         return after
