@@ -13,7 +13,7 @@ from pixkiln.model_zoo.events import strip_control_characters
 from pixkiln.tasks.jobs import housekeeping
 from pixkiln.tasks.jobs.backends.clore.ledger import Rental, ledger_errors, rentals
 from pixkiln.tasks.jobs.backends.clore.reaper import reap
-from pixkiln.tasks.jobs.backends.registry import launcher_for_job
+from pixkiln.tasks.jobs.backends.launchers import launcher_for_job
 from pixkiln.tasks.jobs.claiming import leave_target
 from pixkiln.tasks.jobs.jobs import Job, all_jobs, read_job, try_lock_job
 from pixkiln.tasks.jobs.usage import job_usage

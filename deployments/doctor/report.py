@@ -7,7 +7,7 @@ from pixkiln.deployments.doctor.nodes import check_nodes
 from pixkiln.deployments.doctor.trial import Throughput, Workload, measure_scaling, workload_for
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.settings import load_settings
-from pixkiln.tasks.jobs.backends.registry import launcher_for
+from pixkiln.tasks.jobs.backends.launchers import launcher_for
 
 
 @dataclass(frozen=True, kw_only=True)

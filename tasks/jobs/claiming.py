@@ -14,7 +14,7 @@ from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.job import MODEL_FOLDER
 from pixkiln.tasks import upgrade
-from pixkiln.tasks.jobs.backends.registry import launcher_for_job
+from pixkiln.tasks.jobs.backends.launchers import launcher_for_job
 from pixkiln.tasks.jobs.backends.shell import UnreachableError
 from pixkiln.tasks.jobs.jobs import (
     DamagedRecordError,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pixkiln.model_zoo.events import Event
 from pixkiln.tasks.jobs.attempt_log import EventReader
 from pixkiln.tasks.jobs.backends.clore.ledger import rentals
-from pixkiln.tasks.jobs.backends.registry import LAUNCHERS
+from pixkiln.tasks.jobs.backends.launchers import LAUNCHERS
 from pixkiln.tasks.jobs.jobs import Job
 
 Curves = dict[str, dict[int, float]]

@@ -22,7 +22,7 @@ from pixkiln.tasks.data.manifest import Entry, used
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.data.restoring import find_images, restored_dataset
 from pixkiln.tasks.evaluation.network_check import checked_network, digest_without_head
-from pixkiln.tasks.jobs.backends.registry import LAUNCHERS, launcher_for
+from pixkiln.tasks.jobs.backends.launchers import LAUNCHERS, launcher_for
 from pixkiln.tasks.jobs.jobs import read_job
 from pixkiln.tasks.jobs.lineage import has_trained_backbone, with_spared_images
 from pixkiln.tasks.labels.store import LabelStore

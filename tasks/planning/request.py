@@ -13,7 +13,7 @@ from pixkiln.tasks.config.settings import Settings, load_settings
 from pixkiln.tasks.config.targets import Target
 from pixkiln.tasks.config.targets.clore import RUN_KEYS
 from pixkiln.tasks.data.formats.fetch import CheckedDataset, check_dataset, default_name
-from pixkiln.tasks.jobs.backends.registry import launcher_for
+from pixkiln.tasks.jobs.backends.launchers import launcher_for
 from pixkiln.tasks.jobs.launcher import Launcher
 from pixkiln.tasks.labels.store import History
 from pixkiln.tasks.planning.choice import RecipeChooser

@@ -15,7 +15,7 @@ from pixkiln.model_zoo.job import TrainingPlan
 from pixkiln.tasks.config.deepspeed import read_deepspeed_config
 from pixkiln.tasks.config.recipes import Range, Space
 from pixkiln.tasks.data.prepared import Dataset
-from pixkiln.tasks.jobs.backends.registry import launcher_for
+from pixkiln.tasks.jobs.backends.launchers import launcher_for
 from pixkiln.tasks.jobs.jobs import all_jobs
 from pixkiln.tasks.jobs.staging import job_settings
 from pixkiln.tasks.jobs.usage import job_usage

@@ -11,8 +11,8 @@ import psutil
 from pixkiln.model_zoo.events import emit
 from pixkiln.model_zoo.job import JobSpec
 from pixkiln.tasks.config.settings import JobSettings, Settings
+from pixkiln.tasks.jobs.backends.launchers import launcher_for
 from pixkiln.tasks.jobs.backends.local import LocalLauncher
-from pixkiln.tasks.jobs.backends.registry import launcher_for
 from pixkiln.tasks.jobs.jobs import Job, JobRecord
 from pixkiln.tasks.jobs.launcher import CODE_FILE, ResourceRequest
 from pixkiln.tasks.jobs.staging import write_code
