@@ -18,6 +18,7 @@ from pixkiln.tasks.data.restoring import Origin
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import RECORD_TAG, ModelVersion
 from pixkiln.tasks.runtime.failures import mask_passwords
+from pixkiln.tasks.runtime.home import home
 
 FORMAT_VERSION = 1
 RECORD_FILE = "training.json"
@@ -51,7 +52,8 @@ class TrainingRecord:
 
     def write(self, folder: Path) -> Path:
         stored = TypeAdapter(TrainingRecord).dump_python(self, mode="json")
-        write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **stored})
+        header = {"format_version": FORMAT_VERSION, "home": str(home())}
+        write_json(folder / RECORD_FILE, header | stored)
         return folder / RECORD_FILE
 
 
@@ -78,4 +80,15 @@ def read_training_record(registry: Registry, version: ModelVersion) -> TrainingR
         path = registry.fetch_artifact(version, RECORD_FILE, Path(scratch))
         stored = json.loads(path.read_bytes())
     check_version("training record", stored.pop("format_version"), FORMAT_VERSION)
+    former_home = Path(stored.pop("home", home()))
+    sources = stored["origin"]["sources"]
+    stored["origin"]["sources"] = [_follow_home(source, former_home) for source in sources]
     return TypeAdapter(TrainingRecord).validate_python(stored)
+
+
+def _follow_home(source: str, former_home: Path) -> str:
+    """A dataset inside a home that was moved or restored since is now inside this one."""
+    if former_home == home() or not Path(source).is_relative_to(former_home):
+        return source
+    moved = home() / Path(source).relative_to(former_home)
+    return str(moved) if moved.exists() else source

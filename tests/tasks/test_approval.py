@@ -8,6 +8,7 @@ import torch
 
 from pixkiln.model_zoo.card import ModelCard, Preprocessing, pack_seen
 from pixkiln.model_zoo.model.weights import write_model
+from pixkiln.tasks.config.analysis_parameters import ReproduceParameters
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.formats.fetch import fetch_source
@@ -16,12 +17,17 @@ from pixkiln.tasks.data.prepared import build_dataset
 from pixkiln.tasks.data.scan import scan_dataset
 from pixkiln.tasks.evaluation.gate import Verdict
 from pixkiln.tasks.evaluation.judging import Terms
+from pixkiln.tasks.labels.store import LabelStore
+from pixkiln.tasks.planning.reproduction import Original, restore_data
 from pixkiln.tasks.registry import connection
+from pixkiln.tasks.registry.address import local_artifacts
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.training_record import RECORD_FILE, TrainingRecord, origin_of
 from pixkiln.tasks.registry.version import RECORD_TAG, TERMS_TAG, VERDICT_TAG, WEIGHTS_TAG
+from pixkiln.tasks.storage.store import read_file
 from tests.support.commands import command_json, run_command
 from tests.support.images import colours, write
+from tests.support.labels import add
 
 NETWORK = """
 from torch import nn
@@ -167,11 +173,10 @@ def test_a_change_that_is_killed_at_any_write_and_repeated_happens_once(
         assert history(name, "version", "by") == [(1, "gate"), (2, "gate"), (number, "QA")]
 
 
-@pytest.mark.full
-def test_a_pending_version_is_compared_again_with_a_new_champion(home, tmp_path):
+def register_trained(home, tmp_path, folder, artifacts):
+    """Three versions of "tiles", each with a manifest and a record. The first is always wrong."""
     (tmp_path / "mean.py").write_text(NETWORK)
     (home / "pixkiln.toml").write_text(f'[networks]\nmean = "{tmp_path}/mean.py"\n')
-    folder = write(tmp_path / "tiles", colours())
     params, settings = TrainParameters(dataset=str(folder)), load_settings()
     source = fetch_source(params.dataset, settings)
     data = build_dataset(
@@ -190,7 +195,7 @@ def test_a_pending_version_is_compared_again_with_a_new_champion(home, tmp_path)
         data.folder / MANIFEST_FILE,
         TrainingRecord(origin=origin_of(params, data)).write(tmp_path),
     ]
-    experiment = connection.client().create_experiment("tiles", str(tmp_path / "artifacts"))
+    experiment = connection.client().create_experiment("tiles", artifacts)
     for number, weight in enumerate((WRONG, RIGHT, RIGHT)):
         weights = {"weight": torch.tensor(weight) * (number + 1), "bias": torch.zeros(2)}
         write_model(tmp_path / f"{number}", card, weights, pack_seen(()))
@@ -198,6 +203,11 @@ def test_a_pending_version_is_compared_again_with_a_new_champion(home, tmp_path)
         tags = {RECORD_TAG: RECORD_FILE}
         Registry().register("tiles", run, model=tmp_path / f"{number}", files=files, tags=tags)
 
+
+@pytest.mark.full
+def test_a_pending_version_is_compared_again_with_a_new_champion(home, tmp_path):
+    folder = write(tmp_path / "tiles", colours())
+    register_trained(home, tmp_path, folder, str(tmp_path / "artifacts"))
     make_pending("tiles", 3, champion=None)
     run_command("promote", "tiles", 2)
     assert "A tie keeps the champion" in run_command("promote", "tiles", "pending", status=1).stderr
@@ -215,3 +225,28 @@ def test_a_pending_version_is_compared_again_with_a_new_champion(home, tmp_path)
     printed = run_command("promote", "tiles", "pending").stdout
     assert "100.00% against 0.00% for version 1" in printed
     assert aliases("tiles") == {"champion": 3, "previous": 1}
+
+
+@pytest.mark.full
+def test_labels_history_and_a_pending_version_outlive_their_home(home, tmp_path, monkeypatch):
+    """The dataset is inside the home, as the demo's is."""
+    register_trained(home, tmp_path, write(home / "tiles", colours()), local_artifacts().as_uri())
+    make_pending("tiles", 3, champion=None)
+    run_command("promote", "tiles", 1, "--by", "QA")
+    added = colours(each=1, first=100)
+    add("tiles", write(tmp_path / "added", added))
+    labels = command_json("labels", "list", "tiles")
+    run_command("backup", tmp_path / "home.tar")
+    for folder in (home, tmp_path / "added"):
+        shutil.rmtree(folder)
+
+    monkeypatch.setenv("PIXKILN_HOME", str(tmp_path / "restored"))
+    run_command("restore", tmp_path / "home.tar")
+    assert command_json("labels", "list", "tiles") == labels
+    store = LabelStore("tiles")
+    copies = store.files(store.read().images.keys()).values()
+    assert set(map(read_file, copies)) == set(added.values())
+    assert not restore_data(Original(ReproduceParameters(model="tiles/2"))).gone
+    run_command("promote", "tiles", "pending", "--by", "QA")
+    assert history("tiles", "version", "kind") == [(1, "manual"), (3, "approval")]
+    assert not home.exists()
