@@ -163,10 +163,10 @@ def _counts(joined: Joined) -> str:
     return f"{len(joined.added):,} new image(s), {len(joined.relabelled):,} relabelled"
 
 
-def train_on_selected(
+def selected_in_store(
     entries: Sequence[Entry], given: Set[bytes], added: Set[bytes], stored: StoredLabels
 ) -> set[bytes]:
-    """Put the images that a prediction has selected in the training split, and return them.
+    """The stored images that belong in the training split, because a prediction selected them.
 
     They are harder than others, so they would distort a score. One that the dataset has too stays
     held out if the user (`given`) or an earlier version had it so: its label is then a correction.
@@ -177,9 +177,6 @@ def train_on_selected(
     held_out = stored.held_out_before() if in_dataset else None
     if held_out is not None:
         moved |= in_dataset - held_out
-    for entry in selected:
-        if entry.digest in moved:
-            entry.split = "train"
     return set(moved)
 
 

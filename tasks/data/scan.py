@@ -24,7 +24,7 @@ from pixkiln.tasks.data.joining import (
     describe_stored,
     find_relatives,
     join,
-    train_on_selected,
+    selected_in_store,
 )
 from pixkiln.tasks.data.manifest import Entry, class_names, used, version_digest
 from pixkiln.tasks.data.near_duplicates import SEARCH_VERSION, find_near_duplicates
@@ -108,9 +108,14 @@ def scan_dataset(
     earlier = list(main.entries)
     relatives: list[Relatives] = []
     store_listing = extras.pop() if stored_images else None
+    doubted: set[bytes] = set()
     for extra in extras:
         relatives += find_relatives(earlier, extra)
-        describe_extra(extra, join(earlier, extra))
+        joined = join(earlier, extra)
+        describe_extra(extra, joined)
+        # If they are the only labels, some must be tested on.
+        if extra.is_selected and main_images and not for_trained_model:
+            doubted |= joined.added
         earlier += extra.entries
         main.findings.add(extra.findings)
     given_held_out = {entry.digest for entry in used(earlier) if entry.split in ("val", "test")}
@@ -127,9 +132,12 @@ def scan_dataset(
     assign_splits(main.entries, extra_images)
     for each in relatives:
         each.keep_together()
-    selected = (
-        train_on_selected(entries, given_held_out, from_store.added, stored) if stored else ()
-    )
+    selected = doubted - given_held_out
+    if stored:
+        selected |= selected_in_store(entries, given_held_out, from_store.added, stored)
+    for entry in used(entries):
+        if entry.digest in selected:
+            entry.split = "train"
     remove_leaks_and_duplicates(entries)
     main.findings.add(pixels.finish(entries, start_range))
     digest = version_digest(entries)

@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 
 from pixkiln.tasks.data import checks
@@ -142,3 +144,24 @@ def test_class_folders_can_be_added_to_labels_from_file_names(tmp_path):
     more = write(tmp_path / "more", {"cat/a.png": picture(3), "dog/b.png": picture(4)})
     scan = look(folder, label_from=r"([a-z]+)\.\d+\.png", extra_dataset=str(more))
     assert labels(scan)["dog/b.png"] == "dog"
+
+
+def test_new_images_that_a_model_doubted_are_only_trained_on(tmp_path):
+    data = write(tmp_path / "data", colours(each=10))
+    before = splits(look(data))
+    inbox = write(tmp_path / "inbox", {f"{n}.png": picture(100 + n) for n in range(20)})
+    rows = [
+        [path, "red", "blue", 0.5, hashlib.sha256(path.read_bytes()).hexdigest()]
+        for path in (*sorted(inbox.iterdir()), *sorted(data.glob("red/*")))
+    ]
+
+    def new_splits(columns):
+        header = ["path", "label", "guess", "confidence", "sha256"]
+        name = f"to-label-{columns}.csv"
+        write(tmp_path, {name: lines(*(row[:columns] for row in (header, *rows)))})
+        after = splits(look(data, extra_dataset=str(tmp_path / name)))
+        assert before.items() <= after.items() and len(after) == len(before) + 20
+        return {split for digest, split in after.items() if digest not in before}
+
+    assert new_splits(5) == {"train"}
+    assert "test" in new_splits(4)  # As release 0.2 wrote it, and split it.

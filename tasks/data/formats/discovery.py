@@ -27,6 +27,7 @@ from pixkiln.tasks.data.formats.records import (
     Findings,
     LabelFile,
     Listing,
+    Origin,
     place_of,
     splits_among,
     splits_of_paths,
@@ -106,6 +107,7 @@ class SourceReader:
             has_negatives=labels.has_negatives,
             has_copies=any(row.copy for row in labels.rows),
             origin=labels.origin,
+            is_selected=labels.origin is Origin.TO_LABEL and any(row.digest for row in labels.rows),
         )
 
     def _list_archive(self, findings: Findings) -> list[StoredFile]:

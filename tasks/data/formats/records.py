@@ -306,6 +306,9 @@ class Listing:
     label_files: list[str] = field(default_factory=list)
     """The names of a folder's files that gave labels or splits."""
     origin: Origin = Origin.USER
+    is_selected: bool = False
+    """Whether a model's doubt chose its images. A list from release 0.2, which has no hashes, does
+    not count: its unfinished jobs and its schedules depend on the splits that it gave then."""
 
 
 def place_of(entry: Entry) -> tuple[str, int]:
