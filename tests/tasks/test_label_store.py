@@ -192,7 +192,7 @@ def test_new_images_are_only_trained_on_and_outlast_the_inbox_and_the_cache(name
     before = {entry.digest: entry.split for entry in look(data).entries}
     add(name, fixes(inbox, *["red"] * 20))
     shutil.rmtree(inbox)
-    shutil.rmtree(label_cache())
+    shutil.rmtree(label_cache(), ignore_errors=True)  # Only an earlier read makes it.
     scan = look_with_labels(name, data, include=["*/?.png"])
     after = {entry.digest: entry.split for entry in used(scan.entries)}
     assert before.items() < after.items()
