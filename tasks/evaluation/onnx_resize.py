@@ -80,7 +80,8 @@ def _from_any_size(graph: _Graph, images: str, size: int, *, is_jpeg: bool) -> s
     sizes = graph.add(
         "Cast", graph.add("Concat", batch, [3, size, size], axis=0), to=TensorProto.INT64
     )
-    # On bytes, ONNX Runtime computes this exactly as Pillow does.
+    # On bytes, ONNX Runtime rounds as Pillow does when that resizes the rows first. Pillow 13
+    # begins with the columns of some upright images, and a tenth of the values then differ by one.
     return _resize(graph, images, "", sizes, antialias=1, exclude_outside=1)
 
 

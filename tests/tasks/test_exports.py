@@ -2,17 +2,19 @@
 
 import io
 import json
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.models import vision_transformer
 
 from pixkiln.model_zoo import Classifier, read_image
-from pixkiln.model_zoo.card import DECISIONS, Preprocessing
+from pixkiln.model_zoo.card import DECISIONS, DECODER_VERSION, Preprocessing
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.decoder import read_pixels
 from pixkiln.tasks.data.prepared import build_dataset
@@ -92,6 +94,19 @@ def test_the_graph_resizes_as_predict_does(file_format):
             model = resizer(network, 32, input_size, is_jpeg=file_format == "JPEG")
             (found,) = open_session(model.SerializeToString()).run(None, {"pixels": pixels})
             assert np.abs(found - expected).mean() < (1 if min(size) >= 64 else 0.05)
+
+
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG"])
+def test_the_manuals_own_resizing_gives_the_very_pixels_of_predict(file_format):
+    manual = (Path(__file__).parents[2] / "docs/prediction.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"resize it yourself:\s+```python\n(.*?)```", manual, re.DOTALL)
+    for size in ((20, 63), (171, 65), (701, 515)):
+        content = photo(*size, file_format)
+        names = {"np": np, "Image": Image, "ImageOps": ImageOps, "file": io.BytesIO(content)}
+        names["card"] = {"preprocessing": {"size": 32}}
+        exec(code.replace('"tile.jpg"', "file"), names)
+        preprocessing = Preprocessing(size=32, decoder_version=DECODER_VERSION)
+        assert np.array_equal(names["pixels"], read_pixels(content, preprocessing))
 
 
 def test_an_export_gives_the_labels_of_a_target_recall_also_in_opencv(tmp_path, home):
