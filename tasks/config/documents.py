@@ -74,7 +74,10 @@ def describe_error(detail: ErrorDetails, hint: Callable[[Location], str]) -> str
         return f"{key} is required."
     if not key or isinstance(detail.get("ctx", {}).get("error"), InputError):
         return message
-    return f"{key} is {detail['input']!r}: {message[0].lower()}{message[1:]}."
+    value = repr(detail["input"])
+    if "token" in f"{key} {value}":  # A secret stays out of messages and logs.
+        value = "not valid"
+    return f"{key} is {value}: {message[0].lower()}{message[1:]}."
 
 
 def _sibling_keys(model: type[BaseModel], location: Location) -> list[str]:

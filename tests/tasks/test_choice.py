@@ -159,3 +159,14 @@ def test_parameters_that_a_frozen_probe_does_not_read_are_named():
 
     assert unused(lr=0.05, epochs=3, seed=1, balance=True) == ["epochs", "lr"]
     assert unused(lr=0.05, head_only=False) == unused() == []
+
+
+@pytest.mark.parametrize(
+    "text", ['[label_studio]\ntoken = ["s3cr3t"]', '[[label_studio]]\ntoken = "s3cr3t"']
+)
+def test_a_mistake_in_the_settings_does_not_show_a_token(tmp_path, monkeypatch, text):
+    (tmp_path / "site.toml").write_text(text)
+    monkeypatch.setenv("PIXKILN_CONFIG", str(tmp_path / "site.toml"))
+    with pytest.raises(InputError, match=r"label_studio\S* is not valid") as error:
+        load_settings()
+    assert "s3cr3t" not in str(error.value)
