@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pixkiln.model_zoo.card import ModelCard
@@ -12,12 +12,13 @@ from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.config.specs import DatasetSpec
 from pixkiln.tasks.data.formats.discovery import SourceReader
 from pixkiln.tasks.data.formats.fetch import Source, fetch_source
-from pixkiln.tasks.data.formats.records import Findings
+from pixkiln.tasks.data.formats.records import Findings, label_set
 from pixkiln.tasks.data.joining import Joined
 from pixkiln.tasks.data.manifest import Entry
 from pixkiln.tasks.data.pixel_cache import PixelCache
 from pixkiln.tasks.data.prepared import Dataset, build_dataset
 from pixkiln.tasks.data.scan import DatasetScan
+from pixkiln.tasks.data.spelling import spelling_key
 from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.storage import archives
 from pixkiln.tasks.storage.base import StoredFile
@@ -107,6 +108,36 @@ def _list_source(source: Source, spec: DatasetSpec, settings: Settings) -> Itera
         yield from (
             each.file for each in SourceReader(source, spec, settings.limits).read().entries
         )
+
+
+def apply_corrections(
+    entries: Sequence[Entry],
+    origin: Origin,
+    card: ModelCard,
+    stored: Mapping[bytes, tuple[str, ...]],
+) -> tuple[list[Entry], Origin]:
+    """Give the entries the labels that the model's store has today, which are `stored`.
+
+    An entry is left out if its label was withdrawn, or is now a class that the card lacks.
+    """
+    class_of = {spelling_key(name): name for name in card.classes}
+    corrected = set(origin.corrected)
+    kept = []
+    for entry in entries:
+        given = stored.get(entry.digest)
+        if given is None and entry.digest.hex() in corrected:
+            continue
+        if given is None or not (entry.multi_label or len(given) == 1):
+            kept.append(entry)
+            continue
+        labels = label_set(
+            *(n if n in card.classes else class_of.get(spelling_key(n), n) for n in given)
+        )
+        if set(labels).issubset(card.classes):
+            kept.append(replace(entry, labels=labels))
+            if labels != entry.labels:
+                corrected.add(entry.digest.hex())
+    return kept, replace(origin, corrected=sorted(corrected))
 
 
 def restored_dataset(

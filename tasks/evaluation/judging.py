@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -11,7 +12,7 @@ from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.config.settings import Limits, load_settings
 from pixkiln.tasks.data.manifest import used
 from pixkiln.tasks.data.prepared import Dataset, stored_digests
-from pixkiln.tasks.data.restoring import Copies, find_images, restored_dataset
+from pixkiln.tasks.data.restoring import Copies, apply_corrections, find_images, restored_dataset
 from pixkiln.tasks.evaluation import gate, recall_gate
 from pixkiln.tasks.evaluation.comparison import paired_outcomes
 from pixkiln.tasks.evaluation.evaluation import (
@@ -168,16 +169,23 @@ def _judge_against_champion(
 
 
 def judge_again(
-    registry: Registry, version: ModelVersion, champion: ModelVersion | None, copies: Copies
+    registry: Registry,
+    version: ModelVersion,
+    champion: ModelVersion | None,
+    copies: Copies,
+    stored_labels: Mapping[bytes, tuple[str, ...]],
 ) -> Verdict:
-    """Judge a version that has waited for approval, on its own test images and labels."""
+    """Judge a version that has waited for approval, on its own test images as labelled today."""
     settings = load_settings()
     settings.trust_networks()
     try:
         origin = read_training_record(registry, version).origin
         folder = registry.model_folder(version)
         card = read_card(folder)
-        tests = [entry for entry in used(registry.manifest(version)) if entry.split == "test"]
+        listed = [entry for entry in used(registry.manifest(version)) if entry.split == "test"]
+        tests, origin = apply_corrections(listed, origin, card, stored_labels)
+        if not tests:
+            raise InputError("None of its test images still has one of its classes as a label.")
         found = find_images(tests, origin, card, settings, copies)
         lost = {entry.digest for entry in found.lost}
         kept = [entry for entry in tests if entry.digest not in lost]
@@ -206,6 +214,8 @@ def judge_again(
     ):  # Nothing speaks against it.
         raise PixkilnError(f"Version {version.number} still waits. {verdict.reason}")
     gone = f" {len(lost):,} of its test images are gone, and were left out." if lost else ""
+    if left_out := len(listed) - len(tests):
+        gone += f" {left_out:,} test image(s) with a withdrawn label or a new class were left out."
     return replace(verdict, reason=verdict.reason + gone)
 
 

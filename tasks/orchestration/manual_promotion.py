@@ -16,6 +16,7 @@ from pixkiln.tasks.config.parameters import PromoteParameters
 from pixkiln.tasks.evaluation.gate import Verdict
 from pixkiln.tasks.evaluation.judging import Terms, judge_again
 from pixkiln.tasks.labels.store import LabelStore
+from pixkiln.tasks.labels.training import labels_for_scoring
 from pixkiln.tasks.registry.champions import MANUAL_REASON, Cause, login_name
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import TERMS_TAG, VERDICT_TAG, ModelVersion, number_of
@@ -108,7 +109,9 @@ class _Decider:
                     return self._conclude(version, champion, _verdict(version))
             log.info(f"The champion has changed, so version {version.number} is compared again.")
             copies = LabelStore(self._name).files
-            compared = version, champion, judge_again(registry, version, champion, copies)
+            stored = labels_for_scoring(self._name)
+            labels = stored.labels if stored else {}
+            compared = version, champion, judge_again(registry, version, champion, copies, labels)
 
     def decline(self) -> Decision:
         asked_for = self._params.version

@@ -12,8 +12,9 @@ from pixkiln.tasks.config.analysis_parameters import ReproduceParameters
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.formats.fetch import fetch_source
-from pixkiln.tasks.data.manifest import MANIFEST_FILE
+from pixkiln.tasks.data.manifest import MANIFEST_FILE, used
 from pixkiln.tasks.data.prepared import build_dataset
+from pixkiln.tasks.data.restoring import apply_corrections
 from pixkiln.tasks.data.scan import scan_dataset
 from pixkiln.tasks.evaluation.gate import Verdict
 from pixkiln.tasks.evaluation.judging import Terms
@@ -22,12 +23,17 @@ from pixkiln.tasks.planning.reproduction import Original, restore_data
 from pixkiln.tasks.registry import connection
 from pixkiln.tasks.registry.address import local_artifacts
 from pixkiln.tasks.registry.registry import Registry
-from pixkiln.tasks.registry.training_record import RECORD_FILE, TrainingRecord, origin_of
+from pixkiln.tasks.registry.training_record import (
+    RECORD_FILE,
+    TrainingRecord,
+    origin_of,
+    read_training_record,
+)
 from pixkiln.tasks.registry.version import RECORD_TAG, TERMS_TAG, VERDICT_TAG, WEIGHTS_TAG
 from pixkiln.tasks.storage.store import read_file
 from tests.support.commands import command_json, run_command
 from tests.support.images import colours, write
-from tests.support.labels import add
+from tests.support.labels import add, write_table
 
 NETWORK = """
 from torch import nn
@@ -225,6 +231,32 @@ def test_a_pending_version_is_compared_again_with_a_new_champion(home, tmp_path)
     printed = run_command("promote", "tiles", "pending").stdout
     assert "100.00% against 0.00% for version 1" in printed
     assert aliases("tiles") == {"champion": 3, "previous": 1}
+
+
+@pytest.mark.full
+def test_the_repeated_comparison_uses_the_labels_of_today(home, tmp_path):
+    folder = write(tmp_path / "tiles", colours(each=60))
+    register_trained(home, tmp_path, folder, str(tmp_path / "artifacts"))
+    make_pending("tiles", 3, champion=None)
+    run_command("promote", "tiles", 1)
+    registry = Registry()
+    version = registry.require("tiles", 3)
+    tested = [entry for entry in used(registry.manifest(version)) if entry.split == "test"]
+    swapped, renamed, *_ = tested
+    other = {"red": "blue", "blue": "red"}[swapped.label]
+    rows = [(swapped.file.location, other), (renamed.file.location, "green")]
+    add("tiles", write_table(tmp_path / "fixes.csv", rows), "--new-class", "green")
+
+    printed = run_command("promote", "tiles", "pending").stdout
+    wrong = 1 / (len(tested) - 1)
+    assert f"{1 - wrong:.2%} against {wrong:.2%} for version 1" in printed
+    assert "1 test image(s) with a withdrawn label or a new class were left out" in printed
+
+    # Another spelling is the same class. A label that came from the store can be withdrawn.
+    origin, card = read_training_record(registry, version).origin, registry.card(version)
+    entries, origin = apply_corrections(tested, origin, card, {swapped.digest: (other.upper(),)})
+    assert entries[0].label == other
+    assert apply_corrections(entries, origin, card, {})[0] == tested[1:]
 
 
 @pytest.mark.full
