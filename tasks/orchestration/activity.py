@@ -152,6 +152,7 @@ class _Owners:
         self, models: Sequence[ModelSummary], deployments: Mapping[UUID, DeploymentResponse]
     ) -> None:
         self._deployments = deployments
+        self._registered = {model.name for model in models}
         self._by_place = {
             version.tags[PLACE_TAG]: model.name
             for model in sorted(models, key=lambda model: model.newest.registered)
@@ -163,11 +164,14 @@ class _Owners:
         deployment = self._deployments.get(deployment_id) if deployment_id else None
         if values.get("shard") or values.get("dry_run"):
             return None
-        if deployment and (model := model_of(deployment)) and kind == "training":
+        model = model_of(deployment) if deployment else None
+        if model and kind == "training":
             return str(values.get("name") or model)
         if kind == "prediction":
             reference = parse_reference(str(values.get("model") or ""))
-            return reference[0] if reference else None
+            used = reference[0] if reference else None
+            # With `weights` or a misspelt `model`, predict/NAME would otherwise fail unseen.
+            return used if used in self._registered else model or used
         name, dataset = values.get("name"), values.get("dataset")
         stored = deployment.parameters if deployment else {}
         is_for_other_data = name == stored.get("name") and stored.get("dataset") not in (

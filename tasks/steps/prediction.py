@@ -133,11 +133,11 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
     if result.drift:
         name = work.model.name or result.model_version
         emit_model_event("drifted", name, result.model_version, " ".join(result.drift))
-    if work.model.name:
-        record_prediction(work.model.name, result)
     page = predictions_page(report, work.model.title)
     publish_page("predictions", *page)
     check_any_image_scored(report)
+    if work.model.name:
+        record_prediction(work.model.name, result)
     return result
 
 

@@ -102,6 +102,11 @@ def test_each_problem_is_named_until_it_is_mended(site, watched):
         add_run(site, f"{flow}/watched", "COMPLETED")
     problems("watched", 0)
 
+    for source in ({"model": "misspelt"}, {"model": None, "weights": "/gone"}):
+        add_run(site, "predict/watched", "FAILED", "No such model.", **source)
+        assert "No such model." in problems("watched", 1)
+        add_run(site, "predict/watched", "COMPLETED")
+
     site.api("POST", f"/deployments/{train['id']}/pause_deployment")
     assert "train/watched is paused" in problems("watched", 1)
     site.api("POST", f"/deployments/{train['id']}/resume_deployment")
