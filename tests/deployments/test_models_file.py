@@ -106,6 +106,11 @@ def test_a_mistake_is_named_with_its_line(path, old, new, line, message):
     assert message in refusal and "hunter2" not in refusal
 
 
+def test_a_time_zone_on_the_command_line_is_checked_before_a_server_is_needed(path):
+    refusal = run_command("deploy", "--schedule", "0 3 * * 1", "--timezone", "Berlin", status=2)
+    assert 'Did you mean "Europe/Berlin"?' in refusal.stderr
+
+
 def test_all_mistakes_are_named_at_once(path):
     path.write_text(VALID.replace("schedule =", "shedule =").replace("Tokyo", "Kyoto"))
     refusal = run_command("deploy", "--models", path, "--dry-run", status=2).stderr

@@ -75,7 +75,8 @@ def test_up_with_a_login_shows_an_earlier_run_is_shared_and_leaves_nothing(first
 
         wait_for(lambda: pool_statuses() == {"READY"}, 60)
 
-        deployed = site.json("deploy", "--retrain-dataset", "paints", "--cron", "5 4 1 1 *")
+        when = "--cron", "5 4 1 1 *", "--timezone", "Asia/Tokyo"
+        deployed = site.json("deploy", "--retrain-dataset", "paints", *when)
         assert "prefect worker start --pool gpu" in deployed["worker_command"]
         services = site.service("prefect"), site.service("gpu-worker")
         assert all(services)
@@ -89,6 +90,7 @@ def test_up_with_a_login_shows_an_earlier_run_is_shared_and_leaves_nothing(first
         }
         (schedule,) = retrain["schedules"]
         assert schedule["active"] and schedule["schedule"]["cron"] == "5 4 1 1 *"
+        assert schedule["schedule"]["timezone"] == "Asia/Tokyo"
 
         assert listening_addresses(site) == {"127.0.0.1", "127.0.0.2"}  # MLflow has no login.
         check_a_member_uses_the_servers_and_leaves_them_running(site, tmp_path)
