@@ -26,9 +26,10 @@ _MAX_SENTENCE = 400  # A variable holds 5,000 characters, and a class's name has
 
 
 class LastPrediction(BaseModel):
-    """All but `time` and `output` are of the last run that scored any image."""
+    """All but `time` are of the last run that scored any image. A routine one is preferred."""
 
     time: datetime
+    is_routine: bool = False
     output: str | None = None
     scored_at: datetime | None = None
     version: str | None = None
@@ -54,21 +55,24 @@ def read_last_predictions(
     return found
 
 
-def record_prediction(name: str, result: PredictResult) -> None:
-    """A failure is logged, and never fails the run."""
+def record_prediction(name: str, result: PredictResult, *, is_routine: bool) -> None:
+    """A routine run is scheduled, or appends. A failure is logged, and never fails the run."""
     try:
-        call_prefect(lambda client: _record(client, name, result))
+        call_prefect(lambda client: _record(client, name, result, is_routine))
     except Exception as error:
         log.warning(f"`pixkiln status` will not show this run, which was not recorded: {error}")
 
 
-def _record(client: SyncPrefectClient, name: str, result: PredictResult) -> None:
+def _record(client: SyncPrefectClient, name: str, result: PredictResult, is_routine: bool) -> None:
     now = datetime.now(UTC)
     last = read_last_predictions(client, [name]).get(name) or LastPrediction(time=now)
-    if result.scored:
+    is_routine = is_routine or (last.is_routine and result.output == last.output)
+    if result.scored and (is_routine or not last.is_routine):  # A trial must not hide drift.
         accepted = result.decisions.get("accept")
         last = LastPrediction(
             time=now,
+            is_routine=is_routine,
+            output=result.output,
             scored_at=now,
             version=result.model_version,
             scored=result.scored,
@@ -76,7 +80,7 @@ def _record(client: SyncPrefectClient, name: str, result: PredictResult) -> None
             review_share=None if accepted is None else 1 - accepted / result.scored,
             drift=[sentence[:_MAX_SENTENCE] for sentence in result.drift],
         )
-    last.time, last.output = now, result.output
+    last.time = now
     variable, value = _variable_name(name), last.model_dump(mode="json")
     if client.read_variable_by_name(variable):
         client.update_variable(VariableUpdate(name=variable, value=value))

@@ -10,7 +10,7 @@ from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.orchestration.deployments import scheduled_day
 from pixkiln.tasks.orchestration.last_prediction import record_prediction
-from pixkiln.tasks.orchestration.runs import emit_model_event, publish_page
+from pixkiln.tasks.orchestration.runs import current_run, emit_model_event, publish_page
 from pixkiln.tasks.orchestration.shards import ShardCoordinator
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.prediction.heat_map_files import check_heat_map_folder, write_heat_maps
@@ -137,7 +137,9 @@ def write_predictions(work: PredictionPlan) -> PredictResult:
     publish_page("predictions", *page)
     check_any_image_scored(report)
     if work.model.name:
-        record_prediction(work.model.name, result)
+        run = current_run()
+        is_routine = work.params.append or bool(run and run.auto_scheduled)
+        record_prediction(work.model.name, result, is_routine=is_routine)
     return result
 
 

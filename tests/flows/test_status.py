@@ -135,9 +135,10 @@ def test_a_model_without_deployments_shows_its_runs_and_its_drift(site):
 
     counts = {"listed": 10, "ignored": 0, "failed": 0}
     scored = {"scored": 10, "decisions": {"accept": 6}, "drift": ["Confidence fell."]}
-    record_prediction(
-        "b-loose", PredictResult(output="/a.csv", model_version="1", **counts, **scored)
-    )
+    night = PredictResult(output="/a.csv", model_version="1", **counts, **scored)
+    record_prediction("b-loose", night, is_routine=True)
+    trial = PredictResult(output="/b.csv", model_version="1", scored=10, **counts)
+    record_prediction("b-loose", trial, is_routine=False)
     assert "drift. Confidence fell." in problems("b-loose", 1)
     run_command("promote", "b-loose", 2)
     (model,) = command_json("status", "b-loose")["models"]
