@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 SILENCE_SECONDS = 5.0
 """A registry that takes longer to answer is reported, long before the request times out."""
+SWITCH_SECONDS = 15.0
 _MIN_POLLS_BEFORE_RELOAD = 5
 _MAX_SECONDS_BEFORE_RELOAD = 60
 _CACHED_VERSIONS = 2
@@ -60,7 +61,8 @@ class Follower(ServedModel):
         self._which = which
         self._registry = Registry()
         self._problem: str | None = None
-        self._asked_at: float | None = None
+        self._waiting: tuple[float, str] | None = None
+        """When the call in progress is overdue, and the problem to report from then on."""
         self._served: list[ModelVersion] = []
         """The last is the one in use."""
         self._unusable: ModelVersion | None = None
@@ -79,10 +81,16 @@ class Follower(ServedModel):
 
     @property
     def problem(self) -> str | None:
-        asked_at = self._asked_at
-        if asked_at is not None and time.monotonic() - asked_at > SILENCE_SECONDS:
-            return "The registry does not answer."
-        return self._problem
+        waiting = self._waiting
+        return waiting[1] if waiting and time.monotonic() > waiting[0] else self._problem
+
+    @contextmanager
+    def _overdue_after(self, seconds: float, problem: str) -> Iterator[None]:
+        self._waiting = (time.monotonic() + seconds, problem)
+        try:
+            yield
+        finally:
+            self._waiting = None
 
     def follow(self, started: Future[None], stop: threading.Event) -> None:
         """`started` is set after the first attempt. It gets the error if waiting cannot help."""
@@ -131,11 +139,8 @@ class Follower(ServedModel):
             self._report(_describe(error))
 
     def _ask(self) -> ModelVersion:
-        self._asked_at = time.monotonic()
-        try:
+        with self._overdue_after(SILENCE_SECONDS, "The registry does not answer."):
             return self._registry.require(self._registered_name, self._which)
-        finally:
-            self._asked_at = None
 
     def _update(self, wanted: ModelVersion) -> str | None:
         """Returns the reason if `wanted` cannot be used."""
@@ -144,8 +149,9 @@ class Follower(ServedModel):
         start = time.monotonic()
         if self._unusable and _is_same(wanted, self._unusable) and start < self._reload_at:
             return self._unusable_reason
+        slow = f"Version {wanted.number} is still loading."
         try:
-            with expected_failures():
+            with expected_failures(), self._overdue_after(SWITCH_SECONDS, slow):
                 self._switch_to(wanted)
         except RegistryDownError:
             raise

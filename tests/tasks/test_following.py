@@ -1,6 +1,7 @@
 """A served model follows the registry, and keeps its version when that goes wrong."""
 
 import os
+import threading
 import weakref
 
 import psutil
@@ -57,6 +58,19 @@ def test_from_no_champion_through_a_damaged_version_to_many_promotions(home):
             wait_for(lambda: state(champion) == (number, None))  # noqa: B023
         assert state(pinned) == ("1", None) and replaced() is None
         assert len(list(home.glob("cache/models/[!.]*"))) == 3  # Versions 1, 4 and 5.
+
+
+def test_a_version_that_is_slow_to_load_is_a_problem_meanwhile(home, monkeypatch):
+    add_version("tiles", champion=True)
+    has_arrived = threading.Event()
+    load = following.LoadedVersion
+    with served_models(["tiles"]) as models:
+        monkeypatch.setattr(following, "SWITCH_SECONDS", 0)
+        monkeypatch.setattr(following, "LoadedVersion", lambda *a: has_arrived.wait() and load(*a))
+        add_version("tiles", champion=True)
+        wait_for(lambda: state(models["tiles"]) == ("1", "Version 2 is still loading."))
+        has_arrived.set()
+        wait_for(lambda: state(models["tiles"]) == ("2", None))
 
 
 def test_a_registry_that_hangs_or_is_down_leaves_the_last_version_in_use(home, monkeypatch):
