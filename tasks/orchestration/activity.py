@@ -202,11 +202,7 @@ def _services(
             continue
         workers = {worker.name for worker in client.read_workers_for_work_pool(pool.name, online)}
         for queue in _queues(client, pool.name):
-            is_new = (
-                queue.last_polled is None
-                and queue.created is not None
-                and (datetime.now(UTC) - queue.created < _FIRST_POLL)
-            )
+            is_new = queue.created is not None and datetime.now(UTC) - queue.created < _FIRST_POLL
             is_served = workers - dead and (queue.status == "READY" or is_new)
             services[queue.id] = Service.SERVED if is_served else Service.NO_WORKER
             if pool.is_paused or queue.is_paused:
