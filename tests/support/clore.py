@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,8 @@ KEY = "clore-key-51f0c3"
 GUARD_MODULE = "clore.reaper"
 """Part of the command line of a rental's guard process."""
 DOLLARS_PER_CLORE = 0.02
+ORDER_IDS = count(100)
+"""No two markets share an id, since a home remembers the orders of earlier tests."""
 BOOT_SCRIPT = f"""
 mount -t tmpfs none /run; mkdir /run/sshd; mount --bind $1/disk /mnt
 exec {SSHD} -D -e -p $2 -f $1/sshd_config
@@ -109,7 +112,7 @@ class Market:
 
     def add_order(self, server_id, image="theirs", **fields):
         order = {
-            "id": 100 + len(self.orders),
+            "id": next(ORDER_IDS),
             "si": server_id,
             "image": image,
             "ct": time.time(),
