@@ -22,6 +22,7 @@ from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRu
 from prefect.client.schemas.sorting import FlowRunSort
 
 from pixkiln.model_zoo.errors import InputError
+from pixkiln.tasks.orchestration.client import PAGE_SIZE
 from pixkiln.tasks.orchestration.deployments import every_deployment, flow_name, is_ours, model_of
 from pixkiln.tasks.orchestration.last_prediction import LastPrediction, read_last_predictions
 from pixkiln.tasks.orchestration.name_prefix import PREFIX_VARIABLE, name_prefix
@@ -35,7 +36,6 @@ Kind = Literal["training", "prediction"]
 OVERDUE_AFTER = timedelta(minutes=5)
 _FIRST_POLL = timedelta(seconds=60)
 """No worker may have asked a younger queue for runs yet."""
-_PAGE_SIZE = 200
 _KINDS: dict[str, Kind] = {"train": "training", "tune": "training", "predict": "prediction"}
 
 _FINISHED = ("COMPLETED", "FAILED", "CRASHED")
@@ -213,15 +213,15 @@ def _services(
 def _queues(client: SyncPrefectClient, pool: str) -> Iterator[WorkQueue]:
     offset = 0
     while True:
-        body = {"limit": _PAGE_SIZE, "offset": offset}
+        body = {"limit": PAGE_SIZE, "offset": offset}
         path = {"work_pool_name": pool}
         page = client.request(
             "POST", "/work_pools/{work_pool_name}/queues/filter", path_params=path, json=body
         ).json()
         yield from map(WorkQueue.model_validate, page)
-        if len(page) < _PAGE_SIZE:
+        if len(page) < PAGE_SIZE:
             return
-        offset += _PAGE_SIZE
+        offset += PAGE_SIZE
 
 
 def _runs(
@@ -238,7 +238,7 @@ def _runs(
             flow_filter=flows,
             flow_run_filter=FlowRunFilter.model_validate(conditions),
             sort=FlowRunSort.EXPECTED_START_TIME_DESC,
-            limit=_PAGE_SIZE,
+            limit=PAGE_SIZE,
         )
 
     def of_each_deployment(states: Sequence[str], **conditions: Any) -> Iterator[FlowRun]:
@@ -246,7 +246,7 @@ def _runs(
         while unseen:
             runs = page(states, deployment_id={"any_": list(unseen)}, **conditions)
             yield from runs
-            if len(runs) < _PAGE_SIZE:
+            if len(runs) < PAGE_SIZE:
                 return
             unseen -= {run.deployment_id for run in runs}
 

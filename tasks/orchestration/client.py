@@ -28,6 +28,9 @@ T = TypeVar("T")
 
 _RATE_LIMIT_TIMEOUT_SECONDS = 90  # Prefect Cloud counts requests by the minute.
 
+PAGE_SIZE = 200
+"""The most records that Prefect returns for one request."""
+
 CANCELLED_MESSAGE = "The run was cancelled."
 
 

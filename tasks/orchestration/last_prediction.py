@@ -14,14 +14,13 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import VariableCreate, VariableUpdate
 from pydantic import BaseModel, ValidationError
 
-from pixkiln.tasks.orchestration.client import call_prefect
+from pixkiln.tasks.orchestration.client import PAGE_SIZE, call_prefect
 from pixkiln.tasks.orchestration.name_prefix import prefixed
 from pixkiln.tasks.prediction.rows import PredictResult
 from pixkiln.tasks.runtime.home import fingerprint
 
 log = logging.getLogger(__name__)
 
-_VARIABLES_PER_REQUEST = 200  # The most that Prefect returns.
 _MAX_SENTENCE = 400  # A variable holds 5,000 characters, and a class's name has no limit.
 
 
@@ -47,7 +46,7 @@ def read_last_predictions(
     models = {_variable_name(name): name for name in names}
     found = {}
     variables = iter(models)
-    while page := list(islice(variables, _VARIABLES_PER_REQUEST)):
+    while page := list(islice(variables, PAGE_SIZE)):
         query = {"variables": {"name": {"any_": page}}}
         for variable in client.request("POST", "/variables/filter", json=query).json():
             with suppress(ValidationError):  # Anybody can edit a variable.

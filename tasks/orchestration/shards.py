@@ -23,7 +23,7 @@ from prefect.states import Cancelled, Cancelling, Crashed
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import JobSettings
-from pixkiln.tasks.orchestration.client import call_prefect, client_without_retries
+from pixkiln.tasks.orchestration.client import PAGE_SIZE, call_prefect, client_without_retries
 from pixkiln.tasks.orchestration.deployments import MODEL_LABEL, read_own_deployment
 from pixkiln.tasks.orchestration.runs import current_run
 from pixkiln.tasks.orchestration.steps import log
@@ -32,7 +32,6 @@ from pixkiln.tasks.prediction.planning import PredictionPlan
 
 _MAX_RETRIES = 2
 _POLL_SECONDS = 2.0
-_RUNS_PER_REQUEST = 200  # The most that Prefect returns.
 _API_ERRORS = (httpx.HTTPError, ObjectNotFound, PixkilnError)
 
 
@@ -63,8 +62,8 @@ class _ShardRun:
 
 def _refresh_states(runs: list[_ShardRun]) -> None:
     """Read many runs with each request, to stay within Prefect Cloud's 250 requests a minute."""
-    for start in range(0, len(runs), _RUNS_PER_REQUEST):
-        by_id = {run.id: run for run in runs[start : start + _RUNS_PER_REQUEST]}
+    for start in range(0, len(runs), PAGE_SIZE):
+        by_id = {run.id: run for run in runs[start : start + PAGE_SIZE]}
         these_runs = FlowRunFilter(id=FlowRunFilterId(any_=list(by_id)))
         with suppress(*_API_ERRORS), client_without_retries() as client:
             for found in client.read_flow_runs(flow_run_filter=these_runs):
