@@ -77,10 +77,12 @@ class Supervisor:
             failure = self._run_attempt(handle, EventReader(self.job.log()), already_started=False)
             if failure is None:
                 return
-            if failure.kind != "preempted" and self._stop_compiling():
-                continue
-            if failure.kind == "out_of_memory" and self._halve_micro_batch():
-                continue
+            if failure.kind != "preempted":
+                events = EventReader(self.job.log()).read()
+                if self._stop_compiling(events):
+                    continue
+                if failure.kind == "out_of_memory" and self._halve_micro_batch(events):
+                    continue
             message = failure.message
             if failure.kind == "preempted":
                 if retries < max_retries:
@@ -107,9 +109,8 @@ class Supervisor:
         self.job.save()
         return handle
 
-    def _stop_compiling(self) -> bool:
+    def _stop_compiling(self, events: list[Event]) -> bool:
         """If the attempt chose to compile, the next one does not. Returns whether it had."""
-        events = EventReader(self.job.log()).read()
         has_compiled = any(event["kind"] == "compiling" for event in events)
         if not has_compiled or self.spec.recipe.compile == "never":
             return False
@@ -120,9 +121,8 @@ class Supervisor:
         )
         return True
 
-    def _halve_micro_batch(self) -> bool:
+    def _halve_micro_batch(self, events: list[Event]) -> bool:
         """Make the next attempt use less memory. Returns False if that is not possible."""
-        events = EventReader(self.job.log()).read()
         phases = [event for event in events if event["kind"] in ("features", "fitting", "start")]
         micro_batch_size = phases[-1].get("micro_batch_size", 0) if phases else 0
         if micro_batch_size < _MIN_MICRO_BATCH_TO_HALVE:
