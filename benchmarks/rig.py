@@ -1,13 +1,12 @@
 """What the benchmarks share: a temporary site, the real data, and the check of their targets."""
 
-import platform
 import sys
 import tarfile
 import tempfile
 from contextlib import contextmanager
 from importlib.metadata import version
-from pathlib import Path
 
+from pixkiln.model_zoo.cpu import cpu_name
 from pixkiln.tasks.runtime.machine import cores
 from tests.support.images import REAL_DATA
 from tests.support.site import Site
@@ -21,18 +20,9 @@ def scratch_site(settings=""):
     """Print a description of this machine, and yield a `Site` in a temporary folder."""
     if not REAL_DATA.is_dir():
         sys.exit(f"{REAL_DATA} is missing. Set PIXKILN_TEST_DATA: see docs/contributing.md.")
-    print(f"{cores()} cores of {_cpu_name()}, torch {version('torch')}", flush=True)
+    print(f"{cores()} cores of {cpu_name()}, torch {version('torch')}", flush=True)
     with tempfile.TemporaryDirectory() as folder, Site(folder, settings, poll_seconds=1) as site:
         yield site
-
-
-def _cpu_name():
-    cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        for line in cpuinfo.read_text().splitlines():
-            if "model name" in line:
-                return line.partition(": ")[2]
-    return platform.processor()
 
 
 def read_archive_files(archive):
