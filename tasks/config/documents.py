@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pixkiln.model_zoo.errors import InputError, suggest
+from pixkiln.tasks.config.fields import PATTERN_WORDS
 from pixkiln.tasks.runtime.text import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -77,6 +78,8 @@ def describe_error(detail: ErrorDetails, hint: Callable[[Location], str]) -> str
     value = repr(detail["input"])
     if "token" in f"{key} {value}":  # A secret stays out of messages and logs.
         value = "not valid"
+    if words := PATTERN_WORDS.get(detail.get("ctx", {}).get("pattern", "")):
+        return f"{key} is {value}. Give {words}."
     return f"{key} is {value}: {message[0].lower()}{message[1:]}."
 
 

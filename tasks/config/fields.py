@@ -1,12 +1,37 @@
 """The base class of the parameter models, and the fields that several of them share."""
 
 import math
+import os
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, WithJsonSchema, field_validator
 
 _LIST_FIELDS = ("include", "exclude", "images", "label_column", "extra_dataset")
+_SPACES_MATTER = (
+    *("include", "exclude", "group_by", "label_from"),
+    *("path_column", "label_column", "split_column", "label_separator"),
+)
+
+PATTERN_WORDS: dict[str, str] = {}
+"""What to give, for each pattern of a parameter. Errors and forms say it in the pattern's place."""
+
+
+def matching(pattern: str, words: str) -> Any:
+    """The constraint that all of a text matches `pattern`, which `words` describe."""
+    PATTERN_WORDS[f"^{pattern}$"] = words
+    return Field(pattern=f"^{pattern}$")
+
+
+def _trimmed(value: object, *, keep_spaces: bool) -> object:
+    if isinstance(value, list):
+        return [_trimmed(item, keep_spaces=keep_spaces) for item in value]
+    if not isinstance(value, str) or value == value.strip():
+        return value
+    line = value.strip("\r\n")
+    if keep_spaces:
+        return line or value
+    return line if os.path.lexists(line) else value.strip()
 
 
 class Parameters(BaseModel):
@@ -18,6 +43,12 @@ class Parameters(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _trim(cls, value: object, info: ValidationInfo) -> object:
+        """Pasting adds spaces, and in a form the Enter key adds a line break."""
+        return _trimmed(value, keep_spaces=info.field_name in _SPACES_MATTER)
 
     @field_validator("group_by", "label_from", check_fields=False)
     @classmethod

@@ -7,14 +7,14 @@ from pydantic import Field, StringConstraints
 
 from pixkiln.tasks.config import fields
 from pixkiln.tasks.config.fields import Parameters
-from pixkiln.tasks.config.parameters import MODEL_NAME
+from pixkiln.tasks.config.parameters import ModelName
 from pixkiln.tasks.config.specs import DatasetSpec
 
 Person = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
 
 class OfModel(Parameters):
-    name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")]
+    name: ModelName
     """Name of the model."""
 
 

@@ -34,6 +34,7 @@ from pixkiln.tasks.config.fields import (
     Spot,
     TutorialWeights,
     ValueRange,
+    matching,
 )
 from pixkiln.tasks.config.specs import (
     RECIPE_OVERRIDES,
@@ -44,9 +45,21 @@ from pixkiln.tasks.config.specs import (
 )
 
 MODEL_NAME = r"\w[\w .+-]{0,99}"
-_ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
-_TEXT = r"^[^\x00-\x08\x0e-\x1f\x7f]*$"
+ModelName = Annotated[
+    str, matching(MODEL_NAME, "a name such as waste-v2: up to 100 letters, digits, spaces, _ . + -")
+]
+_ONE_LINE = matching(r"[^\x00-\x1f\x7f]*", "one line of text")
+_TEXT = matching(r"[^\x00-\x08\x0e-\x1f\x7f]*", "text without control characters")
+_PROJECT = matching(
+    r"[^/\\#?%:]{1,128}", "a name of up to 128 characters, without / # ? % : or a backslash"
+)
+_SHARD = matching(r"[0-9a-f]{8}/\d+", "no value: pixkiln sets this itself")
 _MODEL_FIELDS = {field.name for field in fields(ModelSpec)} - {"overrides"}
+
+
+def _job_id(length: int) -> Any:
+    words = f"an id such as try-2: up to {length} Latin letters, digits, _ . -"
+    return matching(rf"[A-Za-z0-9][A-Za-z0-9_.-]{{0,{length - 1}}}", words)
 
 
 class InspectParameters(ReadsDataset):
@@ -76,7 +89,7 @@ class TrainParameters(ReadsDataset):
     """The parameters of the train flow. An unset parameter takes the recipe's value."""
 
     dataset: Dataset = "cifar10"
-    name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")] | None = None
+    name: ModelName | None = None
     """Name of the registered model. By default it is named after the dataset. If another dataset's
     model has that name, the parent folder's name is put in front."""
     recipe: str = "auto"
@@ -181,7 +194,7 @@ class TrainParameters(ReadsDataset):
     """A DeepSpeed configuration file (JSON) on the worker. It implies the strategy deepspeed."""
     dry_run: bool = False
     """Prepare the data, show what would be sent and started, and end as Skipped."""
-    job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,79}$")] | None = None
+    job_id: Annotated[str, _job_id(80)] | None = None
     """An id for the job. Using it again resumes that job, or returns its result if it is done."""
     fresh: bool = False
     """Start over, even if there is a job to resume."""
@@ -195,7 +208,7 @@ class TrainParameters(ReadsDataset):
     """Logging interval in steps. By default 1% of the run, and at most 50."""
     output: str | None = None
     """Also write the model folder, the report, the result and the manifest to this folder."""
-    wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    wandb_project: Annotated[str, _PROJECT] | None = None
     """Also log settings and metrics to this Weights & Biases project."""
     time_limit_minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None
     """Time limit for the whole run. pixkiln trains the best model that fits in it."""
@@ -240,7 +253,7 @@ class TuneParameters(TrainParameters):
     """Data augmentation, as in train. If it is unset, it is tuned."""
     budget: Annotated[float, Field(gt=0)] | None = None
     """On Clore: the spending limit in US dollars for all trials together."""
-    job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,39}$")] | None = None
+    job_id: Annotated[str, _job_id(40)] | None = None
     """An id for the search. A new id starts a separate search on the same data and settings."""
     fresh: bool = False
     """Start over, even if there is a search to resume."""
@@ -311,7 +324,7 @@ class PredictParameters(_UsesModel):
     shards: Annotated[int, Field(ge=1, le=256)] = 1
     """Split the work across this many flow runs on the work pool."""
     weights: TutorialWeights = None
-    shard: Annotated[str, Field(pattern=r"^[0-9a-f]{8}/\d+$")] | None = None
+    shard: Annotated[str, _SHARD] | None = None
     """Leave this empty. A run with shards sets it on the runs that it starts."""
     explain: str | None = None
     """Also write a heat map over each image to this local folder. Like Grad-CAM, it shows which
@@ -352,15 +365,15 @@ class ExportParameters(_UsesModel):
 class PromoteParameters(Parameters):
     """The parameters of the promote flow."""
 
-    name: Annotated[str, Field(pattern=f"^{MODEL_NAME}$")]
+    name: ModelName
     """Name of the registered model."""
     version: Annotated[int, Field(ge=1)] | Literal["pending", "previous", "challenger"]
     """The version to make the champion: pending to approve the one that waits, previous for a
     rollback, challenger, or a number."""
-    by: Annotated[str, Field(max_length=100, pattern=_ONE_LINE)] | None = None
+    by: Annotated[str, Field(max_length=100), _ONE_LINE] | None = None
     """Who decides this, for the model's history. By default your login name, or the run's name if
     you use a form."""
-    reason: Annotated[str, Field(max_length=1000, pattern=_TEXT)] | None = None
+    reason: Annotated[str, Field(max_length=1000), _TEXT] | None = None
     """Why, for the model's history."""
     decline: bool = False
     """Decline the version that waits for approval. It becomes the challenger."""
