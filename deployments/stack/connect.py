@@ -12,6 +12,7 @@ from pixkiln.tasks.orchestration.servers.state import (
     PREFECT_VARIABLE,
     Stack,
     local_prefect_environment,
+    ui_address,
 )
 from pixkiln.tasks.runtime.failures import expected_failures
 
@@ -32,8 +33,9 @@ def use_servers() -> bool:
             os.environ.pop(variable, None)
 
     prefect_url = os.environ.get(PREFECT_VARIABLE)
-    if stack.is_local_address("prefect", prefect_url):
+    if prefect_url and stack.is_local_address("prefect", prefect_url):
         os.environ.update(local_prefect_environment())
+        os.environ.setdefault("PREFECT_UI_URL", ui_address(prefect_url))
     return prefect_url is not None
 
 
@@ -76,6 +78,6 @@ def ensure_prefect_server(while_starting: Callable[[], object]) -> Iterator[None
 
     os.environ.update(local_prefect_environment())
     # Links to the run must lead to the stack's UI, because the temporary server has none.
-    os.environ["PREFECT_UI_URL"] = Stack.read().local_address("prefect").removesuffix("/api")
+    os.environ["PREFECT_UI_URL"] = ui_address(Stack.read().local_address("prefect"))
     with temporary_server(use_address):
         yield

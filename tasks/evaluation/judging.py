@@ -260,7 +260,7 @@ def _targets(version: ModelVersion) -> tuple[str | None, str | None]:
 
 def _override(version: ModelVersion) -> str:
     command = f"pixkiln promote {shlex.quote(version.name)} {version.number}"
-    return f"To promote it anyway, run `{command}`."
+    return f"To promote it anyway, run `{command}`, or use the form of promote/version."
 
 
 def _differs_only_in_promise(version: ModelVersion, champion: ModelVersion) -> bool:

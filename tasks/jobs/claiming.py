@@ -30,6 +30,11 @@ from pixkiln.tasks.runtime.home import lock
 
 log = logging.getLogger(__name__)
 
+_CHANGED_DIGESTS = {
+    "dataset_digest": "the images or their labels have changed",
+    "network_code": "the network's code has changed",
+    "start_weights": "the starting weights have changed",
+}
 _LOCK_POLL_SECONDS = 0.3
 
 
@@ -109,10 +114,10 @@ def claim(
             chosen_id, job_lock = _choose_job(training, job_id, fresh=fresh)
             if job_lock:
                 stack.enter_context(job_lock)
-                job = _open_job(chosen_id, training, fresh=fresh)
+                job = _open_job(chosen_id, training, fresh=fresh, is_named=bool(job_id))
         if not job_lock:  # This waits outside the lock on all jobs, so other runs can start.
             stack.enter_context(_wait_for_lock(chosen_id))
-            job = _open_job(chosen_id, training, fresh=False)
+            job = _open_job(chosen_id, training, fresh=False, is_named=bool(job_id))
         yield job
 
 
@@ -171,7 +176,7 @@ def _wait_for_lock(job_id: str) -> JobLock:
     return job_lock
 
 
-def _open_job(job_id: str, training: _Training, *, fresh: bool) -> Job:
+def _open_job(job_id: str, training: _Training, *, fresh: bool, is_named: bool) -> Job:
     """Read or create the job, and add this flow run to it. The caller holds the job's lock."""
     try:
         job = read_job(job_id)
@@ -192,7 +197,7 @@ def _open_job(job_id: str, training: _Training, *, fresh: bool) -> Job:
     # The retry of a finished job trains nothing, so it does not matter if the data has changed.
     is_finished_retry = is_retry and job.record.state == "done"
     if not is_finished_retry:
-        _check_same_settings(job, training.settings)
+        _check_same_settings(job, training.settings, is_named=is_named)
     if training.flow_run_id not in job.record.flow_run_ids:
         job.record.flow_run_ids.append(training.flow_run_id)
     job.record.claims[training.flow_run_id] = {
@@ -203,7 +208,8 @@ def _open_job(job_id: str, training: _Training, *, fresh: bool) -> Job:
     return job
 
 
-def _check_same_settings(job: Job, settings: dict[str, Any]) -> None:
+def _check_same_settings(job: Job, settings: dict[str, Any], *, is_named: bool) -> None:
+    """A job that the run has not named is that of its own earlier attempt."""
     stored = job.record.settings
     if stored == settings:
         return
@@ -212,11 +218,11 @@ def _check_same_settings(job: Job, settings: dict[str, Any]) -> None:
         before = stored.get(key, "unset")
         now = settings.get(key, "unset")
         if before != now:
-            changes.append(f"{key} was {before}, is {now}")
-    raise InputError(
-        f"Job {job.id} has other data or settings: {'; '.join(changes)}. "
-        "Start a new run with another job_id, or set fresh."
-    )
+            changes.append(_CHANGED_DIGESTS.get(key) or f"{key} was {before}, is {now}")
+    remedy = "Start a new run, instead of retrying this one."
+    if is_named:
+        remedy = "Start a new run with another job_id, or set fresh."
+    raise InputError(f"Job {job.id} has other data or settings: {'; '.join(changes)}. {remedy}")
 
 
 def leave_target(job: Job, *, must_leave_queue: bool = False) -> None:

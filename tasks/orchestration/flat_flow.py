@@ -4,9 +4,10 @@ The parameters are flat because Prefect replaces a nested object whole. Overridi
 nested object would silently reset the others.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import PurePath
 from types import MappingProxyType
@@ -20,10 +21,12 @@ from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 
 from pixkiln.model_zoo.errors import CancelledError, PixkilnError
+from pixkiln.tasks.config.advice import in_form_terms
 from pixkiln.tasks.config.documents import validate_model
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.orchestration.client import (
     CANCELLED_MESSAGE,
+    call_prefect,
     is_cancellation,
     is_workers_run,
     wait_for_prefect,
@@ -31,6 +34,7 @@ from pixkiln.tasks.orchestration.client import (
 from pixkiln.tasks.orchestration.deployments import with_deployment_values
 from pixkiln.tasks.orchestration.runs import clear_outcome, name_run, show_failure
 from pixkiln.tasks.orchestration.servers.defaults import default_servers
+from pixkiln.tasks.orchestration.steps import for_the_reader
 from pixkiln.tasks.runtime.failures import expected_failures, mask_passwords
 from pixkiln.tasks.runtime.machine import collect_garbage_rarely
 from pixkiln.tasks.storage.base import in_deployment
@@ -113,7 +117,8 @@ def flat_flow(
 
         def run(*args: Any, **kwargs: Any) -> Any:
             arguments = {**signature.bind(*args, **kwargs).arguments, **_unmasked.get()}
-            return _run_to_final_state(body.__name__, lambda: start(arguments))
+            with _as_deployed(model):
+                return _run_to_final_state(body.__name__, lambda: start(arguments))
 
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(run, name, getattr(body, name))
@@ -126,10 +131,32 @@ def flat_flow(
     return decorate
 
 
+@contextmanager
+def _as_deployed(model: type[BaseModel]) -> Iterator[None]:
+    """A deployment's run takes no relative paths, and its advice names the form's fields."""
+    deployment_id = deployment.id
+
+    @functools.cache
+    def hidden() -> set[str]:
+        with suppress(Exception):
+            stored = call_prefect(lambda client: client.read_deployment(deployment_id))
+            return set(model.model_fields) - set(stored.parameter_openapi_schema["properties"])
+        return set()
+
+    def reword(message: str) -> str:
+        return in_form_terms(message, model.model_fields, hidden) if deployment_id else message
+
+    tokens = in_deployment.set(deployment_id is not None), for_the_reader.set(reword)
+    try:
+        yield
+    finally:
+        in_deployment.reset(tokens[0])
+        for_the_reader.reset(tokens[1])
+
+
 def _run_to_final_state(flow_name: str, body: Callable[[], Any]) -> Any:
     """Run the flow, and wait out a Prefect outage so that its final state is not lost."""
     timeout_seconds = 0.0
-    token = in_deployment.set(deployment.id is not None)
     try:
         with expected_failures():
             timeout_seconds = load_settings().jobs.outage_seconds
@@ -143,12 +170,11 @@ def _run_to_final_state(flow_name: str, body: Callable[[], Any]) -> Any:
         wait_for_prefect(timeout_seconds)
         name_run(flow_name)  # A run with invalid parameters has not been named yet.
         if isinstance(error, PixkilnError):
-            show_failure(str(error))
-            return Failed(message=str(error), data=error)
+            message = for_the_reader.get()(str(error))
+            show_failure(message)
+            return Failed(message=message, data=error)
         show_failure(f"{type(error).__name__}: {error}")
         raise
-    finally:
-        in_deployment.reset(token)
     wait_for_prefect(timeout_seconds)
     return _with_final_state(result)
 

@@ -40,10 +40,15 @@ _JOIN_SECONDS = 2.0
 class LiveReport:
     """A context manager for the time that a job runs. Pass it each event with `on_event`.
 
-    On exit, it waits up to `timeout_seconds` for MLflow to take the remaining metrics.
+    On exit, it waits up to `timeout_seconds` for MLflow to take the remaining metrics. A trial's
+    progress artifact is then removed, because the search's page says how each trial ended.
     """
 
-    def __init__(self, job_id: str, mlflow_run_id: str, timeout_seconds: float) -> None:
+    def __init__(
+        self, job_id: str, mlflow_run_id: str, timeout_seconds: float, *, is_trial: bool = False
+    ) -> None:
+        self._is_trial = is_trial
+        self._is_done = False
         self._mlflow_run_id = mlflow_run_id
         self._timeout_seconds = timeout_seconds
         self._log = TrainingLog(job_id)
@@ -69,6 +74,7 @@ class LiveReport:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._is_done = error_type is None
         self._ended.set()
         self._progress_bar.close()
         for thread in self._threads:
@@ -132,7 +138,10 @@ class LiveReport:
         if flow_run.id:
             self._check_flow_run_state(client, UUID(flow_run.id))
         seconds_since_update = time.monotonic() - self._last_artifact_update
-        if self._ended.is_set() or seconds_since_update >= _ARTIFACT_UPDATE_SECONDS:
+        if self._ended.is_set() and self._is_trial:
+            if self._artifact_id:
+                client.delete_artifact(self._artifact_id)
+        elif self._ended.is_set() or seconds_since_update >= _ARTIFACT_UPDATE_SECONDS:
             self._last_artifact_update = time.monotonic()
             self._update_artifact()
 
@@ -152,6 +161,10 @@ class LiveReport:
         total_steps = self._log.total_steps
         percent = 100 * step / total_steps
         text = f"Step {step:,} of {total_steps:,}"
+        if self._is_done:  # It may have stopped early, or have found all features in the cache.
+            percent, text = 100, "Training has finished"
+        elif not step:
+            return
         if self._artifact_id is None:
             self._artifact_id = cast(UUID, create_progress_artifact(percent, description=text))
         else:

@@ -87,7 +87,7 @@ class _Decider:
                 raise InputError(
                     f"Version {version.number} is already the champion of {self._name}, and also "
                     "the previous one: the alias was moved in MLflow. Nothing was changed. To "
-                    "choose another version, run: "
+                    "choose another version, give its number, as in: "
                     f"pixkiln promote {shlex.quote(self._name)} VERSION"
                 )
             return self._make_champion(version, champion)
@@ -128,8 +128,8 @@ class _Decider:
         version = next((each for each in versions if "pending" in each.aliases), None)
         if version is None:
             raise InputError(
-                f"No version of {self._name} waits for approval. To see what became of each, run: "
-                f"pixkiln models {shlex.quote(self._name)} --json"
+                f"No version of {self._name} waits for approval. To promote another version, give "
+                "its number. MLflow shows what became of each."
             )
         is_newer = self._run is not None and version.registered > self._run.time
         if is_newer or expected not in (None, version.number):

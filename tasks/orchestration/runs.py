@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Literal, get_args
 from uuid import UUID
 
+from coolname.data import config as coolname_lists
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import (
@@ -21,8 +22,13 @@ from prefect.client.schemas.filters import (
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
+from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
 
+from pixkiln.tasks.config.advice import remedy_first
 from pixkiln.tasks.orchestration.client import call_prefect
+from pixkiln.tasks.orchestration.servers.state import ui_address
+from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.reports.pages import escape_markdown
 from pixkiln.tasks.runtime.failures import explain_full_home, mask_passwords
 
@@ -35,9 +41,17 @@ SILENT_RUN_MESSAGE = "No heartbeat came from this run: its worker or its machine
 
 OutcomeTag = Literal["promoted", "pending", "rejected", "not promoted", "former champion"]
 
-_OUTCOME_TAG = re.compile("|".join([*get_args(OutcomeTag), r"accuracy [\d.]+%", "error: .*"]))
+_OUTCOME_TAG = re.compile(
+    "|".join([*get_args(OutcomeTag), r"accuracy [\d.]+%", r"[\d,]+ suspect labels", "error: .*"])
+)
 _OUR_NAME = re.compile(r"\S+-\d{8}-\d{6}")
-_MAX_REASON_IN_TAG = 60  # Prefect's UI hides all tags if one of them does not fit.
+_NAME_FROM_THE_FORM = re.compile(
+    "(Awesome|Ergonomic|Fantastic|Generic|Gorgeous|Handcrafted|Handmade|Incredible|Intelligent|"
+    "Licensed|Practical|Refined|Rustic|Sleek|Small|Tasty|Unbranded)-[A-Z].{1,5}"
+)
+_NAME_WITH_HEADLINE = re.compile(r".* «(.*)»", re.DOTALL)
+_MAX_HEADLINE = 300
+_MAX_REASON_IN_TAG = 60
 _ERROR_PAGE = "error"
 
 
@@ -72,18 +86,60 @@ def emit_model_event(kind: EventKind, model: str, version: object, reason: str) 
 
 
 def name_run(subject: str) -> None:
-    """Name the run after its subject, if nobody can have named it. A retried run keeps its name.
-
-    Prefect does not record who chose a name, so a run that was submitted to a deployment keeps it.
-    """
+    """Name the run after its subject, unless somebody has named it. A retry keeps its name."""
     context = FlowRunContext.get()
     if not (context and context.flow and context.flow_run):
         return
     run = context.flow_run
-    is_unnamed = run.auto_scheduled if run.deployment_id else context.flow.flow_run_name is None
+    if run.deployment_id:
+        is_unnamed = run.auto_scheduled or _is_random(run.name)
+    else:
+        is_unnamed = context.flow.flow_run_name is None
     if is_unnamed and not _OUR_NAME.fullmatch(run.name):
         slug = re.sub(r"[^\w.+]+", "-", subject)[:60].strip("-")
         update_run(run, name=f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}")
+
+
+def _is_random(name: str) -> bool:
+    """Prefect does not record who chose a name, but its form and its server each have a style."""
+    words = name.split("-")
+    known = {word for each in coolname_lists.values() for word in each.get("words", ())}
+    is_from_server = len(words) == 2 and known.issuperset(words)
+    return is_from_server or bool(_NAME_FROM_THE_FORM.fullmatch(name))
+
+
+def show_headline(text: str) -> None:
+    """Put the text in front of a deployed run's name, unless a script has chosen that name.
+
+    The name is the only text on the first screen of a run's page. A graph fills the rest.
+    """
+    run = current_run()
+    if not (run and run.deployment_id):
+        return
+    name = bare_name(run)
+    with suppress(Exception):
+        if _OUR_NAME.fullmatch(name) or _is_from_the_ui(run):
+            update_run(run, name=f"{_shorten(text, _MAX_HEADLINE)} «{name}»")
+
+
+def _is_from_the_ui(run: FlowRun) -> bool:
+    """A form always gives the first state a message, if only an empty one. Clients give none."""
+    states = call_prefect(lambda client: client.read_flow_run_states(run.id))
+    return states[0].message is not None
+
+
+def bare_name(run: FlowRun) -> str:
+    """The run's name without its headline."""
+    match = _NAME_WITH_HEADLINE.fullmatch(run.name)
+    return match[1] if match else run.name
+
+
+def run_url() -> str:
+    """The address of this run's page. It is empty outside a run."""
+    if flow_run.id is None:
+        return ""
+    ui = ui_address(get_current_settings().ui_url or "")
+    return without_credentials(f"{ui}/runs/flow-run/{flow_run.id}")
 
 
 def clear_outcome() -> None:
@@ -95,23 +151,33 @@ def clear_outcome() -> None:
         update_run(run, tags=_other_tags(run))
     if run.run_count > 1:
         remove_page(_ERROR_PAGE, run.id)
+        update_run(run, name=bare_name(run))
 
 
 def tag_run(outcome: OutcomeTag, accuracy: float) -> None:
     """Tag the run with its outcome, in place of any earlier one."""
+    _replace_outcome(outcome, f"accuracy {accuracy:.1%}")
+
+
+def tag_review(suspects: int) -> None:
+    _replace_outcome(f"{suspects:,} suspect labels")
+
+
+def _replace_outcome(*tags: str) -> None:
     run = current_run()
     if run:
-        update_run(run, tags=[*_other_tags(run), outcome, f"accuracy {accuracy:.1%}"])
+        update_run(run, tags=[*_other_tags(run), *tags])
 
 
 def show_failure(message: str) -> None:
-    """Put the reason's start in a tag, on the run's first screen, and all of it in an artifact."""
+    """Put the remedy in the run's title, the reason's start in a tag, and all in an artifact."""
     run = current_run()
     if not run:
         return
     printable = mask_passwords(message).encode(errors="backslashreplace").decode()
     reason, _, details = printable.strip().partition("\n")
     update_run(run, tags=[*run.tags, f"error: {_shorten(reason, _MAX_REASON_IN_TAG)}"])
+    show_headline(remedy_first(reason))
     summary = escape_markdown(reason)
     blocks = "# The run failed", summary, textwrap.indent(details, "    ")
     publish_page(_ERROR_PAGE, *blocks, description=summary)

@@ -21,6 +21,7 @@ from pixkiln.tasks.orchestration.activity import (
 )
 from pixkiln.tasks.orchestration.client import call_prefect
 from pixkiln.tasks.orchestration.last_prediction import LastPrediction
+from pixkiln.tasks.orchestration.runs import bare_name
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import ModelSummary, number_of
 from pixkiln.tasks.reports.status import ModelStatus, StatusResult, clock_time, timestamp
@@ -126,10 +127,13 @@ def _model_problems(name: str, summary: ModelSummary | None) -> Iterator[str]:
     elif summary.champion is None and summary.pending:
         yield (
             f"It has no champion. To approve version {summary.pending}, run: "
-            f"pixkiln promote {quoted} pending"
+            f"pixkiln promote {quoted} pending, or use the form of promote/version."
         )
     elif summary.champion is None:
-        yield f"It has no champion. To see why, run: pixkiln models {quoted} --json"
+        yield (
+            "It has no champion. The report of its last training run says why, and so does: "
+            f"pixkiln models {quoted} --json"
+        )
     elif summary.champion.is_refuted:
         yield (
             "Its champion marks no image as accept, because the test images refuted its target "
@@ -179,7 +183,7 @@ def _run_problems(kind: Kind, activity: Activity) -> Iterator[str]:
             outcome = "crashed" if run.state_type == "CRASHED" else "failed"
             when = clock_time(began(run))
             cause = message[:_MAX_MESSAGE_LENGTH]
-            yield f"The {kind} run {run.name} of {when} {outcome}. {cause}".strip()
+            yield f"The {kind} run {bare_name(run)} of {when} {outcome}. {cause}".strip()
 
     if activity.overdue:
         due = min(run.next_scheduled_start_time or began(run) for run in activity.overdue)

@@ -4,6 +4,7 @@ import functools
 import logging
 import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import State, Task, get_run_logger
@@ -20,6 +21,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 log = logging.getLogger("pixkiln")
+
+for_the_reader: ContextVar[Callable[[str], str]] = ContextVar("for_the_reader", default=str)
+"""Rewords the advice in a warning or an error, for the way in which this run was started."""
 
 _explained_task_runs: set[str] = set()
 """The task runs that have ended, and whose end needs no further line from Prefect."""
@@ -69,7 +73,7 @@ def _run_and_explain(task_run_id: str, body: Callable[[], object]) -> object:
             _explained_task_runs.add(task_run_id)
             return Cancelled(message=CANCELLED_MESSAGE, data=error)
         if isinstance(error, PixkilnError):
-            get_run_logger().error("%s", error)
+            get_run_logger().error("%s", for_the_reader.get()(str(error)))
             _explained_task_runs.add(task_run_id)
         raise
     _explained_task_runs.add(task_run_id)
@@ -80,8 +84,9 @@ class _RunLogHandler(logging.Handler):
     """Lets the packages under the tasks use plain `logging`, without importing Prefect."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        reword = for_the_reader.get() if record.levelno >= logging.WARNING else str
         try:
-            get_run_logger().log(record.levelno, "%s", record.getMessage())
+            get_run_logger().log(record.levelno, "%s", reword(record.getMessage()))
         except MissingContextError:
             # Outside a run, a warning that no other handler shows goes to stderr.
             is_only_handler = log.handlers == [self]

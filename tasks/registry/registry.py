@@ -137,12 +137,12 @@ class Registry:
         if which == "champion" and "pending" in aliases:
             hint = (
                 f" Version {aliases['pending']} waits for approval. To approve it, run: "
-                f"pixkiln promote {shlex.quote(name)} pending"
+                f"pixkiln promote {shlex.quote(name)} pending, or use the form of promote/version."
             )
         elif which == "champion":
             hint = (
-                f" To see why none was promoted, run `pixkiln models {shlex.quote(name)} --json`. "
-                f"To use that version anyway, give {name}/{latest.number}."
+                f" To use that version anyway, give {name}/{latest.number}. Its report says why it "
+                f"was not promoted, and so does `pixkiln models {shlex.quote(name)} --json`."
             )
         raise InputError(f'"{name}" has no alias "{which}"; {newest}.{hint}')
 

@@ -26,8 +26,8 @@ def describe_refutation(card: ModelCard) -> str | None:
     )
     if not check.has_given_split:
         return (
-            f"{finding} Look for wrong labels with pixkiln review, add labelled images, or lower "
-            "target_accuracy, and train again."
+            f"{finding} Look for wrong labels with pixkiln review or review/labels, add labelled "
+            "images, or lower target_accuracy, and train again."
         )
     return (
         f"{finding} The test images probably come from another source, such as another camera or "

@@ -43,6 +43,8 @@ def confusion_section(scores: Scores, images: Sequence[ScoredImage]) -> list[str
     if len(classes) < len(scores.per_class):
         total = len(scores.per_class)
         caption = f"The {len(classes)} of {total:,} classes that are confused most often. {caption}"
+    if any(name != shown for name, shown in table_names(scores, classes).items()):
+        caption += ' A number in brackets stands for a class: see "Full class names" at the end.'
     picture = inline_image("Confusion matrix", _draw_matrix(scores, pair_counts, classes))
     return ["## Confusion", caption, picture, *_pairs_section(scores, pair_counts)]
 

@@ -31,6 +31,13 @@ def review_title(review: Review) -> str:
     return f"Review of {review.data.title}"
 
 
+def review_counts(review: Review) -> str:
+    return (
+        f"{len(review.suspects):,} suspect label(s), {len(review.outliers):,} outlier(s), "
+        f"{len(review.duplicates):,} group(s) of near-duplicates"
+    )
+
+
 def review_page(review: Review, folder: Path, max_pictures: int) -> list[str]:
     counts = {
         "Images": sum(review.data.counts[split] for split in SPLITS),
@@ -70,7 +77,7 @@ def _suspects(review: Review, max_pictures: int) -> list[str]:
         f"{len(rows):,} of {len(review.suspects):,}, the most suspect first. Confidence is the "
         "probability that the label is wrong. Further down the list, more of the images are only "
         "difficult, and not mislabelled. Correct the column `label` in `suspects.csv`, and give "
-        "that file to train as `extra_dataset`.",
+        "that file as `extra_dataset` to `pixkiln train`, or in the form of train/custom.",
         f"Most common: {escape_markdown(common)}.",
         table(("Image", "Label", "Suggested", "Confidence", "Split", "Line", "File"), rows),
     ]

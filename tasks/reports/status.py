@@ -100,6 +100,10 @@ def approval_lines(result: StatusResult) -> list[str]:
     ]
 
 
+def status_headline(result: StatusResult) -> str:
+    return " ".join([result.summary, *approval_lines(result), *problem_lines(result)])
+
+
 def audit_lines(result: StatusResult) -> list[str]:
     return [f"{model.name}: {model.audit.summary}" for model in result.models if model.audit]
 

@@ -12,7 +12,7 @@ from pixkiln.tasks.labels import listing, sampling, sources, studio_pull, studio
 from pixkiln.tasks.labels.adding import AddLabelsResult
 from pixkiln.tasks.labels.store import LabelStore
 from pixkiln.tasks.orchestration.label_events import announce_labels
-from pixkiln.tasks.orchestration.runs import publish_page
+from pixkiln.tasks.orchestration.runs import publish_page, show_headline
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.reports.pages import escape_markdown, table
 
@@ -73,4 +73,5 @@ def pull_annotations(params: PullLabelsParameters) -> studio_pull.PullLabelsResu
 
 def _show(summary: str, *blocks: str) -> None:
     log.info(summary)
+    show_headline(summary)
     publish_page("labels", escape_markdown(summary), *blocks, description=escape_markdown(summary))

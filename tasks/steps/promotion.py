@@ -15,6 +15,7 @@ from pixkiln.tasks.orchestration.runs import (
     current_run,
     emit_model_event,
     publish_page,
+    show_headline,
     tag_run,
 )
 from pixkiln.tasks.orchestration.steps import log, step
@@ -61,6 +62,7 @@ def promote_model(
             verdict = _judge_and_promote(registry, candidate, needs_approval)
         else:
             verdict = verdict_now(version, champion, registry.find(version.name, "pending"))
+            verdict = verdict if _is_retry() else _as_repeated(version, verdict)
     elif no_promote:
         verdict = _judge_experiment(registry, candidate)
     else:
@@ -107,6 +109,14 @@ def _judge_experiment(registry: Registry, candidate: Candidate) -> Verdict:
     return verdict
 
 
+def _as_repeated(version: ModelVersion, verdict: Verdict) -> Verdict:
+    """The stored reason, such as that there was no champion, is not true of this run."""
+    if verdict != Verdict.from_json(version.tags[VERDICT_TAG]):
+        return verdict  # It says what has changed since.
+    earlier = f"An earlier run registered version {version.number}, and nothing has changed."
+    return replace(verdict, reason=f"{earlier} At that time: {verdict.reason}")
+
+
 def _is_retry() -> bool:
     run = current_run()
     return run is not None and run.run_count > 1
@@ -127,6 +137,7 @@ def promote_version(params: PromoteParameters) -> int:
     """Promote, approve or decline a version, and return its number."""
     decision = decide(params, has_prefect=True, run=_submission())
     log.info(decision.summary)
+    show_headline(decision.summary)
     page = escape_markdown(decision.summary)
     publish_page("promotion", page, description=page)
     return decision.version

@@ -6,10 +6,16 @@ from dataclasses import dataclass
 
 from pixkiln.tasks.config.analysis_parameters import ReviewParameters
 from pixkiln.tasks.data.manifest import SPLITS
-from pixkiln.tasks.orchestration.runs import publish_page
+from pixkiln.tasks.orchestration.runs import publish_page, show_headline, tag_review
 from pixkiln.tasks.orchestration.steps import step
 from pixkiln.tasks.reports.pages import as_html
-from pixkiln.tasks.reports.review import ARTIFACT_PICTURES, FILE_PICTURES, review_page, review_title
+from pixkiln.tasks.reports.review import (
+    ARTIFACT_PICTURES,
+    FILE_PICTURES,
+    review_counts,
+    review_page,
+    review_title,
+)
 from pixkiln.tasks.review.files import write_review
 from pixkiln.tasks.review.findings import Review, ReviewImages, review_dataset
 from pixkiln.tasks.runtime.home import home
@@ -44,7 +50,10 @@ def report_review(review: Review, params: ReviewParameters) -> ReviewResult:
         folder = local_path(params.output)
     page = review_page(review, folder, FILE_PICTURES)
     write_review(folder, review, as_html(review_title(review), page))
-    publish_page("review", *review_page(review, folder, ARTIFACT_PICTURES))
+    counts = review_counts(review)
+    publish_page("review", *review_page(review, folder, ARTIFACT_PICTURES), description=counts)
+    show_headline(counts)
+    tag_review(len(review.suspects))
     groups = review.duplicates
     return ReviewResult(
         images=sum(review.data.counts[split] for split in SPLITS),

@@ -22,12 +22,11 @@ from pixkiln.tasks.jobs.housekeeping import discard_weights
 from pixkiln.tasks.jobs.jobs import Job, read_job
 from pixkiln.tasks.jobs.results import read_result
 from pixkiln.tasks.jobs.usage import job_usage
-from pixkiln.tasks.orchestration.runs import publish_page
+from pixkiln.tasks.orchestration.runs import publish_page, run_url
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning.history import has_champion
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.planning.time_limit import closing_seconds
-from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.registry.version import FLOW_RUN_TAG
@@ -119,7 +118,7 @@ def _open_mlflow_run(search_id: str, default: Training, space: Space) -> str:
         job_key=f"search-{search_id}",
         title=flow_run.name or search_id,
         parameters={**parameters, "space": describe_space(space)},
-        tags={FLOW_RUN_TAG: without_credentials(flow_run.ui_url or "")},
+        tags={FLOW_RUN_TAG: run_url()},
         artifact_root=request.settings.artifact_root,
     )
 

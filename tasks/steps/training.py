@@ -29,14 +29,13 @@ from pixkiln.tasks.jobs.tracking import mirror_to_wandb
 from pixkiln.tasks.jobs.usage import job_usage
 from pixkiln.tasks.orchestration.deployments import enable_reaper_schedule
 from pixkiln.tasks.orchestration.live import LiveReport, show_feature_progress
-from pixkiln.tasks.orchestration.runs import publish_page
+from pixkiln.tasks.orchestration.runs import publish_page, run_url
 from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
 from pixkiln.tasks.planning.plan import describe_plan
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.planning.resuming import plan_for_run
 from pixkiln.tasks.planning.time_limit import closing_seconds
-from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.registry.version import (
     CODE_VERSION_TAG,
     FLOW_RUN_TAG,
@@ -170,16 +169,17 @@ def _run_job(
     target = request.target.model_dump()
     if job.record.target != target:
         claiming.leave_target(job)
-    run_url = without_credentials(flow_run.ui_url or "")
-    spec = stage(job, plan, data, request.params, flow_run_url=run_url)
+    spec = stage(job, plan, data, request.params, flow_run_url=run_url())
     spec = replace(spec, time_limit_seconds=_seconds_for_ranks(request, plan, data))
     job.record.target = target
-    mlflow_run_id = _open_mlflow_run(job, request, data, run_url)
+    mlflow_run_id = _open_mlflow_run(job, request, data, run_url())
     if launcher.is_rented:
         enable_reaper_schedule()
 
     with (
-        LiveReport(job.id, mlflow_run_id, job_policy.outage_seconds) as report,
+        LiveReport(
+            job.id, mlflow_run_id, job_policy.outage_seconds, is_trial=bool(watcher)
+        ) as report,
         show_feature_progress(report.on_event) as show_event,
     ):
 

@@ -15,8 +15,9 @@ from pixkiln.tasks.runtime.home import expand_home
 
 in_deployment: ContextVar[bool] = ContextVar("in_deployment", default=False)
 """Whether a deployment started this run, in which case relative paths are refused."""
-RELATIVE_PATH_REASON = (
-    "A deployment's run starts in an empty temporary folder, so a path must be absolute."
+RELATIVE_PATH_REMEDY = (
+    "Give the whole path on the worker, such as /data/tiles. A deployment's run starts in an empty "
+    "temporary folder, so a path must be absolute."
 )
 
 FolderFilter = Callable[[str], bool]
@@ -46,7 +47,7 @@ def local_path(text: str) -> Path:
         raise InputError(f'"{text}" is not a local path, and one is needed here.')
     path = expand_home(text)
     if not path.is_absolute() and in_deployment.get():
-        raise InputError(f'"{text}" is a relative path. {RELATIVE_PATH_REASON}')
+        raise InputError(f'"{text}" is a relative path. {RELATIVE_PATH_REMEDY}')
     return Path(os.path.normpath(path.absolute()))
 
 

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import httpx
@@ -80,9 +81,10 @@ def test_a_failed_copy_of_a_promoted_run_shows_only_its_own_outcome_until_a_retr
     run = site.api("POST", path, copy)["id"]
     state = site.finish(run)
     assert state["type"] == "FAILED" and "does not exist" in state["message"]
-    name = site.run(run)["name"]
+    title = r"(Give the path of a folder.*) «(train-later-\d{8}-\d{6})»"
+    name = re.fullmatch(title, site.run(run)["name"])[2]
     error, *others = sorted(site.run(run)["tags"])
-    assert error.startswith("error: There is no dataset") and others == ["mine", "pixkiln"]
+    assert error.startswith("error: The dataset /") and others == ["mine", "pixkiln"]
     (page,) = site.of_run("artifacts", run)
     assert page["key"] == "error" and "does not exist" in page["data"]
     log = site.log_with(run, "Finished in state Failed")

@@ -22,7 +22,7 @@ from pixkiln.tasks.data.formats.official import (
 from pixkiln.tasks.runtime.home import expand_home, fingerprint
 from pixkiln.tasks.storage import archives, downloads
 from pixkiln.tasks.storage.base import (
-    RELATIVE_PATH_REASON,
+    RELATIVE_PATH_REMEDY,
     in_deployment,
     is_s3,
     is_url,
@@ -65,7 +65,7 @@ def check_dataset(dataset: str) -> CheckedDataset:
 
 def _check_location(dataset: str) -> None:
     if not dataset.strip():
-        raise InputError("dataset is empty. Name a built-in dataset, or where your images are.")
+        raise InputError("dataset is empty. Give the path of your images, or a built-in dataset.")
     location = split_checksum(dataset).location
     if dataset in builtin.BUILT_IN or is_s3(location) or is_url(location):
         return
@@ -75,12 +75,13 @@ def _check_location(dataset: str) -> None:
     is_bare_name = "/" not in location
     hint = suggest(location, builtin.BUILT_IN) if is_bare_name else ""
     if in_deployment.get() and not expand_home(location).is_absolute():
-        raise InputError(f"{not_found}{hint} If it is a relative path: {RELATIVE_PATH_REASON}")
+        raise InputError(f"{not_found}{hint} {RELATIVE_PATH_REMEDY}")
     path = local_path(location)
     if not path.exists():
         if not is_bare_name and path.parent.is_dir():
             hint = suggest(path.name, sorted(sibling.name for sibling in path.parent.iterdir()))
-        raise InputError(f"{not_found} {path} does not exist.{hint}")
+        remedy = hint or " Give the path of a folder, an archive or a label table."
+        raise InputError(f"The dataset {path} does not exist.{remedy}")
 
 
 def _check_checksum(remote: Remote) -> None:

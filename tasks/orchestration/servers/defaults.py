@@ -15,7 +15,12 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from pixkiln.tasks.orchestration.servers.state import MLFLOW_VARIABLE, SERVER_AUTH_VARIABLE, Stack
+from pixkiln.tasks.orchestration.servers.state import (
+    MLFLOW_VARIABLE,
+    SERVER_AUTH_VARIABLE,
+    Stack,
+    ui_address,
+)
 from pixkiln.tasks.orchestration.servers.temporary import temporary_server
 
 
@@ -81,10 +86,9 @@ def _prefect_settings(stack: Stack) -> Mapping[Any, str]:
     address = stack.address_in_use("prefect")
     is_local = address is None or stack.is_local_address("prefect", address)
     # Links to the run must lead to the stack's UI, because a temporary server has none.
-    ui_address = address or stack.local_address("prefect")
     settings = {
         PREFECT_API_URL: address or _shared.temporary_address(),
-        PREFECT_UI_URL: ui_address.removesuffix("/api"),
+        PREFECT_UI_URL: ui_address(address or stack.local_address("prefect")),
     }
     login = os.environ.get(SERVER_AUTH_VARIABLE)
     if is_local and login:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
@@ -153,6 +154,16 @@ class Stack:
             if address == without_credentials(address)
         ]
         return "export " + " ".join(assignments)
+
+
+def ui_address(address: str) -> str:
+    """Where links into a Prefect server's UI start, given the address of its API or its UI.
+
+    Release 3.9 opens its old UI for any link outside /v2. Prefect Cloud has only one UI.
+    """
+    root = address.rstrip("/").removesuffix("/api")
+    has_two = version("prefect").startswith("3.9.") and "/workspace" not in root
+    return f"{root.removesuffix('/v2')}/v2" if has_two else root
 
 
 def is_this_home(path: str) -> bool:
