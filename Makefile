@@ -3,7 +3,7 @@ BIN := .venv/bin
 # One more than two cores, because many of the full tests spend minutes waiting.
 TEST_WORKERS ?= 3
 
-.PHONY: demo test test-all test-tools lint bench
+.PHONY: demo test test-all test-tools lint bench peers
 
 demo: .venv/.installed
 	@$(BIN)/python -m pixkiln.deployments.demo
@@ -20,11 +20,18 @@ test-all: .venv/.installed-dev
 # Other people's tools, for the full tests. Their pins conflict with pixkiln's and with each other's.
 test-tools: .tools/exporters/.installed .tools/label-studio/.installed
 
+# Only for the accuracy benchmarks. These are compiled, because a peer's imports count as its time.
+peers: .tools/anomalib/.installed .tools/autogluon/.installed .tools/timm/.installed
+
+test-tools: PIP_FLAGS = --no-compile
+.tools/anomalib/.installed: PACKAGES = 'anomalib~=2.9.0'
+.tools/autogluon/.installed: PACKAGES = 'autogluon.multimodal~=1.6.3'
+.tools/timm/.installed: PACKAGES = 'timm~=1.0.32'
 .tools/exporters/.installed: PACKAGES = 'datasets~=5.2' 'datumaro~=1.13' 'webdataset~=1.0'
 .tools/label-studio/.installed: PACKAGES = 'label-studio~=1.23.2'
 .tools/%/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile $(PACKAGES)
+	$(@D)/bin/pip install --quiet $(PIP_FLAGS) $(PACKAGES)
 	@touch $@
 
 lint: .venv/.installed-dev

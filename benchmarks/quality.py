@@ -1,18 +1,21 @@
-"""Accuracy, calibration and time on the photo suite, beside the release and two peers.
+"""Accuracy, calibration and CPU time on the photo suite and the hard suite, beside two peers.
 
-`python -m benchmarks.quality --help` shows how to run a part of it. All scores are counted here,
-from the prediction files.
+    python -m benchmarks.quality --folder runs --sets blood --systems pixkiln timm
+    python -m benchmarks.quality --folder runs --sets blood --systems pixkiln --name x -- --seed 1
+    python -m benchmarks.quality --folder runs --systems
+
+Each result is appended to the folder's results.jsonl, so the parts can run apart, or side by side.
+The table shows the latest result of each system on each set. The last command only prints it.
+Flags after `--` go to `pixkiln train`, or to the peer's script. `make peers` installs the peers.
 """
 
 import argparse
 import csv
 import json
-import resource
 import shutil
 import statistics
 import sys
 import tarfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -20,32 +23,23 @@ from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from benchmarks import quality_table
+from benchmarks.quality_peers.run import run_peer, thread_limits, timed
+from benchmarks.quality_table import HARD_SUITE, MULTI_LABEL_SET, PEERS, PHOTO_SUITE
 from benchmarks.rig import check_targets, scratch_site
 from tests.support.images import REAL_DATA
 from tests.support.site import Site
 
-SINGLE_LABEL_SETS = ("trash", "clothing", "coffee", "solar")
-MULTI_LABEL_SET = "leaves"
-CONTENDERS = ("pixkiln", "release", "fastai", "timm", "compact", "pixkiln-30")
-FLAGS = {"compact": ("--recipe", "compact"), "pixkiln-30": ("--time-limit-minutes", 30)}
-CALIBRATION_BINS = 15
+SETS = (*PHOTO_SUITE, *HARD_SUITE, MULTI_LABEL_SET)
+FLAGS = {
+    "pixkiln": (),
+    "compact": ("--recipe", "compact"),
+    "pixkiln-30": ("--time-limit-minutes", 30),
+}
+SYSTEMS = (*FLAGS, *PEERS)
+THREADS = {"pixkiln-30": 2}
+CALIBRATION_BINS = 10  # As in `train`, so that its own figure is comparable.
+SCORES_OF_TRAIN = "accuracy", "macro_f1", "calibration_error", "accepted_share", "accepted_accuracy"
 OUTSIDERS_PER_SET = 25
-REPOSITORY = Path(__file__).parents[1]
-
-
-def cpu_seconds_of_children():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def timed(function, *arguments, **options):
-    start_cpu = cpu_seconds_of_children()
-    start = time.monotonic()
-    function(*arguments, **options)
-    return {
-        "seconds": time.monotonic() - start,
-        "cpu_seconds": cpu_seconds_of_children() - start_cpu,
-    }
 
 
 def labels_of_test_images(photos, name):
@@ -65,7 +59,7 @@ def outsiders(photos, name):
     """An even sample of the other sets' test images. `coffee` is cropped from `leaves`."""
     related = {"coffee", MULTI_LABEL_SET} if name in ("coffee", MULTI_LABEL_SET) else {name}
     paths = []
-    for other in set(SINGLE_LABEL_SETS) - related:
+    for other in set(PHOTO_SUITE) - related:
         images = list(labels_of_test_images(photos, other))
         paths += images[:: len(images) // OUTSIDERS_PER_SET]
     return sorted(paths)
@@ -110,80 +104,93 @@ def score(rows, truth):
     return scores
 
 
-def run_pixkiln(site, photos, name, images, *flags):
-    """The real train and predict flows, from an empty cache."""
-
-    def train():
-        process = site.pixkiln("train", "--dataset", photos / name, "--name", name, *flags)
-        (site.folder / "train.log").write_text(process.stderr + process.stdout)
-
-    figures = timed(train)
-    output = site.folder / "rows.csv"
-    site.pixkiln("predict", *images, "--model", name, "--output", output)
-    return figures, read_rows(output)
-
-
-def run_peer(site, photos, name, peer, cpu_seconds):
-    output = site.folder / "rows.csv"
-    arguments = [REPOSITORY / "benchmarks/quality_peers.py", peer, photos / name]
-    figures = timed(site.call, "python", *arguments, cpu_seconds, output)
-    return figures, read_rows(output)
-
-
-def measure(folder, photos, contender, name, results, release_scripts):
+def measure_pixkiln(site, photos, name, flags, train_only):
+    """The real train and predict commands, from an empty cache. Only `train` is timed."""
+    output = site.folder / "output"
+    command = "train", "--dataset", photos / name, "--name", name, "--output", output, "--json"
+    process, figures = timed(site.pixkiln, *command, *flags)
+    (site.folder / "train.log").write_text(process.stderr)
+    card = json.loads((output / "model/model.json").read_text())
+    recipe, size = card["provenance"]["recipe"]["name"], card["preprocessing"]["size"]
+    figures["method"] = f"{recipe}: {card['network']} at {size} px"
+    if train_only:
+        result = json.loads(process.stdout)
+        scores = {key: result[key] for key in SCORES_OF_TRAIN}
+        return figures | scores | {"own_unknown": result["unknown_share"]}
     truth = labels_of_test_images(photos, name)
-    scripts = release_scripts if contender == "release" else Path(sys.executable).parent
-    site_folder = folder / f"{contender}-{name}"
-    shutil.rmtree(site_folder, ignore_errors=True)  # An interrupted run leaves a warm cache.
-    with Site(site_folder, scripts=scripts) as site:
-        if contender in ("fastai", "timm"):
-            cpu_seconds = results["pixkiln"][name]["cpu_seconds"]
-            figures, rows = run_peer(site, photos, name, contender, cpu_seconds)
-        elif contender == "release":
-            figures, rows = run_pixkiln(site, photos, name, truth)
-        else:
-            flags = FLAGS.get(contender, ())
-            images = [*truth, *outsiders(photos, name)]
-            figures, rows = run_pixkiln(site, photos, name, images, *flags)
-    return figures | score(rows, truth)
+    rows = site.folder / "rows.csv"
+    site.pixkiln("predict", *truth, *outsiders(photos, name), "--model", name, "--output", rows)
+    return figures | score(read_rows(rows), truth)
+
+
+def measure(system, name, photos, arguments):
+    title = arguments.name or system
+    threads = arguments.threads or THREADS.get(system, 1)
+    if system in PEERS:
+        ours = quality_table.read(arguments.folder).get("pixkiln", {}).get(name, {})
+        budget = arguments.cpu_seconds or ours.get("cpu_seconds")
+        if not budget:
+            sys.exit(
+                f"{system} has no budget for {name}. Run pixkiln first, or give --cpu-seconds."
+            )
+        train, truth = photos.glob(f"{name}/train/*/*"), labels_of_test_images(photos, name)
+        flags = "--cpu-seconds", budget, *arguments.flags
+        figures, rows = run_peer(system, train, truth, *flags, threads=threads)
+        figures |= score(rows, truth)
+    else:
+        flags = *FLAGS[system], *arguments.flags
+        folder = arguments.folder / f"{title}-{name}"
+        shutil.rmtree(folder, ignore_errors=True)  # An earlier run leaves a warm cache.
+        with Site(folder, **thread_limits(threads)) as site:
+            figures = measure_pixkiln(site, photos, name, flags, arguments.train_only)
+    return {"system": title, "set": name, "flags": flags, "threads": threads, **figures}
+
+
+def unpack(names, photos):
+    for name in names:
+        if not (photos / name).exists():
+            with tarfile.open(REAL_DATA / f"photos/{name}.tar.gz") as tar:
+                tar.extractall(photos, filter="data")
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--sets", nargs="*", default=[*SINGLE_LABEL_SETS, MULTI_LABEL_SET])
-    parser.add_argument("--contenders", nargs="*", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--release", type=Path, help="the bin folder of an install of release 0.1")
-    parser.add_argument("--folder", type=Path, help="keep the results here, and continue from them")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--systems", nargs="*", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--folder", type=Path, help="keep the results, logs and models here")
+    parser.add_argument("--name", help="the system's name in the table")
+    parser.add_argument("--threads", type=int, help="one by default, and two for pixkiln-30")
+    parser.add_argument("--cpu-seconds", type=float, help="a peer's budget; by default pixkiln's")
+    parser.add_argument(
+        "--train-only", action="store_true", help="take the scores from `train`, and do not predict"
+    )
     parser.add_argument("--plot", type=Path, help="where to save the plot")
+    parser.add_argument("flags", nargs="*", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if "release" in arguments.contenders and not arguments.release:
-        parser.error("give --release, or leave release out of --contenders")
+    if (arguments.name or arguments.flags) and len(arguments.systems) != 1:
+        parser.error("--name and further flags are for one system: choose it with --systems")
     return arguments
 
 
 def main():
     arguments = parse_arguments()
     with scratch_site() as scratch:
-        folder = (arguments.folder or scratch.folder).absolute()
-        results_file = folder / "results.json"
-        results = json.loads(results_file.read_text()) if results_file.exists() else {}
-        photos = folder / "photos"
-        for archive in (REAL_DATA / "photos").glob("*.tar.gz"):
-            with tarfile.open(archive) as tar:
-                tar.extractall(photos, filter="data")
-        for contender in arguments.contenders:
+        arguments.folder = (arguments.folder or scratch.folder).absolute()
+        photos = scratch.folder / "photos"
+        for system in arguments.systems:
+            needs_outsiders = system not in PEERS and not arguments.train_only
             for name in arguments.sets:
-                is_possible = name != MULTI_LABEL_SET or contender.startswith("pixkiln")
-                if not is_possible or name in results.get(contender, {}):
+                if name == MULTI_LABEL_SET and system in (*PEERS, "compact"):
                     continue
-                row = measure(folder, photos, contender, name, results, arguments.release)
-                print(contender, name, json.dumps(row), flush=True)
-                results.setdefault(contender, {})[name] = row
-                results_file.write_text(json.dumps(results, indent=1))
+                unpack([name, *(PHOTO_SUITE if needs_outsiders else ())], photos)
+                quality_table.append(arguments.folder, measure(system, name, photos, arguments))
+        results = quality_table.read(arguments.folder)
     print(quality_table.markdown(results))
     if arguments.plot:
-        quality_table.plot(results, SINGLE_LABEL_SETS, arguments.plot)
-    check_targets(*quality_table.targets(results, SINGLE_LABEL_SETS, MULTI_LABEL_SET))
+        quality_table.plot(results, arguments.plot)
+    check_targets(*quality_table.targets(results))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,16 @@
-"""The table, the plot and the targets of the quality benchmark."""
+"""The results file, the table, the plot and the targets of the quality benchmark."""
 
+import json
 from statistics import mean
 
 import numpy as np
 from matplotlib.figure import Figure
 
+PHOTO_SUITE = ("trash", "clothing", "coffee", "solar")
+HARD_SUITE = ("blood", "boards", "grocery")
+MULTI_LABEL_SET = "leaves"
+PEERS = ("autogluon", "timm")
+RESULTS_FILE = "results.jsonl"
 COLUMNS = {
     "accuracy": ("Accuracy", "{:.1%}"),
     "macro_f1": ("Macro-F1", "{:.2f}"),
@@ -15,78 +21,93 @@ COLUMNS = {
     "other_unknown": ("Unknown: other", "{:.0%}"),
     "seconds": ("Seconds", "{:.0f}"),
     "cpu_seconds": ("CPU seconds", "{:.0f}"),
+    "method": ("Method", "{}"),
 }
+
+
+def append(folder, row):
+    line = json.dumps(row)
+    print(line, flush=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / RESULTS_FILE).open("a") as file:
+        file.write(line + "\n")
+
+
+def read(folder):
+    """The latest row, by system and set."""
+    path = folder / RESULTS_FILE
+    results = {}
+    for row in map(json.loads, path.read_text().splitlines() if path.exists() else ()):
+        results.setdefault(row["system"], {})[row["set"]] = row
+    return results
 
 
 def markdown(results):
     lines = [["", "Set", *(title for title, _ in COLUMNS.values())], ["---"] * (2 + len(COLUMNS))]
-    for contender, rows in results.items():
-        for name, row in rows.items():
+    for name in (*PHOTO_SUITE, *HARD_SUITE, MULTI_LABEL_SET):
+        for row in (rows[name] for rows in results.values() if name in rows):
             cells = [
                 "" if row.get(key) is None else template.format(row[key])
                 for key, (_, template) in COLUMNS.items()
             ]
-            lines.append([contender, name, *cells])
+            lines.append([row["system"], name, *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def plot(results, sets, path):
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
+def plot(results, path):
+    sets = (*PHOTO_SUITE, *HARD_SUITE)
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / len(results)
-    for number, (contender, rows) in enumerate(results.items()):
+    for number, (system, rows) in enumerate(results.items()):
         errors = [100 * (1 - rows[name]["accuracy"]) if name in rows else np.nan for name in sets]
-        bars = axes.bar(np.arange(len(sets)) + number * width, errors, width, label=contender)
+        bars = axes.bar(np.arange(len(sets)) + number * width, errors, width, label=system)
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     axes.set_xticks(np.arange(len(sets)) + 0.4 - width / 2, sets)
     axes.set_ylabel("Test errors, % (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
+    axes.legend(frameon=False, ncols=5, loc="lower left", bbox_to_anchor=(0, 1))
     figure.savefig(path, dpi=110)
 
 
-def targets(results, sets, multi_label_set):
+def targets(results):
     """The checks for which all figures were measured."""
-
-    def column(contender, key):
-        rows = results.get(contender, {})
-        return [rows[name][key] for name in sets] if set(sets) <= set(rows) else []
-
     checks = []
-    accuracy = column("pixkiln", "accuracy")
-    if accuracy:
-        accepted_accuracy = [value for value in column("pixkiln", "accepted_accuracy") if value]
-        checks += [
-            at_least("mean accuracy", mean(accuracy), 0.895),
-            at_least("mean macro-F1", mean(column("pixkiln", "macro_f1")), 0.81),
-            at_most("mean ECE", mean(column("pixkiln", "calibration_error")), 0.04),
-            at_least("lowest accuracy of the accepted", min(accepted_accuracy, default=0), 0.93),
-            at_least("mean share accepted", mean(column("pixkiln", "accepted_share")), 0.6),
-            at_least("unknown of other sets", min(column("pixkiln", "other_unknown")), 0.95),
-            at_most("unknown of the own set", max(column("pixkiln", "own_unknown")), 0.03),
-        ]
-    if multi_label_set in results.get("pixkiln", {}):
-        macro_f1 = results["pixkiln"][multi_label_set]["macro_f1"]
-        checks.append(at_least("multi-label macro-F1", macro_f1, 0.81))
-    if column("compact", "accuracy"):
-        compact = mean(column("compact", "accuracy"))
-        checks.append(at_least("mean accuracy of compact", compact, 0.86))
-    if column("pixkiln-30", "accuracy"):
-        limited = mean(column("pixkiln-30", "accuracy"))
-        checks.append(at_least("mean accuracy in 30 minutes", limited, 0.91))
 
-    for name, ours in results.get("pixkiln", {}).items():
-        others = {key: rows[name] for key, rows in results.items() if name in rows}
-        for peer in sorted(others.keys() & {"fastai", "timm"}):
-            lead = ours["accuracy"] - others[peer]["accuracy"]
-            checks.append(at_least(f"{name}: lead over {peer}", lead, 0.001))
-        if "release" in others:
-            ratio = ours["cpu_seconds"] / others["release"]["cpu_seconds"]
-            checks.append(at_most(f"{name}: CPU time against the release", ratio, 1))
-        if "pixkiln-30" in others:
-            gain = others["pixkiln-30"]["accuracy"] - ours["accuracy"]
-            checks.append(at_least(f"{name}: gain from 30 minutes", gain, 0))
-            checks.append(at_most(f"{name}: minutes", others["pixkiln-30"]["seconds"] / 60, 33))
+    def check(bound, summary, system, sets, key, target):
+        rows = results.get(system, {})
+        if all(key in rows.get(name, {}) for name in sets):
+            # Where nothing is accepted, there is no accuracy of the accepted.
+            values = [rows[name][key] for name in sets if rows[name][key] is not None]
+            title = f"{system} on {', '.join(sets)}: {summary.__name__} {key}"
+            checks.append(bound(title, summary(values or [0]), target))
+
+    both_suites = (*PHOTO_SUITE, *HARD_SUITE)
+    check(at_least, mean, "pixkiln", PHOTO_SUITE, "accuracy", 0.9)
+    check(at_least, mean, "pixkiln", PHOTO_SUITE, "macro_f1", 0.81)
+    check(at_most, mean, "pixkiln", PHOTO_SUITE, "calibration_error", 0.04)
+    check(at_least, mean, "pixkiln", PHOTO_SUITE, "accepted_share", 0.6)
+    check(at_least, min, "pixkiln", PHOTO_SUITE, "other_unknown", 0.95)
+    check(at_most, max, "pixkiln", PHOTO_SUITE, "own_unknown", 0.03)
+    check(at_least, mean, "pixkiln", HARD_SUITE, "accuracy", 0.79)
+    # What a plain ResNet-18 reaches: fine-tuned on blood, and with a head on its maps on boards.
+    check(at_least, min, "pixkiln", ["blood"], "accuracy", 0.75)
+    check(at_least, min, "pixkiln", ["boards"], "accuracy", 0.82)
+    check(at_least, min, "pixkiln", both_suites, "accepted_accuracy", 0.93)
+    check(at_most, max, "pixkiln", both_suites, "cpu_seconds", 600)
+    check(at_least, min, "pixkiln", [MULTI_LABEL_SET], "macro_f1", 0.81)
+    check(at_least, mean, "compact", PHOTO_SUITE, "accuracy", 0.86)
+    check(at_least, mean, "pixkiln-30", PHOTO_SUITE, "accuracy", 0.925)
+    check(at_least, mean, "pixkiln-30", HARD_SUITE, "accuracy", 0.83)
+    for name in results.get("pixkiln-30", {}):
+        check(at_most, max, "pixkiln-30", [name], "seconds", 30 * 60)
+
+    ours = results.get("pixkiln", {})
+    for peer in PEERS:
+        theirs = results.get(peer, {})
+        if set(both_suites) <= ours.keys() & theirs.keys():
+            wins = sum(ours[name]["accuracy"] > theirs[name]["accuracy"] for name in both_suites)
+            checks.append(at_least(f"sets on which pixkiln is ahead of {peer}", wins, 6))
     return checks
 
 
