@@ -170,6 +170,8 @@ class ModelsFile:
             if keys and params:
                 with self._checking((*key, "output")), chdir(self._folder):
                     Output(params.output or "/")
+                with self._checking((*key, "target")):
+                    self._settings.prediction_target(params.target, params.shards)
                 self._add(name, "predict", keys, params)
         elif predict is not None:
             self.add_mistake(key, f"predict must be one table: [models.{name}.predict].")

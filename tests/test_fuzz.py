@@ -48,7 +48,7 @@ EDIT = st.tuples(st.floats(0, 1), st.integers(0, 12), st.sampled_from(INSERTIONS
 def read_settings(_):
     site = load_settings()
     site.trust_networks()
-    return [*map(site.recipe, site.recipes), *map(site.target, site.targets)]
+    return [*map(site.recipe, site.recipes), *map(site.any_target, site.targets)]
 
 
 def read_config(path):

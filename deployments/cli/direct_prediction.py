@@ -9,6 +9,8 @@ from pixkiln.deployments.stack.connect import use_servers
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.config.targets.ray import RayTarget
+from pixkiln.tasks.evaluation.scorer import scoring_on
 from pixkiln.tasks.prediction.heat_map_files import check_heat_map_folder, write_heat_maps
 from pixkiln.tasks.prediction.listing import stream_files
 from pixkiln.tasks.prediction.predictor import FilePredictor
@@ -22,11 +24,15 @@ def print_predictions(params: PredictParameters, json: bool) -> int:
     """Print each image's label. Returns the exit status, which is 1 if no image was scored."""
     if params.shards > 1:
         raise InputError("--shards needs an --output that every worker can reach.")
+    settings = load_settings()
+    target = settings.prediction_target(params.target)
+    if isinstance(target, RayTarget):
+        raise InputError("A Ray target needs an --output, such as --output labels.csv")
     if params.explain:
         check_heat_map_folder(params.explain, params.images)
     use_servers()
-    limits = load_settings().limits
-    with redirect_stdout(sys.stderr):
+    limits = settings.limits
+    with redirect_stdout(sys.stderr), scoring_on(target):
         model = resolve(params.model, params.weights)
         predictor = FilePredictor(model, params.top_k, limits)
         all_rows = list(predictor.predict(stream_files(params.images, limits)))

@@ -23,6 +23,7 @@ from pixkiln.tasks.planning.request import check_request, prechecked
 from pixkiln.tasks.prediction.heat_map_files import check_heat_map_folder
 from pixkiln.tasks.prediction.listing import open_sources
 from pixkiln.tasks.prediction.output import Output, store_if_long
+from pixkiln.tasks.prediction.scoring import check_target
 from pixkiln.tasks.registry.references import resolve, resolve_model
 from pixkiln.tasks.storage.base import local_path
 from pixkiln.tasks.storage.outputs import check_evaluate_output
@@ -53,6 +54,7 @@ def check_evaluate(params: EvaluateParameters) -> None:
 
 
 def check_predict(params: PredictParameters) -> None:
+    check_target(params)
     open_sources(params.images, may_be_empty=params.append)
     if params.output:
         Output(params.output).check(append=params.append)

@@ -24,16 +24,19 @@ def trust(digests: Iterable[str]) -> None:
     _trusted_digests.update(digests)
 
 
-def build_custom_network(card: ModelCard) -> Any:
-    """Run the card's code, and return the result of its `build(classes, image_size)`."""
-    digest = code_digest(card.code)
-    if digest not in _trusted_digests:
+def check_trusted(card: ModelCard) -> None:
+    if code_digest(card.code) not in _trusted_digests:
         raise InputError(
             f'The network "{card.network}" contains custom code that is not registered on this '
             'machine. Read "code" in its model.json. If you trust that, save it as a '
             "file that [networks] in pixkiln.toml names, or give Classifier.load trust_code=True."
         )
-    module = ModuleType(f"_pixkiln_network_{digest[:16]}")
+
+
+def build_custom_network(card: ModelCard) -> Any:
+    """Run the card's code, and return the result of its `build(classes, image_size)`."""
+    check_trusted(card)
+    module = ModuleType(f"_pixkiln_network_{code_digest(card.code)[:16]}")
     sys.modules[module.__name__] = module  # A dataclass in the code looks up its module there.
     try:
         compiled = compile(card.code, f"<network {card.network}>", "exec")

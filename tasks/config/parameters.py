@@ -332,6 +332,8 @@ class PredictParameters(_UsesModel):
     append: bool = False
     """Add the new images' rows to the output, and keep every earlier row, also if its file is gone.
     Use it for an inbox that is emptied or refilled."""
+    target: str = "local"
+    """Where to score: local, or a Ray cluster that pixkiln.toml has as a target."""
 
     @model_validator(mode="after")
     def _check_append(self) -> Self:

@@ -19,6 +19,7 @@ from pixkiln.tasks.config.targets import KINDS, Target
 from pixkiln.tasks.config.targets.base import LocalTarget, SettingsTable
 from pixkiln.tasks.config.targets.clore import CloreTarget
 from pixkiln.tasks.config.targets.hosts import Cluster, Host, SshTarget
+from pixkiln.tasks.config.targets.ray import RayTarget
 from pixkiln.tasks.runtime.home import expand_home, home
 from pixkiln.tasks.runtime.text import read_text
 
@@ -117,6 +118,27 @@ class Settings(SettingsTable):
     or a table of `low`, `high` and `log`."""
 
     def target(self, name: str) -> Target:
+        """A target to train on."""
+        target = self.any_target(name)
+        if isinstance(target, RayTarget):
+            raise InputError(
+                f'The target "{name}" is of kind ray, which only predicts. To train, leave target '
+                "out, or name one of another kind."
+            )
+        return target
+
+    def prediction_target(self, name: str, shards: int = 1) -> LocalTarget | RayTarget:
+        target = self.any_target(name)
+        if not isinstance(target, LocalTarget | RayTarget):
+            raise InputError(
+                f'The target "{name}" is of kind {target.kind}, which only trains. To predict, '
+                "leave target out, or name one of kind ray."
+            )
+        if isinstance(target, RayTarget) and shards > 1:
+            raise InputError(f'Ray shares out the work on "{name}" itself. Leave shards out.')
+        return target
+
+    def any_target(self, name: str) -> Target | RayTarget:
         """A target or cluster from the file, or else the built-in "local" or "clore"."""
         if name in self.targets:
             return self._configured_target(name)
@@ -131,7 +153,7 @@ class Settings(SettingsTable):
         hint = suggest(name, ["local", *self.targets, *self.clusters])
         raise InputError(f'{settings_path()} has no target "{name}".{hint}')
 
-    def _configured_target(self, name: str) -> Target:
+    def _configured_target(self, name: str) -> Target | RayTarget:
         table = self.targets[name]
         kind = str(table.get("kind", ""))
         error_prefix = f"{settings_path()}: in targets.{name}, "

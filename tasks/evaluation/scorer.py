@@ -10,7 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from itertools import cycle, islice
@@ -29,6 +29,7 @@ from pixkiln.model_zoo.node import gpus as node_gpus
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.config.targets import Target
 from pixkiln.tasks.config.targets.base import LocalTarget
+from pixkiln.tasks.config.targets.ray import RayTarget
 from pixkiln.tasks.evaluation.onnx_engine import load_engine
 from pixkiln.tasks.runtime import machine
 from pixkiln.tasks.runtime.machine import cores, may_have_gpu
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-_run_target: ContextVar[Target | None] = ContextVar("run_target", default=None)
+_run_target: ContextVar[Target | RayTarget | None] = ContextVar("run_target", default=None)
 
 Batch = TypeVar("Batch")
 Context = TypeVar("Context")
@@ -56,7 +57,7 @@ _MAX_GPU_BATCH_SIZE = 2048
 
 
 @contextmanager
-def scoring_on(target: Target) -> Iterator[None]:
+def scoring_on(target: Target | RayTarget) -> Iterator[None]:
     """In this block, a local target's GPUs take the place of those of the target `local`."""
     token = _run_target.set(target)
     try:
@@ -103,7 +104,7 @@ def _allowed_gpus() -> dict[int, str]:
 def _local_target_variables() -> dict[str, str]:
     target = _run_target.get()
     if not isinstance(target, LocalTarget):
-        target = load_settings().target("local")
+        target = load_settings().any_target("local")
     return target.env if isinstance(target, LocalTarget) else {}
 
 
@@ -115,9 +116,15 @@ def _uuids_of(visible_devices: str) -> list[str]:
 class Scorer:
     """Runs one model folder. torch is not imported until scoring starts."""
 
-    def __init__(self, folder: Path, *, allows_onnx: bool = False) -> None:
-        """Converting a model for ONNX Runtime takes seconds, and pays only if it predicts often."""
+    def __init__(self, folder: Path, *, allows_onnx: bool = False, max_cores: int = 0) -> None:
+        """Converting a model for ONNX Runtime takes seconds, and pays only if it predicts often.
+
+        `max_cores` is for a process that shares the machine with other scorers.
+        """
         self._folder = folder
+        self.cores = max_cores or cores()
+        self._onnx_engine = cache(lambda threads: load_engine(folder, self.card, threads))
+        self._kept_engines: list[Engine] = []
         self._tries_onnx = allows_onnx and not may_have_gpu()
         self.card = read_card(folder)
         self.batch_size = _batch_size(self.card.preprocessing)
@@ -135,8 +142,7 @@ class Scorer:
         `load` runs in one of the threads. It returns a batch's pixels, and a context that comes
         back with the predictions.
         """
-        threads_per_batch = max(1, cores() // threads)
-        onnx = self._tries_onnx and load_engine(self._folder, self.card, threads_per_batch)
+        onnx = self._tries_onnx and self._onnx_engine(max(1, self.cores // threads))
         if not onnx:
             return self.run(
                 batches, load, lambda engine, pixels: engine.top_k(pixels, top_k), threads
@@ -173,7 +179,7 @@ class Scorer:
         """Split indices into batches. Also returns the number of threads that suits them."""
         starts = range(0, len(indices), self.batch_size)
         batches = [indices[start : start + self.batch_size] for start in starts]
-        return batches, max(1, min(cores(), len(batches)))
+        return batches, max(1, min(self.cores, len(batches)))
 
     def run(
         self,
@@ -202,7 +208,7 @@ class Scorer:
         keep_freed_memory(unlimited=False)
         torch_threads = torch.get_num_threads()
         share_cores = partial(torch.set_num_threads, max(1, torch_threads // threads))
-        with self._engines() as engines:
+        with nullcontext(self._kept_engines) if self._kept_engines else self._engines() as engines:
             is_on_gpus = engines[0].device.type == "cuda"
             slots = _BATCHES_PER_GPU * len(engines) if is_on_gpus else threads
             for engine in islice(cycle(engines), slots):
@@ -211,6 +217,15 @@ class Scorer:
                 yield from _map_in_order(score_batch, batches, threads, share_cores)
             finally:
                 torch.set_num_threads(torch_threads)
+
+    @contextmanager
+    def keeping_gpus(self) -> Iterator[None]:
+        """In this block, the model stays on its GPUs from one call to the next."""
+        with self._engines() if may_have_gpu() else nullcontext([]) as self._kept_engines:
+            try:
+                yield
+            finally:
+                self._kept_engines = []
 
     @contextmanager
     def _engines(self) -> "Iterator[list[Engine]]":

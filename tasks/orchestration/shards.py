@@ -1,8 +1,8 @@
 """Distributing a prediction run's shards over the work pool, as runs of the same deployment.
 
 The parent run scores chunks too, and never waits for a run that has not started. It therefore
-finishes even if it holds the pool's only slot. Parts are written atomically, so scoring a chunk
-twice does no harm.
+finishes even if it holds the pool's only slot, or if a shard fails. Parts are written atomically,
+so scoring a chunk twice does no harm.
 """
 
 import time
@@ -30,7 +30,6 @@ from pixkiln.tasks.orchestration.steps import log
 from pixkiln.tasks.prediction.pending import PendingChunk, pending_by_shard
 from pixkiln.tasks.prediction.planning import PredictionPlan
 
-_MAX_RETRIES = 2
 _POLL_SECONDS = 2.0
 _API_ERRORS = (httpx.HTTPError, ObjectNotFound, PixkilnError)
 
@@ -40,7 +39,6 @@ class _ShardRun:
     """The flow run that scores one shard, as it was last seen."""
 
     id: UUID
-    retries: int
     chunks_left: int
     last_active: float
     """When it last wrote a part, or was last seen waiting for a worker."""
@@ -51,9 +49,6 @@ class _ShardRun:
 
     def has_ended(self) -> bool:
         return self.state is not None and self.state.is_final()
-
-    def has_failed(self) -> bool:
-        return self.state is not None and (self.state.is_failed() or self.state.is_crashed())
 
     def request_state(self, state: State[Any]) -> None:
         with suppress(*_API_ERRORS):
@@ -89,11 +84,10 @@ class ShardCoordinator:
         self._timeout_seconds = policy.shard_wait_seconds
         self._runs: dict[int, _ShardRun] = {}
         self._pending = pending_by_shard(plan.output, plan.attempt)
-        self._last_poll = time.monotonic()
 
     def __enter__(self) -> Self:
         for shard in list(self._pending)[1:]:
-            self._submit(shard, retries=0)
+            self._submit(shard)
         if self._runs:
             log.info(f"Sent {len(self._runs)} of {len(self._pending)} shards to the work pool.")
         return self
@@ -117,27 +111,16 @@ class ShardCoordinator:
                 yield self._pending[shard]
             self._poll()
 
-    def retry_failed(self) -> None:
-        """Resubmit the shards whose runs have failed. Call this while this process is busy."""
-        if not self._runs or time.monotonic() - self._last_poll < _POLL_SECONDS:
-            return
-        self._poll()
-        for shard, run in list(self._runs.items()):
-            if run.has_failed() and run.retries < _MAX_RETRIES:
-                retries = run.retries + 1
-                log.warning(f"Shard {shard} failed. Retry {retries} of {_MAX_RETRIES}.")
-                self._submit(shard, retries)
-
     def _poll(self) -> None:
         """Find out which chunks are still pending, and what state each shard's run is in."""
         self._pending = pending_by_shard(self._plan.output, self._plan.attempt)
-        self._last_poll = time.monotonic()
+        were_scheduled = {shard for shard, run in self._runs.items() if run.is_scheduled()}
         _refresh_states(list(self._runs.values()))
         for shard, run in list(self._runs.items()):
             chunks_left = len(self._pending.get(shard, []))
-            if chunks_left != run.chunks_left or run.is_scheduled():
+            if chunks_left != run.chunks_left or shard in were_scheduled:
                 run.chunks_left = chunks_left
-                run.last_active = self._last_poll
+                run.last_active = time.monotonic()
             if not chunks_left and not run.is_scheduled():
                 del self._runs[shard]
 
@@ -165,9 +148,8 @@ class ShardCoordinator:
         del self._runs[shard]
         return True
 
-    def _submit(self, shard: int, retries: int) -> None:
+    def _submit(self, shard: int) -> None:
         parameters = self._shard_parameters(shard)
-        self._runs.pop(shard, None)
         try:
             submitted = run_deployment(
                 _shards_deployment(),
@@ -184,7 +166,6 @@ class ShardCoordinator:
         run = cast(FlowRun, submitted)
         self._runs[shard] = _ShardRun(
             id=run.id,
-            retries=retries,
             chunks_left=len(self._pending[shard]),
             last_active=time.monotonic(),
             state=run.state,

@@ -72,12 +72,17 @@ def score_chunks(
     """
     # Each chunk is read twice: for the predictor, and again to write its part. Keeping it in
     # memory instead has no bound, because the predictor may read ahead past any number of old rows.
-    files = _files_to_score(output, chunks)
+    files = files_to_score(output, chunks)
     with suppress(DamagedSidecarError), closing(predictor.predict(files)) as predicted_rows:
         for chunk in chunks:
-            rows, new_rows = _fill_in_rows(_read_items(output, chunk), predicted_rows)
-            write_part(output, chunk.family, chunk.digest, chunk.attempt, rows)
-            on_part(new_rows)
+            on_part(finish_chunk(output, chunk, predicted_rows))
+
+
+def finish_chunk(output: Output, chunk: PendingChunk, predicted_rows: Iterator[Row]) -> list[Row]:
+    """Write the chunk's part, taking a row for each of its files. Returns the rows taken."""
+    rows, new_rows = _fill_in_rows(_read_items(output, chunk), predicted_rows)
+    write_part(output, chunk.family, chunk.digest, chunk.attempt, rows)
+    return new_rows
 
 
 def _read_items(output: Output, chunk: PendingChunk) -> list[ChunkItem]:
@@ -93,7 +98,7 @@ def _read_items(output: Output, chunk: PendingChunk) -> list[ChunkItem]:
     return [Row(*item) if len(item) == len(Row._fields) else StoredFile(*item) for item in stored]
 
 
-def _files_to_score(output: Output, chunks: list[PendingChunk]) -> Iterator[StoredFile]:
+def files_to_score(output: Output, chunks: list[PendingChunk]) -> Iterator[StoredFile]:
     for chunk in chunks:
         for item in _read_items(output, chunk):
             if isinstance(item, StoredFile):

@@ -16,7 +16,7 @@ import marshal
 import sqlite3
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -166,7 +166,7 @@ class OldRows:
             return
         candidates = (file for file in files() if self._may_match(file) and not self.find(file))
         with progress("Comparing", None, "files") as report:
-            for count, (file, sha256) in enumerate(_hash_files(candidates, limits), 1):
+            for count, (file, sha256) in enumerate(hash_files(candidates, limits), 1):
                 path, stamp = row_key(file)
                 row = self._vanished_row(sha256, path) if sha256 else None
                 if row:
@@ -208,9 +208,9 @@ def _size_in(stamp: str) -> str:
     return stamp.partition(":")[0]
 
 
-def _hash_files(
+def hash_files(
     files: Iterable[StoredFile], limits: Limits
-) -> Iterator[tuple[StoredFile, str | None]]:
+) -> Generator[tuple[StoredFile, str | None], None, None]:
     """Yield each file with its SHA-256, or with None if it is not an image or cannot be read."""
     with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
         for batch in batch_files(files, _FILES_PER_BATCH, limits):

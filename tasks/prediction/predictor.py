@@ -28,7 +28,6 @@ from pixkiln.tasks.prediction.listing import ArchiveMemberReader
 from pixkiln.tasks.prediction.rows import Decoded, Row, SkipReason, as_valid_utf8, row_key
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.runtime.helpers import Crash, helper_pool
-from pixkiln.tasks.runtime.machine import cores
 from pixkiln.tasks.storage.base import RefusedError, StoredFile, UnreadableFileError, is_s3
 from pixkiln.tasks.storage.store import describe_file, read_file
 
@@ -41,6 +40,8 @@ BatchItem = EncodedImage | SkipReason
 """What to decode for one file, or the reason why it is skipped."""
 
 FileBatch = list[tuple[StoredFile, BatchItem]]
+
+Predict = Callable[[Iterable[StoredFile]], Iterator[Row]]
 
 PARALLEL_DOWNLOADS = 32
 _MAX_BATCH_BYTES = 2**25
@@ -89,10 +90,13 @@ def decoder_pool(preprocessing: Preprocessing, processes: int) -> Iterator[Decod
 
 
 def batch_files(
-    files: Iterable[StoredFile], batch_size: int, limits: Limits
+    files: Iterable[StoredFile],
+    batch_size: int,
+    limits: Limits,
+    members: ArchiveMemberReader | None = None,
 ) -> Iterator[FileBatch]:
     """Group files into batches. An archive's members are read here, since they come in order."""
-    members = ArchiveMemberReader(limits)
+    members = members or ArchiveMemberReader(limits)
     batch: FileBatch = []
     batch_bytes = 0
     for file in files:
@@ -173,12 +177,14 @@ def download(item: BatchItem) -> BatchItem:
 class FilePredictor:
     """Fetches, decodes and scores files. `run` is the flow run that is recorded in each row."""
 
-    def __init__(self, model: ResolvedModel, top_k: int, limits: Limits, run: str = "") -> None:
+    def __init__(
+        self, model: ResolvedModel, top_k: int, limits: Limits, run: str = "", max_cores: int = 0
+    ) -> None:
         self._model = model
         self._top_k = top_k
         self._limits = limits
         self._run = run
-        self._scorer = Scorer(model.folder, allows_onnx=True)
+        self._scorer = Scorer(model.folder, allows_onnx=True, max_cores=max_cores)
         self._preprocessing = self._scorer.card.preprocessing
         self._classes = self._scorer.card.classes
         self._json_classes = [json.dumps(name, ensure_ascii=False) for name in self._classes]
@@ -189,19 +195,42 @@ class FilePredictor:
         first_batches = list(islice(later_batches, 2))
         if not first_batches:
             return
-        threads = _count_threads(first_batches)
+        has_downloads = any(is_remote(item) for _, item in first_batches[0])
+        threads = 1 if len(first_batches) == 1 else self._count_threads(has_downloads)
         # One printed label is not worth starting a helper. A flow run must survive a codec's crash.
         is_one_label = not self._run and sum(map(len, first_batches)) == 1
-        with (
-            ThreadPoolExecutor(PARALLEL_DOWNLOADS) as downloads,
-            self._decoder(processes=0 if is_one_label else threads) as decode_batch,
-        ):
-            load = partial(self._load, downloads=downloads, decode_batch=decode_batch)
-            all_batches = chain(first_batches, later_batches)
-            scored = self._scorer.score(all_batches, load, top_k=self._top_k, threads=threads)
+        with self._pipeline(threads, helpers=0 if is_one_label else threads) as score:
+            yield from score(chain(first_batches, later_batches))
+
+    @contextmanager
+    def kept_running(self, *, has_downloads: bool) -> Iterator[Predict]:
+        """Yield a `predict` whose calls share the helpers, the GPUs and the place in an archive."""
+        threads = self._count_threads(has_downloads)
+        members = ArchiveMemberReader(self._limits)
+        batch_size = self._scorer.batch_size
+        with self._pipeline(threads, helpers=threads) as score, self._scorer.keeping_gpus():
+            yield lambda files: score(batch_files(files, batch_size, self._limits, members))
+
+    def _count_threads(self, has_downloads: bool) -> int:
+        # A thread that waits for a download leaves its core to another.
+        return 2 * self._scorer.cores if has_downloads else self._scorer.cores
+
+    @contextmanager
+    def _pipeline(
+        self, threads: int, *, helpers: int
+    ) -> Iterator[Callable[[Iterable[FileBatch]], Iterator[Row]]]:
+        def score(batches: Iterable[FileBatch]) -> Iterator[Row]:
+            scored = self._scorer.score(batches, load, top_k=self._top_k, threads=threads)
             with closing(scored):
                 for loaded, predictions in scored:
                     yield from self._rows(loaded, iter(predictions))
+
+        with (
+            ThreadPoolExecutor(PARALLEL_DOWNLOADS) as downloads,
+            self._decoder(processes=helpers) as decode_batch,
+        ):
+            load = partial(self._load, downloads=downloads, decode_batch=decode_batch)
+            yield score
 
     @contextmanager
     def _decoder(self, *, processes: int) -> Iterator[DecodeBatch]:
@@ -261,11 +290,3 @@ class FilePredictor:
             for index, confidence in zip(top_k.class_indices, top_k.confidences, strict=True)
         )
         return f"[{entries}]"
-
-
-def _count_threads(first_batches: list[FileBatch]) -> int:
-    if len(first_batches) == 1:
-        return 1
-    # A thread that waits for a download leaves its core to another.
-    has_downloads = any(is_remote(item) for _, item in first_batches[0])
-    return 2 * cores() if has_downloads else cores()

@@ -31,14 +31,13 @@ from pixkiln.tasks.prediction.parts import (
     write_rows,
     write_table,
 )
-from pixkiln.tasks.prediction.pending import pending_by_shard, remove_pending_chunks, score_chunks
+from pixkiln.tasks.prediction.pending import pending_by_shard, remove_pending_chunks
 from pixkiln.tasks.prediction.planning import PredictionPlan, plan_prediction
-from pixkiln.tasks.prediction.predictor import FilePredictor
 from pixkiln.tasks.prediction.rows import TEMPORARY_ERRORS, PredictResult, Row
+from pixkiln.tasks.prediction.scoring import score_pending
 from pixkiln.tasks.prediction.summary import RowStats
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.runtime.home import fingerprint
-from pixkiln.tasks.runtime.progress import progress
 from pixkiln.tasks.storage import store
 from pixkiln.tasks.storage.base import is_s3
 
@@ -320,22 +319,11 @@ def publish_with_repair(plan: PredictionPlan) -> PredictionReport:
 def _repair(plan: PredictionPlan) -> PredictionPlan:
     """Plan the same attempt again without the damaged parts, and score what that leaves."""
     output = plan.output
-    run = output.require_attempt(plan.attempt).run  # A later run may have removed the parts.
+    output.require_attempt(plan.attempt)  # A later run may have removed the parts.
     _remove_damaged_parts(output)
     new_plan = plan_prediction(output, plan.model, plan.params, plan.limits)
     log.warning(f"{output.sidecar} was damaged, so {new_plan.waiting:,} file(s) are scored again.")
-
-    predictor = FilePredictor(plan.model, plan.params.top_k, plan.limits, run)
-    scored = 0
-    with progress("Scored again", new_plan.waiting, "files") as report:
-
-        def on_part(rows: list[Row]) -> None:
-            nonlocal scored
-            scored += len(rows)
-            report(scored)
-
-        for chunks in pending_by_shard(output, plan.attempt).values():
-            score_chunks(output, chunks, predictor, on_part)
+    score_pending(new_plan, pending_by_shard(output, plan.attempt).values())
     return replace(
         new_plan,
         waiting=plan.waiting + new_plan.waiting,

@@ -8,6 +8,7 @@ from prefect.runtime import flow_run
 
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import load_settings
+from pixkiln.tasks.evaluation.scorer import scoring_on
 from pixkiln.tasks.orchestration.deployments import scheduled_day
 from pixkiln.tasks.orchestration.last_prediction import record_prediction
 from pixkiln.tasks.orchestration.runs import current_run, emit_model_event, publish_page
@@ -20,7 +21,8 @@ from pixkiln.tasks.prediction.pending import pending_by_shard, score_chunks
 from pixkiln.tasks.prediction.planning import PredictionPlan, plan_prediction
 from pixkiln.tasks.prediction.predictor import FilePredictor
 from pixkiln.tasks.prediction.publishing import check_any_image_scored, publish_with_repair
-from pixkiln.tasks.prediction.rows import PredictResult, Row
+from pixkiln.tasks.prediction.rows import PredictResult
+from pixkiln.tasks.prediction.scoring import check_target, score_pending
 from pixkiln.tasks.prediction.summary import RowStats
 from pixkiln.tasks.registry import references
 from pixkiln.tasks.registry.references import ResolvedModel
@@ -31,13 +33,13 @@ from pixkiln.tasks.reports.predictions import (
     predictions_page,
 )
 from pixkiln.tasks.runtime.home import announced_lock, fingerprint, home
-from pixkiln.tasks.runtime.progress import progress
 from pixkiln.tasks.storage.base import is_s3
 
 
 @contextmanager
 def claim_output(params: PredictParameters) -> Iterator[Output]:
     """Check the sources and the output, and lock it. The other prediction steps go inside."""
+    check_target(params)
     location = params.output or str(home() / "predictions" / f"{flow_run.id}.csv")
     output = Output(with_date(location, scheduled_day()) if DATE_FIELD in location else location)
     open_sources(params.images, may_be_empty=params.append)
@@ -74,26 +76,11 @@ def list_images(output: Output, model: ResolvedModel, params: PredictParameters)
 
 @step
 def score_images(work: PredictionPlan, params: PredictParameters) -> None:
-    """Score the first shard here and the others on the work pool. Take over any that stalls."""
+    """Score on a Ray target, or else here, with any further shards on the work pool."""
     if not work.waiting:
         return
-    settings = load_settings()
-    run = work.output.require_attempt(work.attempt).run
-    predictor = FilePredictor(work.model, params.top_k, settings.limits, run)
-    scored = 0
-    with (
-        ShardCoordinator(work, params, settings.jobs) as shards,
-        progress("Scored here", work.waiting, "files") as report,
-    ):
-
-        def on_part(rows: list[Row]) -> None:
-            nonlocal scored
-            scored += len(rows)
-            report(scored)
-            shards.retry_failed()
-
-        for chunks in shards.chunks_to_score_here():
-            score_chunks(work.output, chunks, predictor, on_part)
+    with ShardCoordinator(work, params, load_settings().jobs) as shards:
+        score_pending(work, shards.chunks_to_score_here())
 
 
 @step
@@ -105,9 +92,11 @@ def score_shard(params: PredictParameters) -> PredictResult:
     # A worker that cannot see the images would write only errors.
     open_sources(params.images, may_be_empty=params.append)
     stats = RowStats("")
-    with suppress(TakenOverError):  # The parent run has finished, or a later run owns the output.
+    settings = load_settings()
+    # The output is taken over once the parent run has finished, or a later run owns it.
+    with scoring_on(settings.prediction_target(params.target)), suppress(TakenOverError):
         run = output.require_attempt(attempt).run
-        predictor = FilePredictor(model, params.top_k, load_settings().limits, run)
+        predictor = FilePredictor(model, params.top_k, settings.limits, run)
         chunks = pending_by_shard(output, attempt).get(int(shard), [])
         score_chunks(output, chunks, predictor, stats.add)
     log.info(f"Shard {shard} scored {stats.counts['ok']:,} images.")

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -213,9 +212,8 @@ def test_shards_do_not_deadlock_on_a_pool_with_one_slot(site, tmp_path):
     assert [row["path"] for row in rows_in(output)] == sorted(map(str, images.glob("*/*")))
 
 
-def test_a_shard_whose_run_crashes_is_started_again(site, tmp_path):
-    # Green holds up both shards. Blue keeps the first one busy while the second runs again.
-    files = numbered_images(IMAGES, {0: "green", IMAGES // 2 - 1: "blue", LAST: "green"})
+def test_a_shard_whose_run_crashes_is_taken_over(site, tmp_path):
+    files = numbered_images(IMAGES, {0: "green", LAST: "green"})  # Green holds up both shards.
     write(tmp_path, files)
     model = GatedModel(tmp_path / "gated")
     site.configure(model.settings)
@@ -227,16 +225,10 @@ def test_a_shard_whose_run_crashes_is_started_again(site, tmp_path):
         wait_for(lambda: site.state(first["id"])["type"] == "RUNNING")
         site.flow(first["id"]).kill()
         assert site.finish(first["id"])["type"] == "CRASHED"
-        time.sleep(2)  # The parent checks on its shards at most once in this time.
-
-        model.release("green")
-        (second,) = wait_for(lambda: shard_runs(site, run)[1:])
-        assert site.finish(second["id"])["type"] == "COMPLETED"
     finally:
         model.release("green")
-        model.release("blue")
     assert site.finish(run)["type"] == "COMPLETED"
-    assert len(shard_runs(site, run)) == 2
+    site.log_with(run, "Taking over shard 1: its run ended as Crashed")
     rows = [(row["path"], row["status"]) for row in rows_in(output)]
     assert rows == [(str(tmp_path / name), "ok") for name in files]
 

@@ -7,6 +7,7 @@ from pixkiln.model_zoo.model.weights import write_model
 from tests.support.images import picture
 
 _NETWORK = """
+import socket
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ class Gated(nn.Linear):
         for channel in set(colours.argmax(1).tolist()):
             gate = Path({gates!r}, ("red", "green", "blue")[channel])
             while not gate.exists():
+                gate.with_name("waiting." + socket.gethostname()).touch()
                 time.sleep(0.1)
         return super().forward(colours)
 
@@ -49,6 +51,10 @@ class GatedModel:
 
     def release(self, colour):
         (self._gates / colour).touch()
+
+    def waiting_hosts(self):
+        """The names of the hosts on which it has waited."""
+        return {path.name.removeprefix("waiting.") for path in self._gates.glob("waiting.*")}
 
 
 def numbered_images(count, colours):

@@ -18,6 +18,7 @@ from pixkiln.tasks.prediction.pending import pending_by_shard, score_chunks
 from pixkiln.tasks.prediction.planning import plan_prediction
 from pixkiln.tasks.prediction.predictor import FilePredictor, decode
 from pixkiln.tasks.prediction.publishing import publish_with_repair
+from pixkiln.tasks.prediction.scoring import score_pending
 
 
 def predict(model, images, output, **options):
@@ -53,9 +54,12 @@ def _run_steps(
     output.begin_attempt(run, model.title)
     plan = plan_prediction(output, model, params, limits)
     after_listing()
-    predictor = FilePredictor(model, params.top_k, limits, run)
-    for chunks in pending_by_shard(output, output.attempt).values():
-        score_chunks(output, chunks, predictor, on_part)
+    if params.target == "local":
+        predictor = FilePredictor(model, params.top_k, limits, run)
+        for chunks in pending_by_shard(output, output.attempt).values():
+            score_chunks(output, chunks, predictor, on_part)
+    elif plan.waiting:
+        score_pending(plan, [])
     return publish_with_repair(plan)
 
 

@@ -11,7 +11,7 @@ from pixkiln.deployments.cli import labels
 from pixkiln.deployments.cli.app import COMMANDS
 from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks.config import analysis_parameters, label_parameters, parameters, settings
-from pixkiln.tasks.config.targets import base, clore, hosts, kubernetes
+from pixkiln.tasks.config.targets import base, clore, hosts, kubernetes, ray
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 INTRODUCTION = """# Reference
@@ -52,6 +52,7 @@ TARGET_SECTIONS = {
     "Slurm targets": hosts.SlurmTarget,
     "Kubernetes targets": kubernetes.KubernetesTarget,
     "Clore targets": clore.CloreTarget,
+    "Ray targets": ray.RayTarget,
     "Clusters": hosts.Cluster,
 }
 

@@ -1,6 +1,6 @@
 """The launcher for each kind of target."""
 
-from pixkiln.tasks.config.targets import KINDS, Target
+from pixkiln.tasks.config.targets import TRAINING_KINDS, Target
 from pixkiln.tasks.config.targets.base import RemoteTarget
 from pixkiln.tasks.jobs.backends.clore.launcher import CloreLauncher
 from pixkiln.tasks.jobs.backends.kubernetes.launcher import KubernetesLauncher
@@ -38,5 +38,5 @@ def launcher_for_job(job: Job) -> Launcher:
     table = dict(job.record.target)
     if "start_seconds" in table:
         table["start_seconds"] = _SHORT_START_SECONDS
-    target = KINDS[table["kind"]].model_validate(table)
+    target = TRAINING_KINDS[table["kind"]].model_validate(table)
     return _launcher(target)
