@@ -3,6 +3,7 @@
 `python -m benchmarks.speed NAME...` runs only the named benchmarks. `BENCHMARKS` lists the names.
 """
 
+import shutil
 import statistics
 import sys
 import time
@@ -13,7 +14,9 @@ from benchmarks.rig import CIFAR, scratch_site
 from benchmarks.table import Row, publish
 from benchmarks.workloads import PHOTO_COUNT, Workloads
 from pixkiln.model_zoo.recipes import RECIPES
+from tests.support.hosts import two_hosts
 from tests.support.models import make_model
+from tests.support.ray_cluster import RayCluster
 from tests.support.site import wait_for
 
 TUTORIAL_ACCURACY = 0.7119
@@ -21,6 +24,7 @@ SPRINT_EPOCHS = 1.1
 CIFAR_TRAIN_IMAGES = 50_000
 REPEATS = 3
 IDLE_SECONDS = 60
+RAY_PHOTOS = 1000
 
 
 def interleave(*measurements):
@@ -134,6 +138,33 @@ def default_prediction(work):
     yield Row(f"{title} compact", released, compact, target=6, goal=20)
 
 
+def ray_nodes(work):
+    """Each runs once, from listing to the output. Starting the actors is timed. It needs root."""
+    folder = work.site.folder / "ray"
+    (folder / "photos").mkdir(parents=True)
+    originals = sorted(work.small_photos.iterdir())[:RAY_PHOTOS]
+    photos = [shutil.copy(path, folder / "photos") for path in originals]
+    model = make_model(folder / "model", tuple("012345"), RECIPES["probe"].network, 224)
+
+    with two_hosts(folder / "hosts", sys.executable) as (hosts, _):
+        # The nodes share a home, so that one untimed run converts the model for both.
+        cluster = RayCluster(folder, hosts, home=folder / "home", pin_cores=True)
+        cluster.configure()
+
+        def seconds(images):
+            result = cluster.predict(model, folder / f"{uuid.uuid4()}.csv", images)
+            assert result.get("scored"), result
+            return [result["seconds"]]
+
+        cluster.start(0)
+        seconds(photos[0])
+        one_node = seconds(folder / "photos")
+        cluster.start(1)
+        two_nodes = seconds(folder / "photos")
+    title = f"Prediction, {len(photos):,} photos: one Ray node of one core, and two"
+    yield Row(title, one_node, two_nodes, target=1.7, goal=1.95)
+
+
 def retraining(work):
     """Whole commands, each run once: on a set without a twentieth of its images, and with them."""
     dataset = work.photo_suite / "trash"
@@ -217,6 +248,7 @@ BENCHMARKS = {
     "photo_prediction": photo_prediction,
     "small_prediction": small_prediction,
     "default_prediction": default_prediction,
+    "ray_nodes": ray_nodes,
     "retraining": retraining,
     "one_image": one_image,
     "ranks": ranks,
