@@ -40,6 +40,13 @@ def registry_uri() -> str:
     return _read_uri(REGISTRY_VARIABLE) or tracking_uri()
 
 
+def browser_address() -> str:
+    """Where people open MLflow. A worker in a container knows it by another name."""
+    return without_credentials(os.environ.get("PIXKILN_MLFLOW_UI_URL") or tracking_uri()).rstrip(
+        "/"
+    )
+
+
 def has_separate_registry() -> bool:
     return registry_uri().rstrip("/") != tracking_uri().rstrip("/")
 

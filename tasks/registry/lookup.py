@@ -73,8 +73,12 @@ def _from_server(uri: str, name: str, which: str | int) -> ModelVersion | None:
     else:
         endpoint, key = "registered-models/alias", "alias"
     url = f"{uri.rstrip('/')}/api/2.0/mlflow/{endpoint}"
+    user, password = (
+        os.environ.get(f"MLFLOW_TRACKING_{each}") for each in ("USERNAME", "PASSWORD")
+    )
+    login = (user, password) if user and password else None
     try:
-        response = httpx.get(url, params={"name": name, key: which}).raise_for_status()
+        response = httpx.get(url, params={"name": name, key: which}, auth=login).raise_for_status()
         found = response.json()["model_version"]
         tags = {tag["key"]: tag["value"] for tag in found["tags"]}
         number = int(found["version"])

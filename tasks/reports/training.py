@@ -18,7 +18,7 @@ from pixkiln.tasks.jobs.jobs import Job
 from pixkiln.tasks.jobs.results import read_result
 from pixkiln.tasks.jobs.usage import job_usage, read_curves
 from pixkiln.tasks.planning.time_limit import Speeds
-from pixkiln.tasks.registry.address import tracking_uri, without_credentials
+from pixkiln.tasks.registry.address import browser_address
 from pixkiln.tasks.registry.version import ModelVersion
 from pixkiln.tasks.reports.confidence import confidence_sections, refutation_caveat
 from pixkiln.tasks.reports.mistakes import (
@@ -118,7 +118,7 @@ def class_sections(
 
 
 def _mlflow_link(version: ModelVersion) -> str:
-    server = without_credentials(tracking_uri()).rstrip("/")
+    server = browser_address()
     if not server.startswith("http"):
         return f"In MLflow it is {escape_markdown(version.uri)}."
     server_url = quote(server, safe=":/[]")
