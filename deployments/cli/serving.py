@@ -5,6 +5,7 @@ import signal
 import socket
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
@@ -22,6 +23,13 @@ _STOP_SECONDS = 25
 
 def serve(
     *models: str,
+    file: Annotated[
+        Path | None,
+        Parameter(
+            name="--models",
+            help="A models.toml. Serves each of its models, as soon as that has a champion.",
+        ),
+    ] = None,
     host: Annotated[
         str,
         Parameter(help="The address to listen on. Any but loopback needs PIXKILN_SERVE_TOKEN."),
@@ -41,8 +49,9 @@ def serve(
     """
     from pixkiln.tasks.config.settings import load_settings  # Slow to import.
 
-    if not models:
+    if not models and not file:
         raise InputError("Give a model to serve, as in: pixkiln serve tiles")
+    awaited = _names_in(file) if file else []
     limits = load_settings().serve
     token = os.environ.get("PIXKILN_SERVE_TOKEN", "").strip() or None
     if not os.environ.get("PIXKILN_MAX_PIXELS", "").strip():
@@ -60,7 +69,7 @@ def serve(
         from pixkiln.tasks.serving.service import Service
 
         max_pixels()
-        with Service(limits).running(models) as service:
+        with Service(limits).running(models, awaited) as service:
             served = service.models
             config = uvicorn.Config(
                 create_app(service, token),
@@ -78,6 +87,16 @@ def serve(
             lines = (f"{url}/models/{quote(name, '/@')}/predict" for name in served)
             show(json, {"url": url, "models": versions}, *lines, f"Try it at {url}/docs")
             uvicorn.Server(config).run([listener])
+
+
+def _names_in(file: Path) -> list[str]:
+    """Only the names are read, so that a mistake in how a model is trained stops no server."""
+    from pixkiln.tasks.config.documents import read_document  # Imports pydantic.
+
+    tables = read_document(file, ".toml").get("models")
+    if not isinstance(tables, dict):
+        raise InputError(f"{file} has no table [models.NAME].")
+    return list(tables)
 
 
 def _choose_registry() -> None:

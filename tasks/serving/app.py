@@ -150,9 +150,10 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     @post("/invocations", _INVOCATIONS)
     async def invocations(request: Request) -> Response:
         """MLflow's protocol, if one model is served. An image is base64 text, or a data URI."""
-        model, *others = service.models.values()
-        if others:
-            raise bodies.bad_request("Several models are served, so use /models/NAME/predict.")
+        if len(service.models) != 1:
+            count = "Several" if service.models else "No"
+            raise bodies.bad_request(f"{count} models are served, so use /models/NAME/predict.")
+        (model,) = service.models.values()
         return await _answer(service, model, request, bodies.invocation_images, _TOP_K)
 
     @app.get("/ping", include_in_schema=False)  # MLflow's clients ask this.

@@ -55,8 +55,10 @@ class ServedModel:
 class Follower(ServedModel):
     """A registered model. Whatever goes wrong, the version in use stays until another is ready."""
 
-    def __init__(self, name: str, which: str | int) -> None:
+    def __init__(self, name: str, which: str | int, *, is_awaited: bool = False) -> None:
         super().__init__(name)
+        self._is_awaited = is_awaited
+        """Whether the name may be registered later."""
         self._registered_name = name
         self._which = which
         self._registry = Registry()
@@ -113,7 +115,8 @@ class Follower(ServedModel):
             with expected_failures():
                 # An alias may come later, but a wrong name or number is a mistake.
                 which = self._which if isinstance(self._which, int) else "latest"
-                self._registry.require(self._registered_name, which)
+                look_up = self._registry.find if self._is_awaited else self._registry.require
+                look_up(self._registered_name, which)
         except InputError:
             raise
         except Exception as error:
@@ -206,9 +209,15 @@ def _describe(error: Exception) -> str:
 
 
 @contextmanager
-def served_models(references: Sequence[str]) -> Iterator[dict[str, ServedModel]]:
-    """The models by their names in the routes, once each is loaded or has a problem."""
-    models = [_open(reference) for reference in references]
+def served_models(
+    references: Sequence[str], awaited: Sequence[str] = ()
+) -> Iterator[dict[str, ServedModel]]:
+    """The models by their names in the routes, once each is loaded or has a problem.
+
+    `awaited` names further models, which need not be registered yet.
+    """
+    models = [_open(reference) for reference in references if reference not in awaited]
+    models += [Follower(name, "champion", is_awaited=True) for name in awaited]
     followers = [model for model in models if isinstance(model, Follower)]
     uses = Counter(model.name for model in models)
     for follower in followers:

@@ -78,7 +78,7 @@ class Service:
         self._queued_bytes = 0
 
     @contextmanager
-    def running(self, references: Sequence[str]) -> Iterator[Self]:
+    def running(self, references: Sequence[str], awaited: Sequence[str] = ()) -> Iterator[Self]:
         """The helpers start while the models load."""
         decoders = min(cores(), _MAX_DECODERS)
         scorers = min(cores(), _MAX_SCORING_THREADS)
@@ -90,7 +90,7 @@ class Service:
             self._decode = Work(decode_batch, _DECODE_BATCH_SIZE, spreads=True)
             self._decoding = stack.enter_context(closing(Batcher(decoders)))
             self._scoring = stack.enter_context(closing(Batcher(scorers)))
-            self.models.update(stack.enter_context(served_models(references)))
+            self.models.update(stack.enter_context(served_models(references, awaited)))
             yield self
 
     def reserve_bytes(self, count: int) -> None:
