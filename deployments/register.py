@@ -6,7 +6,6 @@ Registering again keeps the changes that users have made, such as parameters and
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from importlib.metadata import version
 from importlib.resources import files
@@ -15,21 +14,17 @@ from typing import Any
 import yaml
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import (
-    DeploymentScheduleCreate,
-    DeploymentUpdate,
-    WorkPoolCreate,
-)
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterWorkQueueName
 from prefect.client.schemas.objects import StateType
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.exceptions import ObjectNotFound
 from prefect.utilities.importtools import import_object
-from prefect.workers.process import ProcessWorker
 
+from pixkiln.deployments.pools import Containers, pool_clash, read_pool, register_pools
 from pixkiln.deployments.schedules import retrain_deployment
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.settings import load_settings
@@ -61,14 +56,15 @@ _DATASET_HELP = (
     "Give an absolute path on the worker, or an s3:// or https:// address."
 )
 
-_POOLS = ("gpu", "cpu")
 _DEFAULT_QUEUE = "default"
 _AUTOMATION_NAME = "pixkiln: mark silent runs as crashed"
 
 
-def check_names(client: SyncPrefectClient, specs: Specs, *, starts_workers: bool) -> None:
+def check_names(
+    client: SyncPrefectClient, specs: Specs, containers: Containers | None, *, starts_workers: bool
+) -> None:
     """Refuse, before anything is written, if registering would touch what is not pixkiln's."""
-    clashes = list(_clashes(client, specs, starts_workers))
+    clashes = list(_clashes(client, specs, containers, starts_workers))
     if not clashes:
         return
     other = f"{name_prefix()}-2" if name_prefix() else "pixkiln"
@@ -78,7 +74,9 @@ def check_names(client: SyncPrefectClient, specs: Specs, *, starts_workers: bool
     )
 
 
-def _clashes(client: SyncPrefectClient, specs: Specs, starts_workers: bool) -> Iterator[str]:
+def _clashes(
+    client: SyncPrefectClient, specs: Specs, containers: Containers | None, starts_workers: bool
+) -> Iterator[str]:
     pools = set()
     for name, spec in specs.items():
         try:
@@ -91,23 +89,16 @@ def _clashes(client: SyncPrefectClient, specs: Specs, starts_workers: bool) -> I
         # An existing deployment stays in the pool and the queue that the user has given it.
         pool = spec["work_pool"]["name"]
         queue = spec["work_pool"].get("work_queue_name")
-        if starts_workers or not (existing and is_ours(existing)):
+        if starts_workers or containers or not (existing and existing.work_pool_name):
             pools.add(pool)
         others = others_on_queue(client, pool, queue) if queue and not existing else []
         if others:
             yield f"The work queue {queue} of the pool {pool} is used by {format_list(others)}."
 
-    for pool in sorted(pools):
-        kind = _pool_type(client, pool)
-        if kind not in (None, "process"):
-            yield f"The work pool {pool} has the type {kind}, and pixkiln needs process."
-
-
-def _pool_type(client: SyncPrefectClient, name: str) -> str | None:
-    try:
-        return client.read_work_pool(name).type
-    except ObjectNotFound:
-        return None
+    for name in sorted(pools):
+        stored = read_pool(client, name)
+        if stored and (clash := pool_clash(stored, containers, starts_workers=starts_workers)):
+            yield clash
 
 
 def others_on_queue(client: SyncPrefectClient, pool: str, queue: str) -> list[str]:
@@ -140,18 +131,21 @@ def short_form(schema: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]
     return schema | {"required": ["dataset"]}
 
 
-def register_all(worker_python: str | None, *, starts_workers: bool) -> list[str]:
+def register_all(
+    worker_python: str | None, *, starts_workers: bool, containers: Containers | None = None
+) -> list[str]:
     """Register all that is in `prefect.yaml`. Returns the deployments' names, as FLOW/NAME.
 
     Give `worker_python` only if every worker has that interpreter. Runs then start sooner.
     """
     specs = read_specs()
     with get_client(sync_client=True) as client:
-        check_names(client, specs, starts_workers=starts_workers)
-        for pool in _POOLS:
-            _create_work_pool(client, prefixed(pool))
+        check_names(client, specs, containers, starts_workers=starts_workers)
+        register_pools(client, containers)
         for name, spec in specs.items():
             _deploy(client, name, spec, worker_python)
+        if containers and containers.type == "kubernetes":
+            _sweep_without_gpus(client)
         for of_one_model in model_deployments(client).values():
             for flow, existing in of_one_model.items():
                 _follow_code(client, existing, code_fields(f"pixkiln.flows.{flow}"), worker_python)
@@ -183,14 +177,6 @@ def read_specs() -> dict[str, dict[str, Any]]:
     return specs
 
 
-def _create_work_pool(client: SyncPrefectClient, name: str) -> None:
-    # Unlike `prefect work-pool create`, this does not fetch the template from the internet.
-    template = ProcessWorker.get_default_base_job_template()
-    pool = WorkPoolCreate(name=name, type="process", base_job_template=template)
-    with suppress(ObjectAlreadyExists):
-        client.create_work_pool(pool)
-
-
 def _deploy(
     client: SyncPrefectClient, name: str, spec: dict[str, Any], worker_python: str | None
 ) -> None:
@@ -200,10 +186,14 @@ def _deploy(
         if name == f"{flow_name}/{prefixed(deployment)}":
             shown = names
     fields = code_fields(spec["entrypoint"], shown)
+    pool = spec["work_pool"]
     try:
-        _follow_code(client, client.read_deployment_by_name(name), fields, worker_python)
+        existing = client.read_deployment_by_name(name)
+        if not existing.work_pool_name:  # Its pool was deleted, as for a change of type.
+            queue = pool.get("work_queue_name", _DEFAULT_QUEUE)
+            fields |= {"work_pool_name": pool["name"], "work_queue_name": queue}
+        _follow_code(client, existing, fields, worker_python)
     except ObjectNotFound:
-        pool = spec["work_pool"]
         client.create_deployment(
             client.create_flow(import_object(spec["entrypoint"])),
             spec["name"],
@@ -244,7 +234,7 @@ def _follow_code(
     worker_python: str | None,
 ) -> None:
     """An update makes Prefect schedule the deployment's runs anew, so avoid a needless one."""
-    fields = fields | {"job_variables": (existing.job_variables or {}) | _command(worker_python)}
+    fields = {"job_variables": (existing.job_variables or {}) | _command(worker_python)} | fields
     if any(getattr(existing, name) != value for name, value in fields.items()):
         client.update_deployment(existing.id, DeploymentUpdate(**fields))
 
@@ -264,6 +254,12 @@ def _limit_retraining_to_one_run(client: SyncPrefectClient) -> None:
     if not pool or deployment.work_queue_name != queue or others_on_queue(client, pool, queue):
         return
     update_queue(client, pool, queue, concurrency_limit=1)
+
+
+def _sweep_without_gpus(client: SyncPrefectClient) -> None:
+    """A sweep that waited for a free GPU would let an abandoned rental go on billing."""
+    sweep = client.read_deployment_by_name(f"sweep/{prefixed('rentals')}")
+    _follow_code(client, sweep, {"job_variables": (sweep.job_variables or {}) | {"gpus": 0}}, None)
 
 
 def _put_promotions_first(client: SyncPrefectClient) -> None:

@@ -61,6 +61,7 @@ COMMANDS: tuple[Callable[..., object], ...] = (
     stack.up,
     stack.down,
     stack.deploy,
+    stack.worker,
     runs.train,
     runs.tune,
     runs.evaluate,

@@ -11,6 +11,7 @@ from prefect.settings import get_current_settings
 from pixkiln.deployments.cli.options import show
 from pixkiln.deployments.model_sync import Change, ModelSync
 from pixkiln.deployments.models_file import ModelsFile
+from pixkiln.deployments.pools import Containers
 from pixkiln.deployments.register import check_names, read_specs, register_all
 from pixkiln.deployments.schedules import (
     check_cron,
@@ -30,7 +31,7 @@ from pixkiln.tasks.storage.base import redact_url
 log = logging.getLogger(__name__)
 
 
-def deploy_models(path: Path, *, dry_run: bool, json: bool) -> None:
+def deploy_models(path: Path, containers: Containers | None, *, dry_run: bool, json: bool) -> None:
     file = ModelsFile(path)
     record = {"deployments": [each.name for each in file.deployments], "dry_run": dry_run}
     if dry_run and not get_current_settings().api.url:
@@ -40,7 +41,7 @@ def deploy_models(path: Path, *, dry_run: bool, json: bool) -> None:
 
     _prefect_url()
     with get_client(sync_client=True) as client:
-        check_names(client, read_specs(), starts_workers=False)
+        check_names(client, read_specs(), containers, starts_workers=False)
         sync = ModelSync(client, file)
         changes = [change for change in sync.changes if change.action != "keep"]
         if changes and not json:
@@ -48,10 +49,10 @@ def deploy_models(path: Path, *, dry_run: bool, json: bool) -> None:
         for warning in sync.warnings:
             log.warning(warning)
         if not dry_run:
-            register_all(worker_python=None, starts_workers=False)
+            register_all(worker_python=None, starts_workers=False, containers=containers)
             sync.apply()
 
-    if not changes:
+    if not changes and not containers:
         outcome = f"Nothing to change: the server matches {path}."
     elif dry_run:
         outcome = "This was a dry run, so nothing was changed."
@@ -77,13 +78,17 @@ def _prefect_url() -> str:
 
 
 def register_and_schedule(
-    retrain_dataset: str | None, cron: str | None, timezone: str | None, json: bool
+    retrain_dataset: str | None,
+    cron: str | None,
+    timezone: str | None,
+    containers: Containers | None,
+    json: bool,
 ) -> None:
     cron = cron and check_cron(cron)
     timezone = timezone and check_timezone(timezone)
     prefect_url = _prefect_url()
 
-    names = register_all(worker_python=None, starts_workers=False)
+    names = register_all(worker_python=None, starts_workers=False, containers=containers)
     lines = [f"Registered {', '.join(names)}."]
     if retrain_dataset or cron or timezone:
         dataset = absolute_dataset(retrain_dataset) if retrain_dataset else None
@@ -114,5 +119,5 @@ def _worker_command(prefect_url: str) -> str:
     return (
         f"{PREFECT_VARIABLE}={shlex.quote(without_credentials(prefect_url))} "
         f"{MLFLOW_VARIABLE}={shlex.quote(without_credentials(mlflow_url))} "
-        f"prefect worker start --pool {prefixed('gpu')} --type process"
+        f"prefect worker start --pool {prefixed('gpu')}"
     )

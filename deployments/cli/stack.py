@@ -1,11 +1,11 @@
-"""The commands that start and stop the local stack, and that register the deployments."""
+"""The commands that start and stop the local stack or one worker, and register the deployments."""
 
 import logging
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from pixkiln.deployments.cli.options import Json, show
 from pixkiln.model_zoo.errors import InputError
@@ -73,6 +73,35 @@ def down(*, json: Json = False) -> None:
     show(json, _address_record(Stack.read()), message)
 
 
+def worker(
+    role: Literal["gpu", "cpu", "promote"],
+    /,
+    *,
+    limit: Annotated[
+        int | None,
+        Parameter(help="The most runs at a time.", validator=validators.Number(gte=1)),
+    ] = None,
+) -> int:
+    """Run one worker for the team's Prefect server, until it is stopped.
+
+    ROLE is the pool gpu or cpu, or promote for that work queue alone. When it stops, its jobs
+    save a checkpoint, and its runs can be retried at once.
+
+    Example:
+      pixkiln worker cpu --limit 1
+    """
+    from pixkiln.deployments.stack.connect import use_servers  # Imports psutil.
+
+    if not use_servers():
+        raise InputError("No Prefect server is known. Set PREFECT_API_URL.")
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, signal.default_int_handler)
+
+    from pixkiln.deployments.stack.worker import run_worker  # Imports Prefect.
+
+    return run_worker(role, limit)
+
+
 def _address_record(stack: "Stack") -> dict[str, str | None]:
     """The addresses for `--json`. They are None if no stack has ever been started."""
     record = {}
@@ -105,6 +134,26 @@ def deploy(
         str | None,
         Parameter(help="That schedule's time zone, such as Europe/Berlin. Initially UTC."),
     ] = None,
+    pool_type: Annotated[
+        Literal["docker", "kubernetes"] | None,
+        Parameter(help="Give each run a container of its own. By default it is a process."),
+    ] = None,
+    image: Annotated[str | None, Parameter(help="With --pool-type: pixkiln's image.")] = None,
+    gpus: Annotated[
+        int | None,
+        Parameter(
+            help="With --pool-type: the GPUs of a run in the pool gpu. Initially all of the "
+            "machine's for docker, and 1 for kubernetes.",
+            validator=validators.Number(gte=0),
+        ),
+    ] = None,
+    shared_memory_gb: Annotated[
+        int | None,
+        Parameter(
+            help="With --pool-type: the size of /dev/shm. Initially 8.",
+            validator=validators.Number(gte=1),
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Register the work pools, deployments and automation on the configured Prefect server.
@@ -114,11 +163,16 @@ def deploy(
     Examples:
       pixkiln deploy --models models.toml --dry-run
       pixkiln deploy --retrain-dataset ./tiles --schedule "0 3 * * 1" --timezone Europe/Berlin
+      pixkiln deploy --pool-type kubernetes --image registry.example.com/pixkiln:1 --gpus 2
     """
     if models and (retrain_dataset or cron or timezone):
         raise InputError(f"With --models, set each dataset, schedule and timezone in {models}.")
     if dry_run and not models:
         raise InputError("--dry-run needs --models.")
+    if pool_type and not image:
+        raise InputError("--pool-type needs --image: one built from deployments/Dockerfile.")
+    if not pool_type and (image or gpus is not None or shared_memory_gb):
+        raise InputError("--image, --gpus and --shared-memory-gb need --pool-type.")
 
     from pixkiln.deployments.stack.connect import use_servers  # Imports psutil.
 
@@ -126,8 +180,14 @@ def deploy(
 
     # This imports Prefect, so the server's address must be set first.
     from pixkiln.deployments.cli.deploying import deploy_models, register_and_schedule
+    from pixkiln.deployments.pools import Containers
 
+    containers = None
+    if pool_type and image:
+        containers = Containers(
+            type=pool_type, image=image, gpus=gpus, shared_memory_gb=shared_memory_gb
+        )
     if models:
-        deploy_models(models, dry_run=dry_run, json=json)
+        deploy_models(models, containers, dry_run=dry_run, json=json)
     else:
-        register_and_schedule(retrain_dataset, cron, timezone, json)
+        register_and_schedule(retrain_dataset, cron, timezone, containers, json)

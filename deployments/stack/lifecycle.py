@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -55,7 +56,7 @@ log = logging.getLogger(__name__)
 _PORT_FLAGS = {"prefect": "--port", "mlflow": "--mlflow-port"}
 _WORKER_POLLING_VARIABLES = ("PREFECT_WORKER_QUERY_SECONDS", "PREFECT_WORKER_PREFETCH_SECONDS")
 _GRACE_SECONDS = 10
-_WORKER_GRACE_SECONDS = 25  # A running job needs time to write a checkpoint.
+WORKER_GRACE_SECONDS = 25  # A running job needs time to write a checkpoint.
 _ORPHAN_GRACE_SECONDS = 5
 
 
@@ -75,6 +76,16 @@ def check_port_is_free(host: str, port: int, flag: str) -> None:
 
 def start(stack: Stack, service: str, arguments: list[str], variables: Mapping[str, str]) -> None:
     """Run `python -m ARGUMENTS` in the background, and record the process in `stack.json`."""
+    with log_path(service).open("ab") as log:
+        process = spawn(service, arguments, variables, log)
+    stack.processes[service] = (process.pid, process.create_time())
+    stack.write()
+
+
+def spawn(
+    service: str, arguments: list[str], variables: Mapping[str, str], log: BinaryIO | None = None
+) -> psutil.Popen:
+    """Run `python -m ARGUMENTS`, marked so that `stop` finds it and all that it starts."""
     # A shell starts background jobs with SIGINT ignored, and a worker that inherits that ignores
     # SIGTERM too. So install a handler: unlike SIG_IGN, a handler is not inherited through exec.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -88,18 +99,15 @@ def start(stack: Stack, service: str, arguments: list[str], variables: Mapping[s
         "PATH": os.pathsep.join([str(scripts_folder), os.environ.get("PATH", "")]),
         SERVICE_VARIABLE: f"{service} {home()}",
     }
-    with log_path(service).open("ab") as log:
-        process = psutil.Popen(
-            [sys.executable, "-P", "-m", *arguments],
-            env=environment,
-            cwd=home(),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    stack.processes[service] = (process.pid, process.create_time())
-    stack.write()
+    return psutil.Popen(
+        [sys.executable, "-P", "-m", *arguments],
+        env=environment,
+        cwd=home(),
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+    )
 
 
 def stop(stack: Stack, services: Collection[str], *, grace_seconds: float) -> int:
@@ -193,7 +201,7 @@ def up(
         stack = Stack.read()
         if home_has_moved(stack):
             log.info("Stopping the services that were started before this home was moved.")
-            stop(stack, (*WORKERS, *SERVERS), grace_seconds=_WORKER_GRACE_SECONDS)
+            stop(stack, (*WORKERS, *SERVERS), grace_seconds=WORKER_GRACE_SECONDS)
         local_servers = [server for server in SERVERS if not stack.external_address(server)]
         requested_ports = {"prefect": prefect_port, "mlflow": mlflow_port}
         _choose_addresses(stack, local_servers, requested_ports, host)
@@ -216,7 +224,7 @@ def down() -> int:
     """Stop the workers, and then the servers. Returns the number of processes stopped."""
     with lock("stack"):
         stack = Stack.read()
-        stopped = stop(stack, WORKERS, grace_seconds=_WORKER_GRACE_SECONDS)
+        stopped = stop(stack, WORKERS, grace_seconds=WORKER_GRACE_SECONDS)
         try:
             if stopped and stack.addresses:
                 is_local = stack.is_local_address("prefect", stack.saved_address("prefect"))
@@ -236,7 +244,7 @@ def _end_dead_runs(stack: Stack, stopped_workers: Collection[str]) -> None:
     from pixkiln.deployments.stack.dead_runs import end_dead_runs
 
     address = stack.saved_address("prefect")
-    names = {_worker_name(worker) for worker in stopped_workers}
+    names = {worker_name(worker) for worker in stopped_workers}
     # A home's own server moves with it. On an external one, the original of a copy may be at work.
     if stack.is_local_address("prefect", address):
         names |= {name for worker, name in stack.worker_names.items() if worker in stopped_workers}
@@ -248,7 +256,7 @@ def _end_dead_runs(stack: Stack, stopped_workers: Collection[str]) -> None:
         log.info(f"Interrupted runs could not be looked up. {error}")
 
 
-def _worker_name(worker: str) -> str:
+def worker_name(worker: str) -> str:
     """No other stack on the same Prefect server has a worker of this name."""
     return f"pixkiln {worker} {socket.gethostname()} {fingerprint(str(home().resolve()))[:8]}"
 
@@ -324,7 +332,11 @@ def _set_environment(stack: Stack, local_servers: list[str]) -> None:
     os.environ.update(NO_TELEMETRY | stack.addresses)
     if "prefect" in local_servers:
         os.environ.update(local_prefect_environment())
-    # The services run in another folder, so these paths must be absolute.
+    use_absolute_paths()
+
+
+def use_absolute_paths() -> None:
+    """The services run in another folder than this process."""
     os.environ["PIXKILN_HOME"] = str(home())
     if os.environ.get("PIXKILN_CONFIG"):
         os.environ["PIXKILN_CONFIG"] = str(settings_path())
@@ -397,7 +409,7 @@ def _start_workers(stack: Stack, to_start: list[str]) -> None:
 def _start_worker(stack: Stack, worker: str) -> None:
     pool = prefixed(worker.removesuffix("-worker"))
     arguments = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
-    stack.worker_names[worker] = _worker_name(worker)
+    stack.worker_names[worker] = worker_name(worker)
     arguments += ["--install-policy", "never", "--name", stack.worker_names[worker]]
     # Unless the user has set these, poll every second, so that a run starts at once. An external
     # server may limit the rate of requests, so there the workers keep Prefect's own interval.

@@ -1,8 +1,12 @@
 """`deploy` on a Prefect server where others already use pixkiln's names."""
 
+import os
+from unittest import mock
+
 import pytest
 
 from tests.support.commands import command_json, run_command
+from tests.support.team import job_configuration
 
 
 def add_strangers_deployment(site, flow, name, **fields):
@@ -48,6 +52,59 @@ def test_deploy_names_each_clash_changes_nothing_and_offers_other_names(shared_s
     assert site.api("GET", f"/work_queues/{ours['work_queue_id']}")["concurrency_limit"] == 1
     assert ours["job_variables"]["env"]["PIXKILN_NAME_PREFIX"] == "team-2"
     assert site.deployment("train/team-retrain") == theirs
+
+
+def test_deploy_moves_to_docker_pools_and_a_later_one_keeps_their_edits(shared_site, tmp_path):
+    site, prefix = shared_site, {"PIXKILN_NAME_PREFIX": "team"}
+    docker = "deploy", "--pool-type", "docker", "--image"
+    deploy_models(tmp_path / "models.toml", ROOFS)
+    refusal = run_command(*docker, "pixkiln:1", status=2, **prefix).stderr
+    for pool in ("team-gpu", "team-cpu"):
+        assert f"prefect work-pool delete {pool}" in refusal
+        site.api("DELETE", f"/work_pools/{pool}")
+    run_command(*docker, "pixkiln:1", "--gpus", 2, "--models", tmp_path / "models.toml", **prefix)
+    for name, queue in (("retrain", "team-retrain"), ("roofs v2", "team-train-roofs v2")):
+        moved = site.deployment(f"train/team-{name}")
+        assert (moved["work_pool_name"], moved["work_queue_name"]) == ("team-gpu", queue)
+
+    def template(pool):
+        return site.api("GET", f"/work_pools/{pool}")["base_job_template"]
+
+    edited = template("team-gpu")
+    edited["variables"]["properties"]["volumes"]["default"].append("/data:/data")
+    site.api("PATCH", "/work_pools/team-gpu", {"base_job_template": edited})
+    run_command("deploy", **prefix)
+    run_command(*docker, "pixkiln:2", "--shared-memory-gb", 16, **prefix)
+
+    with mock.patch.dict(os.environ, MLFLOW_TRACKING_PASSWORD="sesame"):
+        gpu, cpu = (job_of(site, name) for name in ("train/team-retrain", "predict/team-folder"))
+    assert gpu.image == cpu.image == "pixkiln:2"
+    assert {"pixkiln-home:/var/lib/pixkiln", "/data:/data"} < set(gpu.volumes)
+    assert gpu.container_create_kwargs["shm_size"] == "16g"
+    assert [each["Count"] for each in gpu.container_create_kwargs["device_requests"]] == [2]
+    assert cpu.container_create_kwargs["device_requests"] == []
+    assert gpu.env["MLFLOW_TRACKING_PASSWORD"] == "sesame"
+    assert gpu.env["PIXKILN_NAME_PREFIX"] == "team"
+
+
+def test_in_a_kubernetes_pool_a_training_asks_for_a_gpu_and_a_sweep_for_none(shared_site):
+    flags = "--pool-type", "kubernetes", "--image", "pixkiln:1"
+    run_command("deploy", *flags, PIXKILN_NAME_PREFIX="team")
+    for name, gpus in {
+        "train/team-custom": 1,
+        "sweep/team-rentals": 0,
+        "labels/team-add": 0,
+    }.items():
+        (container,) = job_of(shared_site, name).job_manifest["spec"]["template"]["spec"][
+            "containers"
+        ]
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": gpus}
+
+
+def job_of(site, name):
+    deployment = site.deployment(name)
+    pool = site.api("GET", f"/work_pools/{deployment['work_pool_name']}")
+    return job_configuration(pool["base_job_template"], deployment["job_variables"])
 
 
 def test_deploy_limits_no_queue_that_others_use(shared_site):

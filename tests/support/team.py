@@ -1,10 +1,13 @@
 """A team's set-up: a Prefect server on PostgreSQL, and workers that are started by hand."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -15,22 +18,26 @@ PASSWORD = "prefect-password-7d1e"
 
 
 @contextmanager
-def postgresql():
-    """Yields the address for Prefect."""
+def postgresql(role="prefect", address=None, password="unused", options=(), script=""):
+    """Yields the address for Prefect. `options` are for initdb, and `script` is SQL to run."""
     user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+    host, port = address or ("127.0.0.1", free_port())
     with tempfile.TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, user)
         data = f"{folder}/data"
-        port = free_port()
+        Path(folder, "password").write_text(password)
 
-        def run(*words):
-            subprocess.run(words, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        def run(*words, **more):
+            quietly = {"check": True, "stdout": subprocess.DEVNULL, "text": True}
+            subprocess.run(words, user=user, cwd=folder, **quietly, **more)
 
-        run("initdb", "-D", data, "-U", "prefect", "-A", "trust", "-E", "UTF8", "--no-sync")
-        run("pg_ctl", "-D", data, "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F", "-w", "start")
+        login = "-U", role, "--pwfile", "password", "-A", "trust", *options
+        run("initdb", "-D", data, *login, "-E", "UTF8", "--no-sync")
+        run("pg_ctl", "-D", data, "-o", f"-h {host} -p {port} -k {folder} -F", "-w", "start")
         try:
-            yield f"postgresql+asyncpg://prefect@127.0.0.1:{port}/postgres"
+            run("psql", "-h", folder, "-p", str(port), "-U", role, "postgres", input=script)
+            yield f"postgresql+asyncpg://{role}@{host}:{port}/postgres"
         finally:
             run("pg_ctl", "-D", data, "-m", "immediate", "stop")
 
@@ -78,23 +85,20 @@ def team_server(site):
         yield
 
 
-@contextmanager
-def team_mlflow(site):
-    """An MLflow server that keeps its artifacts in the bucket "photos"."""
-    port = free_port()
-    address = f"http://127.0.0.1:{port}"
-    start = "server", "--host", "127.0.0.1", "--port", port, "--workers", 1, "--no-serve-artifacts"
-    start += "--backend-store-uri", f"sqlite:///{site.folder}/team.db"
-    start += "--default-artifact-root", "s3://photos/mlflow"
-    with command(site, "mlflow", *start, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
-        wait_for(lambda: is_healthy(f"{address}/health"), what="MLflow server")
-        site.addresses["MLFLOW_TRACKING_URI"] = site.env["MLFLOW_TRACKING_URI"] = address
-        yield
+def job_configuration(template, variables):
+    """A pool's template, filled in as by a worker. The real workers' packages are not installed."""
+    from prefect.workers.base import BaseJobConfiguration
+
+    class Configuration(BaseJobConfiguration, extra="allow"):
+        pass
+
+    filled = Configuration.from_template_and_values(template, variables, client=mock.AsyncMock())
+    return asyncio.run(filled)
 
 
-def worker(site, name, pool="cpu"):
+def worker(site, name):
     """A worker with one slot and a home of its own, as on another machine."""
-    start = "worker", "start", "--pool", pool, "--type", "process", "--limit", 1, "--name", name
+    start = "worker", "start", "--pool", "cpu", "--type", "process", "--limit", 1, "--name", name
     own = {"PIXKILN_HOME": str(site.folder / name), "PREFECT_WORKER_QUERY_SECONDS": "1"}
     (site.folder / name).mkdir()
     return command(site, "prefect", *start, PIXKILN_CONFIG=str(site.home / "pixkiln.toml"), **own)
