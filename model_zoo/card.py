@@ -10,10 +10,10 @@ from typing import Any, Literal
 from .errors import InputError
 from .recipes import Views
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """A field that version 1 lacks has a default, with which such a model predicts as it always did.
 
-Only a model with a target recall is written as version 3. Earlier releases read all others.
+A model is written in the lowest version that has all it needs: see `ModelCard.format_version`.
 """
 SCORES_VERSION = 2
 CARD_FILE = "model.json"
@@ -37,6 +37,11 @@ Decision = Literal["accept", "review", "unknown"]
 DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")
 """An exported model gives a decision as its index here, so the order must never change."""
 NO_DECISION = -1
+
+ANOMALY = "anomaly"
+"""A defect detector's second class."""
+FALSE_ALARM_RATE = 0.05
+"""The share of good images that a detector's threshold is set to call anomalies."""
 
 EVEN_ODDS = 0.5
 NEVER = 2.0
@@ -140,6 +145,8 @@ class ModelCard:
     """Without it, probabilities are the network's own, and the model makes no decisions."""
     weights_sha256: str = ""
     provenance: dict[str, Any] = field(default_factory=dict)
+    bank_size: int = 0
+    """The patches in a defect detector's memory bank. A classifier has none."""
 
     def __post_init__(self) -> None:
         thresholds = self.calibration.class_thresholds if self.calibration else ()
@@ -147,6 +154,17 @@ class ModelCard:
             raise ValueError("Each class needs one threshold.")
         if not set(self.classes).issuperset(self.target_recall):
             raise ValueError("A target recall must be for one of the classes.")
+        if self.bank_size and (self.bank_size < 0 or self.classes[1:] != (ANOMALY,)):
+            raise ValueError(f"A detector has a memory bank, and then a class and {ANOMALY}.")
+
+    @property
+    def normal_class(self) -> str | None:
+        """None unless it is a defect detector."""
+        return self.classes[0] if self.bank_size else None
+
+    @property
+    def format_version(self) -> int:
+        return 4 if self.bank_size else 3 if self.recall_targets else 2
 
     @property
     def recall_targets(self) -> tuple[RecallTarget, ...]:
@@ -167,9 +185,12 @@ class ModelCard:
         return tuple(by_class.get(name, NEVER) for name in self.classes) if by_class else ()
 
     def to_json(self) -> dict[str, Any]:
+        stored = asdict(self)
+        if not self.bank_size:
+            del stored["bank_size"]
         return {
-            "format_version": FORMAT_VERSION if self.recall_targets else 2,
-            **asdict(self),
+            "format_version": self.format_version,
+            **stored,
             "calibration": self.calibration.to_json() if self.calibration else None,
         }
 
@@ -195,6 +216,7 @@ class ModelCard:
             calibration=_read_calibration(stored.get("calibration")),
             weights_sha256=stored["weights_sha256"],
             provenance=stored["provenance"],
+            bank_size=stored.get("bank_size", 0),
         )
 
 

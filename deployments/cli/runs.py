@@ -106,9 +106,11 @@ def _training_summary(result: "TrainResult", params: TrainParameters) -> list[st
     if result.pending:
         outcome = f"It waits for `pixkiln promote {shlex.quote(result.name)} pending`."
     folder = Path(params.output) if params.output else jobs_folder() / str(result.job_id)
+    scores = _detection_summary(result) or (
+        f"accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}"
+    )
     return [
-        f"{result.model_uri}: accuracy {result.accuracy:.2%}, macro-F1 {result.macro_f1:.2%}, "
-        f"trained in {result.train_seconds:.1f} s{cost}.",
+        f"{result.model_uri}: {scores}, trained in {result.train_seconds:.1f} s{cost}.",
         *([f"It used {result.stored_labels:,} stored label(s)."] if result.stored_labels else []),
         *_untested_summary(result),
         *_recall_summary(result),
@@ -145,8 +147,16 @@ def _evaluation_summary(result: "EvaluateResult") -> list[str]:
         f"Accuracy {result.accuracy:.2%}, top-5 {result.top5_accuracy:.2%}, "
         f"macro-F1 {result.macro_f1:.2%} on {result.count:,} images."
     )
+    if detection := _detection_summary(result):
+        totals = f"On {result.count:,} images: {detection}."
     notes = [*_untested_summary(result), *_recall_summary(result), *_decision_summary(result)]
     return [*format_columns(table), totals, *notes]
+
+
+def _detection_summary(result: "TrainResult | EvaluateResult") -> str:
+    from pixkiln.tasks.evaluation.detection import describe_detection  # Imports numpy.
+
+    return describe_detection(result.auroc, result.false_alarm_rate, result.miss_rate)
 
 
 def _recall_summary(result: "TrainResult | EvaluateResult") -> list[str]:

@@ -17,6 +17,7 @@ from ..errors import InputError, suggest
 from . import dinov2, timm_models, whitened
 from .backbones import blocks, blocks_after
 from .custom import build_custom_network
+from .detector import Detector
 
 
 class SimpleCNN(nn.Module):
@@ -132,6 +133,8 @@ def build_network(card: ModelCard) -> nn.Module:
         return whitened.sprint_net(num_classes)
     if name == "speedrun_net":
         return whitened.speedrun_net(num_classes)
+    if card.bank_size and name in dinov2.WIDTHS:
+        return Detector(name, image_size, card.bank_size)
     if name in dinov2.WIDTHS:
         return dinov2.Dinov2(name, num_classes, image_size)
     if name.startswith(TIMM_PREFIX):

@@ -140,14 +140,18 @@ class Dinov2(nn.Module):
             logits = self.head(features.to(self.head.weight.dtype))
         return logits, features[:, : self.embedding_width]
 
-    def features(self, images: Tensor) -> Tensor:
-        """The pooled tokens of each pooled block, last block first."""
+    def tokens(self, images: Tensor) -> Tensor:
+        """The first block's input: the class token, and then the patches."""
         if images.shape[-1] != self._input_size:  # The patches must cover the whole image.
             images = functional.interpolate(images, self._input_size, mode="bilinear")
         patches = self.patch_embed(images)
         # The class token is added to a row of zeros, because OpenCV cannot repeat it for a batch.
         offsets = self.pos_embed + functional.pad(self.cls_token, (0, 0, 0, patches.shape[1]))
-        tokens = functional.pad(patches, (0, 0, 1, 0)) + offsets
+        return functional.pad(patches, (0, 0, 1, 0)) + offsets
+
+    def features(self, images: Tensor) -> Tensor:
+        """The pooled tokens of each pooled block, last block first."""
+        tokens = self.tokens(images)
         features: list[Tensor] = []
         for number, block in enumerate(self.blocks, start=1):
             tokens = block(tokens)

@@ -13,6 +13,7 @@ from ..job import HELD_OUT_FILE, PROBE_ROWS, TRAIN_ROWS, VAL_ROWS
 from ..networks.heads import set_head
 from ..probe.features import Extractor, Features
 from ..probe.fitting import FittedProbe, ProbeData, fit_probe
+from ..probe.memory_bank import PatchExtractor, fit_detector
 from ..probe.scenes import folds_by_scene
 from .feature_extraction import SharedExtraction, restore
 from .inputs import starting_network
@@ -85,7 +86,8 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
     new_images = PackedImages(packs, image_rows[~rows["is_cached"]], job.card.preprocessing)
     network = starting_network(folder, job, ranks.device)
     dtype = compute_dtype(job, ranks, ranks.broadcast(precision_in(checkpoint)))
-    extractor = Extractor(network, job.card, ranks.device, dtype)
+    kind = PatchExtractor if job.card.bank_size else Extractor
+    extractor = kind(network, job.card, ranks.device, dtype)
 
     features = Features(folder, rows["is_cached"], extractor.width) if ranks.is_first else None
     done = ranks.broadcast(0 if features is None else restore(features, checkpoint))
@@ -101,7 +103,8 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
     session.note(f"Fitting the head to the features of {len(features):,} images.")
     heartbeat = _Heartbeat(session, len(new_images))
     labels = image_rows["label"].astype(np.int64)
-    rows["fold"] = folds_by_scene(features, labels, rows, heartbeat)
+    if not job.card.bank_size:
+        rows["fold"] = folds_by_scene(features, labels, rows, heartbeat)
     data = ProbeData(
         features=features,
         labels=torch.from_numpy(labels).to(ranks.device),
@@ -111,13 +114,16 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
         copies=find_copies(image_rows),
         class_token_width=extractor.class_token_width,
     )
-    probe = fit_probe(
-        data,
-        session.objective,
-        job.recipe,
-        heartbeat,
-        lambda fitted, total: ranks.emit_from_first("fitting", done=fitted, total=total),
-    )
+    if job.card.bank_size:
+        probe = fit_detector(data, job.card.bank_size, job.recipe.seed, heartbeat)
+    else:
+        probe = fit_probe(
+            data,
+            session.objective,
+            job.recipe,
+            heartbeat,
+            lambda fitted, total: ranks.emit_from_first("fitting", done=fitted, total=total),
+        )
     probe.held_out["logit_groups"] = torch.from_numpy(
         rows["group"][probe.held_out["images"].numpy()]
     )
@@ -211,7 +217,10 @@ def _prefers_fine_tuned(session: Session, probe: FittedProbe, tuned: Outcome) ->
 
 def _write_probe(session: Session, probe: FittedProbe, outcome: Outcome) -> None:
     network = starting_network(session.folder, session.job, torch.device("cpu"))
-    set_head(network, session.job.card.network, probe.head)
+    if session.job.card.bank_size:
+        network.get_submodule("head").load_state_dict(probe.head)
+    else:
+        set_head(network, session.job.card.network, probe.head)
     with atomic_file(session.folder / HELD_OUT_FILE) as draft, draft.open("wb") as file:
         arrays = {name: tensor.numpy() for name, tensor in probe.held_out.items()}
         np.savez(file, **arrays)  # type: ignore[arg-type]

@@ -4,11 +4,13 @@ The flows' forms, the command-line flags, config files and docs/reference.md are
 these models. A field's docstring is its help text.
 """
 
+import unicodedata
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from pixkiln.model_zoo.card import ANOMALY
 from pixkiln.model_zoo.job import Strategy
 from pixkiln.model_zoo.recipes import Metric, Optimizer, Precision, Schedule
 from pixkiln.tasks.config.fields import (
@@ -37,6 +39,7 @@ from pixkiln.tasks.config.fields import (
     matching,
 )
 from pixkiln.tasks.config.specs import (
+    DETECTOR,
     RECIPE_OVERRIDES,
     Augment,
     ModelSpec,
@@ -55,6 +58,9 @@ _PROJECT = matching(
 )
 _SHARD = matching(r"[0-9a-f]{8}/\d+", "no value: pixkiln sets this itself")
 _MODEL_FIELDS = {field.name for field in fields(ModelSpec)} - {"overrides"}
+_NOT_FOR_DETECTORS = (RECIPE_OVERRIDES - {"seed", "precision"}) | {
+    *("recipe", "warm_start", "augment", "strategy", "deepspeed_config", "time_limit_minutes"),
+}
 
 
 def _job_id(length: int) -> Any:
@@ -212,6 +218,9 @@ class TrainParameters(ReadsDataset):
     """Also log settings and metrics to this Weights & Biases project."""
     time_limit_minutes: Annotated[float, Field(gt=0, le=100_000)] | None = None
     """Time limit for the whole run. pixkiln trains the best model that fits in it."""
+    normal_class: Annotated[str, Field(max_length=1000), _ONE_LINE] | None = None
+    """Train a defect detector on the images of this class alone. It labels an image with this class
+    or with anomaly. Images of other classes test it. A folder without classes holds good images."""
 
     @field_validator("target_recall", mode="before")
     @classmethod
@@ -231,9 +240,33 @@ class TrainParameters(ReadsDataset):
             )
         return self
 
+    @field_validator("normal_class")
+    @classmethod
+    def _tidy_normal_class(cls, name: str | None) -> str | None:
+        name = unicodedata.normalize("NFC", (name or "").strip())
+        if name.lower() == ANOMALY:
+            raise ValueError(f'name the class of the good images: all others become "{ANOMALY}"')
+        return name or None
+
+    @model_validator(mode="after")
+    def _check_detector(self) -> Self:
+        if not self.normal_class:
+            return self
+        if isinstance(self, TuneParameters):
+            raise ValueError("A detector has no hyperparameters to tune. Use train.")
+        unused = self.model_dump(include=_NOT_FOR_DETECTORS, exclude_defaults=True)
+        if unused:
+            raise ValueError(
+                "With normal_class, no network is trained, and the time follows from image_size. "
+                f"Unset {', '.join(sorted(unused))}."
+            )
+        return self
+
     def model_spec(self) -> ModelSpec:
         overrides = self.model_dump(include=RECIPE_OVERRIDES, exclude_none=True)
-        return ModelSpec(**self.model_dump(include=_MODEL_FIELDS), overrides=overrides)
+        values = self.model_dump(include=_MODEL_FIELDS)
+        values["recipe"] = DETECTOR if self.normal_class else self.recipe
+        return ModelSpec(**values, overrides=overrides)
 
     def deciding_values(self) -> dict[str, Any]:
         """The values that are set and decide the model or its promotion, for the settings digest.

@@ -12,6 +12,9 @@ from pixkiln.tasks.config.fields import Parameters
 
 Augment = Literal["none", "no_crop", "no_flip", "standard", "strong"]
 
+DETECTOR = "detector"
+"""The recipe of a run with `normal_class`."""
+
 RECIPE_OVERRIDES = {
     *("epochs", "batch_size", "lr", "seed", "optimizer", "schedule", "weight_decay"),
     *("precision", "accumulation", "metric", "patience", "balance", "head_only"),
@@ -60,6 +63,7 @@ class ModelSpec:
     strategy: Strategy
     time_limit_minutes: float | None
     target_recall: list[str] | None
+    normal_class: str | None
     overrides: dict[str, Any]
     """Those of `RECIPE_OVERRIDES` that the run sets."""
 

@@ -9,6 +9,7 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import NDArray
 
+from pixkiln.model_zoo.card import ANOMALY
 from pixkiln.model_zoo.errors import suggest
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.tasks.data.manifest import (
@@ -112,7 +113,10 @@ def cannot_train(scan: DatasetScan) -> list[str]:
     errors += _classes_with_only_held_out_scenes(scan)
     if len(scan.classes) < 2:
         found = f'only "{scan.classes[0]}"' if scan.classes else "none"
-        errors.append(f"Training needs two classes, and {scan.title} has {found}.")
+        hint = (
+            " To detect defects from good images alone, set normal_class." if scan.classes else ""
+        )
+        errors.append(f"Training needs two classes, and {scan.title} has {found}.{hint}")
     sizes = Counter(entry.split for entry in used(scan.entries))
     if sizes["train"] < 2 or not sizes["test"]:
         errors.append(
@@ -139,6 +143,8 @@ def _classes_with_only_held_out_scenes(scan: DatasetScan) -> list[str]:
     left_out = (entry for entry in scan.entries if _has_cause(entry, (ReasonKind.NEAR_DUPLICATE,)))
     trained = class_names(entry for entry in used(scan.entries) if entry.split == "train")
     lost = class_names(entry for entry in left_out if entry.split == "train") - trained
+    if scan.is_for_detector:
+        lost.discard(ANOMALY)
     if not lost:
         return []
     advice = "Add images of other scenes."
@@ -201,7 +207,7 @@ def class_warnings(scan: DatasetScan) -> list[str]:
             f"unreliable: {format_list(barely_tested)}."
         )
     untrained = [name for name in counts if not counts[name]["train"]]
-    if untrained:
+    if untrained and not scan.is_for_detector:
         warnings.append(f"No training image for: {format_list(untrained)}.")
     return warnings
 

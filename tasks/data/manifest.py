@@ -65,6 +65,7 @@ class ReasonKind(Enum):
     NEAR_DUPLICATE = "a near-duplicate is in {split}, as {name}"
     CONFLICTING_LABELS = "one image under the labels {labels}"
     DUPLICATE = "duplicate of {name}"
+    SURPLUS = "a detector needs only {limit:,} images of a class"
 
     # Read back from a manifest, which stores only the text.
     STORED = "{text}"

@@ -21,6 +21,7 @@ from pixkiln.tasks.data.manifest import (
     class_names,
     used,
 )
+from pixkiln.tasks.data.normal_class import label_flat_folder
 from pixkiln.tasks.data.spelling import unify_spellings
 
 _MAX_REASONS_SHOWN = 4
@@ -33,16 +34,20 @@ def read_dataset(
     limits: Limits,
     stored: Sequence[Entry] = (),
     known_classes: Collection[str] = (),
+    normal_class: str | None = None,
 ) -> list[Listing]:
     """The listing of the dataset, that of each extra dataset, and that of any `stored` labels.
 
-    `known_classes` are those of the model that it is read for, whose spelling is kept.
+    `known_classes` are those of the model that it is read for, whose spelling is kept. The
+    images of a dataset without classes get `normal_class`.
     """
     sources = [
         source,
         *(fetch_source(name, load_settings()) for name in spec.extra_dataset or ()),
     ]
     listings = [SourceReader(source, spec, limits).read()]
+    if normal_class:
+        label_flat_folder(listings[0].entries, normal_class)
     for extra in sources[1:]:
         listings.append(_read_extra(extra, spec, limits, listings))
     _ask_questions(spec, listings)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pixkiln.model_zoo.card import ModelCard
+from pixkiln.model_zoo.card import ANOMALY, ModelCard
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.config.specs import DatasetSpec
@@ -133,6 +133,8 @@ def apply_corrections(
         labels = label_set(
             *(n if n in card.classes else class_of.get(spelling_key(n), n) for n in given)
         )
+        if card.normal_class and labels != (card.normal_class,):
+            labels = (ANOMALY,)
         if set(labels).issubset(card.classes):
             kept.append(replace(entry, labels=labels))
             if labels != entry.labels:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pixkiln.model_zoo.card import Preprocessing, ValueRange
+from pixkiln.model_zoo.card import ANOMALY, Preprocessing, ValueRange
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.config.specs import DatasetSpec
+from pixkiln.tasks.data import normal_class as detection
 from pixkiln.tasks.data.formats import roboflow
 from pixkiln.tasks.data.formats.fetch import Source
 from pixkiln.tasks.data.formats.records import Findings
@@ -64,6 +65,8 @@ class DatasetScan:
     from_store: Joined = field(default_factory=Joined)
     selected: Set[bytes] = frozenset()
     """The digests of the images that are kept for training, because a prediction selected them."""
+    is_for_detector: bool = False
+    """Whether the classes are a normal one and `anomaly`, which may have no images."""
 
     @property
     def has_test_split(self) -> bool:
@@ -85,16 +88,25 @@ def scan_dataset(
     start_range: ValueRange | None = None,
     stored: StoredLabels | None = None,
     known_classes: Collection[str] = (),
+    normal_class: str | None = None,
 ) -> DatasetScan:
     """`preprocessing_for` picks the images' size from their typical longer side and number.
 
-    `DatasetPixels` explains `for_trained_model` and `start_range`.
+    `DatasetPixels` explains `for_trained_model` and `start_range`. With `normal_class`, all other
+    classes become `anomaly`.
     """
     stored_images = stored.entries() if stored and stored.entries else []
     declared = sorted(stored.new_classes) if stored else []
-    main, *extras = read_dataset(source, spec, limits, stored_images, [*known_classes, *declared])
-    main_images = used(main.entries)
+    spellings = [*known_classes, *declared]
+    flat_label = None if for_trained_model else normal_class
+    main, *extras = read_dataset(source, spec, limits, stored_images, spellings, flat_label)
     entries = [entry for listing in (main, *extras) for entry in listing.entries]
+    if normal_class:
+        if not for_trained_model:
+            normal_class = detection.find_normal_class(normal_class, class_names(used(entries)))
+        detection.describe_others(entries, normal_class, main.findings)
+        detection.relabel(entries, normal_class)
+    main_images = used(main.entries)
     images = used(entries)
     _check_class_count(source, images, limits)
 
@@ -122,6 +134,8 @@ def scan_dataset(
     from_store = Joined()
     if stored:
         listing = store_listing or stored.corrections(earlier)
+        if normal_class:
+            detection.relabel(listing.entries, normal_class)
         known = class_names(earlier)
         relatives += find_relatives(earlier, listing)
         from_store = join(earlier, listing)
@@ -132,6 +146,11 @@ def scan_dataset(
     assign_splits(main.entries, extra_images)
     for each in relatives:
         each.keep_together()
+    trains_detector = bool(normal_class) and not for_trained_model
+    if trains_detector:
+        user_splits.get("train", set()).add(ANOMALY)
+        has_test_split = bool(user_splits.keys() - {"train"})
+        detection.move_few_anomalies_to_test(entries, has_test_split=has_test_split)
     selected = doubted - given_held_out
     if stored:
         selected |= selected_in_store(entries, given_held_out, from_store.added, stored)
@@ -139,13 +158,16 @@ def scan_dataset(
         if entry.digest in selected:
             entry.split = "train"
     remove_leaks_and_duplicates(entries)
+    if trains_detector:
+        detection.ignore_surplus(entries, preprocessing.size)
     main.findings.add(pixels.finish(entries, start_range))
     digest = version_digest(entries)
     near_duplicates = _group_near_duplicates(used(entries), pixels, digest, main.findings)
+    classes = sorted(class_names(used(entries)), key=_natural_sort_key)
     return DatasetScan(
         title=source.title,
         entries=entries,
-        classes=sorted(class_names(used(entries)), key=_natural_sort_key),
+        classes=[normal_class, ANOMALY] if normal_class else classes,
         multi_label=images[0].multi_label,
         format=main.format,
         findings=main.findings,
@@ -159,6 +181,7 @@ def scan_dataset(
         stored=stored.labels.keys() if stored else frozenset(),
         from_store=from_store,
         selected=frozenset(selected),
+        is_for_detector=bool(normal_class),
     )
 
 

@@ -77,6 +77,8 @@ class EmbeddingStore:
         preprocessing = asdict(card.preprocessing)
         del preprocessing["views"]
         network = (card.network, card.code, backbone_digest)
+        if card.bank_size:  # A detector's features are the patches.
+            use = (use, "patches")
         self._key = fingerprint(_FORMAT_VERSION, network, preprocessing, use)[:_KEY_LENGTH]
         self._dtype = dtype
 

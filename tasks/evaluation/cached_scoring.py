@@ -32,7 +32,7 @@ def can_score_from_cache(card: ModelCard, images: int) -> bool:
     """On a GPU, the backbone is too fast for a cache to pay."""
     is_frozen = card.provenance.get("backbone_was_trained") is False
     is_plain_probe = is_probe_backbone(card.network) and card.preprocessing.views == "plain"
-    if not is_frozen or not is_plain_probe or card.code or may_have_gpu():
+    if not is_frozen or not is_plain_probe or card.code or card.bank_size or may_have_gpu():
         return False
     has_space = images * _SPACE_PER_IMAGE < shutil.disk_usage(cache()).free
     return has_space and images <= _MAX_IMAGES

@@ -20,6 +20,7 @@ from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.model.reference import write_reference
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.manifest import MANIFEST_FILE, read_manifest
+from pixkiln.tasks.data.normal_class import MIN_ANOMALIES
 from pixkiln.tasks.data.prepared import Dataset, split_digests, stored_digests
 from pixkiln.tasks.evaluation import thresholds
 from pixkiln.tasks.evaluation.accept_bound import (
@@ -134,7 +135,8 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
     card = replace(card, provenance=card.provenance | facts)
     if held_out is None or not len(held_out.logits):
         return card
-    if is_probe and not held_out.training.vectors.size:
+    # A detector has no reference, and calls no image unknown: that is what its anomalies are.
+    if is_probe and not held_out.training.vectors.size and not card.normal_class:
         scorer = Scorer(job_folder / MODEL_FOLDER)
         held_out = replace(held_out, training=embed_training(scorer, data))
     write_logits(job_folder / _LOGITS_FILE, held_out)
@@ -198,7 +200,10 @@ def fit_calibration(
     held_out = held_out.take(sample(np.arange(images), _MAX_LOGITS // classes))
     logits = torch.from_numpy(held_out.logits)
     labels = torch.from_numpy(held_out.labels)
-    temperature = thresholds.fit_temperature(logits, labels, kind)
+    # Good images alone would make every "good" look certain, however many defects it misses.
+    anomalies = np.unique(held_out.groups[held_out.labels == 1]) if card.normal_class else None
+    is_one_sided = anomalies is not None and len(anomalies) < MIN_ANOMALIES
+    temperature = 1.0 if is_one_sided else thresholds.fit_temperature(logits, labels, kind)
 
     class_thresholds: tuple[float, ...] = ()
     if kind.has_class_thresholds:
@@ -212,6 +217,8 @@ def fit_calibration(
     )
     if target_recall:
         calibration = fit_recall_targets(cases, card, calibration, target_recall)
+    if is_one_sided:
+        return calibration
 
     fitted = torch.tensor(replace(card, calibration=calibration).class_thresholds)
     answers = kind.decide(kind.probabilities(logits / temperature), fitted)

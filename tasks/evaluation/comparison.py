@@ -12,7 +12,7 @@ from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data import manifest
 from pixkiln.tasks.data.formats.fetch import check_dataset
 from pixkiln.tasks.data.prepared import Dataset, split_digests, split_groups, used_entries
-from pixkiln.tasks.evaluation import gate
+from pixkiln.tasks.evaluation import detector_gate, gate
 from pixkiln.tasks.evaluation.evaluation import (
     TEST_SPLIT,
     Predictions,
@@ -88,6 +88,8 @@ def check_comparable(baseline: ResolvedModel, candidate: ResolvedModel) -> None:
             f"{baseline.title} is {label_kind(old).name}, but {candidate.title} is "
             f"{label_kind(new).name}."
         )
+    if other_labels := detector_gate.check_same_labels(old, new):
+        raise InputError(f"{other_labels} Evaluate each of them.")
     if set(old.classes).isdisjoint(new.classes):
         raise InputError(
             f"The models have no class in common: {baseline.title} knows "
@@ -132,6 +134,8 @@ def compare(
     paired = gate.compare(
         list(outcomes.values()), metric, champion_version=0, kind=label_kind(data)
     )
+    if read_card(baseline.folder).normal_class or read_card(candidate.folder).normal_class:
+        paired = detector_gate.compare([old[key] for key in digests], [new[key] for key in digests])
     left_out = count_left_out(seen, data, splits)
     in_seen_groups = len(old.keys() & new.keys()) - len(digests)
     entries = used_entries(data)
@@ -147,7 +151,7 @@ def compare(
     result = CompareResult(
         baseline=baseline.title,
         candidate=candidate.title,
-        metric=metric,
+        metric=paired.metric,
         count=len(digests),
         left_out=left_out.trained_on,
         near_duplicates=left_out.near_duplicates + in_seen_groups,

@@ -25,6 +25,7 @@ from pixkiln.tasks.data.prepared import (
     used_entries,
 )
 from pixkiln.tasks.evaluation.cached_scoring import can_score_from_cache, score_from_cache
+from pixkiln.tasks.evaluation.detection import with_detection_scores
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.evaluation.scores import (
     MultiLabelDetails,
@@ -89,6 +90,8 @@ def evaluate_model(
             "Give a dataset with new images."
         )
     scores = compute_scores(list(predictions.values()), data.classes)
+    if card.normal_class:
+        scores = with_detection_scores(scores, list(predictions.values()))
     tested = {name for name, row in scores.per_class.items() if row["count"]}
     scores = replace(
         scores,

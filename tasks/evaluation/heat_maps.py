@@ -3,6 +3,7 @@
 The map is a layer's activations times their gradients, summed over the channels (HiResCAM, Draelos
 and Carin, arXiv 2011.08891). The activations count from their mean over the image, so the map shows
 what sets a place apart. The layers are found by their outputs, so any network can be explained.
+A defect detector's map is its patches' distances from those of good images.
 """
 
 import math
@@ -19,6 +20,7 @@ from torch.nn import functional
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.model.end_to_end import EndToEndModel
 from pixkiln.model_zoo.model.labels import label_kind
+from pixkiln.model_zoo.networks.detector import Detector
 
 _MIN_FEATURE_MAP_SIDE = 7
 """A later layer knows more about the class, but below this it cannot say where."""
@@ -52,8 +54,13 @@ class Explainer:
         """What speaks for `label`, or `against` it. By default it is the predicted label."""
         images = self._model.normalize(torch.tensor(pixels[None], device=self._device))
         index = self.card.classes.index(label) if label in self.card.classes else None
-        if index is None and (self.card.preprocessing.views != "plain" or self.card.recall_targets):
+        card, network = self.card, self._model.network
+        if index is None and (
+            card.preprocessing.views != "plain" or card.recall_targets or card.normal_class
+        ):
             index = int(self._model.outputs(*self._model.logits_and_embedding(images)).label)
+        if isinstance(network, Detector) and index is not None:
+            return Explanation(card.classes[index], network.heat(images).cpu().numpy())
         try:
             logits, layers = self._run(images.requires_grad_())
             if index is None:

@@ -13,8 +13,9 @@ from pixkiln.tasks.config.settings import Limits, load_settings
 from pixkiln.tasks.data.manifest import used
 from pixkiln.tasks.data.prepared import Dataset, stored_digests
 from pixkiln.tasks.data.restoring import Copies, apply_corrections, find_images, restored_dataset
-from pixkiln.tasks.evaluation import gate, recall_gate
+from pixkiln.tasks.evaluation import detector_gate, gate, recall_gate
 from pixkiln.tasks.evaluation.comparison import paired_outcomes
+from pixkiln.tasks.evaluation.detection import NO_ANOMALIES
 from pixkiln.tasks.evaluation.evaluation import (
     TEST_SPLIT,
     Predictions,
@@ -85,14 +86,22 @@ def judge(registry: Registry, candidate: Candidate, champion: ModelVersion | Non
     new = predictions_behind(scores, folder, data, candidate.limits)
     answers = [Answer(image.label, image.most_probable, image.group) for image in new.values()]
     metric = card.provenance["recipe"]["metric"]
-    guessing = gate.check_beats_guessing(answers, metric, label_kind(data))
+    if card.normal_class:
+        guessing = detector_gate.check_detects(list(new.values()))
+    else:
+        guessing = gate.check_beats_guessing(answers, metric, label_kind(data))
     objection = low_recall or (guessing and f"{guessing} {_override(version)}")
     if champion is None:
         if card.target_recall and not objection:
             tested = compute_scores(list(new.values()), data.classes)
             misses = recall_gate.check_reaches(recall_scores(tested, card))
             objection = misses and f"{misses} {_override(version)}"
-        return Verdict(promoted=not objection, reason=objection or "There was no champion yet.")
+        reason = objection or "There was no champion yet."
+        if not objection and scores.is_of_detector and scores.miss_rate is None:
+            reason += f" {NO_ANOMALIES}"
+        return Verdict(promoted=not objection, reason=reason)
+    if other_labels := detector_gate.check_same_labels(registry.card(champion), card):
+        return Verdict(promoted=False, reason=f"{other_labels} {_override(version)}")
     return _judge_against_champion(registry, candidate, champion, new, objection)
 
 
@@ -147,6 +156,16 @@ def _judge_against_champion(
         objection=objection,
         mends_promise=breaks_promise or (champion.is_refuted and accepts),
     )
+    if new_card.normal_class:
+        verdict = detector_gate.judge(
+            [old[digest] for digest in outcomes],
+            [new[digest] for digest in outcomes],
+            champion.number,
+            min_gain=candidate.min_gain,
+            objection=objection,
+            override=override,
+            is_recalibrated=detector_gate.is_recalibrated(old_card, new_card),
+        )
     if new_card.target_recall:
         contest = recall_gate.Contest(
             list(paired_outcomes(old, new, seen, data, TEST_SPLIT).values()),

@@ -119,6 +119,16 @@ class Scores:
     """The same for the images marked `accept`."""
     target_recall: dict[str, RecallScores] = field(default_factory=dict)
     """For each class that has one: the missed cases and the false alarms."""
+    auroc: float | None = None
+    """Only a defect detector has this and the next two, each if it has the images to count."""
+    false_alarm_rate: float | None = None
+    """The share of the good images that it calls anomalies."""
+    miss_rate: float | None = None
+    """The share of the anomalies that it calls good."""
+
+    @property
+    def is_of_detector(self) -> bool:
+        return self.false_alarm_rate is not None or self.miss_rate is not None
 
     @property
     def multi_label(self) -> bool:

@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from pixkiln.model_zoo.card import ANOMALY
+from pixkiln.tasks.config.specs import DETECTOR
 from pixkiln.tasks.evaluation.accept_bound import refutes
 from pixkiln.tasks.labels.store import Batch, History, LabelStore, Sampled
-from pixkiln.tasks.registry.version import TARGET_TAG, ModelVersion
+from pixkiln.tasks.registry.registry import Registry
+from pixkiln.tasks.registry.version import RECIPE_TAG, TARGET_TAG, ModelVersion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +83,8 @@ def _audit(
     images = [image for image in reached if image.version == str(version.number)]
     if not any(image.sha256 in answers for image in images):
         return None
+    if version.tags.get(RECIPE_TAG) == DETECTOR and (good := Registry().card(version).normal_class):
+        answers = {key: each if each == (good,) else (ANOMALY,) for key, each in answers.items()}
     accepted = [image for image in images if image.decision == "accept"]
     target = version.tags.get(TARGET_TAG)
     return Audit(

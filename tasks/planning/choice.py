@@ -14,6 +14,7 @@ from pixkiln.model_zoo.recipes import RECIPES, Recipe
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.planning import time_limit
+from pixkiln.tasks.planning.detector import DETECTOR_RECIPE, detector_size
 from pixkiln.tasks.planning.time_limit import CpuPlan
 
 SMALL_SIDE = 64
@@ -113,6 +114,8 @@ class RecipeChooser:
     def _choose(self, side: int) -> Recipe | None:
         """None means the default for thumbnails, which depends on the device."""
         spec = self.spec
+        if spec.normal_class:
+            return DETECTOR_RECIPE
         if spec.recipe != "auto":
             return self.settings.recipe(spec.recipe)
         network = self._start.network if self._start else spec.model
@@ -140,6 +143,8 @@ class RecipeChooser:
         return is_photos and not spec.weights
 
     def _default_size(self, side: int) -> int:
+        if self.spec.normal_class:
+            return detector_size(side)
         recipe = self.base_recipe(side, gpu=False)  # Both thumbnail defaults take the same size.
         if recipe.image_size:
             return recipe.image_size

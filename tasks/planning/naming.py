@@ -189,7 +189,8 @@ class NameFinder:
         """Without the extra datasets, which unrelated datasets may have in common."""
         source = fetch_source(self._params.dataset, self._settings)
         spec = self._params.dataset_spec().model_copy(update={"merge_labels": False})
-        main, *_ = read_dataset(source, spec, self._settings.limits)
+        normal_class = self._params.normal_class
+        main, *_ = read_dataset(source, spec, self._settings.limits, normal_class=normal_class)
         # The labels may all be in an extra dataset.
         return used(main.entries) or [entry for entry in main.entries if entry.is_unlabelled]
 

@@ -17,6 +17,7 @@ from pixkiln.tasks.evaluation.network_check import checked_network, digest_witho
 from pixkiln.tasks.jobs.lineage import has_trained_backbone, with_spared_images
 from pixkiln.tasks.planning import pretrained
 from pixkiln.tasks.planning.choice import SMALL_SIDE, RecipeChooser
+from pixkiln.tasks.planning.detector import with_memory_bank
 from pixkiln.tasks.planning.fitting import fit_recipe, unused_parameters
 from pixkiln.tasks.planning.recall import check_target_classes, with_enough_held_out
 from pixkiln.tasks.registry import state_dicts
@@ -110,6 +111,8 @@ def make_plan(
             "To fine-tune with them, set head_only to false."
         )
     card = _new_card(start_card, code, recipe, data, from_scratch=start is None)
+    if spec.normal_class:
+        card = with_memory_bank(card, data, start)
     backbone_digest = ""
     if start or card.network not in BUILT_IN_NETWORKS:
         network_with_weights = checked_network(card, start)
@@ -134,6 +137,8 @@ def describe_plan(plan: TrainingPlan) -> str:
     """One sentence for the run's log."""
     recipe = plan.recipe
     network = f"{recipe.network} at {plan.card.preprocessing.size} px"
+    if plan.card.bank_size:
+        return f"A detector: a memory bank of {plan.card.bank_size:,} patches from {network}."
     if recipe.probe and recipe.head_only:
         return f"Recipe {recipe.name}: a head that is fitted to the features of {network}."
     length = "1 epoch" if recipe.epochs == 1 else f"{recipe.epochs:g} epochs"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pixkiln.model_zoo.card import ModelCard
+from pixkiln.tasks.data.normal_class import MIN_ANOMALIES
 from pixkiln.tasks.evaluation.accept_bound import min_images_to_accept, promise_check
 from pixkiln.tasks.evaluation.scores import ScoredImage, Scores, calibration_bins
 from pixkiln.tasks.reports.pages import inline_image, one_row_table
@@ -51,6 +52,12 @@ def describe_calibration(card: ModelCard | None) -> str:
             "The model is not calibrated, and makes no decisions: no validation image was held out "
             "from its training, or from that of the model that it started from."
         )
+    if card.normal_class and calibration.temperature == 1:
+        return (
+            f"Fewer than {MIN_ANOMALIES} anomalies lie outside the test split, so the detector is "
+            "not calibrated, and marks every image review. Its confidence ranks images, but is not "
+            "the chance of being right. Add images of defects."
+        )
     target = f"{100 * calibration.target_accuracy:g}%"
     sentences = [
         f"Calibrated on {calibration.held_out_count:,} held-out images, with a temperature of "
@@ -70,7 +77,7 @@ def describe_calibration(card: ModelCard | None) -> str:
             f"For an accuracy of {target}, predictions are accepted at a confidence of "
             f"{calibration.accept_threshold:.1%} or more."
         )
-    if calibration.unknown_threshold is None:
+    if calibration.unknown_threshold is None and not card.normal_class:
         sentences.append(
             "No image is marked unknown: that needs 30 distinct training images, and a network "
             "with a linear layer."

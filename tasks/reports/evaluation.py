@@ -11,6 +11,7 @@ from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.manifest import SPLITS
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.comparison import CompareResult, Difference
+from pixkiln.tasks.evaluation.detection import NO_ANOMALIES
 from pixkiln.tasks.evaluation.gate import describe_images
 from pixkiln.tasks.evaluation.scores import ScoredImage, Scores
 from pixkiln.tasks.reports.confidence import confidence_sections, decisions_table, refutation_caveat
@@ -65,7 +66,11 @@ def comparison_title(result: CompareResult) -> str:
 
 def describe_comparison(result: CompareResult) -> str:
     low, high = result.interval
-    if low > 0:
+    if result.metric == "specificity":  # A detector that never raises an alarm would win.
+        finding = f"{NO_ANOMALIES} On false alarms alone"
+    elif result.metric == "recall":
+        finding = "No image is a good one, so nothing is known about false alarms. On misses alone"
+    elif low > 0:
         finding = "The candidate is better"
     elif high < 0:
         finding = "The candidate is worse"

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Iterable
 
+from pixkiln.model_zoo.card import ANOMALY
+from pixkiln.tasks.evaluation.detection import NO_ANOMALIES
 from pixkiln.tasks.evaluation.scores import Scores
 from pixkiln.tasks.reports.pages import (
     Markup,
@@ -36,6 +38,8 @@ def format_with_interval(share: float, count: float) -> str:
 
 def headline_table(scores: Scores) -> str:
     """A table of the main metrics."""
+    if scores.is_of_detector:
+        return _detection_table(scores)
     accuracy = format_with_interval(scores.accuracy, scores.effective_count or scores.count)
     macro_f1 = f"{scores.macro_f1:.1%}{macro_scope(scores)}"
     if scores.multi_label:
@@ -59,6 +63,23 @@ def headline_table(scores: Scores) -> str:
         cells["Top-5"] = f"{scores.top5_accuracy:.1%}"
     cells["Test images"] = f"{scores.count:,}"
     return one_row_table(cells)
+
+
+def _detection_table(scores: Scores) -> str:
+    """No accuracy, which says little where nearly all images are good."""
+    counts = {name == ANOMALY: row["effective_count"] for name, row in scores.per_class.items()}
+
+    def rate(share: float | None, *, of_anomalies: bool) -> str:
+        return "unknown" if share is None else format_with_interval(share, counts[of_anomalies])
+
+    return one_row_table(
+        {
+            "AUROC": "unknown" if scores.auroc is None else f"{scores.auroc:.1%}",
+            "False alarms (95% interval)": rate(scores.false_alarm_rate, of_anomalies=False),
+            "Anomalies missed (95% interval)": rate(scores.miss_rate, of_anomalies=True),
+            "Test images": f"{scores.count:,}",
+        }
+    )
 
 
 def macro_scope(scores: Scores) -> str:
@@ -91,6 +112,8 @@ def describe_left_out(scores: Scores) -> dict[str, str]:
 
 
 def describe_untested(scores: Scores) -> str:
+    if scores.is_of_detector and scores.miss_rate is None:
+        return f"{NO_ANOMALIES} Add images of defects: a few help, and none trains the detector."
     names = format_list(map(shorten, scores.untested_classes), _MAX_CLASSES_SHOWN)
     return (
         f"{len(scores.untested_classes):,} class(es) were not tested, because no scored image has "

@@ -14,6 +14,7 @@ from pixkiln.tasks.config.parameters import EvaluateParameters, TrainParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data import checks
 from pixkiln.tasks.data.formats.fetch import Source, fetch_source
+from pixkiln.tasks.data.normal_class import describe_use
 from pixkiln.tasks.data.pixels import check_model_has_range
 from pixkiln.tasks.data.prepared import Dataset, build_dataset
 from pixkiln.tasks.data.scan import DatasetScan, scan_dataset
@@ -99,12 +100,20 @@ def prepare_dataset(source: Source, request: Request) -> Dataset:
     spec = params.dataset_spec()
     stored = labels_for_training(request.name, request.labels, request.registry)
     scan_with = partial(
-        scan_dataset, source, spec, limits=limits, start_range=start_range, stored=stored
+        scan_dataset,
+        source,
+        spec,
+        limits=limits,
+        start_range=start_range,
+        stored=stored,
+        normal_class=params.normal_class,
     )
     scan = scan_for_run(request, partial(scan_with, known_classes=classes_for_run(request)))
     _log_understood(scan, checks.file_warnings(scan) + checks.class_warnings(scan))
     _raise_if_any(checks.too_many_bad(scan, params.max_skipped))
     _raise_if_any(checks.cannot_train(scan))
+    if scan.is_for_detector:
+        log.info(describe_use(scan.entries, scan.classes[0]))
     return _build_and_log(scan)
 
 
@@ -121,7 +130,7 @@ def prepare_test_images(
     The stored labels of the model, or else of `labels_of`, correct the dataset's.
     """
     card = read_card(model.folder)
-    if params.multi_label is None:
+    if params.multi_label is None and not card.normal_class:
         params = params.model_copy(update={"multi_label": card.multi_label})
     check_model_has_range(model.title, card.preprocessing.value_range, params.value_range)
     limits = load_settings().limits
@@ -133,6 +142,7 @@ def prepare_test_images(
         for_trained_model=True,
         stored=labels_for_scoring(model.name or labels_of),
         known_classes=card.classes,
+        normal_class=card.normal_class,
     )
     _log_understood(scan, checks.file_warnings(scan))
     errors = scan.findings.errors + checks.too_many_bad(scan, params.max_skipped)

@@ -10,6 +10,7 @@ from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data.manifest import SPLITS
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.comparison import CompareResult, compare, write_comparison
+from pixkiln.tasks.evaluation.detection import describe_detection
 from pixkiln.tasks.evaluation.evaluation import (
     TEST_SPLIT,
     Predictions,
@@ -51,10 +52,13 @@ def score_model(model: Path, data: Dataset, *, whole: bool = False) -> Scores:
     """
     splits = SPLITS if whole else TEST_SPLIT
     scores = evaluate_model(model, data, splits, load_settings().limits)
-    log.info(
-        f"Test accuracy {scores.accuracy:.2%}, top-5 {scores.top5_accuracy:.2%}, "
-        f"macro-F1 {scores.macro_f1:.2%}{macro_scope(scores)} on {scores.count:,} images."
-    )
+    if detection := describe_detection(scores.auroc, scores.false_alarm_rate, scores.miss_rate):
+        log.info(f"On {scores.count:,} test images: {detection}.")
+    else:
+        log.info(
+            f"Test accuracy {scores.accuracy:.2%}, top-5 {scores.top5_accuracy:.2%}, "
+            f"macro-F1 {scores.macro_f1:.2%}{macro_scope(scores)} on {scores.count:,} images."
+        )
     for sentence in describe_left_out(scores).values():
         log.info(sentence)
     if scores.untested_classes:

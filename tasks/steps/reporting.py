@@ -73,6 +73,10 @@ class TrainResult:
     target_recall: dict[str, RecallScores] = field(default_factory=dict)
     stored_labels: int = 0
     """How many of the images in the splits have their label from the model's label store."""
+    auroc: float | None = None
+    """Only a defect detector has this and the next two: see `Scores`."""
+    false_alarm_rate: float | None = None
+    miss_rate: float | None = None
 
 
 @step
@@ -144,6 +148,9 @@ def _train_result(
         untested_classes=scores.untested_classes,
         refuted_promise=describe_refutation(read_card(trained.folder)),
         target_recall=scores.target_recall,
+        auroc=scores.auroc,
+        false_alarm_rate=scores.false_alarm_rate,
+        miss_rate=scores.miss_rate,
         comparison=verdict.comparison,
         train_seconds=trained.train_seconds,
         gpu_hours=usage.gpu_hours,

@@ -70,7 +70,7 @@ def plan_training(request: Request, data: Dataset) -> TrainingPlan:
     plan = plan_for_run(request, data, gpu=has_gpu)
     if request.launcher.is_remote:
         plan = replace(plan, remote_target=fingerprint(request.target.model_dump(mode="json")))
-    if plan.recipe.probe and request.params.recipe == "auto":
+    if plan.recipe.probe and request.recipes.spec.recipe == "auto":
         log.info(request.recipes.explain(plan.recipe, gpu=has_gpu))
     log.info(describe_plan(plan))
     if not has_gpu:
