@@ -67,7 +67,7 @@ def _probe_settings() -> str:
     settings = load_settings()
     # Targets and recipes are validated only when they are looked up.
     for name in settings.targets:
-        settings.target(name)
+        settings.any_target(name)
     for name in settings.recipes:
         settings.recipe(name)
     path = settings_path()
