@@ -27,10 +27,13 @@ from benchmarks.quality_peers import (
     write_predictions,
 )
 
-# At 224 px, a ResNet-18 would get through only two or three epochs of 700 images in five minutes.
-PHOTO_NETWORK = "mobilenetv3_large_100.ra_in1k"
-SMALL_IMAGE_NETWORK = "resnet18.a1_in1k"
-SIZES = (64, 128, 224, 448)
+# The network and the two sizes to try, from a typical shorter side of the images on. At 224 px, a
+# ResNet-18 would get through only two or three epochs of 700 images in five minutes.
+CANDIDATES = {
+    0: ("resnet18.a1_in1k", (64, 128)),
+    128: ("mobilenetv3_large_100.ra_in1k", (128, 224)),
+    448: ("mobilenetv3_large_100.ra_in1k", (224, 448)),
+}
 LEARNING_RATES = (3e-4, 1e-3, 3e-3)
 HEAD_LR_FACTOR = 5
 BATCH_SIZE = 16
@@ -147,8 +150,8 @@ def main():
     classes = sorted({path.parent.name for path in paths})
     labels = torch.tensor([classes.index(path.parent.name) for path in paths])
     side = statistics.median(min(Image.open(path).size) for path in paths)
-    sizes = [size for size in SIZES if size <= max(side, SIZES[1])][-2:]
-    name = arguments.network or (SMALL_IMAGE_NETWORK if side < SIZES[1] else PHOTO_NETWORK)
+    name, sizes = CANDIDATES[max(least for least in CANDIDATES if least <= side)]
+    name = arguments.network or name
     pretrained = timm.create_model(name, pretrained=True, num_classes=len(classes))
     pretrained.to(memory_format=torch.channels_last)
     torch.nn.init.zeros_(pretrained.get_classifier().weight)  # A random head damages the features.
