@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
@@ -136,6 +136,7 @@ def scan_dataset(
         listing = store_listing or stored.corrections(earlier)
         if normal_class:
             detection.relabel(listing.entries, normal_class)
+            stored = replace(stored, new_classes={*stored.new_classes, ANOMALY})
         known = class_names(earlier)
         relatives += find_relatives(earlier, listing)
         from_store = join(earlier, listing)

@@ -16,6 +16,7 @@ NO_ANOMALIES = "No test image is an anomaly, so nothing is known about missed de
 def describe_detection(
     auroc: float | None, false_alarm_rate: float | None, miss_rate: float | None
 ) -> str:
+    """For a line of the log. It is empty for a model that is no detector."""
     figures = [
         text.format(value)
         for text, value in (
@@ -25,6 +26,8 @@ def describe_detection(
         )
         if value is not None
     ]
+    if figures and miss_rate is None:
+        figures.append("missed defects unknown")
     return ", ".join(figures)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from pixkiln.model_zoo.card import SCORES_FILE
+from pixkiln.model_zoo.card import ANOMALY, SCORES_FILE
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,23 @@ def read_test_distribution(model_folder: Path, model_key: str) -> ClassDistribut
             "confidence": scores["mean_confidence"],
             "decisions": _decision_counts(scores),
         }
+        if scores.get("false_alarm_rate") is not None and scores.get("miss_rate") is not None:
+            fields |= _of_good_images(scores)
         return TypeAdapter(ClassDistribution).validate_python(fields)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         log.warning(f"{scores_file} is damaged, so drift from the test split is not checked.")
         return None
+
+
+def _of_good_images(scores: dict[str, Any]) -> dict[str, Any]:
+    """A detector is tested on far more defects than it will meet. They have no part in a baseline.
+
+    The good images' confidence is not stored, so no run's is lower than this one.
+    """
+    (good,) = scores["per_class"].keys() - {ANOMALY}
+    count = scores["per_class"][good]["count"]
+    alarms = round(count * scores["false_alarm_rate"])
+    return {"labels": {good: count - alarms, ANOMALY: alarms}, "confidence": 0, "decisions": {}}
 
 
 def _decision_counts(scores: dict[str, Any]) -> dict[str, int]:

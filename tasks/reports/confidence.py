@@ -52,7 +52,7 @@ def describe_calibration(card: ModelCard | None) -> str:
             "The model is not calibrated, and makes no decisions: no validation image was held out "
             "from its training, or from that of the model that it started from."
         )
-    if card.normal_class and calibration.temperature == 1:
+    if card.normal_class and calibration.temperature == 1:  # A fitted one is never exactly 1.
         return (
             f"Fewer than {MIN_ANOMALIES} anomalies lie outside the test split, so the detector is "
             "not calibrated, and marks every image review. Its confidence ranks images, but is not "

@@ -181,9 +181,10 @@ def mistakes_section(scores: Scores, mistakes: Sequence[Mistake]) -> list[str]:
     if heat_maps:
         thumbnails = map(figures.thumbnail, heat_maps)
         columns["Heat map"] = [inline_image("Heat map", png) for png in thumbnails]
-        explanation += (
-            " In a heat map, red marks the regions that contribute most to the wrong prediction."
-        )
+        regions = "contribute most to the wrong prediction"
+        if scores.is_of_detector:
+            regions = "are least like the good images"
+        explanation += f" In a heat map, red marks the regions that {regions}."
     columns |= {
         "Label": labels,
         "Predicted": predicted,

@@ -31,14 +31,16 @@ def test_a_detector_grows_from_good_images_alone(site, tmp_path, monkeypatch):
     cracks = write(tmp_path / "cracks", plates("crack", 4, stained=True))
     run_command("labels", "add", "plates", cracks, "--by", "QA", "--new-class", "crack")
     write(data, plates("stain", 130, first=10, stained=True))
-    second = train(target_accuracy=0.9)
+    second = train()
     assert (second.weights_sha256, second.promoted) == (first.weights_sha256, True)
     assert (second.auroc, second.miss_rate, second.unknown_share) == (1, 0, 0)
     assert second.accepted_share > 0.5
     assert command_json("evaluate", data, "--model", "plates")["auroc"] == 1
+    inbox = write(tmp_path / "inbox", plates("night", 60, first=500))
+    assert not flows.predict(str(inbox), "plates", str(tmp_path / "rows.csv")).drift
     assert flows.reproduce("plates/2").identical
 
-    other = train(seed=1, target_accuracy=0.9)
+    other = train(seed=1)
     assert (other.promoted, other.comparison.metric) == (False, "auroc")
     assert flows.compare("plates/2", "plates/3", str(data)).metric == "auroc"
 
