@@ -45,7 +45,6 @@ _JOIN = (
     "This machine must be one of its nodes, with the same versions of Ray and Python: "
     "ray start --address HOST:PORT --num-cpus 0"
 )
-_TOKEN = "Give the worker the cluster's token, in RAY_AUTH_TOKEN or ~/.ray/auth_token."
 
 
 def check_ray_installed() -> None:
@@ -123,10 +122,9 @@ def _join(ray: Any, address: str) -> None:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         reason = " ".join(str(error.__cause__ or error).split()).rstrip(".")
-        advice = _TOKEN if isinstance(error, ray.exceptions.AuthenticationError) else _JOIN
-        raise PixkilnError(
-            f"Cannot join the Ray cluster at {address}: {reason}. {advice}"
-        ) from None
+        # Ray's own message says what to do about a token.
+        advice = "" if isinstance(error, ray.exceptions.AuthenticationError) else f" {_JOIN}"
+        raise PixkilnError(f"Cannot join the Ray cluster at {address}: {reason}.{advice}") from None
 
 
 @contextmanager

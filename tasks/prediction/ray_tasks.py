@@ -104,7 +104,7 @@ def score_in_actors(
         limits=plan.limits,
         run=plan.output.require_attempt(plan.attempt).run,
         size=size,
-        env={"PIXKILN_MAX_PIXELS": str(max_pixels())} | env,
+        env={"PIXKILN_MAX_PIXELS": str(max_pixels()), "ORT_DISABLE_TELEMETRY": "1"} | env,
     )
     task_pixels = _GPU_TASK_PIXELS if size.gpus else _CPU_TASK_PIXELS * size.cpus
     task_files = max(1, task_pixels // card.preprocessing.size**2, plan.waiting // _MANY_TASKS)

@@ -74,11 +74,14 @@ def test_a_cluster_whose_second_node_is_blind_then_dies_and_returns_without_pixk
     cluster.configure(model.settings, gpus=0)
     check_killed_node_loses_and_doubles_no_row(cluster, model, images, tmp_path)
 
-    cluster.start(1, python=node_python)
+    cluster.start(1, "--num-gpus=1", python=node_python)
+    cluster.configure(model.settings)
+    advice = "No module named 'pixkiln'. Install the worker's pixkiln[ray]"
+    assert advice in cluster.predict("/mnt/model", "/mnt/other.csv", "/mnt/private")["error"]
     doctor = cluster.spawn(SCRIPTS / "pixkiln", "doctor", "--target", "ray", "--json")
     checks = json.loads(doctor.communicate()[0])["checks"]
     (failed,) = (check for check in checks if not check["ok"])
     assert ADDRESSES[1] in failed["name"] and doctor.returncode == 1
-    assert "No module named 'pixkiln'. Install the worker's pixkiln[ray]" in failed["detail"]
+    assert advice in failed["detail"]
     assert any(ADDRESSES[0] in check["name"] for check in checks)
     assert cluster.attempts_to_leave() == 0
