@@ -1,5 +1,6 @@
 """The manifests, and what can go wrong with pods, against a real API server."""
 
+import base64
 import json
 import os
 import shutil
@@ -8,16 +9,18 @@ from pathlib import Path
 
 import pytest
 
+from pixkiln.deployments.pools import Containers, job_template
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.jobs import claiming
 from pixkiln.tasks.jobs.launcher import ResourceRequest, Status
 from tests.support.commands import run_command
+from tests.support.compose import PASSWORDS, checkout, read_services
 from tests.support.hosts import as_toml
 from tests.support.kubernetes import kubernetes_cluster
 from tests.support.launching import begin, check_probe_runs, launcher, logged, run_job, staged_job
 from tests.support.manifests import RUNAI, plan
 from tests.support.site import wait_for
-from tests.support.team import kill_with_children
+from tests.support.team import job_configuration, kill_with_children
 
 pytestmark = pytest.mark.usefixtures("home")
 POD_FILE = """
@@ -266,3 +269,56 @@ def test_pods_that_a_security_policy_refuses_fail_the_job_at_once(cluster, tmp_p
             run_job(staged_job(tmp_path / "job"), cluster.target)
     finally:
         cluster.kubectl(f"label namespace default {label}-")
+
+
+def variables_of(container, secret):
+    """What the kubelet would give it from the manifest and the one Secret."""
+    variables = dict(secret) if "envFrom" in container else {}
+    for each in container.get("env", ()):
+        key = each.get("valueFrom", {}).get("secretKeyRef", {}).get("key")
+        variables[each["name"]] = secret[key] if key else each.get("value")
+    return variables
+
+
+@pytest.mark.full
+def test_a_teams_manifests_are_accepted_and_match_the_compose_file(cluster, need, tmp_path):
+    need(shutil.which("docker-compose"), "docker-compose")
+    services = read_services(checkout(tmp_path / "compose", PASSWORDS))
+    copy = checkout(tmp_path / "cluster", PASSWORDS, quote="")
+    cluster.kubectl("create namespace pixkiln")
+    applied = cluster.kubectl(
+        f"apply --kustomize {copy} --dry-run=server --validate=strict -o json"
+    )
+    objects = {(o["kind"], o["metadata"]["name"]): o for o in json.loads(applied)["items"]}
+    stored = objects["Secret", "pixkiln-worker"]["data"]
+    secret = {name: base64.b64decode(value).decode() for name, value in stored.items()}
+    pods = [
+        o["spec"]["template"]["spec"] for o in objects.values() if "template" in o.get("spec", ())
+    ]
+
+    containers = {each["name"]: each for pod in pods for each in pod["containers"]}
+    containers["gpu"] = containers.pop("worker")
+    assert containers.keys() == services.keys()
+    for name, service in services.items():
+        container = containers[name]
+        assert container.get("command") == (service.get("entrypoint") or service.get("command"))
+        is_ours = service["image"] == "pixkiln:team"
+        assert container["image"] == (containers["gpu"] if is_ours else service)["image"]
+        expected = dict(service.get("environment", {}))
+        expected.pop("NVIDIA_VISIBLE_DEVICES", None)  # The device plugin sets it.
+        if name == "storage":
+            del expected["AWS_ENDPOINT_URL"], expected["AWS_DEFAULT_REGION"]
+        assert expected.items() <= variables_of(container, secret).items(), name
+    assert containers["gpu"]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+
+    # The Job of a Kubernetes work pool, without the two fields that only Prefect wants.
+    template = job_template("gpu", Containers(type="kubernetes", image="pixkiln:1"))
+    job = job_configuration(template, {}).job_manifest | {"metadata": {"name": "run"}}
+    pods.append(job["spec"]["template"]["spec"])
+    del pods[-1]["parallelism"], pods[-1]["completions"]
+    cluster.kubectl("create --dry-run=server --validate=strict -f -", [job])
+    for volume in (volume for pod in pods for volume in pod["volumes"]):
+        if "configMap" in volume:
+            assert ("ConfigMap", volume["configMap"]["name"]) in objects
+        if claim := volume.get("persistentVolumeClaim"):
+            assert ("PersistentVolumeClaim", claim["claimName"]) in objects
