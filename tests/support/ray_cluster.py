@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
@@ -125,4 +126,6 @@ def _predict(model, output, *images):
 
 
 if __name__ == "__main__":
-    print(json.dumps(_predict(*sys.argv[1:])))
+    with redirect_stdout(sys.stderr):  # As in a command, because Ray prints its news there.
+        outcome = _predict(*sys.argv[1:])
+    print(json.dumps(outcome))
