@@ -10,7 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from itertools import cycle, islice
@@ -208,7 +208,7 @@ class Scorer:
         keep_freed_memory(unlimited=False)
         torch_threads = torch.get_num_threads()
         share_cores = partial(torch.set_num_threads, max(1, torch_threads // threads))
-        with nullcontext(self._kept_engines) if self._kept_engines else self._engines() as engines:
+        with self._engines() as engines:
             is_on_gpus = engines[0].device.type == "cuda"
             slots = _BATCHES_PER_GPU * len(engines) if is_on_gpus else threads
             for engine in islice(cycle(engines), slots):
@@ -221,11 +221,11 @@ class Scorer:
     @contextmanager
     def keeping_gpus(self) -> Iterator[None]:
         """In this block, the model stays on its GPUs from one call to the next."""
-        with self._engines() if may_have_gpu() else nullcontext([]) as self._kept_engines:
-            try:
-                yield
-            finally:
-                self._kept_engines = []
+        with ExitStack() as stack:
+            if may_have_gpu():
+                self._kept_engines += stack.enter_context(self._engines())
+                stack.callback(self._kept_engines.clear)
+            yield
 
     @contextmanager
     def _engines(self) -> "Iterator[list[Engine]]":
@@ -234,6 +234,9 @@ class Scorer:
 
         from pixkiln.model_zoo.model.engine import Engine  # Imports torch.
 
+        if self._kept_engines:
+            yield self._kept_engines
+            return
         with reserved_gpus() as devices:
             on_gpus = []
             for device in devices:
