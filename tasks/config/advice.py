@@ -12,7 +12,7 @@ _FLAG = re.compile(r"(?<= )--(no-)?([a-z][a-z-]*)(?=[ ,;]|\.(?!\w)|$)")
 _PARAMETER = re.compile(r"(?<= )([a-z]+(?:_[a-z]+)+|fresh)(?=[ ,;=]|\.(?!\w)|$)")
 _SENTENCE_END = re.compile(r"(?<=[.?]) (?=[A-Z])")
 _FOLDERS = re.compile(r"(?<![^\s\"])/(?:[^\s/\"]+/){2,}(?=[^\s/\"])")
-_TITLE_WIDTH = 70  # What Prefect shows of a run's name, in a window of 1,280 px.
+_TITLE_WIDTH = 66  # What Prefect shows of a run's name, in a window of 1,280 px.
 
 
 def in_form_terms(
@@ -42,8 +42,8 @@ def in_form_terms(
 
 
 def remedy_first(reason: str) -> str:
-    """An error for a title. If it is too long, its first sentence, the finding, goes last."""
+    """An error for a title. The finding comes first, but goes last if it would hide the rest."""
     short = _FOLDERS.sub("…/", reason)
-    if len(short) <= _TITLE_WIDTH:
+    if len(" ".join(_SENTENCE_END.split(short)[:2])) <= _TITLE_WIDTH:
         return short
     return " ".join(reversed(_SENTENCE_END.split(short, maxsplit=1)))

@@ -1,4 +1,7 @@
-"""The way in that most people take: Prefect's forms and pages, in a real Chromium."""
+"""The way in that most people take: Prefect's forms and pages, in a real Chromium.
+
+Set PIXKILN_SCREENSHOTS to a folder to keep what the tests saw.
+"""
 
 import os
 import re
@@ -8,117 +11,176 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from pixkiln.model_zoo.card import read_card
+from pixkiln.tasks.orchestration.servers.state import ui_address
+from tests.support.commands import command_json
 from tests.support.images import colours, write
-from tests.support.site import wait_for
 
 # Neither the browser nor a page may look for anything but our servers.
 FLAGS = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-    *("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+    *("--disable-quic", "--no-first-run", "--disable-gpu"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
+class Visitor:
+    """A person with a browser, and without a terminal."""
+
+    def __init__(self, site, page, screenshots):
+        self.site = site
+        self.page = page
+        self.screenshots = screenshots
+        self.ui = ui_address(site.addresses["PREFECT_API_URL"])
+
+    def open(self, deployment, subpage=""):
+        identifier = self.site.deployment(deployment)["id"]
+        self.page.goto(f"{self.ui}/deployments/deployment/{identifier}{subpage}")
+
+    def field(self, name):
+        return self.page.get_by_label(re.compile(rf"^{name}( \(Optional\))?$"))
+
+    def fill(self, **values):
+        for name, value in values.items():
+            self.field(name).fill(str(value))
+
+    def press(self, name):
+        self.page.get_by_role("button", name=name, exact=True).click()
+
+    def start(self, role="button", name="Submit"):
+        """Returns the run's id, or None if the server refuses."""
+        with self.page.expect_response("**/create_flow_run") as response:
+            self.page.get_by_role(role, name=name).click()
+        return response.value.json().get("id")
+
+    def finish(self, run):
+        self.page.goto("about:blank")  # A live page would take a core from the run.
+        return self.site.finish(run)["type"]
+
+    def read_title(self, run, screenshot):
+        """As much of the run's title as its page shows."""
+        self.page.goto(f"{self.ui}/runs/flow-run/{run}")
+        name = self.site.run(run)["name"]
+        title = self.page.get_by_title(name, exact=True)
+        expect(title).to_be_in_viewport()
+        share = title.evaluate("title => title.clientWidth / title.scrollWidth")
+        self.keep(screenshot)
+        return name[: int(share * len(name))]
+
+    def keep(self, name):
+        if self.screenshots:
+            self.page.screenshot(path=Path(self.screenshots) / f"{name}.png")
+
+
 @pytest.fixture
-def page(need):
+def visitor(site, need):
     chromium = need(shutil.which("chromium"), "chromium")
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=FLAGS)
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page = browser.new_page(viewport={"width": 1280, "height": 720})
         page.set_default_timeout(120_000)
         expect.set_options(timeout=120_000)
-        yield page
+        yield Visitor(site, page, os.environ.get("PIXKILN_SCREENSHOTS"))
         browser.close()
 
 
-def test_from_the_form_to_the_report_and_the_version_in_mlflow(site, page, tmp_path):
-    """Set PIXKILN_SCREENSHOTS to a folder to keep what it saw."""
-    shots = Path(os.environ.get("PIXKILN_SCREENSHOTS") or tmp_path)
-    ui = site.addresses["PREFECT_API_URL"].removesuffix("/api")
-    name = "digits_by_form"
-    deployment = site.deployment("train/cifar")
-    fields = deployment["parameter_openapi_schema"]["properties"]
-    assert all(field["description"] for field in fields.values())
-    page.goto(f"{ui}/deployments/deployment/{deployment['id']}/run")
-    expect(page.get_by_text("Passes over the training images")).to_be_visible()
-    page.get_by_role("button", name="Dismiss").click()
-    title, dataset, model = page.get_by_role("textbox").all()[:3]
-    title.fill("by-form")
-    dataset.fill("digits")
-    model.fill(name)
-    page.screenshot(path=shots / "form.png")
-    page.get_by_role("button", name="Submit").click()
+def test_from_the_form_to_the_report_and_the_version_in_mlflow(site, visitor):
+    page, name = visitor.page, "digits_by_form"
+    visitor.open("train/cifar", "/run")
+    visitor.fill(dataset="digits\n", name=name, epochs=3)
+    visitor.keep("form")
+    run = visitor.start()
+    assert visitor.finish(run) == "COMPLETED", site.log(run)
+    assert re.fullmatch(rf"train-{name}-\d{{8}}-\d{{6}}", site.run(run)["name"])
 
-    query = {"flow_runs": {"name": {"any_": ["by-form"]}}}
-    (run,) = wait_for(lambda: site.api("POST", "/flow_runs/filter", query), 120)
-    page.goto("about:blank")  # A live page would take a core from the training.
-    assert site.finish(run["id"])["type"] == "COMPLETED"
-    page.goto(f"{ui}/runs/flow-run/{run['id']}")
+    page.goto(site.mlflow().get_model_version(name, "1").tags["pixkiln.flow_run_url"])
+    assert page.url.startswith(visitor.ui)
     for tag in ("promoted", re.compile(r"^accuracy \d")):
         expect(page.get_by_text(tag, exact=True).first).to_be_in_viewport()
-    page.screenshot(path=shots / "run.png")
-    page.get_by_role("tablist").get_by_text("Artifacts").click()
-    page.get_by_role("link", name=re.compile("markdown report", re.I)).click()
-    expect(
-        page.get_by_role("heading", name=f"{name} version 1 is the champion")
-    ).to_be_in_viewport()
+    page.get_by_role("tab", name="Artifacts").click()
+    card = page.get_by_role("link", name=re.compile("markdown report", re.I))
+    expect(card).to_be_visible()
+    visitor.keep("run")
+    card.click()
+    heading = page.get_by_role("heading", name=f"{name} version 1 is the champion")
+    expect(heading).to_be_in_viewport()
     for picture in ("Learning curves", "Confusion matrix", "Calibration"):
         expect(page.get_by_alt_text(picture)).not_to_have_js_property("naturalWidth", 0)
-    page.screenshot(path=shots / "report.png")
+    visitor.keep("report")
     page.goto(page.get_by_role("link", name="Open version 1 in MLflow").get_attribute("href"))
     expect(page.get_by_role("heading", name="Version 1")).to_be_visible()
     expect(page.get_by_text("champion").first).to_be_visible()
-    page.screenshot(path=shots / "mlflow.png")
 
 
-def test_a_schedule_from_the_dialog_keeps_the_deployments_parameters(site, page, tmp_path):
-    ui = site.addresses["PREFECT_API_URL"].removesuffix("/api")
-    shown = {
-        "dataset": str(write(tmp_path / "data", colours())),
-        "name": "by_schedule",
-        "model": "simple_cnn",
-        "image_size": 24,
-        "epochs": 1,
-        "output": str(tmp_path / "out"),
-    }
+def test_the_manuals_way_to_schedule_approve_and_label_a_model(site, visitor, tmp_path):
+    """It follows docs/forms.md."""
+    page, name = visitor.page, "by_schedule"
     before = site.deployment("train/retrain")
     path = f"/deployments/{before['id']}"
-    site.api("PATCH", path, {"parameters": shown})
-    page.goto(f"{ui}/v2/deployments/deployment/{before['id']}")
-    page.get_by_role("button", name="Schedule", exact=True).click()
-    expect(page.get_by_text("Passes over the training images")).to_be_attached()
-    page.get_by_role("button", name="Save").click()
-    expect(page.get_by_role("dialog")).to_be_hidden()
-    page.goto("about:blank")
-    (schedule,) = (each for each in site.api("GET", f"{path}/schedules") if each["active"])
+    # The dialog stores a null for `model`, which must not unset the deployment's.
+    stored = before["parameters"] | {"recipe": "sprint", "model": "sprint_net", "epochs": 8}
+    site.api("PATCH", path, {"parameters": stored})
+    own = {"dataset": str(write(tmp_path / "data", colours())), "name": name}
     try:
-        assert schedule["parameters"]["model"] is None, "The dialog no longer stores nulls."
-        # The scheduler makes its runs an hour ahead. Start the first of them now.
-        site.api("POST", f"{path}/schedule", {})
+        visitor.open("train/retrain")
+        visitor.press("Schedule")
+        page.get_by_role("tab", name="Cron").click()
+        page.get_by_label("Value", exact=True).fill("0 3 * * 1")
+        visitor.fill(**own)
+        visitor.field("require_approval").click()
+        visitor.keep("schedule")
+        visitor.press("Save")
+        expect(page.get_by_role("dialog")).to_be_hidden()
+        site.api("POST", f"{path}/schedule", {})  # The first Monday's run starts now.
         query = {"deployments": {"id": {"any_": [before["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
         query["flow_runs"] = {"state": {"type": {"any_": ["SCHEDULED"]}}}
         run = site.api("POST", "/flow_runs/filter", query)[0]["id"]
         site.retry(run)
-        assert site.finish(run)["type"] == "COMPLETED", site.log(run)
+        assert visitor.finish(run) == "COMPLETED", site.log(run)
     finally:
-        site.api("DELETE", f"{path}/schedules/{schedule['id']}")
+        for schedule in site.api("GET", f"{path}/schedules"):
+            if schedule["id"] not in {each["id"] for each in before["schedules"]}:
+                site.api("DELETE", f"{path}/schedules/{schedule['id']}")
         site.api("PATCH", path, {"parameters": before["parameters"]})
-    card = read_card(tmp_path / "out/model")
-    assert (card.network, card.preprocessing.size) == ("simple_cnn", 24)
-    assert site.run(run)["parameters"] == shown
+    assert site.run(run)["parameters"] == stored | own | {"require_approval": True}
+
+    visitor.open("status/models", "/run")
+    visitor.fill(name=name)
+    run = visitor.start()
+    assert visitor.finish(run) == "COMPLETED", site.log(run)
+    assert f"{name}: Version 1 waits" in visitor.read_title(run, "status")
+
+    visitor.open("promote/version", "/run")
+    visitor.fill(name=name, by="reviewer", reason="The report looks right.")
+    page.get_by_label("Select").click()
+    page.get_by_role("option", name="pending").click()
+    run = visitor.start()
+    assert visitor.finish(run) == "COMPLETED", site.log(run)
+    assert f"Version 1 is the champion of {name}." in visitor.read_title(run, "approved")
+    assert command_json("models", name)["history"][-1]["by"] == "reviewer"
+
+    visitor.open("labels/add", "/run")
+    visitor.fill(
+        name=name, source=write(tmp_path / "more", colours(each=2, first=50)), by="reviewer"
+    )
+    run = visitor.start()
+    assert visitor.finish(run) == "COMPLETED", site.log(run)
+    assert f"for {name}: 4 added" in visitor.read_title(run, "labelled")
 
 
-def test_a_mistake_in_the_short_form_is_explained_on_the_runs_first_screen(site, page, tmp_path):
-    ui = site.addresses["PREFECT_API_URL"].removesuffix("/api")
-    unsorted = write(tmp_path / "data", colours()) / "red"
-    page.goto(f"{ui}/v2/deployments/deployment/{site.deployment('train/custom')['id']}/run")
-    page.get_by_role("textbox", name="dataset").fill(str(unsorted))
-    expect(page.get_by_text("Peak learning rate")).to_have_count(0)
-    with page.expect_response("**/create_flow_run") as response:
-        page.get_by_role("button", name="Submit").click()
-    run = response.value.json()["id"]
-    page.goto("about:blank")
-    assert site.finish(run)["type"] == "FAILED"
-    assert "in a folder" in site.state(run)["message"]
-    page.goto(f"{ui}/runs/flow-run/{run}")
-    expect(page.get_by_text(re.compile("^error: ")).first).to_be_in_viewport()
+def test_after_a_mistake_the_first_screen_says_what_to_give(site, visitor, tmp_path):
+    page = visitor.page
+    visitor.open("train/custom", "/run")
+    visitor.fill(dataset="photos/cats", name="waste/v2", epochs=0)
+    assert visitor.start() is None
+    for advice in ("An absolute path on the worker", "A name such as waste-v2", "A number above 0"):
+        expect(page.get_by_text(re.compile(f"^'{advice}"))).to_be_visible()
+
+    visitor.open("train/custom", "/run")
+    page.get_by_label("Run Name").fill("mine")
+    visitor.fill(dataset=write(tmp_path / "data", colours(("train", "test"))))
+    run = visitor.start()
+    assert visitor.finish(run) == "FAILED"
+    assert visitor.read_title(run, "failed").startswith("Add class folders or a label table")
+    assert site.run(run)["name"].endswith("«mine»")
+    advice = site.state(run)["message"]
+    assert "--" not in advice and "no field for label_from: use its JSON tab" in advice

@@ -85,6 +85,7 @@ def test_a_week_from_a_review_to_retraining_on_new_labels(site, need, tmp_path):
     assert ["test_accuracy" in run.data.metrics for run in runs] == [False, True]
     pages = site.of_run("artifacts", tuned["flow_run_id"])
     assert {"trials", "report"} <= {page["key"] for page in pages}
+    assert all(page["data"] == 100 for page in pages if page["type"] == "progress")
     command = shlex.split(command_json("models", "week")["versions"][0]["command"])
     assert command[command.index("--lr") + 1] == "0.15"
     table = tomllib.loads(tuned["models_toml"])["models"]["week"]

@@ -69,9 +69,10 @@ def test_a_retry_keeps_its_finished_jobs_when_the_data_has_changed():
 
 
 def test_a_retry_does_not_resume_an_unfinished_job_on_changed_data():
-    job_key("a", images=100)
-    with pytest.raises(InputError, match="images was 100, is 101"):
-        job_key("a", run_count=2, images=101)
+    job_key("a", images=100, dataset_digest="0123")
+    advice = "images was 100, is 101; the images or their labels have changed. Start a new run, "
+    with pytest.raises(InputError, match=advice):
+        job_key("a", run_count=2, images=101, dataset_digest="4567")
 
 
 def test_a_retry_finds_the_finished_job_that_the_release_stored(home):

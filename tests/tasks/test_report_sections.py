@@ -86,6 +86,13 @@ def test_many_classes_give_a_legible_matrix_of_the_confused_ones(saved_figures, 
     assert min(label.get_fontsize() for label in axes.get_yticklabels()) >= 9
 
 
+@pytest.mark.parametrize(("name", "is_numbered"), [("ひび", True), ("crack", False)])
+def test_the_matrix_says_where_to_find_the_names_that_it_cannot_draw(name, is_numbered):
+    scored = [ScoredImage(name, name, True, 0.9), ScoredImage("ok", name, True, 0.6)]
+    caption = confusion_section(compute_scores(scored, (name, "ok"), 2), scored)[1]
+    assert ("Full class names" in caption) == is_numbered
+
+
 def test_many_classes_without_a_mistake_give_no_empty_matrix():
     scored = [ScoredImage(str(n), str(n), True, 0.9) for n in range(100)]
     scores = compute_scores(scored, [image.label for image in scored], 100)
