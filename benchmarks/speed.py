@@ -212,7 +212,7 @@ def start(work):
 
     def with_deployment():
         job_id = uuid.uuid4().hex
-        parameters = [f"dataset={CIFAR}", "epochs=0.005", "log_every=1", f"job_id={job_id}"]
+        parameters = [f"dataset={CIFAR}", "epochs=0.005", f"job_id={job_id}"]
         flags = [f"-p{parameter}" for parameter in parameters]
         started = time.time()
         site.prefect("deployment", "run", "train/cifar", *flags)

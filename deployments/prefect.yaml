@@ -1,5 +1,5 @@
 # `pixkiln up` and `pixkiln deploy` register these. The code is installed on each worker, so there
-# is nothing to pull.
+# is nothing to pull. forms.py says which of them have a short form.
 name: pixkiln
 pull: []
 
@@ -20,10 +20,9 @@ deployments:
       name: gpu
       job_variables: *job_variables
 
-  # This has a short form, which register.py defines.
   - name: custom
     entrypoint: pixkiln.flows.train
-    description: Train on your own images. The form of train/retrain has all the other parameters.
+    description: Train on your own images. The form's JSON tab takes all other parameters.
     tags: [pixkiln]
     parameters: {}
     work_pool:
@@ -49,7 +48,6 @@ deployments:
       work_queue_name: retrain
       job_variables: *job_variables
 
-  # This has a short form too.
   - name: search
     entrypoint: pixkiln.flows.tune
     description: Search for better hyperparameters, and register the winner.

@@ -24,11 +24,11 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger, Pos
 from prefect.exceptions import ObjectNotFound
 from prefect.utilities.importtools import import_object
 
+from pixkiln.deployments.forms import SHORT_FORMS, form_schema
 from pixkiln.deployments.pools import Containers, pool_clash, read_pool, register_pools
 from pixkiln.deployments.schedules import retrain_deployment
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.settings import load_settings
-from pixkiln.tasks.data.formats.builtin import BUILT_IN
 from pixkiln.tasks.jobs.backends.clore.api import KEY_VARIABLE
 from pixkiln.tasks.jobs.backends.clore.ledger import rentals
 from pixkiln.tasks.orchestration.deployments import (
@@ -43,18 +43,6 @@ from pixkiln.tasks.runtime.text import format_list
 
 Specs = Mapping[str, Mapping[str, Any]]
 """The entries of `prefect.yaml`, by FLOW/NAME."""
-
-_ALWAYS = ("dataset", "name", "recipe", "time_limit_minutes", "group_by", "target", "no_promote")
-SHORT_FORMS = {
-    ("train", "custom"): (*_ALWAYS, "epochs", "image_size", "target_recall"),
-    ("tune", "search"): (*_ALWAYS, "metric", "budget", "trials", "target_recall"),
-    ("labels", "add"): ("name", "source", "by", "new_class", "representative"),
-}
-"""The fields that are shown, by the names of the flow and of the deployment."""
-_DATASET_HELP = (
-    "Your labelled images: a folder with a subfolder for each class, an archive or a label table. "
-    "Give an absolute path on the worker, or an s3:// or https:// address."
-)
 
 _DEFAULT_QUEUE = "default"
 _AUTOMATION_NAME = "pixkiln: mark silent runs as crashed"
@@ -106,29 +94,6 @@ def others_on_queue(client: SyncPrefectClient, pool: str, queue: str) -> list[st
     on_queue = DeploymentFilter(work_queue_name=DeploymentFilterWorkQueueName(any_=[queue]))
     deployments = client.read_deployments(deployment_filter=on_queue)
     return [each.name for each in deployments if each.work_pool_name == pool and not is_ours(each)]
-
-
-def short_form(schema: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """A flow's parameter schema, with few fields shown. If the dataset is one, it is required.
-
-    The UI draws only `properties`. The server checks `patternProperties` too, so Prefect's API
-    still accepts every other parameter.
-    """
-    fields = schema["properties"]
-    shown = {name: field for name, field in fields.items() if name in names}
-    hidden = {f"^{name}$": field for name, field in fields.items() if name not in names}
-    schema = schema | {"properties": shown, "patternProperties": hidden}
-    if "dataset" not in shown:
-        return schema
-    built_in = "|".join(BUILT_IN)
-    shown["dataset"] = {
-        "title": "dataset",
-        "position": 0,
-        "type": "string",
-        "description": _DATASET_HELP,
-        "pattern": rf"^(/|~|\w+://|({built_in})$)",
-    }
-    return schema | {"required": ["dataset"]}
 
 
 def register_all(
@@ -212,13 +177,10 @@ def _deploy(
 def code_fields(entrypoint: str, shown: tuple[str, ...] | None = None) -> dict[str, Any]:
     """A deployment's fields that must match the installed code. `shown` makes a short form."""
     schema = import_object(entrypoint).parameters.model_dump_for_openapi()
-    if shown:
-        schema = short_form(schema, shown)
     return {
         "entrypoint": entrypoint,
         "version": version("pixkiln"),
-        # Without this, the server would accept a misspelt parameter, and the run would crash.
-        "parameter_openapi_schema": schema | {"additionalProperties": False},
+        "parameter_openapi_schema": form_schema(schema, shown),
         "pull_steps": [],
     }
 

@@ -113,8 +113,8 @@ def _as_repeated(version: ModelVersion, verdict: Verdict) -> Verdict:
     """The stored reason, such as that there was no champion, is not true of this run."""
     if verdict != Verdict.from_json(version.tags[VERDICT_TAG]):
         return verdict  # It says what has changed since.
-    earlier = f"An earlier run registered version {version.number}, and nothing has changed."
-    return replace(verdict, reason=f"{earlier} At that time: {verdict.reason}")
+    outcome = "It is still the champion." if verdict.promoted else f"At that time: {verdict.reason}"
+    return replace(verdict, reason=f"An earlier run registered version {version.number}. {outcome}")
 
 
 def _is_retry() -> bool:

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
-from prefect.utilities.schema_tools import ValidationError, validate
+from prefect.utilities.schema_tools import ValidationError, is_valid_schema, validate
 
 from pixkiln import flows
 from pixkiln.deployments.forms import SHORT_FORMS, form_schema
+from pixkiln.deployments.register import code_fields, read_specs
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.advice import in_form_terms, remedy_first
 from pixkiln.tasks.config.documents import validate_model
@@ -49,6 +50,15 @@ def test_a_form_takes_every_parameter_stored_nulls_and_pasted_text(deployment):
     values = TrainParameters().model_dump() | {"dataset": " /photos\n", "name": "tiles \n"}
     assert validate(values, form(deployment)) == []
     assert all(field["description"] for field in form(deployment)["properties"].values())
+
+
+def test_every_deployment_has_a_form_that_takes_its_stored_values():
+    for name, spec in read_specs().items():
+        shown = SHORT_FORMS.get(tuple(name.split("/")))
+        schema = code_fields(spec["entrypoint"], shown)["parameter_openapi_schema"]
+        is_valid_schema(schema)
+        assert validate(spec["parameters"], schema, ignore_required=True) == []
+        assert set(shown or ()) <= schema["properties"].keys()
 
 
 def test_the_form_of_cifar_is_short_and_has_what_the_manual_passes_to_it():

@@ -53,7 +53,8 @@ def test_a_new_target_accuracy_makes_a_new_champion_without_training(site, tmp_p
     loose = flows.train(data, **QUICK, target_accuracy=0.7)
     assert (loose.job_id, loose.version, loose.promoted) == (strict.job_id, 2, True)
     assert loose.accepted_share > 0.7 and loose.accepted_accuracy == 1
-    assert flows.train(data, **QUICK, target_accuracy=0.7, job_id=loose.job_id).version == 2
+    repeated = flows.train(data, **QUICK, target_accuracy=0.7, job_id=loose.job_id)
+    assert repeated.reason == "An earlier run registered version 2. It is still the champion."
 
     images = pandas.DataFrame({"image": [picture(seed, "red") for seed in range(900, 905)]})
     old, new = (mlflow.pyfunc.load_model(f"models:/inks/{n}").predict(images) for n in (1, 2))
