@@ -5,13 +5,17 @@ Predicting with a cached model makes no request, so the libraries are imported b
 
 import logging
 import os
+import shlex
 import shutil
 import sqlite3
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from pixkiln.model_zoo.atomic import causes, full_disk_error
 from pixkiln.model_zoo.errors import PixkilnError
+from pixkiln.tasks.registry import DEFAULT_ENVIRONMENT
 from pixkiln.tasks.registry.address import (
     REGISTRY_VARIABLE,
     TRACKING_VARIABLE,
@@ -43,7 +47,11 @@ _OUTAGE_CODES = {
 }
 _OUTAGE_STATUSES = {408, 429, 500, 502, 503, 504}
 _BUCKET_PACKAGES = ("boto3", "botocore", "s3transfer")
+_TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_TRANSFER_TIMEOUT_SECONDS = 900
 _clients: dict[tuple[str, str], "MlflowClient"] = {}
+_timeouts_before_transfers: list[str] = []
+_transfers_lock = threading.Lock()
 
 
 class RegistryDownError(PixkilnError):
@@ -52,6 +60,7 @@ class RegistryDownError(PixkilnError):
 
 def client() -> "MlflowClient":
     from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
 
     from pixkiln.tasks.storage.s3_config import checksum_defaults  # Imports botocore.
 
@@ -64,8 +73,39 @@ def client() -> "MlflowClient":
             local_store().mkdir(parents=True, exist_ok=True)
         with lock("mlflow"):  # The first client creates a new database's tables.
             follow_moved_home()
-            _clients[uris] = MlflowClient(*uris)
+            try:
+                _clients[uris] = MlflowClient(*uris)
+            except MlflowException as error:
+                # It has the error code of an outage, so only its text tells it apart.
+                if "out-of-date database schema" not in error.message:
+                    raise
+                raise PixkilnError(_other_schema(without_credentials(uris[0]))) from None
     return _clients[uris]
+
+
+def _other_schema(address: str) -> str:
+    return (
+        f"MLflow's database at {address} is for another release of MLflow. If a newer one made it, "
+        "upgrade mlflow here. Otherwise stop all that uses the database, copy it, and run: "
+        f"mlflow db upgrade {shlex.quote(address)}"
+    )
+
+
+@contextmanager
+def transferring() -> Iterator[None]:
+    """Give requests minutes, since a server copies a whole file to or from its bucket to answer.
+
+    MLflow takes the timeout only from a variable, so it is raised while any thread is in here.
+    """
+    with _transfers_lock:
+        before = os.environ.get(_TIMEOUT_VARIABLE, DEFAULT_ENVIRONMENT[_TIMEOUT_VARIABLE])
+        os.environ[_TIMEOUT_VARIABLE] = str(max(int(before), _TRANSFER_TIMEOUT_SECONDS))
+        _timeouts_before_transfers.append(before)
+    try:
+        yield
+    finally:
+        with _transfers_lock:
+            os.environ[_TIMEOUT_VARIABLE] = _timeouts_before_transfers.pop()
 
 
 def with_retries(

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from pixkiln.model_zoo.atomic import atomic_folder
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.settings import load_settings
-from pixkiln.tasks.registry.connection import RegistryDownError, with_retries
+from pixkiln.tasks.registry.connection import RegistryDownError, transferring, with_retries
 from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.registry.version import JOB_KEY_TAG
 from pixkiln.tasks.runtime.home import (
@@ -61,7 +61,10 @@ class LabelRun:
         """Store a scratch file, which is renamed. Returns its reference."""
         run_id = self._run_id
         named = path.rename(path.with_name(_hash_of(path) + "".join(path.suffixes)))
-        with_retries(lambda mlflow: mlflow.log_artifact(run_id, str(named)), self.timeout_seconds)
+        with transferring():
+            with_retries(
+                lambda mlflow: mlflow.log_artifact(run_id, str(named)), self.timeout_seconds
+            )
         named.unlink()
         return f"{run_id}/{named.name}"
 
@@ -84,7 +87,7 @@ class LabelRun:
         return entry / name
 
     def _download(self, run_id: str, name: str, folder: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, transferring():
             try:
                 found = with_retries(
                     lambda mlflow: mlflow.download_artifacts(run_id, name, scratch),

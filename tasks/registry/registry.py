@@ -36,6 +36,7 @@ from pixkiln.tasks.registry.connection import (
     SHORT_TIMEOUT_SECONDS,
     create_if_missing,
     none_if_missing,
+    transferring,
     with_retries,
 )
 from pixkiln.tasks.registry.lock import promotion_lock
@@ -236,7 +237,8 @@ class Registry:
             run_id = version.run_id
             if has_separate_registry() and not none_if_missing(lambda: mlflow.get_run(run_id)):
                 return _fetch_beside_source(mlflow, version, path, into)
-            return Path(mlflow.download_artifacts(run_id, path, str(into)))
+            with transferring():
+                return Path(mlflow.download_artifacts(run_id, path, str(into)))
 
         return self._request(call)
 
@@ -254,11 +256,11 @@ class Registry:
             existing = _version_of_run(mlflow, name, run_id)
             if existing:
                 return existing
-            with tempfile.TemporaryDirectory() as scratch:
+            with tempfile.TemporaryDirectory() as scratch, transferring():
                 packaged = save_mlflow_model(model, Path(scratch))
                 mlflow.log_artifacts(run_id, str(packaged), _MLFLOW_MODEL)
-            for file in files:
-                mlflow.log_artifact(run_id, str(file))
+                for file in files:
+                    mlflow.log_artifact(run_id, str(file))
             create_if_missing(lambda: mlflow.create_registered_model(name))
             source = f"{mlflow.get_run(run_id).info.artifact_uri}/{_MLFLOW_MODEL}"
             return _as_record(mlflow.create_model_version(name, source, run_id, all_tags))
@@ -399,7 +401,8 @@ def _fetch_beside_source(
     source = mlflow.get_model_version_download_uri(version.name, str(version.number))
     uri = f"{source.removesuffix(_MLFLOW_MODEL)}{path}"
     # An address that starts with mlflow-artifacts: means the server that the version is on.
-    return Path(download_artifacts(uri, dst_path=str(into), tracking_uri=registry_uri()))
+    with transferring():
+        return Path(download_artifacts(uri, dst_path=str(into), tracking_uri=registry_uri()))
 
 
 def _cached_versions(mlflow: "MlflowClient") -> dict[tuple[str, str | int], ModelVersion]:

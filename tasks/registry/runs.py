@@ -22,6 +22,7 @@ from pixkiln.tasks.registry.connection import (
     RegistryDownError,
     create_if_missing,
     none_if_missing,
+    transferring,
     with_retries,
 )
 from pixkiln.tasks.registry.version import JOB_KEY_TAG
@@ -105,7 +106,8 @@ class Runs:
         self._request(call)
 
     def log_file(self, run_id: str, path: str) -> None:
-        self._request(lambda mlflow: mlflow.log_artifact(run_id, path))
+        with transferring():
+            self._request(lambda mlflow: mlflow.log_artifact(run_id, path))
 
     def close(self, run_id: str, status: str) -> None:
         def call(mlflow: "MlflowClient") -> None:

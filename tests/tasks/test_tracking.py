@@ -1,10 +1,13 @@
 """The local registry, without a server."""
 
+import json
+import os
 import re
 import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -28,7 +31,7 @@ from pixkiln.tasks.registry.version import WEIGHTS_TAG
 from pixkiln.tasks.runtime.home import cache
 from tests.support.models import make_model
 from tests.support.s3_mock import s3_mock
-from tests.support.servers import web_server
+from tests.support.servers import QuietHandler, serving, web_server
 from tests.support.site import DEAD_ADDRESS
 
 RESOLVE = """
@@ -191,6 +194,43 @@ def test_the_manuals_server_accepts_its_host_name_and_a_refusal_names_the_flag(m
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
         with pytest.raises(PixkilnError, match="server's --allowed-hosts"):
             connection.check_reachable()
+
+
+def test_another_releases_database_is_no_outage(mlflow, tmp_path, monkeypatch, run_log):
+    database = tmp_path / "other.db"
+    with closing(sqlite3.connect(database)) as copy:
+        with closing(sqlite3.connect(address.local_store() / "mlflow.db")) as original:
+            original.backup(copy)
+        copy.execute("UPDATE alembic_version SET version_num = 'another'")
+        copy.commit()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{database}")
+    with pytest.raises(PixkilnError, match=f"mlflow db upgrade sqlite:///{database}$"):
+        connection.with_retries(failing(), 60)
+    assert not run_log
+
+
+def test_an_upload_may_take_longer_than_other_requests(mlflow, tmp_path, monkeypatch):
+    uploads = []
+
+    class SlowBucket(QuietHandler):
+        def do_GET(self):
+            info = {"run_id": "slow", "artifact_uri": "mlflow-artifacts:/0/slow/artifacts"}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"run": {"info": info}}).encode())
+
+        def do_PUT(self):
+            uploads.append(self.rfile.read(int(self.headers["Content-Length"])))
+            time.sleep(1.2)
+            self.do_GET()
+
+    (tmp_path / "report.html").write_text("large")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+    with serving(SlowBucket) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
+        Runs().log_file("slow", str(tmp_path / "report.html"))
+    assert uploads == [b"large"]
+    assert os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] == "1"
 
 
 def test_a_forbidden_upload_is_no_outage(mlflow):
