@@ -16,7 +16,7 @@ from ..networks.build import adapt_weights, all_head_names, image_size_hint
 
 Weights = Mapping[str, Tensor]
 
-_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "encoder")  # The last: I-JEPA.
 """The keys under which training checkpoints usually keep the weights."""
 
 

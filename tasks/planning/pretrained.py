@@ -32,22 +32,29 @@ def fetch_pretrained(network: str) -> WeightsFile:
     repository = _hub_repository(network)
     backbone = BACKBONES.get(network)
     revision, sha256 = (backbone.revision, backbone.sha256) if backbone else ("main", None)
+    if repository:
+        address = f"https://huggingface.co/{repository}/resolve/{revision}/{_HUB_FILE}"
+    else:
+        address = _own_address(network)
     try:
         if repository:
             path = _download_from_hub(repository, revision, sha256)
-        else:
-            path = _download_from_torchvision(network)
+        else:  # Only torchvision's file names are sure to end in the start of their SHA-256.
+            path = _download(address, check_hash=not network.startswith(TIMM_PREFIX))
     except Exception as error:  # Each download client raises its own types.
         if full_disk_error(error):
             raise
-        address = f"https://huggingface.co/{repository}/resolve/{revision}/{_HUB_FILE}"
         cause = str(error).partition("\n")[0].rstrip(".")
         raise PixkilnError(
-            f"Cannot fetch the weights of {network} from {repository or 'torchvision'} ({cause}). "
-            f"Download {address if repository else 'them'} on another machine, and give "
-            f"--model {network} --weights FILE."
+            f"Cannot fetch the weights of {network} ({cause}). Download {address} on another "
+            f"machine, and give --model {network} --weights FILE."
         ) from None
-    return with_own_names(network, read_state_dict(path))
+    try:
+        return with_own_names(network, read_state_dict(path))
+    except InputError:
+        if not repository:  # torch takes a download that was cut short for a whole one.
+            path.unlink(missing_ok=True)
+        raise
 
 
 def is_pinned_file(network: str, path: Path) -> bool:
@@ -64,7 +71,7 @@ def with_own_names(network: str, published: WeightsFile) -> WeightsFile:
 
 
 def _hub_repository(network: str) -> str | None:
-    """None for a network whose weights come from torchvision's own server."""
+    """None for a network whose weights come from another server."""
     if network in BUILT_IN_NETWORKS:
         raise InputError(f"{network} has no pretrained weights. Try model resnet18.")
     if network in BACKBONES:
@@ -72,10 +79,17 @@ def _hub_repository(network: str) -> str | None:
     if not network.startswith(TIMM_PREFIX):
         return None
     config = _timm_config(network)
-    repository: str | None = config.hf_hub_id if config else None
-    if not repository:
+    if not config or not (config.hf_hub_id or config.url):
         raise InputError(f"timm has no pretrained weights for {network}.")
-    return repository
+    return config.hf_hub_id or None
+
+
+def _own_address(network: str) -> str:
+    if network.startswith(TIMM_PREFIX):
+        return str(_timm_config(network).url)
+    from torchvision.models import get_model_weights
+
+    return str(get_model_weights(network).DEFAULT.url)
 
 
 def _timm_config(network: str) -> Any:
@@ -109,10 +123,13 @@ def _has_digest(path: Path, sha256: str | None) -> bool:
         return hashlib.file_digest(file, "sha256").hexdigest() == sha256
 
 
-def _download_from_torchvision(network: str) -> Path:
+def _download(url: str, *, check_hash: bool) -> Path:
+    """Into torch's own cache, which torchvision and timm share."""
     from torch import hub
-    from torchvision.models import get_model_weights
 
-    url: str = get_model_weights(network).DEFAULT.url
-    hub.load_state_dict_from_url(url, progress=False, check_hash=True, weights_only=True)
-    return Path(hub.get_dir()) / "checkpoints" / url.rpartition("/")[2]
+    path = Path(hub.get_dir()) / "checkpoints" / url.rpartition("/")[2]
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        digest = hub.HASH_REGEX.search(path.name) if check_hash else None
+        hub.download_url_to_file(url, str(path), digest[1] if digest else None, progress=False)
+    return path

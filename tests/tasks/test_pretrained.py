@@ -1,6 +1,7 @@
 """Built-in backbones get the same weights on every worker, whatever happens on the Hub."""
 
 import hashlib
+import io
 import os
 import re
 import subprocess
@@ -8,10 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from pixkiln.model_zoo.errors import InputError, PixkilnError
+from pixkiln.tasks.planning.pretrained import fetch_pretrained
 from tests.support import weights
 from tests.support.images import write
-from tests.support.servers import QuietHandler, serving
+from tests.support.servers import QuietHandler, serving, web_server
 
 REPOSITORY = "models--timm--resnet18.a1_in1k"
 NEWER_COMMIT = "f" * 40
@@ -89,3 +93,27 @@ def test_a_changed_repository_does_not_change_the_weights(need, tmp_path):
             files.clear()  # The right weights in the cache need no Hub, under whichever commit.
             write(tmp_path, main_branch | {list(main_branch)[1]: released})
             assert Path(fetch()).read_bytes() == released
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "key"), [("a-0123abcd.pth", ""), ("b-300e.pth.tar", "encoder")])
+def test_timm_weights_that_are_not_on_the_hub_come_from_their_url(name, key, tmp_path, monkeypatch):
+    import timm
+
+    tensors, content = {"stem.weight": torch.ones(2)}, io.BytesIO()
+    torch.save({key: tensors, "epoch": 3} if key else tensors, content)
+    config = timm.models.PretrainedCfg()
+    monkeypatch.setattr(timm.models, "get_pretrained_cfg", lambda _: config)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    with pytest.raises(InputError, match="timm has no pretrained weights"):
+        fetch_pretrained("timm/gcvit_tiny")
+
+    with web_server({f"/{name}": content.getvalue()}, [503, "cut"]) as (server, requests):
+        config.url = f"{server}/{name}"
+        with pytest.raises(PixkilnError, match=f"Download {config.url} on another machine"):
+            fetch_pretrained("timm/gcvit_tiny")
+        with pytest.raises(InputError, match="is damaged"):
+            fetch_pretrained("timm/gcvit_tiny")
+        for _ in range(2):
+            assert fetch_pretrained("timm/gcvit_tiny").tensors["stem.weight"].tolist() == [1, 1]
+    assert len(requests) == 3
