@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := .tools/uv/bin/uv
 # One more than two cores, because many of the full tests spend minutes waiting.
 TEST_WORKERS ?= 3
 
-.PHONY: demo test test-all test-tools lint bench peers
+.PHONY: demo test test-all test-lowest test-newest test-tools lint bench peers
 
 demo: .venv/.installed
 	@$(BIN)/python -m pixkiln.deployments.demo
@@ -17,6 +18,18 @@ test-all: .venv/.installed-dev
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -n $(TEST_WORKERS) \
 		--dist loadgroup --no-loadscope-reorder --durations 20
 
+# The quick tests, in an environment of their own. The override keeps the test tools from raising a
+# version: OpenCV asks for a newer numpy than pixkiln does.
+test-lowest: RESOLUTION = lowest-direct
+test-newest: RESOLUTION = highest
+test-lowest test-newest: .tools/uv/.installed
+	$(UV) venv --quiet --clear --python $(PYTHON) .tools/$@
+	$(UV) pip compile --quiet --python .tools/$@ --resolution $(RESOLUTION) --only-binary :all: \
+		--extra timm pyproject.toml > .tools/$@/versions.txt
+	$(UV) pip install --quiet --python .tools/$@ --requirements .tools/$@/versions.txt \
+		--overrides .tools/$@/versions.txt --editable '.[dev]'
+	.tools/$@/bin/pytest -n 2 --dist worksteal -m "not full"
+
 # Other people's tools, for the full tests. Their pins conflict with pixkiln's and with each other's.
 test-tools: .tools/exporters/.installed .tools/label-studio/.installed
 
@@ -29,6 +42,7 @@ test-tools: PIP_FLAGS = --no-compile
 .tools/timm/.installed: PACKAGES = 'timm~=1.0.32'
 .tools/exporters/.installed: PACKAGES = 'datasets~=5.2' 'datumaro~=1.13' 'webdataset~=1.0'
 .tools/label-studio/.installed: PACKAGES = 'label-studio~=1.23.2'
+.tools/uv/.installed: PACKAGES = uv
 .tools/%/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PIP_FLAGS) $(PACKAGES)
