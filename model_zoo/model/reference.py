@@ -50,7 +50,7 @@ class Embedder:
 
 
 def cosine_similarities(embeddings: Tensor, reference: Tensor) -> Tensor:
-    """A row for each embedding. The rows of `reference` have a length of 1."""
+    """A row for each embedding. In `reference`, all rows but class centres have a length of 1."""
     return functional.normalize(embeddings.float(), dim=1) @ reference.T
 
 

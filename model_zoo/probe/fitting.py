@@ -15,7 +15,7 @@ from ..model.objective import Objective, score
 from ..recipes import Recipe
 from .features import Features, resident_on
 from .regression import Regression
-from .sampling import covering_sample
+from .sampling import covering_sample, rarest_classes
 
 _PENALTIES = (1.0, 0.2, 0.04, 0.008, 0.0016)
 """From strong to weak, so that each fit starts near its optimum."""
@@ -187,7 +187,7 @@ def fit_probe(
         head=vars(regression.head(weights[..., 0])),
         penalty=chosen.penalty,
         scores=score(objective, chosen.logits, held_out_labels) if len(chosen.logits) else None,
-        held_out=_held_out_arrays(data, chosen.logits, objective.targets(held_out_labels)),
+        held_out=_held_out_arrays(data, objective, chosen.logits, held_out_labels),
         train_head=train_head,
         val_scores=val_scores,
         steps=len(data.features.new),
@@ -200,16 +200,22 @@ def _class_balance(labels: Tensor) -> Tensor:
     return inverse_counts / inverse_counts.mean()
 
 
-def _held_out_arrays(data: ProbeData, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def _held_out_arrays(
+    data: ProbeData, objective: Objective, logits: Tensor, held_out_labels: Tensor
+) -> dict[str, Tensor]:
     """Images are in the order of their digests, so every n-th one is a random sample."""
     is_copy = np.isin(np.flatnonzero(data.rows["fold"] >= 0), data.copies)
     distinct = np.flatnonzero(~is_copy)
     scored = distinct[:: max(1, math.ceil(len(distinct) / _MAX_HELD_OUT_IMAGES))]
-    embedded = covering_sample(data.labels.cpu().numpy(), _MAX_EMBEDDINGS)
+    labels = data.labels.cpu().numpy()
+    targets = objective.targets(torch.arange(int(labels.max()) + 1, device=data.labels.device))
+    classes = rarest_classes(labels, targets.cpu().numpy())[labels]
+    embedded = covering_sample(classes, _MAX_EMBEDDINGS)
     return {
         "logits": logits.cpu()[scored],
-        "labels": targets.cpu().long()[scored],
+        "labels": objective.targets(held_out_labels).cpu().long()[scored],
         "images": torch.from_numpy(np.flatnonzero(data.rows["fold"] >= 0)[scored]),
         "embeddings": data.features.take(embedded)[:, : data.embedding_width].clone(),
         "groups": torch.from_numpy(data.rows["group"][embedded]),
+        "embedded_classes": torch.from_numpy(classes[embedded]),
     }

@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional
 
 from pixkiln.model_zoo.atomic import write_json
 from pixkiln.model_zoo.card import CARD_FILE, EVEN_ODDS, Calibration, ModelCard, read_card
@@ -44,6 +42,7 @@ from pixkiln.tasks.evaluation.held_out import (
 from pixkiln.tasks.evaluation.recall import fit_recall_targets
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.evaluation.scores import compute_scores, effective_size, refute_promise
+from pixkiln.tasks.evaluation.unknown import fit_unknown
 from pixkiln.tasks.jobs import lineage
 
 _LOGITS_FILE = "calibration.npz"
@@ -141,7 +140,7 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
         held_out = replace(held_out, training=embed_training(scorer, data))
     write_logits(job_folder / _LOGITS_FILE, held_out)
     calibration = fit_calibration(held_out, card, target, {})
-    reference, threshold = fit_unknown(held_out, reference_size(card))
+    reference, threshold = fit_unknown(held_out.training, held_out.validation, reference_size(card))
     if threshold is not None:
         sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
         calibration = replace(calibration, unknown_threshold=threshold, reference_sha256=sha256)
@@ -264,25 +263,3 @@ def _is_other_source(
     if count >= min_images_to_accept(target):
         return accuracy < target
     return refutes(accuracy, count, target)  # So few can only take the threshold away.
-
-
-def fit_unknown(held_out: HeldOut, size: int) -> tuple[Tensor, float | None]:
-    """A reference of at most `size` embeddings, and its threshold if there can be one."""
-    vectors, groups = map(torch.from_numpy, held_out.training)
-    reference = functional.normalize(vectors[:size], dim=1).half()
-    if not reference.numel():
-        return reference, None
-
-    # A network draws the images that it was trained on close together. New images are further
-    # away, so the validation images can lower the threshold.
-    found = []
-    for embeddings in filter(None, (held_out.training, held_out.validation)):
-        threshold = thresholds.fit_unknown_threshold(
-            torch.from_numpy(embeddings.vectors),
-            torch.from_numpy(embeddings.groups),
-            reference.float(),
-            groups[:size],
-        )
-        if threshold is not None:
-            found.append(threshold)
-    return reference, min(found, default=None)

@@ -14,7 +14,7 @@ from pixkiln.model_zoo.card import ModelCard, read_spared
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.labels import label_kind
-from pixkiln.model_zoo.probe.sampling import covering_sample
+from pixkiln.model_zoo.probe.sampling import covering_sample, rarest_classes
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.scorer import Scorer
@@ -31,6 +31,8 @@ class Embeddings(NamedTuple):
     vectors: NDArray[Any]
     groups: NDArray[np.int64]
     """Near-duplicates, and photos of one object, have the same number."""
+    classes: NDArray[np.int64] | None = None
+    """Each image's class, or its rarest one. Older jobs did not store it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,7 @@ def read_held_out(path: Path, card: ModelCard) -> HeldOut:
     try:
         with np.load(path) as stored:
             count = len(stored["logits"])
+            classes = stored.get("embedded_classes")
             held_out = HeldOut(
                 logits=stored["logits"].astype(np.float32),
                 labels=stored["labels"].astype(np.int64),
@@ -82,7 +85,9 @@ def read_held_out(path: Path, card: ModelCard) -> HeldOut:
                 is_given_validation=stored.get("is_given_validation", np.zeros(count)).astype(bool),
                 images=stored["images"].astype(np.int64) if "images" in stored else None,
                 training=Embeddings(
-                    stored["embeddings"].astype(np.float32), stored["groups"].astype(np.int64)
+                    stored["embeddings"].astype(np.float32),
+                    stored["groups"].astype(np.int64),
+                    None if classes is None else classes.astype(np.int64),
                 ),
             )
         _check(held_out, card)
@@ -107,7 +112,7 @@ def write_logits(path: Path, held_out: HeldOut) -> None:
 
 def _check(held_out: HeldOut, card: ModelCard) -> None:
     logits, labels = held_out.logits, held_out.labels
-    vectors, groups = held_out.training
+    vectors, *of_each_vector = held_out.training
     classes = len(card.classes)
     target_shape, limit = label_kind(card).target_layout(classes)
     if logits.shape[1:] != (classes,) or labels.shape != (len(logits), *target_shape):
@@ -117,7 +122,8 @@ def _check(held_out: HeldOut, card: ModelCard) -> None:
     of_each_image = (held_out.groups, held_out.is_given_validation, held_out.images)
     if any(array.shape != logits.shape[:1] for array in of_each_image if array is not None):
         raise ValueError("its logits and images do not match")
-    if vectors.ndim != 2 or groups.shape != vectors.shape[:1]:
+    shapes = {array.shape for array in of_each_vector if array is not None}
+    if vectors.ndim != 2 or shapes != {vectors.shape[:1]}:
         raise ValueError("its embeddings and groups do not match")
     if not (np.isfinite(logits).all() and np.isfinite(vectors).all()):
         raise ValueError("a value is not finite")
@@ -165,9 +171,15 @@ def _score(scorer: Scorer, data: Dataset, validation: NDArray[np.int64]) -> Held
 
 
 def embed_training(scorer: Scorer, data: Dataset) -> Embeddings:
-    labels = prepared.split_rows(data, "train")["label"]
-    chosen = covering_sample(labels, reference_size(scorer.card))
+    chosen = covering_sample(_rarest_classes(data, "train"), reference_size(scorer.card))
     return _run_model(scorer, data, "train", chosen)[1]
+
+
+def _rarest_classes(data: Dataset, split: str) -> NDArray[np.int64]:
+    targets = label_kind(data).targets(prepared.label_sets(data), len(data.classes))
+    by_label = rarest_classes(prepared.split_rows(data, "train")["label"], targets)
+    classes: NDArray[np.int64] = by_label[prepared.split_rows(data, split)["label"]]
+    return classes
 
 
 def _run_model(
@@ -176,4 +188,5 @@ def _run_model(
     rows = prepared.split_rows(data, split)[chosen]
     images = PackedImages(prepared.pack_paths(data), rows, scorer.card.preprocessing)
     logits, vectors = scorer.logits_and_embeddings(images)
-    return logits, Embeddings(vectors, prepared.split_groups(data, split)[chosen])
+    groups, classes = prepared.split_groups(data, split), _rarest_classes(data, split)
+    return logits, Embeddings(vectors, groups[chosen], classes[chosen])

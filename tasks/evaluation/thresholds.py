@@ -116,18 +116,22 @@ def fit_class_thresholds(scaled_logits: Tensor, labels: Tensor) -> tuple[float, 
 def fit_unknown_threshold(
     embeddings: Tensor, groups: Tensor, reference: Tensor, reference_groups: Tensor
 ) -> float | None:
-    """The similarity to `reference` that nearly all `embeddings` reach. None if they are too few.
-
-    Each image is compared only with other groups, because a new image has no copy in the reference.
-    """
+    """The similarity to `reference` that nearly all `embeddings` reach. None if too few."""
     if len(reference) < NEIGHBOURS:
         return None
-    similarities = cosine_similarities(embeddings, reference)
-    similarities[groups[:, None] == reference_groups] = -math.inf
-    nearest = mean_of_nearest(similarities)
+    nearest = similarities_to_others(embeddings, groups, reference, reference_groups)
     nearest = nearest[nearest.isfinite()].sort().values
     if len(nearest) < _MIN_SIMILARITIES:
         return None
     # A new image falls below the k-th lowest of N with a probability of k / (N + 1).
     rank = max(1, int(_UNKNOWN_SHARE * (len(nearest) + 1)))
     return float(nearest[rank - 1])
+
+
+def similarities_to_others(
+    embeddings: Tensor, groups: Tensor, reference: Tensor, reference_groups: Tensor
+) -> Tensor:
+    """Each image is compared only with other groups, as a new one has no copy in the reference."""
+    similarities = cosine_similarities(embeddings, reference)
+    similarities[groups[:, None] == reference_groups] = -math.inf
+    return mean_of_nearest(similarities)
