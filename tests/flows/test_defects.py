@@ -37,14 +37,15 @@ def test_a_detector_grows_from_good_images_alone(site, tmp_path, monkeypatch):
     assert second.accepted_share > 0.5
     assert command_json("evaluate", data, "--model", "plates")["auroc"] == 1
     inbox = write(tmp_path / "inbox", plates("night", 60, first=500))
-    assert not flows.predict(str(inbox), "plates", str(tmp_path / "rows.csv")).drift
+    assert not flows.predict(str(inbox), model="plates", output=str(tmp_path / "rows.csv")).drift
+    run_command("export", "--model", "plates", "--output", tmp_path / "a.onnx", "--with-decision")
     assert flows.reproduce("plates/2").identical
 
     other = train(seed=1)
     assert (other.promoted, other.comparison.metric) == (False, "auroc")
-    assert flows.compare("plates/2", "plates/3", str(data)).metric == "auroc"
+    assert flows.compare("plates/2", candidate="plates/3", dataset=str(data)).metric == "auroc"
 
     classifier = flows.train(str(data), model="simple_cnn", epochs=1)
     assert not classifier.promoted and "cannot be compared with a detector" in classifier.reason
     with pytest.raises(InputError, match="cannot be compared"):
-        flows.compare("plates/2", "plates/4", str(data))
+        flows.compare("plates/2", candidate="plates/4", dataset=str(data))

@@ -91,7 +91,7 @@ def test_what_a_detector_cannot_do_is_refused(model, values, message):
         model(**{"dataset": "tiles", "normal_class": "good"} | values)
 
 
-def detector_job(folder, images, labels, groups):
+def detector_job(folder, images, labels, groups, **job_fields):
     make_job(folder, "probe", images=len(images), val=0, size=SIDE, precision="fp32")
     np.stack(images).tofile(folder / "pixels")
     for name, column, values in (("train", "label", labels), ("probe", "group", groups)):
@@ -100,7 +100,7 @@ def detector_job(folder, images, labels, groups):
         np.save(folder / f"{name}.npy", rows)
     job = JobSpec.read(folder)
     card = replace(job.card, classes=("good", "anomaly"), bank_size=16 * labels.count(0))
-    replace(job, card=card).write(folder)
+    replace(job, card=card, **job_fields).write(folder)
     return folder
 
 
@@ -124,6 +124,14 @@ def test_only_good_images_set_the_weights_and_a_near_duplicate_lowers_no_thresho
     new = np.stack([plate(seed) for seed in range(100, 140)])
     *_, labels = Engine(tmp_path / "twins/model", "cpu").outputs(new)
     assert labels.mean() < 0.25
+
+
+def test_a_detector_is_fitted_and_run_on_a_gpu(gpus, tmp_path, monkeypatch):
+    set_constants(monkeypatch, dinov2_depth=1, detector_blocks=(1,))
+    good = [plate(seed) for seed in range(4)]
+    train_in_process(detector_job(tmp_path, good, [0] * 4, range(4), use_gpu=True))
+    *_, labels = Engine(tmp_path / "model", "cuda").outputs(plate(9, stained=True)[None])
+    assert labels.tolist() == [1]
 
 
 def scored(good, anomalies=()):
