@@ -37,7 +37,8 @@ def main() -> None:
     folder = home() / "demo" / dataset
 
     training = f"train/{prefixed('cifar')}"
-    _run_deployment(training, dataset=dataset, name=dataset, output=str(folder))
+    quickest = {"model": "sprint_net"} if dataset == "digits" else {}  # Or auto might try others.
+    _run_deployment(training, dataset=dataset, name=dataset, output=str(folder), **quickest)
     result = json.loads((folder / "result.json").read_bytes())
 
     images = _write_test_images(dataset, folder)

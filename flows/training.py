@@ -22,6 +22,7 @@ def train(params: tasks.TrainParameters) -> TrainResult:
     reason = tasks.check_history(request, data)
     if reason:
         return TrainResult(name=request.name, skipped=True, reason=reason, flow_run_id=flow_run.id)
+    request, data = tasks.start_selection(request, data)
     plan = tasks.plan_training(request, data)
     if params.dry_run:
         dry_run = tasks.describe_job(request, plan, data)
@@ -32,6 +33,8 @@ def train(params: tasks.TrainParameters) -> TrainResult:
 def train_and_promote(request: Request, plan: TrainingPlan, data: Dataset) -> TrainResult:
     with tasks.claim_job(request, plan, data) as job:
         trained = tasks.train_model(job, request, plan, data)
+        if winner := tasks.select_model(job, request, plan, data):
+            return train_and_promote(*winner)
         tasks.calibrate_model(job, request, data)
         scores = tasks.score_model(trained.folder, data)
         version = tasks.register_model(request, data, trained, scores)

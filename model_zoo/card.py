@@ -32,6 +32,7 @@ DIGEST_BYTES = 16
 # A stored model refers to its network by name, so these architectures must never change.
 BUILT_IN_NETWORKS = ("simple_cnn", "sprint_net", "speedrun_net")
 TIMM_PREFIX = "timm/"
+_NETWORKS_OF_4 = ("convnext_atto", "resnet18_local")
 
 Decision = Literal["accept", "review", "unknown"]
 DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")
@@ -164,7 +165,9 @@ class ModelCard:
 
     @property
     def format_version(self) -> int:
-        return 4 if self.bank_size else 3 if self.recall_targets else 2
+        if self.bank_size or self.network in _NETWORKS_OF_4 or self.preprocessing.views == "turns":
+            return 4
+        return 3 if self.recall_targets else 2
 
     @property
     def recall_targets(self) -> tuple[RecallTarget, ...]:

@@ -7,7 +7,7 @@ Optimizer = Literal["sgd", "adam", "adamw", "muon"]
 Schedule = Literal["constant", "linear", "cosine", "step"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Metric = Literal["accuracy", "macro_f1", "balanced_accuracy"]
-Views = Literal["plain", "mirror", "mirror_shift"]
+Views = Literal["plain", "mirror", "mirror_shift", "turns"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,8 @@ class Recipe:
     """The padding that fills the border that a translation leaves empty."""
     crop_area: float = 1.0
     """The smallest fraction of the image that a random resized crop keeps. 1 means no crop."""
+    rotation: float = 0.0
+    """The largest random rotation, in degrees. 180 is for images that have no up and down."""
     jitter: float = 0.0
     """Colour jitter: the largest relative change of brightness and of contrast."""
     mix: bool = False
@@ -61,7 +63,7 @@ class Recipe:
     head_only: bool = False
     """Freeze the backbone and train only the head, on features that are computed once."""
     probe: bool = False
-    """First fit the head to the frozen backbone's features, by logistic regression.
+    """First fit the head to the frozen backbone's features, with cross-validation.
 
     With `head_only`, that is all. Otherwise the network is then fine-tuned, and the result is kept
     only if it is clearly better on the validation images.
@@ -70,10 +72,11 @@ class Recipe:
     """If the backbone's row names its blocks: this many, from the input on, are not trained."""
     layer_decay: float = 1.0
     """Each of those blocks has this fraction of the next block's learning rate."""
-    keep: Literal["best", "last"] = "best"
+    keep: Literal["best", "last", "end"] = "best"
     """Keep the epoch with the best validation `metric`, or the last one.
 
-    With `last`, the validation images are used for training too.
+    With `last`, the validation images are used for training too. `end` also keeps the last epoch,
+    but holds them out for calibration.
     """
     metric: Metric = "accuracy"
     """The validation metric that selects the best epoch and drives early stopping."""
@@ -83,7 +86,8 @@ class Recipe:
     """Test-time augmentation, which is stored with the model.
 
     `plain` is none. `mirror` averages the logits of the image and its horizontal flip.
-    `mirror_shift` also does that for two diagonal shifts of one pixel.
+    `mirror_shift` also does that for two diagonal shifts of one pixel. `turns` averages the image,
+    its half turn, and the reflections of both in a diagonal.
     """
     precision: Precision = "auto"
     """`auto` is bf16 on a GPU that has it. An older GPU uses fp16 with `ddp`, and otherwise fp32.
@@ -168,6 +172,38 @@ RECIPES = {
             crop_area=0.5,
         ),
         Recipe(
+            name="convnet",
+            network="convnext_atto",
+            epochs=30,
+            batch_size=16,
+            optimizer="adamw",
+            lr=3e-4,
+            weight_decay=0.05,
+            schedule="cosine",
+            warmup=0.15,
+            label_smoothing=0.1,
+            shift=4,
+            rotation=10,
+            jitter=0.1,
+            keep="end",
+            views="mirror",
+        ),
+        Recipe(
+            name="local_features",
+            network="resnet18_local",
+            probe=True,
+            head_only=True,
+            # The rest applies to fine-tuning, when head_only is turned off.
+            epochs=10,
+            batch_size=16,
+            optimizer="adamw",
+            lr=5e-5,
+            weight_decay=0.05,
+            schedule="cosine",
+            warmup=0.1,
+            shift=8,
+        ),
+        Recipe(
             name="probe",
             network="dinov2_small",
             probe=True,
@@ -186,3 +222,6 @@ RECIPES = {
     )
 }
 RECIPES["compact"] = replace(RECIPES["probe"], name="compact", image_size=84)
+RECIPES["last_blocks"] = replace(
+    RECIPES["probe"], name="last_blocks", head_only=False, frozen_blocks=8, batch_size=16
+)

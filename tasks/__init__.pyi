@@ -20,6 +20,8 @@ from .steps.prediction import write_predictions as write_predictions
 from .steps.promotion import promote_model as promote_model
 from .steps.registration import register_model as register_model
 from .steps.reporting import report_training as report_training
+from .steps.selecting import select_model as select_model
+from .steps.selecting import start_selection as start_selection
 from .steps.training import calibrate_model as calibrate_model
 from .steps.training import claim_job as claim_job
 from .steps.training import describe_job as describe_job

@@ -29,6 +29,7 @@ _LATER_JOB_SETTINGS = {
     "layer_decay": 1.0,
     "time_limit": None,
     "value_range": None,
+    "rotation": 0.0,
 }
 """Each setting that was added after release 0.1, with the value that earlier jobs trained with."""
 

@@ -46,6 +46,10 @@ def tta_logits(network: Callable[[Tensor], Tensor], images: Tensor, views: Views
         return network(images)
     if views == "mirror":
         return with_flip(images)
+    if views == "turns":
+        turned = images.flip(2).flip(3)
+        others = (turned, images.transpose(2, 3), turned.transpose(2, 3))
+        return sum(map(network, others), network(images)) / 4
     padded = functional.pad(images, (1, 1, 1, 1), mode="reflect")
     shifted_down_right = padded[..., :-2, :-2]
     shifted_up_left = padded[..., 2:, 2:]

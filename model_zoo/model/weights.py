@@ -85,7 +85,8 @@ def load_start_weights(network: nn.Module, card: ModelCard, folder: Path) -> Non
     for name, tensor in network.state_dict().items():
         source = source_weights.get(name)
         if name.startswith(head_prefixes):
-            if shared_classes and source is not None and source.shape[1:] == tensor.shape[1:]:
+            by_class = (len(source_card.classes), *tensor.shape[1:])
+            if shared_classes and source is not None and source.shape == by_class:
                 tensor[rows] = source[source_rows].to(tensor)
         elif source is not None and source.squeeze().shape == tensor.squeeze().shape:
             tensor.copy_(source.reshape(tensor.shape))  # Libraries differ in axes of length 1.

@@ -70,6 +70,20 @@ def _convolution_cost(*, at_224: float) -> Callable[[int], float]:
     return lambda size: at_224 * (size / 224) ** 2
 
 
+_CONVNEXT_RENAMES = (
+    (r"^stem", "features.0"),
+    *((rf"^stages\.{n}\.downsample", f"features.{2 * n}") for n in range(1, 4)),
+    *((rf"^stages\.{n}\.blocks", f"features.{2 * n + 1}") for n in range(4)),
+    (r"^head\.norm", "classifier.0"),
+    (r"^head\.fc", "classifier.2"),
+    (r"conv_dw", "block.0"),
+    (r"norm", "block.2"),
+    (r"mlp\.fc1", "block.3"),
+    (r"mlp\.fc2", "block.5"),
+    (r"gamma", "layer_scale"),
+)
+"""From timm's names to torchvision's."""
+
 BACKBONES = {
     backbone.name: backbone
     for backbone in (
@@ -104,21 +118,29 @@ BACKBONES = {
             repository="timm/convnext_tiny.in12k_ft_in1k",
             revision="aa096f03029c7f0ec052013f64c819b34f8ad790",
             sha256="a1aefa409b513cf209b085424eb3efffe4e4a9f511491bc2c12ea35209e6bb95",
-            renames=(
-                (r"^stem", "features.0"),
-                *((rf"^stages\.{n}\.downsample", f"features.{2 * n}") for n in range(1, 4)),
-                *((rf"^stages\.{n}\.blocks", f"features.{2 * n + 1}") for n in range(4)),
-                (r"^head\.norm", "classifier.0"),
-                (r"^head\.fc", "classifier.2"),
-                (r"conv_dw", "block.0"),
-                (r"norm", "block.2"),
-                (r"mlp\.fc1", "block.3"),
-                (r"mlp\.fc2", "block.5"),
-                (r"gamma", "layer_scale"),
-            ),
+            renames=_CONVNEXT_RENAMES,
             size_step=32,
             cost=_convolution_cost(at_224=4.46e9),
             probe=True,
+        ),
+        Backbone(
+            name="convnext_atto",
+            repository="timm/convnext_atto.d2_in1k",
+            revision="435c0a8d02d5b872e90c8cde36887465982cb399",
+            sha256="0f70bc49f1896c8c15af857d2d1d418abfaf097a62b4e29a35e6e65b752f5953",
+            renames=_CONVNEXT_RENAMES,
+            size=128,
+            size_step=32,
+            cost=_convolution_cost(at_224=0.55e9),
+        ),
+        Backbone(
+            name="resnet18_local",
+            repository="timm/resnet18.tv_in1k",
+            revision="bbd144b3e5565108aad885f145491d11bc6ce807",
+            sha256="694f673df6520a3158624e8a89af086f59923ee4cd7436fe5bc3bc71d295ad81",
+            size=448,
+            size_step=32,
+            cost=_convolution_cost(at_224=1.42e9),
         ),
         Backbone(
             name="resnet18",

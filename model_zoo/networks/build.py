@@ -14,10 +14,12 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard
 from ..errors import InputError, suggest
-from . import dinov2, timm_models, whitened
+from . import dinov2, local, timm_models, whitened
 from .backbones import blocks, blocks_after
 from .custom import build_custom_network
 from .detector import Detector
+
+_CONVNEXT_ATTO = "convnext_atto"
 
 
 class SimpleCNN(nn.Module):
@@ -67,7 +69,7 @@ def _norms_follow_their_convolutions(module: nn.Module) -> bool:
     module_type = type(module)
     is_sequential = module_type.forward is nn.Sequential.forward
     is_resnet_part = module_type.__module__ == "torchvision.models.resnet"
-    return is_sequential or is_resnet_part or module_type is SimpleCNN
+    return is_sequential or is_resnet_part or module_type in (SimpleCNN, local.LocalNet)
 
 
 def _torchvision_names() -> list[str]:
@@ -95,9 +97,20 @@ def _from_torchvision(
     return network
 
 
+def _convnext_atto(num_classes: int) -> nn.Module:
+    """timm's smallest ConvNeXt, from torchvision's parts, so that a node needs no timm."""
+    from torchvision.models.convnext import CNBlockConfig, ConvNeXt
+
+    stages = ((40, 80, 2), (80, 160, 2), (160, 320, 6), (320, None, 2))
+    network: nn.Module = ConvNeXt(
+        [CNBlockConfig(*each) for each in stages], num_classes=num_classes
+    )
+    return network
+
+
 def full_name(name: str) -> str:
     """The name as a model stores it: a network that only timm has gets the prefix `timm/`."""
-    known_names = [*BUILT_IN_NETWORKS, *dinov2.WIDTHS]
+    known_names = [*BUILT_IN_NETWORKS, *dinov2.WIDTHS, local.NAME, _CONVNEXT_ATTO]
     if name in known_names:
         return name
     if not name.startswith(TIMM_PREFIX):
@@ -137,6 +150,10 @@ def build_network(card: ModelCard) -> nn.Module:
         return Detector(name, image_size, card.bank_size)
     if name in dinov2.WIDTHS:
         return dinov2.Dinov2(name, num_classes, image_size)
+    if name == local.NAME:
+        return local.LocalNet(num_classes, image_size)
+    if name == _CONVNEXT_ATTO:
+        return _convnext_atto(num_classes)
     if name.startswith(TIMM_PREFIX):
         return timm_models.build(name.removeprefix(TIMM_PREFIX), num_classes, image_size)
     return _from_torchvision(name, num_classes, image_size, small_stem=card.small_stem)
@@ -163,6 +180,8 @@ def freeze_blocks(network: nn.Module, name: str, count: int) -> None:
 
 def head_name(network: nn.Module) -> str:
     """The name of the head, which is the layer that gives one output per class."""
+    if isinstance(network, local.LocalNet):  # Its head has layers of its own.
+        return "head"
     names = [
         name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)
     ]

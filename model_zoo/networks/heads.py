@@ -80,6 +80,9 @@ def as_one_module(heads: list[nn.Linear]) -> nn.Module:
 def set_head(network: nn.Module, network_name: str, head: dict[str, Tensor]) -> None:
     """Give the network a head that was fitted to the inputs of its heads, side by side."""
     heads = linear_heads(network, network_name)
+    if len(heads) == 1:  # It may be more than a linear layer.
+        heads[0].load_state_dict(head)
+        return
     weights = head["weight"].split([layer.in_features for layer in heads], dim=1)
     for layer, weight in zip(heads, weights, strict=True):
         layer.weight.copy_(weight * len(heads))  # The network averages its heads.

@@ -13,7 +13,7 @@ from ..job import CACHED_FEATURES_FILE, NEW_FEATURES_FILE
 from ..model.end_to_end import Normalize, scoring_batch_size
 from ..networks.heads import SplitNetwork
 
-_COPIED_ROWS = 8192
+_COPIED_VALUES = 2**26
 
 
 class Extractor(SplitNetwork):
@@ -83,14 +83,20 @@ class FeatureSample(Features):
     """Some rows of the features, in the memory of a device."""
 
     def __init__(
-        self, features: Features, indices: NDArray[np.int64], device: torch.device | str = "cpu"
+        self,
+        features: Features,
+        indices: NDArray[np.int64],
+        device: torch.device | str = "cpu",
+        width: int | None = None,
     ) -> None:
-        self.width = features.width
+        """With `width`, only the first columns are kept."""
+        self.width = width or features.width
         dtype = features.take(indices[:0]).dtype
         self._rows = torch.empty(len(indices), self.width, dtype=dtype, device=device)
-        for start in range(0, len(indices), _COPIED_ROWS):
-            part = slice(start, start + _COPIED_ROWS)
-            self._rows[part] = features.take(indices[part]).to(device)
+        step = max(1, _COPIED_VALUES // features.width)
+        for start in range(0, len(indices), step):
+            part = slice(start, start + step)
+            self._rows[part] = features.take(indices[part])[:, : self.width].to(device)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -154,7 +154,7 @@ def fit_probe(
     labels = data.labels
     torch.manual_seed(recipe.seed)
     folds = torch.from_numpy(data.rows["fold"].astype(np.int64)).to(labels.device)
-    balance = _class_balance(labels) if recipe.balance else torch.ones_like(labels).float()
+    balance = class_balance(labels) if recipe.balance else torch.ones_like(labels).float()
 
     # The class token knows what an object is, and the other features know its texture. With few
     # images of objects, they would drown it out. So cross-validation decides how much it counts.
@@ -187,20 +187,20 @@ def fit_probe(
         head=vars(regression.head(weights[..., 0])),
         penalty=chosen.penalty,
         scores=score(objective, chosen.logits, held_out_labels) if len(chosen.logits) else None,
-        held_out=_held_out_arrays(data, objective, chosen.logits, held_out_labels),
+        held_out=held_out_arrays(data, objective, chosen.logits, held_out_labels),
         train_head=train_head,
         val_scores=val_scores,
         steps=len(data.features.new),
     )
 
 
-def _class_balance(labels: Tensor) -> Tensor:
+def class_balance(labels: Tensor) -> Tensor:
     """A weight for each image, with a mean of one, that gives every class the same sum."""
     inverse_counts = 1 / labels.bincount()[labels]
     return inverse_counts / inverse_counts.mean()
 
 
-def _held_out_arrays(
+def held_out_arrays(
     data: ProbeData, objective: Objective, logits: Tensor, held_out_labels: Tensor
 ) -> dict[str, Tensor]:
     """Images are in the order of their digests, so every n-th one is a random sample."""

@@ -27,6 +27,8 @@ def augment(pixels: Tensor, draws: Tensor, recipe: Recipe) -> Tensor:
         pixels = _random_resized_crop(pixels, draws, recipe.crop_area)
     elif recipe.shift:
         pixels = _random_shift(pixels, draws, recipe.shift, recipe.shift_fill)
+    if recipe.rotation:
+        pixels = _random_rotation(pixels, draws, recipe.rotation)
     if recipe.jitter:
         pixels = _color_jitter(pixels, draws, recipe.jitter)
     return pixels
@@ -114,11 +116,22 @@ def _crop_on_gpu(pixels: Tensor, draws: Tensor, height: Tensor, width: Tensor) -
     center_x = (1 - width) * (2 * draws[:, Draw.LEFT] - 1)
     center_y = (1 - height) * (2 * draws[:, Draw.TOP] - 1)
     zero = torch.zeros_like(width)
-    affine = torch.stack([width, zero, center_x, zero, height, center_y], 1).view(-1, 2, 3)
+    return _warp(pixels, [width, zero, center_x, zero, height, center_y], "border")
+
+
+def _random_rotation(pixels: Tensor, draws: Tensor, max_degrees: float) -> Tensor:
+    angle = math.radians(max_degrees) * (2 * draws[:, Draw.ANGLE] - 1)
+    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
+    return _warp(pixels, [cos, -sin, zero, sin, cos, zero], "reflection")
+
+
+def _warp(pixels: Tensor, affine: list[Tensor], padding: str) -> Tensor:
+    """`affine` has the six entries of each image's matrix, row by row."""
     images = pixels.permute(0, 3, 1, 2).float()
-    grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
-    cropped = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    return cropped.permute(0, 2, 3, 1).contiguous()
+    matrices = torch.stack(affine, 1).view(-1, 2, 3)
+    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    warped = functional.grid_sample(images, grid, padding_mode=padding, align_corners=False)
+    return warped.permute(0, 2, 3, 1).contiguous()
 
 
 def _crop_on_cpu(pixels: Tensor, draws: Tensor, height: Tensor, width: Tensor) -> Tensor:

@@ -181,7 +181,7 @@ class Trainer:
             scores = validate(network, self._inputs.val, context, self._should_continue)
             if scores is None:
                 return False
-            self._progress.record_validation(network, scores, self._job.recipe.metric)
+            self._progress.record_validation(network, scores, self._job.recipe)
         self._metrics.restart_clock()
         values = {f"val_{name}": score for name, score in scores.items()}
         self._ranks.emit_from_first("metrics", step=self._progress.step, values=values)

@@ -10,9 +10,12 @@ import torch
 from ..atomic import atomic_file
 from ..images.packs import PackedImages, find_copies
 from ..job import HELD_OUT_FILE, PROBE_ROWS, TRAIN_ROWS, VAL_ROWS
+from ..networks.detector import Detector
 from ..networks.heads import set_head
-from ..probe.features import Extractor, Features
+from ..networks.local import LocalNet
+from ..probe.features import Extractor, Features, FeatureSample
 from ..probe.fitting import FittedProbe, ProbeData, fit_probe
+from ..probe.local_head import MapExtractor, fit_local_head
 from ..probe.memory_bank import PatchExtractor, fit_detector
 from ..probe.scenes import folds_by_scene
 from .feature_extraction import SharedExtraction, restore
@@ -23,6 +26,7 @@ from .ranks import Ranks
 from .session import Outcome, Session, compute_dtype, precision_in, write_outputs
 
 _HEARTBEAT_SECONDS = 1.0
+_EXTRACTORS: dict[type, type[Extractor]] = {Detector: PatchExtractor, LocalNet: MapExtractor}
 
 
 class _StoppedError(Exception):
@@ -86,8 +90,7 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
     new_images = PackedImages(packs, image_rows[~rows["is_cached"]], job.card.preprocessing)
     network = starting_network(folder, job, ranks.device)
     dtype = compute_dtype(job, ranks, ranks.broadcast(precision_in(checkpoint)))
-    kind = PatchExtractor if job.card.bank_size else Extractor
-    extractor = kind(network, job.card, ranks.device, dtype)
+    extractor = _EXTRACTORS.get(type(network), Extractor)(network, job.card, ranks.device, dtype)
 
     features = Features(folder, rows["is_cached"], extractor.width) if ranks.is_first else None
     done = ranks.broadcast(0 if features is None else restore(features, checkpoint))
@@ -103,8 +106,6 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
     session.note(f"Fitting the head to the features of {len(features):,} images.")
     heartbeat = _Heartbeat(session, len(new_images))
     labels = image_rows["label"].astype(np.int64)
-    if not job.card.bank_size:
-        rows["fold"] = folds_by_scene(features, labels, rows, heartbeat)
     data = ProbeData(
         features=features,
         labels=torch.from_numpy(labels).to(ranks.device),
@@ -114,23 +115,30 @@ def _fit(session: Session, checkpoint: dict[str, object] | None) -> tuple[Fitted
         copies=find_copies(image_rows),
         class_token_width=extractor.class_token_width,
     )
-    if job.card.bank_size:
-        probe = fit_detector(data, job.card.bank_size, job.recipe.seed, heartbeat)
-    else:
-        probe = fit_probe(
-            data,
-            session.objective,
-            job.recipe,
-            heartbeat,
-            lambda fitted, total: ranks.emit_from_first("fitting", done=fitted, total=total),
-        )
-    probe.held_out["logit_groups"] = torch.from_numpy(
-        rows["group"][probe.held_out["images"].numpy()]
-    )
+    probe = _fit_head(session, extractor, data, heartbeat)
+    scored = rows[probe.held_out["images"].numpy()]
+    probe.held_out["logit_groups"] = torch.from_numpy(scored["group"].copy())
+    probe.held_out["folds"] = torch.from_numpy(scored["fold"].copy())
     _vote(ranks, stop=False, fitted=True)
     ranks.broadcast(vars(probe))
     _report(session, probe)
     return probe, done
+
+
+def _fit_head(
+    session: Session, extractor: Extractor, data: ProbeData, heartbeat: "_Heartbeat"
+) -> FittedProbe:
+    """This also moves the shots of a scene into one fold, in `data.rows`."""
+    job, rows, features = session.job, data.rows, data.features
+    if isinstance(extractor, PatchExtractor):
+        return fit_detector(data, job.card.bank_size, job.recipe.seed, heartbeat)
+    labels = data.labels.cpu().numpy()
+    if isinstance(extractor, MapExtractor):
+        embeddings = FeatureSample(features, np.arange(len(rows)), width=data.embedding_width)
+        rows["fold"] = folds_by_scene(embeddings, labels, rows, heartbeat)
+        return fit_local_head(data, embeddings, session.objective, job.recipe, heartbeat.progress)
+    rows["fold"] = folds_by_scene(features, labels, rows, heartbeat)
+    return fit_probe(data, session.objective, job.recipe, heartbeat, heartbeat.show)
 
 
 class _Heartbeat:
@@ -147,6 +155,15 @@ class _Heartbeat:
         self._next_time = time.monotonic() + _HEARTBEAT_SECONDS
         self._session.ranks.emit_from_first("pulse", step=self._step)
         _vote(self._session.ranks, stop=self._session.stop.requested, fitted=False)
+
+    def show(self, done: int, total: int) -> None:
+        self._session.ranks.emit_from_first("fitting", done=done, total=total)
+
+    def progress(self, done: int, total: int) -> None:
+        """A beat that also shows the fit's progress. It may be called at every step."""
+        if time.monotonic() >= self._next_time:
+            self.show(done, total)
+        self()
 
 
 def _wait_for_first_rank(session: Session) -> None:
@@ -165,8 +182,9 @@ def _vote(ranks: Ranks, *, stop: bool, fitted: bool) -> bool:
 def _report(session: Session, probe: FittedProbe) -> None:
     if probe.scores is None:
         return
+    choice = f" chose the L2 penalty {probe.penalty:g}" if probe.penalty else ""
     session.note(
-        f"Cross-validation chose the L2 penalty {probe.penalty:g}: held-out accuracy "
+        f"Cross-validation{choice}: held-out accuracy "
         f"{probe.scores['accuracy']:.2%}, macro-F1 {probe.scores['macro_f1']:.2%}."
     )
     values = {f"cv_{name}": value for name, value in probe.scores.items()}
@@ -217,10 +235,7 @@ def _prefers_fine_tuned(session: Session, probe: FittedProbe, tuned: Outcome) ->
 
 def _write_probe(session: Session, probe: FittedProbe, outcome: Outcome) -> None:
     network = starting_network(session.folder, session.job, torch.device("cpu"))
-    if session.job.card.bank_size:
-        network.get_submodule("head").load_state_dict(probe.head)
-    else:
-        set_head(network, session.job.card.network, probe.head)
+    set_head(network, session.job.card.network, probe.head)
     with atomic_file(session.folder / HELD_OUT_FILE) as draft, draft.open("wb") as file:
         arrays = {name: tensor.numpy() for name, tensor in probe.held_out.items()}
         np.savez(file, **arrays)  # type: ignore[arg-type]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..errors import PixkilnError
 from ..job import JobSpec
+from ..recipes import Recipe
 from .batches import Batches
 from .ranks import Ranks
 
@@ -55,9 +56,14 @@ class Progress:
     planned_steps: int | None = None
     """The number of steps that fit in the time limit."""
 
-    def record_validation(self, network: nn.Module, scores: dict[str, float], metric: str) -> None:
+    def record_validation(
+        self, network: nn.Module, scores: dict[str, float], recipe: Recipe
+    ) -> None:
         """Keep a copy of the weights if they are the best so far."""
-        if not self._is_best(scores, metric):
+        if recipe.keep == "end":
+            self.best = scores
+            return
+        if not self._is_best(scores, recipe.metric):
             self.epochs_without_gain += 1
             return
         weights = network.state_dict()

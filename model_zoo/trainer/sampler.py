@@ -31,6 +31,7 @@ class Draw(IntEnum):
     ASPECT = 4
     BRIGHTNESS = 5
     CONTRAST = 6
+    ANGLE = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,8 @@ class Sampler:
         # The last batch is filled up with images of the first, so that all batches have one shape.
         length = self.steps_per_epoch * self.batch_size
         indices = np.resize(order, length)
-        draws = rng.random((length, len(Draw)), dtype=np.float32)
+        # The angles are drawn last, so that a stored job still gets the numbers that it began with.
+        draws = np.hstack([rng.random((length, width), np.float32) for width in (Draw.ANGLE, 1)])
         if self._recipe.mirror == "alternate":
             flip_rng = np.random.default_rng([seed, _FLIP_STREAM])
             flipped_in_first_epoch = flip_rng.integers(2, size=num_images)

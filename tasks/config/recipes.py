@@ -28,6 +28,7 @@ class _RecipeBounds(SettingsTable):
     label_smoothing: float = Field(default=0, ge=0, lt=1)
     shift: int = Field(default=0, ge=0, le=15)
     crop_area: float = Field(default=1, gt=0, le=1)
+    rotation: float = Field(default=0, ge=0, le=180)
     jitter: float = Field(default=0, ge=0, le=1)
     frozen_blocks: int = Field(default=0, ge=0, le=12)
     layer_decay: float = Field(default=1, gt=0, le=1)

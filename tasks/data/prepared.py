@@ -3,9 +3,10 @@
 import hashlib
 import json
 import logging
+import shutil
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo.card import DIGEST_BYTES, Preprocessing
+from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.labels import MULTI_LABEL
 from pixkiln.tasks.config.settings import Limits
@@ -246,3 +248,54 @@ def load_images(
         log.warning(f"{(~is_cached).sum()} file(s) changed or vanished since the run began.")
     images = PackedImages(packs, resized_rows[is_cached], preprocessing)
     return images, list(compress(digests, is_cached))
+
+
+def resized(dataset: Dataset, size: int, limits: Limits) -> Dataset:
+    """The same images and splits at another size. The source is not listed again."""
+    preprocessing = replace(dataset.preprocessing, size=size)
+    if preprocessing == dataset.preprocessing:
+        return dataset
+    pixels = PixelCache(preprocessing)
+    digests = split_digests(dataset, *manifest.SPLITS)
+    wanted = set(digests)
+    pixels.fill([entry for entry in used_entries(dataset) if entry.digest in wanted], limits)
+    packs, rows = pixels.locate(digests)
+    if missing := (rows["pack"] < 0).sum():
+        raise PixkilnError(f"{missing:,} file(s) changed or vanished since the run began.")
+    rows["label"] = split_rows(dataset, *manifest.SPLITS)["label"]
+
+    def fill(folder: Path) -> None:
+        shutil.copytree(dataset.folder, folder, dirs_exist_ok=True)
+        (folder / "packs.json").write_text(json.dumps(packs))
+        ends = np.cumsum([dataset.counts[split] for split in manifest.SPLITS])
+        for split, of_split in zip(manifest.SPLITS, np.split(rows, ends[:-1]), strict=True):
+            np.save(folder / f"{split}.npy", of_split)
+
+    folder = cached_folder("datasets", fingerprint(dataset.folder.name, size, packs), fill)
+    return replace(dataset, preprocessing=preprocessing, folder=folder)
+
+
+def resplit(dataset: Dataset, train: NDArray[np.int64], val: NDArray[np.int64]) -> Dataset:
+    """A dataset to try a recipe on. It has no test split, and its manifest is the original's.
+
+    `train` and `val` are indices into the dataset's training images and then validation images.
+    """
+    chosen = {"train": train, "val": val, "test": train[:0]}
+    digest = fingerprint(dataset.digest, train.tolist(), val.tolist())
+
+    def fill(folder: Path) -> None:
+        shutil.copytree(dataset.folder, folder, dirs_exist_ok=True)
+        rows, groups = split_rows(dataset, "train", "val"), split_groups(dataset, "train", "val")
+        digests = split_digests(dataset, "train", "val")
+        for split, indices in chosen.items():
+            np.save(folder / f"{split}.npy", rows[indices])
+            np.save(folder / f"{split}.groups.npy", groups[indices])
+            (folder / f"{split}.digests").write_bytes(b"".join(digests[each] for each in indices))
+
+    return replace(
+        dataset,
+        digest=digest,
+        counts=dataset.counts | {split: len(indices) for split, indices in chosen.items()},
+        has_val_split=False,
+        folder=cached_folder("datasets", fingerprint(dataset.folder.name, digest), fill),
+    )

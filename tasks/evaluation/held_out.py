@@ -46,6 +46,8 @@ class HeldOut:
     """Whether an image is in a validation split that the user gave."""
     images: NDArray[np.int64] | None = None
     """Of a probe: each image's place among the job's images. Older jobs did not store it."""
+    folds: NDArray[np.int64] | None = None
+    """Of a probe: the fold that held each image out. Older jobs did not store it."""
     training: Embeddings
     """Of a `covering_sample` of the training images."""
     validation: Embeddings | None = None
@@ -58,6 +60,7 @@ class HeldOut:
             groups=self.groups[chosen],
             is_given_validation=self.is_given_validation[chosen],
             images=None if self.images is None else self.images[chosen],
+            folds=None if self.folds is None else self.folds[chosen],
         )
 
 
@@ -84,6 +87,7 @@ def read_held_out(path: Path, card: ModelCard) -> HeldOut:
                 groups=stored.get("logit_groups", np.arange(count)).astype(np.int64),
                 is_given_validation=stored.get("is_given_validation", np.zeros(count)).astype(bool),
                 images=stored["images"].astype(np.int64) if "images" in stored else None,
+                folds=stored["folds"].astype(np.int64) if "folds" in stored else None,
                 training=Embeddings(
                     stored["embeddings"].astype(np.float32),
                     stored["groups"].astype(np.int64),
@@ -119,7 +123,7 @@ def _check(held_out: HeldOut, card: ModelCard) -> None:
         raise ValueError("its logits and labels do not fit the model")
     if ((labels < 0) | (labels >= limit)).any():
         raise ValueError("a label is out of range")
-    of_each_image = (held_out.groups, held_out.is_given_validation, held_out.images)
+    of_each_image = (held_out.groups, held_out.is_given_validation, held_out.images, held_out.folds)
     if any(array.shape != logits.shape[:1] for array in of_each_image if array is not None):
         raise ValueError("its logits and images do not match")
     shapes = {array.shape for array in of_each_vector if array is not None}

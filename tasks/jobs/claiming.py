@@ -127,6 +127,15 @@ def resumable_jobs(job_id: str | None, *, fresh: bool) -> list[Job]:
     return [job for job in jobs if job.record.state != "done" and job_id in (None, job.id)]
 
 
+def reopen(job_id: str) -> None:
+    """A winning trial is then like a job that was stopped after training, before calibration."""
+    job = read_job(job_id)
+    if job is None:
+        raise PixkilnError(f"The winner's job {job_id} has been deleted. To start over, set fresh.")
+    job.record.state = "stopped"
+    job.save()
+
+
 def was_claimed_with(job: Job, parameters_digest: str) -> bool:
     """Whether a run with these parameters has had the job."""
     record = job.record

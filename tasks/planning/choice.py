@@ -1,12 +1,12 @@
 """Choosing the recipe and the image size for a run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, ModelCard, Preprocessing
 from pixkiln.model_zoo.networks.backbones import (
     BACKBONES,
-    DEFAULT_BACKBONE,
     LARGE_BACKBONE,
     is_probe_backbone,
 )
@@ -21,8 +21,12 @@ SMALL_SIDE = 64
 """Images up to this side are thumbnails, like CIFAR's. Larger ones are photos."""
 PHOTO_SIZE = 224
 _MIN_SIZE = 16
+_MIN_PRETRAINED_SIZE = 64
 _PROBE_THUMBNAIL_SIZE = 112
-_RECIPE_FOR_NETWORK = {"sprint_net": "sprint", "speedrun_net": "speedrun", "simple_cnn": "tutorial"}
+_RECIPE_FOR_NETWORK = {
+    RECIPES[name].network: name
+    for name in ("sprint", "speedrun", "tutorial", "convnet", "local_features")
+}
 
 
 class RecipeChooser:
@@ -30,6 +34,7 @@ class RecipeChooser:
 
     `side` is always the typical longer side of the dataset's images. `start` is the card of the
     model to start from. The CPU's measured speed is remembered for each `dataset`.
+    `recipe` is one that `auto` has chosen by trials.
     """
 
     def __init__(
@@ -40,7 +45,9 @@ class RecipeChooser:
         *,
         has_gpu: Callable[[], bool] = lambda: False,
         dataset: str = "",
+        recipe: Recipe | None = None,
     ) -> None:
+        self._recipe = recipe
         self.spec = spec
         self.settings = settings
         self._start = start
@@ -89,8 +96,8 @@ class RecipeChooser:
         if not recipe.head_only:
             return "These are photos, so auto fits a head first, and fine-tunes from there."
         return (
-            "These are photos and there is no GPU, so auto keeps a pretrained backbone frozen and "
-            "fits only a head. With a time limit, it can take a larger backbone and fine-tune it."
+            "These are photos and there is no GPU, so auto starts with a head on a frozen, "
+            "pretrained backbone. With a time limit, it can take a larger one and fine-tune it."
         )
 
     def _plan_for_cpu(self, size: int, images: int, limit_seconds: float) -> CpuPlan:
@@ -105,11 +112,8 @@ class RecipeChooser:
             )
             for backbone, limit in time_limit.BEST_FIRST
         ]
-        preprocessing = Preprocessing(size=DEFAULT_BACKBONE.size)
-        card = ModelCard(network=DEFAULT_BACKBONE.name, classes=("",), preprocessing=preprocessing)
-        run_key = (self._dataset, images, limit_seconds)
-        seconds_per_image = time_limit.remembered_seconds_per_image(card, run_key)
-        return time_limit.plan_for_cpu(candidates, images, limit_seconds, seconds_per_image)
+        speed = time_limit.cpu_speed((self._dataset, images, limit_seconds))
+        return time_limit.plan_for_cpu(candidates, images, limit_seconds, speed)
 
     def _choose(self, side: int) -> Recipe | None:
         """None means the default for thumbnails, which depends on the device."""
@@ -117,11 +121,11 @@ class RecipeChooser:
         if spec.normal_class:
             return DETECTOR_RECIPE
         if spec.recipe != "auto":
-            return self.settings.recipe(spec.recipe)
+            return self._recipe or self.settings.recipe(spec.recipe)
         network = self._start.network if self._start else spec.model
         is_photos = side > SMALL_SIDE
         if network in _RECIPE_FOR_NETWORK:
-            return RECIPES[_RECIPE_FOR_NETWORK[network]]
+            return self._with_orientation(RECIPES[_RECIPE_FOR_NETWORK[network]])
         if network in self.settings.networks and not (spec.weights or spec.warm_start):
             return RECIPES["resnet"]
         if self._wants_probe(network, is_photos=is_photos):
@@ -133,6 +137,13 @@ class RecipeChooser:
         if network or is_photos or spec.strategy != "ddp":
             return RECIPES["resnet"]
         return None
+
+    def _with_orientation(self, recipe: Recipe) -> Recipe:
+        """A warm start flips and turns the images only as its starting model's recipe did."""
+        earlier = self._start.provenance.get("recipe", {}) if self._start else {}
+        if not earlier.get("name") == recipe.name == "convnet":
+            return recipe
+        return replace(recipe, **{key: earlier[key] for key in ("mirror", "rotation", "views")})
 
     def _wants_probe(self, network: str | None, *, is_photos: bool) -> bool:
         spec = self.spec
@@ -153,6 +164,10 @@ class RecipeChooser:
         network = self.spec.model or recipe.network
         if network == "simple_cnn":
             return 32
+        if network in (RECIPES["convnet"].network, RECIPES["local_features"].network):
+            return min(
+                32 * math.ceil(max(side, _MIN_PRETRAINED_SIZE) / 32), BACKBONES[network].size
+            )
         if network in BUILT_IN_NETWORKS:
             return min(max(side, _MIN_SIZE), SMALL_SIDE)
         if network in self.settings.networks and side <= SMALL_SIDE:

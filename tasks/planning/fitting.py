@@ -7,7 +7,7 @@ from typing import Any
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.networks.backbones import BACKBONES
-from pixkiln.model_zoo.recipes import Recipe
+from pixkiln.model_zoo.recipes import RECIPES, Recipe
 from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.planning.time_limit import cpu_frozen_blocks
 
@@ -27,10 +27,11 @@ _EPOCH_KEYS = {
 _SMALL_DATASET_IMAGES = 40_000
 _SMALL_DATASET_MIN_STEPS = 300
 _SMALL_DATASET_MAX_EPOCHS = 30
-_MAX_EPOCHS_IN_TIME_LIMIT = 40
+MAX_EPOCHS_IN_TIME_LIMIT = 40
 """The ranks lower this to what fits. More epochs would need other regularization to pay off."""
 _GPU_FINE_TUNING_BATCH_SIZE = 128
 """It keeps eight GPUs busy. It does not depend on their number, so a job can resume on fewer."""
+_MIN_BATCH_SIZE = 16
 _LONG_RUN_EPOCHS = 50
 _LONG_RUN_STEPS = 5000
 
@@ -59,7 +60,7 @@ def fit_recipe(
     recipe = _apply_overrides(recipe, spec, images)
     recipe = _regularize_long_run(recipe, spec, images)
     if spec.recipe == "auto" and spec.time_limit_minutes and "epochs" not in spec.overrides:
-        recipe = replace(recipe, epochs=max(recipe.epochs, _MAX_EPOCHS_IN_TIME_LIMIT))
+        recipe = replace(recipe, epochs=max(recipe.epochs, MAX_EPOCHS_IN_TIME_LIMIT))
     _check_strategy(recipe, spec.strategy)
     return _apply_augment_level(recipe, spec.augment)
 
@@ -80,7 +81,24 @@ def _fit_probe(recipe: Recipe, spec: ModelSpec, *, gpu: bool, has_time: bool) ->
     if gpu:
         return replace(recipe, head_only=False, batch_size=_GPU_FINE_TUNING_BATCH_SIZE)
     frozen_blocks = cpu_frozen_blocks(BACKBONES[recipe.network])
-    return replace(recipe, head_only=not has_time, frozen_blocks=frozen_blocks, batch_size=16)
+    return replace(
+        recipe, head_only=not has_time, frozen_blocks=frozen_blocks, batch_size=_MIN_BATCH_SIZE
+    )
+
+
+def fine_tuned(probe: Recipe, images: int, *, gpu: bool, has_time_limit: bool) -> Recipe:
+    """A frozen probe that has won `auto`'s selection, and goes on to fine-tune its backbone."""
+    epochs = MAX_EPOCHS_IN_TIME_LIMIT if has_time_limit else probe.epochs
+    recipe = replace(probe, head_only=False, epochs=epochs, batch_size=_MIN_BATCH_SIZE)
+    if not gpu:
+        return replace(recipe, frozen_blocks=cpu_frozen_blocks(BACKBONES[probe.network]))
+    batch_size = _batch_size_for(images, _GPU_FINE_TUNING_BATCH_SIZE)
+    lr = probe.lr * math.sqrt(batch_size / RECIPES[probe.name].batch_size)
+    return replace(recipe, batch_size=batch_size, lr=lr)
+
+
+def _batch_size_for(images: int, largest: int) -> int:
+    return min(largest, max(_MIN_BATCH_SIZE, images // 20))
 
 
 def _wants_head_only(base: Recipe, spec: ModelSpec, *, gpu: bool, has_start: bool) -> bool:
@@ -93,7 +111,7 @@ def _wants_head_only(base: Recipe, spec: ModelSpec, *, gpu: bool, has_start: boo
 
 def _fit_to_dataset(recipe: Recipe, spec: ModelSpec, classes: Sequence[str], images: int) -> Recipe:
     """A small dataset gets smaller batches and more epochs, so that it has enough steps."""
-    batch_size = spec.overrides.get("batch_size") or min(recipe.batch_size, max(16, images // 20))
+    batch_size = spec.overrides.get("batch_size") or _batch_size_for(images, recipe.batch_size)
     recipe = replace(recipe, batch_size=batch_size)
     if images < _SMALL_DATASET_IMAGES and not recipe.probe:
         steps_per_epoch = math.ceil(images / batch_size)
@@ -101,7 +119,7 @@ def _fit_to_dataset(recipe: Recipe, spec: ModelSpec, classes: Sequence[str], ima
         epochs = max(recipe.epochs, min(epochs_needed, _SMALL_DATASET_MAX_EPOCHS))
         recipe = replace(recipe, epochs=epochs)
     is_digits_or_letters = all(len(name) == 1 and name.isalnum() for name in classes)
-    return _without_flips(recipe) if is_digits_or_letters else recipe
+    return without_flips(recipe) if is_digits_or_letters else recipe
 
 
 def _apply_overrides(recipe: Recipe, spec: ModelSpec, images: int) -> Recipe:
@@ -148,10 +166,10 @@ def _check_strategy(recipe: Recipe, strategy: str) -> None:
 
 def _apply_augment_level(recipe: Recipe, level: str) -> Recipe:
     if level in ("none", "no_flip"):
-        recipe = _without_flips(recipe)
-    if level in ("none", "no_crop"):  # A shift, a crop or a CutMix patch can hide a defect.
+        recipe = without_flips(recipe)
+    if level in ("none", "no_crop"):  # Each of these can move a defect out of view.
         views = "mirror" if recipe.views == "mirror_shift" else recipe.views
-        recipe = replace(recipe, shift=0, crop_area=1.0, mix=False, views=views)
+        recipe = replace(recipe, shift=0, crop_area=1.0, rotation=0.0, mix=False, views=views)
     if level == "none":
         recipe = replace(recipe, jitter=0.0)
     if level == "strong":
@@ -159,6 +177,7 @@ def _apply_augment_level(recipe: Recipe, level: str) -> Recipe:
     return recipe
 
 
-def _without_flips(recipe: Recipe) -> Recipe:
-    """No horizontal flips, in training or in test-time augmentation."""
-    return replace(recipe, mirror="never", views="plain")
+def without_flips(recipe: Recipe) -> Recipe:
+    """No flips and no turns, in training or in test-time augmentation."""
+    rotation = min(recipe.rotation, RECIPES["convnet"].rotation)
+    return replace(recipe, mirror="never", rotation=rotation, views="plain")

@@ -154,6 +154,7 @@ def describe_plan(plan: TrainingPlan) -> str:
         "only the head, on features computed once": recipe.head_only,
         "from given or pretrained weights": plan.start,
         "no horizontal flips": recipe.mirror == "never",
+        "turned by any angle": recipe.rotation == 180,
         "classes balanced": recipe.balance,
         "with mixup and CutMix": recipe.mix,
         "weights averaged": recipe.average_decay,
@@ -186,7 +187,7 @@ def _check_has_test_images(start: Path, data: Dataset) -> None:
 
 def _wants_pretrained(base: Recipe, spec: ModelSpec, network: str, *, is_custom: bool) -> bool:
     if spec.pretrained is None:
-        return (base.name == "finetune" or base.probe) and not is_custom
+        return (base.name in ("finetune", "convnet") or base.probe) and not is_custom
     if spec.pretrained and is_custom:
         raise InputError(f"{network} is your own network, and has no pretrained weights.")
     return spec.pretrained

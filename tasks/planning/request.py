@@ -1,12 +1,14 @@
 """Everything about a train run that can be checked before any data is read."""
 
+import math
 import time
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.images.decoder import max_pixels
+from pixkiln.model_zoo.recipes import Recipe
 from pixkiln.tasks.config.deepspeed import read_deepspeed_config
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings, load_settings
@@ -19,6 +21,7 @@ from pixkiln.tasks.labels.store import History
 from pixkiln.tasks.planning.choice import RecipeChooser
 from pixkiln.tasks.planning.naming import NameFinder
 from pixkiln.tasks.planning.plan import network_name
+from pixkiln.tasks.planning.selection import Selection
 from pixkiln.tasks.registry import connection, references, state_dicts
 from pixkiln.tasks.registry.address import registry_uri, tracking_uri
 from pixkiln.tasks.registry.registry import Registry
@@ -51,6 +54,25 @@ class Request:
     """None if the user gave the name."""
     labels: History = field(default_factory=History)
     """The model's label store when the run began. Labels that come later wait for the next run."""
+    selection: Selection | None = None
+    """If `auto` may try candidates: what it has found so far."""
+
+    @property
+    def budget(self) -> float:
+        """In US dollars. Only a rented target has a limit."""
+        return getattr(self.target, "budget", None) or math.inf
+
+    def with_recipe(self, recipe: Recipe) -> "Request":
+        """For a recipe that `auto` has chosen, or tries."""
+        spec = replace(self.recipes.spec, recipe=recipe.name)
+        return replace(self, recipes=RecipeChooser(spec, self.settings, recipe=recipe))
+
+    def with_budget(self, budget: float) -> "Request":
+        """For one of several jobs that share the run's budget."""
+        if budget == math.inf:
+            return self
+        target = self.target.model_copy(update={"budget": max(budget, 1e-9)})
+        return replace(self, target=target, launcher=launcher_for(target))
 
     @property
     def parameters_digest(self) -> str:

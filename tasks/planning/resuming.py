@@ -7,6 +7,7 @@ labels or choices differ from those of that time, the job must be looked for fir
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from pixkiln.model_zoo.card import Preprocessing
 from pixkiln.model_zoo.job import START_FOLDER, JobSpec, TrainingPlan
@@ -66,7 +67,7 @@ def scan_for_run(
     still leave the near-duplicates out.
     """
     scan = scan_with(request.recipes.preprocessing)
-    jobs = _unfinished_jobs(request, scan.digest)
+    jobs = unfinished_jobs(request, scan.digest)
     if not jobs:
         leave_out_near_duplicates(scan, lambda: champions_splits(request))
         return scan
@@ -77,9 +78,16 @@ def scan_for_run(
     return scan
 
 
+def plan_for_target(request: Request, data: Dataset) -> TrainingPlan:
+    plan = plan_for_run(request, data, gpu=request.launcher.gpus > 0)
+    if not request.launcher.is_remote:
+        return plan
+    return replace(plan, remote_target=fingerprint(request.target.model_dump(mode="json")))
+
+
 def plan_for_run(request: Request, data: Dataset, *, gpu: bool) -> TrainingPlan:
     """Today's plan, unless an unfinished job has an earlier recipe or other downloaded weights."""
-    for job in _unfinished_jobs(request, data.digest):
+    for job in unfinished_jobs(request, data.digest):
         start = request.start
         is_downloaded = not start and not request.params.weights
         has_own_start = (job.folder / START_FOLDER).exists()
@@ -94,7 +102,7 @@ def plan_for_run(request: Request, data: Dataset, *, gpu: bool) -> TrainingPlan:
     return make_plan(request.recipes, data, request.start, gpu=gpu)
 
 
-def _unfinished_jobs(request: Request, dataset_digest: str) -> list[Job]:
+def unfinished_jobs(request: Request, dataset_digest: str) -> list[Job]:
     """Those that this run may resume, as far as that can be known without its plan."""
     params = request.params
     return [

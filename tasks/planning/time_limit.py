@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from pixkiln.model_zoo.card import ModelCard
-from pixkiln.model_zoo.networks.backbones import DEFAULT_BACKBONE, LARGE_BACKBONE, Backbone
+from pixkiln.model_zoo.card import ModelCard, Preprocessing
+from pixkiln.model_zoo.networks.backbones import (
+    BACKBONES,
+    DEFAULT_BACKBONE,
+    LARGE_BACKBONE,
+    Backbone,
+)
 from pixkiln.tasks.runtime.home import cached_folder, fingerprint
 
 _MIN_TIMED_SECONDS = 1.0
@@ -16,8 +21,10 @@ OVERHEAD_SECONDS = 25.0
 """For starting the ranks, registering the model and writing the report."""
 _MAX_PROBE_SHARE = 0.75
 """The rest of the time is for decoding the images and fitting the head."""
-_MIN_FINE_TUNING_EPOCHS = 2
+MIN_FINE_TUNING_EPOCHS = 2
 _MAX_EMBEDDED_IMAGES = 1_000
+_SPRINT_COST = 5400
+"""Multiply-adds for each pixel."""
 
 
 class Speeds(NamedTuple):
@@ -49,17 +56,26 @@ def seconds_per_image(card: ModelCard) -> float:
     return (time.monotonic() - start_time) / (batches * batch_size)
 
 
-def remembered_seconds_per_image(card: ModelCard, run_key: object) -> float:
-    """Like `seconds_per_image`, but measured once for each `run_key`.
+def cpu_speed(run_key: object) -> float:
+    """This machine's multiply-adds a second. They are measured once for each `run_key`.
 
     A run that resumes a job must choose what the job's first run chose, however busy the machine.
     """
+    size = DEFAULT_BACKBONE.size
+    card = ModelCard(
+        network=DEFAULT_BACKBONE.name, classes=("",), preprocessing=Preprocessing(size=size)
+    )
 
     def measure(folder: Path) -> None:
         (folder / _SPEED_FILE).write_text(repr(seconds_per_image(card)))
 
     entry = cached_folder("speeds", fingerprint(card.network, run_key), measure)
-    return float((entry / _SPEED_FILE).read_text())
+    return DEFAULT_BACKBONE.cost(size) / float((entry / _SPEED_FILE).read_text())
+
+
+def image_cost(network: str, size: int) -> float:
+    """The multiply-adds of a forward pass, for a backbone or for `sprint_net`."""
+    return BACKBONES[network].cost(size) if network in BACKBONES else _SPRINT_COST * size**2
 
 
 def has_gpu_for_scoring() -> bool:
@@ -73,10 +89,12 @@ def cpu_frozen_blocks(backbone: Backbone) -> int:
     return 2 * backbone.depth // 3
 
 
-def _training_cost(backbone: Backbone) -> float:
+def training_cost(network: str) -> float:
     """In forward passes. The backward pass of a trained block costs twice its forward pass."""
-    trained_blocks = backbone.depth - cpu_frozen_blocks(backbone)
-    return 1 + 2 * (trained_blocks / backbone.depth if backbone.depth else 1)
+    backbone = BACKBONES.get(network)
+    if backbone is None or not backbone.depth:
+        return 3
+    return 3 - 2 * cpu_frozen_blocks(backbone) / backbone.depth
 
 
 BEST_FIRST = (
@@ -100,22 +118,18 @@ def plan_for_cpu(
     candidates: list[tuple[Backbone, int]],
     images: int,
     limit_seconds: float,
-    default_seconds_per_image: float,
+    speed: float,
 ) -> CpuPlan:
-    """Take the first of the candidates that fits, or else the last.
-
-    `default_seconds_per_image` is the measured speed of `DEFAULT_BACKBONE`.
-    """
+    """Take the first of the candidates that fits, or else the last. `speed` is `cpu_speed`."""
     available = limit_seconds - OVERHEAD_SECONDS
-    default_cost = DEFAULT_BACKBONE.cost(DEFAULT_BACKBONE.size)
     for backbone, size in candidates:
-        probe_seconds = images * default_seconds_per_image * backbone.cost(size) / default_cost
+        probe_seconds = images * backbone.cost(size) / speed
         fits = probe_seconds <= _MAX_PROBE_SHARE * available
         if fits:
             break
     # About seven images in ten are training images.
-    epoch_seconds = 0.7 * probe_seconds * _training_cost(backbone)
-    needed = probe_seconds + _MIN_FINE_TUNING_EPOCHS * epoch_seconds
+    epoch_seconds = 0.7 * probe_seconds * training_cost(backbone.name)
+    needed = probe_seconds + MIN_FINE_TUNING_EPOCHS * epoch_seconds
     return CpuPlan(
         backbone=backbone,
         size=size,

@@ -43,6 +43,7 @@ from pixkiln.tasks.reports.scores import (
     score_caveats,
     weakest_classes,
 )
+from pixkiln.tasks.reports.selection import selection_section
 
 _MAX_MISTAKES_SHOWN = 12
 _MAX_SKIPPED_SHOWN = 20
@@ -89,6 +90,7 @@ def training_page(
     if speeds:
         blocks.append(_speed_table(speeds))
     blocks += _job_section(job, recipe)
+    blocks += selection_section(card, job.id)
     blocks += class_sections(scores, list(predictions.values()), mistakes, card)
     blocks += _data_section(job, data, recipe)
     blocks += _skipped_files_section(entries)

@@ -19,6 +19,7 @@ from pixkiln.tasks.jobs.usage import job_usage
 from pixkiln.tasks.orchestration.runs import publish_page
 from pixkiln.tasks.orchestration.steps import step
 from pixkiln.tasks.planning.request import Request
+from pixkiln.tasks.planning.selection import selection_in
 from pixkiln.tasks.planning.time_limit import Speeds, seconds_per_image
 from pixkiln.tasks.registry.version import ModelVersion
 from pixkiln.tasks.reports.confidence import describe_refutation
@@ -128,6 +129,9 @@ def _train_result(
     job: Job, trained: TrainedModel, scores: Scores, version: ModelVersion, verdict: Verdict
 ) -> TrainResult:
     usage = job_usage(job)
+    selection = selection_in(read_card(trained.folder))
+    trials = selection.trials_beside(job.id) if selection else []
+    costs = [each for each in (usage.cost_usd, *(t.cost_usd for t in trials)) if each is not None]
     return TrainResult(
         name=version.name,
         version=version.number,
@@ -152,11 +156,11 @@ def _train_result(
         false_alarm_rate=scores.false_alarm_rate,
         miss_rate=scores.miss_rate,
         comparison=verdict.comparison,
-        train_seconds=trained.train_seconds,
-        gpu_hours=usage.gpu_hours,
+        train_seconds=trained.train_seconds + sum(each.seconds for each in trials),
+        gpu_hours=usage.gpu_hours + sum(each.gpu_hours for each in trials),
         gpu_utilisation=usage.gpu_utilisation,
         data_wait_share=usage.data_wait_share,
-        cost_usd=usage.cost_usd,
+        cost_usd=sum(costs) if costs else None,
         resumed_from_step=trained.resumed_from_step,
         weights_sha256=trained.weights_sha256,
         job_id=job.id,

@@ -17,7 +17,7 @@ from pixkiln.tasks.config.recipes import Space
 from pixkiln.tasks.data.formats.fetch import Source
 from pixkiln.tasks.jobs import lineage
 from pixkiln.tasks.jobs.attempt_log import EventReader
-from pixkiln.tasks.jobs.claiming import discard_from_target
+from pixkiln.tasks.jobs.claiming import discard_from_target, reopen
 from pixkiln.tasks.jobs.housekeeping import discard_weights
 from pixkiln.tasks.jobs.jobs import Job, read_job
 from pixkiln.tasks.jobs.results import read_result
@@ -237,19 +237,8 @@ def _winners_training(search: Search, winner: TrialResult) -> Training:
                 "validation images."
             )
             return training
-    _reopen(winner.job_id)
+    reopen(winner.job_id)
     return search.training(winner)
-
-
-def _reopen(job_id: str) -> None:
-    """The job is then like one that was stopped after training, before it was calibrated."""
-    job = read_job(job_id)
-    if job is None:
-        raise PixkilnError(
-            f"The winner's job {job_id} has been deleted. To start the search over, set fresh."
-        )
-    job.record.state = "stopped"
-    job.save()
 
 
 def search_result(search: Search, training: Training, trained: TrainResult) -> TuneResult:

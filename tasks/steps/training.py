@@ -34,7 +34,7 @@ from pixkiln.tasks.orchestration.steps import log, step
 from pixkiln.tasks.planning import history
 from pixkiln.tasks.planning.plan import describe_plan
 from pixkiln.tasks.planning.request import Request
-from pixkiln.tasks.planning.resuming import plan_for_run
+from pixkiln.tasks.planning.resuming import plan_for_target
 from pixkiln.tasks.planning.time_limit import closing_seconds
 from pixkiln.tasks.registry.version import (
     CODE_VERSION_TAG,
@@ -45,7 +45,6 @@ from pixkiln.tasks.registry.version import (
 from pixkiln.tasks.reports.confidence import describe_calibration, describe_refutation
 from pixkiln.tasks.reports.recall import describe_target
 from pixkiln.tasks.runtime.code import code_version
-from pixkiln.tasks.runtime.home import fingerprint
 from pixkiln.tasks.tuning.trials import TrialWatcher
 
 
@@ -67,9 +66,7 @@ class TrainedModel:
 def plan_training(request: Request, data: Dataset) -> TrainingPlan:
     """Fit the recipe to the data and the target, and fetch the weights to start from."""
     has_gpu = request.launcher.gpus > 0
-    plan = plan_for_run(request, data, gpu=has_gpu)
-    if request.launcher.is_remote:
-        plan = replace(plan, remote_target=fingerprint(request.target.model_dump(mode="json")))
+    plan = plan_for_target(request, data)
     if plan.recipe.probe and request.recipes.spec.recipe == "auto":
         log.info(request.recipes.explain(plan.recipe, gpu=has_gpu))
     log.info(describe_plan(plan))
@@ -91,6 +88,8 @@ def describe_job(request: Request, plan: TrainingPlan, data: Dataset) -> str:
         commands = launcher.describe(job, _resources(request, spec))
     listing = "".join(f"{file.digest} {file.size:>13,} {file.name}\n" for file in files)
     text = f"Files, with their digests and bytes:\n{listing}\njob.json:\n{job_json}\n{commands}"
+    if request.selection and not request.selection.winner:
+        text += "\nUnless this job leaves little to gain, auto then tries other recipes as jobs."
     publish_page("dry-run", textwrap.indent(text, "    "))
     return text
 

@@ -15,7 +15,6 @@ from pixkiln.model_zoo.job import TrainingPlan
 from pixkiln.tasks.config.deepspeed import read_deepspeed_config
 from pixkiln.tasks.config.recipes import Range, Space
 from pixkiln.tasks.data.prepared import Dataset
-from pixkiln.tasks.jobs.backends.launchers import launcher_for
 from pixkiln.tasks.jobs.jobs import all_jobs
 from pixkiln.tasks.jobs.staging import job_settings
 from pixkiln.tasks.jobs.usage import job_usage
@@ -131,7 +130,8 @@ class Search:
             read_deepspeed_config(params).params.model_spec(), request.settings, start_card
         )
         request = replace(request, params=params, recipes=recipes, search_run_id=self.mlflow_run_id)
-        request = self._with_budget_left(request, job_id)
+        # A job's own earlier rentals count against its budget anyway.
+        request = request.with_budget(self._budget_left(without_job=job_id))
         if not trial.values:
             return Training(request, default_plan, data)
 
@@ -149,16 +149,7 @@ class Search:
         return Training(request, plan, data)
 
     def _budget_left(self, *, without_job: str = "") -> float:
-        budget: float | None = getattr(self.default.request.target, "budget", None)
-        return budget - (self.cost_usd(without_job=without_job) or 0) if budget else math.inf
-
-    def _with_budget_left(self, request: Request, job_id: str) -> Request:
-        """A job's own earlier rentals count against its budget anyway."""
-        budget = self._budget_left(without_job=job_id)
-        if budget == math.inf:
-            return request
-        target = request.target.model_copy(update={"budget": max(budget, 1e-9)})
-        return replace(request, target=target, launcher=launcher_for(target))
+        return self.default.request.budget - (self.cost_usd(without_job=without_job) or 0)
 
 
 def _image_size(recipes: RecipeChooser, data: Dataset) -> int:

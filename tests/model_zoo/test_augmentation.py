@@ -71,3 +71,20 @@ def test_a_labels_weight_is_its_images_fraction_of_the_mix(step):
     mixed, weight = mixup_or_cutmix(white_and_black, seed=0, step=step)
     assert 0 < weight < 1
     assert mixed[0].mean().item() == pytest.approx(weight, abs=1e-6)
+
+
+def test_a_rotation_by_a_quarter_turn_moves_each_pixel_whole():
+    pixels = random_pixels(2, 8)
+    draws = torch.zeros(2, len(Draw))
+    draws[:, Draw.ANGLE] = torch.tensor([0.75, 0.5])
+    recipe = replace(RECIPES["convnet"], mirror="never", shift=0, jitter=0, rotation=180)
+    turned, kept = augment(pixels, draws, recipe)
+    assert torch.allclose(turned, pixels[0].rot90().float(), atol=0.01)
+    assert torch.allclose(kept, pixels[1].float(), atol=0.01)
+
+
+def test_a_stored_job_gets_the_random_numbers_that_it_began_with():
+    epoch, _ = Sampler(np.zeros(4, np.int64), RECIPES["resnet"], CPU).locate(0)
+    rng = np.random.default_rng([0, 1, 0])
+    rng.permutation(4)
+    assert np.array_equal(epoch.draws[:, :7], rng.random((4, 7), np.float32))

@@ -12,7 +12,7 @@ import torchvision
 from pixkiln.model_zoo.card import ModelCard, Preprocessing
 from pixkiln.model_zoo.model.classifier import Classifier
 from pixkiln.model_zoo.model.weights import load_start_weights, write_model
-from pixkiln.model_zoo.networks import backbones
+from pixkiln.model_zoo.networks import backbones, local
 from pixkiln.model_zoo.networks.backbones import BACKBONES, Backbone
 from pixkiln.model_zoo.networks.build import build_network, freeze_blocks
 from pixkiln.model_zoo.networks.heads import SplitNetwork, linear_heads
@@ -41,7 +41,7 @@ def network_of(name):
     return build_network(card_of(name)).eval()
 
 
-@pytest.mark.parametrize("name", [*BACKBONES, TIMM_ROW.name])
+@pytest.mark.parametrize("name", [*sorted(BACKBONES.keys() - {local.NAME}), TIMM_ROW.name])
 @torch.no_grad()
 def test_a_row_splits_into_features_and_a_head_that_a_probe_can_fit(name):
     network = network_of(name)
@@ -86,9 +86,9 @@ def test_freezing_takes_the_layers_between_blocks_and_spares_the_head(count, fir
     assert trained[0].startswith(first_trained)
 
 
+@pytest.mark.parametrize("name", ["convnext_tiny", "convnext_atto"])
 @torch.no_grad()
-def test_convnext_tiny_is_still_torchvisions_network_and_computes_what_timms_does(tmp_path):
-    name = "convnext_tiny"
+def test_a_convnext_is_torchvisions_network_and_computes_what_timms_does(tmp_path, name):
     published = timm.create_model(name, num_classes=2, ls_init_value=0.5).eval()
     weights = backbones.renamed(published.state_dict(), BACKBONES[name].renames)
     write_model(tmp_path / "start", card_of(name), weights, b"")

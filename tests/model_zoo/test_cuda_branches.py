@@ -27,7 +27,7 @@ TURING = (7, 5)
 
 @pytest.fixture(autouse=True)
 def short_fits(monkeypatch):
-    set_constants(monkeypatch, head_iterations=2)
+    set_constants(monkeypatch, head_iterations=2, local_head_steps=2)
 
 
 def gpu_job(folder, recipe, **changes):
@@ -56,6 +56,8 @@ def random_pixels(count):
         *((name, {}) for name in RECIPES),
         ("probe", {"head_only": False}),
         ("probe", {"head_only": False, "network": "dinov2_small", "precision": "fp32"}),
+        ("local_features", {"head_only": False, "network": "resnet18_local", "precision": "fp32"}),
+        ("convnet", {"network": "convnext_atto", "size": 32, "precision": "fp32"}),
         ("finetune", {"head_only": True}),
         ("resnet", {"mix": True, "average_decay": 0.9, "jitter": 0.2, "balance": True}),
     ],

@@ -51,8 +51,9 @@ def test_a_step_never_waits_for_the_device(tmp_path, data_path, recipe, precisio
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize("head_only", [True, False])
-def test_the_probe_learns_and_resumes(tmp_path, precision, head_only):
-    make_job(tmp_path, "probe", precision=precision, head_only=head_only, **ON_GPU)
+@pytest.mark.parametrize("recipe", ["probe", "local_features"])
+def test_a_probe_learns_and_resumes(tmp_path, recipe, precision, head_only):
+    make_job(tmp_path, recipe, precision=precision, head_only=head_only, **ON_GPU)
     assert train_in_process(tmp_path, StopAfter(0)) is None
     assert train_in_process(tmp_path)["validation"]["accuracy"] > 0.9
 
@@ -77,7 +78,7 @@ def test_a_run_reports_how_busy_the_gpu_was(tmp_path, capfd):
     assert any(point["values"].get("gpu_busy") for point in points)
 
 
-@pytest.mark.parametrize("recipe", ["resnet", "probe"])
+@pytest.mark.parametrize("recipe", ["resnet", "probe", "convnet", "local_features"])
 def test_a_gpu_predicts_what_a_cpu_predicts(tmp_path, recipe):
     train_in_process(make_job(tmp_path, recipe, **ON_GPU))
     pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 32, 32, 3)

@@ -59,6 +59,8 @@ def shallow_transformers(monkeypatch):
         ("resnet18", "plain"),
         ("vit_b_32", "plain"),
         ("dinov2_small", "plain"),
+        ("convnext_atto", "turns"),
+        ("resnet18_local", "plain"),
     ],
 )
 def test_exports_predict_as_the_original(tmp_path, network, views):
