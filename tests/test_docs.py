@@ -17,7 +17,7 @@ def test_the_reference_matches_the_code():
 def test_the_manual_explains_every_recipe_key():
     page = (ROOT / "docs/extending.md").read_text()
     section = page.partition("## Recipe keys")[2].partition("\n## ")[0]
-    explained = re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)
+    explained = re.findall(r"\w+", " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)))
     assert sorted(explained) == sorted(reference.recipe_keys())
 
 

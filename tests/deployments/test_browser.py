@@ -112,7 +112,7 @@ def test_from_the_form_to_the_report_and_the_version_in_mlflow(site, visitor):
 
 
 def test_the_manuals_way_to_schedule_approve_and_label_a_model(site, visitor, tmp_path):
-    """It follows docs/forms.md."""
+    """It follows "In the browser" of docs/models.md."""
     page, name = visitor.page, "by_schedule"
     before = site.deployment("train/retrain")
     path = f"/deployments/{before['id']}"

@@ -49,7 +49,7 @@ def test_one_report_in_three_places_and_an_event_for_each_verdict(site, tmp_path
 
 
 def test_the_manuals_automation_sends_a_notification(site):
-    manual = (Path(__file__).parents[2] / "docs/reports.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", manual, re.S)
     with web_server({}) as (address, requests):
         message = {"subject": "{{subject}}", "body": "{{body}}"}

@@ -25,18 +25,11 @@ TOML or YAML."""  # noqa: E501
 SETTINGS_INTRODUCTION = """## pixkiln.toml
 
 The worker reads the file that `PIXKILN_CONFIG` names, or else `pixkiln.toml` in `PIXKILN_HOME`.
-
-```toml
-[datasets.cifar10]
-mirrors = ["s3://mirror/cifar"]
-
-[recipes.long]
-base = "resnet"
-epochs = 200
-```"""
+[Extending](extending.md#recipe-keys) lists a recipe's keys."""
 MAX_PIXELS_NOTE = """The variable `PIXKILN_MAX_PIXELS` limits one image, to 300 million pixels by default, or 100
 million in `serve`. It is no setting, because MLflow's server reads no `pixkiln.toml`."""  # noqa: E501
 
+PARAMETER_HEADER = ("Parameter", "Default", "Meaning")
 SETTINGS_TABLES = {
     "datasets.NAME": settings.DatasetSettings,
     "limits": settings.Limits,
@@ -62,7 +55,6 @@ def page():
         INTRODUCTION,
         *_command_section(),
         *_parameter_sections(),
-        *_label_sections(),
         *_settings_section(),
         *_target_sections(),
         *_python_section(),
@@ -96,27 +88,47 @@ def _command_section():
     return ["## Commands", _table(("Command", "Does"), rows)]
 
 
-def _parameter_sections():
+def _parameter_models():
+    """Each command's parameters, by the words that users type."""
+    found = {}
     for name, model in (vars(parameters) | vars(analysis_parameters)).items():
         if name.endswith("Parameters") and name != "Parameters":
-            command = name.removesuffix("Parameters").lower()
-            yield f"## {command}"
-            yield from _parameter_table(model)
-
-
-def _label_sections():
+            found[name.removesuffix("Parameters").lower()] = model
     for name, model in vars(label_parameters).items():
         if name.endswith("LabelsParameters"):
-            yield f"## labels {name.removesuffix('LabelsParameters').lower()}"
-            yield from _parameter_table(model)
+            found[f"labels {name.removesuffix('LabelsParameters').lower()}"] = model
+    return found
 
 
-def _parameter_table(model):
-    shown = model.model_fields
-    if model is parameters.TuneParameters:
-        shown = {name: shown[name] for name in inspect.get_annotations(model)}
-        yield "It takes the parameters of [train](#train), and these."
-    yield _table(("Parameter", "Default", "Meaning"), _field_rows(shown))
+def _parameter_sections():
+    """A row that several commands share stands once."""
+    rows = {name: _field_rows(model.model_fields) for name, model in _parameter_models().items()}
+    shared = [row for row in rows["inspect"] if row in rows["evaluate"]]
+    readers = [name for name in rows if set(shared[1:]) <= set(rows[name])]
+    yield "## Datasets"
+    yield f"These are parameters of {_code_list(readers)}."
+    yield _table(PARAMETER_HEADER, shared)
+
+    rows["tune"] = [row for row in rows["tune"] if row not in rows["train"]]
+    for name in readers:
+        rows[name] = [row for row in rows[name] if row not in shared]
+    for name in ("train", "tune", "predict"):
+        yield f"## {name}"
+        if name == "tune":
+            yield "It takes the parameters of [train](#train), and these."
+        yield _table(PARAMETER_HEADER, rows.pop(name))
+
+    yield "## Other commands"
+    yield _table(("Command", *PARAMETER_HEADER), _rows_by_command(rows, shared))
+
+
+def _rows_by_command(rows, shared):
+    for command, own in rows.items():
+        cells = [row for row in own if row not in shared]
+        if repeated := [row[0] for row in own if row in shared]:
+            cells.append((", ".join(repeated), "", "As for [datasets](#datasets)."))
+        for position, row in enumerate(cells):
+            yield ("" if position else f"`{command}`", *row)
 
 
 def _settings_section():
@@ -126,7 +138,6 @@ def _settings_section():
     return [
         SETTINGS_INTRODUCTION,
         _table(("Key", "Default", "Meaning"), rows),
-        f"A recipe's [keys](extending.md#recipe-keys) are {_code_list(recipe_keys())}.",
         MAX_PIXELS_NOTE,
     ]
 
@@ -175,7 +186,12 @@ def _summary(value):
     docstring = inspect.getdoc(getattr(value, "fn", value))
     summary = _one_line(docstring.partition("\n\n")[0])
     if is_dataclass(value):
-        summary += f" Fields: {_code_list(field.name for field in fields(value))}."
+        names = [field.name for field in fields(value)]
+        base = value.__base__
+        if base.__name__ in flows.__all__:
+            own = _code_list(names[len(fields(base)) :])
+            return f"{summary} Fields: those of `{base.__name__}`, and {own}."
+        summary += f" Fields: {_code_list(names)}."
     return summary
 
 

@@ -100,7 +100,7 @@ def test_the_graph_resizes_as_predict_does(file_format):
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG"])
 def test_the_manuals_own_resizing_gives_the_very_pixels_of_predict(file_format):
-    manual = (Path(__file__).parents[2] / "docs/prediction.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"resize it yourself:\s+```python\n(.*?)```", manual, re.DOTALL)
     for size in ((20, 63), (171, 65), (701, 515)):
         content = photo(*size, file_format)
