@@ -99,8 +99,8 @@ class TrainParameters(ReadsDataset):
     """Name of the registered model. By default it is named after the dataset. If another dataset's
     model has that name, the parent folder's name is put in front."""
     recipe: str = "auto"
-    """Training recipe: auto, probe, compact, tutorial, sprint, speedrun, resnet, finetune, or one
-    from pixkiln.toml."""
+    """Training recipe: auto, probe, compact, tutorial, sprint, speedrun, resnet, finetune,
+    last_blocks, convnet, local_features, or one from pixkiln.toml."""
     model: str | None = None
     """Network architecture: simple_cnn, sprint_net, speedrun_net, dinov2_small, dinov2_base, one
     from torchvision or timm, or your own."""
