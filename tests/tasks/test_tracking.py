@@ -187,7 +187,7 @@ def test_a_timeout_or_a_rate_limit_is_retried(mlflow, monkeypatch, status):
 def test_the_manuals_server_accepts_its_host_name_and_a_refusal_names_the_flag(mlflow, monkeypatch):
     """mlflow/mlflow issue 18574"""
     manual = (Path(__file__).parents[2] / "docs/team.md").read_text()
-    allowed = re.search(r"--allowed-hosts (\S+)", manual)[1].split(",")
+    allowed = re.search(r"--allowed-hosts ([^\s`]+)", manual)[1].split(",")
     host = re.search(r"MLFLOW_TRACKING_URI=http://(\S+)", manual)[1]
     assert is_allowed_host_header(allowed, host)
     with s3_mock({}, lambda _: (403, INVALID_HOST_MSG.encode(), {})) as (server, _):
