@@ -104,7 +104,7 @@ class _Decider:
                 version = self._waiting(compared[0].number if compared else None)
                 if compared and number_of(compared[1]) == number_of(champion):
                     return self._conclude(version, champion, compared[2])
-                is_current = TERMS_TAG in version.tags and VERDICT_TAG in version.tags
+                is_current = TERMS_TAG in version.tags and _verdict(version).pending
                 if is_current and Terms.of(version).champion == number_of(champion):
                     return self._conclude(version, champion, _verdict(version))
             log.info(f"The champion has changed, so version {version.number} is compared again.")
@@ -149,16 +149,17 @@ class _Decider:
                 f"Version {version.number} of {self._name} was not promoted, and is now the "
                 f"challenger. {reason}"
             )
+        # Whoever finishes the change of champion marks this verdict as approved.
+        waiting = replace(verdict, promoted=False, pending=True)
+        self._registry.set_tags(version, {VERDICT_TAG: waiting.to_json()})
         decision = self._make_champion(version, champion)
-        reason = f"Approved by {self._by}. {verdict.reason}"
-        approved = replace(verdict, promoted=True, pending=False, reason=reason)
-        self._registry.set_tags(version, {VERDICT_TAG: approved.to_json()})
         return replace(decision, summary=f"{decision.summary} {verdict.reason}")
 
     def _reject(self, version: ModelVersion, verdict: Verdict) -> None:
+        """The version waits until the last write, so an interrupted call can be repeated."""
         rejected = replace(verdict, promoted=False, pending=False)
-        self._registry.set_aside(version, "challenger")
         self._registry.set_tags(version, {VERDICT_TAG: rejected.to_json()})
+        self._registry.set_aside(version, "challenger")
         self._announce("rejected", version.number, verdict.reason)
 
     def _announce(self, kind: Literal["promoted", "rejected"], number: int, reason: str) -> None:

@@ -1,5 +1,6 @@
 """The registry of models: finding, reading and adding versions, and changing the champion."""
 
+import json
 import os
 import re
 import shlex
@@ -42,6 +43,7 @@ from pixkiln.tasks.registry.connection import (
 from pixkiln.tasks.registry.lock import promotion_lock
 from pixkiln.tasks.registry.version import (
     CHANGE_TAG_PREFIX,
+    VERDICT_TAG,
     WEIGHTS_TAG,
     ListedVersion,
     ModelSummary,
@@ -316,6 +318,8 @@ class Registry:
         if change.replaced and self.find(name, change.replaced):
             self._set_alias(name, change.replaced, "previous")
         self._remove_aliases(name, change.version, "challenger", "pending")
+        if change.kind == "approval":
+            self._mark_approved(self.require(name, change.version), change.by)
         self._write_change(name, position, replace(change, is_finished=True))
         return change
 
@@ -348,6 +352,13 @@ class Registry:
         model = self._model(name)
         champion = int(model.aliases["champion"]) if "champion" in model.aliases else None
         return champion, recorded_changes(model.tags, champion)
+
+    def _mark_approved(self, version: ModelVersion, by: str | None) -> None:
+        verdict = json.loads(version.tags.get(VERDICT_TAG, "{}"))
+        if verdict.get("pending"):
+            reason = f"Approved by {by}. {verdict['reason']}"
+            verdict |= {"promoted": True, "pending": False, "reason": reason}
+            self.set_tags(version, {VERDICT_TAG: json.dumps(verdict)})
 
     def _write_change(self, name: str, position: int, change: Change) -> None:
         key, value = change_tag(position), change.to_json()

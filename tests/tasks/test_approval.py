@@ -139,11 +139,9 @@ class KilledError(BaseException):
     pass
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("asked_for", "number"), [("previous", 1), ("pending", 3)])
-def test_a_change_that_is_killed_at_any_write_and_repeated_happens_once(
-    shared_home, monkeypatch, asked_for, number
-):
+@pytest.fixture
+def kill_at_write(shared_home, monkeypatch):
+    """`kill_at_write(N, *arguments)` runs a command that dies after N writes to the registry."""
     mlflow = connection.client()
     writes_left = [-1]
 
@@ -157,26 +155,55 @@ def test_a_change_that_is_killed_at_any_write_and_repeated_happens_once(
 
         return call
 
+    def run(writes, *arguments):
+        writes_left[0] = writes
+        with pytest.raises(KilledError):
+            run_command(*arguments)
+
     for method in (
         "set_registered_model_tag",
         "set_registered_model_alias",
         "delete_registered_model_alias",
+        "set_model_version_tag",
     ):
         monkeypatch.setattr(mlflow, method, dying(getattr(mlflow, method)))
-    for writes in range(4 if asked_for == "previous" else 5):
+    return run
+
+
+def newest_reason(name):
+    return command_json("models", name)["versions"][0]["reason"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("asked_for", "number"), [("previous", 1), ("pending", 3)])
+def test_a_change_that_is_killed_at_any_write_and_repeated_happens_once(
+    kill_at_write, asked_for, number
+):
+    for writes in range(4 if asked_for == "previous" else 7):
         name = f"{asked_for}-{writes}"
-        register_empty(name, True, True, False)
+        mlflow = register_empty(name, True, True, False)
         mlflow.set_registered_model_alias(name, "previous", "1")
         mlflow.set_registered_model_alias(name, "champion", "2")
         if asked_for == "pending":
             make_pending(name, 3, champion=2)
-        writes_left[0] = writes
-        with pytest.raises(KilledError):
-            run_command("promote", name, asked_for, "--by", "QA")
+        kill_at_write(writes, "promote", name, asked_for, "--by", "QA")
         assert history(name, "version")[-1] == (aliases(name)["champion"],)
         run_command("promote", name, asked_for, "--by", "QA")
         assert aliases(name) == {"champion": number, "previous": 2}
         assert history(name, "version", "by") == [(1, "gate"), (2, "gate"), (number, "QA")]
+        if asked_for == "pending":
+            assert newest_reason(name) == "Approved by QA. It was better."
+
+
+def test_a_decline_that_is_killed_at_any_write_can_be_repeated(kill_at_write):
+    for writes in range(3):
+        name = f"declined-{writes}"
+        register_empty(name, False)
+        make_pending(name, 1, champion=None)
+        decline = "promote", name, "pending", "--decline", "--by", "QA"
+        kill_at_write(writes, *decline)
+        run_command(*decline)
+        assert (aliases(name), newest_reason(name)) == ({"challenger": 1}, "Declined by QA.")
 
 
 def register_trained(home, tmp_path, folder, artifacts):
