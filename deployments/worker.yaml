@@ -51,7 +51,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: worker
-          image: &image registry.example.com/pixkiln:0.2
+          image: &image registry.example.com/pixkiln:0.3
           command: [pixkiln, worker, gpu]
           resources: {requests: {cpu: "2", memory: 8Gi}}
           envFrom: &secrets [{secretRef: {name: pixkiln-worker}}]
