@@ -5,6 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import torch
 
 from pixkiln.model_zoo.card import ModelCard, Preprocessing, pack_seen, read_card
@@ -65,3 +66,13 @@ def serving(site, *arguments, **environment):
     finally:
         process.kill()
         process.wait()
+
+
+def served_predictions(site, model, images):
+    """What a new `pixkiln serve` answers for these files' contents."""
+    with serving(site, model) as (_, url):
+        files = [("image", image) for image in images]
+        reply = httpx.post(
+            f"{url}/models/{model}/predict", files=files, timeout=120, trust_env=False
+        )
+    return reply.raise_for_status().json()["predictions"]
