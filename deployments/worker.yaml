@@ -1,5 +1,5 @@
 # The workers, inside a Kubernetes cluster. kustomization.yaml adds the servers. To use your own
-# instead, first create the objects that docs/kubernetes.md lists.
+# instead, first create the objects that docs/cloud.md lists.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: pixkiln-worker}

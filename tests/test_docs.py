@@ -34,3 +34,15 @@ def test_each_local_link_leads_to_a_file_and_a_heading_that_exist(page):
         assert target.is_file()
         if link["anchor"]:
             assert link["anchor"] in anchors_in(target)
+
+
+def named_in_shipped_files(pattern):
+    sources = ("deployments/**/*", "flows/*.py", "tasks/**/*.py", "model_zoo/**/*.py")
+    files = [*PAGES, *(path for each in sources for path in ROOT.glob(each))]
+    texts = (path.read_text() for path in files if path.is_file() and path.suffix != ".pyc")
+    return {name for text in texts for name in re.findall(pattern, text)}
+
+
+def test_each_page_that_a_message_or_a_comment_names_exists():
+    pages = named_in_shipped_files(r"(?<![\w/])docs/[\w-]+\.md")
+    assert pages and [page for page in pages if not (ROOT / page).is_file()] == []

@@ -4,9 +4,17 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from hatchling.builders.sdist import SdistBuilder
+from hatchling.builders.wheel import WheelBuilder
 
 from tests.support.images import colours, write
 from tests.support.installing import CHECKOUT, git_url, install, installed_site, wheel_from_sdist
+
+
+@pytest.mark.parametrize("builder", [SdistBuilder, WheelBuilder])
+def test_a_teams_passwords_are_not_packaged(builder):
+    is_packaged = builder(str(CHECKOUT)).config.include_path
+    assert is_packaged("deployments/team/env.example") and not is_packaged("deployments/.env")
 
 
 @pytest.mark.full
