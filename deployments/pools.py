@@ -12,9 +12,8 @@ from prefect.client.schemas.objects import WorkPool
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
-from pixkiln.tasks.orchestration.name_prefix import prefixed
+from pixkiln.tasks.orchestration.name_prefix import POOLS, prefixed
 
-POOLS = ("gpu", "cpu")
 _SHARED_MEMORY_GB = 8
 _DEFAULT_GPUS = {"docker": -1, "kubernetes": 1}
 """To Docker, -1 is all of them."""

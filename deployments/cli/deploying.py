@@ -23,7 +23,7 @@ from pixkiln.deployments.schedules import (
 from pixkiln.deployments.stack.connect import check_prefect
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.data.formats.fetch import absolute_dataset
-from pixkiln.tasks.orchestration.name_prefix import prefixed
+from pixkiln.tasks.orchestration.name_prefix import prefixed, worker_command
 from pixkiln.tasks.orchestration.servers.state import MLFLOW_VARIABLE, PREFECT_VARIABLE
 from pixkiln.tasks.registry.address import without_credentials
 from pixkiln.tasks.storage.base import redact_url
@@ -102,22 +102,22 @@ def register_and_schedule(
                 "in a models.toml, and give that as --models."
             )
 
-    worker_command = _worker_command(prefect_url)
-    if "//127.0.0.1" in worker_command or "//localhost" in worker_command:
+    command = _remote_worker_command(prefect_url)
+    if "//127.0.0.1" in command or "//localhost" in command:
         lines.append("These servers are on localhost. For other machines, see docs/team.md.")
     else:
         lines += [
             "To add a GPU machine as a worker, install pixkiln there and run:",
-            f"  {worker_command}",
+            f"  {command}",
         ]
-    show(json, {"deployments": names, "worker_command": worker_command}, *lines)
+    show(json, {"deployments": names, "worker_command": command}, *lines)
 
 
-def _worker_command(prefect_url: str) -> str:
+def _remote_worker_command(prefect_url: str) -> str:
     """The shell line that starts a worker for the gpu pool on another machine."""
     mlflow_url = os.environ.get(MLFLOW_VARIABLE) or "http://YOUR-MLFLOW"
     return (
         f"{PREFECT_VARIABLE}={shlex.quote(without_credentials(prefect_url))} "
         f"{MLFLOW_VARIABLE}={shlex.quote(without_credentials(mlflow_url))} "
-        f"prefect worker start --pool {prefixed('gpu')}"
+        f"{worker_command(prefixed('gpu'))}"
     )

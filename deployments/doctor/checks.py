@@ -11,7 +11,7 @@ from pathlib import Path
 from pixkiln.deployments.stack import connect
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.tasks.config.settings import load_settings, settings_path
-from pixkiln.tasks.orchestration.name_prefix import prefixed
+from pixkiln.tasks.orchestration.name_prefix import POOLS, prefixed, worker_command
 from pixkiln.tasks.registry.address import tracking_uri, without_credentials
 from pixkiln.tasks.registry.connection import check_reachable
 from pixkiln.tasks.registry.registry import Registry
@@ -88,13 +88,11 @@ def _probe_prefect() -> str:
             f"The entry point of {format_list(outdated)} is from an older release and cannot run, "
             "so an abandoned rental would keep billing. Run: pixkiln deploy"
         )
-    for pool in (prefixed("gpu"), prefixed("cpu")):
+    for pool in map(prefixed, POOLS):
         if pool not in statuses:
             raise PixkilnError(f"There is no work pool {pool}. Run: pixkiln deploy")
         if statuses[pool] != "READY":
-            raise PixkilnError(
-                f"No worker serves the pool {pool}. Run: prefect worker start --pool {pool}"
-            )
+            raise PixkilnError(f"No worker serves the pool {pool}. Run: {worker_command(pool)}")
     return "it answers, and both pools have a worker"
 
 

@@ -21,6 +21,7 @@ from pixkiln.tasks.orchestration.activity import (
 )
 from pixkiln.tasks.orchestration.client import call_prefect
 from pixkiln.tasks.orchestration.last_prediction import LastPrediction
+from pixkiln.tasks.orchestration.name_prefix import worker_command
 from pixkiln.tasks.orchestration.runs import bare_name
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.version import ModelSummary, number_of
@@ -166,7 +167,7 @@ def _schedule_problems(activity: Activity, is_up: bool) -> Iterator[str]:
         elif schedule.service is Service.NO_WORKER:
             yield (
                 f"No worker serves the schedule of {schedule.deployment}. Run `pixkiln up`, or "
-                f"`prefect worker start --pool {schedule.pool}`."
+                f"`{worker_command(schedule.pool)}`."
             )
 
 

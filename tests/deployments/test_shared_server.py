@@ -47,7 +47,7 @@ def test_deploy_names_each_clash_changes_nothing_and_offers_other_names(shared_s
     deployed = command_json("deploy", PIXKILN_NAME_PREFIX="team-2", CLORE_API_KEY="any")
     assert site.deployment("sweep/team-2-rentals")["schedules"][0]["active"]  # Because of the key.
     assert "train/team-2-retrain" in deployed["deployments"]
-    assert "--pool team-2-gpu" in deployed["worker_command"]
+    assert deployed["worker_command"].endswith(" PIXKILN_NAME_PREFIX=team-2 pixkiln worker gpu")
     ours = site.deployment("train/team-2-retrain")
     assert site.api("GET", f"/work_queues/{ours['work_queue_id']}")["concurrency_limit"] == 1
     assert ours["job_variables"]["env"]["PIXKILN_NAME_PREFIX"] == "team-2"

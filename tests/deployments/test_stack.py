@@ -77,7 +77,7 @@ def test_up_with_a_login_shows_an_earlier_run_is_shared_and_leaves_nothing(first
 
         when = "--cron", "5 4 1 1 *", "--timezone", "Asia/Tokyo"
         deployed = site.json("deploy", "--retrain-dataset", "paints", *when)
-        assert "prefect worker start --pool gpu" in deployed["worker_command"]
+        assert deployed["worker_command"].endswith(" pixkiln worker gpu")
         services = site.service("prefect"), site.service("gpu-worker")
         assert all(services)
         site.up()
