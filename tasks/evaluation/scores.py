@@ -131,6 +131,11 @@ class Scores:
         return self.false_alarm_rate is not None or self.miss_rate is not None
 
     @property
+    def headline_accuracy(self) -> float | None:
+        """None for a detector: most images are good, so one that finds nothing would look right."""
+        return None if self.is_of_detector else self.accuracy
+
+    @property
     def multi_label(self) -> bool:
         return self.mean_average_precision is not None
 

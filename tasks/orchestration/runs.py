@@ -42,7 +42,9 @@ SILENT_RUN_MESSAGE = "No heartbeat came from this run: its worker or its machine
 OutcomeTag = Literal["promoted", "pending", "rejected", "not promoted", "former champion"]
 
 _OUTCOME_TAG = re.compile(
-    "|".join([*get_args(OutcomeTag), r"accuracy [\d.]+%", r"[\d,]+ suspect labels", "error: .*"])
+    "|".join(
+        [*get_args(OutcomeTag), r"(accuracy|AUROC) [\d.]+%", r"[\d,]+ suspect labels", "error: .*"]
+    )
 )
 _OUR_NAME = re.compile(r"\S+-\d{8}-\d{6}")
 _NAME_FROM_THE_FORM = re.compile(
@@ -154,9 +156,10 @@ def clear_outcome() -> None:
         update_run(run, name=bare_name(run))
 
 
-def tag_run(outcome: OutcomeTag, accuracy: float) -> None:
-    """Tag the run with its outcome, in place of any earlier one."""
-    _replace_outcome(outcome, f"accuracy {accuracy:.1%}")
+def tag_run(outcome: OutcomeTag, *, accuracy: float | None, auroc: float | None) -> None:
+    """Tag the run with its outcome and the scores that it has, in place of any earlier ones."""
+    scores = {"accuracy": accuracy, "AUROC": auroc}
+    _replace_outcome(outcome, *(f"{k} {v:.1%}" for k, v in scores.items() if v is not None))
 
 
 def tag_review(suspects: int) -> None:

@@ -67,7 +67,8 @@ def promote_model(
         verdict = _judge_experiment(registry, candidate)
     else:
         verdict = _judge_and_promote(registry, candidate, needs_approval)
-    tag_run(_outcome_tag(version, verdict, no_promote), scores.accuracy)
+    outcome = _outcome_tag(version, verdict, no_promote)
+    tag_run(outcome, accuracy=scores.headline_accuracy, auroc=scores.auroc)
     return verdict
 
 

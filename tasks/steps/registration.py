@@ -63,7 +63,7 @@ def _register(
 
     scores_file = trained.folder / SCORES_FILE
     write_json(scores_file, {"format_version": SCORES_VERSION, **scores.as_dict()})
-    provenance = card.provenance
+    provenance, accuracy = card.provenance, scores.headline_accuracy
     with tempfile.TemporaryDirectory() as scratch:
         start = _start_to_keep(request, trained, card)
         record = TrainingRecord(
@@ -83,7 +83,7 @@ def _register(
                 CODE_VERSION_TAG: provenance["code_version"],
                 FLOW_RUN_TAG: provenance["flow_run_url"],
                 RECORD_TAG: RECORD_FILE,
-                ACCURACY_TAG: str(scores.accuracy),
+                **({} if accuracy is None else {ACCURACY_TAG: str(accuracy)}),
                 **promise_tags,
             },
         )

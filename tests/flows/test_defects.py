@@ -26,6 +26,7 @@ def test_a_detector_grows_from_good_images_alone(site, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "run/model/model.json").read_text())["format_version"] == 4
     (found,) = load_model("plates").predict(plate(999, stained=True))
     assert (found.label, found.decision) == ("anomaly", "review")
+    assert command_json("models", "plates")["versions"][0]["accuracy"] is None
     assert train(skip_unchanged=True).skipped
 
     cracks = write(tmp_path / "cracks", plates("crack", 4, stained=True))
