@@ -11,13 +11,12 @@ from pixkiln.model_zoo.card import ANOMALY, FALSE_ALARM_RATE, ModelCard
 from pixkiln.tasks.evaluation import gate
 from pixkiln.tasks.evaluation.accept_bound import ACCEPT_Z, refutes
 from pixkiln.tasks.evaluation.detection import NO_ANOMALIES, auroc, standard_error
-from pixkiln.tasks.evaluation.gate import Comparison, Outcome, Verdict
+from pixkiln.tasks.evaluation.gate import Z_95, Comparison, Outcome, Verdict
 from pixkiln.tasks.evaluation.scores import ScoredImage
 
 Images = Sequence[ScoredImage]
 _MAX_FALSE_ALARM_RATE = 0.25
 """What a threshold on the fewest images that a detector may have can give."""
-_Z_95 = 1.96
 
 
 def check_detects(images: Images) -> str | None:
@@ -81,8 +80,8 @@ def compare(old: Images, new: Images, champion_version: int = 0) -> Comparison:
         count=len(new),
         champion=champion,
         candidate=candidate,
-        gain_low=max(gain - _Z_95 * error, -1.0),
-        gain_high=min(gain + _Z_95 * error, 1.0),
+        gain_low=max(gain - Z_95 * error, -1.0),
+        gain_high=min(gain + Z_95 * error, 1.0),
         standard_error=error,
         groups=groups,
     )
@@ -135,7 +134,7 @@ def judge(
         promoted, lead = True, "The champion raises too many false alarms, and it has fewer:"
     elif not found and min_gain >= 0:
         lead = "Without anomalies, it cannot be shown to be better, so the champion stays:"
-    elif found and found.is_far_worse and not mends_alarms and -found.gain > _Z_95 * found.noise:
+    elif found and found.is_far_worse and not mends_alarms and -found.gain > Z_95 * found.noise:
         lead = "It misses far more anomalies than the champion:"
     else:
         verdict = gate.judge(comparison, min_gain=min_gain)

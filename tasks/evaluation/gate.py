@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo.model.labels import SINGLE_LABEL, LabelKind, summarize
 
-_STANDARD_ERRORS_IN_95_PERCENT = 1.96
+Z_95 = 1.96
+"""The standard errors on each side of a 95% interval."""
 _MIN_RELABELLED = 3
 _MAX_ACCURACY_DROP = 0.05
 _MAX_CLASSES_SHOWN = 5
@@ -165,7 +166,7 @@ def compare(
     variance = sum(effect**2 for effect in effects) * (1 + 2 / max(1, len(effects)))
     # Groups can also gain together what none gains alone, as by ridding macro-F1 of a class.
     standard_error = math.sqrt(variance) if effects else abs(gain)
-    margin = _STANDARD_ERRORS_IN_95_PERCENT * standard_error
+    margin = Z_95 * standard_error
     return Comparison(
         champion_version=champion_version,
         metric=metric,

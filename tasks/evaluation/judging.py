@@ -84,11 +84,11 @@ def judge(registry: Registry, candidate: Candidate, champion: ModelVersion | Non
             return Verdict(promoted=True, reason=_describe_new_promise(version, champion))
 
     new = predictions_behind(scores, folder, data, candidate.limits)
-    answers = [Answer(image.label, image.most_probable, image.group) for image in new.values()]
-    metric = card.provenance["recipe"]["metric"]
     if card.normal_class:
         guessing = detector_gate.check_detects(list(new.values()))
     else:
+        answers = [Answer(image.label, image.most_probable, image.group) for image in new.values()]
+        metric = card.provenance["recipe"]["metric"]
         guessing = gate.check_beats_guessing(answers, metric, label_kind(data))
     objection = low_recall or (guessing and f"{guessing} {_override(version)}")
     if champion is None:
@@ -145,17 +145,6 @@ def _judge_against_champion(
     elif lost := recall_gate.check_keeps_targets(old_card.target_recall, new_card.target_recall):
         objection = f"{lost} {override}"
 
-    metric = new_card.provenance["recipe"]["metric"]
-    comparison = gate.compare(list(outcomes.values()), metric, champion.number, label_kind(data))
-    accepts = any(image.decision == "accept" for image in new.values())
-    breaks_promise = refute_promise(compute_scores(list(old.values()), data.classes), old_card)
-    verdict = gate.judge(
-        comparison,
-        min_gain=candidate.min_gain,
-        added=added,
-        objection=objection,
-        mends_promise=breaks_promise or (champion.is_refuted and accepts),
-    )
     if new_card.normal_class:
         verdict = detector_gate.judge(
             [old[digest] for digest in outcomes],
@@ -165,6 +154,20 @@ def _judge_against_champion(
             objection=objection,
             override=override,
             is_recalibrated=detector_gate.is_recalibrated(old_card, new_card),
+        )
+    else:
+        metric = new_card.provenance["recipe"]["metric"]
+        comparison = gate.compare(
+            list(outcomes.values()), metric, champion.number, label_kind(data)
+        )
+        accepts = any(image.decision == "accept" for image in new.values())
+        breaks_promise = refute_promise(compute_scores(list(old.values()), data.classes), old_card)
+        verdict = gate.judge(
+            comparison,
+            min_gain=candidate.min_gain,
+            added=added,
+            objection=objection,
+            mends_promise=breaks_promise or (champion.is_refuted and accepts),
         )
     if new_card.target_recall:
         contest = recall_gate.Contest(

@@ -1,6 +1,5 @@
 """Pretrained weights for a network, fetched on the worker."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from pixkiln.model_zoo.card import BUILT_IN_NETWORKS, TIMM_PREFIX
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.networks.backbones import BACKBONES, IMAGENET_MEAN, IMAGENET_STD, renamed
 from pixkiln.tasks.registry.state_dicts import WeightsFile, read_state_dict
+from pixkiln.tasks.runtime.home import file_sha256
 
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]
 """The mean and the standard deviation of each colour channel."""
@@ -117,10 +117,7 @@ def _download_from_hub(repository: str, revision: str, sha256: str | None) -> Pa
 
 
 def _has_digest(path: Path, sha256: str | None) -> bool:
-    if sha256 is None:
-        return True
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
+    return sha256 is None or file_sha256(path) == sha256
 
 
 def _download(url: str, *, check_hash: bool) -> Path:

@@ -42,9 +42,8 @@ def registry_uri() -> str:
 
 def browser_address() -> str:
     """Where people open MLflow. A worker in a container knows it by another name."""
-    return without_credentials(os.environ.get("PIXKILN_MLFLOW_UI_URL") or tracking_uri()).rstrip(
-        "/"
-    )
+    address = os.environ.get("PIXKILN_MLFLOW_UI_URL") or tracking_uri()
+    return without_credentials(address).rstrip("/")
 
 
 def has_separate_registry() -> bool:

@@ -4,7 +4,6 @@ A file is named after its hash and never changes. It counts once a tag of the ru
 the database sets in one step. So writers need no lock, and a killed one leaves only unused files.
 """
 
-import hashlib
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from pixkiln.tasks.registry.runs import Runs
 from pixkiln.tasks.registry.version import JOB_KEY_TAG
 from pixkiln.tasks.runtime.home import (
     cache,
+    file_sha256,
     is_intact,
     lock,
     protect_from_pruning,
@@ -146,5 +146,4 @@ class LabelRun:
 
 
 def _hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:_NAME_LENGTH]
+    return file_sha256(path)[:_NAME_LENGTH]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from pixkiln.model_zoo.card import ANOMALY
 from pixkiln.tasks.evaluation.detection import NO_ANOMALIES
+from pixkiln.tasks.evaluation.gate import Z_95
 from pixkiln.tasks.evaluation.scores import Scores
 from pixkiln.tasks.reports.pages import (
     Markup,
@@ -20,17 +21,16 @@ from pixkiln.tasks.runtime.text import format_list
 _MAX_CLASSES_SHOWN = 100
 _MIN_SHARE_ALONE = 0.9
 """If the images are worth fewer independent ones than this share, the page says so."""
-_Z_95 = 1.96
 
 
 def format_with_interval(share: float, count: float) -> str:
     """Format a share with its 95% Wilson interval, which holds for few images and at 0 or 100%."""
     if not count:
         return "-"
-    denominator = 1 + _Z_95**2 / count
-    centre = (share + _Z_95**2 / (2 * count)) / denominator
-    variance = share * (1 - share) / count + (_Z_95 / (2 * count)) ** 2
-    half_width = _Z_95 * math.sqrt(variance) / denominator
+    denominator = 1 + Z_95**2 / count
+    centre = (share + Z_95**2 / (2 * count)) / denominator
+    variance = share * (1 - share) / count + (Z_95 / (2 * count)) ** 2
+    half_width = Z_95 * math.sqrt(variance) / denominator
     low = max(0, centre - half_width)
     high = centre + half_width
     return f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})"

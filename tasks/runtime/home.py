@@ -107,6 +107,11 @@ def fingerprint(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @contextmanager
 def lock(name: str, reason: str = "", *, quiet_seconds: float = _QUIET_SECONDS) -> Iterator[None]:
     """A lock among all processes that share this home. A longer wait is logged, with `reason`.

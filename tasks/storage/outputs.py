@@ -5,7 +5,6 @@ it keeps a digest of each output in a hidden folder beside it. The digests there
 outputs, and every worker that shares the folder sees them.
 """
 
-import hashlib
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from pixkiln.model_zoo.atomic import atomic_file, atomic_folder
 from pixkiln.model_zoo.errors import InputError
-from pixkiln.tasks.runtime.home import fingerprint
+from pixkiln.tasks.runtime.home import file_sha256, fingerprint
 from pixkiln.tasks.storage.base import check_writable
 
 log = logging.getLogger(__name__)
@@ -115,10 +114,7 @@ def _digest(path: Path) -> str:
     """A SHA-256 of a file's content, or of the names and contents in a folder."""
     if path.is_dir() and not path.is_symlink():
         return fingerprint({child.name: _digest(child) for child in path.iterdir()})
-    if not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_sha256(path) if path.is_file() else ""
 
 
 def _digests_file(path: Path) -> Path:
