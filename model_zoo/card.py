@@ -26,6 +26,10 @@ SCORES_FILE = "scores.json"
 """The model's scores on its test split. This file is optional."""
 REFERENCE_FILE = "reference.npy"
 """The embeddings of some training images. Only a model that can say `unknown` has this file."""
+CASCADE_FILE = "cascade.npz"
+"""The head and the reference of a cascade's first stage."""
+CASCADE_CPU_BATCH = 32
+"""Reading the weights once should serve about eight images in the second stage too."""
 DIGEST_BYTES = 16
 """An image is identified by this many leading bytes of its file's SHA-256."""
 
@@ -98,6 +102,26 @@ class RecallTarget:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cascade:
+    """When a small copy of an image is enough: see `model/cascade.py`."""
+
+    size: int
+    min_confidence: float
+    min_similarity: float
+    logit_scale: float
+    early_share: float
+    """The share of the held-out images that the first stage answered."""
+    relative_cost: float
+    """The arithmetic for those images, as a share of that without the cascade."""
+    sha256: str
+
+    def __post_init__(self) -> None:
+        numbers = (self.min_confidence, self.min_similarity, self.logit_scale, self.relative_cost)
+        if not all(map(math.isfinite, numbers)) or min(self.size, *numbers[2:]) <= 0:
+            raise ValueError("A cascade's thresholds must be finite, and the rest positive.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Calibration:
     """How logits become probabilities and decisions. It is fitted on held-out images."""
 
@@ -114,6 +138,7 @@ class Calibration:
     reference_sha256: str = ""
     recall_targets: tuple[RecallTarget, ...] = ()
     """A multi-label model has their thresholds in `class_thresholds` too."""
+    cascade: Cascade | None = None
 
     def __post_init__(self) -> None:
         thresholds = (self.accept_threshold, self.unknown_threshold)
@@ -122,10 +147,11 @@ class Calibration:
             raise ValueError("The temperature must be positive, and each threshold finite.")
 
     def to_json(self) -> dict[str, Any]:
-        """Without a target recall, this is what format 2 stores."""
+        """Without a target recall and a cascade, this is what format 2 stores."""
         stored = asdict(self)
-        if not self.recall_targets:
-            del stored["recall_targets"]
+        for key in ("recall_targets", "cascade"):
+            if not stored[key]:
+                del stored[key]
         return stored
 
 
@@ -165,9 +191,14 @@ class ModelCard:
 
     @property
     def format_version(self) -> int:
-        if self.bank_size or self.network in _NETWORKS_OF_4 or self.preprocessing.views == "turns":
+        is_new_network = self.bank_size or self.network in _NETWORKS_OF_4
+        if is_new_network or self.cascade or self.preprocessing.views == "turns":
             return 4
         return 3 if self.recall_targets else 2
+
+    @property
+    def cascade(self) -> Cascade | None:
+        return self.calibration.cascade if self.calibration else None
 
     @property
     def recall_targets(self) -> tuple[RecallTarget, ...]:
@@ -230,6 +261,7 @@ def _read_calibration(stored: dict[str, Any] | None) -> Calibration | None:
         Calibration(**stored),
         class_thresholds=tuple(stored["class_thresholds"]),
         recall_targets=tuple(RecallTarget(**each) for each in stored.get("recall_targets", ())),
+        cascade=Cascade(**stored["cascade"]) if stored.get("cascade") else None,
     )
 
 

@@ -153,6 +153,7 @@ def export(*, json: Json = False, **values: Any) -> None:
                 with_decision=params.with_decision,
                 input_size=params.input_size,
                 is_jpeg=is_jpeg,
+                skips=params.dynamic,
             )
 
     output = draft.destination
@@ -171,6 +172,11 @@ def export(*, json: Json = False, **values: Any) -> None:
     if export_format == "onnx":
         record["jpeg"] = is_jpeg
         lines.append(_describe_resizing(card.preprocessing.size, params.input_size, is_jpeg))
+        if card.cascade and not params.dynamic:
+            lines.append(
+                "It runs both stages of the cascade on every image. --dynamic is faster, in ONNX "
+                "Runtime."
+            )
     if export_format != "folder" and "label" in exporting.output_names(card, with_decision=False):
         lines.append(
             "It has a target recall: use its output label, and not the largest probability."

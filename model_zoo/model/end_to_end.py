@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from ..card import DECISIONS, NO_DECISION, Preprocessing
 from ..networks.build import build_network
+from ..networks.dinov2 import Dinov2
 from ..recipes import Views
+from .cascade import FirstStage, Scored
 from .labels import label_kind
 from .reference import Embedder, cosine_similarities, mean_of_nearest, read_reference
 from .weights import read_model
@@ -104,13 +106,33 @@ class EndToEndModel(nn.Module):
         if calibration and calibration.reference_sha256:
             reference = read_reference(folder, calibration.reference_sha256)
         self.register_buffer("reference", reference)
+        cascade = self.card.cascade
+        self.first_stage = FirstStage(folder, self.card, cascade, self.network) if cascade else None
         self.eval()
 
     def forward(self, pixels: Tensor) -> Outputs:
-        return self.outputs(*self.logits_and_embedding(self.normalize(pixels)))
+        return self.outputs(self.score(self.normalize(pixels)))
+
+    def score(self, images: Tensor, *, skips: bool = True) -> Scored:
+        """Without `skips`, both stages of a cascade see every image, so all shapes are fixed."""
+        stage = self.first_stage
+        if stage is None:
+            return Scored(*self.logits_and_embedding(images))
+        network = cast(Dinov2, self.network)
+        first_scored = stage.classify(network.small_features(images, stage.positions))
+        early, is_early = list(first_scored[:2]), cast(Tensor, first_scored.is_early)
+        if not skips:
+            pairs = zip(early, self.logits_and_embedding(images), strict=True)
+            logits, embedding = (torch.where(is_early, first, whole) for first, whole in pairs)
+            return Scored(logits, embedding, is_early)
+        rest = (~is_early).nonzero()[:, 0]
+        if torch.compiler.is_compiling() or len(rest):
+            pairs = zip(early, self.logits_and_embedding(images[rest]), strict=True)
+            early = [first.index_put((rest,), whole.float()) for first, whole in pairs]
+        return Scored(early[0], early[1], is_early)
 
     def logits_and_embedding(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits use test-time augmentation. The embedding is that of the unchanged image."""
+        """Of the whole network. The logits use test-time augmentation, and the embedding not."""
         logits, embedding = self._embedder(images)
 
         def logits_of(view: Tensor) -> Tensor:
@@ -118,19 +140,19 @@ class EndToEndModel(nn.Module):
 
         return tta_logits(logits_of, images, self.card.preprocessing.views).float(), embedding
 
-    def outputs(self, logits: Tensor, embedding: Tensor) -> Outputs:
+    def outputs(self, scored: Scored) -> Outputs:
         temperature = self.card.calibration.temperature if self.card.calibration else 1.0
         kind = label_kind(self.card)
-        probabilities = kind.probabilities(logits / temperature)
+        probabilities = kind.probabilities(scored.logits / temperature)
         label, applies, certainty = kind.decide(probabilities, self.class_thresholds)
-        return Outputs(probabilities, applies, certainty, self._decide(certainty, embedding), label)
+        return Outputs(probabilities, applies, certainty, self._decide(certainty, scored), label)
 
-    def outputs_and_embedding(self, logits: Tensor, embedding: Tensor) -> list[Tensor]:
+    def outputs_and_embedding(self, scored: Scored) -> list[Tensor]:
         """A network that has no embedding to give still has logits that tell images apart."""
-        vectors = embedding if embedding.shape[1] else logits
-        return [*self.outputs(logits, embedding), vectors.float()]
+        vectors = scored.embedding if scored.embedding.shape[1] else scored.logits
+        return [*self.outputs(scored), vectors.float()]
 
-    def _decide(self, certainty: Tensor, embedding: Tensor) -> Tensor:
+    def _decide(self, certainty: Tensor, scored: Scored) -> Tensor:
         calibration = self.card.calibration
         if calibration is None:
             return torch.full_like(certainty, NO_DECISION, dtype=torch.int64)
@@ -140,6 +162,10 @@ class EndToEndModel(nn.Module):
         if calibration.accept_threshold is not None:
             decision = torch.where(certainty >= calibration.accept_threshold, ACCEPT, decision)
         if self.reference is not None and calibration.unknown_threshold is not None:
-            similarity = mean_of_nearest(cosine_similarities(embedding, self.reference))[:, None]
-            decision = torch.where(similarity < calibration.unknown_threshold, UNKNOWN, decision)
+            similarity = mean_of_nearest(cosine_similarities(scored.embedding, self.reference))
+            checked = torch.where(
+                similarity[:, None] < calibration.unknown_threshold, UNKNOWN, decision
+            )
+            is_early = scored.is_early
+            decision = checked if is_early is None else torch.where(is_early, decision, checked)
         return decision.flatten()

@@ -4,21 +4,25 @@ import warnings
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..card import CASCADE_CPU_BATCH
 from ..images.decoder import max_pixels
 from ..networks.build import fold_batch_norm, move_to
+from ..networks.dinov2 import Dinov2
 from ..networks.heads import SplitNetwork
+from .cascade import Scored
 from .end_to_end import EndToEndModel, scoring_batch_size
 from .top_k import TopK, rank_classes
 
-Finish = Callable[[Tensor, Tensor], Iterable[Tensor]]
-"""From the logits and the embeddings to the wanted results, each with a row for each image."""
+Score = Callable[[Tensor], Scored]
+Finish = Callable[[Scored], Iterable[Tensor]]
+"""From the network's outputs to the wanted results, each with a row for each image."""
 
 
 def default_device() -> str:
@@ -50,6 +54,9 @@ class Engine:
         self.card = model.card
         self.network = model.network
         self.batch_size = scoring_batch_size(model.card.preprocessing.size, self.device)
+        self.first_stage = model.first_stage
+        if self.first_stage and self.device.type == "cpu":
+            self.batch_size = CASCADE_CPU_BATCH
 
     def top_k(self, pixels: NDArray[np.uint8], k: int) -> list[TopK]:
         if not len(pixels):
@@ -62,7 +69,18 @@ class Engine:
 
     def logits_and_embeddings(self, pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
         """The logits are not calibrated."""
-        return self._run(pixels, lambda logits, embeddings: (logits, embeddings.float()))
+        return self._run(pixels, lambda scored: (scored.logits, scored.embedding.float()))
+
+    def small_features(self, pixels: NDArray[np.uint8], size: int) -> Tensor:
+        """The features from which a first stage of this size would answer."""
+        network = cast(Dinov2, self.network)
+        positions = network.positions(size)
+
+        def score(images: Tensor) -> Scored:
+            features = network.small_features(images, positions).float()
+            return Scored(features, features[:, :0])
+
+        return torch.from_numpy(self._run(pixels, lambda scored: scored[:1], score)[0])
 
     @cached_property
     def split(self) -> SplitNetwork:
@@ -71,39 +89,41 @@ class Engine:
 
     @torch.inference_mode()
     def features(self, pixels: NDArray[np.uint8]) -> Tensor:
-        """The input of the network's head. This and `top_k_of_features` are for a CPU."""
+        """The input of the network's head. This and `top_k_of` are for a CPU."""
         return self.split.features(self._model.normalize(torch.from_numpy(pixels)))
 
     @torch.inference_mode()
-    def top_k_of_features(self, features: Tensor, k: int) -> list[TopK]:
-        outputs = self._model.outputs_and_embedding(*self.split.classify(features))
+    def top_k_of(self, scored: Scored, k: int) -> list[TopK]:
+        outputs = self._model.outputs_and_embedding(scored)
         return rank_classes([output.numpy() for output in outputs], k)
 
     @torch.inference_mode()
-    def _run(self, pixels: NDArray[np.uint8], finish: Finish) -> list[NDArray[Any]]:
+    def _run(
+        self, pixels: NDArray[np.uint8], finish: Finish, score: Score | None = None
+    ) -> list[NDArray[Any]]:
         """After an overflow it goes on in float32, and after running out of memory in halves."""
         while True:
             uses_half = self._uses_half
             try:
-                logits, embeddings = self._forward(torch.from_numpy(pixels), uses_half=uses_half)
+                scored = self._forward(pixels, score or self._model.score, uses_half=uses_half)
             except torch.OutOfMemoryError:
                 if self.batch_size == 1:
                     raise
                 self.batch_size = max(1, min(self.batch_size, len(pixels)) // 2)
                 continue
-            is_finite, *results = self._to_cpu(logits.isfinite().all(), *finish(logits, embeddings))
+            is_finite, *results = self._to_cpu(scored.logits.isfinite().all(), *finish(scored))
             if is_finite or not uses_half:
                 return [result.numpy() for result in results]
             self._uses_half = False
 
-    def _forward(self, pixels: Tensor, *, uses_half: bool) -> tuple[Tensor, Tensor]:
+    def _forward(self, pixels: NDArray[np.uint8], score: Score, *, uses_half: bool) -> Scored:
         results = []
-        for batch in pixels.split(self.batch_size):
+        for batch in torch.from_numpy(pixels).split(self.batch_size):
             images = self._model.normalize(self._to_device(batch))
             with torch.autocast("cuda" if uses_half else "cpu", torch.float16, enabled=uses_half):
-                results.append(self._model.logits_and_embedding(images))
-        logits, embeddings = zip(*results, strict=True)
-        return torch.cat(logits), torch.cat(embeddings)
+                results.append(score(images))
+        fields = zip(*results, strict=True)
+        return Scored(*(torch.cat(parts) for parts in fields if parts[0] is not None))
 
     def _to_device(self, pixels: Tensor) -> Tensor:
         if self.device.type != "cuda":

@@ -3,7 +3,9 @@
 import hashlib
 import io
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,19 +62,35 @@ def mean_of_nearest(similarities: Tensor) -> Tensor:
 
 def write_reference(folder: Path, reference: NDArray[np.float16]) -> str:
     """Store the reference in a model folder, and return its SHA-256."""
+    return _write(folder / REFERENCE_FILE, lambda file: np.save(file, reference))
+
+
+def read_reference(folder: Path, sha256: str) -> Tensor:
+    return torch.from_numpy(np.load(_checked(folder / REFERENCE_FILE, sha256))).float()
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> str:
+    """Returns the file's SHA-256."""
+    return _write(path, lambda file: np.savez(file, **arrays))
+
+
+def read_arrays(path: Path, sha256: str) -> dict[str, NDArray[Any]]:
+    return dict(np.load(_checked(path, sha256)))
+
+
+def _write(path: Path, save: Callable[[io.BytesIO], None]) -> str:
     content = io.BytesIO()
-    np.save(content, reference)
-    with atomic_file(folder / REFERENCE_FILE) as draft:
+    save(content)
+    with atomic_file(path) as draft:
         draft.write_bytes(content.getvalue())
     return hashlib.sha256(content.getvalue()).hexdigest()
 
 
-def read_reference(folder: Path, sha256: str) -> Tensor:
-    path = folder / REFERENCE_FILE
+def _checked(path: Path, sha256: str) -> io.BytesIO:
     try:
         content = path.read_bytes()
     except FileNotFoundError:
-        raise InputError(f"{folder} is incomplete: it has no {REFERENCE_FILE}.") from None
+        raise InputError(f"{path.parent} is incomplete: it has no {path.name}.") from None
     if hashlib.sha256(content).hexdigest() != sha256:
         raise InputError(f"{path} is not the file that {CARD_FILE} describes.")
-    return torch.from_numpy(np.load(io.BytesIO(content))).float()
+    return io.BytesIO(content)

@@ -15,7 +15,7 @@ from .backbones import renamed
 
 WIDTHS = {"dinov2_small": 384, "dinov2_base": 768}
 """Stored models name these networks, so they must never change."""
-_PATCH_SIZE = 14
+PATCH_SIZE = 14
 _DEPTH = 12
 _POOLED_BLOCKS = (6, 9, 12)
 """The head sees these blocks, counted from 1. Middle blocks keep texture, which shows defects."""
@@ -45,7 +45,15 @@ class TokenLinear(nn.Linear):
         if tokens.device.type != "cpu" or torch.compiler.is_compiling():
             return super().forward(tokens)
         as_image = tokens.unsqueeze(2).permute(0, 3, 1, 2)
-        output = functional.conv2d(as_image, self.weight[:, :, None, None], self.bias)
+        weight = self.weight[:, :, None, None]
+        is_inference = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        if is_inference and tokens.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            # On one thread, conv2d would not choose oneDNN for fewer than 16 images.
+            output = torch.mkldnn_convolution(
+                as_image, weight, self.bias, (0, 0), (1, 1), (1, 1), 1
+            )
+        else:
+            output = functional.conv2d(as_image, weight, self.bias)
         return output.permute(0, 2, 3, 1).squeeze(2)
 
 
@@ -103,7 +111,7 @@ class Block(nn.Module):
 class PatchEmbedding(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.proj = nn.Conv2d(3, width, _PATCH_SIZE, stride=_PATCH_SIZE)
+        self.proj = nn.Conv2d(3, width, PATCH_SIZE, stride=PATCH_SIZE)
 
     def forward(self, images: Tensor) -> Tensor:
         patches: Tensor = self.proj(images)
@@ -114,9 +122,9 @@ class Dinov2(nn.Module):
     def __init__(self, name: str, num_classes: int, image_size: int) -> None:
         super().__init__()
         width = WIDTHS[name]
-        patches_per_side = round(image_size / _PATCH_SIZE)
+        patches_per_side = round(image_size / PATCH_SIZE)
         num_patches = patches_per_side**2
-        self._input_size = patches_per_side * _PATCH_SIZE
+        self._input_size = patches_per_side * PATCH_SIZE
         self.class_token_width = width
         self.embedding_width = 2 * width
         """The features start with the embedding: the last block's class token and mean patch."""
@@ -144,14 +152,30 @@ class Dinov2(nn.Module):
         """The first block's input: the class token, and then the patches."""
         if images.shape[-1] != self._input_size:  # The patches must cover the whole image.
             images = functional.interpolate(images, self._input_size, mode="bilinear")
+        return self._tokens(images, self.pos_embed)
+
+    def _tokens(self, images: Tensor, positions: Tensor) -> Tensor:
         patches = self.patch_embed(images)
         # The class token is added to a row of zeros, because OpenCV cannot repeat it for a batch.
-        offsets = self.pos_embed + functional.pad(self.cls_token, (0, 0, 0, patches.shape[1]))
+        offsets = positions + functional.pad(self.cls_token, (0, 0, 0, patches.shape[1]))
         return functional.pad(patches, (0, 0, 1, 0)) + offsets
 
     def features(self, images: Tensor) -> Tensor:
         """The pooled tokens of each pooled block, last block first."""
-        tokens = self.tokens(images)
+        return self._features(self.tokens(images))
+
+    def positions(self, image_size: int) -> Tensor:
+        """The position embeddings for images of another size."""
+        return _resampled(self.pos_embed.detach(), image_size // PATCH_SIZE)
+
+    def small_features(self, images: Tensor, positions: Tensor) -> Tensor:
+        """The features of the images at the size of these `positions`, which is at most half."""
+        size = PATCH_SIZE * math.isqrt(positions.shape[1] - 1)
+        # In two steps, because few runtimes of exported models can resize with antialiasing.
+        small = functional.interpolate(functional.avg_pool2d(images, 2), size, mode="bilinear")
+        return self._features(self._tokens(small, positions))
+
+    def _features(self, tokens: Tensor) -> Tensor:
         features: list[Tensor] = []
         for number, block in enumerate(self.blocks, start=1):
             tokens = block(tokens)
@@ -186,7 +210,11 @@ def _with_resampled_positions(
     new_side = math.isqrt(network.pos_embed.shape[1] - 1)
     if stored.shape[1] != 1 + old_side**2:  # Another network's. The caller says what does not fit.
         return weights
-    grid = stored[:, 1:].float().unflatten(1, (old_side, old_side)).permute(0, 3, 1, 2)
-    resampled = functional.interpolate(grid, new_side, mode="bicubic", antialias=True)
-    patch_positions = resampled.flatten(2).transpose(1, 2)
-    return {**weights, "pos_embed": torch.cat([stored[:, :1].float(), patch_positions], 1)}
+    return {**weights, "pos_embed": _resampled(stored, new_side)}
+
+
+def _resampled(positions: Tensor, side: int) -> Tensor:
+    old_side = math.isqrt(positions.shape[1] - 1)
+    grid = positions[:, 1:].float().unflatten(1, (old_side, old_side)).permute(0, 3, 1, 2)
+    resampled = functional.interpolate(grid, side, mode="bicubic", antialias=True)
+    return torch.cat([positions[:, :1].float(), resampled.flatten(2).transpose(1, 2)], 1)

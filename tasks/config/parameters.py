@@ -221,6 +221,9 @@ class TrainParameters(ReadsDataset):
     normal_class: Annotated[str, Field(max_length=1000), _ONE_LINE] | None = None
     """Train a defect detector on the images of this class alone. It labels an image with this class
     or with anomaly. Images of other classes test it. A folder without classes holds good images."""
+    cascade: bool | None = None
+    """Predict faster, by answering easy images from a small copy, if held-out images show no loss.
+    By default a DINOv2 probe tries this, unless it has a time limit or a target recall."""
 
     @field_validator("target_recall", mode="before")
     @classmethod
@@ -262,6 +265,18 @@ class TrainParameters(ReadsDataset):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_cascade(self) -> Self:
+        if self.cascade and self.target_recall:
+            raise ValueError("A cascade could miss what target_recall must find. Unset one.")
+        return self
+
+    @property
+    def tries_cascade(self) -> bool:
+        if self.cascade is None:
+            return not (self.time_limit_minutes or self.target_recall)
+        return self.cascade
+
     def model_spec(self) -> ModelSpec:
         overrides = self.model_dump(include=RECIPE_OVERRIDES, exclude_none=True)
         values = self.model_dump(include=_MODEL_FIELDS)
@@ -275,7 +290,7 @@ class TrainParameters(ReadsDataset):
         """
         of_the_model = (_MODEL_FIELDS | RECIPE_OVERRIDES) - {"strategy", "accumulation"}
         others = {"value_range", "deepspeed_config", "target_accuracy", "min_gain", "min_recall"}
-        return self.model_dump(include=of_the_model | others, exclude_defaults=True)
+        return self.model_dump(include=of_the_model | others | {"cascade"}, exclude_defaults=True)
 
 
 class TuneParameters(TrainParameters):
@@ -395,6 +410,9 @@ class ExportParameters(_UsesModel):
     jpeg: bool | None = None
     """Whether the pixels for an ONNX file come from JPEG files, which predict scales down in its
     own way. By default, whether the training images did."""
+    dynamic: bool = False
+    """For a cascade: the ONNX file skips the second stage where it can, and is faster. OpenCV 4
+    cannot load it. By default both stages see every image, with the same answers."""
 
 
 class PromoteParameters(Parameters):

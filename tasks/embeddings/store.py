@@ -101,6 +101,13 @@ class EmbeddingStore:
         """These are not rounded, so a model is scored exactly as it will predict."""
         return cls(card, backbone_digest, "scoring", np.float32)
 
+    @classmethod
+    def for_first_stage(
+        cls, card: ModelCard, backbone_digest: str, size: int, on_gpu: bool
+    ) -> "EmbeddingStore":
+        """Of a cascade. A GPU computes them in half precision."""
+        return cls(card, backbone_digest, ("first stage", size, on_gpu), np.float32)
+
     def get(self, digests: Sequence[bytes], path: Path) -> NDArray[np.bool_]:
         """Write the cached features of these images, in their order. Returns which are cached.
 

@@ -5,8 +5,11 @@ The candidate and the champion have the same frozen backbone, and so share these
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import compress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +23,11 @@ from pixkiln.tasks.evaluation.network_check import digest_without_head
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.runtime.home import cache
 from pixkiln.tasks.runtime.machine import may_have_gpu
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pixkiln.model_zoo.probe.features import Features
 
 Indices = NDArray[np.int64]
 _BATCH_SIZE = 256
@@ -38,24 +46,60 @@ def can_score_from_cache(card: ModelCard, images: int) -> bool:
     return has_space and images <= _MAX_IMAGES
 
 
-def score_from_cache(
-    scorer: Scorer, images: PackedImages, digests: Sequence[bytes], indices: Indices, top_k: int
-) -> list[tuple[Indices, list[TopK]]]:
-    """Score the images at `indices`, and give the results batch by batch."""
+def cached_features(
+    scorer: Scorer,
+    images: PackedImages,
+    digests: Sequence[bytes],
+    indices: Indices,
+    scratch: Path,
+    *,
+    first_size: int | None = None,
+) -> "Features":
+    """Those of the images at `indices`. With `first_size`, those of a cascade's first stage."""
     from pixkiln.model_zoo.model.engine import Engine  # Imports torch.
 
     engine = scorer.cpu_engine
-    store = EmbeddingStore.for_scoring(
-        scorer.card, digest_without_head(engine.network, scorer.card)
+    backbone = digest_without_head(engine.network, scorer.card)
+    compute: Callable[[Engine, NDArray[np.uint8]], Tensor] = Engine.features
+    store = EmbeddingStore.for_scoring(scorer.card, backbone)
+    if first_size:
+        compute = partial(Engine.small_features, size=first_size)
+        store = EmbeddingStore.for_first_stage(scorer.card, backbone, first_size, may_have_gpu())
+    return store.ensure(
+        [digests[index] for index in indices],
+        engine.split.width,
+        lambda missing: scorer.map(compute, images, indices[missing]),
+        scratch,
     )
-    with tempfile.TemporaryDirectory(".partial", ".", cache()) as scratch:
-        features = store.ensure(
-            [digests[index] for index in indices],
-            engine.split.width,
-            lambda missing: scorer.map(Engine.features, images, indices[missing]),
-            Path(scratch),
-        )
-        parts = [slice(start, start + _BATCH_SIZE) for start in range(0, len(indices), _BATCH_SIZE)]
-        return [
-            (indices[part], engine.top_k_of_features(features.take(part), top_k)) for part in parts
-        ]
+
+
+def score_from_cache(
+    scorer: Scorer, images: PackedImages, digests: Sequence[bytes], indices: Indices, top_k: int
+) -> list[tuple[Indices, list[TopK]]]:
+    """Score the images at `indices`, and give the results batch by batch, in no fixed order."""
+    import torch  # torch is slow to import.
+
+    from pixkiln.model_zoo.model.cascade import Scored  # Imports torch.
+
+    engine, cascade = scorer.cpu_engine, scorer.card.cascade
+
+    def batches(wanted: Indices, size: int | None) -> Iterator[tuple[Indices, "Tensor"]]:
+        with tempfile.TemporaryDirectory(".partial", ".", cache()) as scratch:
+            found = cached_features(scorer, images, digests, wanted, Path(scratch), first_size=size)
+            for start in range(0, len(wanted), _BATCH_SIZE):
+                part = slice(start, start + _BATCH_SIZE)
+                yield wanted[part], found.take(part)
+
+    results = []
+    with torch.no_grad():
+        if cascade and engine.first_stage:
+            for batch, features in batches(indices, cascade.size):
+                scored = engine.first_stage.classify(features)
+                is_early = np.asarray(scored.is_early)[:, 0]
+                answers = compress(engine.top_k_of(scored, top_k), is_early)
+                results.append((batch[is_early], list(answers)))
+            indices = np.setdiff1d(indices, np.concatenate([batch for batch, _ in results]))
+        for batch, features in batches(indices, None) if len(indices) else ():
+            scored = Scored(*engine.split.classify(features))
+            results.append((batch, engine.top_k_of(scored, top_k)))
+    return results

@@ -28,6 +28,7 @@ from pixkiln.tasks.evaluation.accept_bound import (
     refutes,
     with_promise_check,
 )
+from pixkiln.tasks.evaluation.cascade import fit_cascade
 from pixkiln.tasks.evaluation.evaluation import TEST_SPLIT, keep_for_scoring, predict_unseen
 from pixkiln.tasks.evaluation.held_out import (
     HeldOut,
@@ -56,13 +57,15 @@ def calibrate(
     data: Dataset,
     target_accuracy: float,
     target_recall: Mapping[str, float] | None = None,
+    *,
+    tries_cascade: bool = False,
 ) -> Calibration | None:
     """Returns None if the model has no held-out images. It is safe to interrupt and to repeat."""
     model = job_folder / MODEL_FOLDER
     card = read_card(model)
     target_recall = dict(target_recall or {})
     if card.calibration is None:
-        card = _calibrated(job_folder, card, data, target_accuracy)
+        card = _calibrated(job_folder, card, data, target_accuracy, tries_cascade)
         # The card is written last and in one step, so it never describes a file that is not there.
         write_json(model / CARD_FILE, card.to_json())
     earlier = card.calibration
@@ -83,6 +86,7 @@ def calibrate(
             fit_calibration(held_out, card, target_accuracy, target_recall, cases),
             unknown_threshold=earlier.unknown_threshold,
             reference_sha256=earlier.reference_sha256,
+            cascade=earlier.cascade,
         )
         card = with_promise_check(replace(card, calibration=calibration), None)
         write_json(model / CARD_FILE, card.to_json())
@@ -113,7 +117,9 @@ def check_promise(model: Path, data: Dataset, limits: Limits) -> None:
     keep_for_scoring(model, data, predictions)
 
 
-def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float) -> ModelCard:
+def _calibrated(
+    job_folder: Path, card: ModelCard, data: Dataset, target: float, tries_cascade: bool
+) -> ModelCard:
     recipe = lineage.recipe_of(card)
     start = job_folder / START_FOLDER
     if start.exists():  # An earlier release may have begun the job.
@@ -138,8 +144,11 @@ def _calibrated(job_folder: Path, card: ModelCard, data: Dataset, target: float)
     if is_probe and not held_out.training.vectors.size and not card.normal_class:
         scorer = Scorer(job_folder / MODEL_FOLDER)
         held_out = replace(held_out, training=embed_training(scorer, data))
+    cascade = None
+    if tries_cascade and is_probe:
+        cascade, held_out = fit_cascade(job_folder / MODEL_FOLDER, card, data, held_out)
     write_logits(job_folder / _LOGITS_FILE, held_out)
-    calibration = fit_calibration(held_out, card, target, {})
+    calibration = replace(fit_calibration(held_out, card, target, {}), cascade=cascade)
     reference, threshold = fit_unknown(held_out.training, held_out.validation, reference_size(card))
     if threshold is not None:
         sha256 = write_reference(job_folder / MODEL_FOLDER, reference.numpy())
@@ -166,6 +175,7 @@ def _out_of_fold(
     """A probe's held-out outputs, without those on the validation images that are spent.
 
     The images that a prediction selected for labelling are left out too, as they are harder.
+    `images` becomes their place among the dataset's training and then validation images.
     """
     path = job_folder / HELD_OUT_FILE
     held_out = read_held_out(path, card)
@@ -176,7 +186,8 @@ def _out_of_fold(
         raise PixkilnError(f"{path} is damaged (an image is unknown). Train again, with fresh set.")
     images = order[held_out.images]
     train = data.counts["train"]
-    held_out = replace(held_out, is_given_validation=(images >= train) & data.has_val_split)
+    is_given = (images >= train) & data.has_val_split
+    held_out = replace(held_out, images=images, is_given_validation=is_given)
     selected = stored_digests(data, "selected")
     is_selected = [digest in selected for digest in split_digests(data, "train")]
     return held_out.take(~np.concatenate([is_selected, is_spent]).astype(bool)[images])

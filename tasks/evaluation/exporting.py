@@ -34,14 +34,15 @@ _ENGINE_TOLERANCE = 1e-4
 class _ExportedModel(nn.Module):
     """N x size x size x 3 bytes in; the named fields of `Outputs` out."""
 
-    def __init__(self, folder: Path, names: list[str]) -> None:
+    def __init__(self, folder: Path, names: list[str], *, skips: bool) -> None:
         super().__init__()
+        self.skips = skips
         self.model = EndToEndModel(folder)
         self.names = names
 
     def forward(self, pixels: Tensor) -> Tensor | tuple[Tensor, ...]:
         images = self.model.normalize(pixels).contiguous()
-        outputs = self.model.outputs(*self.model.logits_and_embedding(images))
+        outputs = self.model.outputs(self.model.score(images, skips=self.skips))
         if len(self.names) > 1:
             return tuple(getattr(outputs, name) for name in self.names)
         return outputs.probabilities
@@ -56,7 +57,7 @@ class _EngineModel(nn.Module):
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         images = self.model.normalize(pixels).contiguous()
-        return self.model.outputs_and_embedding(*self.model.logits_and_embedding(images))
+        return self.model.outputs_and_embedding(self.model.score(images))
 
 
 def write_engine(folder: Path, path: Path) -> str | None:
@@ -100,11 +101,13 @@ def export(
     with_decision: bool = False,
     input_size: tuple[int, int] | None = None,
     is_jpeg: bool = True,
+    skips: bool = False,
 ) -> float:
     """Returns the largest difference between a probability of the copy and of the original.
 
     An ONNX file takes pixels of any size, or of `input_size`, and resizes them as `predict` does
     those of a JPEG file or of any other.
+    `skips` is that of `EndToEndModel.score`. A pt2 file always skips.
     """
     card = read_card(folder)
     if with_decision and not card.calibration:
@@ -121,7 +124,8 @@ def export(
             copy = _predict_with(draft, names)
         else:
             with warnings.catch_warnings(action="ignore"):  # The exporters warn about internals.
-                program = _trace(_ExportedModel(folder, names).eval(), images[:2])
+                model = _ExportedModel(folder, names, skips=skips or kind == "pt2")
+                program = _trace(model.eval(), images[:2])
                 if kind == "onnx":
                     resizing = _write_onnx(program, card, names, input_size, is_jpeg, draft)
                     copy = _onnx_predictor(draft)

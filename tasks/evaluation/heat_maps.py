@@ -55,10 +55,9 @@ class Explainer:
         images = self._model.normalize(torch.tensor(pixels[None], device=self._device))
         index = self.card.classes.index(label) if label in self.card.classes else None
         card, network = self.card, self._model.network
-        if index is None and (
-            card.preprocessing.views != "plain" or card.recall_targets or card.normal_class
-        ):
-            index = int(self._model.outputs(*self._model.logits_and_embedding(images)).label)
+        has_own_rule = card.recall_targets or card.normal_class or card.cascade
+        if index is None and (has_own_rule or card.preprocessing.views != "plain"):
+            index = int(self._model.outputs(self._model.score(images)).label)
         if isinstance(network, Detector) and index is not None:
             return Explanation(card.classes[index], network.heat(images).cpu().numpy())
         try:

@@ -80,7 +80,8 @@ def judge(registry: Registry, candidate: Candidate, champion: ModelVersion | Non
     card = read_card(folder)
     if champion and not low_recall and _differs_only_in_promise(version, champion):
         old_card = registry.card(champion)
-        if (old_card.classes, old_card.target_recall) == (card.classes, card.target_recall):
+        terms = [(c.classes, c.target_recall, c.cascade is None) for c in (old_card, card)]
+        if terms[0] == terms[1]:
             return Verdict(promoted=True, reason=_describe_new_promise(version, champion))
 
     new = predictions_behind(scores, folder, data, candidate.limits)

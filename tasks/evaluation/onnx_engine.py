@@ -45,6 +45,8 @@ def load_engine(folder: Path, card: ModelCard, threads_per_batch: int) -> OnnxEn
     """None if torch has to run this model."""
     if card.code:  # Whether its code is trusted must be checked at each load.
         return None
+    if card.cascade:  # torch is as fast with its batches, and needs no conversion.
+        return None
     # A changed file makes a new copy, and the conversion checks the file against the card.
     stamps = [_stamp(folder / name) for name in (WEIGHTS_FILE, REFERENCE_FILE)]
     try:

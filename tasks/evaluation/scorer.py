@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo.card import Preprocessing, read_card
+from pixkiln.model_zoo.card import CASCADE_CPU_BATCH, ModelCard, read_card
 from pixkiln.model_zoo.cpu import keep_freed_memory
 from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.top_k import TopK
@@ -127,7 +127,7 @@ class Scorer:
         self._kept_engines: list[Engine] = []
         self._tries_onnx = allows_onnx and not may_have_gpu()
         self.card = read_card(folder)
-        self.batch_size = _batch_size(self.card.preprocessing)
+        self.batch_size = _batch_size(self.card)
 
     def score(
         self,
@@ -260,10 +260,12 @@ def _warn_of_full_gpu() -> None:
     log.warning("A GPU has no memory left for scoring, so another device takes over.")
 
 
-def _batch_size(preprocessing: Preprocessing) -> int:
-    area = preprocessing.size**2
+def _batch_size(card: ModelCard) -> int:
+    area = card.preprocessing.size**2
     if may_have_gpu():
         images = min(_MAX_GPU_BATCH_SIZE, _GPU_BATCH_PIXELS // area)
+    elif card.cascade:
+        images = CASCADE_CPU_BATCH
     else:
         images = min(_MAX_CPU_BATCH_SIZE, _CPU_BATCH_PIXELS // area)
     return max(_MIN_BATCH_SIZE, images)

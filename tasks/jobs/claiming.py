@@ -48,6 +48,7 @@ class _Training:
     parameters_digest: str
     target_accuracy: float | None
     target_recall: dict[str, float]
+    allows_cascade: bool
 
     def only_recalibrates(self, job: Job) -> bool:
         """Whether the job has made this model already, and only its targets differ."""
@@ -57,7 +58,7 @@ class _Training:
             card = read_card(job.folder / MODEL_FOLDER)
         except InputError:  # The model may have been deleted.
             return False
-        if card.calibration is None:
+        if card.calibration is None or (card.cascade and not self.allows_cascade):
             return False
         stored = (card.calibration.target_accuracy, card.target_recall)
         return stored != (self.target_accuracy, self.target_recall)
@@ -89,6 +90,7 @@ def claim(
     parameters_digest: str = "",
     target_accuracy: float | None = None,
     target_recall: dict[str, float] | None = None,
+    allows_cascade: bool = True,
 ) -> Iterator[Job]:
     """Lock the job of one training. That is the first of these that applies:
 
@@ -108,6 +110,7 @@ def claim(
         parameters_digest=parameters_digest,
         target_accuracy=target_accuracy,
         target_recall=target_recall or {},
+        allows_cascade=allows_cascade,
     )
     with ExitStack() as stack:
         with lock("jobs"):

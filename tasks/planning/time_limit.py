@@ -53,7 +53,8 @@ def seconds_per_image(card: ModelCard) -> float:
         while time.monotonic() - start_time < _MIN_TIMED_SECONDS:
             tta_logits(network, images, card.preprocessing.views)
             batches += 1
-    return (time.monotonic() - start_time) / (batches * batch_size)
+    seconds = (time.monotonic() - start_time) / (batches * batch_size)
+    return seconds * (card.cascade.relative_cost if card.cascade else 1)
 
 
 def cpu_speed(run_key: object) -> float:

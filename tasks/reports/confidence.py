@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pixkiln.model_zoo.card import ModelCard
+from pixkiln.model_zoo.card import Cascade, ModelCard
 from pixkiln.tasks.data.normal_class import MIN_ANOMALIES
 from pixkiln.tasks.evaluation.accept_bound import min_images_to_accept, promise_check
 from pixkiln.tasks.evaluation.scores import ScoredImage, Scores, calibration_bins
@@ -85,6 +85,14 @@ def describe_calibration(card: ModelCard | None) -> str:
     return " ".join(sentences)
 
 
+def describe_cascade(cascade: Cascade) -> str:
+    return (
+        f"The model is a cascade. A first stage at {cascade.size} px answered "
+        f"{cascade.early_share:.0%} of the held-out images, so prediction needs about "
+        f"{cascade.relative_cost:.0%} of the arithmetic. All scores are those of the cascade."
+    )
+
+
 def confidence_sections(
     scores: Scores, images: Sequence[ScoredImage], card: ModelCard | None
 ) -> list[str]:
@@ -136,6 +144,7 @@ def _decisions_section(
     return [
         "## Decisions",
         describe_calibration(card),
+        *([describe_cascade(card.cascade)] if card and card.cascade else []),
         *decisions_table(scores),
         inline_image("Accuracy by share accepted", png),
     ]

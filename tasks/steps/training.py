@@ -42,7 +42,11 @@ from pixkiln.tasks.registry.version import (
     JOB_ID_TAG,
     PARENT_RUN_TAG,
 )
-from pixkiln.tasks.reports.confidence import describe_calibration, describe_refutation
+from pixkiln.tasks.reports.confidence import (
+    describe_calibration,
+    describe_cascade,
+    describe_refutation,
+)
 from pixkiln.tasks.reports.recall import describe_target
 from pixkiln.tasks.runtime.code import code_version
 from pixkiln.tasks.tuning.trials import TrialWatcher
@@ -107,6 +111,7 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
         parameters_digest=request.parameters_digest,
         target_accuracy=params.target_accuracy,
         target_recall=params.model_spec().recall_by_class,
+        allows_cascade=params.tries_cascade,
     )
     with claim as job, scoring_on(request.target):
         tracking.close_abandoned_runs()
@@ -260,10 +265,15 @@ def calibrate_model(job: Job, request: Request, data: Dataset) -> None:
     if job.record.state == "done" and not (read_card(model).calibration or target_recall):
         log.info(f"Job {job.id} finished without a calibration, and its model stays as it is.")
         return
-    calibrate(job.folder, data, request.params.target_accuracy, target_recall)
+    params = request.params
+    calibrate(
+        job.folder, data, params.target_accuracy, target_recall, tries_cascade=params.tries_cascade
+    )
     check_promise(model, data, request.settings.limits)
     card = read_card(model)
     report = log.warning if describe_refutation(card) else log.info
     report(describe_calibration(card))
+    if card.cascade:
+        log.info(describe_cascade(card.cascade))
     for target in card.recall_targets:
         (log.info if target.is_supported else log.warning)(describe_target(target))

@@ -19,7 +19,7 @@ from pixkiln.model_zoo.trainer.optimizers import build_optimizers
 from pixkiln.model_zoo.trainer.session import Session
 from tests.support.constants import set_constants
 from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
-from tests.support.models import make_model
+from tests.support.models import make_cascade, make_model
 
 TRAINED_BY_STEPS = [name for name, recipe in RECIPES.items() if not recipe.probe]
 TURING = (7, 5)
@@ -197,6 +197,18 @@ def test_prediction_sends_bytes_and_waits_once(gpus, tmp_path):
     probabilities = engine.outputs(pixels)[0]
     assert (gpus.uploads, gpus.syncs, gpus.contexts) == ([(torch.uint8, 40)], 1, {1})
     assert 0 < np.abs(probabilities - expected).max() < 1e-3  # The GPU computes in float16.
+
+
+def test_a_cascade_gives_the_cpus_answers_and_waits_once_for_each_stage(gpus, tmp_path):
+    model, pixels = make_cascade(tmp_path / "m")
+    on_cpu, engine = Engine(model, "cpu"), Engine(model, "cuda:1")
+    expected = on_cpu.outputs(pixels)[0]
+    assert (expected[:, 0] > 0.98).tolist() == [False, True] * 3
+    gpus.syncs = 0
+    assert np.abs(engine.outputs(pixels)[0] - expected).max() < 0.02
+    assert gpus.syncs == 2
+    features = engine.small_features(pixels, 28)
+    assert torch.allclose(features, on_cpu.small_features(pixels, 28), atol=0.05)
 
 
 def test_a_network_that_overflows_float16_predicts_in_float32(gpus, tmp_path):

@@ -12,6 +12,7 @@ from pixkiln.model_zoo.stopping import StopRequest
 from pixkiln.model_zoo.trainer import ddp, loop, progress
 from pixkiln.model_zoo.trainer.session import Session
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
+from tests.support.models import make_cascade
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TRAINED_BY_STEPS = [name for name, recipe in RECIPES.items() if not recipe.probe]
@@ -84,6 +85,12 @@ def test_a_gpu_predicts_what_a_cpu_predicts(tmp_path, recipe):
     pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 32, 32, 3)
     on_gpu = Engine(tmp_path / "model").outputs(pixels)[0]
     on_cpu = Engine(tmp_path / "model", device="cpu").outputs(pixels)[0]
+    assert np.abs(on_gpu - on_cpu).max() < 0.02
+
+
+def test_a_cascade_predicts_what_a_cpu_predicts(tmp_path):
+    model, pixels = make_cascade(tmp_path / "model")
+    on_gpu, on_cpu = (Engine(model, device).outputs(pixels)[0] for device in ("cuda", "cpu"))
     assert np.abs(on_gpu - on_cpu).max() < 0.02
 
 
