@@ -94,11 +94,8 @@ def photo_epoch(folder):
     return (clock() - start_time) / images
 
 
-def predict(folder, model, engine="onnx"):
-    """The seconds of batch prediction, with listing files, starting workers and writing the CSV.
-
-    With the engine "torch", it predicts as release 0.1 did.
-    """
+def predict(folder, model):
+    """The seconds of batch prediction, with listing files, starting workers and writing the CSV."""
     # Imports are not timed, here or for the peer. Nor is the conversion that a model needs once.
     import pandas  # noqa: F401
     import torchvision  # noqa: F401
@@ -107,8 +104,6 @@ def predict(folder, model, engine="onnx"):
     from pixkiln.tasks.registry.references import resolve_model
     from tests.support import predictions
 
-    if engine == "torch":
-        scorer.load_engine = lambda *_: None
     scorer.load_engine(Path(model), read_card(Path(model)), 1)
     output = Path(folder).with_name(f"{uuid.uuid4()}.csv")
     start_time = clock()

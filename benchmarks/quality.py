@@ -113,6 +113,8 @@ def measure_pixkiln(site, photos, name, flags, train_only):
     card = json.loads((output / "model/model.json").read_text())
     recipe, size = card["provenance"]["recipe"]["name"], card["preprocessing"]["size"]
     figures["method"] = f"{recipe}: {card['network']} at {size} px"
+    if cascade := (card["calibration"] or {}).get("cascade"):
+        figures["method"] += f", {cascade['early_share']:.0%} answered at {cascade['size']} px"
     if train_only:
         result = json.loads(process.stdout)
         scores = {key: result[key] for key in SCORES_OF_TRAIN}

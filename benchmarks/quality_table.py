@@ -96,7 +96,7 @@ def targets(results):
     check(at_least, min, "pixkiln", both_suites, "accepted_accuracy", 0.93)
     check(at_most, max, "pixkiln", both_suites, "cpu_seconds", 600)
     check(at_least, min, "pixkiln", [MULTI_LABEL_SET], "macro_f1", 0.81)
-    check(at_least, mean, "compact", PHOTO_SUITE, "accuracy", 0.86)
+    check(at_least, mean, "compact", PHOTO_SUITE, "accuracy", 0.88)
     check(at_least, mean, "pixkiln-30", PHOTO_SUITE, "accuracy", 0.925)
     check(at_least, mean, "pixkiln-30", HARD_SUITE, "accuracy", 0.83)
     for name in results.get("pixkiln-30", {}):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -84,6 +85,12 @@ class Workloads:
         job = self.train(CIFAR, "--recipe", "tutorial", "--epochs", 0.02, "--name", "simple")
         self.site.pixkiln("promote", "simple", 1)  # It may not beat guessing.
         return job
+
+    def default_model(self, name):
+        """For a set of the photo suite. BENCHMARK_RUNS may name a folder of `quality.py`'s."""
+        if runs := os.environ.get("BENCHMARK_RUNS"):
+            return Path(runs, f"pixkiln-{name}/output/model")
+        return self.train(self.photo_suite / name) / "model"
 
     def train(self, dataset, *flags):
         """Run `pixkiln train`, and return the job's folder."""

@@ -36,7 +36,7 @@ DIGEST_BYTES = 16
 # A stored model refers to its network by name, so these architectures must never change.
 BUILT_IN_NETWORKS = ("simple_cnn", "sprint_net", "speedrun_net")
 TIMM_PREFIX = "timm/"
-_NETWORKS_OF_4 = ("convnext_atto", "resnet18_local")
+_NETWORKS_OF_4 = ("convnext_atto", "mobilenet_v3_pooled", "resnet18_local")
 
 Decision = Literal["accept", "review", "unknown"]
 DECISIONS: tuple[Decision, ...] = ("accept", "review", "unknown")

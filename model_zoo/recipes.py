@@ -221,7 +221,11 @@ RECIPES = {
         ),
     )
 }
-RECIPES["compact"] = replace(RECIPES["probe"], name="compact", image_size=84)
+RECIPES["compact"] = replace(
+    RECIPES["probe"], name="compact", network="mobilenet_v3_pooled", image_size=224
+)
+COMPACT_DINOV2 = replace(RECIPES["probe"], name="compact", image_size=84)
+"""What `compact` means if that network is asked for, or is the one to start from."""
 RECIPES["last_blocks"] = replace(
     RECIPES["probe"], name="last_blocks", head_only=False, frozen_blocks=8, batch_size=16
 )

@@ -84,6 +84,33 @@ _CONVNEXT_RENAMES = (
 )
 """From timm's names to torchvision's."""
 
+
+def _mobilenet_renames() -> Renames:
+    """From timm's names to torchvision's, which numbers the layers that a block has."""
+    renames = [
+        (r"^conv_stem", "features.0.0"),
+        (r"^bn1", "features.0.1"),
+        (r"^blocks\.6\.0\.conv", "features.16.0"),
+        (r"^blocks\.6\.0\.bn1", "features.16.1"),
+        (r"^conv_head", "hidden.0"),
+        (r"conv_reduce", "fc1"),
+        (r"conv_expand", "fc2"),
+    ]
+    stages = (1, 2, 3, 4, 2, 3)
+    places = [(stage, block) for stage, count in enumerate(stages) for block in range(count)]
+    for number, (stage, block) in enumerate(places, start=1):
+        layers = [("conv_pw", "bn1"), ("conv_dw", "bn2"), ("conv_pwl", "bn3")]
+        if stage == 0:
+            layers = [("conv_dw", "bn1"), ("conv_pw", "bn2")]
+        if stage in (2, 4, 5):
+            layers.insert(2, ("se", ""))
+        old, new = rf"^blocks\.{stage}\.{block}\.", f"features.{number}.block."
+        for index, (layer, norm) in enumerate(layers):
+            renames.append((rf"{old}{layer}\.", f"{new}{index}.0." if norm else f"{new}{index}."))
+            renames += [(rf"{old}{norm}\.", f"{new}{index}.1.")] if norm else []
+    return tuple(renames)
+
+
 BACKBONES = {
     backbone.name: backbone
     for backbone in (
@@ -132,6 +159,16 @@ BACKBONES = {
             size=128,
             size_step=32,
             cost=_convolution_cost(at_224=0.55e9),
+        ),
+        Backbone(
+            name="mobilenet_v3_pooled",
+            repository="timm/mobilenetv3_large_100.ra_in1k",
+            revision="96f46a1c52932f27492dff66c72378eb99b443a7",
+            sha256="f425af34cc1cead2b5d6211f789a1f30b94835dc32f9c0fcc5a916e4fd2dde85",
+            renames=_mobilenet_renames(),
+            size_step=32,
+            cost=_convolution_cost(at_224=0.5e9),  # It has 0.22e9, which a CPU runs slowly.
+            probe=True,
         ),
         Backbone(
             name="resnet18_local",

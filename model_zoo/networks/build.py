@@ -14,7 +14,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..card import BUILT_IN_NETWORKS, TIMM_PREFIX, ModelCard
 from ..errors import InputError, suggest
-from . import dinov2, local, timm_models, whitened
+from . import dinov2, local, mobilenet, timm_models, whitened
 from .backbones import blocks, blocks_after
 from .custom import build_custom_network
 from .detector import Detector
@@ -110,7 +110,7 @@ def _convnext_atto(num_classes: int) -> nn.Module:
 
 def full_name(name: str) -> str:
     """The name as a model stores it: a network that only timm has gets the prefix `timm/`."""
-    known_names = [*BUILT_IN_NETWORKS, *dinov2.WIDTHS, local.NAME, _CONVNEXT_ATTO]
+    known_names = [*BUILT_IN_NETWORKS, *dinov2.WIDTHS, local.NAME, mobilenet.NAME, _CONVNEXT_ATTO]
     if name in known_names:
         return name
     if not name.startswith(TIMM_PREFIX):
@@ -152,6 +152,8 @@ def build_network(card: ModelCard) -> nn.Module:
         return dinov2.Dinov2(name, num_classes, image_size)
     if name == local.NAME:
         return local.LocalNet(num_classes, image_size)
+    if name == mobilenet.NAME:
+        return mobilenet.PooledMobileNet(num_classes)
     if name == _CONVNEXT_ATTO:
         return _convnext_atto(num_classes)
     if name.startswith(TIMM_PREFIX):

@@ -180,17 +180,17 @@ class Dinov2(nn.Module):
         for number, block in enumerate(self.blocks, start=1):
             tokens = block(tokens)
             if number in _POOLED_BLOCKS:
-                features = [*_pooled(self.norm(tokens)), *features]
+                normed = self.norm(tokens)
+                features = [normed[:, 0], *statistics(normed[:, 1:]), *features]
         return torch.cat(features, 1)
 
 
-def _pooled(tokens: Tensor) -> list[Tensor]:
-    """The class token, and the patches' mean, maximum, minimum and standard deviation."""
-    patches = tokens[:, 1:]
+def statistics(patches: Tensor) -> list[Tensor]:
+    """The mean, maximum, minimum and standard deviation of N x patches x width."""
     mean = patches.mean(1)
     variance = (patches - mean[:, None]).square().mean(1)
     deviation = (variance + _NORM_EPSILON).sqrt()  # The root of zero has no gradient.
-    return [tokens[:, 0], mean, patches.amax(1), patches.amin(1), deviation]
+    return [mean, patches.amax(1), patches.amin(1), deviation]
 
 
 def adapt_weights(weights: Mapping[str, Tensor], network: Dinov2) -> Mapping[str, Tensor]:

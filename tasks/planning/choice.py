@@ -10,7 +10,7 @@ from pixkiln.model_zoo.networks.backbones import (
     LARGE_BACKBONE,
     is_probe_backbone,
 )
-from pixkiln.model_zoo.recipes import RECIPES, Recipe
+from pixkiln.model_zoo.recipes import COMPACT_DINOV2, RECIPES, Recipe
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.planning import time_limit
@@ -120,9 +120,11 @@ class RecipeChooser:
         spec = self.spec
         if spec.normal_class:
             return DETECTOR_RECIPE
-        if spec.recipe != "auto":
-            return self._recipe or self.settings.recipe(spec.recipe)
         network = self._start.network if self._start else spec.model
+        if spec.recipe != "auto":
+            recipe = self._recipe or self.settings.recipe(spec.recipe)
+            is_dinov2 = recipe == RECIPES["compact"] and str(network).startswith("dinov2")
+            return COMPACT_DINOV2 if is_dinov2 else recipe
         is_photos = side > SMALL_SIDE
         if network in _RECIPE_FOR_NETWORK:
             return self._with_orientation(RECIPES[_RECIPE_FOR_NETWORK[network]])

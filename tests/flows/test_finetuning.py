@@ -84,7 +84,7 @@ def test_the_default_for_photos_is_a_probe_and_retraining_computes_only_new_feat
     assert second.comparison.champion == first.accuracy
 
     compact = flows.train(insects, name=tmp_path.name, recipe="compact", output=str(tmp_path))
-    assert read_card(tmp_path / "model").preprocessing.size == 84
+    assert read_card(tmp_path / "model").network == "mobilenet_v3_pooled"
     assert compact.accuracy >= 0.75
     report = (tmp_path / "report.html").read_text()
     assert "Prediction speed" in report

@@ -100,6 +100,23 @@ def test_a_convnext_is_torchvisions_network_and_computes_what_timms_does(tmp_pat
     assert torch.allclose(network(images), published(images), atol=1e-4)
 
 
+@torch.no_grad()
+def test_the_mobilenets_embedding_is_that_of_timms(tmp_path):
+    name = "mobilenet_v3_pooled"
+    published = timm.create_model("mobilenetv3_large_100", num_classes=0)
+    images = torch.randn(8, 3, SIZE, SIZE)
+    for _ in range(30):  # Without batch norm's statistics, the activations would fade to nothing.
+        published(images)
+    weights = backbones.renamed(published.state_dict(), BACKBONES[name].renames)
+    write_model(tmp_path / "start", card_of(name), weights, b"")
+    network = network_of(name)
+    load_start_weights(network, card_of(name), tmp_path / "start")
+
+    expected = published.eval()(images)
+    assert expected.std(0).mean() > 0.01
+    assert torch.allclose(network.logits_and_embedding(images)[1], expected, atol=1e-3)
+
+
 def test_a_query_a_key_and_a_value_are_fused_in_that_order():
     weights = {"a.key.bias": torch.tensor([2]), "a.value.bias": torch.tensor([3])}
     weights["a.query.bias"] = torch.tensor([1])

@@ -5,7 +5,7 @@ from huggingface_hub import try_to_load_from_cache
 from pixkiln.model_zoo.networks.backbones import BACKBONES
 from pixkiln.tasks.planning import pretrained
 
-NETWORKS = ("resnet18", "dinov2_small", "vit_b_16")
+NETWORKS = ("resnet18", "dinov2_small", "mobilenet_v3_pooled", "vit_b_16")
 
 
 def cached(network):

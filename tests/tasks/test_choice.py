@@ -35,7 +35,8 @@ def choose(side=32, gpu=False, images=45_000, classes=("cat", "dog"), **paramete
         ({"side": 500, "gpu": True}, "probe", 224, False),
         ({"side": 500, "gpu": True, "head_only": True}, "probe", 224, True),
         ({"side": 500, "gpu": True, "recipe": "probe"}, "probe", 224, True),
-        ({"side": 500, "gpu": True, "recipe": "compact"}, "compact", 84, True),
+        ({"side": 500, "gpu": True, "recipe": "compact"}, "compact", 224, True),
+        ({"side": 500, "recipe": "compact", "model": "dinov2_small"}, "compact", 84, True),
         ({"side": 500, "recipe": "compact", "image_size": 112}, "compact", 112, True),
         ({"side": 500, "head_only": False}, "probe", 224, False),
         ({"side": 500, "model": "resnet50"}, "finetune", 224, True),
@@ -148,7 +149,7 @@ def test_compact_refuses_to_start_from_another_network(home, tmp_path):
     chooser = RecipeChooser(
         TrainParameters(recipe="compact").model_spec(), Settings(), read_card(start)
     )
-    with pytest.raises(InputError, match="compact needs a dinov2_small"):
+    with pytest.raises(InputError, match="compact needs a mobilenet"):
         make_plan(chooser, SimpleNamespace(side=500), start, gpu=False)
 
 

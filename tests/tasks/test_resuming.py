@@ -9,9 +9,11 @@ import torchvision
 
 from pixkiln import tasks
 from pixkiln.model_zoo.networks.backbones import BACKBONES
+from pixkiln.model_zoo.recipes import COMPACT_DINOV2, RECIPES
 from pixkiln.tasks.jobs.staging import stage
 from pixkiln.tasks.planning import pretrained, resuming
 from pixkiln.tasks.registry.state_dicts import WeightsFile
+from tests.support import weights
 from tests.support.images import colours, write
 from tests.support.scenes import scene, smaller_copy
 
@@ -39,8 +41,8 @@ def publish_convnext(monkeypatch, path, seed):
     monkeypatch.setattr(torchvision.models, "get_model", narrow)
     torch.manual_seed(seed)
     path.touch()
-    weights = WeightsFile(path, narrow("convnext_tiny").state_dict())
-    monkeypatch.setattr(pretrained, "fetch_pretrained", lambda _: weights)
+    published = WeightsFile(path, narrow("convnext_tiny").state_dict())
+    monkeypatch.setattr(pretrained, "fetch_pretrained", lambda _: published)
 
 
 @pytest.mark.full
@@ -70,6 +72,17 @@ def test_a_convnext_job_of_release_0_2_keeps_its_recipe_size_and_weights(
     for new in others:
         assert new.record.settings["recipe"] == parameters.get("recipe", "probe")
         assert new.record.settings["start_weights"] != old.record.settings["start_weights"]
+
+
+@pytest.mark.full
+def test_a_compact_job_of_release_0_2_keeps_its_dinov2(tmp_path, monkeypatch, need):
+    need(weights.cached("dinov2_small"), "the weights of dinov2_small")
+    data = write(tmp_path / tmp_path.name, colours(each=10, side=100))
+    with monkeypatch.context() as then:
+        then.setitem(RECIPES, "compact", COMPACT_DINOV2)
+        old = interrupted_run(data, recipe="compact")
+    assert old.record.settings["image_size"] == 84
+    assert interrupted_run(data, recipe="compact").record.key == old.record.key
 
 
 @pytest.mark.full
