@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ class LinearHead:
 class Regression:
     """Weights are (width + 1) x classes x models, for standardized features and a constant one.
 
-    With many classes and few images, their first dimension is a basis of the images instead.
+    With fewer images than features, their first dimension may be a basis of the images instead.
 
     `on_chunk` is called before each chunk of the features. It may raise to stop the fit.
     `on_pass` is called before each pass of a fit, with the numbers of both, counted from 0.
@@ -93,7 +93,7 @@ class Regression:
         self._basis: Tensor | None = None
         self._resident: list[Tensor] | None = None
         fits_in_memory = 4 * len(features) * features.width <= MAX_RESIDENT_BYTES
-        if fits_in_memory and self._has_many_classes and self._basis_pays():
+        if fits_in_memory and self._basis_pays():
             # The best weights lie in the span of the images, which has far fewer dimensions.
             self._basis, coordinates = torch.linalg.qr(self._standardized(slice(None)).T)
             self._resident = list(coordinates.T.contiguous().split(_CHUNK_IMAGES))
@@ -214,7 +214,8 @@ class Regression:
 
     def _basis_pays(self) -> bool:
         images, width = len(self._features), self._features.width
-        saved_per_pass = (width - images) * self._objective.num_classes
+        # A pass with few classes is no cheaper: it fits all folds at once, and waits for memory.
+        saved_per_pass = (width - images) * max(self._objective.num_classes, _MANY_CLASSES)
         return images * width <= _BASIS_PAYS_AFTER_PASSES * saved_per_pass
 
     def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
@@ -253,7 +254,13 @@ class Regression:
         return axes, singular_values.square() * stride
 
 
+class _Lbfgs(torch.optim.LBFGS):
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """torch's own imports its compiler, which takes as long as a small dataset's fit."""
+        self.param_groups.append(self.defaults | param_group)
+
+
 def _optimizer(offset: Tensor) -> torch.optim.LBFGS:
-    return torch.optim.LBFGS(
+    return _Lbfgs(
         [offset], max_iter=_MAX_ITERATIONS, history_size=_HISTORY, line_search_fn="strong_wolfe"
     )
