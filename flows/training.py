@@ -9,6 +9,7 @@ from pixkiln.tasks.orchestration.flat_flow import flat_flow
 from pixkiln.tasks.planning.naming import dataset_subject
 from pixkiln.tasks.planning.request import Request
 from pixkiln.tasks.steps.reporting import TrainResult
+from pixkiln.tasks.steps.training import trainer_on_standby
 
 __all__ = ["TrainResult", "train"]
 
@@ -17,6 +18,11 @@ __all__ = ["TrainResult", "train"]
 def train(params: tasks.TrainParameters) -> TrainResult:
     """Train a classifier, score it on held-out images, register it, and promote it if it wins."""
     request = tasks.check_parameters(params)
+    with trainer_on_standby(request):
+        return _prepare_and_train(request)
+
+
+def _prepare_and_train(request: Request) -> TrainResult:
     source = tasks.fetch_dataset(request.dataset)
     data = tasks.prepare_dataset(source, request)
     reason = tasks.check_history(request, data)
@@ -24,7 +30,7 @@ def train(params: tasks.TrainParameters) -> TrainResult:
         return TrainResult(name=request.name, skipped=True, reason=reason, flow_run_id=flow_run.id)
     request, data = tasks.start_selection(request, data)
     plan = tasks.plan_training(request, data)
-    if params.dry_run:
+    if request.params.dry_run:
         dry_run = tasks.describe_job(request, plan, data)
         return TrainResult(name=request.name, skipped=True, reason="A dry run.", dry_run=dry_run)
     return train_and_promote(request, plan, data)

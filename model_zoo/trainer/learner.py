@@ -19,7 +19,6 @@ from .optimizers import lr_factor, set_learning_rates
 from .ranks import Ranks
 from .sampler import Sampler
 from .session import TrainContext, compute_dtype, precision_in, precision_to_store
-from .zero import ZeroStrategy
 
 
 class ExponentialMovingAverage:
@@ -205,5 +204,7 @@ def _build_strategy(network: nn.Module, context: TrainContext) -> DdpStrategy:
 
         return FsdpStrategy(network, context)
     if context.job.strategy == "deepspeed":
+        from .zero import ZeroStrategy  # The same.
+
         return ZeroStrategy(network, context)
     return DdpStrategy(network, context)

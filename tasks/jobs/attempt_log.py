@@ -75,7 +75,7 @@ def diagnose(log: str, exit_code: int | None) -> Failure:
     if exit_code is None or events or "SignalException" in log:
         return Failure("preempted", "The job was interrupted.")
     log_tail = strip_control_characters(log[-_LOG_TAIL_CHARACTERS:]).strip()
-    return Failure("error", f"torchrun ended with status {exit_code}:\n{log_tail}")
+    return Failure("error", f"The job ended with status {exit_code}:\n{log_tail}")
 
 
 def _reported_failure(failure_events: list[Event]) -> Failure | None:
@@ -99,6 +99,11 @@ def _signalled_rank(log: str) -> Failure | None:
     # torchrun ends the surviving ranks with SIGTERM, so any other signal is the cause.
     causes = [(rank, number) for rank, number in signalled if number != signal.SIGTERM]
     rank, number = causes[0] if causes else signalled[0]
+    return ended_by_signal(int(rank), number)
+
+
+def ended_by_signal(rank: int, number: int) -> Failure:
+    """A signal from outside is a preemption. Any other is a crash."""
     message = f"Rank {rank} was ended by {_signal_name(number)}."
     if number == signal.SIGKILL:
         message += " If nobody killed it, the machine ran out of memory: raise accumulation."

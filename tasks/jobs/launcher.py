@@ -4,6 +4,7 @@ The supervisor knows nothing else about the back ends.
 """
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,6 +42,8 @@ class ResourceRequest:
     processes: int | None = None
     packages: tuple[str, ...] = ()
     """The Python packages that the nodes must have."""
+    needs_torchrun: bool = True
+    """If not, a back end may start a single rank directly. That saves an import of torch."""
 
     def ranks_per_node(self, target: Target, gpus: int) -> int:
         processes = self.processes or target.processes or gpus or 1
@@ -93,6 +96,10 @@ class Launcher(ABC):
     @abstractmethod
     def count_nodes(self, requested: int | None, /) -> int:
         """The number of nodes to use. Raises InputError if the target does not have so many."""
+
+    def standing_by(self, resources: ResourceRequest, /) -> AbstractContextManager[None]:
+        """Inside this, a job is likely to come. Nothing may be reserved or paid for it."""
+        return nullcontext()
 
     @abstractmethod
     def plan(self, job: Job, resources: ResourceRequest, /) -> Handle:

@@ -5,7 +5,7 @@ import textwrap
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -241,7 +241,21 @@ def _open_mlflow_run(job: Job, request: Request, data: Dataset, flow_run_url: st
 def _resources(request: Request, spec: JobSpec) -> ResourceRequest:
     params = request.params
     return ResourceRequest(
-        nodes=params.nodes, processes=params.processes, packages=tuple(spec.packages)
+        nodes=params.nodes,
+        processes=params.processes,
+        packages=tuple(spec.packages),
+        needs_torchrun=spec.strategy != "ddp",  # The others need a process group for one rank too.
+    )
+
+
+def trainer_on_standby(request: Request) -> AbstractContextManager[None]:
+    """Let the target start its trainer early, unless the run may well end without a job."""
+    params = request.params
+    if params.dry_run or params.skip_unchanged:
+        return nullcontext()
+    is_sharded = params.strategy != "ddp" or bool(params.deepspeed_config)
+    return request.launcher.standing_by(
+        ResourceRequest(nodes=params.nodes, processes=params.processes, needs_torchrun=is_sharded)
     )
 
 

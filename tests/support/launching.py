@@ -14,7 +14,7 @@ from pixkiln.tasks.config.settings import JobSettings, Settings
 from pixkiln.tasks.jobs.backends.launchers import launcher_for
 from pixkiln.tasks.jobs.backends.local import LocalLauncher
 from pixkiln.tasks.jobs.jobs import Job, JobRecord
-from pixkiln.tasks.jobs.launcher import CODE_FILE, ResourceRequest
+from pixkiln.tasks.jobs.launcher import CODE_FILE, Launcher, ResourceRequest
 from pixkiln.tasks.jobs.staging import write_code
 from pixkiln.tasks.jobs.supervisor import Supervisor
 from tests.support.environments import STARTUP
@@ -65,7 +65,7 @@ def without_torchrun():
             os.dup2(stdout, 1)
             os.close(stdout)
 
-    return mock.patch.object(LocalLauncher, "start", start)
+    return mock.patch.multiple(LocalLauncher, start=start, standing_by=Launcher.standing_by)
 
 
 def staged_job(folder, **changes):

@@ -104,6 +104,16 @@ def suspended(processes):
                 process.resume()
 
 
+def _of_job(processes, job):
+    """A job's processes work in its folder. The command of a single rank may not name that."""
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if job in Path(process.cwd()).name:
+                found.append(process)
+    return found
+
+
 class Site:
     def __init__(self, folder, settings="", scripts=SCRIPTS, poll_seconds=4, **environment):
         """Its workers poll less often than a user's, to leave their core to the other tests."""
@@ -265,13 +275,13 @@ class Site:
         return found
 
     def ranks(self, job=""):
-        return self.processes(" -u ", ".trainer", job)
+        return _of_job(self.processes(" -u ", ".trainer"), job)
 
     def torchruns(self, job=""):
         return self.processes("torch.distributed.run", job)
 
     def trainers(self, job=""):
-        return self.processes("model_zoo.trainer", job)
+        return _of_job(self.processes("model_zoo.trainer"), job)
 
     def flows(self):
         return self.processes("prefect.engine")

@@ -2,7 +2,10 @@
 
 import os
 import signal
+import zipfile
+from pathlib import Path
 
+import psutil
 import pytest
 
 from pixkiln.model_zoo.errors import PixkilnError
@@ -10,14 +13,16 @@ from pixkiln.model_zoo.job import JobSpec
 from pixkiln.tasks.config.settings import JobSettings
 from pixkiln.tasks.config.targets.base import LocalTarget
 from pixkiln.tasks.jobs import claiming, jobs
-from pixkiln.tasks.jobs.attempt_log import diagnose
+from pixkiln.tasks.jobs.attempt_log import Failure, diagnose
+from pixkiln.tasks.jobs.backends import standby
 from pixkiln.tasks.jobs.backends.local import LocalLauncher
-from pixkiln.tasks.jobs.launcher import ResourceRequest
+from pixkiln.tasks.jobs.launcher import CODE_FILE, ResourceRequest
 from pixkiln.tasks.jobs.supervisor import Supervisor
 from pixkiln.tasks.runtime import machine
 from tests.support import launching
 from tests.support.jobs import make_job, result, train_in_process
 from tests.support.launching import is_alive, run_at_startup
+from tests.support.site import wait_for
 
 pytestmark = pytest.mark.usefixtures("home")
 FEATURES_OF_60_IMAGES = """
@@ -129,6 +134,64 @@ def test_ranks_checkpoint_when_torchrun_is_ended_and_repeat_no_step(tmp_path, si
     assert result(job.folder)["resumed_from_step"] >= 2
     uninterrupted = train_in_process(make_job(tmp_path))
     assert result(job.folder)["weights_sha256"] == uninterrupted["weights_sha256"]
+
+
+def single_rank():
+    return LocalLauncher(LocalTarget()), ResourceRequest(processes=1, needs_torchrun=False)
+
+
+def start_stub(job, launcher, resources, program):
+    """Start an attempt whose copy of the trainer is this program. Returns its handle."""
+    with zipfile.ZipFile(job.folder / CODE_FILE, "w") as archive:
+        for package in ("pixkiln", "pixkiln/model_zoo"):
+            archive.writestr(f"{package}/__init__.py", "")
+        archive.writestr("pixkiln/model_zoo/trainer.py", f"import os, sys, time\n{program}")
+    job.record.attempts += 1
+    handle = launcher.plan(job, resources)
+    launcher.start(handle)
+    return handle
+
+
+def standbys():
+    children = psutil.Process().children()
+    return [each for each in children if is_alive(each.pid) and standby.__file__ in each.cmdline()]
+
+
+def test_a_standby_runs_the_jobs_own_code_and_another_process_can_stop_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("pixkiln.model_zoo.node.gpus.LOCK_FOLDER", tmp_path)
+    monkeypatch.setattr(machine, "visible_gpus", lambda _: ["GPU-a"])
+    job = jobs.Job("job", jobs.JobRecord(settings={}), tmp_path)
+    launcher, resources = single_rank()
+    facts = "sys.argv[1], os.environ['CUDA_VISIBLE_DEVICES'], 'torch' in sys.modules"
+    with launcher.standing_by(resources):
+        (waiting,) = standbys()
+        handle = start_stub(job, launcher, resources, f"print({facts}); time.sleep(300)")
+    assert handle["pid"] == waiting.pid
+    wait_for(lambda: f"{tmp_path} GPU-a True" in job.log().read_text(), 120)
+    held = {Path(file.path) for file in waiting.open_files()}
+    assert len({path for path in held if path.parent == tmp_path} - {job.log()}) == 1  # The GPU.
+
+    restarted, _ = single_rank()
+    assert restarted.poll(handle).state == "running"
+    restarted.stop(handle)
+    wait_for(lambda: launcher.poll(handle).state == "ended", 20)
+    assert launcher.poll(handle).failure == Failure("preempted", "Rank 0 was ended by SIGTERM.")
+
+
+def test_a_standby_that_is_unused_ends_and_one_that_has_died_is_replaced(tmp_path):
+    job = jobs.Job("job", jobs.JobRecord(settings={}), tmp_path)
+    launcher, resources = single_rank()
+    with launcher.standing_by(resources):
+        (unused,) = standbys()
+    assert not is_alive(unused.pid)
+
+    with launcher.standing_by(resources):
+        (killed,) = standbys()
+        killed.kill()
+        wait_for(lambda: not is_alive(killed.pid), 20)
+        handle = start_stub(job, launcher, resources, "os.kill(os.getpid(), 14)")
+    wait_for(lambda: launcher.poll(handle).state == "ended", 60)
+    assert launcher.poll(handle).failure == Failure("error", "Rank 0 was ended by SIGALRM.")
 
 
 def test_two_jobs_never_take_one_gpu(tmp_path, monkeypatch):

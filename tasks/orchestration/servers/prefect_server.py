@@ -19,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pixkiln.tasks.orchestration.servers.prefect_internals import server_app
+from pixkiln.tasks.runtime.machine import collect_garbage_rarely
 
 _MAX_ATTEMPTS = 12
 _BACKOFF_SECONDS = 0.05
@@ -124,6 +125,7 @@ def _exit_when_stdin_closes(server: uvicorn.Server) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     arguments = sys.argv[1:]
     if len(arguments) == 2:
         serve(host=arguments[0], port=int(arguments[1]))
