@@ -1,6 +1,5 @@
 """The commands that run a flow in this process."""
 
-import importlib
 import shlex
 import sys
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from cyclopts import Parameter
 from pydantic import BaseModel
 
+from pixkiln import flows
 from pixkiln.deployments.cli.options import Json, flags_from, format_columns, show
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.tasks.config.analysis_parameters import CompareParameters, ReviewParameters
@@ -229,13 +229,11 @@ def run_flow(name: str, params: Params, check: Callable[[Params], object]) -> An
     from pixkiln.deployments.cli.flow_inputs import flow_arguments
     from pixkiln.deployments.stack.connect import ensure_prefect_server
 
-    def check_and_import_flows() -> None:
+    def check_and_import_flow() -> None:
         check(params)
-        importlib.import_module("pixkiln.flows")  # This takes seconds, as does the server's start.
+        getattr(flows, name)  # This imports Prefect, which takes as long as the server's start.
 
-    with redirect_stdout(sys.stderr), ensure_prefect_server(while_starting=check_and_import_flows):
-        from pixkiln import flows  # Imports Prefect, so the server's address must be set first.
-
+    with redirect_stdout(sys.stderr), ensure_prefect_server(while_starting=check_and_import_flow):
         flow = getattr(flows, name)
         state = flow(**flow_arguments(params), return_state=True)
         if state.is_cancelled():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, unique
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TextIO
 
 from pixkiln.model_zoo.card import check_version
 from pixkiln.tasks.runtime.text import write_csv
@@ -19,6 +19,7 @@ MANIFEST_FILE = "manifest.jsonl.gz"
 SPLITS = ("train", "val", "test")
 _CSV_COLUMNS = ("path", "label", "split", "group", "status", "reason")
 _MANIFEST_COLUMNS = (*_CSV_COLUMNS, "digest", "location", "size", "stamp", "offset")
+_CHARACTERS_PER_BATCH = 2**16
 
 
 @unique
@@ -223,8 +224,7 @@ def read_manifest(path: Path) -> Iterator[Entry]:
     with gzip.open(path, "rt") as lines:
         header = json.loads(next(lines))
         check_version("manifest", header["format_version"], FORMAT_VERSION)
-        for line in lines:
-            name, label, split, group, status, reason, digest, *file_fields = json.loads(line)
+        for name, label, split, group, status, reason, digest, *file_fields in _parsed(lines):
             file = StoredFile(name, *file_fields)
             cause = Reason(ReasonKind.STORED, {"text": reason}) if reason else None
             entry = Entry(file, (), split, group, status, cause, bytes.fromhex(digest))
@@ -234,6 +234,12 @@ def read_manifest(path: Path) -> Iterator[Entry]:
             elif label:
                 entry.labels = (label,)
             yield entry
+
+
+def _parsed(lines: TextIO) -> Iterator[Any]:
+    """A call of the parser costs more than a line does, so it gets many lines at once."""
+    while batch := lines.readlines(_CHARACTERS_PER_BATCH):
+        yield from json.loads(f"[{','.join(batch)}]")
 
 
 def export_csv(path: Path, entries: Iterable[Entry]) -> None:

@@ -154,7 +154,7 @@ def test_a_registry_that_cannot_be_used_fails_before_training(shared_home, uri, 
 @pytest.mark.parametrize(
     "code",
     [
-        "import pixkiln.flows",
+        "from pixkiln.flows import *",
         "from pixkiln.deployments.cli.app import app; app(['train', '--help'])",
     ],
 )
