@@ -107,7 +107,7 @@ def predict(folder, model):
     scorer.load_engine(Path(model), read_card(Path(model)), 1)
     output = Path(folder).with_name(f"{uuid.uuid4()}.csv")
     start_time = clock()
-    predictions.predict(resolve_model(model), folder, output)
+    predictions.predict(resolve_model(model), folder, output, onnx=True, helpers=True)
     return clock() - start_time
 
 
