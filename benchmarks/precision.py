@@ -4,9 +4,9 @@ import json
 import statistics
 
 from benchmarks.rig import CIFAR, check_targets, scratch_site
-from benchmarks.speed import SPRINT_EPOCHS
 from benchmarks.workloads import Workloads
 
+EPOCHS = 1.1
 SEEDS = range(3)
 MAX_LOSS = 0.005
 
@@ -18,7 +18,7 @@ def main():
         staged = work.train(CIFAR, "--recipe", "sprint", "--epochs", 0.01)
         for seed in SEEDS:
             for precision, runs in results.items():
-                changes = {"epochs": SPRINT_EPOCHS, "seed": seed, "precision": precision}
+                changes = {"epochs": EPOCHS, "seed": seed, "precision": precision}
                 job = work.copy_job(staged, "sprint", log_every=50, **changes)
                 work.run_job(job, ranks=1)
                 result = json.loads((job / "result.json").read_text())
