@@ -36,11 +36,6 @@ _FIRST_TARGET_FILES = 64
 _MAX_TARGET_FILES = 4096
 
 
-def path_of(file: StoredFile) -> str:
-    """The path that the user sees. That of an archive's member starts with the archive's."""
-    return f"{file.location}/{file.name}" if file.offset else file.location
-
-
 def open_sources(
     sources: Iterable[str], *, may_be_empty: bool = False
 ) -> list[Iterator[StoredFile]]:

@@ -25,6 +25,7 @@ from typing import IO, NamedTuple
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.parameters import PredictParameters
 from pixkiln.tasks.config.settings import Limits
+from pixkiln.tasks.prediction.decoding import read_content
 from pixkiln.tasks.prediction.history import open_history
 from pixkiln.tasks.prediction.listing import (
     digest_chunk,
@@ -57,7 +58,6 @@ from pixkiln.tasks.prediction.predictor import (
     has_image,
     is_ignored_by_name,
     is_remote,
-    read_content,
 )
 from pixkiln.tasks.prediction.rows import Row, SkipReason, as_valid_utf8, row_key
 from pixkiln.tasks.registry.references import ResolvedModel

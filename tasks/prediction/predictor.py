@@ -1,6 +1,5 @@
 """From a stream of listed files to a stream of rows: fetching, decoding and scoring them."""
 
-import hashlib
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,25 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pixkiln.model_zoo.card import Preprocessing
-from pixkiln.model_zoo.images.decoder import (
-    ImageError,
-    ImageLimitError,
-    looks_like_image,
-    read_pixels,
-)
+from pixkiln.model_zoo.images.decoder import looks_like_image
 from pixkiln.model_zoo.model.top_k import TopK
 from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data.filters import has_image_suffix, is_system_file, starts_like_an_image
 from pixkiln.tasks.evaluation.scorer import Scorer
+from pixkiln.tasks.prediction.decoding import EncodedImage, decode
 from pixkiln.tasks.prediction.listing import ArchiveMemberReader
 from pixkiln.tasks.prediction.rows import Decoded, Row, SkipReason, as_valid_utf8, row_key
 from pixkiln.tasks.registry.references import ResolvedModel
 from pixkiln.tasks.runtime.helpers import Crash, helper_pool
 from pixkiln.tasks.storage.base import RefusedError, StoredFile, UnreadableFileError, is_s3
-from pixkiln.tasks.storage.store import describe_file, read_file
-
-EncodedImage = StoredFile | bytes
-"""An image file that is still to be read, or its content."""
+from pixkiln.tasks.storage.store import read_file
 
 DecodeBatch = Callable[[list[EncodedImage]], list[Decoded]]
 
@@ -53,30 +45,6 @@ _UNREADABLE_MEMBER = SkipReason(
 
 LoadedFiles = list[tuple[StoredFile, str | None, SkipReason | None]]
 """Each file of a batch, with its SHA-256 and the reason why it has no pixels, if it has none."""
-
-
-def read_content(image: EncodedImage) -> bytes:
-    """Raises `UnreadableFileError`, also if a file has grown: a part has the wrong digest."""
-    if isinstance(image, bytes):
-        return image
-    content = read_file(image)
-    if describe_file(image.location, "").size > len(content):
-        raise UnreadableFileError("changed since it was listed")
-    return content
-
-
-def decode(image: EncodedImage, preprocessing: Preprocessing) -> Decoded:
-    try:
-        content = read_content(image)
-    except UnreadableFileError as error:
-        return Decoded(SkipReason("retry", str(error)))
-    sha256 = hashlib.sha256(content).hexdigest()
-    try:
-        return Decoded(read_pixels(content, preprocessing).tobytes(), sha256)
-    except ImageLimitError as error:
-        return Decoded(SkipReason("retry", str(error)), sha256)
-    except ImageError as error:
-        return Decoded(SkipReason("error", str(error)), sha256)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from pixkiln.model_zoo.card import Decision
-from pixkiln.tasks.prediction.listing import path_of
 from pixkiln.tasks.storage.base import StoredFile
 
 Status = Literal["ok", "error", "retry", "refused", "ignored"]
@@ -77,6 +76,11 @@ class Row(NamedTuple):
             if record[column]:
                 record[column] = json.loads(record[column])
         return record
+
+
+def path_of(file: StoredFile) -> str:
+    """The path that the user sees. That of an archive's member starts with the archive's."""
+    return f"{file.location}/{file.name}" if file.offset else file.location
 
 
 def row_key(file: StoredFile) -> tuple[str, str]:

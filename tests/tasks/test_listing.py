@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.tasks.config.settings import Limits
-from pixkiln.tasks.prediction.listing import path_of, split_into_chunks, stream_files
+from pixkiln.tasks.prediction.listing import split_into_chunks, stream_files
 from pixkiln.tasks.prediction.output import Output, store_if_long
+from pixkiln.tasks.prediction.rows import path_of
 from pixkiln.tasks.storage.base import StoredFile
 from tests.support.cifar import tar
 from tests.support.images import write
