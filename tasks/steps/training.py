@@ -135,7 +135,7 @@ def claim_job(request: Request, plan: TrainingPlan, data: Dataset) -> Iterator[J
 
 @step
 def train_model(job: Job, request: Request, plan: TrainingPlan, data: Dataset) -> TrainedModel:
-    """Run the job under torchrun, from its newest checkpoint, and stream its progress."""
+    """Run the job on its target, from its newest checkpoint, and stream its progress."""
     return train_and_watch(job, request, plan, data, None)
 
 
