@@ -1,4 +1,5 @@
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,11 @@ def named_in_shipped_files(pattern):
 def test_each_page_that_a_message_or_a_comment_names_exists():
     pages = named_in_shipped_files(r"(?<![\w/])docs/[\w-]+\.md")
     assert pages and [page for page in pages if not (ROOT / page).is_file()] == []
+
+
+def test_each_extra_that_the_image_installs_or_a_page_names_exists():
+    """pip only warns about one that does not."""
+    lists = named_in_shipped_files(r"(?:pixkiln|/source|'\.)\[([a-z,]+)\]")
+    named = {name for each in lists for name in each.split(",")}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "team" in named and named <= project["optional-dependencies"].keys()
