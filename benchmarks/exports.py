@@ -54,7 +54,7 @@ def train(photos, model, count, folder):
     job = Job(model, JobRecord(settings=job_settings(model, plan, data)), folder)
     stage(job, plan, data, request.params, flow_run_url="").write(folder)
     train_in_process(folder)
-    calibrate(folder, data, request.params.target_accuracy)
+    calibrate(folder, data, request.params.target_accuracy, tries_cascade=True)
 
 
 def trained(photos, model, count, folder):

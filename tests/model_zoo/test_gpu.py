@@ -79,7 +79,7 @@ def test_a_run_reports_how_busy_the_gpu_was(tmp_path, capfd):
     assert any(point["values"].get("gpu_busy") for point in points)
 
 
-@pytest.mark.parametrize("recipe", ["resnet", "probe", "convnet", "local_features"])
+@pytest.mark.parametrize("recipe", ["resnet", "probe", "compact", "convnet", "local_features"])
 def test_a_gpu_predicts_what_a_cpu_predicts(tmp_path, recipe):
     train_in_process(make_job(tmp_path, recipe, **ON_GPU))
     pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 32, 32, 3)
