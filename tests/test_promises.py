@@ -15,18 +15,20 @@ import pytest
 from prefect.flows import load_flow_from_entrypoint
 
 from pixkiln.model_zoo import Classifier
+from pixkiln.model_zoo.card import FORMAT_VERSION, read_card
 from pixkiln.model_zoo.trainer import probe_job
 from pixkiln.tasks import TrainParameters
 from pixkiln.tasks.config.settings import load_settings
 from pixkiln.tasks.data import manifest
 from pixkiln.tasks.jobs import jobs
 from pixkiln.tasks.planning.request import check_request
+from pixkiln.tasks.planning.selection import read_selection, selection_in
 from pixkiln.tasks.prediction.output import Output
 from pixkiln.tasks.prediction.parts import list_parts, require_part
 from pixkiln.tasks.registry import connection
 from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.storage.outputs import writing_output
-from tests.support import interface, later_samples
+from tests.support import interface, later_samples, model_samples
 from tests.support.data import look
 from tests.support.jobs import train_in_process
 from tests.support.predictions import counts, predict, rows_in
@@ -34,6 +36,7 @@ from tests.support.servers import s3_server, upload
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/formats.tar.xz"))
 since_0_2 = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+since_0_3 = pytest.mark.parametrize("release", RELEASES[2:], ids=lambda path: path.name)
 pytestmark = pytest.mark.usefixtures("home")
 
 SITE_SETTINGS = """
@@ -116,7 +119,7 @@ def test_no_promise_is_broken_and_none_is_made_by_accident():
 
 def test_the_releases_samples_are_there():
     """Without them, pytest would skip the tests that use them."""
-    assert [release.name for release in RELEASES[:2]] == ["0.1", "0.2"]
+    assert [release.name for release in RELEASES[:3]] == ["0.1", "0.2", "0.3"]
 
 
 def test_each_stored_entry_point_still_loads_the_flow_of_its_deployment():
@@ -197,6 +200,7 @@ def test_a_released_prediction_output_is_reused(sample, tmp_path, monkeypatch):
         assert (line + b",").startswith(old_line + b",")
 
 
+@pytest.mark.parametrize("release", RELEASES[:2], ids=lambda path: path.name)
 def test_the_rows_of_a_released_sidecar_get_the_new_columns(sample):
     output = Output(str(sample / "predictions/rows.csv"))
     rows = [row.record() for part in list_parts(output) for row in require_part(output, part)]
@@ -223,7 +227,7 @@ def test_a_released_pixkiln_toml_is_read_with_all_its_keys(release, monkeypatch)
     document = tomllib.loads(path.read_text())
     assert settings.model_dump(mode="json", exclude_unset=True) == document
     for name, table in document["targets"].items():
-        assert settings.target(name).model_fields_set == table.keys()
+        assert settings.any_target(name).model_fields_set == table.keys()
     assert settings.recipe("long").epochs == 200
 
 
@@ -254,9 +258,9 @@ def test_dinov2_computes_what_it_was_released_with(sample):
 
 
 @since_0_2
-def test_a_released_probe_resumes_from_its_features(sample, monkeypatch):
-    """The stored accuracy is that of the stored folds, before scenes are kept together."""
-    monkeypatch.setattr(probe_job, "folds_by_scene", lambda _, __, rows, ___: rows["fold"])
+def test_a_released_probe_resumes_from_its_features(release, sample, monkeypatch):
+    if release.name == "0.2":  # Its accuracy is that of the stored folds, which ignore scenes.
+        monkeypatch.setattr(probe_job, "folds_by_scene", lambda _, __, rows, ___: rows["fold"])
     result = train_in_process(sample / "probe")
     assert result["resumed_from_step"] > 0
     assert result["validation"]["accuracy"] == expected_later(sample, "probe")["accuracy"]
@@ -275,3 +279,24 @@ def test_a_released_output_is_still_known_as_pixkilns_own(sample):
     with writing_output(sample / "output/report.html") as draft:
         draft.path.write_text("New")
     assert [path.read_text() for path in sample.glob("output/*.html")] == ["New"]
+
+
+@since_0_3
+def test_each_kind_of_released_model_predicts_as_it_did(release, tmp_path):
+    with tarfile.open(release / "models.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    for name, recorded in expected.items():
+        assert read_card(tmp_path / name / "model").format_version == recorded["format_version"]
+        found = model_samples.predictions(tmp_path, name)
+        for new, old in zip(found, recorded["predictions"], strict=True):
+            assert (new["labels"], new["decision"]) == (old["labels"], old["decision"]), name
+            assert dict(new["top_k"]) == pytest.approx(dict(old["top_k"]), abs=1e-3), name
+    if release == RELEASES[-1]:
+        newest = max(recorded["format_version"] for recorded in expected.values())
+        assert newest == FORMAT_VERSION, "A new format needs a sample: see model_samples.py."
+
+    selection = read_selection(jobs.Job("a", None, tmp_path / "convnet"))
+    assert selection == selection_in(read_card(tmp_path / "convnet/model"))
+    assert [each.state for each in selection.candidates] == ["lost", "failed", "leads"]
+    assert (selection.leader.score.brier, selection.winner.epochs) == (0.125, 24)

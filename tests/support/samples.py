@@ -1,8 +1,14 @@
-"""Makes a tiny sample of each stored format: `python -m tests.support.samples tests/stored/NAME`.
+"""Makes a tiny sample of each stored format, in the archives that a release's folder still lacks.
 
-Run it for a release that changes a format. Never regenerate a sample that has been released.
+    unshare --map-root-user --mount --uts sh -c 'hostname example && mount -t tmpfs none /srv &&
+        .venv/bin/python -m tests.support.samples tests/stored/NAME'
+
+Only `home.tar.xz` needs that host name and an empty /srv. Run this for a release that changes a
+format. Never regenerate a sample that has been released.
 """
 
+import gzip
+import io
 import json
 import os
 import re
@@ -19,9 +25,12 @@ from pixkiln.tasks.registry.references import resolve_model
 from pixkiln.tasks.registry.registry import Registry
 from pixkiln.tasks.registry.runs import Runs
 from tests.support.data import look
+from tests.support.home_samples import make_home_samples
 from tests.support.images import colours, write
+from tests.support.installing import CHECKOUT
 from tests.support.jobs import StopAfter, make_job, train_in_process
 from tests.support.later_samples import make_later_samples
+from tests.support.model_samples import make_model_samples
 from tests.support.predictions import predict
 from tests.support.servers import s3_server, upload
 from tests.support.site import isolated
@@ -95,18 +104,49 @@ def _anonymise(member):
     return member.replace(uname="", gname="", mtime=0, deep=False)
 
 
-def main(release_folder):
+def _files_in(archive):
+    """Each file's name and content, also inside a backup or a compressed file."""
+    for member in filter(tarfile.TarInfo.isfile, archive):
+        content = archive.extractfile(member).read()
+        if member.name.endswith(".tar"):
+            with tarfile.open(fileobj=io.BytesIO(content)) as inner:
+                yield from _files_in(inner)
+        else:
+            yield member.name, gzip.decompress(content) if member.name.endswith(".gz") else content
+
+
+def _check_no_local_path(path, scratch):
+    folders = CHECKOUT, sys.prefix, Path.home(), scratch
+    local_paths = [os.fsencode(f"{folder}/") for folder in folders]
+    with tarfile.open(path) as archive:
+        names = [name for name, data in _files_in(archive) if any(p in data for p in local_paths)]
+    if names:
+        sys.exit(f"These hold a path of this machine: {names}")
+
+
+ARCHIVES = {
+    "formats.tar.xz": make_samples,
+    "models.tar.xz": make_model_samples,
+    "home.tar.xz": make_home_samples,
+}
+
+
+def store(path):
     with tempfile.TemporaryDirectory() as scratch:
         environment = isolated(os.environ) | {"PIXKILN_HOME": f"{scratch}/home"}
         os.environ.clear()
         os.environ.update(environment)
 
-        folder = Path(scratch, "sample")
+        folder, draft = Path(scratch, "sample"), Path(scratch, path.name)
         folder.mkdir()
-        make_samples(folder, Path(scratch))
-        with tarfile.open(release_folder / "formats.tar.xz", "x:xz") as archive:
+        ARCHIVES[path.name](folder, Path(scratch))
+        with tarfile.open(draft, "x:xz") as archive:
             archive.add(folder, ".", filter=_anonymise)
+        _check_no_local_path(draft, scratch)
+        shutil.copyfile(draft, path)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    for archive_name in ARCHIVES:
+        if not Path(sys.argv[1], archive_name).exists():
+            store(Path(sys.argv[1], archive_name))
