@@ -1,10 +1,9 @@
-"""Fault injection at seeded random moments, against real servers and a real worker.
+"""Faults in training jobs, against real servers and a real worker.
 
 Like an operator, the script restarts whatever is down, and retries a run that did not complete.
 Every job must end with the same weights and metrics as a reference job that had no faults.
 """
 
-import argparse
 import os
 import random
 import signal
@@ -15,7 +14,6 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.rig import check_targets
 from tests.support.site import FINAL, Site
 
 MODEL_NAME = "faults"
@@ -189,7 +187,8 @@ def draw_faults(count, rng):
     return faults[:count]
 
 
-def main(fault_count, seed):
+def check_training(fault_count, seed):
+    """Returns the checks for `check_targets`."""
     rng = random.Random(seed)
     pending = draw_faults(fault_count, rng)
     print(dict(Counter(pending)), flush=True)
@@ -216,8 +215,11 @@ def main(fault_count, seed):
         return all(outcome[key] == reference[key] for outcome in outcomes.values())
 
     has_one_of_each_per_job = versions == runs == len(job_ids) + 1
-    check_targets(
-        (f"{len(injected)} faults in {len(job_ids)} job(s)", len(injected) == fault_count),
+    return (
+        (
+            f"training: {len(injected)} faults in {len(job_ids)} job(s)",
+            len(injected) == fault_count,
+        ),
         ("every job has the reference weights", all_match("weights")),
         (f"{len(orphans)} orphans", not orphans),
         (
@@ -226,11 +228,3 @@ def main(fault_count, seed):
         ),
         ("metrics equal the reference's, step for step", all_match("metrics")),
     )
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    main(arguments.faults, arguments.seed)

@@ -1,0 +1,1 @@
+"""Kills and outages at seeded moments. Nothing may be lost or doubled."""
