@@ -255,9 +255,9 @@ BENCHMARKS = {
     "pipeline": pipeline,
     "photo_prediction": photo_prediction,
     "small_prediction": small_prediction,
+    "retraining": retraining,  # Before anything else has trained on its images.
     "default_prediction": default_prediction,
     "ray_nodes": ray_nodes,
-    "retraining": retraining,
     "one_image": one_image,
     "ranks": ranks,
     # These must be last: they leave the stack up, which would slow the others.

@@ -224,8 +224,15 @@ RECIPES = {
 RECIPES["compact"] = replace(
     RECIPES["probe"], name="compact", network="mobilenet_v3_pooled", image_size=224
 )
-COMPACT_DINOV2 = replace(RECIPES["probe"], name="compact", image_size=84)
-"""What `compact` means if that network is asked for, or is the one to start from."""
 RECIPES["last_blocks"] = replace(
     RECIPES["probe"], name="last_blocks", head_only=False, frozen_blocks=8, batch_size=16
 )
+
+
+def for_network(recipe: Recipe, network: str | None) -> Recipe:
+    """`compact` on a DINOv2, which is asked for or is the model to start from, is small instead."""
+    compact = RECIPES["compact"]
+    if not (network and network.startswith("dinov2") and recipe.network == compact.network):
+        return recipe
+    size = 84 if recipe.image_size == compact.image_size else recipe.image_size
+    return replace(recipe, network=network, image_size=size)

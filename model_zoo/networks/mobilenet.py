@@ -30,10 +30,6 @@ class PooledMobileNet(nn.Module):
         width = self.embedding_width + _STATISTICS * sum(_POOLED_LAYERS.values())
         self.head = nn.Linear(width, num_classes)
 
-    def train(self, mode: bool = True) -> "PooledMobileNet":
-        """Batch norm keeps the statistics with which the head was fitted."""
-        return super().train(False)
-
     def forward(self, images: Tensor) -> Tensor:
         return self.logits_and_embedding(images)[0]
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from pixkiln.model_zoo.errors import InputError, suggest
-from pixkiln.model_zoo.recipes import RECIPES, Recipe
+from pixkiln.model_zoo.recipes import RECIPES, Recipe, for_network
 from pixkiln.tasks.config.documents import describe_errors, validate_model
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.targets.base import SettingsTable
@@ -46,8 +46,9 @@ def recipe_from_table(table: dict[str, Any], error_prefix: str) -> Recipe:
     for key in overrides:
         if key not in valid_keys:
             raise InputError(f'{error_prefix}"{key}" is not a setting.{suggest(key, valid_keys)}')
+    defaults = for_network(RECIPES[base], str(overrides.get("network")))
     try:
-        recipe = TypeAdapter(Recipe).validate_python(asdict(RECIPES[base]) | overrides)
+        recipe = TypeAdapter(Recipe).validate_python(asdict(defaults) | overrides)
     except ValidationError as error:
         raise InputError(error_prefix + describe_errors(error)) from None
 

@@ -42,8 +42,11 @@ def can_score_from_cache(card: ModelCard, images: int) -> bool:
     is_plain_probe = is_probe_backbone(card.network) and card.preprocessing.views == "plain"
     if not is_frozen or not is_plain_probe or card.code or card.bank_size or may_have_gpu():
         return False
-    has_space = images * _SPACE_PER_IMAGE < shutil.disk_usage(cache()).free
-    return has_space and images <= _MAX_IMAGES
+    return has_space_for(images) and images <= _MAX_IMAGES
+
+
+def has_space_for(images: int) -> bool:
+    return images * _SPACE_PER_IMAGE < shutil.disk_usage(cache()).free
 
 
 def cached_features(

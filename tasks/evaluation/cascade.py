@@ -15,25 +15,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from pixkiln.model_zoo.card import CASCADE_FILE, Cascade, ModelCard
-from pixkiln.model_zoo.images.packs import PackedImages
 from pixkiln.model_zoo.model.cascade import confidence
-from pixkiln.model_zoo.model.labels import LabelKind, label_kind
-from pixkiln.model_zoo.model.objective import Objective, make_objective, score
+from pixkiln.model_zoo.model.labels import LabelKind, label_kind, summarize
+from pixkiln.model_zoo.model.objective import Objective, make_objective
 from pixkiln.model_zoo.model.reference import write_arrays
 from pixkiln.model_zoo.networks import dinov2
 from pixkiln.model_zoo.networks.backbones import BACKBONES
-from pixkiln.model_zoo.probe.features import Features
+from pixkiln.model_zoo.probe.features import Features, FeatureSample
 from pixkiln.model_zoo.probe.fitting import class_balance, cross_validate
 from pixkiln.model_zoo.probe.regression import LinearHead, Regression
 from pixkiln.model_zoo.probe.sampling import covering_sample
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.prepared import Dataset
-from pixkiln.tasks.data.splits import deal_groups
-from pixkiln.tasks.evaluation.cached_scoring import cached_features
-from pixkiln.tasks.evaluation.held_out import HeldOut, reference_size
+from pixkiln.tasks.data.splits import NOT_HELD_OUT
+from pixkiln.tasks.evaluation.cached_scoring import cached_features, has_space_for
+from pixkiln.tasks.evaluation.held_out import HeldOut, reference_size, sample
 from pixkiln.tasks.evaluation.scorer import Scorer
 from pixkiln.tasks.evaluation.scores import effective_size
-from pixkiln.tasks.evaluation.thresholds import fit_temperature, similarities_to_others
+from pixkiln.tasks.evaluation.thresholds import (
+    fit_class_thresholds,
+    fit_temperature,
+    similarities_to_others,
+)
 from pixkiln.tasks.jobs import lineage
 from pixkiln.tasks.runtime.home import cache
 
@@ -45,12 +48,16 @@ _MIN_GROUPS = 300
 """Fewer could not show a loss of `_MAX_ACCURACY_LOSS`."""
 _MAX_ACCURACY_LOSS = 0.003
 _MAX_F1_LOSS = 0.01
+_MAX_RECALL_LOSS = 0.05
+"""Of any one class, besides one image."""
 _MAX_BRIER_RISE = 0.02
 _UNFAMILIAR_SHARE = 0.03
 """Three times the share that is `unknown`, because a small image hides what makes it strange."""
 _MAX_COST = 0.8
 """Of the network alone. A smaller gain is not worth any risk."""
-_FOLDS = 5
+_MAX_IMAGES = 5000
+"""Of those that were held out, and again of the others. The worker computes their features."""
+_SPLITS = ("train", "val")
 _THRESHOLDS = 20
 
 
@@ -61,29 +68,35 @@ def fit_cascade(
 
     `held_out.images` count the dataset's training and then its validation images.
     """
-    if card.network not in dinov2.WIDTHS or card.bank_size or held_out.images is None:
-        return None, held_out
-    if card.preprocessing.size < _MIN_IMAGE_SIZE or card.preprocessing.views != "plain":
-        return None, held_out
-    if effective_size(np.unique(held_out.groups, return_counts=True)[1].tolist()) < _MIN_GROUPS:
-        return None, held_out
+    unchanged = None, held_out
+    held_out = held_out.take(sample(np.arange(len(held_out.logits)), _MAX_IMAGES))
+    if held_out.images is None or held_out.folds is None or not _can_try(card, held_out):
+        return unchanged
 
     size = dinov2.PATCH_SIZE * round(_SIZE_SHARE * card.preprocessing.size / dinov2.PATCH_SIZE)
     log.info(f"Trying a first stage at {size} px, for faster prediction.")
     kind = label_kind(card)
-    rows = prepared.split_rows(data, "train", "val")
-    images = PackedImages(prepared.pack_paths(data), rows, card.preprocessing)
-    digests = prepared.split_digests(data, "train", "val")
-    labels = torch.from_numpy(rows["label"][held_out.images].astype(np.int64))
+    rows = prepared.split_rows(data, *_SPLITS)
+    # The head also learns from images that were never held out, such as most of a large dataset.
+    all_groups = prepared.split_groups(data, *_SPLITS)
+    others = np.flatnonzero(~np.isin(all_groups, all_groups[held_out.images]))
+    if len(others):
+        others = others[covering_sample(rows["label"][others], _MAX_IMAGES)]
+    fitted = np.concatenate([held_out.images, others])
+    folds = torch.from_numpy(np.concatenate([held_out.folds, np.full(len(others), NOT_HELD_OUT)]))
+    fitted_labels = torch.from_numpy(rows["label"][fitted].astype(np.int64))
+    labels = fitted_labels[: len(held_out.images)]
     objective = make_objective(kind, prepared.label_matrix(data), torch.device("cpu"))
     width = dinov2.WIDTHS[card.network]
+    images, digests = prepared.split_images(data, *_SPLITS), prepared.split_digests(data, *_SPLITS)
     with tempfile.TemporaryDirectory(".partial", ".", cache()) as scratch:
-        features = cached_features(
-            Scorer(model), images, digests, held_out.images, Path(scratch), first_size=size
+        scorer = Scorer(model)
+        features = cached_features(scorer, images, digests, fitted, Path(scratch), first_size=size)
+        log.info(f"Fitting its head to the features of {len(fitted):,} images.")
+        head, early = _fit_head(card, features, objective, fitted_labels, folds, width)
+        embeddings = FeatureSample(features, np.arange(len(labels)), width=2 * width).take(
+            slice(None)
         )
-        head, early = _fit_head(card, features, objective, labels, _folds(held_out, labels), width)
-        parts = np.array_split(np.arange(len(labels)), 1 + len(labels) // 1024)
-        embeddings = torch.cat([features.take(part)[:, : 2 * width].clone() for part in parts])
 
     chosen = covering_sample(labels.numpy(), reference_size(card))
     reference = functional.normalize(embeddings[chosen], dim=1).half()
@@ -96,7 +109,7 @@ def fit_cascade(
     scale = fit_temperature(whole, targets, kind)
     early = early / temperature
     confidences = confidence(kind, early).where(similarity >= min_similarity, -1)
-    comparison = _Comparison(kind, objective, labels, early, whole / scale)
+    comparison = _Comparison(kind, targets, early, whole / scale)
     threshold = comparison.lowest_safe_threshold(confidences, held_out.is_given_validation)
 
     is_early = confidences >= threshold
@@ -105,7 +118,7 @@ def fit_cascade(
     relative_cost = cost(size) / cost(card.preprocessing.size) + 1 - share
     if relative_cost > _MAX_COST:
         log.info(f"It can answer only {share:.0%} of the images without loss, so it is left out.")
-        return None, held_out
+        return unchanged
     arrays = {
         "weight": head.weight / temperature,
         "bias": head.bias / temperature,
@@ -124,12 +137,14 @@ def fit_cascade(
     return cascade, replace(held_out, logits=logits.numpy())
 
 
-def _folds(held_out: HeldOut, labels: Tensor) -> Tensor:
-    """The probe's own, which keep scenes together. A large dataset has only one, which is split."""
-    folds = held_out.folds
-    if folds is None or len(np.unique(folds)) < 2:
-        folds = deal_groups(labels.numpy(), held_out.groups, _FOLDS, seed=0)
-    return torch.from_numpy(folds)
+def _can_try(card: ModelCard, held_out: HeldOut) -> bool:
+    preprocessing, targets = card.preprocessing, held_out.labels
+    is_plain_dinov2 = card.network in dinov2.WIDTHS and preprocessing.views == "plain"
+    if not is_plain_dinov2 or card.bank_size or preprocessing.size < _MIN_IMAGE_SIZE:
+        return False
+    support = label_kind(card).count(targets, targets, len(card.classes))[0]
+    groups = effective_size(np.unique(held_out.groups, return_counts=True)[1].tolist())
+    return bool(support.all()) and groups >= _MIN_GROUPS and has_space_for(2 * len(targets))
 
 
 def _fit_head(
@@ -158,35 +173,43 @@ def _fit_head(
 class _Comparison:
     """The calibrated logits of the first stage and of the whole network, on the same images."""
 
-    def __init__(
-        self, kind: LabelKind, objective: Objective, labels: Tensor, early: Tensor, whole: Tensor
-    ) -> None:
-        self._objective, self._labels, self._early, self._whole = objective, labels, early, whole
-        truth = kind.soft_targets(whole, objective.targets(labels), softening=0)
-        early_brier, whole_brier = (
-            (kind.probabilities(logits) - truth).square().sum(1) for logits in (early, whole)
+    def __init__(self, kind: LabelKind, targets: Tensor, early: Tensor, whole: Tensor) -> None:
+        self._kind, self._targets, self._early, self._whole = kind, targets, early, whole
+        self._thresholds = torch.tensor(
+            fit_class_thresholds(whole, targets) if kind.has_class_thresholds else ()
         )
-        self._brier_rise = early_brier - whole_brier
 
     def lowest_safe_threshold(self, confidences: Tensor, is_given: NDArray[np.bool_]) -> float:
         """The user's validation images may be from another source, so they must not lose either."""
         samples = [torch.ones(len(is_given), dtype=torch.bool)]
         samples += [torch.from_numpy(is_given)] if is_given.any() else []
         shares = torch.arange(_THRESHOLDS) / _THRESHOLDS
-        thresholds = confidences[confidences >= 0].quantile(shares)
-        for threshold in thresholds.tolist():
-            if all(self._is_safe(confidences >= threshold, sample) for sample in samples):
+        for threshold in confidences[confidences >= 0].quantile(shares).tolist():
+            mixed = torch.where(confidences[:, None] >= threshold, self._early, self._whole)
+            if all(self._is_safe(mixed, chosen) for chosen in samples):
                 return float(threshold)
         return float("inf")
 
-    def _is_safe(self, is_early: Tensor, sample: Tensor) -> bool:
-        mixed = torch.where(is_early[:, None], self._early, self._whole)
-        before, after = (
-            score(self._objective, logits[sample], self._labels[sample])
-            for logits in (self._whole, mixed)
+    def _is_safe(self, mixed: Tensor, chosen: Tensor) -> bool:
+        (before, counts), (after, new_counts) = (
+            self._scores(logits[chosen], self._targets[chosen]) for logits in (self._whole, mixed)
         )
+        support, lost = counts[0], counts[2] - new_counts[2]
         return (
             before["accuracy"] - after["accuracy"] <= _MAX_ACCURACY_LOSS
             and before["macro_f1"] - after["macro_f1"] <= _MAX_F1_LOSS
-            and float((self._brier_rise * is_early)[sample].mean()) <= _MAX_BRIER_RISE
+            and after["brier"] - before["brier"] <= _MAX_BRIER_RISE
+            and bool((lost <= 1 + _MAX_RECALL_LOSS * support).all())
         )
+
+    def _scores(
+        self, logits: Tensor, targets: Tensor
+    ) -> tuple[dict[str, float], NDArray[np.int64]]:
+        kind = self._kind
+        probabilities = kind.probabilities(logits)
+        answers = kind.decide(probabilities, self._thresholds)
+        truth = targets.bool() if kind.has_class_thresholds else targets
+        counts = kind.count(truth.numpy(), kind.predicted(answers).numpy(), logits.shape[1])
+        errors = probabilities - kind.soft_targets(logits, targets, softening=0)
+        scores = summarize(counts, float(kind.is_correct(answers, targets).double().mean()))
+        return scores | {"brier": float(errors.square().sum(1).mean())}, counts

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from pixkiln.model_zoo.card import read_card, read_seen
+from pixkiln.model_zoo.card import ModelCard, read_card, read_seen
 from pixkiln.model_zoo.errors import InputError, PixkilnError
 from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.tasks.config.settings import Limits, load_settings
@@ -170,6 +170,7 @@ def _judge_against_champion(
             objection=objection,
             mends_promise=breaks_promise or (champion.is_refuted and accepts),
         )
+        verdict = _allow_other_cascade(verdict, old_card, new_card, objection)
     if new_card.target_recall:
         contest = recall_gate.Contest(
             list(paired_outcomes(old, new, seen, data, TEST_SPLIT).values()),
@@ -240,6 +241,20 @@ def judge_again(
     if left_out := len(listed) - len(tests):
         gone += f" {left_out:,} test image(s) with a withdrawn label or a new class were left out."
     return replace(verdict, reason=verdict.reason + gone)
+
+
+def _allow_other_cascade(
+    verdict: Verdict, old: ModelCard, new: ModelCard, objection: str | None
+) -> Verdict:
+    """The same weights with and without a cascade tie, so neither could replace the other."""
+    is_switched = old.weights_sha256 == new.weights_sha256 and bool(old.cascade) != bool(
+        new.cascade
+    )
+    if objection or not (is_switched and verdict.comparison and verdict.comparison.is_as_good):
+        return verdict
+    change = "with a cascade" if new.cascade else "without its cascade"
+    reason = f"It has the champion's weights, {change}, and is as good."
+    return replace(verdict, promoted=True, reason=reason)
 
 
 def _most_probable(predictions: Predictions) -> Predictions:

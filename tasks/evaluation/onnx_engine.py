@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pixkiln.model_zoo.card import REFERENCE_FILE, WEIGHTS_FILE, ModelCard
+from pixkiln.model_zoo.card import CASCADE_FILE, REFERENCE_FILE, WEIGHTS_FILE, ModelCard
 from pixkiln.model_zoo.model.top_k import TopK, rank_classes
 from pixkiln.tasks.evaluation.onnx_session import open_session
 from pixkiln.tasks.runtime.code import code_version
@@ -45,10 +45,8 @@ def load_engine(folder: Path, card: ModelCard, threads_per_batch: int) -> OnnxEn
     """None if torch has to run this model."""
     if card.code:  # Whether its code is trusted must be checked at each load.
         return None
-    if card.cascade:  # torch is as fast with its batches, and needs no conversion.
-        return None
     # A changed file makes a new copy, and the conversion checks the file against the card.
-    stamps = [_stamp(folder / name) for name in (WEIGHTS_FILE, REFERENCE_FILE)]
+    stamps = [_stamp(folder / name) for name in (WEIGHTS_FILE, REFERENCE_FILE, CASCADE_FILE)]
     try:
         versions = [code_version(), *map(version, _CONVERTING_PACKAGES)]
         key = fingerprint(versions, card.to_json(), stamps)
@@ -58,7 +56,8 @@ def load_engine(folder: Path, card: ModelCard, threads_per_batch: int) -> OnnxEn
         return None
     if not (entry / _ENGINE_FILE).exists():
         return None
-    return OnnxEngine(entry / _ENGINE_FILE, card.preprocessing.size, threads_per_batch)
+    size = (card.cascade or card.preprocessing).size
+    return OnnxEngine(entry / _ENGINE_FILE, size, threads_per_batch)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

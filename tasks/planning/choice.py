@@ -10,7 +10,7 @@ from pixkiln.model_zoo.networks.backbones import (
     LARGE_BACKBONE,
     is_probe_backbone,
 )
-from pixkiln.model_zoo.recipes import COMPACT_DINOV2, RECIPES, Recipe
+from pixkiln.model_zoo.recipes import RECIPES, Recipe, for_network
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.planning import time_limit
@@ -122,9 +122,7 @@ class RecipeChooser:
             return DETECTOR_RECIPE
         network = self._start.network if self._start else spec.model
         if spec.recipe != "auto":
-            recipe = self._recipe or self.settings.recipe(spec.recipe)
-            is_dinov2 = recipe == RECIPES["compact"] and str(network).startswith("dinov2")
-            return COMPACT_DINOV2 if is_dinov2 else recipe
+            return self._recipe or for_network(self.settings.recipe(spec.recipe), network)
         is_photos = side > SMALL_SIDE
         if network in _RECIPE_FOR_NETWORK:
             return self._with_orientation(RECIPES[_RECIPE_FOR_NETWORK[network]])

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pixkiln.model_zoo.card import Preprocessing
 from pixkiln.model_zoo.job import START_FOLDER, JobSpec, TrainingPlan
-from pixkiln.model_zoo.recipes import COMPACT_DINOV2, Recipe
+from pixkiln.model_zoo.recipes import Recipe, for_network
 from pixkiln.tasks import upgrade
 from pixkiln.tasks.data.leakage import leave_out_near_duplicates
 from pixkiln.tasks.data.prepared import Dataset
@@ -116,7 +116,8 @@ def unfinished_jobs(request: Request, dataset_digest: str) -> list[Job]:
 
 def _earlier_recipe(request: Request, job: Job, side: int) -> Recipe | None:
     recipes, settings = request.recipes, job.record.settings
-    if recipes.spec.recipe == "compact" and settings["network"] == COMPACT_DINOV2.network:
-        return COMPACT_DINOV2
-    is_auto_probe = recipes.spec.recipe == "auto" and recipes.base_recipe(side, gpu=False).probe
+    recipe = recipes.base_recipe(side, gpu=False)
+    if recipe != (on_jobs_network := for_network(recipe, settings.get("network"))):
+        return on_jobs_network
+    is_auto_probe = recipes.spec.recipe == "auto" and recipe.probe
     return upgrade.recipe_before_probe(settings) if is_auto_probe else None

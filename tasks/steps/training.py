@@ -280,6 +280,8 @@ def calibrate_model(job: Job, request: Request, data: Dataset) -> None:
         log.info(f"Job {job.id} finished without a calibration, and its model stays as it is.")
         return
     params = request.params
+    if params.cascade is False and read_card(model).cascade:
+        raise InputError(f"Job {job.id} has its cascade already. To do without it, set fresh.")
     calibrate(
         job.folder, data, params.target_accuracy, target_recall, tries_cascade=params.tries_cascade
     )
@@ -289,5 +291,10 @@ def calibrate_model(job: Job, request: Request, data: Dataset) -> None:
     report(describe_calibration(card))
     if card.cascade:
         log.info(describe_cascade(card.cascade))
+    elif params.cascade:
+        log.warning(
+            "The model has no cascade. That needs a new DINOv2 probe of 168 px or more, 300 held-out "
+            "images that have every class, and a gain in speed without a loss."
+        )
     for target in card.recall_targets:
         (log.info if target.is_supported else log.warning)(describe_target(target))

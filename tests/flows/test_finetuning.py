@@ -69,7 +69,8 @@ def test_the_renamed_weights_of_a_vit_tell_ants_from_bees(need, insects, home):
 def test_the_default_for_photos_is_a_probe_and_retraining_computes_only_new_features(
     site, need, insects, tmp_path
 ):
-    need(weights.cached("dinov2_small"), "weights from: python -m tests.support.weights")
+    for network in ("dinov2_small", "mobilenet_v3_pooled"):
+        need(weights.cached(network), "weights from: python -m tests.support.weights")
     new_image = min(Path(insects).rglob("train/ants/*.jpg"))
     held_back = new_image.rename(tmp_path / "held_back")
     common = {"name": tmp_path.name, "image_size": 112}

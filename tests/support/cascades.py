@@ -71,6 +71,7 @@ def finished_probe(folder, classes, images=360):
         logits=logits,
         labels=packed.labels,
         images=numbers,
+        folds=numbers % 5,
         embeddings=features[:, : network.embedding_width],
         groups=numbers,
     )

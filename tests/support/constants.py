@@ -17,6 +17,7 @@ _PLACES = {
     "gpu_driver_files": "tasks.runtime.machine._DRIVER_DEVICES",
     "review_fitted_images": "tasks.review.suspects._MAX_FITTED_IMAGES",
     "calibration_images": "tasks.evaluation.held_out._MAX_VALIDATION_IMAGES",
+    "cascade_groups": "tasks.evaluation.cascade._MIN_GROUPS",
     "ray_task_pixels": "tasks.prediction.ray_tasks._CPU_TASK_PIXELS",
     "ray_gpu_task_pixels": "tasks.prediction.ray_tasks._GPU_TASK_PIXELS",
     "rows_per_file": "tasks.prediction.parts._ROWS_PER_FILE",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import CASCADE_FILE, read_card
 from pixkiln.model_zoo.errors import InputError
 from pixkiln.model_zoo.images.decoder import read_pixels
+from pixkiln.model_zoo.job import HELD_OUT_FILE
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.networks import dinov2
 from pixkiln.tasks import TrainParameters
@@ -20,7 +22,7 @@ from pixkiln.tasks.evaluation.calibration import calibrate
 from pixkiln.tasks.evaluation.evaluation import predict_unseen
 from pixkiln.tasks.evaluation.exporting import export
 from pixkiln.tasks.evaluation.heat_maps import Explainer
-from pixkiln.tasks.evaluation.onnx_session import open_session
+from pixkiln.tasks.evaluation.onnx_engine import load_engine
 from tests.support.cascades import CLASSES, finished_probe, picture
 from tests.support.constants import set_constants
 
@@ -120,6 +122,19 @@ def test_small_details_and_small_datasets_get_no_cascade(tmp_path, classes, imag
     assert not (tmp_path / "model" / CASCADE_FILE).exists()
 
 
+@pytest.mark.parametrize("lacks_a_class", [False, True])
+def test_a_single_fold_is_enough_if_it_has_every_class(job, tmp_path, lacks_a_class, monkeypatch):
+    set_constants(monkeypatch, cascade_groups=100)
+    folder = shutil.copytree(job[0], tmp_path / "job", ignore=shutil.ignore_patterns("images"))
+    card = replace(read_card(folder / "model"), calibration=None)
+    (folder / "model/model.json").write_text(json.dumps(card.to_json()))
+    arrays = dict(np.load(folder / HELD_OUT_FILE))
+    kept = (arrays["images"] < 200) & (arrays["labels"] >= lacks_a_class)
+    arrays |= {key: arrays[key][kept] for key in ("logits", "labels", "images")}
+    np.savez(folder / HELD_OUT_FILE, **arrays | {"folds": 0 * arrays["images"]})
+    assert (calibrate(folder, job[1], 0.95, tries_cascade=True).cascade is None) == lacks_a_class
+
+
 def test_a_changed_first_stage_is_refused(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "model")
     (copy / CASCADE_FILE).write_bytes(b"")
@@ -139,17 +154,15 @@ def test_a_time_limit_or_a_target_recall_turns_it_off():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("runtime", ["opencv", "onnxruntime", "torch"])
+@pytest.mark.parametrize("runtime", ["opencv", "torch"])
 def test_an_export_gives_the_answers_of_both_stages(model, pixels, tmp_path, runtime):
     path = tmp_path / "exported.pt2"
     kind = "pt2" if runtime == "torch" else "onnx"
-    export(model, kind, path, with_decision=True, is_jpeg=False, skips=runtime == "onnxruntime")
+    export(model, kind, path, with_decision=True, is_jpeg=False)
 
     def run(batch):
         if runtime == "torch":
             return [each.detach() for each in torch.export.load(path).module()(torch.tensor(batch))]
-        if runtime == "onnxruntime":
-            return open_session(path).run(None, {"pixels": batch})
         network = cv2.dnn.readNetFromONNX(str(path))
         network.setInput(batch)
         return network.forward(["probabilities", "decision"])
@@ -159,3 +172,17 @@ def test_an_export_gives_the_answers_of_both_stages(model, pixels, tmp_path, run
         found = run(batch)
         assert np.allclose(found[0], probabilities, atol=1e-4)
         assert np.ravel(found[1]).tolist() == decisions.tolist()
+
+
+@pytest.mark.full
+def test_onnx_runtime_skips_the_second_stage_with_the_same_answers(model, pixels):
+    engine = load_engine(model, read_card(model), 1)
+    for batch in (pixels, pixels[:1]):
+        for found, expected in zip(
+            engine.top_k(batch, 4), Engine(model).top_k(batch, 4), strict=True
+        ):
+            assert (found.label_indices, found.decision) == (
+                expected.label_indices,
+                expected.decision,
+            )
+            assert found.confidences == pytest.approx(expected.confidences, abs=1e-4)

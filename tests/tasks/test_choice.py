@@ -144,6 +144,11 @@ def test_a_mistake_in_the_settings_is_named_by_key(home, text, message):
         load_settings().recipe("mine")
 
 
+def test_a_sites_compact_recipe_on_dinov2_stays_small(home):
+    (home / "pixkiln.toml").write_text('[recipes.mine]\nbase = "compact"\nnetwork = "dinov2_base"')
+    assert load_settings().recipe("mine").image_size == 84
+
+
 def test_compact_refuses_to_start_from_another_network(home, tmp_path):
     start = make_model(tmp_path / "champion")
     chooser = RecipeChooser(

@@ -9,7 +9,7 @@ import torchvision
 
 from pixkiln import tasks
 from pixkiln.model_zoo.networks.backbones import BACKBONES
-from pixkiln.model_zoo.recipes import COMPACT_DINOV2, RECIPES
+from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.tasks.jobs.staging import stage
 from pixkiln.tasks.planning import pretrained, resuming
 from pixkiln.tasks.registry.state_dicts import WeightsFile
@@ -79,7 +79,7 @@ def test_a_compact_job_of_release_0_2_keeps_its_dinov2(tmp_path, monkeypatch, ne
     need(weights.cached("dinov2_small"), "the weights of dinov2_small")
     data = write(tmp_path / tmp_path.name, colours(each=10, side=100))
     with monkeypatch.context() as then:
-        then.setitem(RECIPES, "compact", COMPACT_DINOV2)
+        then.setitem(RECIPES, "compact", replace(RECIPES["probe"], name="compact", image_size=84))
         old = interrupted_run(data, recipe="compact")
     assert old.record.settings["image_size"] == 84
     assert interrupted_run(data, recipe="compact").record.key == old.record.key
