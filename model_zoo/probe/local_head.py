@@ -109,7 +109,7 @@ class _Ensemble:
     def _maps(self, images: NDArray[np.int64]) -> Tensor:
         rows = self._data.features.take(images)[:, CHANNELS:].to(self._device).float()
         side = math.isqrt(rows.shape[1] // CHANNELS)
-        return rows.unflatten(1, (side, side, CHANNELS)).permute(0, 3, 1, 2)
+        return rows.reshape(len(rows), side, side, CHANNELS).permute(0, 3, 1, 2)
 
 
 def fit_local_head(

@@ -29,7 +29,7 @@ def find_symmetry(data: Dataset) -> Symmetry:
     images = prepared.split_images(data, *_SPLITS)
     # Images are in the order of their digests, so the first ones are a random sample.
     chosen = np.arange(min(len(images), _SAMPLE_IMAGES))
-    small = np.stack([_thumbnail(images.take(index[None])[0]) for index in chosen])
+    small = np.stack([_thumbnail(images.take(np.array([index]))[0]) for index in chosen])
     labels, groups = images.labels[chosen], prepared.split_groups(data, *_SPLITS)[chosen]
     is_pair = (labels[:, None] == labels) & (groups[:, None] != groups)
 
@@ -53,4 +53,5 @@ def _thumbnail(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     resized = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
     values = np.asarray(resized, np.float32)
     values = values - values.mean((0, 1))
-    return values / max(float(np.linalg.norm(values)), 1e-6)
+    values /= max(float(np.linalg.norm(values)), 1e-6)
+    return values

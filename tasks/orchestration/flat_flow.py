@@ -140,7 +140,8 @@ def _as_deployed(model: type[BaseModel]) -> Iterator[None]:
     def hidden() -> set[str]:
         with suppress(Exception):
             stored = call_prefect(lambda client: client.read_deployment(deployment_id))
-            return set(model.model_fields) - set(stored.parameter_openapi_schema["properties"])
+            if schema := stored.parameter_openapi_schema:
+                return set(model.model_fields) - set(schema["properties"])
         return set()
 
     def reword(message: str) -> str:

@@ -105,7 +105,8 @@ def name_run(subject: str) -> None:
 def _is_random(name: str) -> bool:
     """Prefect does not record who chose a name, but its form and its server each have a style."""
     words = name.split("-")
-    known = {word for each in coolname_lists.values() for word in each.get("words", ())}
+    lists: dict[str, Any] = dict(coolname_lists)
+    known = {word for each in lists.values() for word in each.get("words", ())}
     is_from_server = len(words) == 2 and known.issuperset(words)
     return is_from_server or bool(_NAME_FROM_THE_FORM.fullmatch(name))
 

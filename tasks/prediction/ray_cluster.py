@@ -196,7 +196,7 @@ def _run_tasks(
     count = min(count, len(tasks))
     pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=count, max_size=count)
     scored = dataset.map(Score, compute=pool, num_cpus=setup.size.cpus, num_gpus=setup.size.gpus)
-    batches = scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    batches: Any = scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
     try:
         with closing(iter(batches)) as tables:
             for reply in (reply for table in tables for reply in table.to_pylist()):

@@ -12,7 +12,7 @@ from pathlib import Path
 from prefect.runtime import flow_run
 
 from pixkiln.model_zoo.card import read_card
-from pixkiln.model_zoo.errors import CancelledError
+from pixkiln.model_zoo.errors import CancelledError, InputError
 from pixkiln.model_zoo.events import Event
 from pixkiln.model_zoo.job import MODEL_FOLDER, JobSpec, TrainingPlan
 from pixkiln.tasks.data.prepared import Dataset
@@ -293,8 +293,8 @@ def calibrate_model(job: Job, request: Request, data: Dataset) -> None:
         log.info(describe_cascade(card.cascade))
     elif params.cascade:
         log.warning(
-            "The model has no cascade. That needs a new DINOv2 probe of 168 px or more, 300 held-out "
-            "images that have every class, and a gain in speed without a loss."
+            "The model has no cascade. That needs a new DINOv2 probe of 168 px or more, 300 "
+            "held-out images that have every class, and a gain in speed without a loss."
         )
     for target in card.recall_targets:
         (log.info if target.is_supported else log.warning)(describe_target(target))
