@@ -51,7 +51,7 @@ def find_symmetry(data: Dataset) -> Symmetry:
 def _thumbnail(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     """Without its mean colour, and with a length of 1."""
     resized = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-    values = np.asarray(resized, np.float32)
-    values = values - values.mean((0, 1))
+    values: NDArray[np.float32] = np.array(resized, np.float32)
+    values -= values.mean((0, 1))
     values /= max(float(np.linalg.norm(values)), 1e-6)
     return values
