@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import torch
+from PIL import Image
 
 from pixkiln.model_zoo import Classifier
 from pixkiln.model_zoo.card import ANOMALY, ModelCard, Preprocessing, read_card
@@ -20,6 +21,7 @@ from pixkiln.tasks.planning.selection import Candidate, HeldOutScore, Selection
 from tests.support.calibrated import finished_job, stranger, swatch, tinted, tinted_files
 from tests.support.data import look
 from tests.support.images import write
+from tests.support.models import add_cascade
 
 _PERIOD = 1021
 
@@ -108,10 +110,20 @@ def _detector(folder, scratch):
     write_model(folder / "model", card, network.state_dict(), b"")
 
 
+def _cascade(folder, scratch):
+    """Its first stage knows only the blue image."""
+    preprocessing = Preprocessing(size=56, decoder_version=2)
+    card = ModelCard(network="dinov2_small", classes=("a", "b", "c"), preprocessing=preprocessing)
+    write_model(folder / "model", card, _repeating_network(card).state_dict(), b"")
+    blue = np.array(Image.open(folder.parent / "images/blue.png").resize((56, 56)))
+    add_cascade(folder / "model", np.stack([blue] * 3), min_similarity=0.999)
+
+
 MAKERS = {
     "target_recall": _target_recall,
     "convnet": _convnet,
     "local_features": _local_features,
     "detector": _detector,
+    "cascade": _cascade,
 }
 """Each gets a folder in which to write `model`, and one for scratch files. Neither exists yet."""

@@ -36,7 +36,13 @@ def make_cascade(folder):
     make_model(folder, network="dinov2_small", size=56)
     pixels = np.random.default_rng(0).integers(0, 40, (6, 56, 56, 3), np.uint8)
     pixels[::2, ..., 0] += 200
-    features = Engine(folder, "cpu").small_features(pixels[1::2], 28)
+    add_cascade(folder, pixels[1::2], min_similarity=0.95)
+    return folder, pixels
+
+
+def add_cascade(folder, known_pixels, min_similarity):
+    """The first stage says `a`, the first of three classes, to all that is like `known_pixels`."""
+    features = Engine(folder, "cpu").small_features(known_pixels, 28)
     arrays = {
         "weight": np.zeros((3, features.shape[1])),
         "bias": np.array([5.0, 0, 0]),
@@ -45,7 +51,7 @@ def make_cascade(folder):
     cascade = Cascade(
         size=28,
         min_confidence=0.9,
-        min_similarity=0.95,
+        min_similarity=min_similarity,
         logit_scale=1,
         early_share=0.5,
         relative_cost=0.75,
@@ -59,4 +65,3 @@ def make_cascade(folder):
         cascade=cascade,
     )
     write_json(folder / CARD_FILE, replace(read_card(folder), calibration=calibration).to_json())
-    return folder, pixels
