@@ -1,4 +1,4 @@
-"""Registering the work pools, deployments, forms and automation on a Prefect server.
+"""Registering the work pools, deployments, forms and automations on a Prefect server.
 
 Registering again keeps the changes that users have made, such as parameters and schedules.
 """

@@ -156,7 +156,7 @@ def deploy(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Register the work pools, deployments and automation on the configured Prefect server.
+    """Register the work pools, deployments and automations on the configured Prefect server.
 
     If others use the same names there, set PIXKILN_NAME_PREFIX.
 
