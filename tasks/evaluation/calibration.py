@@ -64,6 +64,11 @@ def calibrate(
     model = job_folder / MODEL_FOLDER
     card = read_card(model)
     target_recall = dict(target_recall or {})
+    if target_recall and card.cascade:
+        raise InputError(
+            "This job's model has a cascade, which could miss what target_recall must find. To "
+            "train one without it, set fresh."
+        )
     if card.calibration is None:
         card = _calibrated(job_folder, card, data, target_accuracy, tries_cascade)
         # The card is written last and in one step, so it never describes a file that is not there.

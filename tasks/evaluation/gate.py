@@ -249,7 +249,11 @@ def check_min_recall(recalls: dict[str, float | None], min_recall: float) -> str
 
 
 def check_label_drift(
-    images: Sequence[Relabelling], champion_version: int, *, same_classes: bool
+    images: Sequence[Relabelling],
+    champion_version: int,
+    *,
+    same_classes: bool,
+    is_detector: bool = False,
 ) -> str | None:
     """Returns an objection if the labels seem to have been corrupted since the champion's run.
 
@@ -263,8 +267,9 @@ def check_label_drift(
         if count >= _MIN_RELABELLED and count > size / 2:
             return f'{count} of the {size} earlier test images of "{name}" were relabelled.'
 
-    # A new class makes the old ones harder even if all labels are right.
-    if not images or not same_classes:
+    # A new class makes the old ones harder even if all labels are right. A detector's accuracy
+    # mostly counts missed anomalies, for which its own gate has a rule.
+    if not images or not same_classes or is_detector:
         return None
     outcomes = [
         Outcome(i.label if i.is_corrected else i.old_label, i.champion, i.candidate, i.group)

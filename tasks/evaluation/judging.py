@@ -138,7 +138,12 @@ def _judge_against_champion(
         for digest, outcome in outcomes.items()
         if digest in old_labels and known.issuperset(label_kind(data).classes_in(outcome.label))
     ]
-    label_drift = gate.check_label_drift(tested_before, champion.number, same_classes=not added)
+    label_drift = gate.check_label_drift(
+        tested_before,
+        champion.number,
+        same_classes=not added,
+        is_detector=bool(new_card.normal_class),
+    )
     if removed:
         objection = f"It would lose the champion's class(es) {format_list(removed)}. {override}"
     elif label_drift:

@@ -76,8 +76,11 @@ class Request:
 
     @property
     def parameters_digest(self) -> str:
-        """A job stores this, so that a run with the same parameters finds it again."""
-        return fingerprint(self.params.model_dump(exclude_defaults=True))
+        """A job stores this, so that a run with the same parameters finds it again.
+
+        A run with `fresh` that was stopped goes on under the same command without it.
+        """
+        return fingerprint(self.params.model_dump(exclude={"fresh"}, exclude_defaults=True))
 
     @property
     def registry(self) -> Registry:

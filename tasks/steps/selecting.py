@@ -63,6 +63,7 @@ class _Race:
         self._job = job
         self._first = first
         self._metric = first.plan.recipe.metric
+        self._limits = first.request.settings.limits
 
     def run(self) -> None:
         selection = self.selection
@@ -109,7 +110,7 @@ class _Race:
         selection, (_, plan, data) = self.selection, self._first
         if selection.candidates and selection.leader.job_id != self._job.id:
             return self._evidence(selection.leader)
-        evidence = read_evidence(self._job, data, self._metric)
+        evidence = read_evidence(self._job, data, self._metric, self._limits)
         if not selection.candidates:
             recipe = replace(plan.recipe, image_size=plan.card.preprocessing.size)
             first = Candidate(recipe=recipe, job_id=self._job.id, state="leads")
@@ -193,7 +194,7 @@ class _Race:
         job = read_job(candidate.job_id)
         if job is None:
             raise PixkilnError(f"Job {candidate.job_id} is gone. To start over, set fresh.")
-        return read_evidence(job, self._first.data, self._metric)
+        return read_evidence(job, self._first.data, self._metric, self._limits)
 
     def _is_whole_job(self, trial: Recipe) -> bool:
         """A probe holds out each image in turn, so its trial can be the model itself."""

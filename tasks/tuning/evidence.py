@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from pixkiln.model_zoo.atomic import atomic_file
 from pixkiln.model_zoo.card import read_card
-from pixkiln.model_zoo.images.packs import PackedImages
-from pixkiln.model_zoo.job import HELD_OUT_FILE, MODEL_FOLDER, VAL_ROWS, JobSpec
+from pixkiln.model_zoo.job import HELD_OUT_FILE, MODEL_FOLDER, VAL_ROWS
 from pixkiln.model_zoo.model.labels import label_kind
 from pixkiln.model_zoo.recipes import Metric
+from pixkiln.tasks.config.settings import Limits
 from pixkiln.tasks.data import prepared
 from pixkiln.tasks.data.prepared import Dataset
 from pixkiln.tasks.evaluation.scorer import Scorer
@@ -75,13 +75,13 @@ def note_trial_images(job: Job, train: Indices, val: Indices) -> None:
         np.save(file, np.concatenate([train, val]))
 
 
-def read_evidence(job: Job, data: Dataset, metric: Metric) -> Evidence | None:
+def read_evidence(job: Job, data: Dataset, metric: Metric, limits: Limits) -> Evidence | None:
     """`data` is the whole dataset. None if the job held out no image."""
     import torch
 
     from pixkiln.tasks.evaluation.thresholds import fit_temperature  # Imports torch.
 
-    images, folds, outputs = _held_out_logits(job, data)
+    images, folds, outputs = _held_out_logits(job, data, limits)
     images, first = np.unique(images, return_index=True)
     if not len(images):
         return None
@@ -103,7 +103,9 @@ def read_evidence(job: Job, data: Dataset, metric: Metric) -> Evidence | None:
     )
 
 
-def _held_out_logits(job: Job, data: Dataset) -> tuple[Indices, Indices, NDArray[np.float32]]:
+def _held_out_logits(
+    job: Job, data: Dataset, limits: Limits
+) -> tuple[Indices, Indices, NDArray[np.float32]]:
     """The images, their folds and their logits: out of fold, or else of the validation images."""
     from pixkiln.tasks.evaluation.held_out import read_held_out, sample  # Imports torch.
 
@@ -115,12 +117,13 @@ def _held_out_logits(job: Job, data: Dataset) -> tuple[Indices, Indices, NDArray
         if held_out.images is None or held_out.folds is None:  # An earlier release trained it.
             return images[:0], images[:0], held_out.logits[:0]
         return images.take(held_out.images, mode="clip"), held_out.folds, held_out.logits
-    val_rows = np.load(job.folder / VAL_ROWS)
-    chosen = sample(np.arange(len(val_rows)), MAX_TRIAL_IMAGES)
-    spec = JobSpec.read(job.folder)
-    pixels = PackedImages(spec.packs, val_rows[chosen], spec.card.preprocessing)
-    logits, _ = Scorer(model).logits_and_embeddings(pixels)
-    return images[len(images) - len(val_rows) + chosen], np.zeros_like(chosen), logits
+    val_count = len(np.load(job.folder / VAL_ROWS))
+    chosen = sample(images[len(images) - val_count :], MAX_TRIAL_IMAGES)
+    # The pixels that the job had may have left the cache since then.
+    val = prepared.resplit(data, chosen[:0], chosen)
+    val = prepared.resized(val, read_card(model).preprocessing.size, limits)
+    logits, _ = Scorer(model).logits_and_embeddings(prepared.split_images(val, "val"))
+    return chosen, np.zeros_like(chosen), logits
 
 
 def trial_splits(data: Dataset, leader: Evidence) -> tuple[Indices, Indices]:

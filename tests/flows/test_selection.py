@@ -1,6 +1,7 @@
 """`auto` tries candidates, over the runs of one model."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -100,7 +101,8 @@ def test_a_stopped_selection_goes_on_and_does_without_missing_weights(
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(selecting, "train_and_watch", train_and_die)
-        flows.train(str(data))
+        flows.train(str(data), fresh=True)
+    shutil.rmtree(site.home / "cache/pixels")
 
     run_log.clear()
     result = flows.train(str(data), output=str(output))

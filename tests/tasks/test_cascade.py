@@ -108,11 +108,15 @@ def test_a_heat_map_explains_the_cascades_label(model, pixels):
     ]
 
 
-def test_a_new_target_keeps_the_cascade(job, model, tmp_path):
+def test_a_new_target_accuracy_keeps_the_cascade_and_a_target_recall_is_refused(
+    job, model, tmp_path
+):
     folder, data = job
     shutil.copytree(folder, tmp_path / "job", ignore=shutil.ignore_patterns("images"))
     calibration = calibrate(tmp_path / "job", data, 0.9, tries_cascade=True)
     assert (calibration.target_accuracy, calibration.cascade) == (0.9, read_card(model).cascade)
+    with pytest.raises(InputError, match="set fresh"):
+        calibrate(tmp_path / "job", data, 0.9, {CLASSES[0]: 0.9})
 
 
 @pytest.mark.parametrize(("classes", "images"), [(("columns", "rows"), 320), (("blue", "red"), 80)])

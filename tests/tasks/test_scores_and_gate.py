@@ -207,6 +207,15 @@ def test_doubts_about_labels(unusual, same_classes, doubt):
     assert doubt in found if doubt else found is None
 
 
+def test_a_detectors_labels_are_doubted_if_they_change_and_not_for_its_accuracy():
+    def doubt(unusual):
+        images = [Relabelling(*word) for word in ["aaaa", "bbbb"] * 50 + unusual]
+        return check_label_drift(images, 1, same_classes=True, is_detector=True)
+
+    assert doubt(["aaab"] * 20) is None
+    assert "were relabelled" in doubt(["abab"] * 60)
+
+
 def test_a_candidate_that_agrees_with_stored_corrections_is_not_held_to_the_old_labels():
     images = [Relabelling(*word) for word in ["aaaa", "bbbb"] * 50]
     changed = [Relabelling(*"abab")] * 20
