@@ -83,3 +83,5 @@ kubernetes:
       cpu_request: {type: string, title: CPU request, default: "2"}
       memory_request: {type: string, title: Memory request, default: 8Gi}
       env: {type: object, title: Environment variables}
+      # The server refuses a placeholder that is not listed here, even one from the environment.
+      $POD_NAMESPACE: {type: string, title: Namespace, description: Always the worker's own.}

@@ -87,18 +87,16 @@ def test_deploy_moves_to_docker_pools_and_a_later_one_keeps_their_edits(shared_s
     assert gpu.env["PIXKILN_NAME_PREFIX"] == "team"
 
 
-def test_in_a_kubernetes_pool_a_training_asks_for_a_gpu_and_a_sweep_for_none(shared_site):
+def test_a_kubernetes_pool_gives_a_training_a_gpu_and_a_sweep_none(shared_site, monkeypatch):
     flags = "--pool-type", "kubernetes", "--image", "pixkiln:1"
     run_command("deploy", *flags, PIXKILN_NAME_PREFIX="team")
-    for name, gpus in {
-        "train/team-custom": 1,
-        "sweep/team-rentals": 0,
-        "labels/team-add": 0,
-    }.items():
-        (container,) = job_of(shared_site, name).job_manifest["spec"]["template"]["spec"][
-            "containers"
-        ]
+    monkeypatch.setenv("POD_NAMESPACE", "vision")
+    expected = {"train/team-custom": 1, "sweep/team-rentals": 0, "labels/team-add": 0}
+    for name, gpus in expected.items():
+        job = job_of(shared_site, name)
+        (container,) = job.job_manifest["spec"]["template"]["spec"]["containers"]
         assert container["resources"]["limits"] == {"nvidia.com/gpu": gpus}
+        assert job.namespace == "vision"
 
 
 def job_of(site, name):
