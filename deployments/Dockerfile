@@ -13,7 +13,7 @@ COPY --from=kubectl /bin/kubectl /usr/local/bin/kubectl
 ARG TORCH_VERSION=2.10.0
 ARG TORCHVISION_VERSION=0.25.0
 # The servers migrate their databases when they start, so a rebuild must not change these by itself.
-ARG PREFECT_VERSION=3.9.9
+ARG PREFECT_VERSION=3.10.0
 ARG MLFLOW_VERSION=3.19.0
 RUN --mount=type=bind,target=/source pip install --no-cache-dir '/source[pools,team,timm,wandb]' \
     "torch==$TORCH_VERSION" "torchvision==$TORCHVISION_VERSION" \

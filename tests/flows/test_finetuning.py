@@ -42,7 +42,7 @@ def insects(real_data, tmp_path):
 
 def test_fine_tuned_weights_from_the_hub_tell_ants_from_bees(site, need, insects, tmp_path):
     need(weights.cached("resnet18"), "weights from: python -m tests.support.weights")
-    model = {"model": "timm/resnet18.a1_in1k", "head_only": False, "image_size": 128}
+    model = {"model": weights.BY_HUB_NAME, "head_only": False, "image_size": 128}
     result = flows.train(insects, name=tmp_path.name, output=str(tmp_path), epochs=12, **model)
     assert result.accuracy >= 0.75
     assert read_card(tmp_path / "model").network == model["model"]

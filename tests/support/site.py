@@ -22,6 +22,7 @@ TRAIN_STEPS = {
     "fetch-dataset",
     "prepare-dataset",
     "check-history",
+    "start-selection",
     "plan-training",
     "train-model",
     "calibrate-model",

@@ -6,6 +6,7 @@ from pixkiln.model_zoo.networks.backbones import BACKBONES
 from pixkiln.tasks.planning import pretrained
 
 NETWORKS = ("resnet18", "dinov2_small", "mobilenet_v3_pooled", "vit_b_16")
+BY_HUB_NAME = "timm/resnet18.a1_in1k"
 
 
 def cached(network):
@@ -17,5 +18,6 @@ def cached(network):
 
 
 if __name__ == "__main__":
-    for network in NETWORKS:  # This also proves that the pinned commits can still be downloaded.
+    # This also proves that the pinned commits can still be downloaded.
+    for network in (*NETWORKS, BY_HUB_NAME):
         print(pretrained.fetch_pretrained(network).path)
