@@ -136,6 +136,8 @@ def trial_splits(data: Dataset, leader: Evidence) -> tuple[Indices, Indices]:
     fold = leader.images[leader.is_first_fold]
     held_out = rng.permutation(fold)[: int(TRIAL_HELD_OUT_SHARE * MAX_TRIAL_IMAGES)]
     rest = rng.permutation(np.flatnonzero(~np.isin(groups, groups[fold])))
+    # The leader's images come first, so that two probes on samples are compared on all of them.
+    rest = rest[np.argsort(~np.isin(rest, leader.images), kind="stable")]
     return np.sort(rest[: MAX_TRIAL_IMAGES - len(held_out)]), np.sort(held_out)
 
 
