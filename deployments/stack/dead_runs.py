@@ -4,7 +4,9 @@ Prefect would show such a run as Running, and keep its concurrency slots, until 
 missed its heartbeats.
 """
 
+import time
 from collections.abc import Callable, Collection
+from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import (
@@ -16,10 +18,12 @@ from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.states import Cancelled, Crashed
 
 from pixkiln.tasks.orchestration.client import CANCELLED_MESSAGE, call_prefect
+from pixkiln.tasks.orchestration.name_prefix import POOLS, prefixed
 
 _MESSAGE = "The stack stopped during this run. Press Retry: it goes on from what it had saved."
 _WORKER_LABEL = "prefect.worker.name"
 _UNFINISHED = (StateType.PENDING, StateType.RUNNING, StateType.CANCELLING)
+_LABELLING_SECONDS = 10
 
 
 def end_dead_runs(
@@ -28,12 +32,13 @@ def end_dead_runs(
     """End the runs of these stopped workers that have no process. Returns the runs' names."""
 
     def call(client: SyncPrefectClient) -> list[str]:
+        abandoned = _abandoned_run_ids(client)
         alive = live_run_ids()  # Read first: a run that ends meanwhile is not listed.
         unfinished = _unfinished_runs(client)
         dead = [
             run
             for run in unfinished
-            if (run.labels or {}).get(_WORKER_LABEL) in worker_names and str(run.id) not in alive
+            if (_worker_of(run) in worker_names or run.id in abandoned) and str(run.id) not in alive
         ]
         for run in _with_subflows(client, dead, unfinished):
             if run.state_type == StateType.CANCELLING:
@@ -43,6 +48,24 @@ def end_dead_runs(
         return [run.name for run in dead]
 
     return call_prefect(call)
+
+
+def _worker_of(run: FlowRun) -> object:
+    return (run.labels or {}).get(_WORKER_LABEL)
+
+
+def _abandoned_run_ids(client: SyncPrefectClient) -> set[UUID]:
+    """A worker makes a run Pending, and labels it a moment later, unless it stops in between."""
+    pools = set(map(prefixed, POOLS))
+
+    def unlabelled() -> set[UUID]:
+        pending = (run for run in _unfinished_runs(client) if run.state_type == StateType.PENDING)
+        return {run.id for run in pending if run.work_pool_name in pools and not _worker_of(run)}
+
+    if not (found := unlabelled()):
+        return found
+    time.sleep(_LABELLING_SECONDS)  # Another worker may be taking it just now.
+    return found & unlabelled()
 
 
 def _unfinished_runs(client: SyncPrefectClient) -> list[FlowRun]:

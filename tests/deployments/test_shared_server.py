@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 
+from pixkiln.deployments.stack.dead_runs import end_dead_runs
 from tests.support.commands import command_json, run_command
+from tests.support.constants import set_constants
 from tests.support.team import job_configuration
 
 
@@ -113,6 +115,20 @@ def test_deploy_limits_no_queue_that_others_use(shared_site):
     message = run_command("deploy", status=2, PIXKILN_NAME_PREFIX="team").stderr
     assert "team-retrain of the pool team-gpu is used by nightly" in message
     assert site.api("GET", f"/work_queues/{theirs['work_queue_id']}")["concurrency_limit"] is None
+
+
+def test_a_run_is_ended_whose_worker_stopped_before_labelling_it(shared_site, monkeypatch):
+    site = shared_site
+    monkeypatch.setenv("PIXKILN_NAME_PREFIX", "team")
+    set_constants(monkeypatch, run_labelling_seconds=0)
+    run_command("deploy")
+    runs = [site.submit("predict/team-folder", images="/inbox") for _ in range(3)]
+    for run in runs[:2]:
+        site.api("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "PENDING"}})
+    site.api("PATCH", f"/flow_runs/{runs[1]}/labels", {"prefect.worker.name": "at work"})
+
+    end_dead_runs(["stopped"], set)
+    assert [site.state(run)["type"] for run in runs] == ["CRASHED", "PENDING", "SCHEDULED"]
 
 
 def test_a_rollback_is_served_before_waiting_predictions_also_after_an_upgrade(shared_site):

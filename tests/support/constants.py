@@ -23,6 +23,7 @@ _PLACES = {
     "rows_per_file": "tasks.prediction.parts._ROWS_PER_FILE",
     "registry_lock_poll_seconds": "tasks.registry.lock._POLL_SECONDS",
     "registry_page_size": "tasks.registry.registry._PAGE_SIZE",
+    "run_labelling_seconds": "deployments.stack.dead_runs._LABELLING_SECONDS",
     "cpu_info_file": "model_zoo.cpu._CPU_INFO",
     "bfloat16_networks": "model_zoo.cpu._VALIDATED_NETWORKS",
     "dinov2_depth": "model_zoo.networks.dinov2._DEPTH",
