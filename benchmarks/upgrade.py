@@ -142,6 +142,7 @@ def check_new_features(site):
 
 
 def main(release):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         scripts, _ = install(folder, partial(source_at, COMMITS.get(release, release)))
