@@ -54,10 +54,10 @@ _TYPE_WORDS = {
     "array": "a list",
 }
 _BOUND_WORDS = {
-    "exclusiveMinimum": "above {:,}",
-    "minimum": "of at least {:,}",
-    "exclusiveMaximum": "below {:,}",
-    "maximum": "of at most {:,}",
+    "exclusiveMinimum": "above {:,.15g}",
+    "minimum": "of at least {:,.15g}",
+    "exclusiveMaximum": "below {:,.15g}",
+    "maximum": "of at most {:,.15g}",
     "minLength": "of at least {:,} character(s)",
     "maxLength": "of at most {:,} characters",
     "minItems": "of at least {:,} item(s)",
