@@ -18,6 +18,7 @@ def make_portable(model: onnx.ModelProto) -> None:
         "Reshape": graph.constant_reshape,
         "Unsqueeze": graph.constant_reshape,
         "Squeeze": graph.constant_reshape,
+        "HardSigmoid": graph.gate_with_relu,
     }
     nodes = []
     for node in model.graph.node:
@@ -75,6 +76,13 @@ class _Graph:
         if shape.count(-1) != 1 or 0 in shape:
             return None
         return [self._node("Reshape", node.input[0], shape, node)]
+
+    def gate_with_relu(self, node: NodeProto) -> list[NodeProto]:
+        """OpenCV takes any product with a HardSigmoid for a HardSwish. A ReLU keeps them apart."""
+        gate = f"{node.output[0]}_gate"
+        relu = helper.make_node("Relu", [gate], node.output)
+        node.output[0] = gate
+        return [node, relu]
 
     def unshare_vectors(self) -> None:
         """OpenCV misreads a layer's weights if an addition or a product has used them before."""

@@ -61,6 +61,7 @@ def shallow_transformers(monkeypatch):
         ("dinov2_small", "plain"),
         ("convnext_atto", "turns"),
         ("resnet18_local", "plain"),
+        ("mobilenet_v3_pooled", "plain"),
     ],
 )
 def test_exports_predict_as_the_original(tmp_path, network, views):
