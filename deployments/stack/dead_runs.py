@@ -32,9 +32,12 @@ def end_dead_runs(
     """End the runs of these stopped workers that have no process. Returns the runs' names."""
 
     def call(client: SyncPrefectClient) -> list[str]:
-        abandoned = _abandoned_run_ids(client)
         alive = live_run_ids()  # Read first: a run that ends meanwhile is not listed.
         unfinished = _unfinished_runs(client)
+        if abandoned := _unlabelled_ids(unfinished):
+            time.sleep(_LABELLING_SECONDS)  # Another worker may be taking such a run just now.
+            alive, unfinished = live_run_ids(), _unfinished_runs(client)
+            abandoned &= _unlabelled_ids(unfinished)
         dead = [
             run
             for run in unfinished
@@ -54,18 +57,11 @@ def _worker_of(run: FlowRun) -> object:
     return (run.labels or {}).get(_WORKER_LABEL)
 
 
-def _abandoned_run_ids(client: SyncPrefectClient) -> set[UUID]:
+def _unlabelled_ids(runs: list[FlowRun]) -> set[UUID]:
     """A worker makes a run Pending, and labels it a moment later, unless it stops in between."""
     pools = set(map(prefixed, POOLS))
-
-    def unlabelled() -> set[UUID]:
-        pending = (run for run in _unfinished_runs(client) if run.state_type == StateType.PENDING)
-        return {run.id for run in pending if run.work_pool_name in pools and not _worker_of(run)}
-
-    if not (found := unlabelled()):
-        return found
-    time.sleep(_LABELLING_SECONDS)  # Another worker may be taking it just now.
-    return found & unlabelled()
+    pending = (run for run in runs if run.state_type == StateType.PENDING)
+    return {run.id for run in pending if run.work_pool_name in pools and not _worker_of(run)}
 
 
 def _unfinished_runs(client: SyncPrefectClient) -> list[FlowRun]:
