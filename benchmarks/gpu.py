@@ -14,9 +14,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from pixkiln.model_zoo.images.packs import PROBE_ROW, ROW
 from pixkiln.model_zoo.job import JobSpec
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.trainer.ranks import Ranks
 from tests.support.jobs import train_in_process
 
 REPOSITORY = Path(__file__).parents[1]
@@ -74,7 +75,7 @@ def train(scratch, pixels, labels, recipe):
     rows["row"] = np.arange(len(rows))
     rows["label"] = labels
     probe_rows = np.zeros(len(rows), PROBE_ROW)
-    probe_rows["fold"] = rows["row"] % 5
+    probe_rows["fold"] = np.random.default_rng(0).permutation(len(rows)) % 5
     pixels.tofile(folder / "pixels")
     np.save(folder / "train.npy", rows)
     np.save(folder / "val.npy", rows[:0])
@@ -147,7 +148,7 @@ def main():
     is_correct, summary = check_correctness()
     arrays = decode(options.archive)
     rows = [("Work", "pixkiln", "Peer"), ("---",) * 3, ("Tests", summary, "")]
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+    with tempfile.TemporaryDirectory() as scratch, patch.object(Ranks, "emit_from_first"):
         rows += speedrun_rows(scratch, arrays)
         rows += peer_rows(scratch, arrays, options.peer)
         rows += photo_rows(scratch)

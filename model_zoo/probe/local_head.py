@@ -16,7 +16,7 @@ from ..card import ModelCard
 from ..model.objective import Objective, score
 from ..networks.local import CHANNELS, MEMBERS, LocalHead, LocalNet, embedding
 from ..recipes import Recipe
-from .features import Extractor, FeatureSample
+from .features import Extractor, FeatureSample, resident_on
 from .fitting import FittedProbe, ProbeData, class_balance, held_out_arrays
 
 _BATCH_SIZE = 20
@@ -121,12 +121,13 @@ def fit_local_head(
 ) -> FittedProbe:
     """`embeddings` has the first columns of the features. `on_progress` may raise to stop."""
     labels = data.labels
+    resident = replace(data, features=resident_on(labels.device, data.features))
     folds = torch.from_numpy(data.rows["fold"].astype(np.int64)).to(labels.device)
     balance = class_balance(labels) if recipe.balance else torch.ones_like(labels).float()
 
     def fitted(is_trained_on: Tensor) -> _Ensemble:
         torch.manual_seed(recipe.seed)
-        ensemble = _Ensemble(data, objective, on_progress)
+        ensemble = _Ensemble(resident, objective, on_progress)
         ensemble.fit(is_trained_on * balance[:, None], recipe.seed)
         return ensemble
 

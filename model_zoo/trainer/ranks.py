@@ -27,7 +27,7 @@ class Ranks:
                 raise PixkilnError("The job asks for a GPU, but torch finds none on this node.")
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
-            torch.backends.cudnn.benchmark = True
+            # cudnn.benchmark stays off: docs/performance.md says what it would cost.
         if self.world_size > 1 or needs_group:
             dist.init_process_group("nccl" if use_gpu else "gloo")
 

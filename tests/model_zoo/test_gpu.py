@@ -1,18 +1,21 @@
 """These need only torch and pytest: `PYTHONPATH=.src pytest --noconftest` and this file."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
 
+from pixkiln.model_zoo.job import JobSpec
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.stopping import StopRequest
 from pixkiln.model_zoo.trainer import ddp, loop, progress
 from pixkiln.model_zoo.trainer.session import Session
+from pixkiln.tasks.evaluation.heat_maps import Explainer
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
-from tests.support.models import make_cascade
+from tests.support.models import make_cascade, make_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TRAINED_BY_STEPS = [name for name, recipe in RECIPES.items() if not recipe.probe]
@@ -86,6 +89,43 @@ def test_a_gpu_predicts_what_a_cpu_predicts(tmp_path, recipe):
     on_gpu = Engine(tmp_path / "model").outputs(pixels)[0]
     on_cpu = Engine(tmp_path / "model", device="cpu").outputs(pixels)[0]
     assert np.abs(on_gpu - on_cpu).max() < 0.02
+
+
+def change_card(folder, **changes):
+    spec = JobSpec.read(folder)
+    replace(spec, card=replace(spec.card, **changes)).write(folder)
+
+
+@pytest.mark.parametrize("recipe", ["probe", "resnet"])
+def test_a_multi_label_model_learns(tmp_path, recipe):
+    make_job(tmp_path, recipe, network="simple_cnn", lr=0.02, **ON_GPU)
+    np.save(tmp_path / "label_sets.npy", np.array([[0, 0, 0], [1, 1, 0], [0, 1, 1]], bool))
+    change_card(tmp_path, multi_label=True)
+    assert train_in_process(tmp_path)["validation"]["accuracy"] > 0.9
+
+
+def test_a_detector_finds_the_anomalies_that_a_cpu_finds(tmp_path):
+    make_job(tmp_path, "probe", precision="fp32", **ON_GPU)
+    for name in ("train.npy", "val.npy"):
+        rows = np.load(tmp_path / name)
+        rows["label"] = rows["label"] > 0
+        np.save(tmp_path / name, rows)
+    change_card(tmp_path, classes=("r", "anomaly"), bank_size=64)
+    train_in_process(tmp_path)
+    pixels = np.fromfile(tmp_path / "pixels", np.uint8).reshape(-1, 32, 32, 3)
+    on_gpu = Engine(tmp_path / "model").outputs(pixels)[0]
+    on_cpu = Engine(tmp_path / "model", device="cpu").outputs(pixels)[0]
+    assert np.abs(on_gpu - on_cpu).max() < 0.02
+    assert on_gpu[1::3, 1].mean() > 0.5 > on_gpu[::3, 1].mean()
+
+
+@pytest.mark.parametrize("network", ["resnet18", "dinov2_small"])
+def test_a_gpu_draws_the_heat_map_that_a_cpu_draws(tmp_path, network):
+    model = make_model(tmp_path / "model", network=network, size=112)
+    pixels = np.random.default_rng(0).integers(0, 256, (112, 112, 3), np.uint8)
+    on_gpu, on_cpu = (Explainer(model, each).explain(pixels, "a").heat for each in ("cuda", "cpu"))
+    assert on_cpu.max() > 0.5
+    assert np.abs(on_gpu - on_cpu).max() < 0.1
 
 
 def test_a_cascade_predicts_what_a_cpu_predicts(tmp_path):
