@@ -202,11 +202,31 @@ def _can_fine_tune(session: Session, probe: FittedProbe) -> bool:
     if session.ranks.any(limit is not None and session.seconds() >= limit):
         session.note("No fine-tuning, because the time is used up.")
         return False
+    if limit is not None and _score_to_beat(session, probe.val_scores) >= 1:
+        session.note(
+            "No fine-tuning, because the probe makes too few mistakes on the validation images to "
+            "show a gain. A larger validation split might."
+        )
+        return False
     return True
 
 
+def _score_to_beat(session: Session, val_scores: dict[str, float]) -> float:
+    """The best of several epochs looks better than it is, so it must win by a standard error.
+
+    That is Agresti and Coull's, because the plain one shrinks to one image near a perfect score.
+    """
+    score = val_scores[session.job.recipe.metric]
+    num_images = len(np.load(session.folder / VAL_ROWS))
+    _, sizes = np.unique(
+        np.load(session.folder / PROBE_ROWS)["group"][-num_images:], return_counts=True
+    )
+    effective_groups = num_images**2 / (sizes**2).sum()
+    adjusted = (score * effective_groups + 2) / (effective_groups + 4)
+    return score + math.sqrt(adjusted * (1 - adjusted) / effective_groups)
+
+
 def _prefers_fine_tuned(session: Session, probe: FittedProbe, tuned: Outcome) -> bool:
-    """The best of several epochs looks better than it is, so it must win by a standard error."""
     if probe.val_scores is None or tuned.validation is None:
         session.note("Keeping the probe.")
         return False
@@ -214,12 +234,7 @@ def _prefers_fine_tuned(session: Session, probe: FittedProbe, tuned: Outcome) ->
     before = probe.val_scores[metric]
     after = tuned.validation[metric]
     num_images = len(np.load(session.folder / VAL_ROWS))
-    _, sizes = np.unique(
-        np.load(session.folder / PROBE_ROWS)["group"][-num_images:], return_counts=True
-    )
-    effective_groups = num_images**2 / (sizes**2).sum()
-    standard_error = math.sqrt(before * (1 - before) / effective_groups)
-    is_better = after > before + standard_error
+    is_better = after > _score_to_beat(session, probe.val_scores)
     if is_better:
         verdict = "Keeping the fine-tuned network."
     elif after > before:

@@ -21,6 +21,7 @@ from pixkiln.model_zoo.probe.sampling import covering_sample
 from pixkiln.model_zoo.probe.scenes import folds_by_scene
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.trainer import feature_extraction as features_module
+from pixkiln.model_zoo.trainer import loop
 from pixkiln.model_zoo.trainer import probe_job as job_module
 from tests.support.constants import set_constants
 from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
@@ -266,6 +267,23 @@ def test_the_probe_is_kept_when_fine_tuning_diverges(tmp_path, capfd):
     both = train_in_process(make_probe_job(tmp_path / "both", **FINE_TUNING | {"lr": 1e30}))
     assert both["weights_sha256"] == probe["weights_sha256"]
     assert "Fine-tuning ended early. The loss is" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("limit", "steps", "verdict"),
+    [(None, 120 + 8, "That gain may be chance"), (3600, 120, "too few mistakes")],
+)
+def test_one_more_right_image_is_no_gain(tmp_path, monkeypatch, capfd, limit, steps, verdict):
+    def probe_with_one_mistake(*arguments):
+        probe = fit_probe(*arguments)
+        return replace(probe, val_scores={**probe.val_scores, "accuracy": 23 / 24})
+
+    monkeypatch.setattr(job_module, "fit_probe", probe_with_one_mistake)
+    monkeypatch.setattr(loop, "validate", lambda *_: {"accuracy": 1.0, "loss": 0.0})
+    job = {"time_limit_seconds": limit}
+    assert train_in_process(make_probe_job(tmp_path, job=job, **FINE_TUNING))["steps"] == steps
+    assert verdict in events_in(capfd.readouterr().out, "note")[-1]["message"]
+    assert (tmp_path / "held_out.npz").exists()
 
 
 @pytest.mark.usefixtures("heartbeat_at_each_step")
