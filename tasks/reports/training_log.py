@@ -1,6 +1,7 @@
 """The lines that a running training job's events add to the run's log."""
 
 import logging
+import math
 import time
 
 from pixkiln.model_zoo.events import Event
@@ -21,6 +22,7 @@ class TrainingLog:
         self.total_steps = 1
         self._job_id = job_id
         self._steps_per_epoch = 1
+        self._announced_steps = 0
         self._rate = ProgressRate(None, "steps")
         self._last_line_times = {"training": 0.0, "validation": 0.0}
 
@@ -42,11 +44,7 @@ class TrainingLog:
             self._write_start(event)
         elif kind == "plan":
             self._rate = ProgressRate(self.total_steps, "steps")
-            epochs = self.total_steps / self._steps_per_epoch
-            log.info(
-                f"At the measured speed, the plan is {self.total_steps:,} steps "
-                f"({epochs:.3g} epochs) within the time limit."
-            )
+            self._write_plan()
         elif kind == "note":
             log.info(str(event["message"]))
         elif kind == "stopped":
@@ -55,6 +53,16 @@ class TrainingLog:
             log.warning(str(event["message"]))
         else:
             self._write_metrics(event.get("values", {}))
+
+    def _write_plan(self) -> None:
+        """The ranks revise their plan often, so only a change of over a tenth gets a line."""
+        if math.isclose(self.total_steps, self._announced_steps, rel_tol=0.1):
+            return
+        self._announced_steps = self.total_steps
+        log.info(
+            f"At the measured speed, the plan is {self.total_steps:,} steps "
+            f"({self.total_steps / self._steps_per_epoch:.3g} epochs) within the time limit."
+        )
 
     def _write_start(self, event: Event) -> None:
         action = f"resumes at step {self.step:,} of" if self.step else "starts its"

@@ -18,6 +18,7 @@ from pixkiln.tasks.reports.confidence import calibration_section
 from pixkiln.tasks.reports.mistakes import Mistake, confusion_section
 from pixkiln.tasks.reports.pages import as_html, shorten, table
 from pixkiln.tasks.reports.training import class_sections
+from pixkiln.tasks.reports.training_log import TrainingLog
 from tests.support.pages import Page
 
 PREFECT_PAGE_WIDTH = 846  # Of an artifact, in a window that is 1,400 pixels wide.
@@ -137,3 +138,13 @@ def test_in_a_narrow_browser_no_number_wraps_and_the_page_fits(page_of_100_class
         assert set(page.eval_on_selector_all("td", count_lines)) == {1}
         assert page.evaluate("document.documentElement.scrollWidth") <= 600
         browser.close()
+
+
+def test_the_log_names_a_time_limits_plan_again_only_when_it_has_moved(caplog):
+    caplog.set_level("INFO")
+    training_log = TrainingLog("job")
+    for steps in (200, 206, 212, 260, 250):
+        event = {"kind": "plan", "step": 10, "steps": steps}
+        training_log.track_step(event)
+        training_log.write(event)
+    assert [line.split()[7] for line in caplog.messages] == ["200", "260"]
