@@ -227,6 +227,8 @@ RECIPES["compact"] = replace(
 RECIPES["last_blocks"] = replace(
     RECIPES["probe"], name="last_blocks", head_only=False, frozen_blocks=8, batch_size=16
 )
+LARGE_CONVNET = replace(RECIPES["convnet"], network="convnext_tiny", lr=1.5e-4)
+"""What `auto` makes of `convnet` when there is a GPU, or enough time."""
 
 
 def for_network(recipe: Recipe, network: str | None) -> Recipe:

@@ -10,7 +10,7 @@ from pixkiln.model_zoo.networks.backbones import (
     LARGE_BACKBONE,
     is_probe_backbone,
 )
-from pixkiln.model_zoo.recipes import RECIPES, Recipe, for_network
+from pixkiln.model_zoo.recipes import LARGE_CONVNET, RECIPES, Recipe, for_network
 from pixkiln.tasks.config.settings import Settings
 from pixkiln.tasks.config.specs import ModelSpec
 from pixkiln.tasks.planning import time_limit
@@ -124,8 +124,10 @@ class RecipeChooser:
         if spec.recipe != "auto":
             return self._recipe or for_network(self.settings.recipe(spec.recipe), network)
         is_photos = side > SMALL_SIDE
+        if convnet := self._starting_models_convnet():
+            return convnet
         if network in _RECIPE_FOR_NETWORK:
-            return self._with_orientation(RECIPES[_RECIPE_FOR_NETWORK[network]])
+            return RECIPES[_RECIPE_FOR_NETWORK[network]]
         if network in self.settings.networks and not (spec.weights or spec.warm_start):
             return RECIPES["resnet"]
         if self._wants_probe(network, is_photos=is_photos):
@@ -138,12 +140,14 @@ class RecipeChooser:
             return RECIPES["resnet"]
         return None
 
-    def _with_orientation(self, recipe: Recipe) -> Recipe:
+    def _starting_models_convnet(self) -> Recipe | None:
         """A warm start flips and turns the images only as its starting model's recipe did."""
         earlier = self._start.provenance.get("recipe", {}) if self._start else {}
-        if not earlier.get("name") == recipe.name == "convnet":
-            return recipe
-        return replace(recipe, **{key: earlier[key] for key in ("mirror", "rotation", "views")})
+        for recipe in (RECIPES["convnet"], LARGE_CONVNET):
+            if (recipe.name, recipe.network) == (earlier.get("name"), earlier.get("network")):
+                kept = {key: earlier[key] for key in ("mirror", "rotation", "views")}
+                return replace(recipe, **kept)
+        return None
 
     def _wants_probe(self, network: str | None, *, is_photos: bool) -> bool:
         spec = self.spec

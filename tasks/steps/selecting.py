@@ -87,15 +87,16 @@ class _Race:
         """The leader with the rest of the time. Too little of it would leave a model untrained."""
         leader, first = self.selection.leader, self.selection.candidates[0]
         seconds, can_pay = self._seconds_left(), self._can_afford_a_job()
+        problem = self._problem.paced_by(leader.recipe, leader.seconds)
         needs_training = not (leader is first or self._is_whole_job(leader.recipe))
         if leader.is_stand_in:
             leader.state, first.state = "lost", "leads"
-        elif needs_training and not (can_pay and self._problem.can_finish(leader.recipe, seconds)):
+        elif needs_training and not (can_pay and problem.can_finish(leader.recipe, seconds)):
             leader.state, first.state = "failed", "leads"
             leader.note = "Too little time or budget was left to train it in full."
             log.warning(f"The first candidate stays. {leader.note}")
         recipe = self.selection.leader.recipe
-        return self._problem.winner(recipe, seconds) if can_pay else recipe
+        return problem.winner(recipe, seconds) if can_pay else recipe
 
     def winners_training(self) -> Training:
         request, plan = self._plan(self._winner(), self.selection.winner_job_id)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pixkiln.model_zoo.networks.backbones import BACKBONES, DEFAULT_BACKBONE, LARGE_BACKBONE
-from pixkiln.model_zoo.recipes import RECIPES, Recipe
+from pixkiln.model_zoo.recipes import LARGE_CONVNET, RECIPES, Recipe
 from pixkiln.tasks.data.symmetry import Symmetry
 from pixkiln.tasks.planning import time_limit
 from pixkiln.tasks.planning.choice import PHOTO_SIZE, SMALL_SIDE
@@ -25,11 +25,14 @@ _SECONDS_PER_IMAGE = 0.78
 _BUDGET_IMAGES = 700
 """A smaller dataset has the budget of this many images."""
 _JOB_SECONDS = 10.0
+_BEST_PACE = 0.5
+"""bfloat16 can halve the time. A trial that was quicker still had its features in the cache."""
 _LARGE_SIDE = 160
 """A convnet can see all of a smaller image within the default time."""
 
 _SECOND_BACKBONE = "convnext_tiny"
 """It learned from labels, and so tells similar objects apart where DINOv2 does not."""
+_LARGE_PROBE_SIZE = 336
 
 _LOCAL_SIZES = (640, 448, 320, 224)
 _LOCAL_HEAD_COST = 0.55
@@ -48,8 +51,9 @@ _CONVNET_TRIAL_EPOCHS = 6
 _CONVNET_MIN_EPOCHS = 12
 _CONVNET_EPOCHS = 24
 """A larger image size is taken only if this many still fit."""
-_CONVNET_MAX_EPOCHS = 60
-_CONVNET_MAX_EPOCHS_IN_TIME_LIMIT = 300
+_CONVNET_MAX_EPOCHS = 40
+_IMAGES_FOR_MAX_EPOCHS = 1575
+_LARGE_CONVNET_MIN_SIZE = 96
 _TRIAL_SHARE = 0.15
 """Of the time left: the most that a convnet's trial takes, unless it has the smallest size."""
 _GAIN_OF_LONGER_TRAINING = 0.1
@@ -74,6 +78,8 @@ class Problem:
     speed: float
     """Multiply-adds a second."""
     has_time_limit: bool
+    pace: float = 1.0
+    """How many times as long training takes as `speed` suggests."""
 
     def default_seconds_left(self, tried: Sequence[Recipe]) -> float:
         """Without a time limit: a whole run has under ten minutes for 700 images."""
@@ -110,16 +116,20 @@ class Problem:
         """Whether a leader can still be trained on all images, if for half as long as planned."""
         return self._closing(trial) <= 2 * seconds
 
+    def paced_by(self, trial: Recipe, seconds: float) -> "Problem":
+        """Plan a time limit from the `seconds` that the leader's trial really took.
+
+        On a GPU, those are mostly start-up.
+        """
+        if self.gpu or not (self.has_time_limit and seconds):
+            return self
+        expected = self._trial_seconds(trial) - _JOB_SECONDS
+        return replace(self, pace=max(_BEST_PACE, seconds / expected))
+
     def winner(self, leader: Recipe, seconds: float) -> Recipe:
         """The leader, with the rest of the time."""
         if leader.name == "convnet":
-            options = [self._convnet(size) for size in self._convnet_sizes()]
-            wanted = min(_CONVNET_EPOCHS, self._usual_max_epochs())
-            fitting = (each for each in options if self._convnet_epochs(each, seconds) >= wanted)
-            recipe = next(fitting, options[-1])
-            if self.has_time_limit:  # The ranks lower this to what fits.
-                return replace(recipe, epochs=_CONVNET_MAX_EPOCHS_IN_TIME_LIMIT)
-            return replace(recipe, epochs=self._convnet_epochs(recipe, seconds))
+            return self._final_convnet(seconds)
         if leader.name == "sprint" and self.has_time_limit:
             longer = replace(leader, epochs=MAX_EPOCHS_IN_TIME_LIMIT)
             needed = 2 * self._training_seconds(leader, self.images) + self._closing(leader)
@@ -155,7 +165,10 @@ class Problem:
         if leader.name == "probe":
             larger = [_probe(leader.network, PHOTO_SIZE)]
             if self.has_time_limit:
-                larger.append(_probe(LARGE_BACKBONE.name, leader.image_size or size))
+                size = min(leader.image_size or size, PHOTO_SIZE)
+                larger.append(_probe(LARGE_BACKBONE.name, size))
+            if self.has_time_limit and not is_small:
+                larger.append(_probe(leader.network, _LARGE_PROBE_SIZE))
             known = {(each.network, each.image_size) for each in tried}
             yield from ([each] for each in larger if (each.network, each.image_size) not in known)
 
@@ -179,8 +192,7 @@ class Problem:
         """Pretrained filters expect larger objects than a thumbnail shows, so it is enlarged."""
         return [size for size in _CONVNET_SIZES if size <= 2 * max(self.side, SMALL_SIDE)]
 
-    def _convnet(self, size: int) -> Recipe:
-        base = RECIPES["convnet"]
+    def _convnet(self, size: int, base: Recipe = RECIPES["convnet"]) -> Recipe:
         batch_size = min(128, max(base.batch_size, self.images // 100))
         recipe = replace(
             base,
@@ -194,6 +206,26 @@ class Problem:
             return replace(recipe, rotation=180.0, views="turns")
         return recipe if self.symmetry.mirror else without_flips(recipe)
 
+    def _final_convnet(self, seconds: float) -> Recipe:
+        """Spare time goes to a larger network, since a small one overfits in more epochs."""
+        wanted = min(_CONVNET_EPOCHS, self._usual_max_epochs())
+
+        def first_that_fits(options: list[Recipe]) -> Recipe | None:
+            fitting = (each for each in options if self._convnet_epochs(each, seconds) >= wanted)
+            return next(fitting, None)
+
+        sizes = self._convnet_sizes()
+        small = [self._convnet(size) for size in sizes]
+        recipe = first_that_fits(small) or small[-1]
+        if self.gpu or self.has_time_limit:
+            # It must see as much of the detail as the small network would.
+            min_size = max(min(self.side, recipe.image_size or 0), _LARGE_CONVNET_MIN_SIZE)
+            large = [self._convnet(size, LARGE_CONVNET) for size in sizes if size >= min_size]
+            recipe = first_that_fits(large) or recipe
+        if self.has_time_limit:  # The ranks lower this to what fits.
+            return replace(recipe, epochs=MAX_EPOCHS_IN_TIME_LIMIT)
+        return replace(recipe, epochs=self._convnet_epochs(recipe, seconds))
+
     def _convnet_epochs(self, recipe: Recipe, seconds: float) -> int:
         """For the winner, on all images."""
         available = seconds - _JOB_SECONDS - self._scoring_seconds(recipe)
@@ -202,7 +234,8 @@ class Problem:
 
     def _usual_max_epochs(self) -> int:
         """More images need fewer epochs."""
-        return math.ceil(_CONVNET_MAX_EPOCHS * math.sqrt(min(1, _BUDGET_IMAGES / self.images)))
+        share = math.sqrt(min(1, _IMAGES_FOR_MAX_EPOCHS / self.images))
+        return math.ceil(_CONVNET_MAX_EPOCHS * share)
 
     def _trial_seconds(self, recipe: Recipe) -> float:
         images = min(self.images, MAX_TRIAL_IMAGES)
@@ -232,13 +265,14 @@ class Problem:
     def _scoring_seconds(self, recipe: Recipe) -> float:
         """A probe's job has the outputs that calibration needs. Another model computes them."""
         images = self.scored_images + (0 if recipe.head_only else min(self.images, 1000))
-        passes = _VIEWS[recipe.views] * images
+        passes = _VIEWS[recipe.views] * images / min(1, self.pace)  # It never uses bfloat16.
         return time_limit.OVERHEAD_SECONDS + self._pass_seconds(recipe, passes)
 
     def _pass_seconds(self, recipe: Recipe, images: float) -> float:
         assert recipe.image_size
         cost = time_limit.image_cost(recipe.network, recipe.image_size)
-        return images * (cost + _CONVNET_IDLE_COST * (recipe.name == "convnet")) / self.speed
+        cost += _CONVNET_IDLE_COST * (recipe.name == "convnet")
+        return self.pace * images * cost / self.speed
 
 
 def _probe(network: str, size: int) -> Recipe:

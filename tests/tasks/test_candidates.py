@@ -80,10 +80,52 @@ def test_more_time_buys_a_larger_backbone_and_then_fine_tuning():
     assert names(tried_in(limited, seconds=3000, is_good_enough=True)) == [
         "convnext_tiny@224",
         "dinov2_base@224",
+        "dinov2_small@336",
     ]
     assert limited.winner(PROBE, 200) == PROBE == problem().winner(PROBE, 3000)
     tuned = limited.winner(PROBE, 3000)
     assert (tuned.head_only, tuned.frozen_blocks, tuned.epochs) == (False, 8, 40)
+
+
+def test_the_leading_probe_is_tried_at_a_larger_size_unless_the_images_are_small():
+    tiny, base = (replace(PROBE, network=name) for name in ("convnext_tiny", "dinov2_base"))
+
+    def after(leader, **changes):
+        tried = [PROBE, tiny, base]
+        return problem(**changes).next_candidate(tried, leader, 9000, is_good_enough=True)
+
+    assert after(base, has_time_limit=True) == replace(base, image_size=336)
+    assert after(tiny, has_time_limit=True) == replace(tiny, image_size=320)
+    assert after(base, has_time_limit=True, side=128) is None
+
+
+@pytest.mark.parametrize(
+    ("side", "seconds", "expected"),
+    [
+        (64, 900, ("convnext_atto", 128)),
+        (64, 2000, ("convnext_tiny", 96)),
+        (64, 90_000, ("convnext_tiny", 128)),
+        (640, 4000, ("convnext_atto", 224)),
+        (640, 90_000, ("convnext_tiny", 224)),
+    ],
+)
+def test_more_time_buys_a_larger_convnet_and_not_more_epochs(side, seconds, expected):
+    limited = problem(side=side, has_time_limit=True, symmetry=Symmetry(True, True))
+    winner = limited.winner(replace(RECIPES["convnet"], image_size=96), seconds)
+    assert (winner.network, winner.image_size) == expected
+    assert (winner.epochs, winner.views) == (40, "turns")
+
+
+def test_a_time_limit_is_planned_from_the_time_that_the_leaders_trial_took():
+    limited = problem(side=64, has_time_limit=True)
+    trial = tried_in(limited, SPRINT, seconds=2000)[2]
+    assert limited.winner(trial, 2000).network == "convnext_tiny"
+    assert limited.paced_by(trial, 200).winner(trial, 2000).network == "convnext_atto"
+    assert problem(side=64).paced_by(trial, 200) == problem(side=64)
+
+    assert limited.winner(PROBE, 500).head_only
+    assert not limited.paced_by(PROBE, 60).winner(PROBE, 500).head_only
+    assert limited.paced_by(PROBE, 1).winner(PROBE, 300).head_only  # The features were cached.
 
 
 def test_a_gpu_tries_everything_at_full_size_and_fine_tunes_the_winner():
@@ -93,6 +135,7 @@ def test_a_gpu_tries_everything_at_full_size_and_fine_tunes_the_winner():
     assert names(tried) == ["resnet18_local@640", "convnext_tiny@224", "convnext_atto@224"]
     assert not on_gpu.winner(tried[1], 300).head_only
     assert on_gpu.winner(first, 300) == first
+    assert on_gpu.winner(tried[3], 300).network == "convnext_tiny"
 
 
 def evidence(is_correct, labels, metric="accuracy"):

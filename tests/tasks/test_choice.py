@@ -1,10 +1,11 @@
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
 
 from pixkiln.model_zoo.card import read_card
 from pixkiln.model_zoo.errors import InputError
-from pixkiln.model_zoo.recipes import RECIPES
+from pixkiln.model_zoo.recipes import LARGE_CONVNET, RECIPES
 from pixkiln.tasks.config.parameters import TrainParameters
 from pixkiln.tasks.config.settings import Settings, load_settings
 from pixkiln.tasks.planning import time_limit
@@ -156,6 +157,15 @@ def test_compact_refuses_to_start_from_another_network(home, tmp_path):
     )
     with pytest.raises(InputError, match="compact needs a mobilenet"):
         make_plan(chooser, SimpleNamespace(side=500), start, gpu=False)
+
+
+@pytest.mark.parametrize("earlier", [RECIPES["convnet"], LARGE_CONVNET])
+def test_a_warm_start_from_a_convnet_is_a_convnet_with_its_turns(tmp_path, earlier):
+    earlier = replace(earlier, rotation=180.0, views="turns")
+    card = read_card(make_model(tmp_path / "champion"))
+    card = replace(card, network=earlier.network, provenance={"recipe": asdict(earlier)})
+    chooser = RecipeChooser(TrainParameters().model_spec(), Settings(), card)
+    assert chooser.base_recipe(64, gpu=False) == earlier
 
 
 def test_parameters_that_a_frozen_probe_does_not_read_are_named():
