@@ -51,8 +51,7 @@ _CONVNET_TRIAL_EPOCHS = 6
 _CONVNET_MIN_EPOCHS = 12
 _CONVNET_EPOCHS = 24
 """A larger image size is taken only if this many still fit."""
-_CONVNET_MAX_EPOCHS = 40
-_IMAGES_FOR_MAX_EPOCHS = 1575
+_CONVNET_MAX_EPOCHS = 60
 _LARGE_CONVNET_MIN_SIZE = 96
 _TRIAL_SHARE = 0.15
 """Of the time left: the most that a convnet's trial takes, unless it has the smallest size."""
@@ -217,14 +216,16 @@ class Problem:
         sizes = self._convnet_sizes()
         small = [self._convnet(size) for size in sizes]
         recipe = first_that_fits(small) or small[-1]
-        if self.gpu or self.has_time_limit:
-            # It must see as much of the detail as the small network would.
-            min_size = max(min(self.side, recipe.image_size or 0), _LARGE_CONVNET_MIN_SIZE)
-            large = [self._convnet(size, LARGE_CONVNET) for size in sizes if size >= min_size]
-            recipe = first_that_fits(large) or recipe
-        if self.has_time_limit:  # The ranks lower this to what fits.
-            return replace(recipe, epochs=MAX_EPOCHS_IN_TIME_LIMIT)
-        return replace(recipe, epochs=self._convnet_epochs(recipe, seconds))
+        if not (self.gpu or self.has_time_limit):
+            return replace(recipe, epochs=self._convnet_epochs(recipe, seconds))
+        # The large network must see as much of the detail as the small one would.
+        min_size = max(min(self.side, recipe.image_size or 0), _LARGE_CONVNET_MIN_SIZE)
+        large = [self._convnet(size, LARGE_CONVNET) for size in sizes if size >= min_size]
+        recipe = first_that_fits(large) or recipe
+        epochs = MAX_EPOCHS_IN_TIME_LIMIT  # With a limit, the ranks lower this to what fits.
+        if not self.has_time_limit:
+            epochs = min(epochs, self._convnet_epochs(recipe, seconds))
+        return replace(recipe, epochs=epochs)
 
     def _convnet_epochs(self, recipe: Recipe, seconds: float) -> int:
         """For the winner, on all images."""
@@ -234,8 +235,7 @@ class Problem:
 
     def _usual_max_epochs(self) -> int:
         """More images need fewer epochs."""
-        share = math.sqrt(min(1, _IMAGES_FOR_MAX_EPOCHS / self.images))
-        return math.ceil(_CONVNET_MAX_EPOCHS * share)
+        return math.ceil(_CONVNET_MAX_EPOCHS * math.sqrt(min(1, _BUDGET_IMAGES / self.images)))
 
     def _trial_seconds(self, recipe: Recipe) -> float:
         images = min(self.images, MAX_TRIAL_IMAGES)

@@ -135,7 +135,8 @@ def test_a_gpu_tries_everything_at_full_size_and_fine_tunes_the_winner():
     assert names(tried) == ["resnet18_local@640", "convnext_tiny@224", "convnext_atto@224"]
     assert not on_gpu.winner(tried[1], 300).head_only
     assert on_gpu.winner(first, 300) == first
-    assert on_gpu.winner(tried[3], 300).network == "convnext_tiny"
+    convnet = on_gpu.winner(tried[3], 300)
+    assert (convnet.network, convnet.epochs) == ("convnext_tiny", 40)
 
 
 def evidence(is_correct, labels, metric="accuracy"):
