@@ -87,7 +87,7 @@ class _Race:
         """The leader with the rest of the time. Too little of it would leave a model untrained."""
         leader, first = self.selection.leader, self.selection.candidates[0]
         seconds, can_pay = self._seconds_left(), self._can_afford_a_job()
-        problem = self._problem.paced_by(leader.recipe, leader.seconds)
+        problem = self._problem.paced_by(leader.recipe, leader.seconds, is_first=leader is first)
         needs_training = not (leader is first or self._is_whole_job(leader.recipe))
         if leader.is_stand_in:
             leader.state, first.state = "lost", "leads"

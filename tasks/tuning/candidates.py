@@ -115,15 +115,17 @@ class Problem:
         """Whether a leader can still be trained on all images, if for half as long as planned."""
         return self._closing(trial) <= 2 * seconds
 
-    def paced_by(self, trial: Recipe, seconds: float) -> "Problem":
+    def paced_by(self, trial: Recipe, seconds: float, *, is_first: bool = False) -> "Problem":
         """Plan a time limit from the `seconds` that the leader's trial really took.
 
-        On a GPU, those are mostly start-up.
+        On a GPU, those are mostly start-up. The first candidate has all images, not a sample.
         """
         if self.gpu or not (self.has_time_limit and seconds):
             return self
-        expected = self._trial_seconds(trial) - _JOB_SECONDS
-        return replace(self, pace=max(_BEST_PACE, seconds / expected))
+        planned = self._trial_seconds(trial)
+        if is_first:
+            planned = self._training_seconds(trial, self.images)
+        return replace(self, pace=max(_BEST_PACE, seconds / (planned - _JOB_SECONDS)))
 
     def winner(self, leader: Recipe, seconds: float) -> Recipe:
         """The leader, with the rest of the time."""

@@ -127,6 +127,10 @@ def test_a_time_limit_is_planned_from_the_time_that_the_leaders_trial_took():
     assert not limited.paced_by(PROBE, 60).winner(PROBE, 500).head_only
     assert limited.paced_by(PROBE, 1).winner(PROBE, 300).head_only  # The features were cached.
 
+    many = problem(20_000, has_time_limit=True)
+    on_sample = many.paced_by(PROBE, 400).pace
+    assert many.paced_by(PROBE, 4000, is_first=True).pace == pytest.approx(on_sample)
+
 
 def test_a_gpu_tries_everything_at_full_size_and_fine_tunes_the_winner():
     on_gpu = problem(gpu=True, speed=GPU_SPEED)
