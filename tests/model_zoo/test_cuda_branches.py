@@ -18,7 +18,7 @@ from pixkiln.model_zoo.trainer.loop import Trainer
 from pixkiln.model_zoo.trainer.optimizers import build_optimizers
 from pixkiln.model_zoo.trainer.session import Session
 from tests.support.constants import set_constants
-from tests.support.jobs import StopAfter, events_in, make_job, train_in_process
+from tests.support.jobs import StopAfter, events_in, make_job, make_multi_label, train_in_process
 from tests.support.models import make_cascade, make_model
 
 TRAINED_BY_STEPS = [name for name, recipe in RECIPES.items() if not recipe.probe]
@@ -71,9 +71,7 @@ def test_a_job_trains_and_resumes_on_a_gpu(gpus, tmp_path, recipe, changes):
 
 def test_a_multi_label_probe_is_fine_tuned_on_a_gpu(gpus, tmp_path):
     gpu_job(tmp_path, "probe", head_only=False)
-    np.save(tmp_path / "label_sets.npy", np.array([[0, 0, 0], [1, 1, 0], [0, 1, 1]], bool))
-    spec = JobSpec.read(tmp_path)
-    replace(spec, card=replace(spec.card, multi_label=True)).write(tmp_path)
+    make_multi_label(tmp_path)
     assert train_in_process(tmp_path)["steps"] == 18 + 3
 
 

@@ -1,20 +1,27 @@
 """These need only torch and pytest: `PYTHONPATH=.src pytest --noconftest` and this file."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
 
-from pixkiln.model_zoo.job import JobSpec
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.recipes import RECIPES
 from pixkiln.model_zoo.stopping import StopRequest
 from pixkiln.model_zoo.trainer import ddp, loop, progress
 from pixkiln.model_zoo.trainer.session import Session
 from pixkiln.tasks.evaluation.heat_maps import Explainer
-from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
+from tests.support.jobs import (
+    StopAfter,
+    change_card,
+    events_in,
+    make_job,
+    make_multi_label,
+    result,
+    train_in_process,
+    train_ranks,
+)
 from tests.support.models import make_cascade, make_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -91,16 +98,10 @@ def test_a_gpu_predicts_what_a_cpu_predicts(tmp_path, recipe):
     assert np.abs(on_gpu - on_cpu).max() < 0.02
 
 
-def change_card(folder, **changes):
-    spec = JobSpec.read(folder)
-    replace(spec, card=replace(spec.card, **changes)).write(folder)
-
-
 @pytest.mark.parametrize("recipe", ["probe", "resnet"])
 def test_a_multi_label_model_learns(tmp_path, recipe):
     make_job(tmp_path, recipe, network="simple_cnn", lr=0.02, **ON_GPU)
-    np.save(tmp_path / "label_sets.npy", np.array([[0, 0, 0], [1, 1, 0], [0, 1, 1]], bool))
-    change_card(tmp_path, multi_label=True)
+    make_multi_label(tmp_path)
     assert train_in_process(tmp_path)["validation"]["accuracy"] > 0.9
 
 

@@ -10,7 +10,6 @@ from sklearn.linear_model import LogisticRegression
 
 from pixkiln.model_zoo.errors import PixkilnError
 from pixkiln.model_zoo.images.packs import PROBE_ROW, ROW, find_copies
-from pixkiln.model_zoo.job import JobSpec
 from pixkiln.model_zoo.model.engine import Engine
 from pixkiln.model_zoo.model.objective import Objective
 from pixkiln.model_zoo.model.weights import read_model
@@ -24,7 +23,15 @@ from pixkiln.model_zoo.trainer import feature_extraction as features_module
 from pixkiln.model_zoo.trainer import loop
 from pixkiln.model_zoo.trainer import probe_job as job_module
 from tests.support.constants import set_constants
-from tests.support.jobs import StopAfter, events_in, make_job, result, train_in_process, train_ranks
+from tests.support.jobs import (
+    StopAfter,
+    events_in,
+    make_job,
+    make_multi_label,
+    result,
+    train_in_process,
+    train_ranks,
+)
 
 FINE_TUNING = {"head_only": False, "lr": 1e-4, "crop_area": 1.0}
 
@@ -313,10 +320,7 @@ def test_a_better_fine_tuned_network_is_kept_also_after_a_resume(tmp_path, monke
 @pytest.mark.parametrize("recipe", ["probe", "resnet"])
 def test_multi_label_training_learns_sets_of_labels_and_the_empty_set(tmp_path, recipe):
     make_job(tmp_path, recipe, network="simple_cnn", epochs=8, lr=0.02)
-    label_sets = np.array([[0, 0, 0], [1, 1, 0], [0, 1, 1]], bool)
-    np.save(tmp_path / "label_sets.npy", label_sets)
-    spec = JobSpec.read(tmp_path)
-    replace(spec, card=replace(spec.card, multi_label=True)).write(tmp_path)
+    make_multi_label(tmp_path)
     scores = train_in_process(tmp_path)["validation"]
     assert scores["accuracy"] > 0.9
     assert scores["macro_f1"] > 0.9

@@ -44,6 +44,17 @@ def make_job(folder, recipe="sprint", *, images=96, val=24, size=16, job=None, *
     return folder
 
 
+def change_card(folder, **changes):
+    spec = JobSpec.read(folder)
+    replace(spec, card=replace(spec.card, **changes)).write(folder)
+
+
+def make_multi_label(folder):
+    """Turn a job's three classes into the empty set of labels, and two sets of two."""
+    np.save(folder / "label_sets.npy", np.array([[0, 0, 0], [1, 1, 0], [0, 1, 1]], bool))
+    change_card(folder, multi_label=True)
+
+
 class StopAfter(StopRequest):
     """Requests a stop once the trainer has checked for one this many times."""
 
